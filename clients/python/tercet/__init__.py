@@ -1,0 +1,1 @@
+"""Client for Tercet, an LLM inference service."""

@@ -1,0 +1,1 @@
+"""Numerical kernels and their plain references. Imports only JAX."""

@@ -1,0 +1,21 @@
+"""Where the tokens of one step sit in their sequences and in the paged cache."""
+
+from typing import NamedTuple
+
+import jax
+
+
+class TokenLayout(NamedTuple):
+    """A ragged batch: the new tokens of each sequence, end to end, then padding.
+
+    T is the step's token bucket, S its sequence bucket, and every array is int32. Entries past
+    `num_seqs` are zero, except that `query_starts` repeats its last real value.
+    """
+
+    positions: jax.Array  # [T]
+    query_starts: jax.Array  # [S + 1]; sequence s owns tokens query_starts[s]:query_starts[s + 1]
+    kv_lens: jax.Array  # [S]; tokens in the cache once this step's are written
+    block_tables: jax.Array  # [S, blocks of the longest context]; zero past a sequence's blocks
+    num_seqs: jax.Array  # []
+    num_decodes: jax.Array  # []; this many leading sequences have one new token each
+    num_tokens: jax.Array  # []; equals query_starts[num_seqs]

@@ -1,0 +1,1 @@
+"""Turns a checkpoint into plain JAX functions for a platform."""

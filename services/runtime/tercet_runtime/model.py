@@ -1,0 +1,36 @@
+"""A loaded model as the rest of Tercet sees it: plain JAX functions of explicit arrays."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from tercet_kernels.layout import TokenLayout
+
+type Weights = Any  # A pytree of arrays, in the platform's own packing.
+type KVCache = list[jax.Array]  # One array for each attention layer.
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """The shape of one attention layer, which decides the shape of its cache."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True)
+class Model:
+    """Neither function is jitted. Rows of padding come back with unspecified values."""
+
+    architecture: str
+    vocab_size: int
+    max_model_len: int
+    attention_layers: tuple[AttentionSpec, ...]
+    weights: Weights
+    # (weights, cache, token_ids [T], layout) -> (hidden [T, hidden size], cache)
+    forward: Callable[[Weights, KVCache, jax.Array, TokenLayout], tuple[jax.Array, KVCache]]
+    # (weights, hidden [R, hidden size], number of real rows []) -> float32 [R, vocab_size]
+    logits: Callable[[Weights, jax.Array, jax.Array], jax.Array]

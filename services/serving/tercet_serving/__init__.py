@@ -1,0 +1,1 @@
+"""What every role needs to run as a process: settings, checkpoints, gRPC and signals."""

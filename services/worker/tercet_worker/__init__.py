@@ -1,0 +1,1 @@
+"""The worker: one replica of a model, running the steps that a scheduler plans."""

@@ -1,0 +1,11 @@
+import os
+
+# Set before libtpu or vLLM is imported, here or in a child process: they would otherwise call out.
+os.environ.update(
+    TPU_SKIP_MDS_QUERY="1",
+    JAX_PLATFORMS="cpu",
+    VLLM_NO_USAGE_STATS="1",
+    DO_NOT_TRACK="1",
+    VLLM_HOST_IP="127.0.0.1",
+    RAY_USAGE_STATS_ENABLED="0",
+)
