@@ -1,0 +1,34 @@
+"""Native CPU kernels, with the signatures of `tercet_kernels.reference`.
+
+Arithmetic and results are float32. The bits of a row depend on that row and on the instruction
+set, never on the batch, the chunking of a prompt or the number of threads.
+"""
+
+from tercet_kernels.cpu.library import KernelsUnavailableError, instruction_set, num_threads
+from tercet_kernels.cpu.ops import (
+    BLOCK_SIZE,
+    cache_shape,
+    embed,
+    layer_norm,
+    matmul,
+    paged_attention,
+    rms_norm,
+    silu_and_mul,
+)
+from tercet_kernels.cpu.packing import PackedWeight, pack_weight
+
+__all__ = [
+    "BLOCK_SIZE",
+    "KernelsUnavailableError",
+    "PackedWeight",
+    "cache_shape",
+    "embed",
+    "instruction_set",
+    "layer_norm",
+    "matmul",
+    "num_threads",
+    "pack_weight",
+    "paged_attention",
+    "rms_norm",
+    "silu_and_mul",
+]

@@ -1,0 +1,78 @@
+"""Loads the native library, configures it once, and registers its kernels with XLA."""
+
+import ctypes
+import functools
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+
+from tercet_kernels.cpu.cores import usable_cores
+
+_LIBRARY_PATH = Path(__file__).with_name("libtercet_cpu.so")
+_KERNELS = ("matmul", "embed", "rms_norm", "layer_norm", "silu_and_mul", "paged_attention")
+_MAX_THREADS = 1024
+
+
+class KernelsUnavailableError(RuntimeError):
+    """The native library is missing, or cannot run as the environment asks."""
+
+
+class _Settings(NamedTuple):
+    instruction_set: str
+    num_threads: int
+
+
+def instruction_set() -> str:
+    """The instruction set in use: avx512, avx2, neon or portable."""
+    return _load().instruction_set
+
+
+def num_threads() -> int:
+    """How many threads share a kernel's work, the calling one included."""
+    return _load().num_threads
+
+
+def target(kernel: str) -> str:
+    """The name under which XLA knows a kernel."""
+    _load()
+    return f"tercet_{kernel}"
+
+
+@functools.cache
+def _load() -> _Settings:
+    if not _LIBRARY_PATH.exists():
+        raise KernelsUnavailableError(
+            "Tercet was installed without its CPU kernels, which need Linux and a C++ compiler. "
+            "Install one (for example `apt install g++`), then reinstall Tercet without the build cache."
+        )
+    library = ctypes.CDLL(str(_LIBRARY_PATH))
+    library.tercet_instruction_sets.restype = ctypes.c_char_p
+    supported = library.tercet_instruction_sets().decode().split()
+    settings = _Settings(_choose_instruction_set(supported), _choose_num_threads())
+    library.tercet_configure(settings.instruction_set.encode(), settings.num_threads)
+    for kernel in _KERNELS:
+        name = f"tercet_{kernel}"
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
+    return settings
+
+
+def _choose_instruction_set(supported: list[str]) -> str:
+    choice = os.environ.get("TERCET_CPU_ISA") or supported[0]
+    if choice not in supported:
+        raise KernelsUnavailableError(
+            f"TERCET_CPU_ISA is {choice!r}, but this processor runs only: {', '.join(supported)}"
+        )
+    return choice
+
+
+def _choose_num_threads() -> int:
+    choice = os.environ.get("TERCET_CPU_THREADS")
+    if not choice:
+        return min(usable_cores(), _MAX_THREADS)
+    if not (choice.isdecimal() and 1 <= int(choice) <= _MAX_THREADS):
+        raise KernelsUnavailableError(
+            f"TERCET_CPU_THREADS is {choice!r}, but must be a whole number from 1 to {_MAX_THREADS}"
+        )
+    return int(choice)

@@ -1,0 +1,80 @@
+"""The native kernels as JAX functions. Rows from `num_rows` on cost nothing and come back unspecified."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from tercet_kernels.cpu import library
+from tercet_kernels.cpu.packing import PackedWeight
+from tercet_kernels.layout import TokenLayout
+
+BLOCK_SIZE = 16  # kBlockSize in native/kernels.h
+
+
+def matmul(x: jax.Array, packed: PackedWeight, num_rows: jax.Array) -> jax.Array:
+    """x [T, K] times the transposed weight: [T, N]."""
+    call = jax.ffi.ffi_call(library.target("matmul"), _result(x.shape[0], packed.num_outputs))
+    return call(_float32(x), packed.panels, _int32(num_rows))
+
+
+def embed(packed: PackedWeight, token_ids: jax.Array) -> jax.Array:
+    """The weight's rows for token_ids [T]: [T, K]. Every id must be valid, padding included."""
+    call = jax.ffi.ffi_call(library.target("embed"), _result(token_ids.shape[0], packed.panels.shape[1]))
+    return call(packed.panels, _int32(token_ids), num_outputs=np.int64(packed.num_outputs))
+
+
+def rms_norm(x: jax.Array, weight: jax.Array, eps: float, num_rows: jax.Array) -> jax.Array:
+    """Scales each row of x [T, N] to a root mean square of one, then by weight [N]."""
+    call = jax.ffi.ffi_call(library.target("rms_norm"), _result(*x.shape))
+    return call(_float32(x), _float32(weight), _int32(num_rows), eps=np.float32(eps))
+
+
+def layer_norm(
+    x: jax.Array, weight: jax.Array, bias: jax.Array, eps: float, num_rows: jax.Array
+) -> jax.Array:
+    """Standardizes each row of x [T, N], then applies weight [N] and bias [N]."""
+    call = jax.ffi.ffi_call(library.target("layer_norm"), _result(*x.shape))
+    return call(_float32(x), _float32(weight), _float32(bias), _int32(num_rows), eps=np.float32(eps))
+
+
+def silu_and_mul(x: jax.Array, num_rows: jax.Array) -> jax.Array:
+    """SiLU of the left half of x [T, 2N], times the right half: [T, N]."""
+    call = jax.ffi.ffi_call(library.target("silu_and_mul"), _result(x.shape[0], x.shape[1] // 2))
+    return call(_float32(x), _int32(num_rows))
+
+
+def cache_shape(num_blocks: int, block_size: int, num_kv_heads: int, head_dim: int) -> tuple[int, ...]:
+    """The shape of one layer's cache. A head has keys as [head_dim, slot], then values as [slot, head_dim]."""
+    if block_size != BLOCK_SIZE:
+        raise ValueError(f"the CPU kernels use blocks of {BLOCK_SIZE} tokens, not {block_size}")
+    return (num_blocks, num_kv_heads, 2, block_size * head_dim)
+
+
+def paged_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, cache: jax.Array, layout: TokenLayout, *, scale: float
+) -> tuple[jax.Array, jax.Array]:
+    """Writes k and v [T, Hkv, D] to the cache, then attends causally from q [T, H, D].
+
+    Returns the output [T, H, D] and the cache, which is updated in place if it was donated.
+    """
+    call = jax.ffi.ffi_call(
+        library.target("paged_attention"),
+        (_result(*q.shape), jax.ShapeDtypeStruct(cache.shape, cache.dtype)),
+        input_output_aliases={3: 1},
+    )
+    indices = (layout.query_starts, layout.kv_lens, layout.block_tables, layout.num_seqs)
+    out, cache = call(*map(_float32, (q, k, v)), cache, *map(_int32, indices), scale=np.float32(scale))
+    return out, cache
+
+
+def _result(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def _float32(x: ArrayLike) -> jax.Array:
+    return jnp.asarray(x, jnp.float32)
+
+
+def _int32(x: ArrayLike) -> jax.Array:
+    return jnp.asarray(x, jnp.int32)
