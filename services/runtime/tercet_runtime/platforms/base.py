@@ -1,0 +1,118 @@
+"""The interface between a kind of device and the rest of Tercet."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from types import MappingProxyType, ModuleType
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from tercet_runtime.model import AttentionSpec
+from tercet_serving.errors import StartupError
+
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """What a model's layers compute with. `tercet_kernels.reference` defines each function."""
+
+    pack_weight: Callable[[np.ndarray], Any]
+    matmul: Callable[..., jax.Array]
+    embed: Callable[..., jax.Array]
+    cache_shape: Callable[[int, int, int, int], tuple[int, ...]]
+    paged_attention: Callable[..., tuple[jax.Array, jax.Array]]
+    rms_norm: Callable[..., jax.Array]
+    layer_norm: Callable[..., jax.Array]
+    silu_and_mul: Callable[..., jax.Array]
+
+    @classmethod
+    def from_module(cls, module: ModuleType) -> Self:
+        return cls(**{field.name: getattr(module, field.name) for field in fields(cls)})
+
+
+class Platform(ABC):
+    """One device, with the kernels, dtypes and sizes that suit it."""
+
+    name: ClassVar[str]
+    default_max_num_batched_tokens: ClassVar[int]
+    default_max_num_seqs: ClassVar[int]
+    # Rows that the sampler takes at a time; None is all at once.
+    sampler_tile_rows: ClassVar[int | None] = None
+    # For every `jax.jit` whose results reach a client.
+    compiler_options: ClassVar[Mapping[str, Any]] = MappingProxyType({})
+
+    def __init__(self, device: jax.Device, kernels: Kernels, *, dtype: str, kv_cache_dtype: str) -> None:
+        self.mesh = single_device_mesh(device)
+        self.kernels = kernels
+        self.dtype: np.dtype[Any] = jnp.dtype(dtype)  # Of activations.
+        self.kv_cache_dtype: np.dtype[Any] = jnp.dtype(kv_cache_dtype)
+
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """The device in a few words, for start-up output and status."""
+
+    @abstractmethod
+    def weight_dtype(self, checkpoint_dtype: np.dtype[Any]) -> np.dtype[Any]:
+        """The dtype in which a checkpoint's matrices are held."""
+
+    @abstractmethod
+    def block_size(self, max_model_len: int, max_num_seqs: int) -> int:
+        """Tokens in one block of the cache."""
+
+    @abstractmethod
+    def token_buckets(self, max_num_batched_tokens: int) -> tuple[int, ...]:
+        """The step sizes to compile, ascending. The last holds `max_num_batched_tokens`."""
+
+    @abstractmethod
+    def free_memory_bytes(self) -> int:
+        """The most that could be allocated now."""
+
+    @abstractmethod
+    def kv_memory_bytes(self, utilization: float | None) -> int:
+        """Memory for the KV pool; ask once the weights are loaded.
+
+        `utilization` is the share of the device's memory that the worker may hold, weights included.
+        None leaves the choice to the platform.
+        """
+
+    def cache_shapes(
+        self, attention_layers: Sequence[AttentionSpec], num_blocks: int, block_size: int
+    ) -> list[jax.ShapeDtypeStruct]:
+        """One cache array for each layer."""
+        return [
+            jax.ShapeDtypeStruct(
+                self.kernels.cache_shape(num_blocks, block_size, layer.num_kv_heads, layer.head_dim),
+                self.kv_cache_dtype,
+                sharding=NamedSharding(self.mesh, PartitionSpec()),
+            )
+            for layer in attention_layers
+        ]
+
+
+def single_device_mesh(device: jax.Device) -> Mesh:
+    return Mesh(np.array([[device]]), ("data", "model"), axis_types=(AxisType.Auto, AxisType.Auto))
+
+
+def choose_dtype(flag: str, value: str, platform: str, supported: Sequence[str]) -> str:
+    """The dtype that a flag's value names. `auto` is the first of `supported`."""
+    name = supported[0] if value == "auto" else _DTYPE_ALIASES.get(value, value)
+    if name not in supported:
+        choices = ", ".join(["auto", *supported])
+        raise StartupError(f"{flag} {value!r} is not supported on the {platform}. Use one of: {choices}.")
+    return name
+
+
+def geometric_buckets(smallest: int, factor: int, largest: int) -> tuple[int, ...]:
+    """`smallest`, growing by `factor` while below `largest`, then `largest`."""
+    buckets = []
+    size = smallest
+    while size < largest:
+        buckets.append(size)
+        size *= factor
+    return (*buckets, largest)

@@ -1,0 +1,62 @@
+"""The CPU: Tercet's native kernels, with float32 arithmetic."""
+
+from types import MappingProxyType
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+
+from tercet_kernels import cpu
+from tercet_runtime.platforms.base import Kernels, Platform, choose_dtype, geometric_buckets
+from tercet_runtime.platforms.host_memory import host_memory
+
+# Workers share the host with each other and with everything else, so the default pool is modest.
+_DEFAULT_KV_SHARE = 1 / 16
+_MAX_DEFAULT_KV_BYTES = 8 << 30
+
+
+class CpuPlatform(Platform):
+    name = "cpu"
+    default_max_num_batched_tokens = 512
+    default_max_num_seqs = 64
+    # XLA orders a sum by the shape of its operand. One row at a time always has the same shape.
+    sampler_tile_rows = 1
+    # YNNPACK's reductions give a row different bits in batches of different sizes.
+    compiler_options = MappingProxyType({"xla_cpu_experimental_ynn_fusion_type": ""})
+
+    def __init__(self, *, dtype: str = "auto", kv_cache_dtype: str = "auto") -> None:
+        precision = choose_dtype("--dtype", dtype, "CPU", ("float16", "bfloat16", "float32"))
+        cache_dtypes = ("float32", "float16") if precision == "float32" else ("float16", "float32")
+        super().__init__(
+            jax.devices("cpu")[0],
+            Kernels.from_module(cpu),
+            dtype="float32",
+            kv_cache_dtype=choose_dtype("--kv-cache-dtype", kv_cache_dtype, "CPU", cache_dtypes),
+        )
+
+    @property
+    def description(self) -> str:
+        threads = cpu.num_threads()
+        return f"cpu ({cpu.instruction_set()}, {threads} thread{'s' if threads > 1 else ''})"
+
+    def weight_dtype(self, checkpoint_dtype: np.dtype[Any]) -> np.dtype[Any]:
+        return checkpoint_dtype
+
+    def block_size(self, max_model_len: int, max_num_seqs: int) -> int:
+        return cpu.BLOCK_SIZE
+
+    def token_buckets(self, max_num_batched_tokens: int) -> tuple[int, ...]:
+        # The kernels skip rows of padding, so few buckets cost little and keep start-up short.
+        return geometric_buckets(4, 6, max_num_batched_tokens)
+
+    def free_memory_bytes(self) -> int:
+        return host_memory().free_bytes
+
+    def kv_memory_bytes(self, utilization: float | None) -> int:
+        memory = host_memory()
+        if utilization is None:
+            share = int(memory.total_bytes * _DEFAULT_KV_SHARE)
+            return min(share, _MAX_DEFAULT_KV_BYTES, memory.free_bytes // 2)
+        allowance = int(memory.total_bytes * utilization) - psutil.Process().memory_info().rss
+        return max(0, min(allowance, memory.free_bytes))

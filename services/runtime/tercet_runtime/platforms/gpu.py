@@ -1,0 +1,28 @@
+"""A GPU, on the plain JAX references. It is correct, not tuned."""
+
+import jax
+
+from tercet_kernels import reference
+from tercet_runtime.platforms.accelerator import AcceleratorPlatform
+from tercet_runtime.platforms.base import Kernels, choose_dtype
+
+_DTYPES = ("bfloat16", "float16", "float32")
+
+
+class GpuPlatform(AcceleratorPlatform):
+    name = "gpu"
+    default_max_num_batched_tokens = 512
+    default_max_num_seqs = 64
+
+    def __init__(self, device: jax.Device, *, dtype: str = "auto", kv_cache_dtype: str = "auto") -> None:
+        dtype = choose_dtype("--dtype", dtype, "GPU", _DTYPES)
+        cache_dtypes = (dtype, *(other for other in _DTYPES if other != dtype))
+        super().__init__(
+            device,
+            Kernels.from_module(reference),
+            dtype=dtype,
+            kv_cache_dtype=choose_dtype("--kv-cache-dtype", kv_cache_dtype, "GPU", cache_dtypes),
+        )
+
+    def block_size(self, max_model_len: int, max_num_seqs: int) -> int:
+        return 16

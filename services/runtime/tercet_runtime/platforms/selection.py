@@ -1,0 +1,38 @@
+"""Picks the platform for this host."""
+
+import importlib.util
+
+import jax
+
+from tercet_runtime import tpu_host
+from tercet_runtime.platforms.base import Platform
+from tercet_serving.errors import StartupError
+
+
+def select_platform(*, dtype: str = "auto", kv_cache_dtype: str = "auto") -> Platform:
+    """The platform of JAX's default device: a TPU or GPU if there is one, unless JAX_PLATFORMS differs."""
+    if tpu_host.usable_chips() and not all(map(importlib.util.find_spec, ("libtpu", "tokamax"))):
+        raise StartupError(
+            "This host has TPU chips, but Tercet's `tpu` extra is not installed. "
+            "Install `tercet[tpu]`, or set JAX_PLATFORMS=cpu to serve on the CPU."
+        )
+    try:
+        device = jax.local_devices()[0]
+    except RuntimeError as error:
+        raise StartupError(f"JAX could not open its device: {error}") from error
+
+    # Each platform imports kernels that another's host may not have.
+    match device.platform:
+        case "cpu":
+            from tercet_runtime.platforms.cpu import CpuPlatform
+
+            return CpuPlatform(dtype=dtype, kv_cache_dtype=kv_cache_dtype)
+        case "tpu":
+            from tercet_runtime.platforms.tpu import TpuPlatform
+
+            return TpuPlatform(device, dtype=dtype, kv_cache_dtype=kv_cache_dtype)
+        case "gpu":
+            from tercet_runtime.platforms.gpu import GpuPlatform
+
+            return GpuPlatform(device, dtype=dtype, kv_cache_dtype=kv_cache_dtype)
+    raise StartupError(f"Tercet has no platform for JAX's {device.platform!r} devices.")

@@ -1,0 +1,67 @@
+"""A TPU: upstream Pallas paged attention, and XLA for the rest, in bfloat16."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+from jax.experimental.pallas import tpu as pltpu
+
+from tercet_kernels import reference, tpu
+from tercet_runtime.platforms.accelerator import AcceleratorPlatform
+from tercet_runtime.platforms.base import Kernels, choose_dtype, single_device_mesh
+from tercet_serving.errors import StartupError
+
+_OLDEST_GENERATION = 5  # That the attention kernel supports.
+_BLOCK_ID_BYTES = 4
+
+
+class TpuPlatform(AcceleratorPlatform):
+    name = "tpu"
+    default_max_num_batched_tokens = 2048
+    default_max_num_seqs = 256
+
+    def __init__(
+        self,
+        device: jax.Device,
+        *,
+        dtype: str = "auto",
+        kv_cache_dtype: str = "auto",
+        emulated_chip: pltpu.ChipVersion | None = None,
+    ) -> None:
+        """`device` may be compile-only.
+
+        With `emulated_chip` it may be any device: everything is as on that chip, except that the
+        Pallas kernel gives way to its upstream reference.
+        """
+        mesh = single_device_mesh(device)
+        if emulated_chip is None:
+            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+                self._chip = pltpu.get_tpu_info()
+        else:
+            self._chip = pltpu.get_tpu_info_for_chip(emulated_chip, 1)
+        if self._chip.generation < _OLDEST_GENERATION:
+            raise StartupError(f"TPU {self._chip.chip_version} is too old: Tercet needs v5e or later.")
+        kernels = dataclasses.replace(
+            Kernels.from_module(reference),
+            cache_shape=functools.partial(tpu.cache_shape, chip=self._chip.chip_version),
+            paged_attention=functools.partial(
+                tpu.paged_attention,
+                mesh=mesh,
+                implementation="mosaic_tpu" if emulated_chip is None else "reference",
+            ),
+        )
+        super().__init__(
+            device,
+            kernels,
+            dtype=choose_dtype("--dtype", dtype, "TPU", ("bfloat16",)),
+            kv_cache_dtype=choose_dtype("--kv-cache-dtype", kv_cache_dtype, "TPU", ("bfloat16",)),
+        )
+
+    def block_size(self, max_model_len: int, max_num_seqs: int) -> int:
+        """As wide as the matrix unit, or wider until all block tables fit half of scalar memory."""
+        max_block_ids = self._chip.smem_capacity_bytes // 2 // _BLOCK_ID_BYTES
+        size = self._chip.mxu_column_size
+        while size < max_model_len and max_num_seqs * math.ceil(max_model_len / size) > max_block_ids:
+            size *= 2
+        return size

@@ -1,0 +1,61 @@
+"""Finds a host's TPU chips and shares them among workers, without importing JAX."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from tercet_serving.errors import StartupError
+
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_GOOGLE_VENDOR_ID = "0x1ae0"
+# v2 and v3, v4, v5p, v5e, v6e, 7x, 8t, 8i. Google's disks and network cards share the vendor id.
+_TPU_DEVICE_IDS = {"0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076", "0x007c", "0x0083"}
+
+
+def usable_chips(environ: Mapping[str, str] = os.environ, pci_devices: Path = _PCI_DEVICES) -> list[str]:
+    """The indices of the chips that a process with this environment would open."""
+    platforms = environ.get("JAX_PLATFORMS")
+    if platforms and "tpu" not in platforms.split(","):
+        return []
+    # A chip with two cores has two PCI functions; count the first.
+    attached = [str(index) for index in range(sum(map(_is_tpu, pci_devices.glob("*.0"))))]
+    visible = environ.get("TPU_VISIBLE_CHIPS")
+    if not attached or not visible:
+        return attached
+    chips = [chip.strip() for chip in visible.split(",")]
+    if len(set(chips)) < len(chips) or not set(chips) <= set(attached):
+        raise StartupError(
+            f"TPU_VISIBLE_CHIPS={visible!r} must list distinct chips out of {','.join(attached)}."
+        )
+    return chips
+
+
+def worker_environments(
+    num_workers: int, environ: Mapping[str, str] = os.environ, pci_devices: Path = _PCI_DEVICES
+) -> list[dict[str, str]]:
+    """The variables that give each worker a chip of its own; none off a TPU host."""
+    chips = usable_chips(environ, pci_devices)
+    if not chips:
+        return [{} for _ in range(num_workers)]
+    if num_workers > len(chips):
+        raise StartupError(
+            f"{num_workers} workers need a TPU chip each, but only chips {','.join(chips)} are available."
+        )
+    return [_single_chip_environment(chip) for chip in chips[:num_workers]]
+
+
+def _is_tpu(device: Path) -> bool:
+    vendor_id, device_id = ((device / name).read_text().strip() for name in ("vendor", "device"))
+    return vendor_id == _GOOGLE_VENDOR_ID and device_id in _TPU_DEVICE_IDS
+
+
+def _single_chip_environment(chip: str) -> dict[str, str]:
+    # Each worker is a slice of its own. libtpu knows the bounds by two names, and GKE presets the
+    # HOST ones to the whole slice.
+    return {
+        "TPU_VISIBLE_CHIPS": chip,
+        "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1",
+        "TPU_PROCESS_BOUNDS": "1,1,1",
+        "TPU_CHIPS_PER_HOST_BOUNDS": "1,1,1",
+        "TPU_HOST_BOUNDS": "1,1,1",
+    }
