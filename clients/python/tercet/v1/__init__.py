@@ -1,0 +1,1 @@
+"""Stubs generated from protos/tercet/v1 by `make protos`."""

@@ -1,0 +1,24 @@
+"""Why a request is not served. Each front maps the reason to its own codes."""
+
+import enum
+
+
+class Reason(enum.Enum):
+    INVALID = enum.auto()
+    NOT_FOUND = enum.auto()
+    OVERLOADED = enum.auto()
+    UNAVAILABLE = enum.auto()
+
+
+class Refusal(Exception):
+    """`field` is the path of the field at fault, as the protos spell it, such as "prompts[0].text"."""
+
+    def __init__(self, reason: Reason, message: str, field: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.message = message
+        self.field = field
+
+
+def invalid(field: str, message: str) -> Refusal:
+    return Refusal(Reason.INVALID, message, field)

@@ -1,0 +1,89 @@
+"""Finds a model's files, in a folder or on the hub, and tells checkpoints apart."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from tercet_serving.errors import StartupError
+from tercet_serving.settings import ModelSource
+
+_TEXT_FILES = ["*.json", "*.jinja"]
+_WEIGHT_FILES = ["*.safetensors"]
+# Subfolders hold exports for other runtimes, and consolidated files repeat the shards.
+_OTHER_FORMATS = ["*/*", "consolidated*.safetensors"]
+
+_SAMPLES_PER_FILE = 64
+_SAMPLE_BYTES = 4096
+
+
+def fetch(source: ModelSource, *, weights: bool) -> Path:
+    """Gives the folder with the model's configuration and tokenizer and, if asked, its weights."""
+    folder = Path(source.model).expanduser()
+    if not folder.is_dir():
+        folder = _download(source, _TEXT_FILES + _WEIGHT_FILES if weights else _TEXT_FILES)
+    elif source.revision is not None:
+        raise StartupError(f"--revision applies to models on the hub, and {source.model} is a folder")
+    if not (folder / "config.json").is_file():
+        raise StartupError(f"{source.model} has no config.json, so it is not a Hugging Face checkpoint")
+    if weights and not any(folder.glob("*.safetensors")):
+        raise StartupError(f"{source.model} has no .safetensors weights; other formats are not loaded")
+    return folder
+
+
+def _download(source: ModelSource, patterns: list[str]) -> Path:
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source.model):
+        raise StartupError(f"{source.model!r} is not a folder, nor a hub name such as OWNER/MODEL")
+    try:
+        folder = huggingface_hub.snapshot_download(
+            source.model,
+            revision=source.revision,
+            cache_dir=source.download_dir,
+            allow_patterns=patterns,
+            ignore_patterns=_OTHER_FORMATS,
+        )
+    except (OSError, ValueError, hub_errors.HfHubHTTPError) as error:
+        cause = " ".join(str(error).split())
+        raise StartupError(
+            f"{source.model!r} is not a folder and could not be fetched from the hub. "
+            f"Check the name and --revision, and set HF_TOKEN if the model is gated. ({cause})"
+        ) from error
+    return Path(folder)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Reads one of a checkpoint's JSON files. A missing one reads as empty, since most are optional."""
+    if not path.is_file():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"cannot read {path}: it must hold a JSON object")
+    return content
+
+
+def tokenizer_fingerprint(folder: Path) -> str:
+    return _fingerprint(folder / "tokenizer.json", [])
+
+
+def weights_fingerprint(folder: Path, *, dummy: bool = False) -> str:
+    """Reads only samples of the weights, so it is cheap at any size and guards against mistakes only."""
+    return _fingerprint(folder / "config.json", [] if dummy else sorted(folder.glob("*.safetensors")))
+
+
+def _fingerprint(description: Path, sampled_files: list[Path]) -> str:
+    digest = hashlib.sha256(json.dumps(read_json(description), sort_keys=True).encode())
+    for path in sampled_files:
+        size = path.stat().st_size
+        digest.update(size.to_bytes(8))
+        with path.open("rb") as file:
+            for sample in range(_SAMPLES_PER_FILE):
+                file.seek(size * sample // _SAMPLES_PER_FILE)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()[:16]

@@ -1,0 +1,7 @@
+"""Constants that both ends of a step stream must share. Workers compile for these sizes."""
+
+PROTOCOL_VERSION = 1
+
+MAX_LOGPROBS = 20
+MAX_BIAS_ENTRIES = 1024
+MAX_STOP_TOKEN_IDS = 128  # The request's own and the model's end tokens, together.
