@@ -8,6 +8,7 @@ class Reason(enum.Enum):
     NOT_FOUND = enum.auto()
     OVERLOADED = enum.auto()
     UNAVAILABLE = enum.auto()
+    INTERNAL = enum.auto()  # A fault of ours, confined to this request.
 
 
 class Refusal(Exception):

@@ -1,0 +1,66 @@
+"""The block ids of one worker's KV pool, and the prefix index over them."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+class BlockPool:
+    """A block is either held or free. A free block keeps its place in the index until it is reused."""
+
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._num_holders = [0] * num_blocks
+        # Exactly the blocks with no holder, the next to be reused first.
+        self._free = OrderedDict.fromkeys(range(num_blocks))
+        # Each the inverse of the other.
+        self._block_by_hash: dict[bytes, int] = {}
+        self._hash_by_block: dict[int, bytes] = {}
+
+    @property
+    def num_free(self) -> int:
+        return len(self._free)
+
+    @property
+    def num_used(self) -> int:
+        return self.num_blocks - len(self._free)
+
+    def find_prefix(self, hashes: Iterable[bytes]) -> list[int]:
+        """Gives the blocks of the leading hashes that are in the index, without holding them."""
+        blocks = []
+        for block_hash in hashes:
+            block = self._block_by_hash.get(block_hash)
+            if block is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def acquire(self, num_new: int, prefix: Sequence[int] = ()) -> list[int] | None:
+        """Holds a found prefix and that many new blocks after it, or nothing if too few are free."""
+        if num_new + sum(block in self._free for block in prefix) > len(self._free):
+            return None
+        for block in prefix:
+            self._free.pop(block, None)
+        blocks = [*prefix, *(self._evict() for _ in range(num_new))]
+        for block in blocks:
+            self._num_holders[block] += 1
+        return blocks
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # The end of a sequence is evicted before its start, without which it could not be found.
+        for block in reversed(blocks):
+            self._num_holders[block] -= 1
+            if self._num_holders[block] == 0:
+                self._free[block] = None
+                if block not in self._hash_by_block:
+                    self._free.move_to_end(block, last=False)
+
+    def publish(self, block: int, block_hash: bytes) -> None:
+        """Enters a held block in the index, unless another block already has its content."""
+        if self._block_by_hash.setdefault(block_hash, block) == block:
+            self._hash_by_block[block] = block_hash
+
+    def _evict(self) -> int:
+        block, _ = self._free.popitem(last=False)
+        if (block_hash := self._hash_by_block.pop(block, None)) is not None:
+            del self._block_by_hash[block_hash]
+        return block

@@ -1,0 +1,31 @@
+"""One stay of a sequence on a worker, from its admission until its last step has ended."""
+
+from dataclasses import dataclass
+
+from tercet_scheduler.core.sequence import Sequence
+
+
+@dataclass(eq=False, slots=True)
+class Placement:
+    """Counts run ahead of the worker: they include what has been planned and not yet answered."""
+
+    sequence: Sequence
+    epoch: int
+    blocks: list[int]
+    num_computed_tokens: int
+    num_published_blocks: int  # Leading blocks that have been offered to the prefix index.
+    num_sent_blocks: int = 0
+    num_pending_tokens: int = 0  # Sampled by steps in flight: the worker knows them, the scheduler not yet.
+    num_rows_in_flight: int = 0
+    retired: bool = False  # Finished, cancelled or preempted. Results that follow are dropped.
+
+    @property
+    def num_uncomputed_tokens(self) -> int:
+        """How far the computed tokens lag the known ones. The last token of all is never computed."""
+        num_known = len(self.sequence.token_ids) + self.num_pending_tokens
+        return min(num_known, self.sequence.max_len - 1) - self.num_computed_tokens
+
+    @property
+    def num_confirmed_tokens(self) -> int:
+        """How many leading tokens a later step will find in the blocks, with ids that the scheduler knows."""
+        return min(self.num_computed_tokens, len(self.sequence.token_ids))

@@ -1,0 +1,60 @@
+"""The only truth about one choice of a request: its tokens."""
+
+import hashlib
+from array import array
+from collections.abc import Iterable
+
+
+class Sequence:
+    def __init__(
+        self,
+        sequence_id: int,
+        prompt: Iterable[int],
+        *,
+        max_tokens: int,
+        stop_token_ids: frozenset[int] = frozenset(),
+        priority: int = 0,
+        cache_salt: str = "",
+        scores_prompt: bool = False,
+    ) -> None:
+        self.id = sequence_id  # Ids rise in order of arrival.
+        self.rank = (priority, sequence_id)  # Lower runs first, and is preempted last.
+        self.token_ids = array("I", prompt)  # The prompt, then the confirmed output. Only ever grows.
+        self.num_prompt_tokens = len(self.token_ids)
+        self.max_len = self.num_prompt_tokens + max_tokens
+        self.epoch = 0  # How many times it has been placed on a worker.
+        self.num_cached_tokens = 0  # The prefix hit of its first placement.
+        self.num_workers_lost = 0
+        self._stop_token_ids = stop_token_ids
+        self._scores_prompt = scores_prompt
+        self._root_hash = hashlib.sha256(cache_salt.encode()).digest()
+        self._block_hashes: list[bytes] = []
+
+    @property
+    def num_output_tokens(self) -> int:
+        return len(self.token_ids) - self.num_prompt_tokens
+
+    @property
+    def max_prefix_hit(self) -> int:
+        """How many leading tokens may come from the cache, which holds no logits."""
+        if self._scores_prompt and self.num_output_tokens == 0:
+            return 0
+        return len(self.token_ids) - 1
+
+    def append(self, token_id: int) -> bool:
+        """Confirms a sampled token, and tells whether it is the last."""
+        self.token_ids.append(token_id)
+        return token_id in self._stop_token_ids or len(self.token_ids) == self.max_len
+
+    def block_hash(self, index: int, block_size: int) -> bytes:
+        """Names a full block by the salt and every token up to its end. A cell has one block size.
+
+        The hash is cryptographic because a collision would hand one user's context to another.
+        """
+        hashes = self._block_hashes
+        while len(hashes) <= index:
+            start = len(hashes) * block_size
+            parent = hashes[-1] if hashes else self._root_hash
+            block = self.token_ids[start : start + block_size]
+            hashes.append(hashlib.sha256(parent + block.tobytes()).digest())
+        return hashes[index]

@@ -1,0 +1,44 @@
+"""What goes into the core and comes out of it for one step."""
+
+from collections import abc
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tercet_scheduler.core.placement import Placement
+from tercet_scheduler.core.sequence import Sequence
+
+
+class Row(NamedTuple):
+    placement: Placement
+    start: int  # The position of its first token.
+    num_tokens: int
+    new_blocks: list[int]
+    admits: bool  # The worker has yet to be told of this placement.
+    samples: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Refers to live sequences, so it must be encoded before the core takes another event."""
+
+    step_id: int
+    removed_sequence_ids: list[int]
+    rows: list[Row]
+
+
+class RowResult(NamedTuple):
+    sequence_id: int
+    epoch: int
+    token_ids: abc.Sequence[int]
+
+
+class Advance(NamedTuple):
+    """A row's result that still counts. A prefill chunk has no tokens."""
+
+    sequence: Sequence
+    token_ids: abc.Sequence[int]
+    finished: bool
+
+
+class ProtocolError(Exception):
+    """A worker broke the rules of the step stream, so nothing more that it says can be trusted."""

@@ -1,0 +1,13 @@
+"""Counts that outlive any one worker."""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Totals:
+    steps: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+    migrations: int = 0

@@ -1,0 +1,77 @@
+"""What the scheduler knows of each worker, and whether a newcomer belongs in the cell."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from tercet.v1 import worker_pb2
+from tercet_scheduler.core.step import ProtocolError
+from tercet_scheduler.engine.interface import ServedModel
+from tercet_scheduler.engine.wire import decode_capacity
+from tercet_serving.protocol import PROTOCOL_VERSION
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Member:
+    address: str
+    detail: str = "not reached yet"
+    kv_cache_tokens: int = 0  # Zero while it is not live.
+    compilations: int = 0
+
+
+def _identity(info: worker_pb2.WorkerInfo) -> dict[str, object]:
+    """What must agree for a sequence to give the same tokens on either of two workers."""
+    return {
+        "protocol version": info.protocol_version,
+        "tokenizer": info.tokenizer_fingerprint,
+        "weights fingerprint": info.weights_fingerprint,
+        "vocabulary size": info.vocab_size,
+        "--max-model-len": info.max_model_len,
+        "block size": info.cache_groups[0].block_size_tokens,
+        "--kv-cache-dtype": info.cache_groups[0].dtype,
+    }
+
+
+class Roster:
+    def __init__(self, addresses: Iterable[str], tokenizer_fingerprint: str) -> None:
+        self._members = {address: Member(address) for address in addresses}
+        self._own_identity: dict[str, object] = {
+            "protocol version": PROTOCOL_VERSION,
+            "tokenizer": tokenizer_fingerprint,
+        }
+        self._cell_identity = self._own_identity  # Grows to that of the live workers, while there are any.
+        self.model: ServedModel | None = None  # Kept when the last worker leaves.
+
+    def __iter__(self) -> Iterator[Member]:
+        return iter(self._members.values())
+
+    def join(self, address: str, info: worker_pb2.WorkerInfo) -> None:
+        """Raises a ProtocolError that names what differs, if the worker does not fit the cell."""
+        kv_cache_tokens = decode_capacity(info).kv_cache_tokens
+        identity = _identity(info)
+        differences = [
+            f"its {name} is {identity[name]} and the cell's is {expected}"
+            for name, expected in self._cell_identity.items()
+            if identity[name] != expected
+        ]
+        if differences:
+            raise ProtocolError("; ".join(differences))
+        self._cell_identity = identity
+        self._members[address] = Member(address, info.platform, kv_cache_tokens, info.compilations)
+        largest_pool = max(member.kv_cache_tokens for member in self)
+        self.model = ServedModel(info.architecture, info.vocab_size, info.max_model_len, largest_pool)
+        logger.info("worker %s joined: %s", address, info.platform)
+
+    def mark_absent(self, address: str, reason: str, *, expected: bool) -> None:
+        member = self._members[address]
+        was_live = member.kv_cache_tokens > 0
+        if was_live or (not expected and reason != member.detail):
+            logger.warning("worker %s %s: %s", address, "was lost" if was_live else "cannot join", reason)
+        member.detail, member.kv_cache_tokens = reason, 0
+        if not any(member.kv_cache_tokens for member in self):
+            self._cell_identity = self._own_identity
+
+    def record_compilations(self, address: str, compilations: int) -> None:
+        self._members[address].compilations = compilations

@@ -1,0 +1,85 @@
+"""The scheduler's process: puts its parts together, serves, and drains."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+import uvloop
+from prometheus_client import CollectorRegistry
+
+from tercet.v1 import inference_pb2, inference_pb2_grpc
+from tercet_scheduler.core.cell import Cell
+from tercet_scheduler.engine.engine import Engine
+from tercet_scheduler.engine.link import keep_linked
+from tercet_scheduler.engine.masks import MaskMaker
+from tercet_scheduler.engine.roster import Roster
+from tercet_scheduler.fronts.http.server import HttpServer
+from tercet_scheduler.fronts.rpc import InferenceServicer
+from tercet_scheduler.limits import MAX_REQUEST_BYTES
+from tercet_scheduler.refusal import Reason, Refusal
+from tercet_scheduler.service import Service
+from tercet_scheduler.status import Monitor
+from tercet_serving import checkpoint
+from tercet_serving.rpc import RpcServer, join_address, listen
+from tercet_serving.settings import SchedulerSettings
+from tercet_serving.signals import stop_requested
+
+logger = logging.getLogger(__name__)
+
+type OnListening = Callable[[str, str], None]  # Takes the HTTP address and the gRPC address.
+
+_SERVICE_NAME = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name
+_FLUSH_SECONDS = 1.0  # For the last messages of streams to reach their clients.
+
+
+def run(settings: SchedulerSettings, on_listening: OnListening) -> None:
+    """Serves until SIGTERM or SIGINT."""
+    folder = checkpoint.fetch(settings.source, weights=False)
+
+    async def main() -> None:
+        await serve(settings, folder, on_listening, stop_requested())
+
+    uvloop.run(main())
+
+
+async def serve(
+    settings: SchedulerSettings, folder: Path, on_listening: OnListening, stop: asyncio.Event
+) -> None:
+    cell = Cell(prefix_caching=settings.enable_prefix_caching)
+    roster = Roster(settings.worker_addresses, checkpoint.tokenizer_fingerprint(folder))
+    masks = MaskMaker()
+    engine = Engine(cell, roster, masks)
+    service = Service(engine, folder, settings)
+    monitor = Monitor(cell, roster, service.served_model_names[0])
+    registry = CollectorRegistry()
+    registry.register(monitor)
+
+    http_socket = listen(settings.host, settings.port, "--port")
+    http_address = join_address(settings.host, http_socket.getsockname()[1])
+    http = HttpServer(service, monitor.status, registry)
+    rpc = RpcServer(settings.host, settings.grpc_port, [_SERVICE_NAME], max_request_bytes=MAX_REQUEST_BYTES)
+    inference_pb2_grpc.add_InferenceServiceServicer_to_server(
+        InferenceServicer(service, monitor.status), rpc.server
+    )
+
+    async def update_health() -> None:
+        await rpc.set_serving(monitor.ready)
+
+    await rpc.start()
+    await http.start(http_socket)
+    on_listening(http_address, rpc.address)
+    async with asyncio.TaskGroup() as tasks:
+        links = [tasks.create_task(keep_linked(member.address, engine, update_health)) for member in roster]
+        await stop.wait()
+        monitor.draining = True
+        await update_health()
+        logger.info("stopping; open requests have %g s to finish", settings.shutdown_timeout)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(service.drain(), settings.shutdown_timeout)
+        engine.fail_all(Refusal(Reason.UNAVAILABLE, "the scheduler stopped before the request finished"))
+        await asyncio.gather(http.stop(), rpc.server.stop(_FLUSH_SECONDS))
+        for link in links:
+            link.cancel()
+    masks.close()

@@ -1,0 +1,77 @@
+"""The cell as operators see it: the status call and the metrics."""
+
+from collections.abc import Iterator
+from importlib import metadata
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tercet.v1 import inference_pb2
+from tercet_scheduler.core.cell import Cell
+from tercet_scheduler.engine.roster import Member, Roster
+
+
+class Monitor(Collector):
+    """Reads the core's state on demand, so that counting costs the step loop nothing."""
+
+    def __init__(self, cell: Cell, roster: Roster, model: str) -> None:
+        self.draining = False
+        self._cell = cell
+        self._roster = roster
+        self._model = model
+        self._version = metadata.version("tercet")
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._cell.replicas) and not self.draining
+
+    def status(self) -> inference_pb2.GetStatusResponse:
+        workers = [self._worker_status(member) for member in self._roster]
+        return inference_pb2.GetStatusResponse(
+            ready=self.ready,
+            model=self._model,
+            version=self._version,
+            requests_running=sum(worker.requests_running for worker in workers),
+            requests_waiting=sum(worker.requests_waiting for worker in workers),
+            workers=workers,
+        )
+
+    def collect(self) -> Iterator[Metric]:
+        status, totals = self.status(), self._cell.totals
+        workers = status.workers
+        gauges = [
+            ("requests_running", "Sequences placed on a worker.", status.requests_running),
+            ("requests_waiting", "Sequences in the queue.", status.requests_waiting),
+            ("workers_live", "Workers with an open step stream.", sum(w.live for w in workers)),
+            ("kv_blocks", "KV blocks of the live workers.", sum(w.kv_blocks_total for w in workers)),
+            ("kv_blocks_used", "KV blocks that sequences hold.", sum(w.kv_blocks_used for w in workers)),
+        ]
+        counters = [
+            ("steps", "Steps that workers have answered.", totals.steps),
+            ("prompt_tokens", "Prompt tokens of admitted sequences.", totals.prompt_tokens),
+            ("cached_tokens", "Prompt tokens that the prefix cache supplied.", totals.cached_tokens),
+            ("generation_tokens", "Tokens sampled and kept.", totals.generated_tokens),
+            ("preemptions", "Sequences sent back to the queue for want of blocks.", totals.preemptions),
+            ("migrations", "Sequences moved off a lost worker.", totals.migrations),
+            ("compilations", "Programs that workers compiled.", sum(m.compilations for m in self._roster)),
+        ]
+        for name, meaning, value in gauges:
+            yield GaugeMetricFamily(f"tercet_{name}", meaning, value)
+        for name, meaning, value in counters:
+            yield CounterMetricFamily(f"tercet_{name}", meaning, value)
+
+    def _worker_status(self, member: Member) -> inference_pb2.WorkerStatus:
+        replica = self._cell.replicas.get(member.address)
+        if replica is None:
+            return inference_pb2.WorkerStatus(address=member.address, detail=member.detail)
+        return inference_pb2.WorkerStatus(
+            address=member.address,
+            live=True,
+            detail=member.detail,
+            requests_running=replica.num_running,
+            requests_waiting=replica.num_waiting,
+            block_size_tokens=replica.capacity.block_size,
+            kv_blocks_total=replica.capacity.num_blocks,
+            kv_blocks_used=replica.num_blocks_used,
+            compilations=member.compilations,
+        )

@@ -1,0 +1,102 @@
+"""The real scheduler with fake workers, on a thread of its own.
+
+with fake_cell() as cell:
+    cell.say("Hello")               # the text of every reply from now on
+    cell.worker.paused = True       # see FakeWorker
+    cell.stub, cell.http_url, cell.grpc_address, cell.metric(name), cell.wait_idle()
+"""
+
+import asyncio
+import functools
+import threading
+from concurrent.futures import Future
+from contextlib import contextmanager
+
+import uvloop
+from tokenizers import Tokenizer
+
+from tercet_scheduler import main
+from tercet_serving import checkpoint
+from tercet_serving.settings import ModelSource, SchedulerSettings
+from tests.support.endpoints import MODEL, Endpoints, wait_until
+from tests.support.fake_worker import FakeWorker, worker_info
+
+EOS = 2
+
+
+@functools.cache
+def text_folder(model):
+    return checkpoint.fetch(ModelSource(model=model), weights=False)
+
+
+class FakeCell(Endpoints):
+    def __init__(self, addresses, workers, folder, loop, stop):
+        super().__init__(*addresses)
+        self.workers = workers
+        self.worker = workers[0]
+        self._folder = folder
+        self._loop = loop
+        self._stop = stop
+
+    @functools.cached_property
+    def tokenizer(self):
+        return Tokenizer.from_file(str(self._folder / "tokenizer.json"))
+
+    def say(self, text):
+        """Makes every reply this text, then the end token."""
+        token_ids = [*self.tokenizer.encode(text, add_special_tokens=False).ids, EOS]
+        for worker in self.workers:
+            worker.script = lambda sequence: token_ids[min(len(sequence.output), len(token_ids) - 1)]
+
+    def run(self, coroutine):
+        """Runs a coroutine on the cell's loop, such as `cell.worker.stop()`."""
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(30)
+
+    def request_stop(self):
+        """What SIGTERM does."""
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._stop.set)
+
+
+@contextmanager
+def fake_cell(*, model=MODEL, workers=({},), num_live=None, **settings):
+    """Each of `workers` holds arguments of `worker_info`; `settings` are those of SchedulerSettings."""
+    folder = text_folder(model)
+    fingerprint = {"tokenizer_fingerprint": checkpoint.tokenizer_fingerprint(folder)}
+    fakes = [FakeWorker(worker_info(**fingerprint | fields)) for fields in workers]
+    started, ended = Future(), Future()
+
+    async def serve():
+        for fake in fakes:
+            await fake.start()
+        loop, stop = asyncio.get_running_loop(), asyncio.Event()
+        await main.serve(
+            SchedulerSettings(
+                source=ModelSource(model=model),
+                worker_addresses=tuple(fake.address for fake in fakes),
+                **{"port": 0, "grpc_port": 0, "shutdown_timeout": 1.0} | settings,
+            ),
+            folder,
+            lambda *addresses: started.set_result(FakeCell(addresses, fakes, folder, loop, stop)),
+            stop,
+        )
+        for fake in fakes:
+            await fake.stop()
+
+    def run():
+        try:
+            ended.set_result(uvloop.run(serve()))
+        except BaseException as error:
+            (ended if started.done() else started).set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    cell = started.result(60)
+    try:
+        expected = len(fakes) if num_live is None else num_live
+        wait_until(lambda: sum(worker.live for worker in cell.status().workers) >= expected)
+        yield cell
+    finally:
+        cell.channel.close()
+        cell.request_stop()
+        ended.result(60)
+    assert not [error for fake in fakes for error in fake.errors]

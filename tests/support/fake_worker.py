@@ -1,0 +1,86 @@
+"""A FakeDevice behind the real step stream."""
+
+import asyncio
+
+import grpc
+
+from tercet.v1 import worker_pb2, worker_pb2_grpc
+from tercet_serving.protocol import PROTOCOL_VERSION
+from tercet_serving.rpc import UNLIMITED, RpcServer
+from tests.support.fake_device import FakeDevice, count_up
+
+
+def worker_info(*, num_blocks=4096, block_size=16, **fields):
+    defaults = {
+        "protocol_version": PROTOCOL_VERSION,
+        "role": worker_pb2.WORKER_ROLE_BOTH,
+        "architecture": "FakeForCausalLM",
+        "platform": "fake",
+        "vocab_size": 49152,
+        "max_model_len": 8192,
+        "max_num_seqs": 64,
+        "max_num_batched_tokens": 512,
+        "max_steps_in_flight": 2,
+        "compilations": 7,
+        "block_pools": [worker_pb2.BlockPool(num_blocks=num_blocks)],
+        "cache_groups": [worker_pb2.CacheGroup(block_size_tokens=block_size, dtype="float16")],
+    }
+    return worker_pb2.WorkerInfo(**defaults | fields)
+
+
+class FakeWorker(worker_pb2_grpc.WorkerServiceServicer):
+    """`script`, `step_seconds`, `paused` and `tamper` may be changed at any time, from any thread."""
+
+    def __init__(self, info, script=count_up):
+        self.info = info
+        self.script = script
+        self.step_seconds = 0
+        self.paused = False  # Takes plans and does not answer them.
+        self.tamper = None  # Called with each result before it is sent.
+        self.plans = []
+        self.num_answered = 0
+        self.errors = []  # Breaches of the protocol by the scheduler.
+        self.address = None
+        self._server = None
+
+    async def start(self, port=0):
+        self._server = RpcServer("127.0.0.1", port, [], max_request_bytes=UNLIMITED)
+        worker_pb2_grpc.add_WorkerServiceServicer_to_server(self, self._server.server)
+        await self._server.start()
+        self.address = self._server.address
+
+    async def stop(self):
+        await self._server.server.stop(None)
+
+    async def Step(self, requests, context):
+        await context.read()
+        await context.write(worker_pb2.StepResponse(info=self.info))
+        plans, masks = asyncio.Queue(), asyncio.Queue()
+        stepping = asyncio.create_task(self._run_steps(plans, masks, context))
+        try:
+            while (request := await context.read()) is not grpc.aio.EOF:
+                if request.HasField("plan"):
+                    self.plans.append(request.plan)
+                    plans.put_nowait(request.plan)
+                else:
+                    masks.put_nowait(request.masks)
+        finally:
+            stepping.cancel()
+
+    async def _run_steps(self, plans, masks, context):
+        device = FakeDevice(self.info, lambda sequence: self.script(sequence))
+        while True:
+            plan = await plans.get()
+            await asyncio.sleep(self.step_seconds)
+            while self.paused:  # noqa: ASYNC110 (set from other threads, so it cannot be an asyncio.Event)
+                await asyncio.sleep(0.005)
+            try:
+                assert plans.qsize() < self.info.max_steps_in_flight
+                result = device.run(plan, await masks.get() if plan.awaits_masks else None)
+            except Exception as error:
+                self.errors.append(error)
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, repr(error))
+            if self.tamper:
+                self.tamper(result)
+            self.num_answered += 1
+            await context.write(worker_pb2.StepResponse(result=result))
