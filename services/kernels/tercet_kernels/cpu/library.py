@@ -22,6 +22,7 @@ class KernelsUnavailableError(RuntimeError):
 class _Settings(NamedTuple):
     instruction_set: str
     num_threads: int
+    panel_width: int
 
 
 def instruction_set() -> str:
@@ -32,6 +33,11 @@ def instruction_set() -> str:
 def num_threads() -> int:
     """How many threads share a kernel's work, the calling one included."""
     return _load().num_threads
+
+
+def panel_width() -> int:
+    """How many output columns a panel of a packed weight has."""
+    return _load().panel_width
 
 
 def target(kernel: str) -> str:
@@ -50,12 +56,12 @@ def _load() -> _Settings:
     library = ctypes.CDLL(str(_LIBRARY_PATH))
     library.tercet_instruction_sets.restype = ctypes.c_char_p
     supported = library.tercet_instruction_sets().decode().split()
-    settings = _Settings(_choose_instruction_set(supported), _choose_num_threads())
-    library.tercet_configure(settings.instruction_set.encode(), settings.num_threads)
+    isa, threads = _choose_instruction_set(supported), _choose_num_threads()
+    width = library.tercet_configure(isa.encode(), threads)
     for kernel in _KERNELS:
         name = f"tercet_{kernel}"
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
-    return settings
+    return _Settings(isa, threads, width)
 
 
 def _choose_instruction_set(supported: list[str]) -> str:

@@ -45,7 +45,7 @@ def silu_and_mul(x: jax.Array, num_rows: jax.Array) -> jax.Array:
 
 
 def cache_shape(num_blocks: int, block_size: int, num_kv_heads: int, head_dim: int) -> tuple[int, ...]:
-    """The shape of one layer's cache. A head has keys as [head_dim, slot], then values as [slot, head_dim]."""
+    """The shape of one layer's cache. A head has values [slot, head_dim], then keys [head_dim, slot]."""
     if block_size != BLOCK_SIZE:
         raise ValueError(f"the CPU kernels use blocks of {BLOCK_SIZE} tokens, not {block_size}")
     return (num_blocks, num_kv_heads, 2, block_size * head_dim)

@@ -6,15 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-PANEL_WIDTH = 32  # kPanelWidth in native/kernels.h
+from tercet_kernels.cpu import library
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PackedWeight:
-    """A weight [N, K], cut into panels of output columns. The last panel is padded with zeros."""
+    """A weight [N, K], cut into panels of output columns. The last panel is padded with zeros.
 
-    panels: jax.Array | np.ndarray  # [ceil(N / PANEL_WIDTH), K, PANEL_WIDTH]
+    A panel is two vectors wide, so the packing belongs to the instruction set in use.
+    """
+
+    panels: jax.Array | np.ndarray  # [ceil(N / width), K, width]
     num_outputs: int = dataclasses.field(metadata={"static": True})
 
 
@@ -23,9 +26,10 @@ def pack_weight(weight: np.ndarray) -> PackedWeight:
     if weight.dtype not in (jnp.bfloat16, np.float16, np.float32):
         raise ValueError(f"CPU weights must be bfloat16, float16 or float32, not {weight.dtype}")
     num_outputs, depth = weight.shape
-    if padding := -num_outputs % PANEL_WIDTH:
+    width = library.panel_width()
+    if padding := -num_outputs % width:
         weight = np.concatenate([weight, np.zeros((padding, depth), weight.dtype)])
-    # Columns c and c + 16 of a bfloat16 panel share a 32-bit word, so that a shift and a mask widen them.
+    # The two vectors of a bfloat16 panel are interleaved, so that a shift and a mask widen them.
     halves = 2 if weight.dtype == jnp.bfloat16 else 1
-    columns = weight.reshape(-1, halves, PANEL_WIDTH // halves, depth).transpose(0, 3, 2, 1)
-    return PackedWeight(np.ascontiguousarray(columns).reshape(-1, depth, PANEL_WIDTH), num_outputs)
+    columns = weight.reshape(-1, halves, width // halves, depth).transpose(0, 3, 2, 1)
+    return PackedWeight(np.ascontiguousarray(columns).reshape(-1, depth, width), num_outputs)

@@ -1,0 +1,88 @@
+"""Compiles the CPU kernels into one shared library.
+
+Hatchling runs this for wheels and editable installs. Run it directly after changing the C++ sources.
+"""
+
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+_KERNELS_ROOT = Path(__file__).resolve().parent
+_LIBRARY = "tercet_kernels/cpu/libtercet_cpu.so"
+_SOURCES = _KERNELS_ROOT / "tercet_kernels/cpu/native"
+
+# Without -ffp-contract=off the compiler may fuse a multiply and an add in one tile shape and not another.
+_FLAGS = ["-std=c++20", "-O2", "-DNDEBUG", "-ffp-contract=off", "-fPIC", "-fvisibility=hidden", "-pthread"]
+_AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c"]
+_INSTRUCTION_SETS: dict[str, dict[str, list[str]]] = {
+    "x86_64": {"avx2": _AVX2_FLAGS, "avx512": [*_AVX2_FLAGS, "-mavx512f"]},
+    "aarch64": {"neon": []},
+}
+
+
+class KernelsBuildHook(BuildHookInterface):  # type: ignore[misc]
+    """Adds the library where it can be built. Elsewhere the distribution still serves as the client."""
+
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        compiler = find_compiler()
+        if compiler is None:
+            self.app.display_warning("Skipping the CPU kernels, which need Linux and a C++ compiler.")
+            return
+        # An editable install imports from the source tree, so it too finds the library there.
+        library = _KERNELS_ROOT / _LIBRARY
+        build_library(compiler, library)
+        if version != "editable":
+            build_data["force_include"][str(library)] = _LIBRARY
+            build_data["pure_python"] = False
+            build_data["tag"] = f"py3-none-linux_{platform.machine()}"
+
+
+def find_compiler() -> list[str] | None:
+    """The command in CXX, or else a C++ compiler on the path."""
+    if sys.platform != "linux":
+        return None
+    if command := os.environ.get("CXX"):
+        return shlex.split(command)
+    return next(([name] for name in ("c++", "g++", "clang++") if shutil.which(name)), None)
+
+
+def build_library(compiler: list[str], library: Path) -> None:
+    """Replaces the library in one step, so that processes that have it loaded are unharmed."""
+    units = [["-isystem", str(_xla_headers()), str(source)] for source in sorted(_SOURCES.glob("*.cc"))]
+    # Of duplicate inline functions the linker keeps the first, so those that run anywhere come first.
+    for name, flags in {"portable": [], **_INSTRUCTION_SETS.get(platform.machine(), {})}.items():
+        units.append(
+            [*flags, f"-DTERCET_ISA={name}", f"-DTERCET_ISA_{name}", str(_SOURCES / "isa/kernels.cc")]
+        )
+
+    def run(*arguments: str) -> None:
+        subprocess.run([*compiler, *_FLAGS, *arguments], check=True)
+
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
+        objects = [f"{folder}/{index}.o" for index in range(len(units))]
+        list(pool.map(lambda unit, output: run("-c", *unit, "-o", output), units, objects))
+        staged = library.with_suffix(f".{os.getpid()}.so")
+        run("-shared", *objects, "-o", str(staged))
+        staged.replace(library)
+
+
+def _xla_headers() -> Path:
+    # Not imported, which would load all of XLA.
+    jaxlib = importlib.util.find_spec("jaxlib")
+    if jaxlib is None or jaxlib.origin is None:
+        raise ModuleNotFoundError("building the CPU kernels needs jaxlib, for its headers")
+    return Path(jaxlib.origin).with_name("include")
+
+
+if __name__ == "__main__":
+    build_library(find_compiler() or sys.exit("No C++ compiler was found."), _KERNELS_ROOT / _LIBRARY)

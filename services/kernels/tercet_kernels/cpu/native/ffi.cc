@@ -1,0 +1,239 @@
+// What the library exports: its set-up, and the XLA handlers, which check every shape and index.
+#include "xla/ffi/api/ffi.h"
+
+#include <algorithm>
+#include <cstring>
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "operations.h"
+
+namespace tercet {
+namespace {
+
+namespace ffi = xla::ffi;
+using ffi::AnyBuffer;
+using ffi::Error;
+using ffi::Result;
+template <size_t kRank>
+using Floats = ffi::Buffer<ffi::F32, kRank>;
+template <size_t kRank>
+using Ints = ffi::Buffer<ffi::S32, kRank>;
+
+// Set once, before any handler is registered.
+std::optional<Backend> backend;
+
+// Fastest first.
+std::vector<const Kernels*> SupportedKernels() {
+  std::vector<const Kernels*> supported;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c")) {
+    if (__builtin_cpu_supports("avx512f")) supported.push_back(&kernels_avx512);
+    supported.push_back(&kernels_avx2);
+  }
+#elif defined(__aarch64__)
+  supported.push_back(&kernels_neon);
+#endif
+  supported.push_back(&kernels_portable);
+  return supported;
+}
+
+template <typename Buffer>
+bool HasShape(const Buffer& buffer, std::initializer_list<int64_t> shape) {
+  const auto dimensions = buffer.dimensions();
+  return std::equal(shape.begin(), shape.end(), dimensions.begin(), dimensions.end());
+}
+
+std::optional<Dtype> DtypeOf(const AnyBuffer& buffer) {
+  switch (buffer.element_type()) {
+    case ffi::F32:
+      return Dtype::kFloat32;
+    case ffi::F16:
+      return Dtype::kFloat16;
+    case ffi::BF16:
+      return Dtype::kBfloat16;
+    default:
+      return std::nullopt;
+  }
+}
+
+std::optional<Weight> WeightOf(const AnyBuffer& panels, int64_t num_outputs, int64_t depth) {
+  const int64_t width = backend->kernels.panel_width;
+  const auto dtype = DtypeOf(panels);
+  if (!dtype || depth < 1 || !HasShape(panels, {CeilDiv(num_outputs, width), depth, width}))
+    return std::nullopt;
+  return Weight{panels.untyped_data(), *dtype, depth, num_outputs};
+}
+
+Error CheckRange(const char* name, int64_t value, int64_t low, int64_t high) {
+  if (low <= value && value <= high) return Error::Success();
+  return Error::InvalidArgument(std::string(name) + " is " + std::to_string(value) + ", outside " +
+                                std::to_string(low) + ".." + std::to_string(high));
+}
+
+#define TERCET_CHECK_RANGE(...) \
+  if (Error error = CheckRange(__VA_ARGS__); error.failure()) return error
+
+// Calls body(row of x, row of out) for the real rows.
+template <typename Body>
+Error MapRows(Floats<2> x, Ints<0> num_rows, Floats<2> out, Body body) {
+  const int64_t count = *num_rows.typed_data(), x_size = x.dimensions()[1], out_size = out.dimensions()[1];
+  TERCET_CHECK_RANGE("num_rows", count, 0, std::min(x.dimensions()[0], out.dimensions()[0]));
+  ForEachRow(backend->pool, count, x_size,
+             [&](int64_t row) { body(x.typed_data() + row * x_size, out.typed_data() + row * out_size); });
+  return Error::Success();
+}
+
+Error HandleMatmul(Floats<2> x, AnyBuffer panels, Ints<0> num_rows, Result<Floats<2>> out) {
+  const auto weight = WeightOf(panels, out->dimensions()[1], x.dimensions()[1]);
+  if (!weight) return Error::InvalidArgument("matmul: the packed weight does not fit the input");
+  const int64_t count = *num_rows.typed_data();
+  TERCET_CHECK_RANGE("num_rows", count, 0, std::min(x.dimensions()[0], out->dimensions()[0]));
+  Matmul(*backend, x.typed_data(), count, *weight, out->typed_data());
+  return Error::Success();
+}
+
+Error HandleEmbed(AnyBuffer panels, Ints<1> token_ids, int64_t num_outputs, Result<Floats<2>> out) {
+  const int64_t count = out->dimensions()[0], depth = out->dimensions()[1];
+  const auto weight = WeightOf(panels, num_outputs, depth);
+  if (!weight || !HasShape(token_ids, {count})) {
+    return Error::InvalidArgument("embed: the packed weight does not fit the output");
+  }
+  const int32_t* ids = token_ids.typed_data();
+  for (int64_t row = 0; row < count; ++row) TERCET_CHECK_RANGE("a token id", ids[row], 0, num_outputs - 1);
+  ForEachRow(backend->pool, count, depth, [&](int64_t row) {
+    backend->kernels.unpack_row(*weight, ids[row], out->typed_data() + row * depth);
+  });
+  return Error::Success();
+}
+
+Error HandleRmsNorm(Floats<2> x, Floats<1> weight, Ints<0> num_rows, float eps, Result<Floats<2>> out) {
+  const int64_t size = x.dimensions()[1];
+  if (!HasShape(weight, {size}) || out->dimensions()[1] != size) {
+    return Error::InvalidArgument("rms_norm: the weight does not fit the input");
+  }
+  return MapRows(x, num_rows, *out, [&](const float* row, float* result) {
+    backend->kernels.rms_norm(row, weight.typed_data(), eps, size, result);
+  });
+}
+
+Error HandleLayerNorm(Floats<2> x, Floats<1> weight, Floats<1> bias, Ints<0> num_rows, float eps,
+                      Result<Floats<2>> out) {
+  const int64_t size = x.dimensions()[1];
+  if (!HasShape(weight, {size}) || !HasShape(bias, {size}) || out->dimensions()[1] != size) {
+    return Error::InvalidArgument("layer_norm: the weight or the bias does not fit the input");
+  }
+  return MapRows(x, num_rows, *out, [&](const float* row, float* result) {
+    backend->kernels.layer_norm(row, weight.typed_data(), bias.typed_data(), eps, size, result);
+  });
+}
+
+Error HandleSiluAndMul(Floats<2> x, Ints<0> num_rows, Result<Floats<2>> out) {
+  const int64_t size = out->dimensions()[1];
+  if (x.dimensions()[1] != 2 * size) return Error::InvalidArgument("silu_and_mul: the input's width is odd");
+  return MapRows(x, num_rows, *out, [&](const float* row, float* result) {
+    backend->kernels.silu_and_mul(row, row + size, size, result);
+  });
+}
+
+Error CheckLayout(const AttentionJob& job, int64_t max_seqs, int64_t max_tokens, int64_t num_blocks) {
+  TERCET_CHECK_RANGE("num_seqs", job.num_seqs, 0, max_seqs);
+  for (int64_t seq = 0; seq < job.num_seqs; ++seq) {
+    const int64_t start = job.query_starts[seq], end = job.query_starts[seq + 1];
+    TERCET_CHECK_RANGE("an entry of query_starts", start, 0, max_tokens);
+    TERCET_CHECK_RANGE("an entry of query_starts", end, start, max_tokens);
+    TERCET_CHECK_RANGE("an entry of kv_lens", job.kv_lens[seq], end - start, job.table_width * kBlockSize);
+    const int32_t* table = job.block_tables + seq * job.table_width;
+    for (int64_t i = 0; i < CeilDiv(job.kv_lens[seq], kBlockSize); ++i) {
+      TERCET_CHECK_RANGE("a block id", table[i], 0, num_blocks - 1);
+    }
+  }
+  return Error::Success();
+}
+
+// The cache is read through its result, which XLA has aliased to the argument.
+Error HandlePagedAttention(Floats<3> q, Floats<3> k, Floats<3> v, AnyBuffer, Ints<1> query_starts,
+                           Ints<1> kv_lens, Ints<2> block_tables, Ints<0> num_seqs, float scale,
+                           Result<Floats<3>> out, Result<AnyBuffer> cache) {
+  const int64_t tokens = q.dimensions()[0], heads = q.dimensions()[1], head_dim = q.dimensions()[2];
+  const int64_t kv_heads = k.dimensions()[1], seqs = block_tables.dimensions()[0];
+  if (kv_heads < 1 || heads % kv_heads != 0 || !HasShape(k, {tokens, kv_heads, head_dim}) ||
+      !HasShape(v, {tokens, kv_heads, head_dim}) || !HasShape(*out, {tokens, heads, head_dim})) {
+    return Error::InvalidArgument("paged_attention: the shapes of q, k and v do not fit together");
+  }
+  const auto dtype = DtypeOf(*cache);
+  const int64_t num_blocks = cache->dimensions().size() > 0 ? cache->dimensions()[0] : 0;
+  if (!dtype || !HasShape(*cache, {num_blocks, kv_heads, 2, kBlockSize * head_dim})) {
+    return Error::InvalidArgument("paged_attention: the cache has the wrong shape or dtype");
+  }
+  if (!HasShape(query_starts, {seqs + 1}) || !HasShape(kv_lens, {seqs})) {
+    return Error::InvalidArgument("paged_attention: the layout's arrays do not fit together");
+  }
+  const AttentionJob job{
+      .q = q.typed_data(),
+      .k = k.typed_data(),
+      .v = v.typed_data(),
+      .out = out->typed_data(),
+      .cache = cache->untyped_data(),
+      .cache_dtype = *dtype,
+      .num_heads = heads,
+      .num_kv_heads = kv_heads,
+      .head_dim = head_dim,
+      .scale = scale,
+      .num_seqs = *num_seqs.typed_data(),
+      .query_starts = query_starts.typed_data(),
+      .kv_lens = kv_lens.typed_data(),
+      .block_tables = block_tables.typed_data(),
+      .table_width = block_tables.dimensions()[1],
+  };
+  if (Error error = CheckLayout(job, seqs, tokens, num_blocks); error.failure()) return error;
+  PagedAttention(*backend, job);
+  return Error::Success();
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+// Names separated by spaces, fastest first.
+extern "C" const char* tercet_instruction_sets() {
+  static const std::string names = [] {
+    std::string joined;
+    for (const Kernels* kernels : SupportedKernels()) joined.append(kernels->name).append(" ");
+    return joined;
+  }();
+  return names.c_str();
+}
+
+// Takes one of those names, and returns the width of its weight panels.
+extern "C" int tercet_configure(const char* instruction_set, int num_threads) {
+  for (const Kernels* kernels : SupportedKernels()) {
+    if (!backend && std::strcmp(kernels->name, instruction_set) == 0) {
+      backend.emplace(Backend{*kernels, *new ThreadPool(num_threads)});
+    }
+  }
+  return backend.value().kernels.panel_width;
+}
+
+// clang-format off
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_matmul, HandleMatmul, ffi::Ffi::Bind()
+    .Arg<Floats<2>>().Arg<AnyBuffer>().Arg<Ints<0>>().Ret<Floats<2>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_embed, HandleEmbed, ffi::Ffi::Bind()
+    .Arg<AnyBuffer>().Arg<Ints<1>>().Attr<int64_t>("num_outputs").Ret<Floats<2>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_rms_norm, HandleRmsNorm, ffi::Ffi::Bind()
+    .Arg<Floats<2>>().Arg<Floats<1>>().Arg<Ints<0>>().Attr<float>("eps").Ret<Floats<2>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_layer_norm, HandleLayerNorm, ffi::Ffi::Bind()
+    .Arg<Floats<2>>().Arg<Floats<1>>().Arg<Floats<1>>().Arg<Ints<0>>().Attr<float>("eps").Ret<Floats<2>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_silu_and_mul, HandleSiluAndMul, ffi::Ffi::Bind()
+    .Arg<Floats<2>>().Arg<Ints<0>>().Ret<Floats<2>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_paged_attention, HandlePagedAttention, ffi::Ffi::Bind()
+    .Arg<Floats<3>>().Arg<Floats<3>>().Arg<Floats<3>>().Arg<AnyBuffer>()
+    .Arg<Ints<1>>().Arg<Ints<1>>().Arg<Ints<2>>().Arg<Ints<0>>().Attr<float>("scale")
+    .Ret<Floats<3>>().Ret<AnyBuffer>());
+// clang-format on
+
+#pragma GCC visibility pop
+
+}  // namespace tercet

@@ -1,0 +1,169 @@
+// A score is one chain of multiply-adds along the head, and a weighted value one chain along the
+// keys of a span, each in a lane of its own. So a query's bits do not depend on its neighbours.
+#pragma once
+
+#include "math.h"
+
+namespace tercet {
+namespace {
+
+// Queries that go through the registers together, and the vectors that each of them accumulates.
+constexpr int kMaxQueries = kAccumulators / 4;
+constexpr int kMaxVectors = 4;
+
+template <typename T>
+TERCET_INLINE T* ValuesOf(const CachedHead& head, int64_t position) {
+  const int64_t block = head.block_table[position / kBlockSize];
+  return static_cast<T*>(head.base) + block * head.block_stride + position % kBlockSize * head.head_dim;
+}
+
+template <typename T>
+TERCET_INLINE T* KeysOf(const CachedHead& head, int64_t position) {
+  const int64_t slot = position % kBlockSize;
+  return ValuesOf<T>(head, position - slot) + kBlockSize * head.head_dim + slot;
+}
+
+void WriteCache(const CachedHead& head, int64_t position, const float* key, const float* value) {
+  WithType(head.dtype, [&](auto type) {
+    using T = decltype(type);
+    T *keys = KeysOf<T>(head, position), *values = ValuesOf<T>(head, position);
+    for (int64_t d = 0; d < head.head_dim; d += kLanes) {
+      const int64_t count = Least(kLanes, head.head_dim - d);
+      StoreUpTo(values + d, LoadUpTo(value + d, count), count);
+      T narrow[kLanes];
+      Store(narrow, LoadUpTo(key + d, count));
+      for (int64_t i = 0; i < count; ++i) keys[(d + i) * kBlockSize] = narrow[i];
+    }
+  });
+}
+
+// Scores kMaxVectors vectors of keys from `first_key` on. Scores from `end_key` on are unspecified.
+template <int kQueries, typename T>
+__attribute__((noinline)) void Score(const CachedHead& head, const float* queries, int64_t first_key,
+                                     int64_t end_key, float* scores) {
+  const T* keys[kMaxVectors];
+  Vec sums[kQueries][kMaxVectors];
+  TERCET_UNROLL for (int v = 0; v < kMaxVectors; ++v) {
+    const int64_t key = first_key + v * kLanes;
+    keys[v] = KeysOf<T>(head, key < end_key ? key : first_key);
+    TERCET_UNROLL for (int q = 0; q < kQueries; ++q) sums[q][v] = Vec{};
+  }
+  const int64_t head_dim = head.head_dim;
+  for (int64_t d = 0; d < head_dim; ++d) {
+    TERCET_UNROLL for (int v = 0; v < kMaxVectors; ++v) {
+      const Vec key = Load(keys[v] + d * kBlockSize);
+      TERCET_UNROLL for (int q = 0; q < kQueries; ++q) {
+        sums[q][v] = Fma(Splat(queries[q * head_dim + d]), key, sums[q][v]);
+      }
+    }
+  }
+  TERCET_UNROLL for (int q = 0; q < kQueries; ++q) {
+    TERCET_UNROLL for (int v = 0; v < kMaxVectors; ++v)
+        Store(scores + q * kSpanKeys + v * kLanes, sums[q][v]);
+  }
+}
+
+// Turns a query's `count` scores into weights, and notes their peak and total in its partial.
+void Exponentiate(float* scores, int64_t count, int64_t head_dim, float* partial) {
+  for (int64_t i = count; i % kLanes != 0; ++i) scores[i] = -kInfinity;
+  Vec peaks = Splat(-kInfinity), totals = {};
+  for (int64_t i = 0; i < count; i += kLanes) peaks = Max(peaks, Load(scores + i));
+  const float peak = MaxOfLanes(peaks);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Vec weights = ExpOfNegative(Load(scores + i) - peak);
+    Store(scores + i, weights);
+    totals += weights;
+  }
+  partial[PeakIndex(head_dim)] = peak;
+  partial[TotalIndex(head_dim)] = SumOfLanes(totals);
+}
+
+// Sums weighted values over the first counts[q] keys of a span, for kVectors vectors from `first_dim` on.
+template <int kQueries, int kVectors, typename T>
+__attribute__((noinline)) void Weigh(const CachedHead& head, const float* weights, int64_t first_key,
+                                     const int64_t* counts, int64_t first_dim, float* partials) {
+  const int64_t head_dim = head.head_dim, shared = counts[0];
+  Vec sums[kQueries][kVectors];
+  TERCET_UNROLL for (int q = 0; q < kQueries; ++q) {
+    TERCET_UNROLL for (int v = 0; v < kVectors; ++v) sums[q][v] = Vec{};
+  }
+  for (int64_t block_start = 0; block_start < shared; block_start += kBlockSize) {
+    const T* values = ValuesOf<T>(head, first_key + block_start) + first_dim;
+    const int64_t block_end = Least(block_start + kBlockSize, shared);
+    for (int64_t key = block_start; key < block_end; ++key, values += head_dim) {
+      TERCET_UNROLL for (int v = 0; v < kVectors; ++v) {
+        const Vec value = Load(values + v * kLanes);
+        TERCET_UNROLL for (int q = 0; q < kQueries; ++q) {
+          sums[q][v] = Fma(Splat(weights[q * kSpanKeys + key]), value, sums[q][v]);
+        }
+      }
+    }
+  }
+  // A query skips the keys that only later ones see: a weight of zero would not silence a NaN.
+  TERCET_UNROLL for (int q = 0; q < kQueries; ++q) {
+    for (int64_t key = shared; key < counts[q]; ++key) {
+      const T* values = ValuesOf<T>(head, first_key + key) + first_dim;
+      TERCET_UNROLL for (int v = 0; v < kVectors; ++v) {
+        sums[q][v] = Fma(Splat(weights[q * kSpanKeys + key]), Load(values + v * kLanes), sums[q][v]);
+      }
+    }
+    float* partial = partials + q * PartialSize(head_dim) + first_dim;
+    TERCET_UNROLL for (int v = 0; v < kVectors; ++v) Store(partial + v * kLanes, sums[q][v]);
+  }
+}
+
+template <int kQueries, typename T>
+void AttendQueries(const QueryTile& tile, int64_t first_query, int64_t first_key, float* partials) {
+  const CachedHead& head = tile.head;
+  int64_t counts[kQueries];
+  for (int q = 0; q < kQueries; ++q) counts[q] = Least(tile.num_keys[first_query + q] - first_key, kSpanKeys);
+  const float* queries = tile.queries + first_query * head.head_dim;
+  partials += first_query * PartialSize(head.head_dim);
+
+  alignas(kLineBytes) float scores[kQueries * kSpanKeys];
+  const int64_t longest = counts[kQueries - 1];
+  for (int64_t key = 0; key < longest; key += kMaxVectors * kLanes) {
+    Score<kQueries, T>(head, queries, first_key + key, first_key + longest, scores + key);
+  }
+  for (int q = 0; q < kQueries; ++q) {
+    Exponentiate(scores + q * kSpanKeys, counts[q], head.head_dim, partials + q * PartialSize(head.head_dim));
+  }
+  for (int64_t d = 0; d < head.head_dim; d += kMaxVectors * kLanes) {
+    WithCount<kMaxVectors>(CeilDiv(head.head_dim - d, kLanes), [&](auto vectors) {
+      Weigh<kQueries, vectors(), T>(head, scores, first_key, counts, d, partials);
+    });
+  }
+}
+
+void AttendSpan(const QueryTile& tile, int64_t span, float* partials) {
+  const int64_t first_key = span * kSpanKeys;
+  int64_t query = 0;
+  while (query < tile.num_queries && tile.num_keys[query] <= first_key) ++query;
+  WithType(tile.head.dtype, [&](auto type) {
+    for (; query < tile.num_queries; query += kMaxQueries) {
+      WithCount<kMaxQueries>(tile.num_queries - query, [&](auto queries) {
+        AttendQueries<queries(), decltype(type)>(tile, query, first_key, partials);
+      });
+    }
+  });
+}
+
+void MergePartial(float* into, const float* later, int64_t head_dim) {
+  const int64_t peak_at = PeakIndex(head_dim), total_at = TotalIndex(head_dim);
+  const Vec peak = Max(Splat(into[peak_at]), Splat(later[peak_at]));
+  const Vec into_share = ExpOfNegative(into[peak_at] - peak);
+  const Vec later_share = ExpOfNegative(later[peak_at] - peak);
+  for (int64_t d = 0; d < head_dim; d += kLanes) {
+    Store(into + d, Fma(Load(later + d), later_share, Load(into + d) * into_share));
+  }
+  into[peak_at] = peak[0];
+  into[total_at] = later[total_at] * later_share[0] + into[total_at] * into_share[0];
+}
+
+void FinishPartial(const float* partial, int64_t head_dim, float* out) {
+  const float scale = 1.0f / partial[TotalIndex(head_dim)];
+  for (int64_t d = 0; d < head_dim; d += kLanes) StoreUpTo(out + d, Load(partial + d) * scale, head_dim - d);
+}
+
+}  // namespace
+}  // namespace tercet

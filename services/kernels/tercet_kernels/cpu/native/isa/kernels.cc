@@ -1,0 +1,28 @@
+// Compiled once for each instruction set, with TERCET_ISA as its name and TERCET_ISA_<name> defined.
+#include "attention.h"
+#include "matmul.h"
+#include "rowwise.h"
+
+#define TERCET_QUOTE(name) #name
+#define TERCET_NAME(isa) TERCET_QUOTE(isa)
+#define TERCET_JOIN(prefix, name) prefix##name
+#define TERCET_TABLE(isa) TERCET_JOIN(kernels_, isa)
+
+namespace tercet {
+
+const Kernels TERCET_TABLE(TERCET_ISA) = {
+    .name = TERCET_NAME(TERCET_ISA),
+    .panel_width = kPanelWidth,
+    .max_tile_rows = kMaxTileRows,
+    .multiply = Multiply,
+    .unpack_row = UnpackRow,
+    .write_cache = WriteCache,
+    .attend_span = AttendSpan,
+    .merge_partial = MergePartial,
+    .finish_partial = FinishPartial,
+    .rms_norm = RmsNorm,
+    .layer_norm = LayerNorm,
+    .silu_and_mul = SiluAndMul,
+};
+
+}  // namespace tercet

@@ -1,0 +1,100 @@
+// Each output is one chain of multiply-adds along the depth, in a lane of its own. So its bits are
+// the same in a tile of any shape.
+#pragma once
+
+#include "elements.h"
+
+namespace tercet {
+namespace {
+
+constexpr int kPanelWidth = 2 * kLanes;
+constexpr int kMaxTileRows = kAccumulators / 2;
+
+// How far a tile that is bound by memory reads ahead of itself.
+constexpr int64_t kStreamAheadBytes = 2048;
+
+struct PanelRow {
+  Vec left, right;
+};
+
+template <typename T>
+TERCET_INLINE PanelRow LoadPanelRow(const T* from) {
+  return {Load(from), Load(from + kLanes)};
+}
+
+TERCET_INLINE PanelRow LoadPanelRow(const Bfloat16* from) {
+  const Words pairs = LoadBits<Words>(from);
+  return {Vec(pairs << 16), Vec(pairs & 0xffff0000)};
+}
+
+// Weights that a tile asks the cache for while it works, `stride` bytes further at each depth.
+struct Prefetch {
+  uintptr_t address;
+  int64_t stride;
+};
+
+template <int kRows, typename T>
+__attribute__((noinline)) void MultiplyTile(const float* x, const T* panel, int64_t depth, Prefetch prefetch,
+                                            float* out, int64_t out_stride, int64_t num_columns) {
+  Vec left[kRows], right[kRows];
+  TERCET_UNROLL for (int r = 0; r < kRows; ++r) left[r] = right[r] = Vec{};
+  for (int64_t line = 0; line < depth; line += kLineFloats, x += kRows * kLineFloats) {
+    const int64_t count = Least(kLineFloats, depth - line);
+    for (int64_t k = 0; k < count; ++k, panel += kPanelWidth, prefetch.address += prefetch.stride) {
+      __builtin_prefetch(reinterpret_cast<const void*>(prefetch.address), 0, 2);
+      const PanelRow weights = LoadPanelRow(panel);
+      TERCET_UNROLL for (int r = 0; r < kRows; ++r) {
+        const Vec input = Splat(x[r * kLineFloats + k]);
+        left[r] = Fma(input, weights.left, left[r]);
+        right[r] = Fma(input, weights.right, right[r]);
+      }
+    }
+  }
+  TERCET_UNROLL for (int r = 0; r < kRows; ++r) {
+    StoreUpTo(out + r * out_stride, left[r], num_columns);
+    StoreUpTo(out + r * out_stride + kLanes, right[r], num_columns - kLanes);
+  }
+}
+
+// Only the first tile would miss the cache, so the tiles share the fetching of the next panel.
+template <typename T>
+Prefetch PlanPrefetch(const T* panel, int64_t depth, int64_t tile, int64_t num_tiles) {
+  constexpr int64_t kRowBytes = kPanelWidth * sizeof(T);
+  const auto address = reinterpret_cast<uintptr_t>(panel);
+  if (num_tiles == 1) return {address + kStreamAheadBytes, kRowBytes};
+  const int64_t stride = CeilDiv(kRowBytes, num_tiles);
+  return {address + depth * (kRowBytes + tile * stride), stride};
+}
+
+void Multiply(const MatmulJob& job, int64_t first_tile, int64_t end_tile, int64_t first_panel,
+              int64_t end_panel) {
+  const int64_t depth = job.weight.depth, width = job.weight.num_outputs;
+  WithType(job.weight.dtype, [&](auto type) {
+    for (int64_t column = first_panel * kPanelWidth; column < end_panel * kPanelWidth;
+         column += kPanelWidth) {
+      const auto* panel = static_cast<const decltype(type)*>(job.weight.panels) + column * depth;
+      for (int64_t tile = first_tile; tile < end_tile; ++tile) {
+        const int64_t row = job.tile_starts[tile];
+        const Prefetch prefetch = PlanPrefetch(panel, depth, tile - first_tile, end_tile - first_tile);
+        WithCount<kMaxTileRows>(job.tile_starts[tile + 1] - row, [&](auto rows) {
+          MultiplyTile<rows()>(job.tiles + row * RoundUp(depth, kLineFloats), panel, depth, prefetch,
+                               job.out + row * width + column, width, width - column);
+        });
+      }
+    }
+  });
+}
+
+void UnpackRow(const Weight& weight, int64_t row, float* out) {
+  const int64_t column = row % kPanelWidth;
+  WithType(weight.dtype, [&](auto type) {
+    const auto* panel = static_cast<const decltype(type)*>(weight.panels) + (row - column) * weight.depth;
+    for (int64_t k = 0; k < weight.depth; ++k) {
+      const PanelRow weights = LoadPanelRow(panel + k * kPanelWidth);
+      out[k] = column < kLanes ? weights.left[column] : weights.right[column - kLanes];
+    }
+  });
+}
+
+}  // namespace
+}  // namespace tercet

@@ -1,0 +1,87 @@
+// The little that differs between instruction sets. The rest uses the compiler's vector operators.
+//
+// All of isa/ has internal linkage, so the linker cannot swap one instruction set's code for another's.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#if defined(TERCET_ISA_avx512) || defined(TERCET_ISA_avx2)
+#include <immintrin.h>
+#elif defined(TERCET_ISA_neon)
+#include <arm_neon.h>
+#endif
+
+#define TERCET_INLINE inline __attribute__((always_inline))
+// Arrays of accumulators stay in registers only if every loop over them is unrolled.
+#define TERCET_UNROLL _Pragma("GCC unroll 16")
+
+namespace tercet {
+namespace {
+
+#if defined(TERCET_ISA_avx512)
+constexpr int kLanes = 16, kAccumulators = 24;
+#elif defined(TERCET_ISA_avx2)
+constexpr int kLanes = 8, kAccumulators = 12;
+#elif defined(TERCET_ISA_neon)
+constexpr int kLanes = 4, kAccumulators = 16;
+#else
+constexpr int kLanes = 4, kAccumulators = 8;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+// Subtracting zero changes no value, so the compiler emits only the broadcast.
+TERCET_INLINE Vec Splat(float x) { return x - Vec{}; }
+
+#if defined(TERCET_ISA_avx512)
+
+TERCET_INLINE Vec Fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+TERCET_INLINE Vec FromFloat16(Halves h) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(h)); }
+TERCET_INLINE Halves ToFloat16(Vec x) {
+  return Halves(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#elif defined(TERCET_ISA_avx2)
+
+TERCET_INLINE Vec Fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+TERCET_INLINE Vec FromFloat16(Halves h) { return _mm256_cvtph_ps(__m128i(h)); }
+TERCET_INLINE Halves ToFloat16(Vec x) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+#elif defined(TERCET_ISA_neon)
+
+TERCET_INLINE Vec Fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+TERCET_INLINE Vec FromFloat16(Halves h) { return vcvt_f32_f16(vreinterpret_f16_u16(h)); }
+TERCET_INLINE Halves ToFloat16(Vec x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
+
+#else
+
+// Rounds twice, since a fused operation would have to be emulated.
+TERCET_INLINE Vec Fma(Vec a, Vec b, Vec c) { return a * b + c; }
+
+constexpr uint32_t kBiasGap = (127 - 15) << 23;
+
+// Float16's subnormals are counted in units of 2^-24, which is also the last place of 0.5f.
+TERCET_INLINE Vec FromFloat16(Halves h) {
+  const Words bits = __builtin_convertvector(h, Words), magnitude = bits & 0x7fff;
+  const Words subnormal = Words(Vec(magnitude | Words(Splat(0.5f))) - 0.5f);
+  const Words normal = (magnitude << 13) + kBiasGap;
+  const Words wide = magnitude < 0x400 ? subnormal : magnitude < 0x7c00 ? normal : normal + kBiasGap;
+  return Vec(wide | (bits & 0x8000) << 16);
+}
+
+// The argument is NaN or within float16's range.
+TERCET_INLINE Halves ToFloat16(Vec x) {
+  const Words magnitude = Words(x) & 0x7fffffff;
+  const Words subnormal = Words(Vec(magnitude) + 0.5f) & 0x7ff;
+  const Words normal = (magnitude - kBiasGap + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  const Words narrow = x != x ? 0x7e00 + Words{} : Vec(magnitude) < 0x1p-14f ? subnormal : normal;
+  return __builtin_convertvector(narrow | (Words(x) >> 16 & 0x8000), Halves);
+}
+
+#endif
+
+}  // namespace
+}  // namespace tercet

@@ -1,0 +1,48 @@
+// Whole operations, cut into tasks for the pool. Their arguments have been checked.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "kernels.h"
+#include "thread_pool.h"
+
+namespace tercet {
+
+struct Backend {
+  const Kernels& kernels;
+  ThreadPool& pool;
+};
+
+// Calls body(row) for rows of `row_size` floats, in tasks that are large enough to be worth sharing.
+template <typename Body>
+void ForEachRow(ThreadPool& pool, int64_t num_rows, int64_t row_size, const Body& body) {
+  constexpr int64_t kFloatsPerTask = 16384;
+  const int64_t rows_per_task = CeilDiv(kFloatsPerTask, std::max<int64_t>(row_size, 1));
+  pool.ForEach(CeilDiv(num_rows, rows_per_task), [&](int64_t task) {
+    const int64_t end = std::min(num_rows, (task + 1) * rows_per_task);
+    for (int64_t row = task * rows_per_task; row < end; ++row) body(row);
+  });
+}
+
+void Matmul(const Backend& backend, const float* x, int64_t num_rows, const Weight& weight, float* out);
+
+struct AttentionJob {
+  const float* q;  // [tokens, num_heads, head_dim], as is `out`.
+  const float* k;  // [tokens, num_kv_heads, head_dim], as is `v`.
+  const float* v;
+  float* out;
+  void* cache;  // [blocks, num_kv_heads, 2, kBlockSize * head_dim]
+  Dtype cache_dtype;
+  int64_t num_heads, num_kv_heads, head_dim;
+  float scale;
+  int64_t num_seqs;
+  const int32_t* query_starts;
+  const int32_t* kv_lens;
+  const int32_t* block_tables;  // [sequences, table_width]
+  int64_t table_width;
+};
+
+void PagedAttention(const Backend& backend, const AttentionJob& job);
+
+}  // namespace tercet

@@ -1,0 +1,99 @@
+"""The native paged attention. Every cache here starts full of NaN."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tercet_kernels import cpu, reference
+from tests.support import attention_cases as cases
+
+
+@pytest.mark.parametrize(
+    ("lengths", "heads", "cache_dtype"),
+    [
+        ([530, 1, 33], (9, 3, 64), np.float16),
+        ([270, 16], (2, 2, 80), np.float32),
+        ([70, 17], (7, 1, 256), jnp.bfloat16),
+        ([300, 5, 2], (4, 2, 6), np.float16),
+    ],
+)
+def test_attention_matches_its_reference(lengths, heads, cache_dtype):
+    sequences = cases.random_sequences(lengths, *heads)
+    steps = cases.random_steps(sequences, max_chunk=90, seed=0)
+    outputs, cache = cases.run_steps(cpu, sequences, steps, 128, cache_dtype)
+    expected, _ = cases.run_steps(reference, sequences, steps, 128, cache_dtype)
+
+    np.testing.assert_allclose(np.concatenate(outputs), np.concatenate(expected), atol=3e-5, equal_nan=False)
+    assert np.isfinite(cache).sum() == sum(2 * sequence.k.size for sequence in sequences)
+
+
+@pytest.mark.parametrize("heads", [(9, 3, 64), (1, 1, 8), (5, 1, 96)])
+def test_a_tokens_bits_do_not_depend_on_chunks_or_company(heads):
+    sequences = cases.random_sequences([540, 258, 20], *heads)
+    whole, _ = cases.run_steps(cpu, sequences, [[(0, 0, 540), (1, 0, 258), (2, 0, 20)]], 818, np.float16)
+    for max_chunk in (1, 11, 150):
+        steps = cases.random_steps(sequences, max_chunk, seed=max_chunk)
+        chunked, _ = cases.run_steps(cpu, sequences, steps, 3 * max_chunk, np.float16)
+        assert np.concatenate(chunked).tobytes() == np.concatenate(whole).tobytes()
+
+
+def test_a_nan_reaches_only_the_tokens_that_see_it():
+    sequences = cases.random_sequences([12], 1, 1, 16)
+    (clean,), _ = cases.run_steps(cpu, sequences, [[(0, 0, 12)]], 12, np.float16)
+    sequences[0].k[8] = sequences[0].v[8] = np.nan
+    (output,), _ = cases.run_steps(cpu, sequences, [[(0, 0, 12)]], 12, np.float16)
+
+    assert output[:8].tobytes() == clean[:8].tobytes()
+    assert np.isnan(output[8:]).all()
+
+
+@pytest.mark.parametrize("kernels", [cpu, reference])
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
+def test_the_cache_rounds_to_nearest_even_and_saturates(kernels, dtype):
+    # A lone token's output is its value, as the cache stores it.
+    sequences = cases.random_sequences([1], 8, 8, 128)
+    values = sequences[0].v.reshape(-1)
+    values *= np.logspace(-9, 6, values.size)
+    values[:8] = [np.inf, -3.4e38, 1 + 2**-11, 1 + 3 * 2**-11, 1 + 2**-8, 1 + 3 * 2**-8, 2**-25, 3 * 2**-25]
+    (output,), _ = cases.run_steps(kernels, sequences, [[(0, 0, 1)]], 1, dtype)
+
+    limit = float(jnp.finfo(dtype).max)
+    np.testing.assert_array_equal(output.ravel(), values.clip(-limit, limit).astype(dtype).astype(np.float32))
+
+
+def test_a_donated_cache_is_updated_in_place():
+    sequences = cases.random_sequences([5], 2, 1, 16)
+    q, k, v, layout = cases.step_inputs(sequences, [(0, 0, 5)], 8)
+    cache = cases.nan_cache(cpu, sequences, np.float16) + 0
+    address = cache.unsafe_buffer_pointer()
+    _, cache = cases.jitted_attention(cpu)(q, k, v, cache, layout)
+    assert cache.unsafe_buffer_pointer() == address
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "message"),
+    [
+        ("block_tables", [[2, 0], [0, 0]], "block id is 2, outside 0..1"),
+        ("block_tables", [[-1, 0], [0, 0]], "block id is -1"),
+        ("kv_lens", [33, 0], "kv_lens is 33, outside 5..32"),
+        ("kv_lens", [4, 0], "kv_lens is 4"),
+        ("query_starts", [0, 9, 9], "query_starts is 9, outside 0..8"),
+        ("query_starts", [-1, 4, 4], "query_starts is -1"),
+        ("query_starts", [0, 5], "do not fit together"),
+        ("num_seqs", 3, "num_seqs is 3"),
+    ],
+)
+def test_a_bad_layout_is_refused(field, value, message):
+    sequences = cases.random_sequences([5], 2, 1, 16)
+    q, k, v, layout = cases.step_inputs(sequences, [(0, 0, 5)], 8)
+    layout = layout._replace(**{field: np.array(value, np.int32)})
+    cache = cases.nan_cache(cpu, sequences, np.float16)
+    # After a call has succeeded, JAX's faster dispatch reports the same failure as a ValueError.
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+        jax.block_until_ready(cases.jitted_attention(cpu)(q, k, v, cache, layout))
+
+
+def test_another_block_size_is_refused():
+    with pytest.raises(ValueError, match="blocks of 16 tokens, not 32"):
+        cpu.cache_shape(4, 32, 1, 64)

@@ -1,0 +1,100 @@
+"""The native kernels that work row by row."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tercet_kernels import cpu, reference
+
+WEIGHT_DTYPES = [jnp.bfloat16, np.float16, np.float32]
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def all_row_kernels(kernels, width, dtype=jnp.bfloat16):
+    packed = kernels.pack_weight(normal(101, width, seed=1).astype(dtype))
+    weight, bias = normal(2, width, seed=2)
+
+    @jax.jit
+    def run(x, packed, num_rows):
+        return [
+            kernels.matmul(x, packed, num_rows),
+            kernels.rms_norm(x, weight, 0.01, num_rows),
+            kernels.layer_norm(x, weight, bias, 0.01, num_rows),
+            kernels.silu_and_mul(x, num_rows),
+        ]
+
+    return lambda x, num_rows: [np.asarray(out)[:num_rows] for out in run(x, packed, np.int32(num_rows))]
+
+
+@pytest.mark.parametrize("width", [2, 38, 576])
+def test_row_kernels_match_their_references(width):
+    x = 3 * normal(29, width) + 1
+    results, expected = (all_row_kernels(kernels, width)(x, 29) for kernels in (cpu, reference))
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_allclose(result, wanted, atol=2e-6 * np.abs(wanted).max())
+
+
+@pytest.mark.parametrize("dtype", WEIGHT_DTYPES)
+@pytest.mark.parametrize(("rows", "outputs", "depth"), [(1, 1, 1), (13, 49, 17), (130, 96, 1030)])
+def test_a_packed_weight_multiplies_and_embeds(dtype, rows, outputs, depth):
+    x, weight = normal(rows, depth), normal(outputs, depth, seed=1).astype(dtype)
+    packed, ids = cpu.pack_weight(weight), np.arange(outputs)[::-1]
+    product, embedded = jax.jit(lambda x, w: (cpu.matmul(x, w, rows), cpu.embed(w, ids)))(x, packed)
+
+    assert packed.panels.dtype == dtype
+    np.testing.assert_allclose(product, x @ weight.astype(np.float64).T, atol=1e-6 * depth)
+    np.testing.assert_array_equal(embedded, weight[ids].astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16])
+def test_every_16_bit_weight_is_widened_exactly(dtype):
+    weight = np.arange(1 << 16, dtype=np.uint16).view(dtype).reshape(256, 256)
+    embedded = cpu.embed(cpu.pack_weight(weight), np.arange(256))
+    np.testing.assert_array_equal(embedded, weight.astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", WEIGHT_DTYPES)
+def test_a_rows_bits_do_not_depend_on_the_batch(dtype):
+    x = normal(200, 602)
+    run = all_row_kernels(cpu, 602, dtype)
+    whole = run(x, 200)
+    for count in [*range(27), 40]:
+        rows = np.random.default_rng(count).choice(200, count)
+        bucket = np.full((40, 602), np.nan, np.float32)
+        bucket[:count] = x[rows]
+        for result, wanted in zip(run(bucket, count), whole, strict=True):
+            assert result.tobytes() == wanted[rows].tobytes()
+
+
+def test_silu_is_accurate_over_the_whole_range():
+    gate = np.concatenate([np.linspace(-100, 100, 4001), [-1e30, 1e30, np.nan]]).astype(np.float32)
+    result = cpu.silu_and_mul(np.concatenate([gate, np.ones_like(gate)])[None], 1)[0]
+    expected = gate / (1 + np.exp(-gate.astype(np.float64).clip(-700, 700)))
+    np.testing.assert_allclose(result, expected, rtol=5e-7, atol=1e-35)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x, w: cpu.matmul(x, w, 4), "num_rows is 4, outside 0..3"),
+        (lambda x, w: cpu.matmul(x[:, :4], w, 3), "weight does not fit"),
+        (lambda x, w: cpu.embed(w, np.array([0, 7])), "token id is 7, outside 0..6"),
+        (lambda x, w: cpu.embed(w, np.array([-1])), "token id is -1"),
+        (lambda x, w: cpu.rms_norm(x, x[0], 0.1, -1), "num_rows is -1"),
+        (lambda x, w: cpu.rms_norm(x, x[0, :4], 0.1, 3), "weight does not fit"),
+        (lambda x, w: cpu.layer_norm(x, x[0], x[0, :4], 0.1, 3), "bias does not fit"),
+        (lambda x, w: cpu.silu_and_mul(x, 3), "width is odd"),
+    ],
+)
+def test_bad_arguments_are_refused(call, message):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        call(normal(3, 5), cpu.pack_weight(normal(7, 5))).block_until_ready()
+
+
+def test_a_weight_of_another_dtype_is_refused():
+    with pytest.raises(ValueError, match="not int8"):
+        cpu.pack_weight(np.zeros((2, 2), np.int8))
