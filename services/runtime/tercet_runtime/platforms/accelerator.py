@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from tercet_runtime.platforms.base import Platform, geometric_buckets
+from tercet_runtime.platforms.host_memory import Memory, host_memory
 
 # The rest holds activations and compiled programs.
 _DEFAULT_UTILIZATION = 0.9
@@ -25,12 +26,18 @@ class AcceleratorPlatform(Platform):
         return geometric_buckets(_SMALLEST_BUCKET, 2, largest)
 
     def free_memory_bytes(self) -> int:
-        return self.kv_memory_bytes(1.0)
+        return self._memory().free_bytes
 
     def kv_memory_bytes(self, utilization: float | None) -> int:
-        stats = self._device.memory_stats()
+        total, free = self._memory()
         share = _DEFAULT_UTILIZATION if utilization is None else utilization
-        return max(0, int(stats["bytes_limit"] * share) - stats["bytes_in_use"])
+        return max(0, int(total * share) - (total - free))
+
+    def _memory(self) -> Memory:
+        stats = self._device.memory_stats()
+        if stats is None:  # The CPU is standing in for the accelerator.
+            return host_memory()
+        return Memory(stats["bytes_limit"], stats["bytes_limit"] - stats["bytes_in_use"])
 
     @property
     def _device(self) -> jax.Device:

@@ -10,6 +10,7 @@ import psutil
 from tercet_kernels import cpu
 from tercet_runtime.platforms.base import Kernels, Platform, choose_dtype, geometric_buckets
 from tercet_runtime.platforms.host_memory import host_memory
+from tercet_serving.errors import StartupError
 
 # Workers share the host with each other and with everything else, so the default pool is modest.
 _DEFAULT_KV_SHARE = 1 / 16
@@ -28,6 +29,10 @@ class CpuPlatform(Platform):
     def __init__(self, *, dtype: str = "auto", kv_cache_dtype: str = "auto") -> None:
         precision = choose_dtype("--dtype", dtype, "CPU", ("float16", "bfloat16", "float32"))
         cache_dtypes = ("float32", "float16") if precision == "float32" else ("float16", "float32")
+        try:
+            self._instruction_set = cpu.instruction_set()
+        except cpu.KernelsUnavailableError as error:
+            raise StartupError(str(error)) from error
         super().__init__(
             jax.devices("cpu")[0],
             Kernels.from_module(cpu),
@@ -38,7 +43,7 @@ class CpuPlatform(Platform):
     @property
     def description(self) -> str:
         threads = cpu.num_threads()
-        return f"cpu ({cpu.instruction_set()}, {threads} thread{'s' if threads > 1 else ''})"
+        return f"cpu ({self._instruction_set}, {threads} thread{'s' if threads > 1 else ''})"
 
     def weight_dtype(self, checkpoint_dtype: np.dtype[Any]) -> np.dtype[Any]:
         return checkpoint_dtype

@@ -1,0 +1,145 @@
+"""Builds vLLM's model class for a checkpoint, on the host, with its parameters not yet filled."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from pydantic import ValidationError
+from vllm import distributed
+from vllm.config import (
+    CacheConfig,
+    CompilationConfig,
+    DeviceConfig,
+    LoadConfig,
+    ModelConfig,
+    SchedulerConfig,
+    VllmConfig,
+    set_current_vllm_config,
+)
+from vllm.model_executor.layers import rotary_embedding
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.models.registry import ModelRegistry
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from tercet_runtime.adapter.checkpoint import Checkpoint
+from tercet_runtime.adapter.errors import UnsupportedFeatureError
+from tercet_runtime.platforms import Platform
+from tercet_serving.errors import StartupError
+
+
+class BuiltModel(NamedTuple):
+    architecture: str
+    module: torch.nn.Module
+    config: VllmConfig
+
+
+def build_model(
+    checkpoint: Checkpoint, platform: Platform, max_model_len: int | None, max_num_batched_tokens: int | None
+) -> BuiltModel:
+    """Parameters are reserved but untouched, so they take no memory until they are filled."""
+    _import_model_class(checkpoint.architecture)
+    try:
+        model_config = _model_config(checkpoint, platform.dtype, max_model_len)
+        config = _vllm_config(model_config, max_num_batched_tokens or platform.default_max_num_batched_tokens)
+        with set_current_vllm_config(config), set_default_torch_dtype(model_config.dtype):
+            _join_group_of_one()
+            module = initialize_model(config).eval().requires_grad_(False)
+    except StartupError:
+        raise
+    except Exception as error:  # A bad config.json can fail anywhere in vLLM or transformers.
+        raise StartupError(f"Cannot build the model in {checkpoint.folder}: {_reason(error)}") from error
+    finally:
+        # vLLM would hand these modules to the next model too, after this one has given up their tables.
+        rotary_embedding._ROPE_DICT.clear()
+
+    # The model is built in the activations' dtype, for the sake of its rotary tables and norms.
+    weight_dtype = getattr(torch, platform.weight_dtype(checkpoint.dtype).name)
+    for _, layer in matrix_layers(module):
+        layer.weight.data = torch.empty(layer.weight.shape, dtype=weight_dtype)
+    return BuiltModel(checkpoint.architecture, module, config)
+
+
+def matrix_layers(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
+    """The linear layers, token embeddings and LM head, by name."""
+    for name, layer in module.named_modules():
+        if isinstance(layer, LinearBase | VocabParallelEmbedding):
+            yield name, layer
+
+
+def _import_model_class(architecture: str) -> None:
+    """Left to itself, vLLM inspects the class in a subprocess, which imports vLLM all over again."""
+    if architecture not in ModelRegistry.get_supported_archs():
+        raise StartupError(f"vLLM has no model class for the architecture {architecture!r}.")
+    try:
+        model_class = ModelRegistry.models[architecture].load_model_cls()
+    except Exception as error:  # Some classes import packages that only a CUDA host has.
+        raise StartupError(f"Cannot import vLLM's class for {architecture}: {_reason(error)}") from error
+    ModelRegistry.register_model(architecture, model_class)
+
+
+def _model_config(checkpoint: Checkpoint, dtype: np.dtype[Any], max_model_len: int | None) -> ModelConfig:
+    config = ModelConfig(
+        model=str(checkpoint.folder),
+        config_format="hf",
+        dtype=dtype.name,
+        trust_remote_code=False,
+        skip_tokenizer_init=True,
+        enforce_eager=True,
+    )
+    features = {
+        "multi-head latent attention (MLA)": config.is_deepseek_mla,
+        "state-space layers": config.is_attention_free or config.is_hybrid or config.has_inner_state,
+        "a mixture of experts (MoE)": config.is_moe,
+        "an encoder": config.is_encoder_decoder,
+        "inputs other than text": config.is_multimodal_model,
+        f"a {config.runner_type} head": config.runner_type != "generate",
+    }
+    for feature, is_used in features.items():
+        if is_used:
+            raise UnsupportedFeatureError(checkpoint.architecture, feature)
+    if max_model_len is not None:
+        longest = config.get_and_verify_max_len(None)
+        if not 0 < max_model_len <= longest:
+            raise StartupError(
+                f"--max-model-len is {max_model_len}, but must be from 1 to this model's context, {longest}."
+            )
+        config.max_model_len = max_model_len
+    return config
+
+
+def _vllm_config(model_config: ModelConfig, max_num_batched_tokens: int) -> VllmConfig:
+    # A model that lists its layers' types gives each its own window.
+    has_layer_types = getattr(model_config.hf_text_config, "layer_types", None)
+    return VllmConfig(
+        model_config=model_config,
+        cache_config=CacheConfig(
+            sliding_window=None if has_layer_types else model_config.get_sliding_window()
+        ),
+        scheduler_config=SchedulerConfig(
+            max_model_len=model_config.max_model_len,
+            is_encoder_decoder=False,
+            max_num_batched_tokens=max_num_batched_tokens,
+            max_num_seqs=1,
+        ),
+        device_config=DeviceConfig("cpu"),
+        load_config=LoadConfig(load_format="safetensors", use_tqdm_on_load=False),
+        # Plain PyTorch all the way down, which is what torchax can trace.
+        compilation_config=CompilationConfig(mode=0, custom_ops=["none"]),
+    )
+
+
+def _join_group_of_one() -> None:
+    """vLLM's layers ask a process group for their rank, even when there is only one."""
+    if distributed.model_parallel_is_initialized():
+        return
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    distributed.init_distributed_environment(world_size=1, rank=0, local_rank=0, backend="gloo")
+    distributed.initialize_model_parallel()
+
+
+def _reason(error: Exception) -> str:
+    message = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
+    return f"{type(error).__name__}: {' '.join(message.split())}"

@@ -1,0 +1,65 @@
+"""Loads a checkpoint as a `Model`."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from tercet_runtime.adapter import plugin
+from tercet_runtime.adapter.checkpoint import read_checkpoint
+from tercet_runtime.model import Model
+from tercet_runtime.platforms import Platform
+from tercet_serving.errors import StartupError
+
+LOAD_FORMATS = ("auto", "safetensors", "dummy")
+
+
+def load_model(
+    folder: Path,
+    platform: Platform,
+    *,
+    max_model_len: int | None = None,
+    load_format: str = "auto",
+    max_num_batched_tokens: int | None = None,
+    seed: int = 0,
+) -> Model:
+    """The checkpoint in `folder`, with its weights on the platform's device.
+
+    A `max_model_len` of None is the model's own. `seed` decides the weights of the "dummy" format.
+    """
+    if load_format not in LOAD_FORMATS:
+        raise StartupError(
+            f"--load-format {load_format!r} is not supported. Use one of: {', '.join(LOAD_FORMATS)}."
+        )
+    checkpoint = read_checkpoint(folder, with_weights=load_format != "dummy")
+    plugin.activate()
+    from tercet_runtime.adapter import construction, conversion, weights
+
+    built = construction.build_model(checkpoint, platform, max_model_len, max_num_batched_tokens)
+    weights.check_fit(built.module, platform.free_memory_bytes())
+    if load_format == "dummy":
+        weights.fill_randomly(built.module, seed)
+    else:
+        weights.fill_from_checkpoint(built.module, built.config)
+    place = functools.partial(jax.device_put, device=NamedSharding(platform.mesh, PartitionSpec()))
+    return conversion.to_jax(built, platform, place)
+
+
+def abstract_model(folder: Path, platform: Platform, *, max_model_len: int | None = None) -> Model:
+    """The model of `folder`'s config.json, with a ShapeDtypeStruct for each weight.
+
+    It takes next to no memory, and its functions can be lowered for a compile-only device.
+    """
+    checkpoint = read_checkpoint(folder, with_weights=False)
+    plugin.activate()
+    from tercet_runtime.adapter import construction, conversion
+
+    def describe(array: np.ndarray[Any, Any]) -> jax.ShapeDtypeStruct:
+        sharding = NamedSharding(platform.mesh, PartitionSpec())
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+    built = construction.build_model(checkpoint, platform, max_model_len, max_num_batched_tokens=None)
+    return conversion.to_jax(built, platform, describe)

@@ -1,0 +1,32 @@
+"""Tercet's entry point in vLLM, which stays dormant unless Tercet is the one loading a model."""
+
+import os
+
+_active = False
+
+
+def platform_class() -> str | None:
+    """Called by every vLLM in this environment when it chooses its platform."""
+    return "tercet_runtime.adapter.vllm_platform.TercetPlatform" if _active else None
+
+
+def activate() -> None:
+    """Claims this process's vLLM. Call it before importing vLLM, which reads its settings then."""
+    global _active
+    _active = True
+    os.environ.update(
+        VLLM_PLUGINS="tercet",
+        # Or vLLM would report usage, and find its own address by routing to a public one.
+        VLLM_NO_USAGE_STATS="1",
+        DO_NOT_TRACK="1",
+        RAY_USAGE_STATS_ENABLED="0",
+        VLLM_HOST_IP="127.0.0.1",
+        # Even a group of one rank listens for peers.
+        GLOO_SOCKET_IFNAME="lo",
+    )
+    # Settings meant for a plain vLLM, which would bypass this plugin or the model's context limit.
+    for name in ("VLLM_TARGET_DEVICE", "VLLM_ALLOW_LONG_MAX_MODEL_LEN", "VLLM_USE_MODELSCOPE"):
+        os.environ.pop(name, None)
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

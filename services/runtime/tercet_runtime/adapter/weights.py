@@ -1,0 +1,90 @@
+"""Fills a built model's parameters."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.model_loader.utils import process_weights_after_loading
+from vllm.model_executor.model_loader.weight_utils import default_weight_loader
+
+from tercet_serving.errors import StartupError
+
+_DUMMY_RANGE = 0.05
+_MAX_NAMES_SHOWN = 5
+
+
+def check_fit(module: torch.nn.Module, free_bytes: int) -> None:
+    needed = sum(parameter.nbytes for parameter in module.parameters())
+    if needed > free_bytes:
+        raise StartupError(
+            f"The model's weights need {needed / 2**30:.1f} GiB of memory, "
+            f"but only {free_bytes / 2**30:.1f} GiB is free."
+        )
+
+
+def fill_randomly(module: torch.nn.Module, seed: int) -> None:
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in module.parameters():
+        # vLLM marks a norm's scale with the value that makes it neutral.
+        center = getattr(parameter, "dummy_weight_value", 0.0)
+        parameter.data.uniform_(center - _DUMMY_RANGE, center + _DUMMY_RANGE, generator=generator)
+
+
+def fill_from_checkpoint(module: torch.nn.Module, config: VllmConfig) -> None:
+    """Runs vLLM's loader, and holds it to filling every parameter exactly."""
+    audit = _Audit(module)
+    tensors = DefaultModelLoader(config.load_config).get_all_weights(config.model_config, module)
+    with set_current_vllm_config(config):
+        try:
+            module.load_weights(audit.watch(tensors))
+        except Exception as error:  # vLLM reports a bad tensor by whichever check it trips.
+            raise StartupError(f"Cannot load {audit.current_tensor}: {error}") from error
+        if missing := audit.unfilled():
+            more = len(missing) - _MAX_NAMES_SHOWN
+            raise StartupError(
+                f"The checkpoint is missing tensors for {', '.join(missing[:_MAX_NAMES_SHOWN])}"
+                + (f" and {more} more." if more > 0 else ".")
+            )
+        process_weights_after_loading(module, config.model_config, torch.device("cpu"))
+
+
+class _Audit:
+    """Counts the values that each parameter is given.
+
+    vLLM's own check lets a linear layer go unfilled, and it cuts a tensor that is too large down to size.
+    """
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self.current_tensor = "the checkpoint"
+        self._values_due: dict[str, int] = {}
+        for name, parameter in module.named_parameters():
+            layer = module.get_submodule(name.rpartition(".")[0])
+            is_padded = isinstance(layer, VocabParallelEmbedding)
+            self._values_due[name] = (parameter[: layer.org_vocab_size] if is_padded else parameter).numel()
+            self._count_loads(name, parameter)
+
+    def watch(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, tensor in tensors:
+            self.current_tensor = f"tensor {name!r} of shape {list(tensor.shape)}"
+            yield name, tensor
+
+    def unfilled(self) -> list[str]:
+        return [name for name, due in self._values_due.items() if due]
+
+    def _count_loads(self, name: str, parameter: torch.nn.Parameter) -> None:
+        load = getattr(parameter, "weight_loader", default_weight_loader)
+        mismatch = f"config.json gives {name} the shape {list(parameter.shape)}."
+
+        def counted_load(target: torch.nn.Parameter, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            self._values_due[name] -= tensor.numel()
+            if self._values_due[name] < 0:
+                raise ValueError(mismatch)
+            try:
+                return load(target, tensor, *args, **kwargs)
+            except (AssertionError, IndexError, RuntimeError) as error:
+                raise ValueError(mismatch) from error
+
+        parameter.weight_loader = counted_load
