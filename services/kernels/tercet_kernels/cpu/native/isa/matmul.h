@@ -91,7 +91,11 @@ void UnpackRow(const Weight& weight, int64_t row, float* out) {
     const auto* panel = static_cast<const decltype(type)*>(weight.panels) + (row - column) * weight.depth;
     for (int64_t k = 0; k < weight.depth; ++k) {
       const PanelRow weights = LoadPanelRow(panel + k * kPanelWidth);
-      out[k] = column < kLanes ? weights.left[column] : weights.right[column - kLanes];
+      // Through memory, since GCC 12 can miscompile a vector subscript that is not constant.
+      float widened[kPanelWidth];
+      Store(widened, weights.left);
+      Store(widened + kLanes, weights.right);
+      out[k] = widened[column];
     }
   });
 }
