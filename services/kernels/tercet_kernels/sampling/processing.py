@@ -1,0 +1,64 @@
+"""The stages that change logits before a token is drawn: mask, bias, min_tokens and penalties."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from tercet_kernels.sampling.options import PER_OUTPUT, RowOptions, SlotState
+from tercet_kernels.sampling.rows import bounded, row_max
+
+# Keeps a zero logit from meeting a penalty that has rounded to zero or infinity.
+_REPETITION_RANGE = (1e-37, 1e37)
+
+
+def apply_mask(logits: jax.Array, bitmasks: jax.Array) -> jax.Array:
+    """Bans each token whose bit is clear, and bounds the rest."""
+    num_rows, vocab_size = logits.shape
+    bits = bitmasks[:, :, None] & (jnp.uint32(1) << jnp.arange(32, dtype=jnp.uint32))
+    return jnp.where(bits.reshape(num_rows, -1)[:, :vocab_size] != 0, bounded(logits), -jnp.inf)
+
+
+def apply_slot_options(logits: jax.Array, options: RowOptions, state: SlotState) -> jax.Array:
+    """Runs the stages that read slot state, if any row needs one. A row that needs none keeps its values."""
+    num_banned = jnp.where(options.position < options.first_stop_position, options.num_stop_ids, 0)
+
+    def run_stages() -> jax.Array:
+        slots = options.slot
+        biased = _add_biases(
+            logits, state.bias_token_ids[slots], state.bias_values[slots], options.num_biases
+        )
+        allowed = _ban(biased, state.stop_token_ids[slots], num_banned)
+        penalized = _penalize(allowed, state.occurrences[slots], options)
+        return jnp.where(allowed == -jnp.inf, allowed, bounded(penalized))
+
+    is_needed = (options.num_biases > 0) | (num_banned > 0) | options.has_penalty
+    return lax.cond(is_needed.any(), run_stages, lambda: logits)
+
+
+def _add_biases(logits: jax.Array, token_ids: jax.Array, values: jax.Array, counts: jax.Array) -> jax.Array:
+    return logits.at[_leading_entries(logits, token_ids, counts)].add(values, mode="drop")
+
+
+def _ban(logits: jax.Array, token_ids: jax.Array, counts: jax.Array) -> jax.Array:
+    """Leaves a row as it is if the ban would leave it no token."""
+    banned = logits.at[_leading_entries(logits, token_ids, counts)].set(-jnp.inf, mode="drop")
+    return jnp.where(row_max(banned) > -jnp.inf, banned, logits)
+
+
+def _leading_entries(
+    logits: jax.Array, token_ids: jax.Array, counts: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Indexes the first `counts` ids of each row. The rest point past the end, where a scatter drops them."""
+    num_rows, vocab_size = logits.shape
+    is_real = jnp.arange(token_ids.shape[1]) < counts[:, None]
+    return jnp.arange(num_rows)[:, None], jnp.where(is_real, token_ids, vocab_size)
+
+
+def _penalize(logits: jax.Array, occurrences: jax.Array, options: RowOptions) -> jax.Array:
+    repetition = jnp.clip(options.repetition_penalty, *_REPETITION_RANGE)[:, None]
+    logits = jnp.where(
+        occurrences > 0, jnp.where(logits > 0, logits / repetition, logits * repetition), logits
+    )
+    times_output = occurrences // PER_OUTPUT
+    logits -= options.frequency_penalty[:, None] * times_output
+    return logits - options.presence_penalty[:, None] * (times_output > 0)

@@ -1,0 +1,73 @@
+"""Operations on rows of logits, [rows, vocab], that every part of the sampler needs."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+# The difference of two logits within this limit is finite. Only a banned token lies beyond, at -inf.
+LOGIT_LIMIT = 1e38
+
+_GROUP = 128
+_MAGNITUDE_BITS = 0x7FFFFFFF
+
+
+def map_tiles[Inputs, Outputs](
+    function: Callable[[Inputs], Outputs], inputs: Inputs, num_rows: jax.Array, tile_rows: int | None
+) -> Outputs:
+    """Applies `function` to `tile_rows` rows at a time, up to `num_rows`. None takes all rows at once."""
+    if tile_rows is None:
+        return function(inputs)
+
+    def run_tile(index: jax.Array, outputs: Outputs) -> Outputs:
+        start = index * tile_rows
+        tile = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, tile_rows), inputs)
+        return jax.tree.map(
+            lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0),
+            outputs,
+            function(tile),
+        )
+
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, inputs))
+    return lax.fori_loop(0, -(-num_rows // tile_rows), run_tile, zeros)
+
+
+def bounded(logits: jax.Array) -> jax.Array:
+    """Brings logits within the limit. NaN counts as the lowest."""
+    return jnp.where(
+        logits > -LOGIT_LIMIT, jnp.where(logits < LOGIT_LIMIT, logits, LOGIT_LIMIT), -LOGIT_LIMIT
+    )
+
+
+def to_ordered(x: jax.Array) -> jax.Array:
+    """int32s that compare as the float32s do. XLA's CPU code takes their maximum several times faster."""
+    bits = lax.bitcast_convert_type(x, jnp.int32)
+    return jnp.where(bits < 0, -(bits & _MAGNITUDE_BITS), bits)
+
+
+def from_ordered(ordered: jax.Array) -> jax.Array:
+    magnitude = lax.bitcast_convert_type(jnp.abs(ordered), jnp.float32)
+    return jnp.where(ordered < 0, -magnitude, magnitude)
+
+
+def row_max(x: jax.Array) -> jax.Array:
+    """[rows, 1], for x without NaN."""
+    return from_ordered(to_ordered(x).max(-1, keepdims=True))
+
+
+def row_argmax(x: jax.Array) -> jax.Array:
+    """[rows]: the first index of each row's maximum, for x without NaN.
+
+    A reduction that carries an index is slow on the CPU, so a plain one finds the group to search.
+    """
+    padded = jnp.pad(x, ((0, 0), (0, -x.shape[1] % _GROUP)), constant_values=-jnp.inf)
+    groups = padded.reshape(x.shape[0], -1, _GROUP)
+    best_group = to_ordered(groups).max(-1).argmax(-1)
+    members = jax.vmap(lambda row, group: row[group])(groups, best_group)
+    return best_group * _GROUP + members.argmax(-1)
+
+
+def pick(x: jax.Array, token_ids: jax.Array) -> jax.Array:
+    """[rows, 1]: each row's entry for its token."""
+    return jnp.take_along_axis(x, token_ids[:, None], axis=-1, mode="clip")

@@ -1,0 +1,43 @@
+"""The two samplers. Both give a row the same token, so a step takes the cheapest that serves its rows.
+
+`logits` is float32 [rows, vocab] and `bitmasks` uint32 [rows, ceil(vocab / 32)], all ones for a
+free row. Rows from `num_rows` on are padding, and their tokens are unspecified.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from tercet_kernels.sampling import noise
+from tercet_kernels.sampling.drawing import draw_tokens
+from tercet_kernels.sampling.options import PER_OUTPUT, RowOptions, SlotState
+from tercet_kernels.sampling.processing import apply_mask, apply_slot_options
+from tercet_kernels.sampling.rows import map_tiles, row_argmax
+
+
+def sample_greedy(
+    logits: jax.Array, bitmasks: jax.Array, num_rows: jax.Array, *, tile_rows: int | None
+) -> jax.Array:
+    """The likeliest allowed token of each row."""
+    return map_tiles(lambda tile: row_argmax(apply_mask(*tile)), (logits, bitmasks), num_rows, tile_rows)
+
+
+def sample_full(
+    logits: jax.Array,
+    bitmasks: jax.Array,
+    options: RowOptions,
+    state: SlotState,
+    num_rows: jax.Array,
+    *,
+    tile_rows: int | None,
+) -> tuple[jax.Array, SlotState]:
+    """A token for each row under its own options, and the state with those tokens counted."""
+
+    def sample_tile(tile: tuple[jax.Array, jax.Array, RowOptions, noise.NoiseKey]) -> jax.Array:
+        logits, bitmasks, options, key = tile
+        return draw_tokens(apply_slot_options(apply_mask(logits, bitmasks), options, state), options, key)
+
+    key = noise.noise_key(options.seed_high, options.seed_low, options.choice, options.position)
+    tokens = map_tiles(sample_tile, (logits, bitmasks, options, key), num_rows, tile_rows)
+    increments = jnp.where((jnp.arange(len(tokens)) < num_rows) & options.has_penalty, PER_OUTPUT, 0)
+    occurrences = state.occurrences.at[options.slot, tokens].add(increments, mode="drop")
+    return tokens, state._replace(occurrences=occurrences)

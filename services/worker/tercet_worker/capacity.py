@@ -1,0 +1,87 @@
+"""How much a worker can hold and run at once. These sizes fix the shape of every program."""
+
+import bisect
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from tercet_runtime.model import Model
+from tercet_runtime.platforms import Platform
+from tercet_serving.errors import StartupError
+from tercet_serving.settings import WorkerSettings
+
+# One step runs while the next waits behind it, so the device never waits for the scheduler.
+MAX_STEPS_IN_FLIGHT = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capacity:
+    vocab_size: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    token_buckets: tuple[int, ...]
+    block_size: int
+    num_blocks: int
+
+    @property
+    def blocks_per_sequence(self) -> int:
+        return math.ceil(self.max_model_len / self.block_size)
+
+    @property
+    def mask_words(self) -> int:
+        return math.ceil(self.vocab_size / 32)
+
+    def token_bucket(self, num_tokens: int) -> int:
+        return self.token_buckets[bisect.bisect_left(self.token_buckets, num_tokens)]
+
+    def row_bucket(self, token_bucket: int) -> int:
+        """The most rows in a step of that size. Deriving it keeps the buckets on one axis."""
+        return min(token_bucket, self.max_num_seqs)
+
+
+def choose_capacity(model: Model, platform: Platform, settings: WorkerSettings) -> Capacity:
+    """Fills in what the settings leave open. Call it once the weights are on the device."""
+    max_num_seqs = settings.max_num_seqs or platform.default_max_num_seqs
+    max_num_batched_tokens = settings.max_num_batched_tokens or platform.default_max_num_batched_tokens
+    block_size = platform.block_size(model.max_model_len, max_num_seqs)
+    capacity = Capacity(
+        vocab_size=model.vocab_size,
+        max_model_len=model.max_model_len,
+        max_num_seqs=max_num_seqs,
+        max_num_batched_tokens=max_num_batched_tokens,
+        token_buckets=platform.token_buckets(max_num_batched_tokens),
+        block_size=block_size,
+        num_blocks=max_num_seqs * math.ceil(model.max_model_len / block_size),
+    )
+    one_block = platform.cache_shapes(model.attention_layers, 1, block_size)
+    block_bytes = sum(layer.size * layer.dtype.itemsize for layer in one_block)
+    if settings.kv_cache_tokens is None:
+        num_blocks = _blocks_in(platform.kv_memory_bytes(settings.gpu_memory_utilization), block_bytes)
+        return dataclasses.replace(capacity, num_blocks=min(num_blocks, capacity.num_blocks))
+    num_blocks = min(settings.kv_cache_tokens // block_size, capacity.num_blocks)
+    _check_requested_pool(num_blocks, block_size, block_bytes, platform.free_memory_bytes())
+    return dataclasses.replace(capacity, num_blocks=num_blocks)
+
+
+def _blocks_in(memory_bytes: int, block_bytes: int) -> int:
+    if memory_bytes < block_bytes:
+        raise StartupError(
+            f"Too little memory is left for the KV cache: {_mebibytes(memory_bytes)}, and one block takes "
+            f"{_mebibytes(block_bytes)}. Raise --gpu-memory-utilization, free memory or serve a smaller model."
+        )
+    return memory_bytes // block_bytes
+
+
+def _check_requested_pool(num_blocks: int, block_size: int, block_bytes: int, free_bytes: int) -> None:
+    if num_blocks < 1:
+        raise StartupError(f"--kv-cache-tokens must be at least one block, which is {block_size} tokens.")
+    if num_blocks * block_bytes > free_bytes:
+        raise StartupError(
+            f"--kv-cache-tokens needs {_mebibytes(num_blocks * block_bytes)} of memory, but only "
+            f"{_mebibytes(free_bytes)} is free: enough for {free_bytes // block_bytes * block_size} tokens."
+        )
+
+
+def _mebibytes(num_bytes: int) -> str:
+    return f"{num_bytes / 2**20:,.1f} MiB"

@@ -1,0 +1,72 @@
+"""How a step's inputs travel to the device. Each transfer has a fixed cost, so a program gets one array."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+from numpy.typing import NDArray
+
+from tercet_kernels.sampling import RowOptions
+from tercet_worker.capacity import Capacity
+
+type Int32Array = NDArray[np.int32]
+
+# Marks a row of padding, in place of a slot, a token's index or a number of alternatives.
+NO_ROW = -1
+
+_OPTION_DTYPES = {
+    **dict.fromkeys(RowOptions._fields, np.int32),
+    **dict.fromkeys(("seed_high", "seed_low", "choice"), np.uint32),
+    **dict.fromkeys(RowOptions._fields[RowOptions._fields.index("temperature") :], np.float32),
+}
+# One row's options on the host. Every field is one word wide, so rows of these travel as int32.
+OPTIONS_RECORD = np.dtype(list(_OPTION_DTYPES.items()))
+
+
+class ForwardInputs[Array](NamedTuple):
+    """The parts of the forward pass's one input. `TokenLayout` explains most."""
+
+    token_ids: Array  # [T]; ~slot stands for the token that the slot sampled last
+    positions: Array  # [T]
+    query_starts: Array  # [S + 1]
+    kv_lens: Array  # [S]
+    counts: Array  # [3]; num_seqs, num_decodes and num_tokens
+    block_tables: Array  # [S, blocks per sequence]
+
+
+class ForwardPacking:
+    """Where each part lies in the input for one token bucket."""
+
+    def __init__(self, capacity: Capacity, token_bucket: int) -> None:
+        self._num_rows = rows = capacity.row_bucket(token_bucket)
+        sizes = ForwardInputs(
+            token_bucket, token_bucket, rows + 1, rows, 3, rows * capacity.blocks_per_sequence
+        )
+        self.size = sum(sizes)
+        self._spans = [slice(*span) for span in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+
+    def split[Array: (Int32Array, jax.Array)](self, packed: Array) -> ForwardInputs[Array]:
+        """On the host the parts are views, through which the input is filled in."""
+        parts: list[Any] = [packed[span] for span in self._spans]
+        parts[-1] = parts[-1].reshape(self._num_rows, -1)
+        return ForwardInputs(*parts)
+
+
+def pad_rows(values: Sequence[int], row_bucket: int) -> Int32Array:
+    padded = np.full(row_bucket, NO_ROW, np.int32)
+    padded[: len(values)] = values
+    return padded
+
+
+def options_record(**options: float) -> Int32Array:
+    """One row of packed options, from a value for each field of `RowOptions`."""
+    return np.array([tuple(options[name] for name in _OPTION_DTYPES)], OPTIONS_RECORD).view(np.int32)
+
+
+def unpack_options(packed: jax.Array) -> RowOptions:
+    """From int32 [rows, fields]."""
+    columns = enumerate(_OPTION_DTYPES.values())
+    return RowOptions(*(lax.bitcast_convert_type(packed[:, column], dtype) for column, dtype in columns))
