@@ -1,0 +1,110 @@
+"""Checks a conversation and renders it to the text of a prompt."""
+
+from dataclasses import dataclass
+
+from tercet.v1 import inference_pb2 as pb
+from tercet_scheduler import limits
+from tercet_scheduler.intake.checks import check_size, parse_json_object, quoted
+from tercet_scheduler.intake.tools import ToolUse, read_functions, read_tool_use
+from tercet_scheduler.refusal import Refusal, invalid
+from tercet_scheduler.text.chat_template import ChatTemplate, JsonObject, RenderError
+from tercet_scheduler.text.markers import THINK_CLOSE, THINK_OPEN
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_RESERVED_VARIABLES = (
+    "messages",
+    "tools",
+    "add_generation_prompt",
+    "continue_final_message",
+    "chat_template",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    """The assistant's turn, as the prompt leaves it."""
+
+    thinking: bool  # The prompt ends inside a <think> block.
+    tool_use: ToolUse | None
+
+
+def render_chat(field: str, chat: pb.Chat, template: ChatTemplate | None) -> tuple[str, Turn]:
+    if template is None:
+        raise invalid(field, "the model has no chat template: start the server with --chat-template")
+    if not chat.messages:
+        raise invalid(f"{field}.messages", f"{field}.messages is empty, but a chat needs at least 1")
+    check_size(f"{field}.messages", len(chat.messages), limits.MAX_MESSAGES, "entries")
+    messages = [
+        _message(f"{field}.messages[{index}]", message, template.knows_developer_role)
+        for index, message in enumerate(chat.messages)
+    ]
+    functions = read_functions(field, chat)
+    tool_use = read_tool_use(field, chat, functions)
+    try:
+        text = template.render(
+            messages,
+            [function.for_template() for function in functions],
+            _variables(f"{field}.chat_template_kwargs_json", chat.chat_template_kwargs_json),
+            add_generation_prompt=_adds_generation_prompt(field, chat),
+            continue_final_message=chat.continue_final_message,
+        )
+    except RenderError as error:
+        raise invalid(field, f"the chat template fails on {field}: {quoted(str(error))}") from error
+    return text, Turn(thinking=_ends_thinking(text, chat), tool_use=tool_use)
+
+
+def _adds_generation_prompt(field: str, chat: pb.Chat) -> bool:
+    if chat.add_generation_prompt and chat.continue_final_message:
+        raise invalid(
+            f"{field}.continue_final_message",
+            "continue_final_message and add_generation_prompt cannot both be true",
+        )
+    if chat.HasField("add_generation_prompt"):
+        return chat.add_generation_prompt
+    return not chat.continue_final_message
+
+
+def _ends_thinking(text: str, chat: pb.Chat) -> bool:
+    """A tag in the middle of the prompt is only someone's text, unless it opens the message being continued."""
+    if text.rstrip().endswith(THINK_OPEN):
+        return True
+    last = chat.messages[-1].content
+    return chat.continue_final_message and last.lstrip().startswith(THINK_OPEN) and THINK_CLOSE not in last
+
+
+def _variables(field: str, text: str) -> JsonObject:
+    variables = parse_json_object(field, text) if text else {}
+    for name in _RESERVED_VARIABLES:
+        if name in variables:
+            raise invalid(
+                field, f"{field} sets {name!r}, which is not a variable that a request may set there"
+            )
+    return variables
+
+
+def _message(field: str, message: pb.Message, knows_developer_role: bool) -> JsonObject:
+    role = message.role
+    if role not in _ROLES:
+        raise invalid(f"{field}.role", f"{field}.role is {quoted(role)}, not one of {', '.join(_ROLES)}")
+    optional = {
+        "name": message.name,
+        "tool_call_id": message.tool_call_id,
+        "tool_calls": [_past_call(call) for call in message.tool_calls],
+        # Templates read the thinking under any of these names.
+        **dict.fromkeys(("reasoning", "reasoning_content", "thinking"), message.reasoning),
+    }
+    return {
+        "role": "system" if role == "developer" and not knows_developer_role else role,
+        "content": message.content,
+        **{key: value for key, value in optional.items() if value},
+    }
+
+
+def _past_call(call: pb.ToolCall) -> JsonObject:
+    """Templates expect the arguments as an object."""
+    try:
+        arguments = parse_json_object("arguments_json", call.arguments_json)
+    except Refusal:
+        # The model may have written them, or been cut short. A refusal would fail every later turn.
+        arguments = {}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}

@@ -1,0 +1,70 @@
+"""Checks a chat's tools, and what it asks the model to do with them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tercet.v1 import inference_pb2 as pb
+from tercet_scheduler import limits
+from tercet_scheduler.intake.checks import check_size, parse_json_object, quoted
+from tercet_scheduler.refusal import invalid
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    description: str
+    parameters: dict[str, Any] | None
+
+    def for_template(self) -> dict[str, Any]:
+        """OpenAI's shape, which templates are written for."""
+        function = {key: value for key, value in vars(self).items() if value not in ("", None)}
+        return {"type": "function", "function": function}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolUse:
+    """The calls that a reply may hold."""
+
+    functions: tuple[Function, ...]
+    required: bool
+    parallel: bool
+
+
+def read_functions(field: str, chat: pb.Chat) -> tuple[Function, ...]:
+    check_size(f"{field}.tools", len(chat.tools), limits.MAX_TOOLS, "entries")
+    functions: dict[str, Function] = {}
+    for index, tool in enumerate(chat.tools):
+        name_field = f"{field}.tools[{index}].name"
+        check_size(name_field, len(tool.name), limits.MAX_LABEL_CHARS, "characters")
+        if not tool.name or tool.name in functions:
+            raise invalid(
+                name_field, f"{name_field} is {quoted(tool.name)}, but each tool needs its own name"
+            )
+        parameters = None
+        if tool.parameters_json:
+            parameters = parse_json_object(f"{field}.tools[{index}].parameters_json", tool.parameters_json)
+        functions[tool.name] = Function(tool.name, tool.description, parameters)
+    return tuple(functions.values())
+
+
+def read_tool_use(field: str, chat: pb.Chat, functions: tuple[Function, ...]) -> ToolUse | None:
+    """Gives None if the reply is only text."""
+    choice_field, name_field = f"{field}.tool_choice", f"{field}.tool_name"
+    if chat.tool_choice not in pb.ToolChoice.values():
+        raise invalid(choice_field, f"{choice_field} is {chat.tool_choice}, not NONE, AUTO or REQUIRED")
+    required = chat.tool_choice == pb.TOOL_CHOICE_REQUIRED
+    if required and not functions:
+        raise invalid(choice_field, f"{choice_field} requires a call, but there are no tools")
+    if chat.tool_name:
+        if not required:
+            raise invalid(
+                name_field, f"{name_field} is {quoted(chat.tool_name)}, but tool_choice is not REQUIRED"
+            )
+        named = tuple(function for function in functions if function.name == chat.tool_name)
+        if not named:
+            raise invalid(name_field, f"{name_field} is {quoted(chat.tool_name)}, but no tool has that name")
+        return ToolUse(functions=named, required=True, parallel=False)
+    if not functions or chat.tool_choice == pb.TOOL_CHOICE_NONE:
+        return None
+    parallel = chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls")
+    return ToolUse(functions=functions, required=required, parallel=parallel)

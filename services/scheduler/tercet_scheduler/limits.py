@@ -1,0 +1,34 @@
+"""Every stated limit on a request. The context and the queue are settings, and so are not here."""
+
+from tercet_serving import protocol
+
+_KIB = 1024
+_MIB = 1024 * 1024
+
+MAX_REQUEST_BYTES = 16 * _MIB  # The fronts enforce this one.
+MAX_LABEL_CHARS = 256  # request_id, cache_salt and a tool's name.
+
+MAX_PROMPTS = 2048
+MAX_N = 128
+MAX_PROMPT_CHARS = 4 * _MIB  # One text, or one chat after its template.
+
+# Each choice repeats its prompt, so these three are sums over all the choices of a request.
+MAX_TOTAL_PROMPT_TOKENS = 4 * _MIB
+MAX_TOTAL_ECHO_CHARS = 16 * _MIB
+MAX_TOTAL_PROMPT_LOGPROBS = _MIB  # Alternatives count too.
+
+MAX_LOGPROBS = protocol.MAX_LOGPROBS
+MAX_BIAS_ENTRIES = protocol.MAX_BIAS_ENTRIES
+MAX_STOP_TOKEN_IDS = protocol.MAX_STOP_TOKEN_IDS
+MAX_STOP_STRINGS = 64
+MAX_STOP_STRING_CHARS = 1024
+
+MAX_MESSAGES = 16384
+MAX_TOOLS = 128
+MAX_JSON_CHARS = _MIB  # A tool's parameters, a past call's arguments, or template variables.
+MAX_JSON_DEPTH = 64
+MAX_GRAMMAR_CHARS = 128 * _KIB  # A schema, regex or grammar; all choices; the schemas of all required tools.
+
+MAX_DETOKENIZE_TOKENS = _MIB
+MAX_BACKLOG_BYTES = 256 * _MIB  # Input that waits to be tokenized, across requests.
+MAX_GRAMMAR_BACKLOG_BYTES = 4 * _MIB  # Grammars that wait to be compiled, across requests.

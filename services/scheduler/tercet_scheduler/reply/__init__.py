@@ -1,0 +1,1 @@
+"""Turns sampled tokens into the choices of a reply."""

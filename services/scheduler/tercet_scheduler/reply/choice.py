@@ -1,0 +1,98 @@
+"""Builds one choice from its sequence's tokens, and decides where and why it ends."""
+
+from tercet.v1 import inference_pb2 as pb
+from tercet_scheduler.engine.interface import Progress
+from tercet_scheduler.intake.options import Options
+from tercet_scheduler.intake.prompts import Prompt
+from tercet_scheduler.reply.chat import ChatParser
+from tercet_scheduler.reply.piece import Piece
+from tercet_scheduler.text.detokenizer import Detokenizer
+from tercet_scheduler.text.stop_strings import StopScanner
+from tercet_scheduler.text.tokenizer import Tokenizer
+
+
+class ChoiceBuilder:
+    """Works token by token, so the choice does not depend on how tokens arrive or when pieces are taken."""
+
+    def __init__(
+        self,
+        index: int,
+        prompt: Prompt,
+        options: Options,
+        tokenizer: Tokenizer,
+        *,
+        end_token_ids: frozenset[int],
+        constrained: bool,
+    ) -> None:
+        self._options = options
+        self._min_tokens = options.sampling.min_tokens
+        self._end_token_ids = end_token_ids
+        self._chat = ChatParser(prompt.turn, constrained=constrained) if prompt.turn else None
+        hidden_ids = tokenizer.special_ids if options.skip_special_tokens else frozenset()
+        if self._chat:
+            tag_ids = hidden_ids.intersection(map(tokenizer.token_id, self._chat.tags))
+            hidden_ids = hidden_ids - tag_ids if tag_ids else hidden_ids
+        self._detokenizer = Detokenizer(tokenizer, prompt.token_ids, hidden_ids)
+        self._stops = StopScanner(options.stop, keep_stop=options.include_stop)
+
+        # A character that the prompt leaves unfinished is the output's to write.
+        echo = prompt.echo.rstrip("\ufffd") if self._detokenizer.holds_prompt_bytes else prompt.echo
+        self._piece = Piece(index, text=[echo], prompt_token_ids=prompt.token_ids)
+        self.num_prompt_tokens = len(prompt.token_ids)
+        self.num_cached_tokens = 0
+        self.num_output_tokens = 0
+        self.finished = False
+
+    def advance(self, progress: Progress) -> None:
+        """Tokens behind a stop string are dropped."""
+        piece = self._piece
+        if not self.num_output_tokens:
+            self.num_cached_tokens = progress.num_cached_tokens
+            if self._options.sampling.HasField("prompt_logprobs"):
+                piece.prompt_scores = [None, *progress.prompt_scores]
+        if not self._options.max_tokens:
+            self._finish(pb.FINISH_REASON_LENGTH)
+            return
+        for position, token_id in enumerate(progress.token_ids):
+            piece.token_ids.append(token_id)
+            if progress.scores:
+                piece.scores.append(progress.scores[position])
+            self._add_token(token_id)
+            if self.finished:
+                return
+        if progress.finished:
+            self._finish(pb.FINISH_REASON_LENGTH)
+
+    def take_piece(self) -> Piece:
+        piece, self._piece = self._piece, Piece(self._piece.index)
+        return piece
+
+    def _add_token(self, token_id: int) -> None:
+        self.num_output_tokens += 1
+        ends = token_id in self._end_token_ids
+        if not ends or self._options.include_stop:
+            text = self._detokenizer.push(token_id)
+            self._show(self._stops.push(text, may_stop=self.num_output_tokens > self._min_tokens))
+        if self._stops.found is not None:
+            self._piece.stop_string = self._stops.found
+            self._finish(pb.FINISH_REASON_STOP)
+        elif ends:
+            if token_id in self._options.stop_token_ids:
+                self._piece.stop_token_id = token_id
+            self._finish(pb.FINISH_REASON_STOP)
+
+    def _show(self, text: str) -> None:
+        if self._chat:
+            self._chat.push(text, self._piece)
+        else:
+            self._piece.text.append(text)
+
+    def _finish(self, reason: pb.FinishReason.ValueType) -> None:
+        if self._stops.found is None:
+            self._show(self._stops.flush() + self._detokenizer.flush())
+        if self._chat:
+            self._chat.flush(self._piece)
+            if self._chat.has_calls and reason == pb.FINISH_REASON_STOP:
+                reason = pb.FINISH_REASON_TOOL_CALLS
+        self._piece.finish_reason = reason
+        self.finished = True

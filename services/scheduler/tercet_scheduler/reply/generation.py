@@ -1,0 +1,140 @@
+"""A request that is being answered: its sequences, and the pieces that its reader has yet to take."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+from typing import NamedTuple, Self
+
+from tercet.v1 import inference_pb2 as pb
+from tercet_scheduler.engine.interface import Job, Listener, Progress, Runner
+from tercet_scheduler.refusal import Reason, Refusal
+from tercet_scheduler.reply.choice import ChoiceBuilder
+from tercet_scheduler.reply.piece import Piece
+from tercet_scheduler.text.tokenizer import Tokenizer
+
+# Past either, making the messages would hold up other streams, so a thread does it.
+_MAX_INLINE_SCORES = 128
+_MAX_INLINE_PROMPT_TOKENS = 65536
+
+
+class _Callbacks(NamedTuple):
+    on_progress: Callable[[Progress], None]
+    on_failure: Callable[[Refusal], None]
+
+
+class Generation:
+    """Has one reader, who iterates or collects, and must close it."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        tokenizer: Tokenizer,
+        *,
+        request_id: str,
+        model: str,
+        seed: int,
+        n: int,
+        on_close: Callable[[], None],
+    ) -> None:
+        self.request_id = request_id
+        self.model = model
+        self.seed = seed
+        self.finished = False  # The last pieces have been handed to the reader.
+        self._runner = runner
+        self._tokenizer = tokenizer
+        self._n = n
+        self._on_close: Callable[[], None] | None = on_close
+        self._choices: list[ChoiceBuilder] = []
+        self._running: dict[int, int] = {}  # Sequence ids, by the index of their choice.
+        self._unread: set[int] = set()
+        self._failure: Refusal | None = None
+        self._changed = asyncio.Event()
+
+    def start_choice(self, choice: ChoiceBuilder, make_job: Callable[[Listener], Job]) -> None:
+        """Choices are started in order of index, all before the reader begins."""
+        index = len(self._choices)
+        self._choices.append(choice)
+        listener: Listener = _Callbacks(partial(self._advance, index), self._fail)
+        self._running[index] = self._runner.submit(make_job(listener))
+
+    @property
+    def usage(self) -> pb.Usage:
+        first_of_each_prompt = self._choices[:: self._n]
+        return pb.Usage(
+            prompt_tokens=sum(choice.num_prompt_tokens for choice in first_of_each_prompt),
+            completion_tokens=sum(choice.num_output_tokens for choice in self._choices),
+            cached_tokens=sum(choice.num_cached_tokens for choice in first_of_each_prompt),
+        )
+
+    async def __aiter__(self) -> AsyncIterator[list[pb.Choice]]:
+        """Yields all that is new, in one piece for each choice, however long the reader was away."""
+        while not self.finished:
+            await self._changed.wait()
+            self._changed.clear()
+            if self._unread:
+                yield await self._take_messages()
+            if self._failure and not self._unread:
+                raise self._failure
+
+    async def collect(self) -> pb.GenerateResponse:
+        while self._running:
+            await self._changed.wait()
+            self._changed.clear()
+        if self._failure:
+            raise self._failure
+        choices = await self._take_messages()
+        return pb.GenerateResponse(
+            request_id=self.request_id, model=self.model, seed=self.seed, choices=choices, usage=self.usage
+        )
+
+    def close(self) -> None:
+        if self._running:
+            self._fail(Refusal(Reason.UNAVAILABLE, "the request was cancelled"))
+        if self._on_close:
+            self._on_close()
+            self._on_close = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _advance(self, index: int, progress: Progress) -> None:
+        choice = self._choices[index]
+        choice.advance(progress)
+        if choice.finished:
+            sequence_id = self._running.pop(index)
+            if not progress.finished:
+                self._runner.cancel(sequence_id)
+        self._unread.add(index)
+        self._changed.set()
+
+    def _fail(self, refusal: Refusal) -> None:
+        self._failure = self._failure or refusal
+        while self._running:
+            self._runner.cancel(self._running.popitem()[1])
+        self._changed.set()
+
+    async def _take_messages(self) -> list[pb.Choice]:
+        pieces = [self._choices[index].take_piece() for index in sorted(self._unread)]
+        self._unread.clear()
+        are_last = not self._running and not self._failure
+        if _are_large(pieces):
+            messages = await asyncio.to_thread(_to_messages, pieces, self._tokenizer)
+        else:
+            messages = _to_messages(pieces, self._tokenizer)
+        self.finished = are_last
+        return messages
+
+
+def _are_large(pieces: list[Piece]) -> bool:
+    num_scores = num_prompt_tokens = 0
+    for piece in pieces:
+        num_scores += len(piece.scores) + len(piece.prompt_scores)
+        num_prompt_tokens += len(piece.prompt_token_ids)
+    return num_scores > _MAX_INLINE_SCORES or num_prompt_tokens > _MAX_INLINE_PROMPT_TOKENS
+
+
+def _to_messages(pieces: list[Piece], tokenizer: Tokenizer) -> list[pb.Choice]:
+    return [piece.to_message(tokenizer) for piece in pieces]

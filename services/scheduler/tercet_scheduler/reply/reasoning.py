@@ -1,0 +1,63 @@
+"""Parts a chat model's thinking from its answer, as the text arrives."""
+
+import enum
+import os
+
+from tercet_scheduler.text.markers import AFTER_THINKING, THINK_CLOSE, THINK_OPEN, split_before_partial
+
+_MAX_LEADING_BLANKS = 16
+
+
+class _Phase(enum.Enum):
+    START = enum.auto()
+    THINKING = enum.auto()
+    GAP = enum.auto()
+    ANSWER = enum.auto()
+
+
+class ReasoningSplitter:
+    """Only a <think> that begins the output opens a block, so an answer is free to mention the tag."""
+
+    def __init__(self, *, thinking: bool) -> None:
+        self._phase = _Phase.THINKING if thinking else _Phase.START
+        self._held = ""
+
+    def push(self, text: str) -> tuple[str, str]:
+        """Gives the new reasoning and the new answer."""
+        if self._phase is _Phase.ANSWER:
+            return "", text
+        text, self._held = self._held + text, ""
+        reasoning = ""
+        if self._phase is _Phase.START:
+            text = self._find_opening(text)
+        if self._phase is _Phase.THINKING:
+            reasoning, closed, text = text.partition(THINK_CLOSE)
+            if closed:
+                self._phase = _Phase.GAP
+            else:
+                reasoning, self._held = split_before_partial(reasoning, THINK_CLOSE)
+        if self._phase is _Phase.GAP:
+            text = self._skip_gap(text)
+        return reasoning, text
+
+    def flush(self) -> tuple[str, str]:
+        held, self._held = self._held, ""
+        return (held if self._phase is _Phase.THINKING else "", held if self._phase is _Phase.START else "")
+
+    def _find_opening(self, text: str) -> str:
+        start = text[:_MAX_LEADING_BLANKS].lstrip() + text[_MAX_LEADING_BLANKS:]
+        if start.startswith(THINK_OPEN):
+            self._phase = _Phase.THINKING
+            return start.removeprefix(THINK_OPEN)
+        if THINK_OPEN.startswith(start):
+            self._held = text
+            return ""
+        self._phase = _Phase.ANSWER
+        return text
+
+    def _skip_gap(self, text: str) -> str:
+        if AFTER_THINKING.startswith(text):
+            self._held = text
+            return ""
+        self._phase = _Phase.ANSWER
+        return text.removeprefix(os.path.commonprefix([text, AFTER_THINKING]))

@@ -1,0 +1,136 @@
+"""The request layer: what both fronts call. Every failure is a Refusal."""
+
+import uuid
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from tercet.v1 import inference_pb2 as pb
+from tercet.v1 import worker_pb2
+from tercet_scheduler import limits
+from tercet_scheduler.engine.interface import Job, Listener, Runner, ServedModel
+from tercet_scheduler.intake.checks import check_size, check_token_ids, quoted
+from tercet_scheduler.intake.generation_config import load_defaults, load_eos_token_ids
+from tercet_scheduler.intake.options import Options, count_choices, read_options
+from tercet_scheduler.intake.prompts import Prompt, PromptReader
+from tercet_scheduler.intake.quota import SequenceQuota
+from tercet_scheduler.refusal import Reason, Refusal
+from tercet_scheduler.reply.choice import ChoiceBuilder
+from tercet_scheduler.reply.generation import Generation
+from tercet_scheduler.text.chat_template import load_chat_template
+from tercet_scheduler.text.tokenizer import Tokenizer
+from tercet_scheduler.threads import BoundedThreads
+from tercet_serving.settings import SchedulerSettings
+
+__all__ = ["Generation", "Service"]
+
+_MAX_INLINE_BYTES = 4096  # Less input than this is read on the event loop, as a thread would cost more.
+_NUM_TEXT_THREADS = 2
+
+
+class Service:
+    def __init__(self, runner: Runner, folder: Path, settings: SchedulerSettings) -> None:
+        self.served_model_names = settings.served_model_name or (settings.source.model,)
+        self._runner = runner
+        self._tokenizer = Tokenizer(folder)
+        template = load_chat_template(folder, settings.chat_template)
+        self._has_chat_template = template is not None
+        self._prompts = PromptReader(self._tokenizer, template)
+        self._defaults = load_defaults(folder, settings.generation_config)
+        self._eos_token_ids = load_eos_token_ids(folder, self._tokenizer)
+        self._quota = SequenceQuota(settings.max_queued_sequences)
+        self._text_threads = BoundedThreads("tokenizing", _NUM_TEXT_THREADS, limits.MAX_BACKLOG_BYTES)
+
+    async def generate(self, request: pb.GenerateRequest) -> Generation:
+        """If this raises or is cancelled, nothing of the request is left running."""
+        model = self._served_model(request.model)
+        n = count_choices(request)
+        options = read_options(request, self._defaults, self._eos_token_ids, model)
+        num_sequences = self._quota.take(len(request.prompts), n)
+        generation = Generation(
+            self._runner,
+            self._tokenizer,
+            request_id=request.request_id or uuid.uuid4().hex,
+            model=self.served_model_names[0],
+            seed=options.seed,
+            n=n,
+            on_close=partial(self._quota.release, num_sequences),
+        )
+        try:
+            prompts = await self._run(partial(self._prompts.read_all, request, n, model), request.ByteSize())
+            for position, prompt in enumerate(prompts):
+                for choice in range(n):
+                    self._start(generation, request, options, prompt, model, position * n + choice, choice)
+        except BaseException:
+            generation.close()
+            raise
+        return generation
+
+    def _start(self, generation, request, options: Options, prompt: Prompt, model, index, choice) -> None:
+        end_token_ids = options.stop_token_ids | (frozenset() if request.ignore_eos else self._eos_token_ids)
+        sampling = worker_pb2.SamplingParams(choice=choice)
+        sampling.MergeFrom(options.sampling)
+
+        def make_job(listener: Listener) -> Job:
+            return Job(
+                prompt=prompt.token_ids,
+                max_tokens=max(1, min(options.max_tokens, model.max_sequence_len - len(prompt.token_ids))),
+                stop_token_ids=end_token_ids,
+                priority=request.priority,
+                cache_salt=request.cache_salt,
+                sampling=sampling,
+                constraint=None,
+                listener=listener,
+            )
+
+        builder = ChoiceBuilder(
+            index, prompt, options, self._tokenizer, end_token_ids=end_token_ids, constrained=False
+        )
+        generation.start_choice(builder, make_job)
+
+    async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
+        model = self._served_model(request.model)
+
+        def tokenize() -> pb.TokenizeResponse:
+            token_ids = self._prompts.tokenize(request.prompt, model)
+            spellings = [self._tokenizer.spelling(each) for each in token_ids if request.return_token_strs]
+            return pb.TokenizeResponse(
+                token_ids=token_ids, token_strs=spellings, max_model_len=model.max_sequence_len
+            )
+
+        return await self._run(tokenize, request.ByteSize())
+
+    async def detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
+        model = self._served_model(request.model)
+        check_size("token_ids", len(request.token_ids), limits.MAX_DETOKENIZE_TOKENS, "tokens")
+
+        def detokenize() -> pb.DetokenizeResponse:
+            token_ids = list(request.token_ids)
+            check_token_ids("token_ids", token_ids, model.vocab_size)
+            return pb.DetokenizeResponse(text=self._tokenizer.decode(token_ids))
+
+        return await self._run(detokenize, request.ByteSize())
+
+    def model_info(self) -> pb.GetModelInfoResponse:
+        model = self._runner.served_model()
+        return pb.GetModelInfoResponse(
+            served_model_names=self.served_model_names,
+            architecture=model.architecture,
+            max_model_len=model.max_sequence_len,
+            vocab_size=model.vocab_size,
+            eos_token_ids=sorted(self._eos_token_ids),
+            has_chat_template=self._has_chat_template,
+        )
+
+    async def drain(self) -> None:
+        """Refuses to generate from now on, and returns once every open Generation has closed."""
+        await self._quota.drain()
+
+    def _served_model(self, name: str) -> ServedModel:
+        if name and name not in self.served_model_names:
+            names = ", ".join(map(repr, self.served_model_names))
+            raise Refusal(Reason.NOT_FOUND, f"model {quoted(name)} does not exist here; use {names}", "model")
+        return self._runner.served_model()
+
+    async def _run[T](self, work: Callable[[], T], input_bytes: int) -> T:
+        return work() if input_bytes < _MAX_INLINE_BYTES else await self._text_threads.run(work, input_bytes)

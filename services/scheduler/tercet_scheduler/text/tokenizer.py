@@ -1,0 +1,83 @@
+"""A checkpoint's tokenizer, with the exact bytes of each token."""
+
+import functools
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import tokenizers
+
+from tercet_serving.errors import StartupError
+
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level vocabularies spell a printable byte as itself, and the rest as U+0100 onwards."""
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    printable = [ord(letter) for letter in letters if ord(letter) < 256]
+    others = sorted(set(range(256)) - set(printable))
+    return dict(zip(letters, printable + others, strict=True))
+
+
+_BYTE_OF_LETTER = _byte_level_alphabet()
+
+
+class Tokenizer:
+    """Safe to use from several threads."""
+
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        if not path.is_file():
+            raise StartupError(f"{folder} has no tokenizer.json; transformers' save_pretrained writes one")
+        try:
+            self._backend = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # The library raises nothing narrower.
+            raise StartupError(f"cannot read {path}: {error}") from error
+        self._backend.no_truncation()
+        self._backend.no_padding()
+
+        vocabulary = self._backend.get_vocab()
+        self.vocab_size: int = max(vocabulary.values()) + 1
+        self.max_token_chars: int = max(map(len, vocabulary))
+        added = self._backend.get_added_tokens_decoder()
+        self._added_ids = frozenset(added)
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+
+        decoder = json.loads(self._backend.decoder.__getstate__()) if self._backend.decoder else {}
+        self._decoder_steps = {step.get("type") for step in decoder.get("decoders", [decoder])}
+        self.token_bytes = functools.cache(self._token_bytes)
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Unlike `encode`, the batch call lets go of the interpreter lock.
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return encoding.ids
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        [text] = self._backend.decode_batch([token_ids], skip_special_tokens=False)
+        return text
+
+    def token_id(self, spelling: str) -> int | None:
+        return self._backend.token_to_id(spelling)
+
+    def spelling(self, token_id: int) -> str:
+        """Empty for an id that only pads the model's embedding."""
+        return self._backend.id_to_token(token_id) or ""
+
+    def to_json(self) -> str:
+        return self._backend.to_str()
+
+    def _token_bytes(self, token_id: int) -> bytes:
+        """What the token adds in the middle of a text."""
+        spelling = self.spelling(token_id)
+        if "ByteFallback" in self._decoder_steps and (byte := _FALLBACK_BYTE.fullmatch(spelling)):
+            return bytes.fromhex(byte[1])
+        if not spelling or token_id in self.special_ids or self._backend.decoder is None:
+            return spelling.encode()
+        if "ByteLevel" not in self._decoder_steps:
+            # Decoders trim the start of a text, so the token is decoded behind another.
+            return self._backend.decoder.decode(["a", spelling])[1:].encode()
+        if token_id in self._added_ids or not _BYTE_OF_LETTER.keys() >= set(spelling):
+            return spelling.encode()
+        return bytes(_BYTE_OF_LETTER[letter] for letter in spelling)
