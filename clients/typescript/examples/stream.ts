@@ -1,0 +1,47 @@
+// A streamed chat, a cancelled call and a refused request.
+//
+//   npm run example -- 127.0.0.1:50051
+import { Code, ConnectError, connect, fieldViolations } from "@tercet/client";
+
+const client = connect(process.argv[2] ?? "127.0.0.1:50051");
+
+function chat(content: string) {
+  return [{ kind: { case: "chat" as const, value: { messages: [{ role: "user", content }] } } }];
+}
+
+async function streamAnswer(): Promise<void> {
+  const request = { prompts: chat("What is the capital of France?"), temperature: 0, maxTokens: 16 };
+  for await (const response of client.streamGenerate({ request })) {
+    for (const choice of response.choices) process.stdout.write(choice.text);
+  }
+  console.log();
+}
+
+// Aborting the call's signal stops the work on the server. Leaving the loop would not.
+async function cancelStory(): Promise<void> {
+  const controller = new AbortController();
+  const request = { prompts: chat("Tell me a long story."), ignoreEos: true };
+  try {
+    for await (const _ of client.streamGenerate({ request }, { signal: controller.signal })) {
+      controller.abort();
+    }
+  } catch (error) {
+    if (ConnectError.from(error).code !== Code.Canceled) throw error;
+    console.log("cancelled");
+  }
+}
+
+async function showRefusal(): Promise<void> {
+  try {
+    await client.generate({ prompts: chat("Hello"), topP: 2 });
+  } catch (error) {
+    if (ConnectError.from(error).code !== Code.InvalidArgument) throw error;
+    for (const { field, description } of fieldViolations(error)) {
+      console.log(`refused ${field}: ${description}`);
+    }
+  }
+}
+
+await streamAnswer();
+await cancelStory();
+await showRefusal();

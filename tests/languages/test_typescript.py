@@ -1,0 +1,44 @@
+import shutil
+
+import pytest
+
+from tests.languages.tools import ROOT, check_example, read_tree, require, run
+
+PACKAGE = ROOT / "clients/typescript"
+NPM = ("npm", "--prefer-offline", "--no-audit", "--no-fund", "--no-update-notifier")
+
+
+@pytest.fixture(scope="module")
+def package(tmp_path_factory):
+    """A clean copy of the package, built from its lock file, with the protos where it expects them."""
+    require("node", "npm")
+    root = tmp_path_factory.mktemp("typescript")
+    copy = root / PACKAGE.relative_to(ROOT)
+    shutil.copytree(ROOT / "protos", root / "protos")
+    shutil.copytree(PACKAGE, copy, ignore=shutil.ignore_patterns("node_modules", "dist", "build"))
+    run(*NPM, "ci", cwd=copy)
+    return copy
+
+
+def test_example_streams_cancels_and_reads_a_refusal(package, cell):
+    result = run(*NPM, "run", "--silent", "example", "--", cell.grpc_address, cwd=package)
+    check_example(result.stdout, cell)
+
+
+def test_another_project_installs_it_from_its_folder(package, cell, tmp_path):
+    (tmp_path / "package.json").write_text('{"type": "module"}')
+    run(*NPM, "install", "--ignore-scripts", package, cwd=tmp_path)
+    (tmp_path / "main.js").write_text(
+        'import { connect } from "@tercet/client";'
+        "console.log((await connect(process.argv[2]).getStatus({})).model);"
+    )
+    assert run("node", "main.js", cell.grpc_address, cwd=tmp_path).stdout.strip() == cell.status().model
+
+
+def test_stubs_match_the_protos(package, tmp_path):
+    run(package / "generate.sh", tmp_path)
+    assert read_tree(tmp_path / "src/generated") == read_tree(PACKAGE / "src/generated"), "run `make protos`"
+
+
+def test_lock_file_names_no_registry():
+    assert '"resolved"' not in (PACKAGE / "package-lock.json").read_text()
