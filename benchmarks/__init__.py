@@ -1,0 +1,1 @@
+"""Measures Tercet against its peers and against itself. docs/benchmarks.md gives the method."""

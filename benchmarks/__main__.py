@@ -1,0 +1,97 @@
+"""The command line: `python -m benchmarks peers|options|startup`."""
+
+import argparse
+import asyncio
+import sys
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from benchmarks.errors import BenchmarkError
+from benchmarks.memory import kv_pool_bytes
+from benchmarks.options import compare_options
+from benchmarks.peers import compare_peers
+from benchmarks.report import Report
+from benchmarks.startup import measure_startup
+from benchmarks.workloads import WORKLOADS, read_vocabulary
+from tercet_serving import checkpoint
+from tercet_serving.errors import StartupError
+from tercet_serving.settings import ModelSource
+
+_MIN_ROUNDS = 3
+
+
+def _url(text: str) -> str:
+    parts = urlsplit(text)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a URL such as http://127.0.0.1:8000")
+    return text.rstrip("/").removesuffix("/v1")
+
+
+def _named_url(text: str) -> tuple[str, str]:
+    name, _, url = text.partition("=")
+    if not name or not url:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=URL")
+    return name, _url(url)
+
+
+def _rounds(text: str) -> int:
+    if not text.isdecimal() or int(text) < _MIN_ROUNDS:
+        raise argparse.ArgumentTypeError(f"a median needs {_MIN_ROUNDS} rounds or more, not {text!r}")
+    return int(text)
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    common = argparse.ArgumentParser(add_help=False)
+    common.add_argument(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="the served model, as a hub name or a folder (default: %(default)s)",
+    )
+    common.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to this file")
+    timed = argparse.ArgumentParser(add_help=False, parents=[common])
+    timed.add_argument("--rounds", type=_rounds, default=_MIN_ROUNDS, help="default: %(default)s")
+
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    commands = parser.add_subparsers(dest="command", required=True)
+    peers = commands.add_parser("peers", parents=[timed], help="compare Tercet with other running servers")
+    peers.add_argument("servers", nargs="+", type=_named_url, metavar="NAME=URL", help="the first is Tercet")
+    peers.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    options = commands.add_parser("options", parents=[timed], help="price sampling and a JSON schema")
+    options.add_argument("url", type=_url, metavar="URL", help="a running Tercet")
+    startup = commands.add_parser("startup", parents=[common], help="start a cell; time it and weigh it")
+    startup.add_argument("--kv-cache-tokens", type=int, default=8192, help="default: %(default)s")
+    return parser
+
+
+async def _run(arguments: argparse.Namespace) -> Report:
+    # The weights are fetched here so that start-up is timed without their download.
+    folder = checkpoint.fetch(ModelSource(model=arguments.model), weights=arguments.command == "startup")
+    vocabulary = read_vocabulary(folder)
+    if arguments.command == "peers":
+        urls = dict(arguments.servers)
+        if len(urls) < len(arguments.servers):
+            raise BenchmarkError("two servers have the same name")
+        workloads = [WORKLOADS[name] for name in arguments.workloads]
+        return await compare_peers(urls, workloads, vocabulary, arguments.rounds)
+    if arguments.command == "options":
+        return await compare_options(arguments.url, vocabulary, arguments.rounds)
+    pool_tokens = arguments.kv_cache_tokens
+    pool_bytes = kv_pool_bytes(checkpoint.read_json(folder / "config.json"), pool_tokens)
+    tercet = Path(sys.executable).with_name("tercet")
+    command = [str(tercet), "serve", arguments.model, "--kv-cache-tokens", str(pool_tokens)]
+    return await measure_startup(command, vocabulary, pool_tokens, pool_bytes)
+
+
+def main(argv: list[str]) -> None:
+    arguments = _build_parser().parse_args(argv)
+    try:
+        report = asyncio.run(_run(arguments))
+        print(report.to_markdown())
+        if arguments.json:
+            arguments.json.write_text(report.to_json() + "\n")
+    except (BenchmarkError, StartupError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,61 @@
+"""One OpenAI-compatible server under test."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import openai
+
+from benchmarks.errors import BenchmarkError
+from benchmarks.workloads import Round
+
+type Options = Mapping[str, object]
+
+GREEDY: Options = {"temperature": 0}
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    model: str
+    client: openai.AsyncOpenAI
+
+    async def measure(self, round_: Round, options: Options) -> float:
+        """Sends the round's prompts at once, and gives tokens per second up to the last reply."""
+        if round_.shared:
+            await self._complete(round_.shared, 1, options)
+        workload = round_.workload
+        started = time.perf_counter()
+        await asyncio.gather(
+            *(self._complete(prompt, workload.output_tokens, options) for prompt in round_.prompts)
+        )
+        return workload.counted_tokens / (time.perf_counter() - started)
+
+    async def _complete(self, prompt: list[int], output_tokens: int, options: Options) -> None:
+        try:
+            reply = await self.client.completions.create(
+                model=self.model,
+                prompt=prompt,
+                max_tokens=output_tokens,
+                extra_body={"ignore_eos": True, **options},
+            )
+        except openai.APIError as error:
+            raise BenchmarkError(f"{self.url} failed a request: {error}") from error
+        expected = (len(prompt), output_tokens)
+        counted = (reply.usage.prompt_tokens, reply.usage.completion_tokens) if reply.usage else None
+        if counted != expected:
+            raise BenchmarkError(f"{self.url} counted {counted} prompt and output tokens, not {expected}")
+
+
+@asynccontextmanager
+async def connect(url: str) -> AsyncIterator[Server]:
+    """Uses the first model that the server lists. `url` is its root, without /v1."""
+    # A retry would hide a failure inside a timing.
+    async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as client:
+        try:
+            models = await client.models.list()
+        except openai.APIError as error:
+            raise BenchmarkError(f"cannot list the models at {url}/v1/models: {error}") from error
+        yield Server(url, models.data[0].id, client)

@@ -1,0 +1,38 @@
+"""Has contenders take turns at a workload, so that a noisy host costs them alike."""
+
+import sys
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from benchmarks.server import Options, Server
+from benchmarks.workloads import Workload, draw_round
+
+# Tokens per second in each round, by contender.
+type Rates = dict[str, list[float]]
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    server: Server
+    options: Options
+
+
+async def take_turns(
+    contenders: Sequence[Contender], workload: Workload, vocabulary: Sequence[int], rounds: int
+) -> Rates:
+    warm_up = draw_round(workload.warm_up(), vocabulary)
+    for contender in contenders:
+        await contender.server.measure(warm_up, contender.options)
+
+    rates: Rates = {contender.name: [] for contender in contenders}
+    order = deque(contenders)
+    for number in range(1, rounds + 1):
+        round_ = draw_round(workload, vocabulary)
+        for contender in order:
+            rate = await contender.server.measure(round_, contender.options)
+            rates[contender.name].append(rate)
+            print(f"{workload.name} {number}/{rounds}, {contender.name}: {rate:.1f}", file=sys.stderr)
+        order.rotate(-1)
+    return rates
