@@ -1,0 +1,43 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+# On a TPU host: make serve EXTRAS=serve,tpu
+EXTRAS ?= serve
+
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+
+BUILD_INPUTS := pyproject.toml requirements.lock scripts/install.sh services/kernels/build_hook.py \
+	$(shell find services/kernels -name '*.cc' -o -name '*.h')
+
+.PHONY: install serve test lint protos lock
+
+install: .venv/.installed-$(EXTRAS)
+
+serve: install
+	@exec .venv/bin/tercet serve $(MODEL) $(ARGS)
+
+test: .venv/.developing
+	.venv/bin/pytest $(ARGS)
+
+lint: .venv/.developing
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports --no-cache
+	.venv/bin/buf lint protos
+
+protos: .venv/.developing
+	protos/generate.sh clients/python
+	clients/typescript/generate.sh clients/typescript
+	clients/go/generate.sh clients/go
+
+# Keeps the locked versions that still fit pyproject.toml. ARGS=--upgrade moves them all.
+lock: .venv/.developing
+	.venv/bin/uv pip compile pyproject.toml --all-extras --group dev --universal --python-version 3.12 \
+		--no-header --no-annotate --quiet --output-file requirements.lock $(ARGS)
+
+.venv/.installed-%: $(BUILD_INPUTS)
+	@scripts/install.sh '.[$*]'
+	@touch $@
+
+.venv/.developing: $(BUILD_INPUTS)
+	@scripts/install.sh '.[serve,tpu]' --group dev
+	@touch $@
