@@ -1,5 +1,9 @@
 import os
 
+import pytest
+
+from tests.support.processes import served
+
 # Set before libtpu or vLLM is imported, here or in a child process: they would otherwise call out.
 os.environ.update(
     TPU_SKIP_MDS_QUERY="1",
@@ -9,3 +13,12 @@ os.environ.update(
     VLLM_HOST_IP="127.0.0.1",
     RAY_USAGE_STATS_ENABLED="0",
 )
+
+
+@pytest.fixture(scope="session")
+def cell():
+    """`tercet serve` with the real model in float32, shared by every test that needs one."""
+    with served("--dtype=float32") as cell:
+        yield cell
+        cell.wait_idle()
+        assert cell.metric("tercet_compilations_total") == cell.compilations_when_ready

@@ -58,12 +58,16 @@ class FakeCell(Endpoints):
             self._loop.call_soon_threadsafe(self._stop.set)
 
 
-@contextmanager
 def fake_cell(*, model=MODEL, workers=({},), num_live=None, **settings):
     """Each of `workers` holds arguments of `worker_info`; `settings` are those of SchedulerSettings."""
-    folder = text_folder(model)
-    fingerprint = {"tokenizer_fingerprint": checkpoint.tokenizer_fingerprint(folder)}
+    fingerprint = {"tokenizer_fingerprint": checkpoint.tokenizer_fingerprint(text_folder(model))}
     fakes = [FakeWorker(worker_info(**fingerprint | fields)) for fields in workers]
+    return cell_of(fakes, model=model, num_live=num_live, **settings)
+
+
+@contextmanager
+def cell_of(fakes, *, model=MODEL, num_live=None, **settings):
+    folder = text_folder(model)
     started, ended = Future(), Future()
 
     async def serve():

@@ -43,7 +43,7 @@ def _extend_digest(digest, token_id):
 
 
 class FakeDevice:
-    """`script(sequence)` gives the next token. Under a mask, the first allowed token from there on is taken."""
+    """`script(sequence)` gives the next token. Under a mask, the next allowed id is taken."""
 
     def __init__(self, info, script=count_up):
         self.info = info

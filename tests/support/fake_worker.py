@@ -28,17 +28,10 @@ def worker_info(*, num_blocks=4096, block_size=16, **fields):
     return worker_pb2.WorkerInfo(**defaults | fields)
 
 
-class FakeWorker(worker_pb2_grpc.WorkerServiceServicer):
-    """`script`, `step_seconds`, `paused` and `tamper` may be changed at any time, from any thread."""
+class StandIn(worker_pb2_grpc.WorkerServiceServicer):
+    """Whatever a test puts where the scheduler expects a worker."""
 
-    def __init__(self, info, script=count_up):
-        self.info = info
-        self.script = script
-        self.step_seconds = 0
-        self.paused = False  # Takes plans and does not answer them.
-        self.tamper = None  # Called with each result before it is sent.
-        self.plans = []
-        self.num_answered = 0
+    def __init__(self):
         self.errors = []  # Breaches of the protocol by the scheduler.
         self.address = None
         self._server = None
@@ -51,6 +44,20 @@ class FakeWorker(worker_pb2_grpc.WorkerServiceServicer):
 
     async def stop(self):
         await self._server.server.stop(None)
+
+
+class FakeWorker(StandIn):
+    """`script`, `step_seconds`, `paused` and `tamper` may be changed at any time, from any thread."""
+
+    def __init__(self, info, script=count_up):
+        super().__init__()
+        self.info = info
+        self.script = script
+        self.step_seconds = 0
+        self.paused = False  # Takes plans and does not answer them.
+        self.tamper = None  # Called with each result before it is sent.
+        self.plans = []
+        self.num_answered = 0
 
     async def Step(self, requests, context):
         await context.read()

@@ -40,7 +40,7 @@ class Cell:
         return stranded
 
     def add(self, sequence: Sequence) -> str | None:
-        """Queues a sequence on the least busy worker whose pool can hold it, if any, and names that worker."""
+        """Queues a sequence on the least busy worker whose pool can hold it, and names that worker."""
         loads = {
             worker: replica.num_running + replica.num_waiting
             for worker, replica in self._replicas.items()

@@ -1,0 +1,183 @@
+"""The promise, on the default dtypes: a request and its seed fix every token and every logprob's bits."""
+
+import asyncio
+import signal
+
+import grpc
+import pytest
+
+from tercet.v1 import inference_pb2 as pb
+from tercet.v1 import worker_pb2_grpc
+from tercet_serving.rpc import open_channel
+from tests.cell.prompts import PROMPTS
+from tests.support.endpoints import MODEL, wait_until
+from tests.support.fake_cell import cell_of
+from tests.support.fake_worker import StandIn
+from tests.support.processes import START_SECONDS, served, tercet
+
+PROMPT = (
+    "The lighthouse keeper had not seen a ship for eleven weeks. Each evening she climbed the ninety steps, "
+    "trimmed the wick, wrote the weather in her book and counted the gulls on the rail. On the first night "
+    "of the twelfth week, just as the fog came in from the north,"
+)
+MIXED_OPTIONS = [
+    {"temperature": 0},
+    {"temperature": 1.5, "top_k": 5, "n": 2},
+    {"min_p": 0.1, "logit_bias": {30: 4.0}, "logprobs": 20},
+    {"presence_penalty": 1, "min_tokens": 20, "prompt_logprobs": 1},
+    {"structured_outputs": pb.StructuredOutputs(regex="[a-z ]{200}")},
+]
+
+
+def probe(**options):
+    defaults = {
+        "seed": 7,
+        "temperature": 0.9,
+        "top_k": 200,
+        "top_p": 0.95,
+        "repetition_penalty": 1.1,
+        "frequency_penalty": 0.2,
+        "max_tokens": 40,
+        "ignore_eos": True,
+        "logprobs": 3,
+        "prompt_logprobs": 3,
+    }
+    return pb.GenerateRequest(prompts=[pb.Prompt(text=PROMPT)], **defaults | options)
+
+
+def start_others(cell, count):
+    return [
+        cell.stub.Generate.future(
+            pb.GenerateRequest(
+                prompts=[pb.Prompt(text=PROMPTS[index])],
+                seed=index,
+                max_tokens=25 + 3 * index,
+                ignore_eos=True,
+                **MIXED_OPTIONS[index % len(MIXED_OPTIONS)],
+            )
+        )
+        for index in range(count)
+    ]
+
+
+class Relay(StandIn):
+    """Passes the step stream to a real worker, but shows the scheduler a smaller budget or pool.
+
+    One start of the worker so serves for every case.
+    """
+
+    def __init__(self, target, budget=None, num_blocks=None):
+        super().__init__()
+        self.plans = []
+        self._target, self._budget, self._num_blocks = target, budget, num_blocks
+
+    async def Step(self, requests, context):
+        async with open_channel(self._target) as channel:
+            call = worker_pb2_grpc.WorkerServiceStub(channel).Step()
+            forwarding = asyncio.create_task(self._forward(requests, call))
+            try:
+                async for response in call:
+                    if response.HasField("info"):
+                        info, pool = response.info, response.info.block_pools[0]
+                        info.max_num_batched_tokens = self._budget or info.max_num_batched_tokens
+                        pool.num_blocks = self._num_blocks or pool.num_blocks
+                    yield response
+            except grpc.aio.AioRpcError as error:
+                await context.abort(error.code(), error.details())
+            finally:
+                forwarding.cancel()
+
+    async def _forward(self, requests, call):
+        async for request in requests:
+            self.plans.append(request.plan)
+            await call.write(request)
+
+
+@pytest.fixture(scope="module")
+def cell_with():
+    with tercet("worker", MODEL, "--grpc-port=0") as worker:
+        address = worker.wait_for(r"127\.0\.0\.1:\d+")[0]
+        with cell_of([Relay(address)], num_live=0) as cell:
+            wait_until(lambda: cell.status().ready or worker.process.poll() is not None, START_SECONDS)
+            assert cell.status().ready, worker.output
+        yield lambda **limits: cell_of([Relay(address, **limits)])
+        worker.process.terminate()
+        assert worker.process.wait(60) == 0
+
+
+@pytest.fixture(scope="module")
+def alone(cell_with):
+    with cell_with() as cell:
+        (choice,) = cell.stub.Generate(probe()).choices
+        assert cell.stub.Generate(probe(seed=8)).choices[0].token_ids != choice.token_ids
+    assert len(choice.logprobs) == 40
+    assert len(choice.prompt_logprobs) > 48
+    return choice
+
+
+def test_among_15_others_with_every_kind_of_option(cell_with, alone):
+    with cell_with() as cell:
+        compilations = cell.metric("tercet_compilations_total")
+        cell.stub.Generate(probe(max_tokens=1, **MIXED_OPTIONS[-1]))  # So that its grammar is not late.
+        others = start_others(cell, 15)
+        assert cell.stub.Generate(probe()).choices[0] == alone
+        assert all(other.result().choices for other in others)
+        assert max(len(plan.sequence_ids) for plan in cell.worker.plans) >= 16
+        assert cell.metric("tercet_compilations_total") == compilations > 0
+
+
+@pytest.mark.parametrize("budget", [1, 7, 33])
+def test_in_chunks(cell_with, alone, budget):
+    with cell_with(budget=budget) as cell:
+        assert cell.stub.Generate(probe()).choices[0] == alone
+        assert max(sum(plan.num_tokens) for plan in cell.worker.plans) == budget
+
+
+def test_after_a_prefix_hit(cell_with, alone):
+    with cell_with() as cell:
+        cell.stub.Generate(probe(max_tokens=1))
+        reply = cell.stub.Generate(probe(prompt_logprobs=None))
+    assert reply.usage.cached_tokens >= 48
+    assert reply.choices[0].logprobs == alone.logprobs
+
+
+def test_after_preemption(cell_with, alone):
+    with cell_with(num_blocks=8) as cell:
+        request = probe(priority=1)
+        stream = cell.stub.StreamGenerate(pb.StreamGenerateRequest(request=request))
+        messages = [next(stream)]
+        others = start_others(cell, 3)
+        messages += stream
+        assert all(other.result().choices for other in others)
+        assert (
+            max(added.epoch for plan in cell.worker.plans for added in plan.added if added.sequence_id == 1)
+            > 1
+        )
+        cell.wait_idle()
+    assert streamed_logprobs(messages) == list(alone.logprobs)
+
+
+def streamed_logprobs(messages):
+    return [entry for message in messages for piece in message.choices for entry in piece.logprobs]
+
+
+def test_in_another_cell_on_ipv6_through_a_killed_worker_and_a_sigterm(alone):
+    flags = ["--host=::1", "--workers=2", "--max-num-batched-tokens=16", "--kv-cache-tokens=1024"]
+    with served(*flags) as cell:
+        assert cell.grpc_address.startswith("[::1]:")
+        workers = [child for child in cell.command.descendants() if "worker" in child.cmdline()]
+        # Two streams go to a worker each, so the kill is sure to hit one.
+        requests = [pb.StreamGenerateRequest(request=probe(max_tokens=200))] * 2
+        streams = [cell.stub.StreamGenerate(request) for request in requests]
+        messages = [[next(stream)] for stream in streams]
+        wait_until(lambda: cell.metric("tercet_generation_tokens_total") >= 4)
+        workers[0].kill()
+        wait_until(lambda: cell.metric("tercet_migrations_total") == 1)
+        cell.command.process.send_signal(signal.SIGTERM)
+        first, second = (
+            streamed_logprobs([*m, *stream]) for m, stream in zip(messages, streams, strict=True)
+        )
+        assert cell.command.process.wait(60) == 0
+    assert len(first) == 200
+    assert first == second
+    assert first[:40] == list(alone.logprobs)

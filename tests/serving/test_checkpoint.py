@@ -1,0 +1,51 @@
+import json
+
+import pytest
+
+from tercet_serving import checkpoint
+from tercet_serving.errors import StartupError
+from tercet_serving.settings import ModelSource
+
+
+@pytest.mark.parametrize(
+    ("files", "options", "named"),
+    [
+        ([], {}, "config.json"),
+        (["config.json", "pytorch_model.bin"], {}, "safetensors"),
+        (["config.json", "model.safetensors"], {"revision": "main"}, "--revision"),
+    ],
+)
+def test_a_folder_that_cannot_be_served_is_refused_with_the_cause(tmp_path, files, options, named):
+    for name in files:
+        (tmp_path / name).write_text("{}")
+    with pytest.raises(StartupError, match=named):
+        checkpoint.fetch(ModelSource(model=str(tmp_path), **options), weights=True)
+
+
+def test_a_missing_folder_is_not_looked_for_on_the_hub(tmp_path):
+    with pytest.raises(StartupError, match="not a folder, nor a hub name"):
+        checkpoint.fetch(ModelSource(model=str(tmp_path / "absent")), weights=False)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_fingerprint_does_not_depend_on_how_the_file_was_saved(tmp_path, encoding):
+    path = tmp_path / "tokenizer.json"
+    path.write_text('{"a": "é", "b": 1}')
+    clean = checkpoint.tokenizer_fingerprint(tmp_path)
+    path.write_text(json.dumps({"b": 1, "a": "é"}, indent=2), encoding=encoding, newline="\r\n")
+    assert checkpoint.tokenizer_fingerprint(tmp_path) == clean
+
+
+def test_retrained_weights_of_the_same_size_have_another_fingerprint(tmp_path):
+    fingerprints = set()
+    for filler in (b"a", b"b"):
+        (tmp_path / "model.safetensors").write_bytes(b"h" * 10_000 + filler * 1_000_000)
+        fingerprints.add(checkpoint.weights_fingerprint(tmp_path))
+    assert len(fingerprints | {checkpoint.weights_fingerprint(tmp_path, dummy=True)}) == 3
+
+
+@pytest.mark.parametrize("content", ["{", "[]"])
+def test_a_damaged_file_is_named(tmp_path, content):
+    (tmp_path / "config.json").write_text(content)
+    with pytest.raises(StartupError, match=r"config\.json"):
+        checkpoint.read_json(tmp_path / "config.json")
