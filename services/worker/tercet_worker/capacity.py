@@ -68,7 +68,7 @@ def _blocks_in(memory_bytes: int, block_bytes: int) -> int:
     if memory_bytes < block_bytes:
         raise StartupError(
             f"Too little memory is left for the KV cache: {_mebibytes(memory_bytes)}, and one block takes "
-            f"{_mebibytes(block_bytes)}. Raise --gpu-memory-utilization, free memory or serve a smaller model."
+            f"{_mebibytes(block_bytes)}. Raise --gpu-memory-utilization, or serve a smaller model."
         )
     return memory_bytes // block_bytes
 

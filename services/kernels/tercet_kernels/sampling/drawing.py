@@ -50,7 +50,7 @@ def _best_from(floor: jax.Array, logits: jax.Array, scores: jax.Array) -> jax.Ar
 
 
 def _raise_to_top_k(logits: jax.Array, floor: jax.Array, peak: jax.Array, top_k: jax.Array) -> jax.Array:
-    """Bisects the floats from `floor` to `peak` for a floor that keeps `top_k` tokens, in 32 counts at most."""
+    """Bisects the floats from `floor` to `peak` for a floor that keeps `top_k` tokens: 32 rounds at most."""
 
     def halve(bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         low, high = bounds

@@ -1,0 +1,69 @@
+"""The arrays that live on the device from step to step, and the calls that use them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from tercet_kernels.sampling import SlotState, TokenScores
+from tercet_runtime.model import Model
+from tercet_runtime.platforms import Platform
+from tercet_worker.capacity import Capacity
+from tercet_worker.packing import Int32Array
+from tercet_worker.programs import DeviceShapes, compile_programs
+
+
+class Device:
+    """Calls return before their work is done. Each reads what the earlier ones wrote."""
+
+    def __init__(self, model: Model, platform: Platform, capacity: Capacity) -> None:
+        self._programs = compile_programs(model, platform, capacity)
+        self._weights = model.weights
+        shapes = DeviceShapes(model, platform, capacity)
+        self._cache, self._last_tokens, self._state = jax.tree.map(
+            lambda shape: jnp.zeros(shape.shape, shape.dtype, device=shape.sharding),
+            (shapes.cache(), shapes.last_tokens(), shapes.slot_state()),
+        )
+        self._free_bitmasks = {
+            rows: jax.device_put(
+                ~np.zeros(shapes.bitmasks(rows).shape, np.uint32), shapes.bitmasks(rows).sharding
+            )
+            for rows in map(capacity.row_bucket, capacity.token_buckets)
+        }
+        jax.block_until_ready((self._cache, self._state))
+
+    def upload(self, slot: int, row: SlotState) -> None:
+        self._state = self._programs["upload", 1](self._state, np.int32(slot), row)
+
+    def forward(self, token_bucket: int, packed: Int32Array) -> jax.Array:
+        """The hidden states of a step's tokens."""
+        program = self._programs["forward", token_bucket]
+        hidden, self._cache = program(self._weights, self._cache, self._last_tokens, packed)
+        return hidden
+
+    def logits(self, hidden: jax.Array, token_indices: Int32Array) -> jax.Array:
+        return self._programs["logits", hidden.shape[0]](self._weights, hidden, token_indices)
+
+    def sample_greedy(
+        self, logits: jax.Array, bitmasks: NDArray[np.uint32] | None, slots: Int32Array
+    ) -> jax.Array:
+        rows = len(slots)
+        masks = self._free_bitmasks[rows] if bitmasks is None else bitmasks
+        tokens, self._last_tokens = self._programs["greedy", rows](logits, masks, self._last_tokens, slots)
+        return tokens
+
+    def sample_full(
+        self, logits: jax.Array, bitmasks: NDArray[np.uint32] | None, options: Int32Array
+    ) -> jax.Array:
+        rows = len(options)
+        masks = self._free_bitmasks[rows] if bitmasks is None else bitmasks
+        program = self._programs["full", rows]
+        tokens, self._last_tokens, self._state = program(
+            logits, masks, self._last_tokens, options, self._state
+        )
+        return tokens
+
+    def score(
+        self, logits: jax.Array, token_ids: jax.Array | Int32Array, num_alternatives: Int32Array
+    ) -> TokenScores:
+        return self._programs["score", len(num_alternatives)](logits, token_ids, num_alternatives)

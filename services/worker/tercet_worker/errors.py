@@ -1,0 +1,9 @@
+"""Why a step stream ends early."""
+
+
+class ProtocolError(Exception):
+    """A message breaks the rules of worker.proto. None of it has run."""
+
+
+class StepFailedError(Exception):
+    """A step failed on the device. Its donated arrays are gone, so the worker cannot go on."""

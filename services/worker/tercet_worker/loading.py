@@ -1,0 +1,40 @@
+"""From settings to a replica. The slow imports happen here, once the worker is already listening."""
+
+import logging
+from typing import TYPE_CHECKING
+
+from tercet_serving import checkpoint
+from tercet_serving.settings import WorkerSettings
+
+if TYPE_CHECKING:
+    from tercet_worker.replica import Replica
+
+logger = logging.getLogger(__name__)
+
+
+def load_replica(settings: WorkerSettings) -> "Replica":
+    is_dummy = settings.load_format == "dummy"
+    logger.info("Fetching %s", settings.source.model)
+    folder = checkpoint.fetch(settings.source, weights=not is_dummy)
+
+    logger.info("Importing JAX")
+    from tercet_runtime.adapter.loader import load_model
+    from tercet_runtime.platforms import select_platform
+    from tercet_worker.replica import Replica
+
+    platform = select_platform(dtype=settings.dtype, kv_cache_dtype=settings.kv_cache_dtype)
+    logger.info("Importing vLLM and loading the model onto %s", platform.description)
+    model = load_model(
+        folder,
+        platform,
+        max_model_len=settings.max_model_len,
+        load_format=settings.load_format,
+        max_num_batched_tokens=settings.max_num_batched_tokens,
+    )
+    return Replica(
+        model,
+        platform,
+        settings,
+        weights_fingerprint=checkpoint.weights_fingerprint(folder, dummy=is_dummy),
+        tokenizer_fingerprint=checkpoint.tokenizer_fingerprint(folder),
+    )

@@ -1,0 +1,82 @@
+"""WorkerService: admits one scheduler at a time, and gives each way of ending its status code."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+import grpc
+
+from tercet.v1 import worker_pb2, worker_pb2_grpc
+from tercet_serving.protocol import PROTOCOL_VERSION
+from tercet_worker.errors import ProtocolError, StepFailedError
+from tercet_worker.stream import StepStream
+
+if TYPE_CHECKING:
+    from tercet_worker.replica import Replica
+
+    type _Context = grpc.aio.ServicerContext[worker_pb2.StepRequest, worker_pb2.StepResponse]
+
+logger = logging.getLogger(__name__)
+
+_STOPPING = "the worker is stopping"
+
+
+class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
+    def __init__(self) -> None:
+        self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # Only ever raises.
+        self._replica: Replica | None = None
+        self._stream: StepStream | None = None
+        self._is_stopping = False
+        self._collector = ThreadPoolExecutor(1, "collector")
+
+    def open(self, replica: "Replica") -> None:
+        self._replica = replica
+
+    async def close(self, seconds: float) -> None:
+        """Refuses new streams, and gives the open one so long to finish its sequences."""
+        self._is_stopping = True
+        if self._stream is not None:
+            await self._stream.drain(seconds)
+
+    async def Step(
+        self, request_iterator: AsyncIterator[worker_pb2.StepRequest], context: "_Context"
+    ) -> None:
+        requests = aiter(request_iterator)
+        replica = await self._admit(await anext(requests, worker_pb2.StepRequest()), context)
+        info = replica.info()
+        self._stream = StepStream(replica.new_runner(), self._collector, info.max_steps_in_flight)
+        try:
+            await context.write(worker_pb2.StepResponse(info=info))
+            await self._stream.run(requests, context.write)
+        except ProtocolError as error:
+            logger.warning("Ending the step stream of %s: %s", context.peer(), error)
+            status = (grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        except StepFailedError as error:
+            self._is_stopping = True
+            self.failure.set_exception(error)
+            status = (grpc.StatusCode.INTERNAL, f"a step failed: {error}"[:1000])
+        else:
+            status = (
+                (grpc.StatusCode.UNAVAILABLE, _STOPPING) if self._is_stopping else (grpc.StatusCode.OK, "")
+            )
+        finally:
+            self._stream = None
+        context.set_code(status[0])
+        context.set_details(status[1])
+
+    async def _admit(self, first: worker_pb2.StepRequest, context: "_Context") -> "Replica":
+        """Returns without yielding to the loop, so two callers cannot both be admitted."""
+        if not first.HasField("hello"):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a step stream must begin with Hello")
+        if (version := first.hello.protocol_version) != PROTOCOL_VERSION:
+            message = f"the worker speaks protocol version {PROTOCOL_VERSION}, and the scheduler {version}"
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, message)
+        if self._is_stopping:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, _STOPPING)
+        if self._replica is None:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the worker is loading and compiling its model")
+        if self._stream is not None:
+            await context.abort(grpc.StatusCode.ALREADY_EXISTS, "another scheduler is driving this worker")
+        return self._replica

@@ -1,0 +1,102 @@
+"""The scheduler's end of a step stream, reduced to what tests of the worker need."""
+
+import itertools
+
+import numpy as np
+
+from tercet.v1 import worker_pb2, worker_pb2_grpc
+from tercet_serving.protocol import PROTOCOL_VERSION
+
+HELLO = worker_pb2.StepRequest(hello=worker_pb2.Hello(protocol_version=PROTOCOL_VERSION))
+
+
+def new_sequence(
+    sequence_id, token_ids, *, epoch=0, num_prompt_tokens=None, num_computed_tokens=0, **sampling
+):
+    return worker_pb2.NewSequence(
+        sequence_id=sequence_id,
+        epoch=epoch,
+        token_ids=token_ids,
+        num_prompt_tokens=len(token_ids) if num_prompt_tokens is None else num_prompt_tokens,
+        num_computed_tokens=num_computed_tokens,
+        sampling=worker_pb2.SamplingParams(**{"top_p": 1, "repetition_penalty": 1, **sampling}),
+    )
+
+
+class StepClient:
+    """Numbers the plans, and gives each row the blocks that it lacks, in a scattered order."""
+
+    def __init__(self, call, info):
+        self.call = call
+        self.info = info
+        self.blocks = {}
+        self._computed = {}
+        self._step_ids = itertools.count(1)
+        self._free_blocks = np.random.default_rng(0).permutation(info.block_pools[0].num_blocks).tolist()
+
+    @classmethod
+    async def connect(cls, channel):
+        call = worker_pb2_grpc.WorkerServiceStub(channel).Step()
+        await call.write(HELLO)
+        return cls(call, (await call.read()).info)
+
+    def plan(self, rows, *, added=(), removed=(), prefixes=None, awaits_masks=False):
+        """`rows` maps sequence ids to numbers of tokens, and `prefixes` to blocks that they start with."""
+        for sequence_id in removed:
+            self._free_blocks += self.blocks.pop(sequence_id)
+        for new in added:
+            self.blocks[new.sequence_id], self._computed[new.sequence_id] = [], new.num_computed_tokens
+        new_blocks = worker_pb2.NewBlocks()
+        for sequence_id, num_tokens in rows.items():
+            self._computed[sequence_id] += num_tokens
+            needed = -(-self._computed[sequence_id] // self.info.cache_groups[0].block_size_tokens)
+            fresh = list((prefixes or {}).get(sequence_id, ()))
+            fresh += [
+                self._free_blocks.pop() for _ in range(needed - len(self.blocks[sequence_id]) - len(fresh))
+            ]
+            self.blocks[sequence_id] += fresh
+            new_blocks.counts.append(len(fresh))
+            new_blocks.block_ids.extend(fresh)
+        return worker_pb2.Plan(
+            step_id=next(self._step_ids),
+            removed_sequence_ids=removed,
+            added=added,
+            sequence_ids=rows.keys(),
+            num_tokens=rows.values(),
+            new_blocks=[new_blocks],
+            awaits_masks=awaits_masks,
+        )
+
+    async def send(self, rows, **changes):
+        plan = self.plan(rows, **changes)
+        await self.call.write(worker_pb2.StepRequest(plan=plan))
+        return plan.step_id
+
+    def masks(self, step_id, allowed):
+        """`allowed` maps sequence ids to the tokens that they may sample."""
+        bits = np.zeros((len(allowed), -(-self.info.vocab_size // 32) * 32), bool)
+        for row, token_ids in zip(bits, allowed.values(), strict=True):
+            row[list(token_ids)] = True
+        bitmasks = np.packbits(bits, bitorder="little").tobytes()
+        return worker_pb2.Masks(step_id=step_id, sequence_ids=allowed.keys(), bitmasks=bitmasks)
+
+    async def send_masks(self, step_id, allowed):
+        await self.call.write(worker_pb2.StepRequest(masks=self.masks(step_id, allowed)))
+
+    async def result(self):
+        return (await self.call.read()).result
+
+    async def step(self, rows, **changes):
+        await self.send(rows, **changes)
+        return await self.result()
+
+    async def decode(self, sequence_ids, num_steps):
+        """Runs steps of one token for each sequence, two in flight, and gives their results."""
+        rows = dict.fromkeys(sequence_ids, 1)
+        await self.send(rows)
+        results = [await self.step(rows) for _ in range(num_steps - 1)]
+        return [*results, await self.result()]
+
+    async def close(self):
+        await self.call.done_writing()
+        return await self.call.code()
