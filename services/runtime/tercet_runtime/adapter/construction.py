@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from pydantic import ValidationError
 from vllm import distributed
 from vllm.config import (
     CacheConfig,
@@ -25,7 +24,7 @@ from vllm.model_executor.models.registry import ModelRegistry
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from tercet_runtime.adapter.checkpoint import Checkpoint
-from tercet_runtime.adapter.errors import UnsupportedFeatureError
+from tercet_runtime.adapter.errors import UnsupportedFeatureError, describe
 from tercet_runtime.platforms import Platform
 from tercet_serving.errors import StartupError
 
@@ -50,7 +49,7 @@ def build_model(
     except StartupError:
         raise
     except Exception as error:  # A bad config.json can fail anywhere in vLLM or transformers.
-        raise StartupError(f"Cannot build the model in {checkpoint.folder}: {_reason(error)}") from error
+        raise StartupError(f"Cannot build the model in {checkpoint.folder}: {describe(error)}") from error
     finally:
         # vLLM would hand these modules to the next model too, after this one has given up their tables.
         rotary_embedding._ROPE_DICT.clear()
@@ -76,7 +75,7 @@ def _import_model_class(architecture: str) -> None:
     try:
         model_class = ModelRegistry.models[architecture].load_model_cls()
     except Exception as error:  # Some classes import packages that only a CUDA host has.
-        raise StartupError(f"Cannot import vLLM's class for {architecture}: {_reason(error)}") from error
+        raise StartupError(f"Cannot import vLLM's class for {architecture}: {describe(error)}") from error
     ModelRegistry.register_model(architecture, model_class)
 
 
@@ -96,6 +95,9 @@ def _model_config(checkpoint: Checkpoint, dtype: np.dtype[Any], max_model_len: i
         "an encoder": config.is_encoder_decoder,
         "inputs other than text": config.is_multimodal_model,
         f"a {config.runner_type} head": config.runner_type != "generate",
+        # vLLM's GPT-2 scales by the head size, whatever the config says.
+        "unscaled attention scores": not getattr(config.hf_config, "scale_attn_weights", True),
+        "attention scaled by layer": getattr(config.hf_config, "scale_attn_by_inverse_layer_idx", False),
     }
     for feature, is_used in features.items():
         if is_used:
@@ -138,8 +140,3 @@ def _join_group_of_one() -> None:
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     distributed.init_distributed_environment(world_size=1, rank=0, local_rank=0, backend="gloo")
     distributed.initialize_model_parallel()
-
-
-def _reason(error: Exception) -> str:
-    message = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
-    return f"{type(error).__name__}: {' '.join(message.split())}"

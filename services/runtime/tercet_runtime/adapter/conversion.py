@@ -1,39 +1,24 @@
 """Turns a built vLLM model into JAX arrays and plain functions of them."""
 
-import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-import torchax
-import vllm.ir
-from torchax.interop import jax_view, torch_view
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
-from tercet_kernels.layout import TokenLayout
 from tercet_runtime.adapter import layers
 from tercet_runtime.adapter.construction import BuiltModel, matrix_layers
 from tercet_runtime.adapter.errors import UnsupportedFeatureError
 from tercet_runtime.adapter.rotary import tabulate_rotary_embeddings
-from tercet_runtime.model import KVCache, Model
+from tercet_runtime.adapter.tracing import ModuleWeights, TracedModule
+from tercet_runtime.model import Model
 from tercet_runtime.platforms import Platform
-from tercet_serving.errors import StartupError
 
 type Place = Callable[[np.ndarray[Any, Any]], Any]
-
-# A trace swaps tracers into the module and switches torchax's one environment on.
-_trace_lock = threading.Lock()
-
-
-class ModuleWeights(NamedTuple):
-    """Both by their names in the module."""
-
-    matrices: dict[str, Any]  # In the platform's packing.
-    tensors: dict[str, jax.Array]  # Norms, biases and tables.
 
 
 def to_jax(built: BuiltModel, platform: Platform, place: Place) -> Model:
@@ -45,58 +30,16 @@ def to_jax(built: BuiltModel, platform: Platform, place: Place) -> Model:
     layers.route_row_operations(module, platform.kernels)
     attention_layers = layers.route_attention(module, platform.kernels)
     weights = ModuleWeights(_take_matrices(module, platform, place), _take_tensors(module, place))
-    traced = _TracedModule(module, architecture)
+    traced = TracedModule(module, architecture, is_batch_invariant=platform.is_batch_invariant)
     return Model(
         architecture=architecture,
         vocab_size=model_config.get_vocab_size(),
         max_model_len=model_config.max_model_len,
         attention_layers=attention_layers,
         weights=weights,
-        forward=traced.hidden_states,
+        forward=traced.forward,
         logits=traced.logits,
     )
-
-
-class _TracedModule(torch.nn.Module):  # type: ignore[misc]
-    """Runs a module's methods on JAX values."""
-
-    def __init__(self, module: torch.nn.Module, architecture: str) -> None:
-        super().__init__()
-        self.inner = module
-        self._architecture = architecture
-
-    def hidden_states(
-        self, weights: ModuleWeights, cache: KVCache, token_ids: jax.Array, layout: TokenLayout
-    ) -> tuple[jax.Array, KVCache]:
-        call = layers.Call(weights.matrices, len(token_ids), layout.num_tokens, layout, list(cache))
-        return self._trace(self.inner, weights.tensors, call, token_ids, layout.positions), call.cache
-
-    def logits(self, weights: ModuleWeights, hidden: jax.Array, num_rows: jax.Array) -> jax.Array:
-        call = layers.Call(weights.matrices, len(hidden), num_rows, layout=None, cache=[])
-        return self._trace(self.inner.compute_logits, weights.tensors, call, hidden).astype(jnp.float32)
-
-    def forward(self, method: Callable[..., torch.Tensor], *args: torch.Tensor) -> torch.Tensor:
-        """`functional_call` runs only this."""
-        return method(*args)
-
-    def _trace(
-        self,
-        method: Callable[..., torch.Tensor],
-        tensors: dict[str, jax.Array],
-        call: layers.Call,
-        *args: jax.Array,
-    ) -> jax.Array:
-        token = layers.current_call.set(call)
-        try:
-            with _trace_lock, torchax.default_env(), torch.no_grad(), vllm.ir.enable_torch_wrap(False):
-                state = {f"inner.{name}": torch_view(array) for name, array in tensors.items()}
-                inputs = [torch_view(jnp.asarray(array)) for array in args]
-                return jax_view(torch.func.functional_call(self, state, (method, *inputs)))
-        except (torchax.tensor.OperatorNotFound, jax.errors.ConcretizationTypeError) as error:
-            reason = str(error).splitlines()[0]
-            raise StartupError(f"{self._architecture} cannot be traced for JAX: {reason}") from error
-        finally:
-            layers.current_call.reset(token)
 
 
 def _refuse_layers_without_kernels(module: torch.nn.Module, architecture: str) -> None:
@@ -121,7 +64,9 @@ def _take_matrices(module: torch.nn.Module, platform: Platform, place: Place) ->
         name = named_layers[0][0]
         matrices[name] = jax.tree.map(place, platform.kernels.pack_weight(_take(weight)))
         for _, layer in named_layers:
+            # Some layers read their weight's dtype, to learn that of the activations.
             del layer.weight
+            layer.weight = torch.empty(0, dtype=getattr(torch, platform.dtype.name))
             layer.quant_method = layers.KernelMatrix(platform.kernels, name, platform.dtype)
     return matrices
 

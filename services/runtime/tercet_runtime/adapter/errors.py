@@ -1,8 +1,16 @@
 """How a model that Tercet cannot run exactly is refused."""
 
+from pydantic import ValidationError
+
 from tercet_serving.errors import StartupError
 
 
 class UnsupportedFeatureError(StartupError):
     def __init__(self, architecture: str, feature: str) -> None:
         super().__init__(f"{architecture} uses {feature}, which Tercet does not support.")
+
+
+def describe(error: Exception) -> str:
+    """A library's exception, on one line."""
+    message = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
+    return f"{type(error).__name__}: {' '.join(message.split())}"

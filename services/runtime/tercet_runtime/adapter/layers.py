@@ -6,8 +6,6 @@ torchax lowers it to XLA.
 
 import functools
 from collections.abc import Callable
-from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -19,24 +17,9 @@ from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, LayerNorm, RMSNorm
 
-from tercet_kernels.layout import TokenLayout
-from tercet_runtime.model import AttentionSpec, KVCache
+from tercet_runtime.adapter.call import current_call
+from tercet_runtime.model import AttentionSpec
 from tercet_runtime.platforms import Kernels
-
-
-@dataclass(frozen=True)
-class Call:
-    """What the layers need from the call being traced, which vLLM's signatures have no room for."""
-
-    matrices: dict[str, Any]
-    bucket: int
-    num_rows: jax.Array
-    # Only a forward pass has these. Each attention layer replaces its own entry of the cache.
-    layout: TokenLayout | None
-    cache: KVCache
-
-
-current_call: ContextVar[Call] = ContextVar("current_call")
 
 
 class KernelMatrix:

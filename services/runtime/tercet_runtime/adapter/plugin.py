@@ -1,5 +1,6 @@
 """Tercet's entry point in vLLM, which stays dormant unless Tercet is the one loading a model."""
 
+import logging
 import os
 
 _active = False
@@ -16,6 +17,7 @@ def activate() -> None:
     _active = True
     os.environ.update(
         VLLM_PLUGINS="tercet",
+        VLLM_CONFIGURE_LOGGING="0",
         # Or vLLM would report usage, and find its own address by routing to a public one.
         VLLM_NO_USAGE_STATS="1",
         DO_NOT_TRACK="1",
@@ -27,6 +29,7 @@ def activate() -> None:
     # Settings meant for a plain vLLM, which would bypass this plugin or the model's context limit.
     for name in ("VLLM_TARGET_DEVICE", "VLLM_ALLOW_LONG_MAX_MODEL_LEN", "VLLM_USE_MODELSCOPE"):
         os.environ.pop(name, None)
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    # Their warnings are about CUDA, and about an engine that is never started.
+    for name in ("vllm", "torch.utils.cpp_extension"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

@@ -41,6 +41,8 @@ class Platform(ABC):
     name: ClassVar[str]
     default_max_num_batched_tokens: ClassVar[int]
     default_max_num_seqs: ClassVar[int]
+    # Whether a row has the same bits in any batch, bucket and chunking.
+    is_batch_invariant: ClassVar[bool] = False
     # Rows that the sampler takes at a time; None is all at once.
     sampler_tile_rows: ClassVar[int | None] = None
     # For every `jax.jit` whose results reach a client.

@@ -21,10 +21,17 @@ class CpuPlatform(Platform):
     name = "cpu"
     default_max_num_batched_tokens = 512
     default_max_num_seqs = 64
+    is_batch_invariant = True
     # XLA orders a sum by the shape of its operand. One row at a time always has the same shape.
     sampler_tile_rows = 1
-    # YNNPACK's reductions give a row different bits in batches of different sizes.
-    compiler_options = MappingProxyType({"xla_cpu_experimental_ynn_fusion_type": ""})
+    compiler_options = MappingProxyType(
+        {
+            # YNNPACK's reductions give a row different bits in batches of different sizes.
+            "xla_cpu_experimental_ynn_fusion_type": "",
+            # The kernels' threads hold every core, and XLA's own loops are too short to be worth splitting.
+            "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+        }
+    )
 
     def __init__(self, *, dtype: str = "auto", kv_cache_dtype: str = "auto") -> None:
         precision = choose_dtype("--dtype", dtype, "CPU", ("float16", "bfloat16", "float32"))

@@ -1,0 +1,24 @@
+"""What layers need from the call being traced, which vLLM's signatures have no room for."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from tercet_kernels.layout import TokenLayout
+from tercet_runtime.model import KVCache
+
+
+@dataclass(frozen=True)
+class Call:
+    matrices: dict[str, Any]
+    bucket: int
+    num_rows: jax.Array  # The rest of the bucket is padding.
+    is_batch_invariant: bool
+    # Only a forward pass has these. Each attention layer replaces its own entry of the cache.
+    layout: TokenLayout | None
+    cache: KVCache
+
+
+current_call: ContextVar[Call] = ContextVar("current_call")

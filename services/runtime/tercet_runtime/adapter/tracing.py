@@ -1,0 +1,91 @@
+"""Runs a module's methods on JAX values, through torchax."""
+
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import torch
+import torchax
+import vllm.ir
+from torchax.interop import jax_view, torch_view
+
+from tercet_kernels.layout import TokenLayout
+from tercet_runtime.adapter.call import Call, current_call
+from tercet_runtime.adapter.errors import describe
+from tercet_runtime.adapter.rounding import round_before_sums
+from tercet_runtime.model import KVCache
+from tercet_serving.errors import StartupError
+
+# A trace swaps tracers into the module and switches torchax's one environment on.
+_trace_lock = threading.Lock()
+
+
+class ModuleWeights(NamedTuple):
+    """Both by their names in the module."""
+
+    matrices: dict[str, Any]  # In the platform's packing.
+    tensors: dict[str, jax.Array]  # Norms, biases and tables.
+
+
+class TracedModule:
+    """The two functions of a `Model`."""
+
+    def __init__(self, module: torch.nn.Module, architecture: str, *, is_batch_invariant: bool) -> None:
+        self._caller = _MethodCaller(module)
+        self._architecture = architecture
+        self._is_batch_invariant = is_batch_invariant
+        round_before_sums(torchax.default_env())
+
+    def forward(
+        self, weights: ModuleWeights, cache: KVCache, token_ids: jax.Array, layout: TokenLayout
+    ) -> tuple[jax.Array, KVCache]:
+        call = Call(
+            weights.matrices, len(token_ids), layout.num_tokens, self._is_batch_invariant, layout, list(cache)
+        )
+        return self._trace("forward", weights.tensors, call, token_ids, layout.positions), call.cache
+
+    def logits(self, weights: ModuleWeights, hidden: jax.Array, num_rows: jax.Array) -> jax.Array:
+        call = Call(weights.matrices, len(hidden), num_rows, self._is_batch_invariant, layout=None, cache=[])
+        return self._trace("compute_logits", weights.tensors, call, hidden).astype(jnp.float32)
+
+    def _trace(self, method: str, tensors: dict[str, jax.Array], call: Call, *args: jax.Array) -> jax.Array:
+        try:
+            with _tracing(call):
+                state = {f"inner.{name}": torch_view(array) for name, array in tensors.items()}
+                inputs = [torch_view(jnp.asarray(array)) for array in args]
+                return jax_view(torch.func.functional_call(self._caller, state, (method, *inputs)))
+        except Exception as error:  # Such as an operator that torchax lacks, or a branch on a value.
+            raise StartupError(f"{self._architecture} cannot run on JAX: {describe(error)}") from error
+
+
+class _MethodCaller(torch.nn.Module):  # type: ignore[misc]
+    """`functional_call` runs only a module's `forward`; this lets it run any method."""
+
+    def __init__(self, inner: torch.nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, method: str, *args: torch.Tensor) -> torch.Tensor:
+        return getattr(self.inner, method)(*args)
+
+
+@contextmanager
+def _tracing(call: Call) -> Iterator[None]:
+    with (
+        _trace_lock,
+        torchax.default_env(),
+        torch.no_grad(),
+        vllm.ir.enable_torch_wrap(False),  # Or norms and rotation would be opaque custom ops.
+        warnings.catch_warnings(),
+    ):
+        # Models ask for int64 indices, and int32 serves as well.
+        warnings.filterwarnings("ignore", "Explicitly requested dtype.*int64")
+        token = current_call.set(call)
+        try:
+            yield
+        finally:
+            current_call.reset(token)

@@ -1,0 +1,61 @@
+"""Checkpoints for tests: published ones from the hub, and tiny random ones made with transformers."""
+
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DISTILGPT2 = "distilbert/distilgpt2"
+
+# The vocabulary is no multiple of 64, so that vLLM pads it.
+TINY = {
+    "vocab_size": 300,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 128,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+
+
+def published_checkpoint(name):
+    return Path(snapshot_download(name, allow_patterns=["config.json", "model.safetensors"]))
+
+
+def tiny_config(model_type, **settings):
+    from transformers import AutoConfig
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    # A setting of None leaves the architecture's own default.
+    settings = {name: value for name, value in (TINY | settings).items() if value is not None}
+    architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]]
+    return AutoConfig.for_model(model_type, **({"architectures": architectures} | settings))
+
+
+def tiny_checkpoint(folder, model_type, *, dtype="bfloat16", seed=0, **settings):
+    """Saves a model whose every parameter is random, norms and biases too, so that each one matters."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_config(tiny_config(model_type, **settings), dtype=getattr(torch, dtype))
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        is_scale = parameter.ndim == 1 and name.endswith("weight")
+        parameter.data.normal_(1.0 if is_scale else 0.0, 0.15, generator=generator)
+    model.save_pretrained(folder)
+    return Path(folder)
+
+
+def transformers_logits(folder, token_ids):
+    """float32 [len(token_ids), vocabulary], in one pass with no cache."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    with torch.no_grad():
+        return model(torch.tensor(token_ids)[None]).logits[0].numpy()
