@@ -10,7 +10,15 @@ from jax import lax
 
 from tercet_kernels.sampling import noise
 from tercet_kernels.sampling.options import GREEDY_TEMPERATURE, RowOptions
-from tercet_kernels.sampling.rows import LOGIT_LIMIT, from_ordered, pick, row_argmax, row_max, to_ordered
+from tercet_kernels.sampling.rows import (
+    LOGIT_LIMIT,
+    from_ordered,
+    pick,
+    row_argmax,
+    row_max,
+    row_sum,
+    to_ordered,
+)
 
 # Hotter is no flatter in float32, and an infinite temperature would turn a banned token into NaN.
 _MAX_TEMPERATURE = 1e30
@@ -55,7 +63,7 @@ def _raise_to_top_k(logits: jax.Array, floor: jax.Array, peak: jax.Array, top_k:
     def halve(bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         low, high = bounds
         middle = (low | high) - ((low ^ high) >> 1)  # The mean, rounded up, without overflow.
-        count = (logits >= from_ordered(middle)).sum(-1, keepdims=True)
+        count = row_sum(logits >= from_ordered(middle))
         high = jnp.where(count > top_k, high, jnp.where(count == top_k, middle, middle - 1))
         return jnp.where(count >= top_k, middle, low), high
 
@@ -72,13 +80,13 @@ def _best_in_nucleus(
 
     A try halves the mass in play on average, so about 1 + ln(1 / top_p) are needed.
     """
-    nucleus_mass = top_p * weights.sum(-1, keepdims=True)
+    nucleus_mass = top_p * row_sum(weights)
 
     def try_best(state: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array, jax.Array]:
         _, floor, _ = state
         tokens = _best_from(floor, logits, scores)
         logit = pick(logits, tokens)
-        likelier_mass = jnp.where(logits > logit, weights, 0).sum(-1, keepdims=True)
+        likelier_mass = row_sum(jnp.where(logits > logit, weights, 0))
         is_outside = (top_p < 1) & (likelier_mass >= nucleus_mass) & (likelier_mass > 0)
         return tokens, jnp.where(is_outside, _just_above(logit), floor), is_outside.any()
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tercet_kernels.sampling.rows import bounded, map_tiles, pick, row_argmax, row_max
+from tercet_kernels.sampling.rows import bounded, map_tiles, pad_to_groups, pick, row_argmax, row_max, row_sum
 
 
 class TokenScores(NamedTuple):
@@ -33,7 +33,7 @@ def score_tokens(
         count = num_alternatives.max()
 
         def score() -> TokenScores:
-            return _score(bounded(logits), token_ids, count, max_alternatives)
+            return _score(pad_to_groups(bounded(logits), -jnp.inf), token_ids, count, max_alternatives)
 
         return lax.cond(count >= 0, score, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(score)))
 
@@ -43,12 +43,12 @@ def score_tokens(
 
 def _score(logits: jax.Array, token_ids: jax.Array, count: jax.Array, max_alternatives: int) -> TokenScores:
     peak = row_max(logits)
-    log_total = jnp.log(jnp.exp(logits - peak).sum(-1, keepdims=True))
+    log_total = jnp.log(row_sum(jnp.exp(logits - peak)))
     logit = pick(logits, token_ids)
     top_token_ids = _likeliest(logits, count, max_alternatives)
     return TokenScores(
         logprobs=(logit - peak - log_total)[:, 0],
-        ranks=1 + (logits > logit).sum(-1),
+        ranks=1 + row_sum(logits > logit)[:, 0],
         top_token_ids=top_token_ids,
         top_logprobs=jnp.take_along_axis(logits, top_token_ids, axis=-1) - peak - log_total,
     )

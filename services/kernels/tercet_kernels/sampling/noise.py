@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.random import threefry2x32_p
 
 type NoiseKey = tuple[jax.Array, jax.Array]  # Two uint32 words for each row.
@@ -28,7 +29,9 @@ def gumbel(key: NoiseKey, vocab_size: int) -> jax.Array:
     # Small draws give the large noise that lets an unlikely token win, and floats are densest there.
     top_bits = (draws(key, vocab_size) >> 1).astype(jnp.int32)
     uniform = jnp.minimum((top_bits.astype(jnp.float32) + 0.5) * 2.0**-31, _LARGEST_BELOW_ONE)
-    return -jnp.log(-jnp.log1p(-uniform))
+    # On the CPU, three short loops run twice as fast as the one long loop that XLA would fuse.
+    exponential = -jnp.log1p(-lax.optimization_barrier(uniform))
+    return -jnp.log(lax.optimization_barrier(exponential))
 
 
 def _mix(x: jax.Array) -> jax.Array:

@@ -5,17 +5,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from tercet_kernels.sampling.options import PER_OUTPUT, RowOptions, SlotState
-from tercet_kernels.sampling.rows import bounded, row_max
+from tercet_kernels.sampling.rows import GROUP_SIZE, bounded, groups, pad_to_groups, row_max
 
 # Keeps a zero logit from meeting a penalty that has rounded to zero or infinity.
 _REPETITION_RANGE = (1e-37, 1e37)
 
 
 def apply_mask(logits: jax.Array, bitmasks: jax.Array) -> jax.Array:
-    """Bans each token whose bit is clear, and bounds the rest."""
-    num_rows, vocab_size = logits.shape
-    bits = bitmasks[:, :, None] & (jnp.uint32(1) << jnp.arange(32, dtype=jnp.uint32))
-    return jnp.where(bits.reshape(num_rows, -1)[:, :vocab_size] != 0, bounded(logits), -jnp.inf)
+    """Pads the rows, bans each token whose bit is clear, and bounds the rest."""
+    is_allowed = (bitmasks[:, :, None] >> jnp.arange(GROUP_SIZE, dtype=jnp.uint32)) & 1 != 0
+    padded = groups(pad_to_groups(bounded(logits), -jnp.inf))
+    return jnp.where(is_allowed, padded, -jnp.inf).reshape(len(logits), -1)
 
 
 def apply_slot_options(logits: jax.Array, options: RowOptions, state: SlotState) -> jax.Array:
@@ -28,7 +28,7 @@ def apply_slot_options(logits: jax.Array, options: RowOptions, state: SlotState)
             logits, state.bias_token_ids[slots], state.bias_values[slots], options.num_biases
         )
         allowed = _ban(biased, state.stop_token_ids[slots], num_banned)
-        penalized = _penalize(allowed, state.occurrences[slots], options)
+        penalized = _penalize(allowed, pad_to_groups(state.occurrences[slots], 0), options)
         return jnp.where(allowed == -jnp.inf, allowed, bounded(penalized))
 
     is_needed = (options.num_biases > 0) | (num_banned > 0) | options.has_penalty
@@ -49,9 +49,9 @@ def _leading_entries(
     logits: jax.Array, token_ids: jax.Array, counts: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Indexes the first `counts` ids of each row. The rest point past the end, where a scatter drops them."""
-    num_rows, vocab_size = logits.shape
+    num_rows, width = logits.shape
     is_real = jnp.arange(token_ids.shape[1]) < counts[:, None]
-    return jnp.arange(num_rows)[:, None], jnp.where(is_real, token_ids, vocab_size)
+    return jnp.arange(num_rows)[:, None], jnp.where(is_real, token_ids, width)
 
 
 def _penalize(logits: jax.Array, occurrences: jax.Array, options: RowOptions) -> jax.Array:

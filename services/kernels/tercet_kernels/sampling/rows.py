@@ -1,4 +1,8 @@
-"""Operations on rows of logits, [rows, vocab], that every part of the sampler needs."""
+"""Operations on rows of logits that every part of the sampler needs.
+
+A row is padded to whole groups of 32 tokens, one group for each word of a mask. Reductions take the
+groups first: XLA's CPU code fuses and vectorizes a reduction that short, and no longer one.
+"""
 
 from collections.abc import Callable
 
@@ -9,7 +13,7 @@ from jax import lax
 # The difference of two logits within this limit is finite. Only a banned token lies beyond, at -inf.
 LOGIT_LIMIT = 1e38
 
-_GROUP = 128
+GROUP_SIZE = 32
 _MAGNITUDE_BITS = 0x7FFFFFFF
 
 
@@ -51,21 +55,40 @@ def from_ordered(ordered: jax.Array) -> jax.Array:
     return jnp.where(ordered < 0, -magnitude, magnitude)
 
 
+def pad_to_groups(x: jax.Array, fill: float) -> jax.Array:
+    return jnp.pad(x, ((0, 0), (0, -x.shape[1] % GROUP_SIZE)), constant_values=fill)
+
+
+def groups(x: jax.Array) -> jax.Array:
+    """[rows, groups, GROUP_SIZE]."""
+    return x.reshape(x.shape[0], -1, GROUP_SIZE)
+
+
+def row_sum(x: jax.Array) -> jax.Array:
+    """[rows, 1]."""
+    return lax.optimization_barrier(groups(x).sum(-1)).sum(-1, keepdims=True)
+
+
 def row_max(x: jax.Array) -> jax.Array:
     """[rows, 1], for x without NaN."""
-    return from_ordered(to_ordered(x).max(-1, keepdims=True))
+    return from_ordered(_group_maxima(x).max(-1, keepdims=True))
 
 
 def row_argmax(x: jax.Array) -> jax.Array:
     """[rows]: the first index of each row's maximum, for x without NaN.
 
-    A reduction that carries an index is slow on the CPU, so a plain one finds the group to search.
+    A reduction that carries an index is slow on the CPU, so plain ones find the group to search.
     """
-    padded = jnp.pad(x, ((0, 0), (0, -x.shape[1] % _GROUP)), constant_values=-jnp.inf)
-    groups = padded.reshape(x.shape[0], -1, _GROUP)
-    best_group = to_ordered(groups).max(-1).argmax(-1)
-    members = jax.vmap(lambda row, group: row[group])(groups, best_group)
-    return best_group * _GROUP + members.argmax(-1)
+    maxima = _group_maxima(x)
+    is_best = maxima == maxima.max(-1, keepdims=True)
+    best_group = jnp.where(is_best, jnp.arange(maxima.shape[1]), maxima.shape[1]).min(-1)
+    members = jax.vmap(lambda row, group: row[group])(groups(x), best_group)
+    return best_group * GROUP_SIZE + members.argmax(-1)
+
+
+def _group_maxima(x: jax.Array) -> jax.Array:
+    # The barrier keeps XLA from merging this with the next reduction.
+    return lax.optimization_barrier(to_ordered(groups(x)).max(-1))
 
 
 def pick(x: jax.Array, token_ids: jax.Array) -> jax.Array:
