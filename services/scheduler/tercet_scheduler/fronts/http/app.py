@@ -1,0 +1,100 @@
+"""The table of routes, and the OpenAPI document that is made from it."""
+
+import importlib.metadata
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tercet_scheduler.fronts.http import errors, requests, shapes
+from tercet_scheduler.fronts.http.exchange import Exchange
+from tercet_scheduler.fronts.http.fields import Body
+from tercet_scheduler.fronts.http.routes import Routes
+from tercet_scheduler.refusal import Refusal
+
+_SCHEMA_REF = "#/components/schemas/{model}"
+_ID_PARAMETER = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
+_EVENTS = {
+    "description": "The reply or, with `stream`, its chunks as events. A complete stream ends with `[DONE]`.",
+    "content": {"text/event-stream": {}},
+}
+_FAILURES = {
+    400: "The request is at fault; `param` names the field.",
+    404: "The model is not served here.",
+    413: "The body is too large.",
+    429: "The queue is full.",
+    503: "No worker is live, or the cell is shutting down.",
+}
+
+
+def create_app(routes: Routes) -> FastAPI:
+    app = FastAPI(
+        title="Tercet",
+        version=importlib.metadata.version("tercet"),
+        docs_url=None,  # Both pages would load scripts from elsewhere.
+        redoc_url=None,
+        redirect_slashes=False,
+        default_response_class=Response,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    bodies: list[type[Body]] = []
+
+    def get(path: str, handler: Callable[..., Any], reply: dict[str, Any], *failures: int) -> None:
+        # A parameter that FastAPI knew of would add a 422 to the document, which is never sent.
+        extra = {"parameters": [_ID_PARAMETER]} if "{id" in path else None
+        app.get(path, responses=_responses(reply, failures), openapi_extra=extra)(handler)
+
+    def post(path: str, handler: Callable[..., Any], body: type[Body], reply: dict[str, Any]) -> None:
+        # Handlers parse their own bodies, within limits, so FastAPI has to be told what those are.
+        bodies.append(body)
+        content = {"application/json": {"schema": {"$ref": _SCHEMA_REF.format(model=body.__name__)}}}
+        extra = {"requestBody": {"required": True, "content": content}}
+        app.post(path, responses=_responses(reply, tuple(_FAILURES)), openapi_extra=extra)(handler)
+
+    post(
+        "/v1/completions",
+        routes.completions,
+        requests.CompletionRequest,
+        {"model": shapes.Completion, **_EVENTS},
+    )
+    post(
+        "/v1/chat/completions",
+        routes.chat_completions,
+        requests.ChatRequest,
+        {"model": shapes.ChatCompletion, **_EVENTS},
+    )
+    post("/tokenize", routes.tokenize, requests.TokenizeRequest, {"model": shapes.Tokenized})
+    post("/detokenize", routes.detokenize, requests.DetokenizeRequest, {"model": shapes.Detokenized})
+    get("/v1/models", routes.models, {"model": shapes.ModelList})
+    get("/v1/models/{id:path}", routes.model, {"model": shapes.Model}, 404)
+    get("/health", routes.health, {}, 503)
+    get("/livez", routes.livez, {})
+    get("/metrics", routes.metrics, {"content": {"text/plain": {}}})
+
+    _, schemas = models_json_schema([(body, "validation") for body in bodies], ref_template=_SCHEMA_REF)
+    app.openapi()["components"]["schemas"].update(schemas["$defs"])
+
+    app.add_middleware(Exchange)
+    for kind in (Refusal, HTTPException, Exception):
+        app.add_exception_handler(kind, _answer_failure)
+    return app
+
+
+def _responses(reply: dict[str, Any], failures: tuple[int, ...]) -> dict[int | str, dict[str, Any]]:
+    return {
+        200: reply,
+        **{status: {"model": shapes.ErrorReply, "description": _FAILURES[status]} for status in failures},
+    }
+
+
+async def _answer_failure(request: Request, error: Exception) -> Response:
+    if isinstance(error, Refusal):
+        return errors.refusal_response(error)
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {request.scope['path'][:100]}"
+        return errors.error_response(error.status_code, message, error.headers)
+    return errors.error_response(500, errors.INTERNAL_ERROR)  # Starlette raises it again, for the log.

@@ -1,0 +1,68 @@
+"""The response that runs a generation, whole or as server-sent events."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from tercet.v1 import inference_pb2 as pb
+from tercet_scheduler.fronts.http import errors
+from tercet_scheduler.fronts.http.replies import Writer, event
+from tercet_scheduler.refusal import Refusal
+from tercet_scheduler.service import Generation
+
+logger = logging.getLogger(__name__)
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # nginx would otherwise hold tokens back.
+]
+# Past this many logprobs, writing them costs more than handing them to a thread.
+_MAX_INLINE_LOGPROBS = 128
+
+
+class GenerationResponse(Response):
+    """Owns a generation, and closes it however the exchange ends."""
+
+    def __init__(self, generation: Generation, writer: Writer[Any], *, stream: bool) -> None:
+        super().__init__()
+        self._generation = generation
+        self._writer = writer
+        self._stream = stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._generation:
+            if self._stream:
+                await self._send_events(send)
+                return
+            response = await self._generation.collect()
+        body = await _write(self._writer.whole, response, response.choices)
+        await Response(body, media_type="application/json")(scope, receive, send)
+
+    async def _send_events(self, send: Send) -> None:
+        """`send` waits for a slow reader; meanwhile the generation joins its pieces into one batch."""
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        last = b""
+        try:
+            async for pieces in self._generation:
+                events = await _write(self._writer.events, pieces, pieces)
+                if self._generation.finished:
+                    last = events + self._writer.end(self._generation.usage)
+                else:
+                    await send({"type": "http.response.body", "body": events, "more_body": True})
+        except Refusal as refusal:
+            last = event(errors.refusal_reply(refusal))
+        except Exception:
+            logger.exception("a stream failed")
+            last = event(errors.error_reply(500, errors.INTERNAL_ERROR))
+        await send({"type": "http.response.body", "body": last})
+
+
+async def _write[T](write: Callable[[T], bytes], content: T, choices: Iterable[pb.Choice]) -> bytes:
+    if sum(len(choice.logprobs) + len(choice.prompt_logprobs) for choice in choices) > _MAX_INLINE_LOGPROBS:
+        return await asyncio.to_thread(write, content)
+    return write(content)

@@ -1,0 +1,191 @@
+"""Writes a generation's choices as a completion or a chat completion, whole or in chunks."""
+
+import abc
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import orjson
+
+from tercet.v1 import inference_pb2 as pb
+from tercet_scheduler.fronts.http import logprobs, shapes
+from tercet_scheduler.fronts.http.requests import ChatRequest, CompletionRequest, GenerationBody
+
+_FINISH_REASONS: dict[int, shapes.FinishReason] = {
+    pb.FINISH_REASON_STOP: "stop",
+    pb.FINISH_REASON_LENGTH: "length",
+    pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
+}
+
+
+@dataclass(slots=True)
+class _Progress:
+    """How much of a choice has been written."""
+
+    prompt_tokens: int
+    completion_tokens: int = 0
+    text_offset: int = 0
+
+
+class Writer[B: GenerationBody](abc.ABC):
+    """Writes one request's reply: `whole`, or `events` for each batch of pieces and then `end`."""
+
+    def __init__(self, body: B, *, id: str, object: str, model: str, seed: int) -> None:
+        self._body = body
+        self._envelope: shapes.Envelope = {
+            "id": id,
+            "object": object,
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._seed = seed
+        self._progress: dict[int, _Progress] = {}
+        options = body.stream_options
+        self._final_usage = bool(options and options.include_usage)
+        self._running_usage = bool(options and options.include_usage and options.continuous_usage_stats)
+
+    def whole(self, response: pb.GenerateResponse) -> bytes:
+        # Choices are encoded one by one, so that a large reply never holds the interpreter for long.
+        choices = [
+            orjson.Fragment(orjson.dumps(self._choice(choice, self._begin(choice), first=True)))
+            for choice in response.choices
+        ]
+        opening = self._opening(response.choices[0])
+        return orjson.dumps(
+            {**self._envelope, **opening, "choices": choices, "usage": _usage(response.usage)}
+        )
+
+    def events(self, pieces: Iterable[pb.Choice]) -> bytes:
+        """A chunk for each piece, since many clients read only a chunk's first choice."""
+        return b"".join([event(self._chunk(piece)) for piece in pieces])
+
+    def end(self, usage: pb.Usage) -> bytes:
+        last = event({**self._envelope, "choices": [], "usage": _usage(usage)}) if self._final_usage else b""
+        return last + b"data: [DONE]\n\n"
+
+    def _chunk(self, piece: pb.Choice) -> dict[str, object]:
+        chunk = dict(self._envelope)
+        if not self._progress:
+            chunk |= self._opening(piece)
+        known = self._progress.get(piece.index)
+        progress = known or self._begin(piece)
+        chunk["choices"] = [self._choice(piece, progress, first=known is None)]
+        if self._running_usage:
+            progress.completion_tokens += len(piece.token_ids)
+            chunk["usage"] = _token_counts(progress.prompt_tokens, progress.completion_tokens)
+        return chunk
+
+    def _begin(self, piece: pb.Choice) -> _Progress:
+        progress = self._progress[piece.index] = _Progress(len(piece.prompt_token_ids))
+        return progress
+
+    def _opening(self, piece: pb.Choice) -> dict[str, object]:
+        """What only a whole reply or a stream's first chunk holds."""
+        return {"seed": self._seed}
+
+    @abc.abstractmethod
+    def _choice(self, piece: pb.Choice, progress: _Progress, *, first: bool) -> shapes.Choice: ...
+
+    def _common(self, piece: pb.Choice) -> shapes.Choice:
+        choice: shapes.Choice = {"index": piece.index, "finish_reason": None, "stop_reason": None}
+        if piece.finish_reason:
+            choice["finish_reason"] = _FINISH_REASONS[piece.finish_reason]
+            if rule := piece.WhichOneof("stop_reason"):
+                choice["stop_reason"] = getattr(piece, rule)
+        if self._body.return_token_ids:
+            choice["token_ids"] = list(piece.token_ids)
+        return choice
+
+    def _prompt_details(self, piece: pb.Choice) -> shapes.PromptDetails:
+        details: shapes.PromptDetails = {}
+        if self._body.return_token_ids:
+            details["prompt_token_ids"] = list(piece.prompt_token_ids)
+        if self._body.prompt_logprobs is not None:
+            details["prompt_logprobs"] = logprobs.prompt_logprobs(piece.prompt_logprobs)
+        return details
+
+
+class CompletionWriter(Writer[CompletionRequest]):
+    def __init__(self, body: CompletionRequest, request_id: str, model: str, seed: int) -> None:
+        super().__init__(body, id=f"cmpl-{request_id}", object="text_completion", model=model, seed=seed)
+
+    def _choice(self, piece: pb.Choice, progress: _Progress, *, first: bool) -> shapes.CompletionChoice:
+        body = self._body
+        choice: shapes.CompletionChoice = {**self._common(piece), "text": piece.text, "logprobs": None}
+        if body.logprobs is not None:
+            choice["logprobs"] = written = logprobs.completion_logprobs(
+                [*piece.prompt_logprobs, *piece.logprobs] if body.echo else piece.logprobs,
+                num_top=body.logprobs,
+                text_offset=progress.text_offset,
+                as_ids=bool(body.return_tokens_as_token_ids),
+            )
+            progress.text_offset += sum(map(len, written["tokens"]))
+        return {**choice, **self._prompt_details(piece)} if first else choice
+
+
+class ChatWriter(Writer[ChatRequest]):
+    def __init__(self, body: ChatRequest, request_id: str, model: str, seed: int) -> None:
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        super().__init__(body, id=f"chatcmpl-{request_id}", object=kind, model=model, seed=seed)
+
+    def _opening(self, piece: pb.Choice) -> dict[str, object]:
+        return {**super()._opening(piece), **self._prompt_details(piece)}
+
+    def _choice(self, piece: pb.Choice, progress: _Progress, *, first: bool) -> shapes.ChatChoice:
+        body = self._body
+        choice: shapes.ChatChoice = {**self._common(piece), "logprobs": None}
+        if body.logprobs:
+            as_ids = bool(body.return_tokens_as_token_ids)
+            choice["logprobs"] = logprobs.chat_logprobs(piece.logprobs, as_ids=as_ids)
+        reasoning = "" if body.include_reasoning is False else piece.reasoning
+        if body.stream:
+            choice["delta"] = _delta(piece, reasoning, first=first)
+        else:
+            choice["message"] = _message(piece, reasoning)
+        return choice
+
+
+def event(payload: object) -> bytes:
+    return b"data: %b\n\n" % orjson.dumps(payload)
+
+
+def _message(choice: pb.Choice, reasoning: str) -> shapes.MessageReply:
+    message: shapes.MessageReply = {
+        "role": "assistant",
+        "content": choice.text or (None if choice.tool_calls else ""),
+        "reasoning": reasoning or None,
+        "reasoning_content": reasoning or None,
+    }
+    if choice.tool_calls:
+        message["tool_calls"] = [_tool_call(call) for call in choice.tool_calls]
+    return message
+
+
+def _delta(piece: pb.Choice, reasoning: str, *, first: bool) -> shapes.MessageReply:
+    delta: shapes.MessageReply = {"role": "assistant", "content": ""} if first else {}
+    if text := piece.text:
+        delta["content"] = text
+    if reasoning:
+        delta["reasoning"] = delta["reasoning_content"] = reasoning
+    if piece.tool_calls:
+        delta["tool_calls"] = [{**_tool_call(call), "index": call.index} for call in piece.tool_calls]
+    return delta
+
+
+def _tool_call(call: pb.ToolCall) -> shapes.ToolCallReply:
+    if not call.id:
+        return {"function": {"arguments": call.arguments_json}}
+    return {
+        "id": call.id,
+        "type": "function",
+        "function": {"name": call.name, "arguments": call.arguments_json},
+    }
+
+
+def _usage(usage: pb.Usage) -> shapes.Usage:
+    counts = _token_counts(usage.prompt_tokens, usage.completion_tokens)
+    return {**counts, "prompt_tokens_details": {"cached_tokens": usage.cached_tokens}}
+
+
+def _token_counts(prompt: int, completion: int) -> shapes.Usage:
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}

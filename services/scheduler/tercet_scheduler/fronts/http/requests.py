@@ -1,0 +1,244 @@
+"""The body of each POST route, and the proto that it becomes."""
+
+from typing import Annotated, Any, cast
+
+from pydantic import FailFast, WithJsonSchema
+
+from tercet.v1 import inference_pb2 as pb
+from tercet_scheduler.fronts.http.conversation import Conversation, Message
+from tercet_scheduler.fronts.http.fields import (
+    Body,
+    Int32,
+    Int64,
+    Strings,
+    TokenIds,
+    Unsupported,
+    described_as,
+)
+from tercet_scheduler.fronts.http.formats import ResponseFormat, StructuredOutputs
+from tercet_scheduler.refusal import invalid
+
+DEFAULT_COMPLETION_TOKENS = 16
+
+_LogitBias = Annotated[
+    dict[Int32, float],
+    FailFast(),
+    WithJsonSchema(
+        {
+            "type": "object",
+            "propertyNames": {"pattern": "^[0-9]+$"},
+            "additionalProperties": {"type": "number"},
+        }
+    ),
+]
+
+
+class StreamOptions(Body):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+    include_obfuscation: Annotated[Any, Unsupported(False)] = None
+
+
+class SharedOptions(Body):
+    """The fields that GenerateRequest has under the same name and type."""
+
+    model: str | None = None
+    request_id: str | None = None
+    n: Int32 | None = None
+    priority: Int32 | None = None
+    cache_salt: str | None = None
+    truncate_prompt_tokens: Int32 | None = None
+    seed: Int64 | None = None
+    temperature: float | None = None
+    top_k: Int32 | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: _LogitBias | None = None
+    max_tokens: Int32 | None = None
+    min_tokens: Int32 | None = None
+    stop_token_ids: TokenIds | None = None
+    ignore_eos: bool | None = None
+    prompt_logprobs: Int32 | None = None
+    echo: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+
+
+class GenerationBody(SharedOptions):
+    """What completions and chat have in common."""
+
+    stop: Annotated[str | Strings | None, described_as("a string or a list of strings")] = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    add_special_tokens: bool | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+
+    # Labels, and hints for billing, routing or caching. No reply depends on them.
+    metadata: dict[str, Any] | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_options: dict[str, Any] | None = None
+    prompt_cache_retention: str | None = None
+    safety_identifier: str | None = None
+    service_tier: str | None = None
+    session_id: str | None = None
+    user: str | None = None
+
+    allowed_token_ids: Annotated[Any, Unsupported()] = None
+    bad_words: Annotated[Any, Unsupported([])] = None
+    best_of: Annotated[Any, Unsupported(1)] = None
+    ec_transfer_params: Annotated[Any, Unsupported({})] = None
+    kv_transfer_params: Annotated[Any, Unsupported({})] = None
+    length_penalty: Annotated[Any, Unsupported(1)] = None
+    logprob_token_ids: Annotated[Any, Unsupported([])] = None
+    mm_payload: Annotated[Any, Unsupported("tensors")] = None
+    repetition_detection: Annotated[Any, Unsupported()] = None
+    return_mm_kwargs: Annotated[Any, Unsupported(False)] = None
+    return_token_offsets: Annotated[Any, Unsupported(False)] = None
+    return_weight_versions: Annotated[Any, Unsupported(False)] = None
+    routed_experts_prompt_start: Annotated[Any, Unsupported(0)] = None
+    spaces_between_special_tokens: Annotated[Any, Unsupported(True)] = None
+    store: Annotated[Any, Unsupported(False)] = None
+    stream_interval: Annotated[Any, Unsupported(1)] = None
+    thinking_token_budget: Annotated[Any, Unsupported()] = None
+    truncation_side: Annotated[Any, Unsupported("left")] = None
+    use_beam_search: Annotated[Any, Unsupported(False)] = None
+    vllm_xargs: Annotated[Any, Unsupported({})] = None
+    watermarking: Annotated[Any, Unsupported(False)] = None
+
+    def to_proto(self) -> pb.GenerateRequest:
+        return pb.GenerateRequest(
+            **{name: getattr(self, name) for name in SharedOptions.model_fields},
+            stop=[self.stop] if isinstance(self.stop, str) else self.stop,
+            structured_outputs=self._format(),
+        )
+
+    def renamed_fields(self) -> dict[str, str]:
+        """The field of this body that each field of the proto came from, where their names differ."""
+        return {} if self.structured_outputs else {"structured_outputs": "response_format"}
+
+    def _format(self) -> pb.StructuredOutputs | None:
+        response_format = self.response_format.to_proto() if self.response_format else None
+        if self.structured_outputs is None:
+            return response_format
+        if response_format is not None:
+            raise invalid(
+                "response_format", "response_format and structured_outputs cannot both set a format"
+            )
+        return self.structured_outputs.to_proto()
+
+
+class CompletionRequest(GenerationBody):
+    prompt: Annotated[
+        str | TokenIds | Strings | Annotated[list[TokenIds], FailFast()],
+        described_as("a string, a list of 32-bit token ids, or a list of either"),
+    ]
+    max_tokens: Int32 | None = DEFAULT_COMPLETION_TOKENS
+    logprobs: Int32 | None = None
+
+    prompt_embeds: Annotated[Any, Unsupported()] = None
+    suffix: Annotated[Any, Unsupported("")] = None
+
+    def to_proto(self) -> pb.GenerateRequest:
+        request = super().to_proto()
+        for given in self._prompts():
+            prompt = request.prompts.add(add_special_tokens=self.add_special_tokens)
+            if isinstance(given, str):
+                prompt.text = given
+            else:
+                prompt.token_ids.ids.extend(given)
+        if self.logprobs is not None:
+            request.logprobs = self.logprobs
+            if self.echo and self.prompt_logprobs is None:
+                request.prompt_logprobs = self.logprobs
+        return request
+
+    def renamed_fields(self) -> dict[str, str]:
+        names = super().renamed_fields() | {"prompts": "prompt"}
+        if self.prompt_logprobs is None:
+            names["prompt_logprobs"] = "logprobs"
+        return names
+
+    def _prompts(self) -> list[str | list[int]]:
+        is_one = isinstance(self.prompt, str) or (self.prompt and isinstance(self.prompt[0], int))
+        return cast(list[str | list[int]], [self.prompt] if is_one else self.prompt)
+
+
+class ChatRequest(GenerationBody, Conversation):
+    messages: Annotated[list[Message], FailFast()]
+    max_completion_tokens: Int32 | None = None
+    logprobs: bool | None = None
+    top_logprobs: Int32 | None = None
+    include_reasoning: bool | None = None
+
+    audio: Annotated[Any, Unsupported()] = None
+    function_call: Annotated[Any, Unsupported("none")] = None
+    functions: Annotated[Any, Unsupported([])] = None
+    modalities: Annotated[Any, Unsupported(["text"])] = None
+    moderation: Annotated[Any, Unsupported()] = None
+    prediction: Annotated[Any, Unsupported()] = None
+    return_prompt_text: Annotated[Any, Unsupported(False)] = None
+    verbosity: Annotated[Any, Unsupported("medium")] = None
+    web_search_options: Annotated[Any, Unsupported()] = None
+
+    def to_proto(self) -> pb.GenerateRequest:
+        request = super().to_proto()
+        request.prompts.add(chat=self.chat(self.messages), add_special_tokens=self.add_special_tokens)
+        if self.max_completion_tokens is not None:
+            request.max_tokens = self.max_completion_tokens
+        if self.logprobs:
+            request.logprobs = self.top_logprobs or 0
+        elif self.top_logprobs:
+            raise invalid("top_logprobs", "top_logprobs needs logprobs to be true")
+        return request
+
+    def renamed_fields(self) -> dict[str, str]:
+        names = super().renamed_fields() | {"prompts": "messages", "logprobs": "top_logprobs"}
+        if self.max_completion_tokens is not None:
+            names["max_tokens"] = "max_completion_tokens"
+        return names
+
+
+class TokenizeRequest(Conversation):
+    model: str | None = None
+    prompt: str | None = None
+    messages: Annotated[list[Message], FailFast()] | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
+
+    response_format: Annotated[Any, Unsupported()] = None
+
+    def to_proto(self) -> pb.TokenizeRequest:
+        if (self.prompt is None) == (self.messages is None):
+            raise invalid("prompt", "set exactly one of prompt and messages")
+        request = pb.TokenizeRequest(
+            model=self.model or "",
+            prompt=pb.Prompt(add_special_tokens=self.add_special_tokens),
+            return_token_strs=bool(self.return_token_strs),
+        )
+        if self.prompt is None:
+            request.prompt.chat.CopyFrom(self.chat(self.messages or []))
+        elif stray := [name for name in Conversation.model_fields if getattr(self, name)]:
+            raise invalid(stray[0], f"{', '.join(stray)} can be used with messages, but not with prompt")
+        else:
+            request.prompt.text = self.prompt
+        return request
+
+    def renamed_fields(self) -> dict[str, str]:
+        return {"prompt": "messages" if self.prompt is None else "prompt"}
+
+
+class DetokenizeRequest(Body):
+    model: str | None = None
+    tokens: TokenIds
+
+    def to_proto(self) -> pb.DetokenizeRequest:
+        return pb.DetokenizeRequest(model=self.model or "", token_ids=self.tokens)
+
+    def renamed_fields(self) -> dict[str, str]:
+        return {"token_ids": "tokens"}

@@ -1,0 +1,137 @@
+"""What each HTTP route does."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+import orjson
+import prometheus_client
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tercet.v1 import inference_pb2 as pb
+from tercet_scheduler.fronts.http import requests, shapes
+from tercet_scheduler.fronts.http.errors import http_field_names
+from tercet_scheduler.fronts.http.generating import GenerationResponse
+from tercet_scheduler.fronts.http.parsing import parse
+from tercet_scheduler.fronts.http.replies import ChatWriter, CompletionWriter, Writer
+from tercet_scheduler.refusal import Reason, Refusal
+from tercet_scheduler.service import Service
+
+# Past this size, reading a body costs more than handing it to a thread.
+_MAX_INLINE_BODY_BYTES = 32 * 1024
+
+type _PostBody = requests.GenerationBody | requests.TokenizeRequest | requests.DetokenizeRequest
+
+
+class Routes:
+    """Docstrings of the public methods describe the routes in /openapi.json."""
+
+    def __init__(
+        self,
+        service: Service,
+        status: Callable[[], pb.GetStatusResponse],
+        registry: prometheus_client.CollectorRegistry,
+    ) -> None:
+        self._service = service
+        self._status = status
+        self._registry = registry
+        self._started = int(time.time())
+
+    async def completions(self, request: Request) -> Response:
+        """Continues one prompt or several."""
+        return await self._generate(request, requests.CompletionRequest, CompletionWriter)
+
+    async def chat_completions(self, request: Request) -> Response:
+        """Writes the assistant's next message."""
+        return await self._generate(request, requests.ChatRequest, ChatWriter)
+
+    async def tokenize(self, request: Request) -> Response:
+        """Gives the token ids of a prompt or a conversation."""
+        body, proto = await _read(request, requests.TokenizeRequest)
+        with http_field_names(body.renamed_fields()):
+            response = await self._service.tokenize(proto)
+        return _json(
+            shapes.Tokenized(
+                count=len(response.token_ids),
+                max_model_len=response.max_model_len,
+                tokens=list(response.token_ids),
+                token_strs=list(response.token_strs) if body.return_token_strs else None,
+            )
+        )
+
+    async def detokenize(self, request: Request) -> Response:
+        """Gives the text of token ids."""
+        body, proto = await _read(request, requests.DetokenizeRequest)
+        with http_field_names(body.renamed_fields()):
+            response = await self._service.detokenize(proto)
+        return _json(shapes.Detokenized(prompt=response.text))
+
+    async def models(self) -> Response:
+        """Lists the names that requests may use."""
+        return _json(
+            shapes.ModelList(object="list", data=list(map(self._card, self._service.served_model_names)))
+        )
+
+    async def model(self, request: Request) -> Response:
+        """Describes one served name."""
+        name = request.path_params["id"]
+        if name not in self._service.served_model_names:
+            raise Refusal(Reason.NOT_FOUND, f"the model {name[:100]!r} is not served here", "model")
+        return _json(self._card(name))
+
+    async def health(self) -> Response:
+        """200 only while a request can be served."""
+        if not self._status().ready:
+            raise Refusal(Reason.UNAVAILABLE, "no worker is live, or the cell is shutting down")
+        return Response()
+
+    async def livez(self) -> Response:
+        """200 while the scheduler answers, with or without workers."""
+        return Response()
+
+    async def metrics(self) -> Response:
+        """The cell's metrics, in Prometheus's text format."""
+        text = prometheus_client.generate_latest(self._registry)
+        return Response(text, media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def _generate[B: requests.GenerationBody](
+        self, request: Request, model: type[B], writer: Callable[[B, str, str, int], Writer[B]]
+    ) -> Response:
+        body, proto = await _read(request, model)
+        proto.request_id = request.headers.get("x-request-id", proto.request_id)
+        with http_field_names(body.renamed_fields()):
+            generation = await self._service.generate(proto)
+        reply = writer(body, generation.request_id, generation.model, generation.seed)
+        return GenerationResponse(generation, reply, stream=bool(body.stream))
+
+    def _card(self, name: str) -> shapes.Model:
+        max_model_len = None
+        with contextlib.suppress(Refusal):  # Until a worker has joined, it is not known.
+            max_model_len = self._service.model_info().max_model_len
+        return shapes.Model(
+            id=name,
+            object="model",
+            created=self._started,
+            owned_by="tercet",
+            root=self._status().model,
+            parent=None,
+            max_model_len=max_model_len,
+        )
+
+
+async def _read[B: _PostBody](request: Request, model: type[B]) -> tuple[B, Any]:
+    """The request's body, and the proto that it stands for."""
+    raw: bytes = request.state.body
+
+    def read() -> tuple[B, Any]:
+        body = parse(model, raw)
+        return body, body.to_proto()
+
+    return await asyncio.to_thread(read) if len(raw) > _MAX_INLINE_BODY_BYTES else read()
+
+
+def _json(reply: object) -> Response:
+    return Response(orjson.dumps(reply), media_type="application/json")

@@ -1,0 +1,60 @@
+"""The HTTP front on uvicorn, inside the scheduler's own event loop."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+
+import prometheus_client
+import uvicorn
+
+from tercet.v1 import inference_pb2 as pb
+from tercet_scheduler.fronts.http.app import create_app
+from tercet_scheduler.fronts.http.routes import Routes
+from tercet_scheduler.service import Service
+
+# Longer than clients and load balancers keep an idle connection, so they never reuse one as it closes.
+_KEEP_ALIVE_SECONDS = 650
+# How long `stop` lets replies that are already written reach their clients.
+_FLUSH_SECONDS = 1.0
+
+
+class HttpServer:
+    """Drives uvicorn's phases itself, because its `serve` would take over the process's signals."""
+
+    def __init__(
+        self,
+        service: Service,
+        status: Callable[[], pb.GetStatusResponse],
+        registry: prometheus_client.CollectorRegistry,
+    ) -> None:
+        config = uvicorn.Config(
+            create_app(Routes(service, status, registry)),
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        config.load()
+        self._server = uvicorn.Server(config)
+        self._server.lifespan = config.lifespan_class(config)
+        self._ticker: asyncio.Task[None] | None = None
+
+    async def start(self, sock: socket.socket) -> None:
+        await self._server.startup([sock])
+        self._ticker = asyncio.create_task(self._server.main_loop())  # Keeps the Date header current.
+
+    async def stop(self) -> None:
+        """Closes the socket and every connection. Let generations finish first, or they are cut off."""
+        if self._ticker is None:
+            return
+        self._ticker.cancel()
+        shutdown = asyncio.create_task(self._server.shutdown())
+        await asyncio.wait([shutdown], timeout=_FLUSH_SECONDS)
+        for connection in list(self._server.server_state.connections):
+            connection.transport.abort()
+        await shutdown

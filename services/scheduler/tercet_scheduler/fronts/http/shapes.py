@@ -1,0 +1,149 @@
+"""The JSON of replies. They are plain dicts at run time; these types check them and document them."""
+
+from typing import Literal, NotRequired, TypedDict
+
+type FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+class Error(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorReply(TypedDict):
+    error: Error
+
+
+class PromptTokensDetails(TypedDict):
+    cached_tokens: int
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: NotRequired[PromptTokensDetails]
+
+
+class RankedLogprob(TypedDict):
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+type PromptLogprobs = list[dict[str, RankedLogprob] | None]
+
+
+class CompletionLogprobs(TypedDict):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class TopLogprob(TypedDict):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class ChatLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(TypedDict):
+    content: list[ChatLogprob]
+
+
+class FunctionReply(TypedDict):
+    name: NotRequired[str]
+    arguments: str
+
+
+class ToolCallReply(TypedDict):
+    """In a stream each piece has `index`, and only a call's first has `id`, `type` and the name."""
+
+    index: NotRequired[int]
+    id: NotRequired[str]
+    type: NotRequired[Literal["function"]]
+    function: FunctionReply
+
+
+class MessageReply(TypedDict, total=False):
+    role: Literal["assistant"]
+    content: str | None
+    reasoning: str | None
+    reasoning_content: str | None
+    tool_calls: list[ToolCallReply]
+
+
+class Choice(TypedDict):
+    index: int
+    finish_reason: FinishReason | None
+    stop_reason: str | int | None
+    token_ids: NotRequired[list[int]]
+
+
+class PromptDetails(TypedDict, total=False):
+    prompt_token_ids: list[int]
+    prompt_logprobs: PromptLogprobs
+
+
+class CompletionChoice(Choice, PromptDetails):
+    text: str
+    logprobs: CompletionLogprobs | None
+
+
+class ChatChoice(Choice):
+    """Has `message`, or in a stream `delta`."""
+
+    message: NotRequired[MessageReply]
+    delta: NotRequired[MessageReply]
+    logprobs: ChatLogprobs | None
+
+
+class Envelope(TypedDict):
+    """Of a stream's chunks, the first has `seed`, and `stream_options` says which have `usage`."""
+
+    id: str
+    object: str
+    created: int
+    model: str
+    seed: NotRequired[int]
+    usage: NotRequired[Usage]
+
+
+class Completion(Envelope):
+    choices: list[CompletionChoice]
+
+
+class ChatCompletion(Envelope, PromptDetails):
+    choices: list[ChatChoice]
+
+
+class Model(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    root: str
+    parent: None
+    max_model_len: int | None
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[Model]
+
+
+class Tokenized(TypedDict):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class Detokenized(TypedDict):
+    prompt: str
