@@ -2,10 +2,17 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, FailFast, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from tercet.v1 import inference_pb2 as pb
-from tercet_scheduler.fronts.http.fields import Body, JsonObject, Unsupported, described_as, json_text
+from tercet_scheduler.fronts.http.fields import (
+    FAIL_FAST,
+    Body,
+    JsonObject,
+    Unsupported,
+    described_as,
+    json_text,
+)
 
 _TOOL_CHOICES = {
     None: pb.TOOL_CHOICE_UNSPECIFIED,
@@ -37,7 +44,7 @@ def _as_parts(content: object) -> object:
 
 
 Content = Annotated[
-    list[TextPart], FailFast(), BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart])
+    list[TextPart], FAIL_FAST, BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart])
 ]
 
 
@@ -58,7 +65,7 @@ class Message(Body):
     role: str
     content: Content | None = None
     name: str | None = None
-    tool_calls: Annotated[list[ToolCall], FailFast()] | None = None
+    tool_calls: Annotated[list[ToolCall], FAIL_FAST] | None = None
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
@@ -120,7 +127,7 @@ class NamedToolChoice(Body):
 class Conversation(Body):
     """What the chat template is given, but for the messages, which /tokenize does not require."""
 
-    tools: Annotated[list[Tool], FailFast()] | None = None
+    tools: Annotated[list[Tool], FAIL_FAST] | None = None
     tool_choice: Annotated[
         Literal["none", "auto", "required"] | NamedToolChoice | None,
         described_as('"none", "auto", "required" or {"type": "function", "function": {"name": ...}}'),

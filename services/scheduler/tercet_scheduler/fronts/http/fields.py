@@ -11,7 +11,6 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     ConfigDict,
-    FailFast,
     Field,
     GetCoreSchemaHandler,
     GetJsonSchemaHandler,
@@ -74,8 +73,11 @@ def json_text(value: object) -> str:
     return orjson.dumps(value).decode()
 
 
+# A long list of bad items gives one error.
+FAIL_FAST = Field(fail_fast=True)
+
 Int32 = Annotated[int, Field(ge=-(2**31), le=2**31 - 1)]
 Int64 = Annotated[int, Field(ge=-(2**63), le=2**63 - 1)]
-TokenIds = Annotated[list[Annotated[Int32, Strict()]], FailFast()]
-Strings = Annotated[list[str], FailFast()]
+TokenIds = Annotated[list[Annotated[Int32, Strict()]], FAIL_FAST]
+Strings = Annotated[list[str], FAIL_FAST]
 JsonObject = Annotated[dict[str, Any], AfterValidator(_check_nesting)]

@@ -2,11 +2,12 @@
 
 from typing import Annotated, Any, cast
 
-from pydantic import FailFast, WithJsonSchema
+from pydantic import WithJsonSchema
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler.fronts.http.conversation import Conversation, Message
 from tercet_scheduler.fronts.http.fields import (
+    FAIL_FAST,
     Body,
     Int32,
     Int64,
@@ -16,13 +17,15 @@ from tercet_scheduler.fronts.http.fields import (
     described_as,
 )
 from tercet_scheduler.fronts.http.formats import ResponseFormat, StructuredOutputs
+from tercet_scheduler.intake.checks import check_size
+from tercet_scheduler.limits import MAX_PROMPTS
 from tercet_scheduler.refusal import invalid
 
 DEFAULT_COMPLETION_TOKENS = 16
 
 _LogitBias = Annotated[
     dict[Int32, float],
-    FailFast(),
+    FAIL_FAST,
     WithJsonSchema(
         {
             "type": "object",
@@ -119,7 +122,10 @@ class GenerationBody(SharedOptions):
         )
 
     def renamed_fields(self) -> dict[str, str]:
-        """The field of this body that each field of the proto came from, where their names differ."""
+        """The field of this body that each field of the proto came from, where their names differ.
+
+        A name that ends in `[]` is of a list whose items match the proto's.
+        """
         return {} if self.structured_outputs else {"structured_outputs": "response_format"}
 
     def _format(self) -> pb.StructuredOutputs | None:
@@ -135,7 +141,7 @@ class GenerationBody(SharedOptions):
 
 class CompletionRequest(GenerationBody):
     prompt: Annotated[
-        str | TokenIds | Strings | Annotated[list[TokenIds], FailFast()],
+        str | TokenIds | Strings | Annotated[list[TokenIds], FAIL_FAST],
         described_as("a string, a list of 32-bit token ids, or a list of either"),
     ]
     max_tokens: Int32 | None = DEFAULT_COMPLETION_TOKENS
@@ -146,7 +152,9 @@ class CompletionRequest(GenerationBody):
 
     def to_proto(self) -> pb.GenerateRequest:
         request = super().to_proto()
-        for given in self._prompts():
+        prompts = cast(list[str | list[int]], self.prompt if self._is_batch() else [self.prompt])
+        check_size("prompt", len(prompts), MAX_PROMPTS, "entries")  # Before paying to convert them all.
+        for given in prompts:
             prompt = request.prompts.add(add_special_tokens=self.add_special_tokens)
             if isinstance(given, str):
                 prompt.text = given
@@ -159,18 +167,17 @@ class CompletionRequest(GenerationBody):
         return request
 
     def renamed_fields(self) -> dict[str, str]:
-        names = super().renamed_fields() | {"prompts": "prompt"}
+        names = super().renamed_fields() | {"prompts": "prompt[]" if self._is_batch() else "prompt"}
         if self.prompt_logprobs is None:
             names["prompt_logprobs"] = "logprobs"
         return names
 
-    def _prompts(self) -> list[str | list[int]]:
-        is_one = isinstance(self.prompt, str) or (self.prompt and isinstance(self.prompt[0], int))
-        return cast(list[str | list[int]], [self.prompt] if is_one else self.prompt)
+    def _is_batch(self) -> bool:
+        return isinstance(self.prompt, list) and not (self.prompt and isinstance(self.prompt[0], int))
 
 
 class ChatRequest(GenerationBody, Conversation):
-    messages: Annotated[list[Message], FailFast()]
+    messages: Annotated[list[Message], FAIL_FAST]
     max_completion_tokens: Int32 | None = None
     logprobs: bool | None = None
     top_logprobs: Int32 | None = None
@@ -207,7 +214,7 @@ class ChatRequest(GenerationBody, Conversation):
 class TokenizeRequest(Conversation):
     model: str | None = None
     prompt: str | None = None
-    messages: Annotated[list[Message], FailFast()] | None = None
+    messages: Annotated[list[Message], FAIL_FAST] | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
 

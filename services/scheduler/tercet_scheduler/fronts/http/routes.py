@@ -13,8 +13,8 @@ from starlette.responses import Response
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler.fronts.http import requests, shapes
-from tercet_scheduler.fronts.http.errors import http_field_names
 from tercet_scheduler.fronts.http.generating import GenerationResponse
+from tercet_scheduler.fronts.http.naming import http_field_names
 from tercet_scheduler.fronts.http.parsing import parse
 from tercet_scheduler.fronts.http.replies import ChatWriter, CompletionWriter, Writer
 from tercet_scheduler.refusal import Reason, Refusal

@@ -1,0 +1,38 @@
+"""Rewords the service's refusals, which name fields as the protos do, for clients of HTTP."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+
+from tercet_scheduler.refusal import Refusal
+
+_PATH_IN_A_PROMPT = r"prompts?(?:\[\d+\])?\.(?:text|token_ids|chat)(?:\.\w+|\[\d+\])*"
+
+# Applied in order. A chat's fields are at the top of an HTTP body.
+_CHAT_PATHS = [
+    (r"^prompts?(\[0\])?\.chat\.", ""),
+    (r"^(tools\[\d+\])\.(?=name|description|parameters)", r"\1.function."),
+    (r"^tool_name$", "tool_choice.function.name"),
+    (r"_json$", ""),
+]
+
+
+@contextlib.contextmanager
+def http_field_names(renamed: Mapping[str, str]) -> Iterator[None]:
+    """`renamed` is a body's `renamed_fields`."""
+    try:
+        yield
+    except Refusal as refusal:
+        if not refusal.field:
+            raise
+        # A message opens with the field at fault, and may go on to mention these others.
+        mention = rf"^{re.escape(refusal.field)}(?= )|{_PATH_IN_A_PROMPT}|\bmax_tokens\b"
+        message = re.sub(mention, lambda path: _http_path(path[0], renamed), refusal.message)
+        raise Refusal(refusal.reason, message, _http_path(refusal.field, renamed)) from None
+
+
+def _http_path(path: str, renamed: Mapping[str, str]) -> str:
+    for pattern, replacement in _CHAT_PATHS:
+        path = re.sub(pattern, replacement, path)
+    name, bracket, index = path.partition(".")[0].partition("[")
+    return renamed[name].replace("[]", bracket + index) if name in renamed else path
