@@ -2,8 +2,8 @@
 
 XLA's CPU back end turns `a * b + c * d` into one product and one fused multiply-add. Which product
 goes unrounded depends on the loop around it, so a rotary embedding would give a row different bits in
-different buckets. No compiler option turns that off. Instead, the operands of each sum pass through
-an integer operation that changes nothing, but that the compiler cannot see through.
+different buckets. No compiler option turns that off. Instead, each product passes through an integer
+operation that changes nothing, but that the compiler cannot see through.
 """
 
 import functools
@@ -18,27 +18,20 @@ from torchax.ops import ops_registry
 
 from tercet_runtime.adapter.call import current_call
 
-_aten = torch.ops.aten
 
-
-def round_before_sums(env: torchax.tensor.Environment) -> None:
+def round_products(env: torchax.tensor.Environment) -> None:
     """Takes effect in calls that are batch invariant."""
-    for operator in (_aten.add.Tensor, _aten.add.Scalar, _aten.sub.Tensor, _aten.sub.Scalar):
+    for operator in (torch.ops.aten.mul.Tensor, torch.ops.aten.mul.Scalar):
         lowering = ops_registry.all_aten_ops[operator].func
-        env.override_op_definition(operator, functools.partial(_sum, env, lowering))
+        env.override_op_definition(operator, functools.partial(_multiply, env, lowering))
 
 
-def _sum(
-    env: torchax.tensor.Environment, lowering: Callable[..., jax.Array], *operands: Any, **options: Any
+def _multiply(
+    env: torchax.tensor.Environment, lowering: Callable[..., jax.Array], *factors: Any
 ) -> torch.Tensor:
-    return env.j2t_iso(lowering(*map(_rounded, env.t2j_iso(operands)), **options))
-
-
-def _rounded(operand: Any) -> Any:
+    product = lowering(*env.t2j_iso(factors))
     call = current_call.get(None)
-    if not (
-        call and call.is_batch_invariant and isinstance(operand, jax.Array) and operand.dtype == "float32"
-    ):
-        return operand
-    zero = jnp.minimum(call.num_rows, 0)
-    return (operand.view(jnp.int32) | zero).view(jnp.float32)
+    if call and call.is_batch_invariant and product.dtype == jnp.float32:
+        opaque_zero = jnp.minimum(call.num_rows, 0)
+        product = (product.view(jnp.int32) | opaque_zero).view(jnp.float32)
+    return env.j2t_iso(product)

@@ -16,7 +16,7 @@ from torchax.interop import jax_view, torch_view
 from tercet_kernels.layout import TokenLayout
 from tercet_runtime.adapter.call import Call, current_call
 from tercet_runtime.adapter.errors import describe
-from tercet_runtime.adapter.rounding import round_before_sums
+from tercet_runtime.adapter.rounding import round_products
 from tercet_runtime.model import KVCache
 from tercet_serving.errors import StartupError
 
@@ -38,7 +38,7 @@ class TracedModule:
         self._caller = _MethodCaller(module)
         self._architecture = architecture
         self._is_batch_invariant = is_batch_invariant
-        round_before_sums(torchax.default_env())
+        round_products(torchax.default_env())
 
     def forward(
         self, weights: ModuleWeights, cache: KVCache, token_ids: jax.Array, layout: TokenLayout
