@@ -46,17 +46,27 @@ def target(kernel: str) -> str:
     return f"tercet_{kernel}"
 
 
+def supported_instruction_sets() -> list[str]:
+    """Those that this processor runs, fastest first."""
+    list_names = _open().tercet_instruction_sets
+    list_names.restype = ctypes.c_char_p
+    return list_names().decode().split()
+
+
 @functools.cache
-def _load() -> _Settings:
+def _open() -> ctypes.CDLL:
     if not _LIBRARY_PATH.exists():
         raise KernelsUnavailableError(
             "Tercet was installed without its CPU kernels, which need Linux and a C++ compiler. "
             "Install one (for example `apt install g++`), then reinstall Tercet without the build cache."
         )
-    library = ctypes.CDLL(str(_LIBRARY_PATH))
-    library.tercet_instruction_sets.restype = ctypes.c_char_p
-    supported = library.tercet_instruction_sets().decode().split()
-    isa, threads = _choose_instruction_set(supported), _choose_num_threads()
+    return ctypes.CDLL(str(_LIBRARY_PATH))
+
+
+@functools.cache
+def _load() -> _Settings:
+    library = _open()
+    isa, threads = _choose_instruction_set(), _choose_num_threads()
     width = library.tercet_configure(isa.encode(), threads)
     for kernel in _KERNELS:
         name = f"tercet_{kernel}"
@@ -64,7 +74,8 @@ def _load() -> _Settings:
     return _Settings(isa, threads, width)
 
 
-def _choose_instruction_set(supported: list[str]) -> str:
+def _choose_instruction_set() -> str:
+    supported = supported_instruction_sets()
     choice = os.environ.get("TERCET_CPU_ISA") or supported[0]
     if choice not in supported:
         raise KernelsUnavailableError(

@@ -7,6 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from tercet_kernels.cpu import library
+from tercet_kernels.cpu.arena import Arena
+
+_ARENA = Arena()
 
 
 @jax.tree_util.register_dataclass
@@ -32,4 +35,6 @@ def pack_weight(weight: np.ndarray) -> PackedWeight:
     # The two vectors of a bfloat16 panel are interleaved, so that a shift and a mask widen them.
     halves = 2 if weight.dtype == jnp.bfloat16 else 1
     columns = weight.reshape(-1, halves, width // halves, depth).transpose(0, 3, 2, 1)
-    return PackedWeight(np.ascontiguousarray(columns).reshape(-1, depth, width), num_outputs)
+    panels = _ARENA.empty(columns.shape, weight.dtype)
+    panels[...] = columns
+    return PackedWeight(panels.reshape(-1, depth, width), num_outputs)

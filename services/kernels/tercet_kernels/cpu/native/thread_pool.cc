@@ -1,6 +1,7 @@
 #include "thread_pool.h"
 
 #include <pthread.h>
+#include <sched.h>
 
 #include <chrono>
 #include <thread>
@@ -46,6 +47,16 @@ class ScopedFlush {
  private:
   const uint64_t saved_ = FloatMode();
 };
+
+// Linux often wakes a helper on its caller's core, and is slow to part them while other cores have
+// any work at all. Only the move is forced: the thread stays free to run anywhere.
+void LeaveCore(int core) {
+  cpu_set_t allowed;
+  if (core < 0 || sched_getcpu() != core || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof others, &others) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
+}
 
 }  // namespace
 
@@ -100,6 +111,7 @@ void ThreadPool::Run(int64_t num_tasks, Job job) {
   for (int thread = 0; thread < num_threads(); ++thread) {
     runs_[thread].unclaimed.store({start_of(thread), start_of(thread + 1)}, std::memory_order_release);
   }
+  caller_core_.store(sched_getcpu(), std::memory_order_relaxed);
   ++num_jobs_;
   job_posted_.Notify();
   Work(0);
@@ -121,6 +133,7 @@ void ThreadPool::Help(int thread) {
   for (uint64_t num_seen = 0;;) {
     job_posted_.Wait([&] { return num_jobs_ != num_seen; });
     num_seen = num_jobs_;
+    LeaveCore(caller_core_);
     Work(thread);
   }
 }

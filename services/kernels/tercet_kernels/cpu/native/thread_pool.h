@@ -68,6 +68,7 @@ class ThreadPool {
   std::vector<TaskRun> runs_;
   Job job_{};  // Read only while holding a claimed task, which keeps the caller from returning.
   alignas(kLineBytes) std::atomic<uint64_t> num_jobs_ = 0;
+  std::atomic<int> caller_core_ = -1;
   Signal job_posted_;
   alignas(kLineBytes) std::atomic<int64_t> num_unfinished_ = 0;
   Signal job_finished_;

@@ -7,18 +7,29 @@
 namespace tercet {
 namespace {
 
-// Queries that go through the registers together, and the vectors that each of them accumulates.
-constexpr int kMaxQueries = kAccumulators / 4;
-constexpr int kMaxVectors = 4;
+// Queries that go through the registers together, and the vectors that each of them can accumulate.
+constexpr int kMaxQueries = Least(6, kAccumulators / 2);
+constexpr int VectorsFor(int num_queries) { return 4 * num_queries <= kAccumulators ? 4 : 2; }
+
+// Adds factors[q * stride] * vector(v) to sums[q][v]. Only the shorter side is held in registers.
+template <int kQueries, int kVectors, typename LoadVector>
+TERCET_INLINE void AddOuterProduct(Vec (&sums)[kQueries][kVectors], const float* factors, int64_t stride,
+                                   LoadVector vector) {
+  constexpr bool kByQuery = kVectors < kQueries;
+  TERCET_UNROLL for (int i = 0; i < kQueries * kVectors; ++i) {
+    const int q = kByQuery ? i / kVectors : i % kQueries, v = kByQuery ? i % kVectors : i / kQueries;
+    sums[q][v] = Fma(Splat(factors[q * stride]), vector(v), sums[q][v]);
+  }
+}
 
 template <typename T>
-TERCET_INLINE T* ValuesOf(const CachedHead& head, int64_t position) {
+TERCET_INLINE T* ValuesOf(const CachedHead& head, uint64_t position) {
   const int64_t block = head.block_table[position / kBlockSize];
   return static_cast<T*>(head.base) + block * head.block_stride + position % kBlockSize * head.head_dim;
 }
 
 template <typename T>
-TERCET_INLINE T* KeysOf(const CachedHead& head, int64_t position) {
+TERCET_INLINE T* KeysOf(const CachedHead& head, uint64_t position) {
   const int64_t slot = position % kBlockSize;
   return ValuesOf<T>(head, position - slot) + kBlockSize * head.head_dim + slot;
 }
@@ -37,29 +48,32 @@ void WriteCache(const CachedHead& head, int64_t position, const float* key, cons
   });
 }
 
-// Scores kMaxVectors vectors of keys from `first_key` on. Scores from `end_key` on are unspecified.
-template <int kQueries, typename T>
+// Scores kVectors vectors of keys from `first_key` on. Scores from `end_key` on are unspecified.
+// With kPrefetch it also asks for those keys' values and for the keys that come next, since the
+// processor cannot guess where a block is.
+template <int kQueries, int kVectors, bool kPrefetch, typename T>
 __attribute__((noinline)) void Score(const CachedHead& head, const float* queries, int64_t first_key,
                                      int64_t end_key, float* scores) {
-  const T* keys[kMaxVectors];
-  Vec sums[kQueries][kMaxVectors];
-  TERCET_UNROLL for (int v = 0; v < kMaxVectors; ++v) {
-    const int64_t key = first_key + v * kLanes;
+  const T *keys[kVectors], *next_keys[kVectors];
+  Vec sums[kQueries][kVectors];
+  TERCET_UNROLL for (int v = 0; v < kVectors; ++v) {
+    const int64_t key = first_key + v * kLanes, next_key = key + kVectors * kLanes;
     keys[v] = KeysOf<T>(head, key < end_key ? key : first_key);
+    next_keys[v] = KeysOf<T>(head, next_key < end_key ? next_key : first_key);
     TERCET_UNROLL for (int q = 0; q < kQueries; ++q) sums[q][v] = Vec{};
   }
   const int64_t head_dim = head.head_dim;
   for (int64_t d = 0; d < head_dim; ++d) {
-    TERCET_UNROLL for (int v = 0; v < kMaxVectors; ++v) {
-      const Vec key = Load(keys[v] + d * kBlockSize);
-      TERCET_UNROLL for (int q = 0; q < kQueries; ++q) {
-        sums[q][v] = Fma(Splat(queries[q * head_dim + d]), key, sums[q][v]);
+    if constexpr (kPrefetch) {
+      TERCET_UNROLL for (int v = 0; v < kVectors; v += kBlockSize / kLanes) {
+        __builtin_prefetch(keys[v] + (d - head_dim) * kBlockSize);
+        __builtin_prefetch(next_keys[v] + d * kBlockSize);
       }
     }
+    AddOuterProduct(sums, queries + d, head_dim, [&](int v) { return Load(keys[v] + d * kBlockSize); });
   }
   TERCET_UNROLL for (int q = 0; q < kQueries; ++q) {
-    TERCET_UNROLL for (int v = 0; v < kMaxVectors; ++v)
-        Store(scores + q * kSpanKeys + v * kLanes, sums[q][v]);
+    TERCET_UNROLL for (int v = 0; v < kVectors; ++v) Store(scores + q * kSpanKeys + v * kLanes, sums[q][v]);
   }
 }
 
@@ -91,12 +105,7 @@ __attribute__((noinline)) void Weigh(const CachedHead& head, const float* weight
     const T* values = ValuesOf<T>(head, first_key + block_start) + first_dim;
     const int64_t block_end = Least(block_start + kBlockSize, shared);
     for (int64_t key = block_start; key < block_end; ++key, values += head_dim) {
-      TERCET_UNROLL for (int v = 0; v < kVectors; ++v) {
-        const Vec value = Load(values + v * kLanes);
-        TERCET_UNROLL for (int q = 0; q < kQueries; ++q) {
-          sums[q][v] = Fma(Splat(weights[q * kSpanKeys + key]), value, sums[q][v]);
-        }
-      }
+      AddOuterProduct(sums, weights + key, kSpanKeys, [&](int v) { return Load(values + v * kLanes); });
     }
   }
   // A query skips the keys that only later ones see: a weight of zero would not silence a NaN.
@@ -121,15 +130,19 @@ void AttendQueries(const QueryTile& tile, int64_t first_query, int64_t first_key
   partials += first_query * PartialSize(head.head_dim);
 
   alignas(kLineBytes) float scores[kQueries * kSpanKeys];
-  const int64_t longest = counts[kQueries - 1];
-  for (int64_t key = 0; key < longest; key += kMaxVectors * kLanes) {
-    Score<kQueries, T>(head, queries, first_key + key, first_key + longest, scores + key);
+  constexpr int kVectors = VectorsFor(kQueries);
+  const int64_t longest = counts[kQueries - 1], end_key = tile.num_keys[first_query + kQueries - 1];
+  // The first queries of a tile bring the span into the processor's cache for the rest.
+  const auto score =
+      first_query == 0 ? Score<kQueries, kVectors, true, T> : Score<kQueries, kVectors, false, T>;
+  for (int64_t key = 0; key < longest; key += kVectors * kLanes) {
+    score(head, queries, first_key + key, end_key, scores + key);
   }
   for (int q = 0; q < kQueries; ++q) {
     Exponentiate(scores + q * kSpanKeys, counts[q], head.head_dim, partials + q * PartialSize(head.head_dim));
   }
-  for (int64_t d = 0; d < head.head_dim; d += kMaxVectors * kLanes) {
-    WithCount<kMaxVectors>(CeilDiv(head.head_dim - d, kLanes), [&](auto vectors) {
+  for (int64_t d = 0; d < head.head_dim; d += kVectors * kLanes) {
+    WithCount<kVectors>(CeilDiv(head.head_dim - d, kLanes), [&](auto vectors) {
       Weigh<kQueries, vectors(), T>(head, scores, first_key, counts, d, partials);
     });
   }

@@ -11,7 +11,7 @@ constexpr int kPanelWidth = 2 * kLanes;
 constexpr int kMaxTileRows = kAccumulators / 2;
 
 // How far a tile that is bound by memory reads ahead of itself.
-constexpr int64_t kStreamAheadBytes = 2048;
+constexpr int64_t kStreamAheadBytes = 4096;
 
 struct PanelRow {
   Vec left, right;
@@ -41,7 +41,7 @@ __attribute__((noinline)) void MultiplyTile(const float* x, const T* panel, int6
   for (int64_t line = 0; line < depth; line += kLineFloats, x += kRows * kLineFloats) {
     const int64_t count = Least(kLineFloats, depth - line);
     for (int64_t k = 0; k < count; ++k, panel += kPanelWidth, prefetch.address += prefetch.stride) {
-      __builtin_prefetch(reinterpret_cast<const void*>(prefetch.address), 0, 2);
+      __builtin_prefetch(reinterpret_cast<const void*>(prefetch.address));
       const PanelRow weights = LoadPanelRow(panel);
       TERCET_UNROLL for (int r = 0; r < kRows; ++r) {
         const Vec input = Splat(x[r * kLineFloats + k]);

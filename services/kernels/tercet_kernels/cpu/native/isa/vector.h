@@ -14,7 +14,7 @@
 
 #define TERCET_INLINE inline __attribute__((always_inline))
 // Arrays of accumulators stay in registers only if every loop over them is unrolled.
-#define TERCET_UNROLL _Pragma("GCC unroll 16")
+#define TERCET_UNROLL _Pragma("GCC unroll 24")
 
 namespace tercet {
 namespace {
