@@ -27,7 +27,9 @@ MAX_MESSAGES = 16384
 MAX_TOOLS = 128
 MAX_JSON_CHARS = _MIB  # A tool's parameters, a past call's arguments, or template variables.
 MAX_JSON_DEPTH = 64
-MAX_GRAMMAR_CHARS = 128 * _KIB  # A schema, regex or grammar; all choices; the schemas of all required tools.
+MAX_GRAMMAR_CHARS = 128 * _KIB  # A schema, regex or grammar; all choices; the schemas of a chat's tools.
+MAX_CHOICES = 8192
+MAX_COMPILE_SECONDS = 2  # Of processor time, for one grammar.
 
 MAX_DETOKENIZE_TOKENS = _MIB
 MAX_BACKLOG_BYTES = 256 * _MIB  # Input that waits to be tokenized, across requests.

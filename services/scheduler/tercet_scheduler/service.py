@@ -6,14 +6,17 @@ from functools import partial
 from pathlib import Path
 
 from tercet.v1 import inference_pb2 as pb
-from tercet.v1 import worker_pb2
 from tercet_scheduler import limits
-from tercet_scheduler.engine.interface import Job, Listener, Runner, ServedModel
-from tercet_scheduler.intake.checks import check_size, check_token_ids, quoted
+from tercet_scheduler.engine.interface import Constraint, Runner, ServedModel
+from tercet_scheduler.grammar.compiler import GrammarCompiler
+from tercet_scheduler.grammar.constraint import GrammarConstraint
+from tercet_scheduler.intake.checks import check_size, check_token_ids
 from tercet_scheduler.intake.generation_config import load_defaults, load_eos_token_ids
+from tercet_scheduler.intake.jobs import make_job
 from tercet_scheduler.intake.options import Options, count_choices, read_options
 from tercet_scheduler.intake.prompts import Prompt, PromptReader
 from tercet_scheduler.intake.quota import SequenceQuota
+from tercet_scheduler.quoting import quoted
 from tercet_scheduler.refusal import Reason, Refusal
 from tercet_scheduler.reply.choice import ChoiceBuilder
 from tercet_scheduler.reply.generation import Generation
@@ -40,6 +43,7 @@ class Service:
         self._eos_token_ids = load_eos_token_ids(folder, self._tokenizer)
         self._quota = SequenceQuota(settings.max_queued_sequences)
         self._text_threads = BoundedThreads("tokenizing", _NUM_TEXT_THREADS, limits.MAX_BACKLOG_BYTES)
+        self._grammars = GrammarCompiler(self._tokenizer.file, self._eos_token_ids)
 
     async def generate(self, request: pb.GenerateRequest) -> Generation:
         """If this raises or is cancelled, nothing of the request is left running."""
@@ -58,35 +62,17 @@ class Service:
         )
         try:
             prompts = await self._run(partial(self._prompts.read_all, request, n, model), request.ByteSize())
-            for position, prompt in enumerate(prompts):
+            constraint_makers = [await self._constraint_maker(prompt, options, model) for prompt in prompts]
+            for place, (prompt, make_constraint) in enumerate(zip(prompts, constraint_makers, strict=True)):
                 for choice in range(n):
-                    self._start(generation, request, options, prompt, model, position * n + choice, choice)
+                    generation.start_choice(
+                        ChoiceBuilder(place * n + choice, prompt, options, self._tokenizer),
+                        partial(make_job, options, prompt, choice, make_constraint()),
+                    )
         except BaseException:
             generation.close()
             raise
         return generation
-
-    def _start(self, generation, request, options: Options, prompt: Prompt, model, index, choice) -> None:
-        end_token_ids = options.stop_token_ids | (frozenset() if request.ignore_eos else self._eos_token_ids)
-        sampling = worker_pb2.SamplingParams(choice=choice)
-        sampling.MergeFrom(options.sampling)
-
-        def make_job(listener: Listener) -> Job:
-            return Job(
-                prompt=prompt.token_ids,
-                max_tokens=max(1, min(options.max_tokens, model.max_sequence_len - len(prompt.token_ids))),
-                stop_token_ids=end_token_ids,
-                priority=request.priority,
-                cache_salt=request.cache_salt,
-                sampling=sampling,
-                constraint=None,
-                listener=listener,
-            )
-
-        builder = ChoiceBuilder(
-            index, prompt, options, self._tokenizer, end_token_ids=end_token_ids, constrained=False
-        )
-        generation.start_choice(builder, make_job)
 
     async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         model = self._served_model(request.model)
@@ -131,6 +117,23 @@ class Service:
             names = ", ".join(map(repr, self.served_model_names))
             raise Refusal(Reason.NOT_FOUND, f"model {quoted(name)} does not exist here; use {names}", "model")
         return self._runner.served_model()
+
+    async def _constraint_maker(
+        self, prompt: Prompt, options: Options, model: ServedModel
+    ) -> Callable[[], Constraint | None]:
+        """Each choice needs a constraint of its own."""
+        if prompt.confinement is None:
+            return lambda: None
+        spec, field = prompt.confinement
+        matcher = await self._grammars.compile(spec, field)
+        return partial(
+            GrammarConstraint,
+            matcher,
+            field,
+            model.vocab_size,
+            options.eos_token_ids,
+            ignore_eos=options.ignore_eos,
+        )
 
     async def _run[T](self, work: Callable[[], T], input_bytes: int) -> T:
         return work() if input_bytes < _MAX_INLINE_BYTES else await self._text_threads.run(work, input_bytes)

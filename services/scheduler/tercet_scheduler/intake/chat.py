@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler import limits
-from tercet_scheduler.intake.checks import check_size, parse_json_object, quoted
+from tercet_scheduler.intake.checks import check_size, parse_json_object
 from tercet_scheduler.intake.tools import ToolUse, read_functions, read_tool_use
+from tercet_scheduler.quoting import quoted
 from tercet_scheduler.refusal import Refusal, invalid
 from tercet_scheduler.text.chat_template import ChatTemplate, JsonObject, RenderError
 from tercet_scheduler.text.markers import THINK_CLOSE, THINK_OPEN
@@ -65,7 +66,7 @@ def _adds_generation_prompt(field: str, chat: pb.Chat) -> bool:
 
 
 def _ends_thinking(text: str, chat: pb.Chat) -> bool:
-    """A tag in the middle of the prompt is only someone's text, unless it opens the message being continued."""
+    """A tag further back in the prompt is only text, unless it opens the message being continued."""
     if text.rstrip().endswith(THINK_OPEN):
         return True
     last = chat.messages[-1].content

@@ -6,14 +6,8 @@ from typing import Any
 import orjson
 
 from tercet_scheduler import limits
+from tercet_scheduler.quoting import quoted
 from tercet_scheduler.refusal import invalid
-
-_MAX_QUOTED_CHARS = 300  # gRPC carries a refusal in headers, which are small.
-
-
-def quoted(text: str) -> str:
-    """Users' text, made safe and short enough to go in a message."""
-    return repr(text[:_MAX_QUOTED_CHARS]) + ("..." if len(text) > _MAX_QUOTED_CHARS else "")
 
 
 def check_range(field: str, value: float, low: float, high: float) -> None:

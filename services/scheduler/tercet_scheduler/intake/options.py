@@ -3,6 +3,7 @@
 import math
 import secrets
 from dataclasses import dataclass
+from typing import Literal
 
 from tercet.v1 import inference_pb2 as pb
 from tercet.v1 import worker_pb2
@@ -55,8 +56,18 @@ class Options:
     max_tokens: int  # Before the context cuts it. 0 when only the prompt is wanted.
     stop: tuple[str, ...]
     stop_token_ids: frozenset[int]  # The request's own.
+    eos_token_ids: frozenset[int]  # The model's.
+    ignore_eos: bool
     include_stop: bool
     skip_special_tokens: bool
+    priority: int
+    cache_salt: str
+
+    def end_token_ids(self, *, constrained: bool) -> frozenset[int]:
+        """A grammar honours `ignore_eos` in its masks: it allows an end token once nothing else fits."""
+        if self.ignore_eos and not constrained:
+            return self.stop_token_ids
+        return self.stop_token_ids | self.eos_token_ids
 
 
 def count_choices(request: pb.GenerateRequest) -> int:
@@ -74,12 +85,14 @@ def read_options(
 ) -> Options:
     check_size("request_id", len(request.request_id), limits.MAX_LABEL_CHARS, "characters")
     check_size("cache_salt", len(request.cache_salt), limits.MAX_LABEL_CHARS, "characters")
-    given = {name: getattr(request, name) for name in vars(defaults) if request.HasField(name)}  # type: ignore[arg-type]
+    given = {field.name: value for field, value in request.ListFields() if field.name in vars(defaults)}
     values = Defaults(**vars(defaults) | given)
     values.check()
 
     has_seed = request.HasField("seed") and request.seed != -1
     seed = request.seed if has_seed else secrets.randbits(_SEED_BITS)
+    eos_token_ids = frozenset(each for each in eos_token_ids if each < model.vocab_size)
+    max_tokens = _max_tokens(request, defaults, model.max_sequence_len)
     stop_token_ids = _stop_token_ids(request, eos_token_ids, model.vocab_size)
     bias = _logit_bias(request, model.vocab_size)
     sampling = worker_pb2.SamplingParams(
@@ -93,27 +106,33 @@ def read_options(
         repetition_penalty=min(max(values.repetition_penalty, _MIN_FACTOR), _MAX_FACTOR),
         bias_token_ids=bias.keys(),
         bias_values=bias.values(),
-        min_tokens=max(request.min_tokens, 0),
+        min_tokens=request.min_tokens,
         stop_token_ids=sorted(stop_token_ids | eos_token_ids),
-        logprobs=_num_alternatives("logprobs", request.logprobs) if request.HasField("logprobs") else None,
-        prompt_logprobs=_num_alternatives("prompt_logprobs", request.prompt_logprobs)
-        if request.HasField("prompt_logprobs")
-        else None,
+        logprobs=_num_alternatives(request, "logprobs"),
+        prompt_logprobs=_num_alternatives(request, "prompt_logprobs"),
     )
     return Options(
         seed=seed,
         sampling=sampling,
-        max_tokens=_max_tokens(request, defaults, model.max_sequence_len),
+        max_tokens=max_tokens,
         stop=_stop_strings(request),
         stop_token_ids=stop_token_ids,
+        eos_token_ids=eos_token_ids,
+        ignore_eos=request.ignore_eos,
+        priority=request.priority,
+        cache_salt=request.cache_salt,
         include_stop=request.include_stop_str_in_output,
         skip_special_tokens=values.skip_special_tokens,
     )
 
 
-def _num_alternatives(field: str, value: int) -> int:
-    check_range(field, value, 0, limits.MAX_LOGPROBS)
-    return value
+def _num_alternatives(
+    request: pb.GenerateRequest, field: Literal["logprobs", "prompt_logprobs"]
+) -> int | None:
+    if not request.HasField(field):
+        return None
+    check_range(field, getattr(request, field), 0, limits.MAX_LOGPROBS)
+    return getattr(request, field)
 
 
 def _max_tokens(request: pb.GenerateRequest, defaults: Defaults, context: int) -> int:

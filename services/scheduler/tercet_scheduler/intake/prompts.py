@@ -7,6 +7,7 @@ from tercet_scheduler import limits
 from tercet_scheduler.engine.interface import ServedModel
 from tercet_scheduler.intake.chat import Turn, render_chat
 from tercet_scheduler.intake.checks import check_size, check_token_ids
+from tercet_scheduler.intake.formats import Confinement, confine_turn, read_format
 from tercet_scheduler.refusal import Refusal, invalid
 from tercet_scheduler.text.chat_template import ChatTemplate
 from tercet_scheduler.text.tokenizer import Tokenizer
@@ -14,10 +15,11 @@ from tercet_scheduler.text.tokenizer import Tokenizer
 
 @dataclass(frozen=True, kw_only=True)
 class Prompt:
-    field: str  # Where it stands in the request.
     token_ids: list[int]
+    room: int  # The tokens that it leaves of the context.
     echo: str  # The text that goes before the output.
     turn: Turn | None  # Set for a chat.
+    confinement: Confinement | None
 
 
 class PromptReader:
@@ -29,15 +31,25 @@ class PromptReader:
 
     def read_all(self, request: pb.GenerateRequest, n: int, model: ServedModel) -> list[Prompt]:
         keep = _num_tokens_to_keep(request, model)
+        format = read_format(request.structured_outputs)
         prompts = []
         num_tokens = num_echo_chars = 0
         for index, source in enumerate(request.prompts):
-            prompt = self._read(f"prompts[{index}]", source, model, keep=keep, echo=request.echo)
-            prompts.append(prompt)
-            num_tokens += n * len(prompt.token_ids)
+            field = _content_field(f"prompts[{index}]", source)
+            text, turn = self._text(field, source)
+            token_ids, truncated = self._fit(field, source, text, model, keep)
+            prompt = Prompt(
+                token_ids=token_ids,
+                room=model.max_sequence_len - len(token_ids),
+                echo=self._echo(source, token_ids, truncated=truncated) if request.echo else "",
+                turn=turn,
+                confinement=confine_turn(field, turn, format) if turn else format,
+            )
+            num_tokens += n * len(token_ids)
             num_echo_chars += n * len(prompt.echo)
             _check_totals(request, num_tokens, num_echo_chars)
-            _check_min_tokens(request.min_tokens, prompt, model)
+            _check_min_tokens(request.min_tokens, field, prompt.room)
+            prompts.append(prompt)
         return prompts
 
     def tokenize(self, source: pb.Prompt, model: ServedModel) -> list[int]:
@@ -45,11 +57,10 @@ class PromptReader:
         field = _content_field("prompt", source)
         return self._token_ids(field, source, self._text(field, source)[0], model)
 
-    def _read(
-        self, field: str, source: pb.Prompt, model: ServedModel, *, keep: int | None, echo: bool
-    ) -> Prompt:
-        field = _content_field(field, source)
-        text, turn = self._text(field, source)
+    def _fit(
+        self, field: str, source: pb.Prompt, text: str, model: ServedModel, keep: int | None
+    ) -> tuple[list[int], bool]:
+        """Gives the token ids to run, and whether some were cut."""
         room = model.max_sequence_len - 1
         if keep is None and len(text) > room * self._tokenizer.max_token_chars:
             raise _too_long(field, f"{len(text)} characters, so more than {room} tokens", model)
@@ -59,8 +70,7 @@ class PromptReader:
             raise invalid(field, f"{field} is empty, but a prompt needs at least 1 token")
         if len(token_ids) > room:
             raise _too_long(field, f"{len(token_ids)} tokens", model)
-        echoed = self._echo(source, token_ids, truncated=len(token_ids) < len(whole)) if echo else ""
-        return Prompt(field=field, token_ids=token_ids, echo=echoed, turn=turn)
+        return token_ids, len(token_ids) < len(whole)
 
     def _text(self, field: str, source: pb.Prompt) -> tuple[str, Turn | None]:
         return (
@@ -131,9 +141,8 @@ def _check_totals(request: pb.GenerateRequest, num_tokens: int, num_echo_chars: 
         check_size("prompt_logprobs", num_entries, limits.MAX_TOTAL_PROMPT_LOGPROBS, f"entries {scope}")
 
 
-def _check_min_tokens(min_tokens: int, prompt: Prompt, model: ServedModel) -> None:
-    room = model.max_sequence_len - len(prompt.token_ids)
+def _check_min_tokens(min_tokens: int, field: str, room: int) -> None:
     if min_tokens > room:
         raise invalid(
-            "min_tokens", f"min_tokens is {min_tokens}, but {prompt.field} leaves room for only {room} tokens"
+            "min_tokens", f"min_tokens is {min_tokens}, but {field} leaves room for only {room} tokens"
         )

@@ -5,7 +5,8 @@ from typing import Any
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler import limits
-from tercet_scheduler.intake.checks import check_size, parse_json_object, quoted
+from tercet_scheduler.intake.checks import check_size, parse_json_object
+from tercet_scheduler.quoting import quoted
 from tercet_scheduler.refusal import invalid
 
 

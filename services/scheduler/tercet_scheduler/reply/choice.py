@@ -14,19 +14,11 @@ from tercet_scheduler.text.tokenizer import Tokenizer
 class ChoiceBuilder:
     """Works token by token, so the choice does not depend on how tokens arrive or when pieces are taken."""
 
-    def __init__(
-        self,
-        index: int,
-        prompt: Prompt,
-        options: Options,
-        tokenizer: Tokenizer,
-        *,
-        end_token_ids: frozenset[int],
-        constrained: bool,
-    ) -> None:
+    def __init__(self, index: int, prompt: Prompt, options: Options, tokenizer: Tokenizer) -> None:
+        constrained = prompt.confinement is not None
         self._options = options
         self._min_tokens = options.sampling.min_tokens
-        self._end_token_ids = end_token_ids
+        self._end_token_ids = options.end_token_ids(constrained=constrained)
         self._chat = ChatParser(prompt.turn, constrained=constrained) if prompt.turn else None
         hidden_ids = tokenizer.special_ids if options.skip_special_tokens else frozenset()
         if self._chat:

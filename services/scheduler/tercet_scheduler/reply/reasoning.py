@@ -1,7 +1,6 @@
 """Parts a chat model's thinking from its answer, as the text arrives."""
 
 import enum
-import os
 
 from tercet_scheduler.text.markers import AFTER_THINKING, THINK_CLOSE, THINK_OPEN, split_before_partial
 
@@ -60,4 +59,5 @@ class ReasoningSplitter:
             self._held = text
             return ""
         self._phase = _Phase.ANSWER
-        return text.removeprefix(os.path.commonprefix([text, AFTER_THINKING]))
+        gap = len(AFTER_THINKING)
+        return text[:gap].lstrip(AFTER_THINKING) + text[gap:]

@@ -28,7 +28,7 @@ class Tokenizer:
     """Safe to use from several threads."""
 
     def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
+        self.file = path = folder / "tokenizer.json"
         if not path.is_file():
             raise StartupError(f"{folder} has no tokenizer.json; transformers' save_pretrained writes one")
         try:
@@ -64,9 +64,6 @@ class Tokenizer:
     def spelling(self, token_id: int) -> str:
         """Empty for an id that only pads the model's embedding."""
         return self._backend.id_to_token(token_id) or ""
-
-    def to_json(self) -> str:
-        return self._backend.to_str()
 
     def _token_bytes(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text."""

@@ -1,0 +1,56 @@
+"""Follows one sequence through its grammar, and says which tokens may come next."""
+
+from collections.abc import Collection, Sequence
+from functools import cached_property
+
+from llguidance import LLMatcher
+
+from tercet_scheduler.grammar.matcher import describe_error
+from tercet_scheduler.quoting import quoted
+from tercet_scheduler.refusal import invalid
+
+
+class GrammarConstraint:
+    def __init__(
+        self,
+        compiled: LLMatcher,
+        field: str,
+        vocab_size: int,
+        eos_token_ids: Collection[int],
+        *,
+        ignore_eos: bool,
+    ) -> None:
+        self._compiled = compiled
+        self._field = field
+        self._vocab_size = vocab_size
+        self._eos_bits = [(each // 8, 1 << each % 8) for each in eos_token_ids]
+        self._ignore_eos = ignore_eos
+
+    @cached_property
+    def _matcher(self) -> LLMatcher:
+        """Copied at the first mask: off the event loop, and not for sequences that only wait."""
+        return self._compiled.deep_copy()
+
+    def next_mask(self, new_token_ids: Sequence[int]) -> bytes:
+        matcher = self._matcher
+        matcher.consume_tokens(list(new_token_ids))
+        mask = self._fit_to_model(matcher.compute_bitmask())
+        for byte, bit in self._eos_bits:
+            mask[byte] &= ~bit
+        can_go_on = mask != bytes(len(mask))
+        can_end = matcher.is_accepting()
+        if matcher.is_error() or not (can_go_on or can_end):
+            cause = describe_error(matcher) or "no token of the model fits"
+            raise invalid(self._field, f"{self._field} cannot be enforced past this output: {quoted(cause)}")
+        if can_end and not (can_go_on and self._ignore_eos):
+            for byte, bit in self._eos_bits:
+                mask[byte] |= bit
+        return bytes(mask)
+
+    def _fit_to_model(self, bitmask: bytes) -> bytearray:
+        """The tokenizer may have fewer tokens than the model has logits, or more."""
+        whole_bytes, extra_bits = divmod(self._vocab_size, 8)
+        mask = bytearray(bitmask[:whole_bytes])
+        if extra_bits and whole_bytes < len(bitmask):
+            mask.append(bitmask[whole_bytes] & (1 << extra_bits) - 1)
+        return mask.ljust((self._vocab_size + 31) // 32 * 4, b"\0")

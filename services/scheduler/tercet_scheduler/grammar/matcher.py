@@ -1,0 +1,39 @@
+"""Makes llguidance's objects, the same way in the scheduler and in a trial process."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from tercet_scheduler.grammar.definition import TAGS, define
+from tercet_scheduler.grammar.spec import GrammarError, GrammarSpec
+
+
+def load_vocabulary(tokenizer_file: Path, eos_token_ids: Collection[int]) -> LLTokenizer:
+    """Slow, and holds the interpreter lock throughout."""
+    if not eos_token_ids:
+        raise GrammarError("the model has no end token")
+    try:
+        return LLTokenizer(tokenizer_file.read_text(encoding="utf-8"), eos_token=sorted(eos_token_ids))
+    except ValueError as error:
+        raise GrammarError(f"llguidance cannot use the model's tokenizer: {error}") from error
+
+
+def define_for(vocabulary: LLTokenizer, spec: GrammarSpec) -> str:
+    tokenized = {tag: vocabulary.tokenize_str(tag, parse_special=True) for tag in TAGS}
+    return define(
+        spec, {tag: ids[0] for tag, ids in tokenized.items() if vocabulary.is_special_token(ids[0])}
+    )
+
+
+def make_matcher(vocabulary: LLTokenizer, definition: str) -> LLMatcher:
+    matcher = LLMatcher(vocabulary, definition, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher.compute_bitmask()  # A grammar that matches nothing fails only here.
+    if matcher.is_error():
+        raise GrammarError(describe_error(matcher))
+    return matcher
+
+
+def describe_error(matcher: LLMatcher) -> str:
+    error = matcher.get_error().removesuffix("<non-verbose/>")
+    return "nothing satisfies it" if error.startswith("NoExtension") else " ".join(error.split())
