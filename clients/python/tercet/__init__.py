@@ -1,1 +1,18 @@
-"""Client for Tercet, an LLM inference service."""
+"""Client for Tercet, an LLM inference service. Replies are the messages of `tercet.v1.inference_pb2`."""
+
+from tercet._clients import AsyncClient, Client
+from tercet._errors import TercetError
+from tercet._options import ChatOptions, GenerateOptions, StructuredOutputs, TokenizeOptions
+from tercet._streams import AsyncStream, Stream
+
+__all__ = [
+    "AsyncClient",
+    "AsyncStream",
+    "ChatOptions",
+    "Client",
+    "GenerateOptions",
+    "Stream",
+    "StructuredOutputs",
+    "TercetError",
+    "TokenizeOptions",
+]

@@ -1,0 +1,74 @@
+"""The keywords of each call. They have the names and meanings of inference.proto; None leaves one unset."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+type JsonObject = Mapping[str, Any]
+type Prompts = str | Sequence[int] | Sequence[str | Sequence[int]]
+
+
+class StructuredOutputs(TypedDict, total=False):
+    """The format that the output must have. Give exactly one key."""
+
+    json: JsonObject | str
+    json_object: bool
+    regex: str
+    choice: Sequence[str]
+    grammar: str
+
+
+class PromptOptions(TypedDict, total=False):
+    model: str | None
+    add_special_tokens: bool | None
+
+
+class TemplateOptions(TypedDict, total=False):
+    tools: Sequence[JsonObject] | None
+    tool_choice: Literal["none", "auto", "required"] | JsonObject | None
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: JsonObject | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
+
+
+class GenerateOptions(PromptOptions, total=False):
+    """The keywords of `generate` and `stream_generate`."""
+
+    request_id: str | None
+    n: int | None
+    priority: int | None
+    cache_salt: str | None
+    truncate_prompt_tokens: int | None
+
+    seed: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    structured_outputs: StructuredOutputs | None
+
+    max_tokens: int | None
+    min_tokens: int | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+
+    logprobs: int | None
+    prompt_logprobs: int | None
+    echo: bool | None
+    include_stop_str_in_output: bool | None
+    skip_special_tokens: bool | None
+
+
+class ChatOptions(GenerateOptions, TemplateOptions, total=False):
+    """The keywords of `chat` and `stream_chat`."""
+
+
+class TokenizeOptions(PromptOptions, TemplateOptions, total=False):
+    """The keywords of `tokenize`. Those of the chat template apply only to messages."""
+
+    return_token_strs: bool | None

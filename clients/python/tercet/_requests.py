@@ -1,0 +1,94 @@
+"""Builds each call's request. Only types are checked here: ranges and limits are the cell's to judge."""
+
+from collections.abc import Mapping
+from numbers import Number
+from typing import Any
+
+from tercet._chat import build_chat
+from tercet._errors import invalid
+from tercet._fields import as_list, as_mapping, build, build_field, json_text, known_items
+from tercet._options import ChatOptions, GenerateOptions, StructuredOutputs, TemplateOptions, TokenizeOptions
+from tercet.v1 import inference_pb2 as pb
+
+
+def generate(prompt: Any, options: Mapping[str, Any]) -> pb.GenerateRequest:
+    fields = known_items(options, "", GenerateOptions.__optional_keys__)
+    return _generate_request(_prompts(prompt), fields)
+
+
+def chat(messages: Any, options: Mapping[str, Any]) -> pb.GenerateRequest:
+    fields, template = _split_template(known_items(options, "", ChatOptions.__optional_keys__))
+    return _generate_request([pb.Prompt(chat=build_chat(messages, **template))], fields)
+
+
+def tokenize(prompt: Any, options: Mapping[str, Any]) -> pb.TokenizeRequest:
+    fields, template = _split_template(known_items(options, "", TokenizeOptions.__optional_keys__))
+    if not isinstance(prompt, str):
+        message = pb.Prompt(chat=build_chat(prompt, **template))
+    elif template:
+        raise invalid(next(iter(template)), "applies to messages, and the prompt is text")
+    else:
+        message = _prompt(prompt, "prompt")
+    message.MergeFrom(build(pb.Prompt, "", add_special_tokens=fields.pop("add_special_tokens", None)))
+    return build(pb.TokenizeRequest, "", prompt=message, **fields)
+
+
+def detokenize(token_ids: Any, model: str | None) -> pb.DetokenizeRequest:
+    return build(pb.DetokenizeRequest, "", token_ids=token_ids, model=model)
+
+
+def _split_template(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    template = {name: value for name, value in options.items() if name in TemplateOptions.__optional_keys__}
+    return {name: value for name, value in options.items() if name not in template}, template
+
+
+def _generate_request(prompts: list[pb.Prompt], fields: dict[str, Any]) -> pb.GenerateRequest:
+    common = build(pb.Prompt, "", add_special_tokens=fields.pop("add_special_tokens", None))
+    for prompt in prompts:
+        prompt.MergeFrom(common)
+    if isinstance(fields.get("stop"), str):
+        fields["stop"] = [fields["stop"]]
+    if "structured_outputs" in fields:
+        fields["structured_outputs"] = _structured_outputs(fields["structured_outputs"])
+    request = _logit_bias(fields.pop("logit_bias", {}))
+    request.MergeFrom(build(pb.GenerateRequest, "", prompts=prompts, **fields))
+    return request
+
+
+def _prompts(prompt: Any) -> list[pb.Prompt]:
+    if isinstance(prompt, str):
+        return [_prompt(prompt, "prompt")]
+    items = as_list(prompt, "prompt", expected="text or a list")
+    if not items or isinstance(items[0], Number):
+        return [_prompt(items, "prompt")]
+    return [_prompt(item, f"prompt[{index}]") for index, item in enumerate(items)]
+
+
+def _prompt(prompt: Any, path: str) -> pb.Prompt:
+    if isinstance(prompt, str):
+        return build_field(pb.Prompt, "text", prompt, path)
+    ids = as_list(prompt, path, expected="text or a list of token ids")
+    return pb.Prompt(token_ids=build_field(pb.TokenIds, "ids", ids, path))
+
+
+def _logit_bias(biases: Any) -> pb.GenerateRequest:
+    items = as_mapping(biases, "logit_bias").items()
+    try:
+        # JSON has only strings for keys.
+        return pb.GenerateRequest(
+            logit_bias={int(id_) if isinstance(id_, str) else id_: b for id_, b in items}
+        )
+    except (TypeError, ValueError, OverflowError):
+        raise invalid("logit_bias", "must map token ids to numbers") from None
+
+
+def _structured_outputs(formats: Any) -> pb.StructuredOutputs:
+    path = "structured_outputs"
+    fields = known_items(formats, path, StructuredOutputs.__optional_keys__)
+    if len(fields) != 1:
+        raise invalid(path, f"must have exactly one of {', '.join(StructuredOutputs.__annotations__)}")
+    if "json" in fields:
+        fields["json"] = json_text(fields["json"], f"{path}.json")
+    if "choice" in fields:
+        fields["choice"] = build_field(pb.Strings, "values", fields["choice"], f"{path}.choice")
+    return build(pb.StructuredOutputs, path, **fields)

@@ -1,0 +1,5 @@
+import sys
+
+from tercet_cli.main import main
+
+sys.exit(main())

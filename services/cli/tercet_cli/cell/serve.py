@@ -1,0 +1,59 @@
+"""Checks what can fail quickly, fetches the model, and then runs the cell."""
+
+import logging
+import os
+import shlex
+import signal
+import sys
+from functools import partial
+from pathlib import Path
+
+from tercet.v1 import inference_pb2 as pb
+from tercet_cli.addresses import print_addresses, reachable
+from tercet_cli.cell.launches import scheduler_launch, worker_launches
+from tercet_cli.cell.supervisor import STOP_SIGNALS, Supervisor
+from tercet_cli.extras import require_extra
+from tercet_cli.flags.flag import Values
+from tercet_cli.roles import model_source
+from tercet_serving.settings import SchedulerSettings
+
+logger = logging.getLogger(__name__)
+
+
+def serve(values: Values) -> int:
+    source = model_source(values)
+    require_extra("serve")
+    # Until there are children there is nothing to stop in order, and an exception would wait for downloads.
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: os._exit(0))
+    from tercet_serving import checkpoint
+
+    _check_ports(values)
+    workers = worker_launches(values, os.environ)
+    checkpoint.fetch(source, weights=values.get("load_format") != "dummy")
+    logger.info("starting %d worker%s for %s", len(workers), "s" * (len(workers) > 1), source.model)
+    supervisor = Supervisor(values.get("shutdown_timeout", SchedulerSettings.shutdown_timeout))
+    return supervisor.run(workers, partial(scheduler_launch, values, os.environ), announce)
+
+
+def _check_ports(values: Values) -> None:
+    """The scheduler would find a port in use too, but only after the download."""
+    from tercet_serving.rpc import listen
+
+    host = values.get("host", SchedulerSettings.host)
+    with (
+        listen(host, values.get("port", SchedulerSettings.port), "--port"),
+        listen(host, values.get("grpc_port", SchedulerSettings.grpc_port), "--grpc-port"),
+    ):
+        pass
+
+
+def announce(addresses: dict[str, str], status: pb.GetStatusResponse) -> None:
+    # By its full path, since the environment that runs the cell is often not on the user's PATH.
+    script = Path(sys.executable).with_name("tercet")
+    program = [str(script)] if script.is_file() else [sys.executable, "-m", "tercet_cli"]
+    example = [*program, "generate", "Why is the sky blue?", "--address", reachable(addresses["gRPC"])]
+    kernels = "; ".join(dict.fromkeys(worker.detail for worker in status.workers))
+    print(f"Serving {status.model} on {kernels}")
+    print_addresses(http=addresses["HTTP"], grpc=addresses["gRPC"])
+    print(f"Try:  {shlex.join(example)}", flush=True)

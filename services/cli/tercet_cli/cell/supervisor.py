@@ -1,0 +1,126 @@
+"""Starts a cell's children in order, watches them, and stops them in the reverse order."""
+
+import logging
+import signal
+import time
+from collections.abc import Callable, Sequence
+
+import tercet
+from tercet.v1 import inference_pb2 as pb
+from tercet_cli import errors
+from tercet_cli.addresses import reachable
+from tercet_cli.cell.child import Child, Launch, describe_end
+
+logger = logging.getLogger(__name__)
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+_POLL_SECONDS = 0.1
+_REMINDER_SECONDS = 20
+# What a role with no request left gets to exit by itself.
+_EXIT_SECONDS = 5
+
+
+class _Stop(Exception):
+    """Ends the cell when nothing more needs saying."""
+
+    def __init__(self, exit_code: int) -> None:
+        self.exit_code = exit_code
+
+
+class Supervisor:
+    """Runs one cell, on the main thread, and takes over the process's stop signals."""
+
+    def __init__(self, shutdown_timeout: float) -> None:
+        self._shutdown_timeout = shutdown_timeout
+        self._workers: list[Child] = []
+        self._scheduler: Child | None = None
+        self._ready = False
+        self._stop_requests = 0
+
+    def run(
+        self,
+        workers: Sequence[Launch],
+        scheduler: Callable[[list[str]], Launch],
+        on_ready: Callable[[dict[str, str], pb.GetStatusResponse], None],
+    ) -> int:
+        """Gives the exit code. `scheduler` takes the workers' addresses, and `on_ready` the scheduler's."""
+        for number in STOP_SIGNALS:
+            signal.signal(number, self._count_stop_request)
+        try:
+            for launch in workers:
+                self._workers.append(Child("worker", launch))
+            worker_addresses = [self._await_addresses(worker)["gRPC"] for worker in self._workers]
+            self._scheduler = Child("scheduler", scheduler(worker_addresses))
+            addresses = self._await_addresses(self._scheduler)
+            status = self._await_live_workers(addresses["gRPC"])
+            self._ready = True
+            on_ready(addresses, status)
+            while True:
+                self._watch()
+        except _Stop as stop:
+            return stop.exit_code
+        finally:
+            self._shut_down()
+
+    def _count_stop_request(self, *_: object) -> None:
+        self._stop_requests += 1
+
+    def _await_addresses(self, child: Child) -> dict[str, str]:
+        while "gRPC" not in child.addresses:
+            self._watch()
+        return child.addresses
+
+    def _await_live_workers(self, address: str) -> pb.GetStatusResponse:
+        started = reminded = time.monotonic()
+        with tercet.Client(reachable(address), timeout=1) as client:
+            while True:
+                try:
+                    status = client.status()
+                except tercet.TercetError:
+                    status = pb.GetStatusResponse()
+                live = sum(worker.live for worker in status.workers)
+                if status.ready and live == len(self._workers):
+                    return status
+                if (now := time.monotonic()) - reminded > _REMINDER_SECONDS:
+                    logger.info(
+                        "%d of %d workers are live after %.0f s", live, len(self._workers), now - started
+                    )
+                    reminded = now
+                self._watch()
+
+    def _watch(self) -> None:
+        """Waits a moment, and raises if the cell must end."""
+        time.sleep(_POLL_SECONDS)
+        if self._stop_requests:
+            raise _Stop(0)
+        for child in [*self._workers, *filter(None, [self._scheduler])]:
+            if (code := child.poll()) is None:
+                continue
+            if code == errors.CANNOT_START:
+                raise _Stop(code)
+            if not self._ready or child is self._scheduler or len(self._workers) == 1:
+                raise errors.CommandError(f"{child.name} {describe_end(code)}, so the cell has stopped")
+            self._workers.remove(child)
+            child.close()
+            logger.warning("%s %s; going on with %d", child.name, describe_end(code), len(self._workers))
+
+    def _shut_down(self) -> None:
+        if self._ready and self._stop_requests:
+            logger.info("stopping once open requests have ended; signal again to stop now")
+        if self._scheduler:
+            self._stop([self._scheduler], self._shutdown_timeout + _EXIT_SECONDS)
+        # A worker that is still loading has nothing to save.
+        self._stop(self._workers, _EXIT_SECONDS if self._ready else 0)
+
+    def _stop(self, children: Sequence[Child], seconds: float) -> None:
+        for child in children:
+            child.terminate()
+        deadline = time.monotonic() + seconds
+        while self._stop_requests < 2 and time.monotonic() < deadline:
+            codes = [child.poll() for child in [*children, *self._workers]]
+            if None not in codes[: len(children)]:
+                break
+            time.sleep(_POLL_SECONDS)
+        for child in children:
+            child.close()

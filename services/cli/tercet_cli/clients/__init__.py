@@ -1,0 +1,1 @@
+"""The commands that call a cell. They need only the base install."""

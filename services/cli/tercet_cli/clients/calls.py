@@ -1,0 +1,74 @@
+"""What the client commands share: the connection, sampling flags, and the forms of a reply."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import grpc
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
+
+import tercet
+from tercet_cli.errors import CommandError
+from tercet_cli.flags.flag import Values
+from tercet_cli.flags.table import DEFAULT_ADDRESS, SAMPLING_FLAGS
+
+
+@contextmanager
+def connect(values: Values) -> Iterator[tercet.Client]:
+    """A call that fails inside the block ends the command."""
+    address = values.get("address", DEFAULT_ADDRESS)
+    try:
+        with tercet.Client(address, timeout=values.get("timeout")) as client:
+            yield client
+    except tercet.TercetError as error:
+        raise CommandError(_explain(error, address)) from None
+
+
+def _explain(error: tercet.TercetError, address: str) -> str:
+    match error.code:
+        case grpc.StatusCode.UNAVAILABLE if error.message.startswith("failed to connect"):
+            cause = error.message.rpartition(": ")[2]
+            return f"no cell answers at {address} ({cause}); start `tercet serve`, or give its gRPC --address"
+        case grpc.StatusCode.UNAVAILABLE:
+            return f"the cell at {address} is unavailable: {error.message}"
+        case grpc.StatusCode.DEADLINE_EXCEEDED:
+            return f"the cell at {address} did not finish within --timeout"
+        case grpc.StatusCode.UNIMPLEMENTED:
+            return f"the gRPC server at {address} is not a Tercet scheduler; check --address"
+    return error.message
+
+
+def sampling_options(values: Values) -> dict[str, Any]:
+    return {flag.key: values[flag.key] for flag in SAMPLING_FLAGS if flag.key in values}
+
+
+def opening_messages(values: Values) -> list[dict[str, str]]:
+    return [{"role": "system", "content": values["system_prompt"]}] if "system_prompt" in values else []
+
+
+def print_reply(stream: tercet.Stream) -> str:
+    """Prints the text as it arrives, with any thinking on standard error, and returns it."""
+    text = ""
+    try:
+        with stream:
+            for message in stream:
+                for choice in message.choices:
+                    print(choice.reasoning, end="", file=sys.stderr, flush=True)
+                    print(choice.text, end="", flush=True)
+                    text += choice.text
+    finally:
+        if text:
+            print(flush=True)
+    return text
+
+
+def json_line(message: Message, **first: Any) -> str:
+    fields = MessageToDict(
+        message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
+    )
+    if "seed" in fields:
+        fields["seed"] = int(fields["seed"])  # Protobuf writes a string, which a request would not take back.
+    return json.dumps(first | fields)

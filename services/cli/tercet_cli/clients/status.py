@@ -1,0 +1,34 @@
+"""`tercet status`."""
+
+from tercet.v1 import inference_pb2 as pb
+from tercet_cli import errors
+from tercet_cli.clients.calls import connect, json_line
+from tercet_cli.flags.flag import Values
+from tercet_cli.logs import one_line
+
+# Probes run this command, so it must not wait for ever on a cell that has frozen.
+_DEFAULT_TIMEOUT = 10
+
+
+def status(values: Values) -> int:
+    with connect({"timeout": _DEFAULT_TIMEOUT} | values) as client:
+        cell = client.status()
+    print(json_line(cell) if values.get("json") else "\n".join(map(one_line, _describe(cell))))
+    return 0 if cell.ready else errors.FAILED
+
+
+def _describe(cell: pb.GetStatusResponse) -> list[str]:
+    state = "ready" if cell.ready else "not ready"
+    summary = f"{cell.model}: {state}, {_load(cell)} (tercet {cell.version})"
+    return [summary, *map(_describe_worker, cell.workers)]
+
+
+def _describe_worker(worker: pb.WorkerStatus) -> str:
+    if not worker.live:
+        return f"  worker {worker.address}: not live ({worker.detail})"
+    blocks = f"{worker.kv_blocks_used} of {worker.kv_blocks_total} KV blocks used"
+    return f"  worker {worker.address}: live on {worker.detail}, {_load(worker)}, {blocks}"
+
+
+def _load(status: pb.GetStatusResponse | pb.WorkerStatus) -> str:
+    return f"{status.requests_running} running, {status.requests_waiting} waiting"

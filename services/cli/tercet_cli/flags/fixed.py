@@ -1,0 +1,110 @@
+"""Flags that set nothing. A value that asks for what Tercet does anyway passes, and any other is refused."""
+
+import json
+from collections.abc import Callable
+
+from tercet_cli.flags import parsers
+from tercet_cli.flags.flag import CLIENTS, ROLES, Arity, Flag
+
+_THINK_PARSERS = ("deepseek_r1", "deepseek_v3", "glm45", "qwen3")
+
+_NO_SPECULATION = "there is no speculative decoding"
+_NO_LORA = "adapters are not loaded; merge one into the model's weights"
+_NO_HAND_OVER = "every worker runs both prefill and decode; use --workers"
+_ONE_DEVICE = "a worker has one device; use --workers for more replicas"
+
+
+def _refusal(reason: str, subject: str = "") -> ValueError:
+    return ValueError(f"{subject}is not supported by this version: {reason}")
+
+
+def _only(name: str, accepted: tuple[str, ...], reason: str, short: str | None = None) -> Flag:
+    def parse(value: str) -> None:
+        if value not in accepted:
+            raise _refusal(reason, f"{value!r} ")
+
+    return Flag(name, ROLES, parse, short=short)
+
+
+def _switch(name: str, accepted: bool, reason: str, short: str | None = None) -> Flag:
+    def parse(value: str) -> None:
+        if parsers.boolean(value) != accepted:
+            raise _refusal(reason)
+
+    return Flag(name, ROLES, parse, arity=Arity.SWITCH, short=short)
+
+
+def _refuse(reason: str) -> Callable[[str], None]:
+    def parse(_: str) -> None:
+        raise _refusal(reason)  # The value may be a secret, so it is not repeated.
+
+    return parse
+
+
+def _never(name: str, reason: str, short: str | None = None) -> Flag:
+    return Flag(name, ROLES, _refuse(reason), short=short)
+
+
+def _speculative_config(value: str) -> None:
+    try:
+        config = json.loads(value)
+    except (ValueError, RecursionError):
+        config = None
+    if not isinstance(config, dict):
+        raise ValueError(f"must be a JSON object, not {value!r}")
+    model = config.get("model")
+    method = config.get("method") or ("ngram" if model in ("ngram", "[ngram]") else "draft_model")
+    raise _refusal(_NO_SPECULATION, f"asks for the method {method!r}, which ")
+
+
+FIXED_FLAGS = (
+    _switch("--enable-auto-tool-choice", True, 'send tool_choice "none" in a request'),
+    _only("--tool-call-parser", ("hermes",), "tool calls are read in the format hermes"),
+    _only(
+        "--reasoning-parser", _THINK_PARSERS, f"thinking is read from <think>: {', '.join(_THINK_PARSERS)}"
+    ),
+    _switch("--enable-chunked-prefill", True, "prefill is always chunked; see --max-num-batched-tokens"),
+    _switch("--async-scheduling", True, "two steps are always in flight"),
+    _only("--scheduling-policy", ("priority",), "requests run by priority, then in order of arrival"),
+    _switch("--enable-prompt-tokens-details", True, "usage always gives cached tokens"),
+    _switch("--enable-log-requests", False, "requests are not logged"),
+    _switch("--disable-log-requests", True, "requests are not logged"),
+    _switch("--disable-uvicorn-access-log", True, "requests are not logged"),
+    _switch("--trust-remote-code", False, "a checkpoint's own code is never run; leave the flag out"),
+    _switch("--enforce-eager", False, "steps are always compiled; leave the flag out"),
+    _only("--tokenizer-mode", ("auto", "hf"), "the model's tokenizer.json is used"),
+    _only("--swap-space", ("0",), "a preempted sequence is recomputed; see --kv-cache-tokens"),
+    _only("--cpu-offload-gb", ("0",), "weights stay on the device"),
+    _only("--tensor-parallel-size", ("1",), _ONE_DEVICE, "-tp"),
+    _only("--pipeline-parallel-size", ("1",), _ONE_DEVICE, "-pp"),
+    _only("--data-parallel-size", ("1",), _ONE_DEVICE, "-dp"),
+    _switch("--enable-expert-parallel", False, _ONE_DEVICE, "-ep"),
+    _only("--prefill-workers", ("0",), _NO_HAND_OVER),
+    _only("--decode-workers", ("0",), _NO_HAND_OVER),
+    _never("--kv-transfer-config", _NO_HAND_OVER),
+    Flag("--speculative-config", ROLES, _speculative_config, short="-sc"),
+    _only("--speculative", (), _NO_SPECULATION),
+    _never("--draft-model", _NO_SPECULATION),
+    _only("--num-speculative-tokens", ("0",), _NO_SPECULATION),
+    _switch("--enable-lora", False, _NO_LORA),
+    Flag("--lora-modules", ROLES, _refuse(_NO_LORA), arity=Arity.MANY),
+    _never("--max-loras", _NO_LORA),
+    _never("--max-lora-rank", _NO_LORA),
+    _only(
+        "--quantization", ("None",), "weights are served as the checkpoint has them, in 16 or 32 bits", "-q"
+    ),
+    Flag(
+        "--api-key",
+        ROLES | CLIENTS,
+        _refuse("no request is authenticated; put a proxy that checks keys in front"),
+        arity=Arity.MANY,
+    ),
+    _never("--config", "give flags, or TERCET_<FLAG> variables"),
+    _never("--seed", "send a seed with each request"),
+    _never("--override-generation-config", "send the values with each request"),
+    _never("--tokenizer", "put tokenizer.json in the model's folder"),
+    _never("--block-size", "the platform chooses it"),
+    _never("--num-gpu-blocks-override", "use --kv-cache-tokens"),
+    _never("--kv-cache-memory-bytes", "use --kv-cache-tokens"),
+    _never("--device", "set JAX_PLATFORMS"),
+)

@@ -1,0 +1,60 @@
+"""The description of one flag."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+SERVE = frozenset({"serve"})
+SCHEDULER = frozenset({"scheduler"})
+WORKER = frozenset({"worker"})
+ROLES = SERVE | SCHEDULER | WORKER
+GENERATE = frozenset({"generate"})
+CHAT = frozenset({"chat"})
+STATUS = frozenset({"status"})
+CLIENTS = GENERATE | CHAT | STATUS
+
+# The flags that were given, by `Flag.key`. Defaults belong to whatever the command calls.
+type Values = dict[str, Any]
+
+
+class Arity(enum.Enum):
+    ONE = enum.auto()
+    MANY = enum.auto()  # --flag A B
+    REPEATED = enum.auto()  # --flag A --flag B
+    SWITCH = enum.auto()  # --flag or --no-flag, which are parsed as "true" and "false"
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    commands: frozenset[str]
+    # Raises ValueError with words that can follow the flag's name.
+    parse: Callable[[str], Any]
+    metavar: str | None = None
+    help: str | None = None  # None keeps the flag out of --help.
+    arity: Arity = Arity.ONE
+    short: str | None = None
+
+    @property
+    def key(self) -> str:
+        return self.name.removeprefix("--").replace("-", "_")
+
+    @property
+    def variable(self) -> str:
+        return f"TERCET_{self.key.upper()}"
+
+    @property
+    def negation(self) -> str:
+        return f"--no-{self.name.removeprefix('--')}"
+
+    @property
+    def spellings(self) -> list[str]:
+        negation = [self.negation] if self.arity is Arity.SWITCH else []
+        return [self.name, *negation, *filter(None, [self.short])]
+
+    def arguments(self, value: Any) -> list[str]:
+        """The command line that sets this flag to a parsed value."""
+        if self.arity is Arity.SWITCH:
+            return [self.name if value else self.negation]
+        return [f"{self.name}={item}" for item in ([value] if self.arity is Arity.ONE else value)]

@@ -1,0 +1,118 @@
+"""Every flag of every command. A role's flag has the name of a field in `tercet_serving.settings`."""
+
+from tercet_cli.flags import parsers
+from tercet_cli.flags.fixed import FIXED_FLAGS
+from tercet_cli.flags.flag import (
+    CHAT,
+    CLIENTS,
+    GENERATE,
+    ROLES,
+    SCHEDULER,
+    SERVE,
+    STATUS,
+    WORKER,
+    Arity,
+    Flag,
+)
+from tercet_serving.settings import SchedulerSettings, WorkerSettings
+
+DEFAULT_ADDRESS = f"{SchedulerSettings.host}:{SchedulerSettings.grpc_port}"
+DEFAULT_CONCURRENCY = 64
+
+# fmt: off
+SOURCE_FLAGS = (
+    Flag("--model", ROLES, parsers.text, "MODEL", "another way to give MODEL"),
+    Flag("--revision", ROLES, parsers.text, "REVISION", "a branch, tag or commit on the hub"),
+    Flag("--download-dir", ROLES, parsers.text, "FOLDER", "where models are kept (default: the hub's cache)"),
+)
+
+_LISTENING_FLAGS = (
+    Flag("--host", ROLES, parsers.host, "HOST", f"where to listen (default: {SchedulerSettings.host})"),
+    Flag("--port", SERVE | SCHEDULER, parsers.port, "PORT",
+         f"for HTTP; 0 lets the system choose (default: {SchedulerSettings.port})"),
+    Flag("--grpc-port", SERVE | SCHEDULER, parsers.port, "PORT",
+         f"for gRPC; 0 lets the system choose (default: {SchedulerSettings.grpc_port})"),
+    Flag("--grpc-port", WORKER, parsers.port, "PORT",
+         f"for the scheduler; 0 lets the system choose (default: {WorkerSettings.grpc_port})"),
+    Flag("--shutdown-timeout", ROLES, parsers.seconds, "SECONDS",
+         f"how long open requests get after SIGTERM (default: {SchedulerSettings.shutdown_timeout:g})"),
+)
+
+_SCHEDULER_FLAGS = (
+    Flag("--worker-addresses", SCHEDULER, parsers.address, "HOST:PORT", "the workers; required", Arity.MANY),
+    Flag("--served-model-name", SERVE | SCHEDULER, parsers.text, "NAME",
+         "names that requests may use; replies give the first (default: MODEL)", Arity.MANY),
+    Flag("--chat-template", SERVE | SCHEDULER, parsers.text, "TEMPLATE",
+         "a Jinja template, or a file that holds one (default: the model's)"),
+    Flag("--generation-config", SERVE | SCHEDULER, parsers.one_of("auto", "vllm"), "{auto,vllm}",
+         "auto takes sampling defaults from the model, and vllm does not (default: auto)"),
+    Flag("--enable-prefix-caching", SERVE | SCHEDULER, parsers.boolean, None,
+         "reuse the KV blocks of a prefix that was seen before (default: on)", Arity.SWITCH),
+    Flag("--max-queued-sequences", SERVE | SCHEDULER, parsers.positive, "N",
+         f"the queue's bound, past which it refuses (default: {SchedulerSettings.max_queued_sequences})"),
+)
+
+_WORKER_FLAGS = (
+    Flag("--workers", SERVE, parsers.integer_between(1, 64), "N", "replicas of the model (default: 1)"),
+    Flag("--role", WORKER, parsers.one_of("both"), "{both}", "the worker runs both prefill and decode"),
+    Flag("--max-model-len", SERVE | WORKER, parsers.context_length, "TOKENS",
+         "the most in a prompt and its output together (default: auto, the model's context)"),
+    Flag("--max-num-seqs", SERVE | WORKER, parsers.positive, "N",
+         "the most sequences in a step (default: the platform's)"),
+    Flag("--max-num-batched-tokens", SERVE | WORKER, parsers.token_count, "TOKENS",
+         "the most tokens in a step (default: the platform's)"),
+    Flag("--kv-cache-tokens", SERVE | WORKER, parsers.token_count, "TOKENS",
+         "the size of a worker's KV pool (default: from its memory)"),
+    Flag("--gpu-memory-utilization", SERVE | WORKER, parsers.share, "SHARE",
+         "how much of its device's memory a worker may fill, on any platform"),
+    Flag("--dtype", SERVE | WORKER,
+         parsers.one_of("auto", "bfloat16", "float16", "float32", half="float16", float="float32"), "DTYPE",
+         "auto, bfloat16, float16 or float32 (default: auto)"),
+    Flag("--kv-cache-dtype", SERVE | WORKER, parsers.one_of("auto", "bfloat16", "float16", "float32"),
+         "DTYPE", "the same choices, for the KV pool (default: auto)"),
+    Flag("--load-format", SERVE | WORKER, parsers.one_of("auto", "dummy", safetensors="auto"), "{auto,dummy}",
+         "dummy makes up the weights instead of loading them (default: auto)"),
+)
+
+_CLIENT_FLAGS = (
+    Flag("--address", CLIENTS, parsers.address, "HOST:PORT",
+         f"the cell's gRPC address (default: {DEFAULT_ADDRESS})"),
+    Flag("--timeout", CLIENTS, parsers.seconds, "SECONDS", "for a request (default: none; 10 for status)"),
+    Flag("--json", GENERATE | STATUS, parsers.boolean, None, "print the whole reply as JSON", Arity.SWITCH),
+    Flag("--raw", GENERATE, parsers.boolean, None, "continue PROMPT without the chat template", Arity.SWITCH),
+    Flag("--system-prompt", GENERATE | CHAT, parsers.text, "TEXT", "the conversation's system message"),
+    Flag("--input", GENERATE, parsers.text, "FILE", "a JSON Lines file of requests, instead of PROMPT"),
+    Flag("--output", GENERATE, parsers.text, "FILE", "for the results of --input (default: standard output)"),
+    Flag("--concurrency", GENERATE, parsers.integer_between(1, 1024), "N",
+         f"requests of --input that run at once (default: {DEFAULT_CONCURRENCY})"),
+)
+
+# Each is the request field of its name, whose range the cell checks.
+SAMPLING_FLAGS = (
+    Flag("--max-tokens", GENERATE | CHAT, parsers.integer, "N", "default: the rest of the context"),
+    Flag("--seed", GENERATE | CHAT, parsers.integer, "N", "the same request and seed give the same tokens"),
+    Flag("--temperature", GENERATE | CHAT, parsers.number, "X", "0 takes the likeliest token"),
+    Flag("--top-k", GENERATE | CHAT, parsers.integer, "N", "sample among the N likeliest tokens"),
+    Flag("--top-p", GENERATE | CHAT, parsers.number, "X", "sample among the likeliest tokens that sum to X"),
+    Flag("--min-p", GENERATE | CHAT, parsers.number, "X", "drop tokens below this share of the likeliest"),
+    Flag("--presence-penalty", GENERATE | CHAT, parsers.number, "X", "for tokens that are in the output"),
+    Flag("--frequency-penalty", GENERATE | CHAT, parsers.number, "X", "for each time that they are"),
+    Flag("--repetition-penalty", GENERATE | CHAT, parsers.number, "X", "for tokens in the prompt or output"),
+    Flag("--stop", GENERATE | CHAT, parsers.text, "TEXT", "ends the reply; may be repeated", Arity.REPEATED),
+)
+# fmt: on
+
+FLAGS = (
+    *SOURCE_FLAGS,
+    *_LISTENING_FLAGS,
+    *_SCHEDULER_FLAGS,
+    *_WORKER_FLAGS,
+    *_CLIENT_FLAGS,
+    *SAMPLING_FLAGS,
+    *FIXED_FLAGS,
+)
+VARIABLES = frozenset(flag.variable for flag in FLAGS)
+
+
+def flags_of(command: str) -> list[Flag]:
+    return [flag for flag in FLAGS if command in flag.commands]

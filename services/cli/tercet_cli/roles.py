@@ -1,0 +1,46 @@
+"""`tercet scheduler` and `tercet worker`: one role, in this process."""
+
+import dataclasses
+from typing import Any
+
+from tercet_cli.addresses import print_addresses
+from tercet_cli.errors import UsageError
+from tercet_cli.extras import require_extra
+from tercet_cli.flags.flag import Values
+from tercet_serving.settings import ModelSource, SchedulerSettings, WorkerSettings
+
+
+def model_source(values: Values) -> ModelSource:
+    if "model" not in values:
+        raise UsageError("MODEL is missing: give a name on the hub or a folder")
+    return ModelSource(**_fields_of(ModelSource, values))
+
+
+def scheduler(values: Values) -> int:
+    source = model_source(values)
+    if "worker_addresses" not in values:
+        raise UsageError("--worker-addresses is missing: give each worker's HOST:PORT")
+    if len(set(values["worker_addresses"])) < len(values["worker_addresses"]):
+        raise UsageError("--worker-addresses names a worker twice")
+    require_extra("scheduler")
+    from tercet_scheduler.main import run
+
+    settings = SchedulerSettings(source=source, **_fields_of(SchedulerSettings, values))
+    run(settings, lambda http, grpc: print_addresses(http=http, grpc=grpc))
+    return 0
+
+
+def worker(values: Values) -> int:
+    source = model_source(values)
+    require_extra("worker")
+    from tercet_worker.main import run
+
+    settings = WorkerSettings(source=source, **_fields_of(WorkerSettings, values))
+    run(settings, lambda grpc: print_addresses(grpc=grpc))
+    return 0
+
+
+def _fields_of(settings_type: Any, values: Values) -> Values:
+    return {
+        field.name: values[field.name] for field in dataclasses.fields(settings_type) if field.name in values
+    }
