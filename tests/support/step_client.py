@@ -1,7 +1,10 @@
 """The scheduler's end of a step stream, reduced to what tests of the worker need."""
 
+import asyncio
+import contextlib
 import itertools
 
+import grpc
 import numpy as np
 
 from tercet.v1 import worker_pb2, worker_pb2_grpc
@@ -39,6 +42,13 @@ class StepClient:
         call = worker_pb2_grpc.WorkerServiceStub(channel).Step()
         await call.write(HELLO)
         return cls(call, (await call.read()).info)
+
+    @classmethod
+    async def connect_when_free(cls, channel):
+        while True:
+            with contextlib.suppress(grpc.aio.AioRpcError):
+                return await cls.connect(channel)
+            await asyncio.sleep(0.05)
 
     def plan(self, rows, *, added=(), removed=(), prefixes=None, awaits_masks=False):
         """`rows` maps sequence ids to numbers of tokens, and `prefixes` to blocks that they start with."""

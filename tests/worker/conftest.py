@@ -1,0 +1,38 @@
+from typing import NamedTuple
+
+import grpc
+import pytest
+
+from tercet.v1 import worker_pb2_grpc
+from tercet_serving.rpc import UNLIMITED, RpcServer, open_channel
+from tercet_worker.servicer import WorkerServicer
+from tests.support.step_client import StepClient
+from tests.support.toy_model import toy_replica, toy_settings
+
+
+class Worker(NamedTuple):
+    servicer: WorkerServicer
+    channel: grpc.aio.Channel
+
+
+@pytest.fixture(scope="session")
+def replica():
+    """Shared, so that each test finds the cache and the slots as an earlier stream left them."""
+    return toy_replica(toy_settings())
+
+
+@pytest.fixture
+async def worker(replica):
+    rpc = RpcServer("127.0.0.1", 0, [], max_request_bytes=UNLIMITED)
+    servicer = WorkerServicer()
+    servicer.open(replica)
+    worker_pb2_grpc.add_WorkerServiceServicer_to_server(servicer, rpc.server)
+    await rpc.start()
+    async with open_channel(rpc.address) as channel:
+        yield Worker(servicer, channel)
+    await rpc.server.stop(None)
+
+
+@pytest.fixture
+async def client(worker):
+    return await StepClient.connect(worker.channel)

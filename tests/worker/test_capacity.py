@@ -1,0 +1,36 @@
+import pytest
+
+from tercet_serving.errors import StartupError
+from tercet_worker.capacity import choose_capacity
+from tests.support.toy_model import BLOCK_BYTES, ToyPlatform, toy_model, toy_settings
+
+
+def capacity_in(blocks_of_memory, **settings):
+    return choose_capacity(toy_model(), ToyPlatform(blocks_of_memory * BLOCK_BYTES), toy_settings(**settings))
+
+
+@pytest.mark.parametrize(
+    ("blocks_of_memory", "settings", "num_blocks"),
+    [
+        (40, {}, 20),
+        (40, {"gpu_memory_utilization": 0.25}, 10),
+        (40, {"kv_cache_tokens": 123}, 30),
+        (1000, {"max_num_seqs": 2}, 32),
+        (40, {"max_num_seqs": 2, "kv_cache_tokens": 10**12}, 32),
+    ],
+)
+def test_the_pool_follows_memory_or_the_flag_up_to_what_can_be_used(blocks_of_memory, settings, num_blocks):
+    assert capacity_in(blocks_of_memory, **settings).num_blocks == num_blocks
+
+
+@pytest.mark.parametrize(
+    ("blocks_of_memory", "settings", "message"),
+    [
+        (1, {}, "Too little memory"),
+        (40, {"kv_cache_tokens": 3}, "at least one block, which is 4 tokens"),
+        (40, {"kv_cache_tokens": 164}, "enough for 160 tokens"),
+    ],
+)
+def test_a_pool_that_cannot_be_had_is_refused(blocks_of_memory, settings, message):
+    with pytest.raises(StartupError, match=message):
+        capacity_in(blocks_of_memory, **settings)

@@ -1,0 +1,79 @@
+"""The worker as a process: health, signals and exit codes."""
+
+import asyncio
+import contextlib
+import sys
+from pathlib import Path
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from tercet_serving.errors import StartupError
+from tercet_serving.rpc import open_channel
+from tercet_serving.settings import ModelSource, WorkerSettings
+from tercet_worker import main
+from tests.support.step_client import StepClient, new_sequence
+
+
+@contextlib.asynccontextmanager
+async def toy_worker(kind):
+    command = (sys.executable, "-m", "tests.support.toy_model", kind)
+    process = await asyncio.create_subprocess_exec(
+        *command, stdout=asyncio.subprocess.PIPE, cwd=Path(__file__).parents[2]
+    )
+    try:
+        async with (
+            asyncio.timeout(120),
+            open_channel((await process.stdout.readline()).decode().strip()) as channel,
+        ):
+            yield process, channel
+    finally:
+        if process.returncode is None:
+            process.kill()
+        await process.wait()
+
+
+async def is_serving(channel):
+    reply = await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+    return reply.status == health_pb2.HealthCheckResponse.SERVING
+
+
+async def test_while_loading_it_says_so_and_obeys_sigterm():
+    async with toy_worker("slow") as (process, channel):
+        assert not await is_serving(channel)
+        with pytest.raises(grpc.aio.AioRpcError, match="loading") as refusal:
+            await StepClient.connect(channel)
+        assert refusal.value.code() == grpc.StatusCode.UNAVAILABLE
+        process.terminate()
+        assert await process.wait() == 0
+
+
+async def test_sigterm_while_serving_ends_the_stream_and_exits_zero():
+    async with toy_worker("sound") as (process, channel):
+        client = await StepClient.connect_when_free(channel)
+        assert await is_serving(channel)
+        assert (await client.step({1: 1}, added=[new_sequence(1, [1])])).num_sampled == [1]
+        process.terminate()
+        assert await client.call.code() == grpc.StatusCode.UNAVAILABLE
+        assert await process.wait() == 0
+
+
+async def test_a_device_failure_ends_the_stream_and_the_process():
+    async with toy_worker("failing") as (process, channel):
+        client = await StepClient.connect_when_free(channel)
+        await client.send({1: 1}, added=[new_sequence(1, [1])])
+        assert await client.call.code() == grpc.StatusCode.INTERNAL
+        assert await process.wait() == 1
+
+
+def test_a_folder_with_no_model_is_a_startup_error(tmp_path):
+    addresses = []
+    with pytest.raises(StartupError, match=r"config\.json"):
+        main.run(WorkerSettings(source=ModelSource(model=str(tmp_path)), grpc_port=0), addresses.append)
+    assert addresses[0].startswith("127.0.0.1:")
+
+
+async def test_listening_needs_no_slow_import():
+    check = "import sys, tercet_worker.main; sys.exit(len({'jax', 'torch', 'vllm'} & sys.modules.keys()))"
+    assert await (await asyncio.create_subprocess_exec(sys.executable, "-c", check)).wait() == 0
