@@ -120,7 +120,7 @@ class Bench:
         return join(await self.stream(output, prompt, **fields))
 
     async def wander(self, rng, prompt="Hello", **fields):
-        """The choice of a model that writes anything that the grammar allows, with a taste for closing things."""
+        """The choice of a model that writes anything that the grammar allows, and likes to close things."""
         closers = {*self.ids('"'), *self.ids("}"), *self.ids("]"), *self.ids(","), EOS}
         with await self.start(prompt, **fields) as generation:
             sequence_id = len(self.runner.jobs) - 1

@@ -76,7 +76,7 @@ def _arguments_schema(field: str, function: Function) -> str:
     if schema["type"] != "object":
         raise invalid(
             field,
-            f"{field} gives the parameters of {quoted(function.name)} the type {quoted(str(schema['type']))}, "
-            "but it must be 'object'",
+            f"{field} gives the parameters of {quoted(function.name)} "
+            f"the type {quoted(str(schema['type']))}, but it must be 'object'",
         )
     return json.dumps(schema, ensure_ascii=False, separators=(",", ":"))

@@ -66,7 +66,7 @@ class PromptReader:
             raise _too_long(field, f"{len(text)} characters, so more than {room} tokens", model)
         whole = self._token_ids(field, source, text, model)
         token_ids = whole if keep is None else whole[-keep:]
-        if not token_ids:
+        if not token_ids or (source.HasField("text") and not text):  # A lone BOS is no prompt.
             raise invalid(field, f"{field} is empty, but a prompt needs at least 1 token")
         if len(token_ids) > room:
             raise _too_long(field, f"{len(token_ids)} tokens", model)
