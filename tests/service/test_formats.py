@@ -168,7 +168,8 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("kind", "value", "cause"),
     [
-        ("regex", "(a", "regex"),
+        ("regex", "(a", "invalid regex"),
+        ("regex", "a\\", "backslash"),
         ("regex", r"(a)\1", "backreference"),
         ("regex", r"[^\s\S]", "nothing satisfies"),
         pytest.param("regex", "a" * (limits.MAX_GRAMMAR_CHARS + 1), str(limits.MAX_GRAMMAR_CHARS), id="long"),
@@ -188,7 +189,9 @@ def nested(depth):
         ),
         ("json", {"$ref": "#/$defs/missing"}, "missing"),
         ("json", {"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ("json", {"not": {"type": "string"}}, "not"),
+        ("json", {"not": {"type": "string"}}, '"not"'),
+        ("json", record(a={"type": "object", "minProperties": 2}), "minProperties"),
+        ("json", {"items": {"anyOf": [{"const": 2**53 + 1}]}}, "2^53"),
         ("json", {"type": "string", "format": "shoe"}, "shoe"),
         ("json", {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "x-guidance"),
         ("json", {"type": "object", "required": 3, "properties": []}, "cannot be enforced"),

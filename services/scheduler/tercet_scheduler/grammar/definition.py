@@ -10,7 +10,7 @@ from typing import Any
 import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
 
-from tercet_scheduler.grammar.schema import has_finite_instance
+from tercet_scheduler.grammar.schema import check_schema
 from tercet_scheduler.grammar.spec import Calls, Format, GrammarError, GrammarSpec
 from tercet_scheduler.text.markers import AFTER_THINKING, CALL_CLOSE, CALL_OPEN, THINK_CLOSE
 
@@ -47,7 +47,7 @@ def _format_grammar(format: Format) -> dict[str, Any]:
         case "json":
             return _schema_grammar(format.text)
         case "regex":
-            lark = f"start: /{llguidance.regex_to_lark(format.text, 'd')}/" if format.text else "start:"
+            lark = _regex_lark(format.text)
         case "choice":
             lark = "start: CHOICE\nCHOICE: " + " | ".join(map(_literal, json.loads(format.text)))
         case "grammar":
@@ -58,14 +58,17 @@ def _format_grammar(format: Format) -> dict[str, Any]:
     return {"lark_grammar": lark}
 
 
+def _regex_lark(regex: str) -> str:
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance would drop it unseen.
+        raise GrammarError("the regex ends in a lone backslash")
+    return f"start: /{llguidance.regex_to_lark(regex, use_ascii='d')}/" if regex else "start:"
+
+
 def _schema_grammar(text: str) -> dict[str, Any]:
     schema = json.loads(text)
     if isinstance(schema, bool):
         schema = {"allOf": [schema]}
-    if "x-guidance" in schema:
-        raise GrammarError("the keyword x-guidance is not supported")
-    if not has_finite_instance(schema):
-        raise GrammarError("nothing satisfies the schema: each value that it allows would contain another")
+    check_schema(schema)
     return {"json_schema": schema | {"x-guidance": _JSON_LAYOUT}}
 
 

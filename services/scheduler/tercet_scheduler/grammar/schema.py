@@ -1,13 +1,47 @@
-"""Finds a schema that recurses with no way out, which llguidance would follow until `max_tokens`."""
+"""Refuses the JSON schemas that llguidance would accept and then fail to hold a reply to."""
 
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
+from tercet_scheduler.grammar.spec import GrammarError
+
+_MAX_EXACT_INTEGER = 2**53  # llguidance holds numbers as doubles.
 _MAX_ROUNDS = 64  # Each round settles one more link in a chain of references.
 
+_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_LISTED_SCHEMAS = ("allOf", "anyOf", "oneOf", "prefixItems", "items")
+_SINGLE_SCHEMAS = ("items", "additionalItems", "additionalProperties")
 
-def has_finite_instance(root: dict[str, Any]) -> bool:
-    """Errs towards True, and leaves what is malformed for the compiler to report."""
+
+def check_schema(root: dict[str, Any]) -> None:
+    """Leaves what is malformed or unsupported for llguidance to report."""
+    if "x-guidance" in root:
+        raise GrammarError("the keyword x-guidance is not supported")
+    for schema in _walk(root):
+        fewest = _get(schema, "minProperties", int)
+        if fewest > max(1, len(_get(schema, "required", list))):
+            # A grammar cannot keep a model from reaching the count by repeating a name.
+            raise GrammarError(f"minProperties is {fewest}, but above 1 it needs as many required properties")
+        for value in (schema.get("const"), *_get(schema, "enum", list)):
+            if isinstance(value, int) and abs(value) > _MAX_EXACT_INTEGER:
+                raise GrammarError(f"const or enum has {value}, but the limit for integers is 2^53")
+    if not _has_finite_instance(root):
+        raise GrammarError("nothing satisfies the schema: each value that it allows would contain another")
+
+
+def _walk(schema: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(schema, dict):
+        yield schema
+        children = [schema.get(keyword) for keyword in _SINGLE_SCHEMAS]
+        children += [each for keyword in _LISTED_SCHEMAS for each in _get(schema, keyword, list)]
+        children += [each for keyword in _NAMED_SCHEMAS for each in _get(schema, keyword, dict).values()]
+        for child in children:
+            yield from _walk(child)
+
+
+def _has_finite_instance(root: dict[str, Any]) -> bool:
+    """Finds recursion with no way out, which would run until `max_tokens`. Errs towards True."""
     endless: dict[str, Any] = {"#": root}  # References not yet known to have a way out, and their targets.
     seen = {"#"}
 
