@@ -29,7 +29,7 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # `Annotated` caches by equality, and 1 equals True.
 class Unsupported:
     """Marks a field of OpenAI's or vLLM's that may only be null or `default`, which asks for nothing."""
 

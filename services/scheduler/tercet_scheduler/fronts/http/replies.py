@@ -16,6 +16,7 @@ _FINISH_REASONS: dict[int, shapes.FinishReason] = {
     pb.FINISH_REASON_LENGTH: "length",
     pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
 }
+_NO_DETAILS: shapes.PromptDetails = {}
 
 
 @dataclass(slots=True)
@@ -111,7 +112,12 @@ class CompletionWriter(Writer[CompletionRequest]):
 
     def _choice(self, piece: pb.Choice, progress: _Progress, *, first: bool) -> shapes.CompletionChoice:
         body = self._body
-        choice: shapes.CompletionChoice = {**self._common(piece), "text": piece.text, "logprobs": None}
+        choice: shapes.CompletionChoice = {
+            **self._common(piece),
+            **(self._prompt_details(piece) if first else _NO_DETAILS),
+            "text": piece.text,
+            "logprobs": None,
+        }
         if body.logprobs is not None:
             choice["logprobs"] = written = logprobs.completion_logprobs(
                 [*piece.prompt_logprobs, *piece.logprobs] if body.echo else piece.logprobs,
@@ -120,7 +126,7 @@ class CompletionWriter(Writer[CompletionRequest]):
                 as_ids=bool(body.return_tokens_as_token_ids),
             )
             progress.text_offset += sum(map(len, written["tokens"]))
-        return {**choice, **self._prompt_details(piece)} if first else choice
+        return choice
 
 
 class ChatWriter(Writer[ChatRequest]):
@@ -131,18 +137,16 @@ class ChatWriter(Writer[ChatRequest]):
     def _opening(self, piece: pb.Choice) -> dict[str, object]:
         return {**super()._opening(piece), **self._prompt_details(piece)}
 
-    def _choice(self, piece: pb.Choice, progress: _Progress, *, first: bool) -> shapes.ChatChoice:
+    def _choice(
+        self, piece: pb.Choice, progress: _Progress, *, first: bool
+    ) -> shapes.ChatChoice | shapes.ChatChunkChoice:
         body = self._body
-        choice: shapes.ChatChoice = {**self._common(piece), "logprobs": None}
-        if body.logprobs:
-            as_ids = bool(body.return_tokens_as_token_ids)
-            choice["logprobs"] = logprobs.chat_logprobs(piece.logprobs, as_ids=as_ids)
+        as_ids = bool(body.return_tokens_as_token_ids)
+        scores = logprobs.chat_logprobs(piece.logprobs, as_ids=as_ids) if body.logprobs else None
         reasoning = "" if body.include_reasoning is False else piece.reasoning
         if body.stream:
-            choice["delta"] = _delta(piece, reasoning, first=first)
-        else:
-            choice["message"] = _message(piece, reasoning)
-        return choice
+            return {**self._common(piece), "delta": _delta(piece, reasoning, first=first), "logprobs": scores}
+        return {**self._common(piece), "message": _message(piece, reasoning), "logprobs": scores}
 
 
 def event(payload: object) -> bytes:

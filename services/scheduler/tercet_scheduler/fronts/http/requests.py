@@ -144,7 +144,6 @@ class CompletionRequest(GenerationBody):
         str | TokenIds | Strings | Annotated[list[TokenIds], FAIL_FAST],
         described_as("a string, a list of 32-bit token ids, or a list of either"),
     ]
-    max_tokens: Int32 | None = DEFAULT_COMPLETION_TOKENS
     logprobs: Int32 | None = None
 
     prompt_embeds: Annotated[Any, Unsupported()] = None
@@ -160,6 +159,8 @@ class CompletionRequest(GenerationBody):
                 prompt.text = given
             else:
                 prompt.token_ids.ids.extend(given)
+        if self.max_tokens is None:
+            request.max_tokens = DEFAULT_COMPLETION_TOKENS
         if self.logprobs is not None:
             request.logprobs = self.logprobs
             if self.echo and self.prompt_logprobs is None:

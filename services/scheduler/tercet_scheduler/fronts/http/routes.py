@@ -1,6 +1,5 @@
 """What each HTTP route does."""
 
-import asyncio
 import contextlib
 import time
 from collections.abc import Callable
@@ -17,8 +16,11 @@ from tercet_scheduler.fronts.http.generating import GenerationResponse
 from tercet_scheduler.fronts.http.naming import http_field_names
 from tercet_scheduler.fronts.http.parsing import parse
 from tercet_scheduler.fronts.http.replies import ChatWriter, CompletionWriter, Writer
+from tercet_scheduler.limits import MAX_BACKLOG_BYTES
+from tercet_scheduler.quoting import quoted
 from tercet_scheduler.refusal import Reason, Refusal
 from tercet_scheduler.service import Service
+from tercet_scheduler.threads import BoundedThreads
 
 # Past this size, reading a body costs more than handing it to a thread.
 _MAX_INLINE_BODY_BYTES = 32 * 1024
@@ -39,6 +41,8 @@ class Routes:
         self._status = status
         self._registry = registry
         self._started = int(time.time())
+        # One thread, as each further one would take turns with the event loop at the interpreter.
+        self._parser = BoundedThreads("parsing", 1, MAX_BACKLOG_BYTES)
 
     async def completions(self, request: Request) -> Response:
         """Continues one prompt or several."""
@@ -50,7 +54,7 @@ class Routes:
 
     async def tokenize(self, request: Request) -> Response:
         """Gives the token ids of a prompt or a conversation."""
-        body, proto = await _read(request, requests.TokenizeRequest)
+        body, proto = await self._read(request, requests.TokenizeRequest)
         with http_field_names(body.renamed_fields()):
             response = await self._service.tokenize(proto)
         return _json(
@@ -64,7 +68,7 @@ class Routes:
 
     async def detokenize(self, request: Request) -> Response:
         """Gives the text of token ids."""
-        body, proto = await _read(request, requests.DetokenizeRequest)
+        body, proto = await self._read(request, requests.DetokenizeRequest)
         with http_field_names(body.renamed_fields()):
             response = await self._service.detokenize(proto)
         return _json(shapes.Detokenized(prompt=response.text))
@@ -79,7 +83,7 @@ class Routes:
         """Describes one served name."""
         name = request.path_params["id"]
         if name not in self._service.served_model_names:
-            raise Refusal(Reason.NOT_FOUND, f"the model {name[:100]!r} is not served here", "model")
+            raise Refusal(Reason.NOT_FOUND, f"model {quoted(name)} does not exist here", "model")
         return _json(self._card(name))
 
     async def health(self) -> Response:
@@ -100,12 +104,22 @@ class Routes:
     async def _generate[B: requests.GenerationBody](
         self, request: Request, model: type[B], writer: Callable[[B, str, str, int], Writer[B]]
     ) -> Response:
-        body, proto = await _read(request, model)
+        body, proto = await self._read(request, model)
         proto.request_id = request.headers.get("x-request-id", proto.request_id)
         with http_field_names(body.renamed_fields()):
             generation = await self._service.generate(proto)
         reply = writer(body, generation.request_id, generation.model, generation.seed)
         return GenerationResponse(generation, reply, stream=bool(body.stream))
+
+    async def _read[B: _PostBody](self, request: Request, model: type[B]) -> tuple[B, Any]:
+        """The request's body, and the proto that it stands for."""
+        raw: bytes = request.state.body
+
+        def read() -> tuple[B, Any]:
+            body = parse(model, raw)
+            return body, body.to_proto()
+
+        return await self._parser.run(read, len(raw)) if len(raw) > _MAX_INLINE_BODY_BYTES else read()
 
     def _card(self, name: str) -> shapes.Model:
         max_model_len = None
@@ -120,17 +134,6 @@ class Routes:
             parent=None,
             max_model_len=max_model_len,
         )
-
-
-async def _read[B: _PostBody](request: Request, model: type[B]) -> tuple[B, Any]:
-    """The request's body, and the proto that it stands for."""
-    raw: bytes = request.state.body
-
-    def read() -> tuple[B, Any]:
-        body = parse(model, raw)
-        return body, body.to_proto()
-
-    return await asyncio.to_thread(read) if len(raw) > _MAX_INLINE_BODY_BYTES else read()
 
 
 def _json(reply: object) -> Response:

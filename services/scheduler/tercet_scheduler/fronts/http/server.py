@@ -9,6 +9,7 @@ import uvicorn
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler.fronts.http.app import create_app
+from tercet_scheduler.fronts.http.connection import Connection
 from tercet_scheduler.fronts.http.routes import Routes
 from tercet_scheduler.service import Service
 
@@ -29,7 +30,7 @@ class HttpServer:
     ) -> None:
         config = uvicorn.Config(
             create_app(Routes(service, status, registry)),
-            http="httptools",
+            http=Connection,
             ws="none",
             lifespan="off",
             log_config=None,

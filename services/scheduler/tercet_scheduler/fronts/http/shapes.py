@@ -97,10 +97,12 @@ class CompletionChoice(Choice, PromptDetails):
 
 
 class ChatChoice(Choice):
-    """Has `message`, or in a stream `delta`."""
+    message: MessageReply
+    logprobs: ChatLogprobs | None
 
-    message: NotRequired[MessageReply]
-    delta: NotRequired[MessageReply]
+
+class ChatChunkChoice(Choice):
+    delta: MessageReply
     logprobs: ChatLogprobs | None
 
 
@@ -120,7 +122,7 @@ class Completion(Envelope):
 
 
 class ChatCompletion(Envelope, PromptDetails):
-    choices: list[ChatChoice]
+    choices: list[ChatChoice] | list[ChatChunkChoice]
 
 
 class Model(TypedDict):
