@@ -13,7 +13,7 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -34,6 +34,7 @@ class TrialProcess:
         # -P keeps the working directory from supplying modules.
         self._command = [sys.executable, "-P", "-m", __name__, str(tokenizer_file), *map(str, eos_token_ids)]
         self._child: subprocess.Popen[bytes] | None = None
+        self._end_child: Callable[[], object] = lambda: None
 
     def try_spec(self, spec: GrammarSpec) -> str:
         """Gives a definition that is safe to compile, or raises GrammarError."""
@@ -51,8 +52,7 @@ class TrialProcess:
 
     def _running_child(self) -> subprocess.Popen[bytes]:
         if self._child is None or self._child.poll() is not None:
-            if self._child:
-                self._end_child()
+            self._end_child()
             # In a session of its own, it is spared the Ctrl-C that tells the scheduler to drain.
             self._child = subprocess.Popen(
                 self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
