@@ -8,7 +8,7 @@ import pytest
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler import limits
-from tercet_scheduler.fronts.http import connection, parsing
+from tercet_scheduler.fronts.http import parsing, server
 
 PAGE = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
 NAMES = set(re.findall(r"`([^`\n]+)`", PAGE))
@@ -57,7 +57,7 @@ def test_the_unsupported_fields_and_their_values(openapi):
 def test_every_limit():
     enforced = {
         name: value
-        for module in (limits, parsing, connection)
+        for module in (limits, parsing, server)
         for name, value in vars(module).items()
         if name.startswith("MAX_")
     }

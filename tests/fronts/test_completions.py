@@ -23,6 +23,12 @@ def test_a_reply_has_openais_shape_and_a_seed(fake, client):
     assert reply.usage.total_tokens == 2 + reply.usage.completion_tokens
 
 
+def test_an_offer_of_http2_is_declined_and_the_request_served(http):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAEAAEAA"}
+    for _ in range(2):
+        assert http.post("/v1/completions", json={"prompt": "a"}, headers=offer).status_code == 200
+
+
 def test_the_request_id_header_wins(client):
     headers, body = {"X-Request-Id": "header"}, {"request_id": "body"}
     reply = client.completions.create(model=MODEL, prompt="a", extra_headers=headers, extra_body=body)

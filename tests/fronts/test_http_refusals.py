@@ -12,7 +12,7 @@ from openai.types import ErrorObject, completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 
 from tercet_scheduler.fronts.http import parsing, requests
-from tercet_scheduler.fronts.http.connection import MAX_HEAD_BYTES
+from tercet_scheduler.fronts.http.server import MAX_HEAD_BYTES
 from tercet_scheduler.limits import MAX_REQUEST_BYTES
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -178,7 +178,7 @@ def test_the_body_limit_is_exact(http, chunked):
 @pytest.mark.parametrize(
     ("head", "status"),
     [
-        (b"POST /tokenize HTTP/1.1\r\ncontent-length: 99999999999\r\n\r\n", 413),
+        (b"POST /tokenize HTTP/1.1\r\nhost: a\r\ncontent-length: 99999999999\r\n\r\n", 413),
         (b"GET /livez HTTP/1.1\r\nx: ".ljust(MAX_HEAD_BYTES + 1, b"a"), 400),
         (b"hello\r\n\r\n", 400),
     ],

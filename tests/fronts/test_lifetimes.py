@@ -35,7 +35,9 @@ def post_without_reading(cell, **fields):
     connection.settimeout(60)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
     connection.connect((url.host, url.port))
-    connection.sendall(b"POST /v1/completions HTTP/1.1\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body))
+    connection.sendall(
+        b"POST /v1/completions HTTP/1.1\r\nhost: a\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+    )
     return connection
 
 
@@ -172,7 +174,7 @@ def test_stalled_clients_do_not_keep_the_cell_from_stopping():
     with contextlib.ExitStack() as connections, fake_cell(shutdown_timeout=0.1) as cell:
         url = httpx.URL(cell.http_url)
         half_sent = connections.enter_context(socket.create_connection((url.host, url.port), timeout=30))
-        half_sent.sendall(b"POST /tokenize HTTP/1.1\r\ncontent-length: 9\r\n\r\n{")
+        half_sent.sendall(b"POST /tokenize HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n\r\n{")
         bulky = {"prompt": [500] * 8000, "prompt_logprobs": 20, "max_tokens": 1, "stream": True}
         connections.enter_context(post_without_reading(cell, **bulky)).recv(1)
         wait_until(lambda: num_sequences(cell) == 0)

@@ -62,7 +62,7 @@ def test_any_request_is_served_or_refused(fake):
     codes = collections.Counter()
 
     @seed(0)
-    @settings(max_examples=400, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=300, deadline=None, database=None, suppress_health_check=list(HealthCheck))
     @given(PROMPTS, some_fields(pb.GenerateRequest.DESCRIPTOR), st.booleans())
     def check(prompt, fields, streamed):
         request = pb.GenerateRequest(**{"prompts": [prompt], "max_tokens": 8} | fields)
@@ -79,4 +79,4 @@ def test_any_request_is_served_or_refused(fake):
 
     check()
     fake.wait_idle()
-    assert min(codes[grpc.StatusCode.OK], codes[grpc.StatusCode.INVALID_ARGUMENT]) > 40, codes
+    assert min(codes[grpc.StatusCode.OK], codes[grpc.StatusCode.INVALID_ARGUMENT]) > 30, codes

@@ -4,19 +4,38 @@ import asyncio
 import socket
 from collections.abc import Callable
 
+import orjson
 import prometheus_client
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler.fronts.http.app import create_app
-from tercet_scheduler.fronts.http.connection import Connection
+from tercet_scheduler.fronts.http.errors import error_reply
 from tercet_scheduler.fronts.http.routes import Routes
 from tercet_scheduler.service import Service
+
+MAX_HEAD_BYTES = 64 * 1024
 
 # Longer than clients and load balancers keep an idle connection, so they never reuse one as it closes.
 _KEEP_ALIVE_SECONDS = 650
 # How long `stop` lets replies that are already written reach their clients.
 _FLUSH_SECONDS = 1.0
+
+_BAD_REQUEST = (
+    b"HTTP/1.1 400 Bad Request\r\n"
+    b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n%b"
+)
+
+
+class _Connection(H11Protocol):
+    """Not httptools: it takes headers of any size, and drops the body of a request that offers HTTP/2."""
+
+    def send_400_response(self, msg: str) -> None:
+        message = f"the request is not valid HTTP/1.1, or its headers are larger than {MAX_HEAD_BYTES} bytes"
+        body = orjson.dumps(error_reply(400, message))
+        self.transport.write(_BAD_REQUEST % (len(body), body))
+        self.transport.close()
 
 
 class HttpServer:
@@ -30,7 +49,8 @@ class HttpServer:
     ) -> None:
         config = uvicorn.Config(
             create_app(Routes(service, status, registry)),
-            http=Connection,
+            http=_Connection,
+            h11_max_incomplete_event_size=MAX_HEAD_BYTES,
             ws="none",
             lifespan="off",
             log_config=None,
