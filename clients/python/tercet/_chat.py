@@ -74,10 +74,7 @@ def _tool_call(call: Any, path: str) -> pb.ToolCall:
 
 def _tool(tool: Any, path: str) -> pb.Tool:
     function = _function(tool, path, {"name", "description", "parameters", "strict"})
-    if function.pop("strict", False):
-        raise invalid(
-            f"{path}.function.strict", 'is not supported; tool_choice="required" enforces the schema'
-        )
+    function.pop("strict", None)  # As on HTTP: a required call always follows its schema.
     parameters = json_text(function.pop("parameters", None), f"{path}.function.parameters")
     return build(pb.Tool, f"{path}.function", parameters_json=parameters, **function)
 

@@ -3,8 +3,9 @@
 # A timeout here is the gRPC deadline, which the cell sees too.
 # ruff: noqa: ASYNC109
 
+import threading
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, Self, Unpack
 
 import grpc
@@ -30,13 +31,15 @@ _CHANNEL_OPTIONS = [
 ]
 
 
-class _BaseClient[S: (Stream, AsyncStream)]:
+class _BaseClient[S: (Stream, AsyncStream)](ABC):
     _stream_type: type[S]
 
     def __init__(self, address: str = _DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
         """`timeout` is in seconds, for a whole call, and applies to calls that do not give their own."""
         self._address = address
         self._timeout = timeout
+        self._connection: tuple[Any, Any] | None = None
+        self._connecting = threading.Lock()
 
     def stream_generate(
         self, prompt: Prompts, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
@@ -53,22 +56,22 @@ class _BaseClient[S: (Stream, AsyncStream)]:
     def _stream(self, request: pb.GenerateRequest, timeout: float | None) -> S:
         wrapped = pb.StreamGenerateRequest(request=request)
         with translated_errors():
-            return self._stream_type(self._invoke(self._stub.StreamGenerate, wrapped, timeout))
+            return self._stream_type(self._invoke("StreamGenerate", wrapped, timeout))
 
-    def _invoke(self, method: Any, request: object, timeout: float | None) -> Any:
-        return method(request, timeout=self._timeout if timeout is None else timeout)
+    def _invoke(self, method: str, request: object, timeout: float | None) -> Any:
+        _, stub = self._connect()
+        return getattr(stub, method)(request, timeout=self._timeout if timeout is None else timeout)
 
-    def _open_channel(self) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def _open_channel(self) -> Any: ...
 
-    # Opened on first use, since an asyncio channel belongs to the loop that is running then.
-    @cached_property
-    def _channel(self) -> Any:
-        return self._open_channel()
-
-    @cached_property
-    def _stub(self) -> Any:
-        return InferenceServiceStub(self._channel)
+    def _connect(self) -> tuple[Any, Any]:
+        """Gives the channel and its stub. An asyncio channel belongs to the loop that runs at first use."""
+        with self._connecting:
+            if self._connection is None:
+                channel = self._open_channel()
+                self._connection = channel, InferenceServiceStub(channel)
+            return self._connection
 
 
 class Client(_BaseClient[Stream]):
@@ -84,19 +87,20 @@ class Client(_BaseClient[Stream]):
 
     def close(self) -> None:
         """Cancels the calls that are still running."""
-        self._channel.close()
+        channel, _ = self._connect()
+        channel.close()
 
     def generate(
         self, prompt: Prompts, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> pb.GenerateResponse:
         """Continues a text or a list of token ids, or each in a list of those."""
-        return self._call(self._stub.Generate, _requests.generate(prompt, options), timeout)
+        return self._call("Generate", _requests.generate(prompt, options), timeout)
 
     def chat(
         self, messages: Sequence[JsonObject], *, timeout: float | None = None, **options: Unpack[ChatOptions]
     ) -> pb.GenerateResponse:
         """Answers a conversation of OpenAI-style messages."""
-        return self._call(self._stub.Generate, _requests.chat(messages, options), timeout)
+        return self._call("Generate", _requests.chat(messages, options), timeout)
 
     def tokenize(
         self,
@@ -106,26 +110,26 @@ class Client(_BaseClient[Stream]):
         **options: Unpack[TokenizeOptions],
     ) -> pb.TokenizeResponse:
         """Gives the token ids that a text or a conversation would run as."""
-        return self._call(self._stub.Tokenize, _requests.tokenize(prompt, options), timeout)
+        return self._call("Tokenize", _requests.tokenize(prompt, options), timeout)
 
     def detokenize(
         self, token_ids: Sequence[int], *, model: str | None = None, timeout: float | None = None
     ) -> pb.DetokenizeResponse:
         """Gives the text of token ids, special tokens included."""
-        return self._call(self._stub.Detokenize, _requests.detokenize(token_ids, model), timeout)
+        return self._call("Detokenize", _requests.detokenize(token_ids, model), timeout)
 
     def model_info(self, *, timeout: float | None = None) -> pb.GetModelInfoResponse:
         """Gives the model's names and limits, once a worker has joined."""
-        return self._call(self._stub.GetModelInfo, pb.GetModelInfoRequest(), timeout)
+        return self._call("GetModelInfo", pb.GetModelInfoRequest(), timeout)
 
     def status(self, *, timeout: float | None = None) -> pb.GetStatusResponse:
         """Tells whether the cell is ready, and how each worker is doing."""
-        return self._call(self._stub.GetStatus, pb.GetStatusRequest(), timeout)
+        return self._call("GetStatus", pb.GetStatusRequest(), timeout)
 
     def _open_channel(self) -> grpc.Channel:
         return grpc.insecure_channel(self._address, _CHANNEL_OPTIONS)
 
-    def _call(self, method: Any, request: object, timeout: float | None) -> Any:
+    def _call(self, method: str, request: object, timeout: float | None) -> Any:
         with translated_errors():
             return self._invoke(method, request, timeout)
 
@@ -143,19 +147,20 @@ class AsyncClient(_BaseClient[AsyncStream]):
 
     async def close(self) -> None:
         """Cancels the calls that are still running."""
-        await self._channel.close()
+        channel, _ = self._connect()
+        await channel.close()
 
     async def generate(
         self, prompt: Prompts, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> pb.GenerateResponse:
         """See `Client.generate`."""
-        return await self._call(self._stub.Generate, _requests.generate(prompt, options), timeout)
+        return await self._call("Generate", _requests.generate(prompt, options), timeout)
 
     async def chat(
         self, messages: Sequence[JsonObject], *, timeout: float | None = None, **options: Unpack[ChatOptions]
     ) -> pb.GenerateResponse:
         """See `Client.chat`."""
-        return await self._call(self._stub.Generate, _requests.chat(messages, options), timeout)
+        return await self._call("Generate", _requests.chat(messages, options), timeout)
 
     async def tokenize(
         self,
@@ -165,25 +170,25 @@ class AsyncClient(_BaseClient[AsyncStream]):
         **options: Unpack[TokenizeOptions],
     ) -> pb.TokenizeResponse:
         """See `Client.tokenize`."""
-        return await self._call(self._stub.Tokenize, _requests.tokenize(prompt, options), timeout)
+        return await self._call("Tokenize", _requests.tokenize(prompt, options), timeout)
 
     async def detokenize(
         self, token_ids: Sequence[int], *, model: str | None = None, timeout: float | None = None
     ) -> pb.DetokenizeResponse:
         """See `Client.detokenize`."""
-        return await self._call(self._stub.Detokenize, _requests.detokenize(token_ids, model), timeout)
+        return await self._call("Detokenize", _requests.detokenize(token_ids, model), timeout)
 
     async def model_info(self, *, timeout: float | None = None) -> pb.GetModelInfoResponse:
         """See `Client.model_info`."""
-        return await self._call(self._stub.GetModelInfo, pb.GetModelInfoRequest(), timeout)
+        return await self._call("GetModelInfo", pb.GetModelInfoRequest(), timeout)
 
     async def status(self, *, timeout: float | None = None) -> pb.GetStatusResponse:
         """See `Client.status`."""
-        return await self._call(self._stub.GetStatus, pb.GetStatusRequest(), timeout)
+        return await self._call("GetStatus", pb.GetStatusRequest(), timeout)
 
     def _open_channel(self) -> grpc.aio.Channel:
         return grpc.aio.insecure_channel(self._address, _CHANNEL_OPTIONS)
 
-    async def _call(self, method: Any, request: object, timeout: float | None) -> Any:
+    async def _call(self, method: str, request: object, timeout: float | None) -> Any:
         with translated_errors():
             return await self._invoke(method, request, timeout)

@@ -59,7 +59,7 @@ class AsyncStream(_OpenCall):
     async def __anext__(self) -> pb.StreamGenerateResponse:
         try:
             with translated_errors():
-                if (message := await self._call.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
+                if (message := await self._call.read()) is not grpc.aio.EOF:
                     return message
         except TercetError:
             if not self._closed:

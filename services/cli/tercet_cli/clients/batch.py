@@ -36,8 +36,9 @@ def run_batch(values: Values) -> int:
     try:
         with Path(values["input"]).open("rb") as file, connect(values) as client:
             _refuse_clobbering(file, values.get("output"))
+            if (total := _count_requests(file)) == 0:
+                raise errors.CommandError(f"{values['input']} holds no requests")
             client.model_info()  # Without a cell, fail once, and before an older output is emptied.
-            total = _count_requests(file)
             with _open_output(values.get("output")) as output:
                 replies = _run(client, numbered_lines(file), sampling_options(values), concurrency)
                 failed, written = _write(replies, total, output)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from tercet_cli.flags import parsers
 from tercet_cli.flags.flag import CLIENTS, ROLES, Arity, Flag
 
-_THINK_PARSERS = ("deepseek_r1", "deepseek_v3", "glm45", "qwen3")
+_THINK_PARSERS = ("deepseek_r1", "deepseek_v3", "glm45", "glm47", "olmo3", "qwen3", "step3")
 
 _NO_SPECULATION = "there is no speculative decoding"
 _NO_LORA = "adapters are not loaded; merge one into the model's weights"
@@ -52,9 +52,11 @@ def _speculative_config(value: str) -> None:
         config = None
     if not isinstance(config, dict):
         raise ValueError(f"must be a JSON object, not {value!r}")
-    model = config.get("model")
-    method = config.get("method") or ("ngram" if model in ("ngram", "[ngram]") else "draft_model")
-    raise _refusal(_NO_SPECULATION, f"asks for the method {method!r}, which ")
+    method, model = config.get("method"), config.get("model")
+    if method is None and model in ("ngram", "[ngram]"):
+        method = "ngram"
+    wanted = f"the method {method!r}" if method else "a draft model"
+    raise _refusal(_NO_SPECULATION, f"asks for {wanted}, which ")
 
 
 FIXED_FLAGS = (
@@ -70,9 +72,11 @@ FIXED_FLAGS = (
     _switch("--enable-log-requests", False, "requests are not logged"),
     _switch("--disable-log-requests", True, "requests are not logged"),
     _switch("--disable-uvicorn-access-log", True, "requests are not logged"),
+    _switch("--disable-log-stats", True, "statistics are not logged; read /metrics"),
     _switch("--trust-remote-code", False, "a checkpoint's own code is never run; leave the flag out"),
     _switch("--enforce-eager", False, "steps are always compiled; leave the flag out"),
     _only("--tokenizer-mode", ("auto", "hf"), "the model's tokenizer.json is used"),
+    _only("--chat-template-content-format", ("auto", "string"), "a template gets content as a string"),
     _only("--swap-space", ("0",), "a preempted sequence is recomputed; see --kv-cache-tokens"),
     _only("--cpu-offload-gb", ("0",), "weights stay on the device"),
     _only("--tensor-parallel-size", ("1",), _ONE_DEVICE, "-tp"),

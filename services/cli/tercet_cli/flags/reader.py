@@ -71,7 +71,9 @@ def _parser(command: str, summary: str) -> argparse.ArgumentParser:
     elif command == "generate":
         parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="a question, or text to continue")
     for flag in flags_of(command):
-        options = _ARGPARSE_OPTIONS[flag.arity] | ({"metavar": flag.metavar} if flag.metavar else {})
+        options = dict(_ARGPARSE_OPTIONS[flag.arity])
+        if flag.metavar:
+            options["metavar"] = flag.metavar
         names = filter(None, (flag.name, flag.short))
         parser.add_argument(*names, dest=flag.key, help=flag.help or argparse.SUPPRESS, **options)
     return parser
@@ -80,7 +82,8 @@ def _parser(command: str, summary: str) -> argparse.ArgumentParser:
 def _normalize(command: str, arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     """Spells flags with dashes, and takes out those that the command does not have."""
     known = {"-h", "--help", *(name for flag in flags_of(command) for name in flag.spellings)}
-    kept, unknown = [], {}
+    kept: list[str] = []
+    unknown: list[str] = []
     for position, argument in enumerate(arguments):
         if argument == "--":
             kept += arguments[position:]
@@ -90,21 +93,17 @@ def _normalize(command: str, arguments: Sequence[str]) -> tuple[list[str], list[
         elif (name := match[1].replace("_", "-")) in known:
             kept.append(name + (match[2] or ""))
         else:
-            unknown[name] = True
-    return kept, list(unknown)
+            unknown.append(name)
+    return kept, list(dict.fromkeys(unknown))
 
 
 def _explain_unknown(command: str, name: str) -> str:
-    # vLLM sets one key of a JSON flag with --flag.key VALUE.
-    base = name.partition(".")[0]
     owners = sorted(
-        {owner for flag in FLAGS if flag.help and base in flag.spellings for owner in flag.commands}
+        {owner for flag in FLAGS if flag.help and name in flag.spellings for owner in flag.commands}
     )
-    if owners and command not in owners:
+    if owners:
         return f"{name} is not a flag of `tercet {command}`, but of {' and '.join(owners)}"
     spellings = [spelling for flag in flags_of(command) for spelling in flag.spellings]
-    if base in spellings:
-        return f"{name} is not supported; give the whole value to {base}"
     completions = [spelling for spelling in spellings if spelling.startswith(name) and len(name) > 4]
     nearest = completions or difflib.get_close_matches(name, spellings, n=1, cutoff=0.8)
     return f"{name} is not supported" + (f"; did you mean {' or '.join(nearest)}?" if nearest else "")

@@ -1,0 +1,226 @@
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+
+from tercet_cli.cell.launches import scheduler_launch, worker_launches
+from tercet_cli.errors import UsageError
+from tercet_cli.flags.reader import read_values
+from tercet_cli.flags.table import FLAGS, flags_of
+from tercet_cli.main import COMMANDS
+from tercet_serving.settings import ModelSource, SchedulerSettings, WorkerSettings
+
+
+def read(line, **environ):
+    command, *arguments = line.split() if isinstance(line, str) else line
+    return read_values(command, "", arguments, environ)
+
+
+def problems(line, **environ):
+    with pytest.raises(UsageError) as caught:
+        read(line, **environ)
+    return list(caught.value.problems)
+
+
+def test_a_vllm_command_line():
+    assert read(
+        "serve --model org/m --served-model-name a b --gpu_memory_utilization=0.8 --download_dir /x_y -tp 1 "
+        "--tool-call-parser hermes --enable-auto-tool-choice --reasoning-parser qwen3 --dtype half "
+        "--enable-chunked-prefill --generation-config vllm --no-enable_prefix_caching --no-enable-lora"
+    ) == {
+        "model": "org/m",
+        "served_model_name": ("a", "b"),
+        "gpu_memory_utilization": 0.8,
+        "download_dir": "/x_y",
+        "dtype": "float16",
+        "generation_config": "vllm",
+        "enable_prefix_caching": False,
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [("8192", 8192), ("8k", 8000), ("8K", 8192), ("25.6k", 25600), ("1M", 2**20), ("-1", None)],
+)
+def test_token_counts_are_read_as_vllm_reads_them(text, count):
+    assert read(f"worker m --max-model-len {text}").get("max_model_len") == count
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--max-model-len 1.5K",
+        "--max-model-len 0",
+        "--kv-cache-tokens 9G",
+        "--port 65536",
+        "--workers 0",
+        "--gpu-memory-utilization nan",
+        "--shutdown-timeout inf",
+        "--kv-cache-dtype fp8",
+        "--generation-config ./folder",
+        "--tool-call-parser mistral",
+        "--reasoning-parser granite",
+        "--tensor-parallel-size 2",
+        "--prefill-workers 1",
+        "--speculative eagle3",
+        "--speculative-config [1]",
+        "--quantization awq",
+    ],
+)
+def test_a_bad_value_is_named_with_its_flag(flags):
+    flag, value = flags.split()
+    (problem,) = problems(f"serve m {flags}")
+    assert problem.startswith(f"{flag} ")
+    assert repr(value) in problem
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_a_worker_has_only_the_role_both(role):
+    assert read("worker m --role both")["role"] == "both"
+    assert problems(f"worker m --role {role}") == [
+        f"--role '{role}' is not supported by this version; use both"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("config", "wanted"),
+    [
+        ('{"method":"eagle3","model":"x"}', "'eagle3'"),
+        ('{"model":"[ngram]"}', "'ngram'"),
+        ("{}", "a draft model"),
+    ],
+)
+def test_speculation_is_refused_by_its_method(config, wanted):
+    (problem,) = problems(f"serve m --speculative-config {config}")
+    assert f"{wanted}, which is not supported by this version" in problem
+
+
+def test_every_problem_is_reported_at_once():
+    found = problems(
+        "serve --frobnicate 3 m --max-model-lenn 9 --max-num-b 4 -t --temperature 0 --port x "
+        "--no-enable-chunked-prefill --lora-modules a=b c=d --num-gpu-blocks-override 9",
+        TERCET_API_KEY="secret",
+    )
+    expected = [
+        r"--frobnicate is not supported",
+        r"--max-model-lenn is not supported; did you mean --max-model-len\?",
+        r"--max-num-b is not supported; did you mean --max-num-batched-tokens\?",
+        r"-t is not supported; did you mean -tp\?",
+        r"--temperature is not a flag of `tercet serve`, but of chat and generate",
+        r"--port must be .*",
+        r"--no-enable-chunked-prefill is not supported by this version: .*",
+        r"--lora-modules is not supported by this version: .*",
+        r"TERCET_API_KEY is not supported by this version: .*",
+        r"--num-gpu-blocks-override is not supported by this version: use --kv-cache-tokens",
+    ]
+    assert re.fullmatch("\n".join(expected), "\n".join(found))
+    assert "secret" not in str(found)
+
+
+def test_a_missing_value_does_not_hide_unknown_flags():
+    unknown, missing = problems("serve m --frobnicate --port")
+    assert "--frobnicate" in unknown
+    assert "--port" in missing
+
+
+def test_operands():
+    assert read("serve --port 1 m --model m") == {"model": "m", "port": 1}
+    assert "twice" in problems("serve a --model b")[0]
+    assert "quotes" in problems("generate two words")[0]
+    assert read("generate --seed -1 -- --snake_case") == {"seed": -1, "prompt": "--snake_case"}
+    assert read(["generate", "--what is_it?", "--stop=a b", "--stop", "c"]) == {
+        "prompt": "--what is_it?",
+        "stop": ("a b", "c"),
+    }
+
+
+def test_variables_set_flags_and_flags_win():
+    assert read(
+        "scheduler m --port 1",
+        TERCET_MODEL="other",
+        TERCET_PORT="unread",
+        TERCET_GRPC_PORT="2",
+        TERCET_HOST="",
+        TERCET_WORKER_ADDRESSES="a:1 [::1]:2",
+        TERCET_ENABLE_PREFIX_CACHING="0",
+    ) == {
+        "model": "m",
+        "port": 1,
+        "grpc_port": 2,
+        "worker_addresses": ("a:1", "[::1]:2"),
+        "enable_prefix_caching": False,
+    }
+    assert problems("worker m", TERCET_MAX_NUM_SEQS="many")[0].startswith("TERCET_MAX_NUM_SEQS must be")
+
+
+def test_kubernetes_service_links_give_one_warning(caplog):
+    link = "tcp://127.0.0.1:8000"
+    links = {"TERCET_PORT": link, "TERCET_PORT_8000_TCP": link, "TERCET_SERVICE_PORT": "8000"}
+    assert read("serve m", **links) == {"model": "m"}
+    (warning,) = caplog.messages
+    assert warning.startswith("TERCET_PORT=")
+
+
+def test_a_misspelt_variable_gives_a_warning(caplog):
+    read("serve m", TERCET_MAX_MODEL_LENGTH="8", TERCET_CPU_THREADS="1")
+    assert caplog.messages == ["TERCET_MAX_MODEL_LENGTH sets nothing; did you mean TERCET_MAX_MODEL_LEN?"]
+
+
+@pytest.mark.parametrize(("role", "settings"), [("scheduler", SchedulerSettings), ("worker", WorkerSettings)])
+def test_a_roles_flags_are_its_settings(role, settings):
+    fields = {field.name for kind in (ModelSource, settings) for field in dataclasses.fields(kind)}
+    assert {flag.key for flag in flags_of(role) if flag.help} - {"role"} == fields - {"source"}
+
+
+def test_serve_hands_each_child_its_own_flags():
+    environ = {"TERCET_GRPC_PORT": "7", "TERCET_PORT": "tcp://x:1", "TERCET_DTYPE": "float32", "KEPT": "1"}
+    line = [
+        "serve",
+        "m",
+        "--host=::1",
+        "--workers=2",
+        "--served-model-name=-a",
+        "--chat-template=--x\n{{ y }}",
+    ]
+    values = read([*line, "--no-enable-prefix-caching", "--max-model-len=1K"], **environ)
+
+    def as_the_child_reads(launch):
+        assert [name for name in launch.environment if name in environ] == ["KEPT"]
+        return read(launch.command[launch.command.index("tercet_cli") + 1 :], **launch.environment)
+
+    workers = worker_launches(values, environ | {"JAX_PLATFORMS": "cpu"})
+    assert [as_the_child_reads(worker) for worker in workers] == 2 * [
+        {"model": "m", "host": "::1", "grpc_port": 0, "dtype": "float32", "max_model_len": 1024}
+    ]
+    assert as_the_child_reads(scheduler_launch(values, environ, ["[::1]:5", "[::1]:6"])) == {
+        "model": "m",
+        "host": "::1",
+        "grpc_port": 7,
+        "worker_addresses": ("[::1]:5", "[::1]:6"),
+        "served_model_name": ("-a",),
+        "chat_template": "--x\n{{ y }}",
+        "enable_prefix_caching": False,
+    }
+
+
+def test_workers_stay_on_loopback():
+    (worker,) = worker_launches(read("serve m --host 0.0.0.0"), {"JAX_PLATFORMS": "cpu"})
+    assert "--host=127.0.0.1" in worker.command
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_lists_the_commands_flags(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        read(f"{command} --help")
+    listed = set(re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.MULTILINE))
+    assert listed == {flag.name for flag in flags_of(command) if flag.help}
+
+
+def test_the_manual_has_every_command_and_flag_and_no_other():
+    manual = (Path(__file__).parents[2] / "docs/command-line.md").read_text()
+    first_cells = " ".join(re.findall(r"^\| (.*?) \|", manual, re.MULTILINE))
+    assert set(re.findall(r"`tercet (\w+)", first_cells)) == set(COMMANDS)
+    assert set(re.findall(r"`(--?[\w-]+)", first_cells)) == {
+        name for flag in FLAGS for name in (flag.name, flag.short) if name
+    }
