@@ -10,6 +10,7 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
+from tercet_runtime.adapter.errors import describe
 from tercet_serving.errors import StartupError
 
 _DUMMY_RANGE = 0.05
@@ -40,8 +41,10 @@ def fill_from_checkpoint(module: torch.nn.Module, config: VllmConfig) -> None:
     with set_current_vllm_config(config):
         try:
             module.load_weights(audit.watch(tensors))
+        except StartupError:
+            raise
         except Exception as error:  # vLLM reports a bad tensor by whichever check it trips.
-            raise StartupError(f"Cannot load {audit.current_tensor}: {error}") from error
+            raise StartupError(f"Cannot load {audit.current_tensor}: {describe(error)}") from error
         if missing := audit.unfilled():
             more = len(missing) - _MAX_NAMES_SHOWN
             raise StartupError(
@@ -76,15 +79,20 @@ class _Audit:
 
     def _count_loads(self, name: str, parameter: torch.nn.Parameter) -> None:
         load = getattr(parameter, "weight_loader", default_weight_loader)
-        mismatch = f"config.json gives {name} the shape {list(parameter.shape)}."
+        sources: list[str] = []  # A fused layer has several, and any of them may be the wrong one.
+
+        def mismatch() -> StartupError:
+            shape = list(parameter.shape)
+            return StartupError(f"By config.json, {name} is {shape}. It cannot hold {' and '.join(sources)}.")
 
         def counted_load(target: torch.nn.Parameter, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            sources.append(self.current_tensor)
             self._values_due[name] -= tensor.numel()
             if self._values_due[name] < 0:
-                raise ValueError(mismatch)
+                raise mismatch()
             try:
                 return load(target, tensor, *args, **kwargs)
             except (AssertionError, IndexError, RuntimeError) as error:
-                raise ValueError(mismatch) from error
+                raise mismatch() from error
 
         parameter.weight_loader = counted_load

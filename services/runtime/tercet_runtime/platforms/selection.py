@@ -1,6 +1,7 @@
 """Picks the platform for this host."""
 
 import importlib.util
+from collections.abc import Sequence
 
 import jax
 
@@ -11,11 +12,8 @@ from tercet_serving.errors import StartupError
 
 def select_platform(*, dtype: str = "auto", kv_cache_dtype: str = "auto") -> Platform:
     """The platform of JAX's default device: a TPU or GPU if there is one, unless JAX_PLATFORMS differs."""
-    if tpu_host.usable_chips() and not all(map(importlib.util.find_spec, ("libtpu", "tokamax"))):
-        raise StartupError(
-            "This host has TPU chips, but Tercet's `tpu` extra is not installed. "
-            "Install `tercet[tpu]`, or set JAX_PLATFORMS=cpu to serve on the CPU."
-        )
+    if tpu_host.usable_chips():
+        require_tpu_extra()
     try:
         device = jax.local_devices()[0]
     except RuntimeError as error:
@@ -36,3 +34,12 @@ def select_platform(*, dtype: str = "auto", kv_cache_dtype: str = "auto") -> Pla
 
             return GpuPlatform(device, dtype=dtype, kv_cache_dtype=kv_cache_dtype)
     raise StartupError(f"Tercet has no platform for JAX's {device.platform!r} devices.")
+
+
+def require_tpu_extra(packages: Sequence[str] = ("libtpu", "tokamax")) -> None:
+    """Without them, JAX would leave the chips idle and serve on the CPU."""
+    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
+        raise StartupError(
+            f"This host has TPU chips, but not {' or '.join(missing)}. "
+            "Install `tercet[tpu]`, or set JAX_PLATFORMS=cpu to serve on the CPU."
+        )

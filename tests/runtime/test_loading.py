@@ -1,0 +1,232 @@
+"""What loading gives, and what it refuses."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import textwrap
+
+import jax
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tercet_runtime.adapter.loader import abstract_model, load_model
+from tercet_runtime.model import AttentionSpec
+from tercet_runtime.platforms import select_platform
+from tercet_serving.errors import StartupError
+from tests.runtime.stepping import Stepper
+from tests.support.checkpoints import tiny_checkpoint, tiny_config, transformers_logits
+
+UNGROUPED = {"head_dim": None, "num_key_value_heads": None}
+TOKENS = np.arange(3, 19)
+
+
+@pytest.fixture(scope="module")
+def platform():
+    return select_platform(dtype="float32")
+
+
+@pytest.fixture
+def llama(tmp_path):
+    return tiny_checkpoint(tmp_path, "llama")
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(folder, changes):
+    """A value of None removes the tensor."""
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()} | changes
+    save_file(
+        {name: tensor for name, tensor in tensors.items() if tensor is not None}, path, {"format": "pt"}
+    )
+
+
+def matrix_dtypes(model):
+    return {leaf.dtype.name for leaf in jax.tree.leaves(model.weights.matrices)}
+
+
+def test_a_model_describes_itself(llama, platform):
+    model = load_model(llama, platform)
+    assert (model.architecture, model.vocab_size, model.max_model_len) == ("LlamaForCausalLM", 300, 128)
+    assert model.attention_layers == (AttentionSpec(num_heads=4, num_kv_heads=2, head_dim=16),) * 2
+    assert load_model(llama, platform, max_model_len=50).max_model_len == 50
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_cpu_keeps_the_dtype_of_the_tensors_whatever_the_config_says(dtype, tmp_path, platform):
+    folder = tiny_checkpoint(tmp_path, "qwen3", dtype=dtype)
+    edit_config(folder, dtype="float16")
+    assert matrix_dtypes(load_model(folder, platform)) == {dtype}
+
+
+@pytest.mark.parametrize("head_is_stored", [False, True])
+def test_tied_weights_are_held_once(head_is_stored, tmp_path, platform):
+    untied = load_model(tiny_checkpoint(tmp_path / "untied", "llama"), platform)
+    folder = tiny_checkpoint(tmp_path / "tied", "llama", tie_word_embeddings=True)
+    if head_is_stored:
+        embedding = load_file(folder / "model.safetensors")["model.embed_tokens.weight"]
+        edit_tensors(folder, {"lm_head.weight": embedding.clone()})
+    assert len(load_model(folder, platform).weights.matrices) == len(untied.weights.matrices) - 1
+
+
+def test_dummy_weights_follow_the_seed_and_need_no_weight_files(tmp_path, platform):
+    tiny_config("qwen3").save_pretrained(tmp_path)
+
+    def logits(seed):
+        model = load_model(tmp_path, platform, load_format="dummy", seed=seed)
+        return Stepper(model, platform).run(TOKENS, [16], 16)[1]
+
+    first = logits(1)
+    assert np.isfinite(first).all()
+    assert np.array_equal(first, logits(1))
+    assert not np.array_equal(first, logits(2))
+
+
+def test_an_abstract_model_has_the_shapes_of_the_real_one(llama, platform):
+    abstract, real = abstract_model(llama, platform).weights, load_model(llama, platform).weights
+    assert abstract == jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), real
+    )
+
+
+K_PROJ = "model.layers.1.self_attn.k_proj.weight"
+DOWN_PROJ = "model.layers.0.mlp.down_proj.weight"
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "message"),
+    [
+        (K_PROJ, None, "missing tensors for model.layers.1.self_attn.qkv_proj.weight"),
+        (DOWN_PROJ, None, f"missing tensors for {DOWN_PROJ}"),
+        ("model.norm.weight", None, "missing tensors for model.norm.weight"),
+        ("lm_head.weight", None, "missing tensors for lm_head.weight"),
+        (K_PROJ, (16, 64), f"'{K_PROJ}' of shape [16, 64]"),
+        (K_PROJ, (48, 64), f"'{K_PROJ}' of shape [48, 64]"),
+        (DOWN_PROJ, (64, 128), f"'{DOWN_PROJ}' of shape [64, 128]"),
+        (DOWN_PROJ, (96, 64), f"'{DOWN_PROJ}' of shape [96, 64]"),
+        ("model.embed_tokens.weight", (320, 64), "'model.embed_tokens.weight' of shape [320, 64]"),
+        ("model.layers.0.mlp.extra.weight", (64, 64), "'model.layers.0.mlp.extra.weight'"),
+    ],
+)
+def test_a_missing_misshapen_or_unknown_tensor_is_named(name, shape, message, llama, platform):
+    edit_tensors(llama, {name: shape and torch.ones(shape, dtype=torch.bfloat16)})
+    with pytest.raises(StartupError, match=re.escape(message)):
+        load_model(llama, platform)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"architectures": ["AlpacaForCausalLM"]}, "no model class for the architecture 'AlpacaForCausalLM'"),
+        ({"architectures": []}, "names no model class"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        ({"num_hidden_layers": 3}, "missing tensors for model.layers.2"),
+        ({"hidden_size": "wide"}, "Cannot build the model.*hidden_size"),
+        ({"vocab_size": 2**32}, "GiB|memory"),
+    ],
+)
+def test_a_bad_config_is_refused(changes, message, llama, platform):
+    edit_config(llama, **changes)
+    with pytest.raises(StartupError, match=message):
+        load_model(llama, platform)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"max_model_len": 129}, "--max-model-len is 129.* 128"),
+        ({"max_model_len": 0}, "--max-model-len is 0"),
+        ({"load_format": "pt"}, "--load-format 'pt'.*auto, safetensors, dummy"),
+    ],
+)
+def test_a_bad_setting_is_refused(arguments, message, llama, platform):
+    with pytest.raises(StartupError, match=message):
+        load_model(llama, platform, **arguments)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_file_that_was_cut_short_is_named(name, llama, platform):
+    os.truncate(llama / name, (llama / name).stat().st_size // 2)
+    with pytest.raises(StartupError, match=f"Cannot read .*{name}"):
+        load_model(llama, platform)
+
+
+def test_integer_weights_are_refused(llama, platform):
+    edit_tensors(llama, {DOWN_PROJ: torch.ones(64, 96, dtype=torch.int8)})
+    with pytest.raises(StartupError, match=f"{DOWN_PROJ}.* is I8"):
+        load_model(llama, platform)
+
+
+def test_pickled_weights_are_refused(llama, platform):
+    torch.save(load_file(llama / "model.safetensors"), llama / "pytorch_model.bin")
+    (llama / "model.safetensors").unlink()
+    with pytest.raises(StartupError, match="pickles"):
+        load_model(llama, platform)
+
+
+def test_a_checkpoints_own_code_is_never_run(llama, platform):
+    marker = llama / "ran"
+    (llama / "custom.py").write_text(f"open({str(marker)!r}, 'w')")
+    edit_config(llama, model_type="custom", auto_map={"AutoConfig": "custom.C", "AutoModel": "custom.M"})
+    with pytest.raises(StartupError, match="custom code"):
+        load_model(llama, platform)
+    assert not marker.exists()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "feature"),
+    [
+        ("mistral", {"sliding_window": 16}, "sliding window of 16"),
+        ("gemma3_text", {"sliding_window": 16}, "sliding window of 16"),
+        ("phi3", {"sliding_window": 16}, "sliding window of 16"),
+        ("gemma2", {}, "soft cap"),
+        ("bloom", UNGROUPED, "ALiBi"),
+        ("deepseek_v3", UNGROUPED, "MLA"),
+        ("mixtral", {}, "MoE"),
+        ("falcon_h1", {}, "state-space"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
+        ("gpt2", {"scale_attn_weights": False, **UNGROUPED}, "unscaled attention"),
+    ],
+)
+def test_a_feature_that_is_not_implemented_is_named(model_type, settings, feature, tmp_path, platform):
+    tiny_config(model_type, **settings).save_pretrained(tmp_path)
+    with pytest.raises(StartupError, match=feature):
+        load_model(tmp_path, platform, load_format="dummy")
+
+
+def test_a_sliding_window_that_covers_the_context_is_served(tmp_path, platform):
+    folder = tiny_checkpoint(tmp_path, "mistral", sliding_window=16)
+    _, logits = Stepper(load_model(folder, platform, max_model_len=16), platform).run(TOKENS, [16], 16)
+    np.testing.assert_allclose(logits, transformers_logits(folder, TOKENS), atol=1e-4, rtol=0)
+
+
+def test_a_fresh_process_claims_vllm_only_to_load_and_does_so_quietly_on_loopback(llama):
+    script = """
+        import sys, pathlib, psutil
+        from importlib.metadata import entry_points
+        from tercet_runtime import tpu_host
+        assert "jax" not in sys.modules
+        from tercet_runtime.adapter.loader import load_model
+        from tercet_runtime.platforms import select_platform
+        platform = select_platform()
+        assert not {"torch", "vllm"} & sys.modules.keys()
+        plugin = entry_points(group="vllm.platform_plugins")["tercet"].load()
+        assert plugin() is None
+        load_model(pathlib.Path(sys.argv[1]), platform)
+        assert plugin() is not None
+        addresses = {connection.laddr.ip for connection in psutil.Process().net_connections()}
+        assert addresses <= {"127.0.0.1", "::1"}, addresses
+    """
+    # What an earlier load in this process has set, the child must set for itself.
+    inherited = ("VLLM_PLUGINS", "VLLM_CONFIGURE_LOGGING", "GLOO_SOCKET_IFNAME", "TRANSFORMERS_VERBOSITY")
+    environment = {name: value for name, value in os.environ.items() if name not in inherited}
+    command = [sys.executable, "-c", textwrap.dedent(script), llama]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")

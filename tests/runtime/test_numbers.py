@@ -1,0 +1,98 @@
+"""Each platform's logits against transformers', through chunked prefill and then decoding."""
+
+import jax
+import numpy as np
+import pytest
+
+from tercet_runtime.adapter.loader import load_model
+from tercet_runtime.platforms import select_platform
+from tercet_runtime.platforms.gpu import GpuPlatform
+from tests.runtime.stepping import Stepper
+from tests.support.checkpoints import (
+    DISTILGPT2,
+    SMOLLM2,
+    published_checkpoint,
+    tiny_checkpoint,
+    transformers_logits,
+)
+
+TOKENS = np.random.default_rng(0).integers(0, 300, 40)
+CHUNKS = [19, 17, 1, 1, 1, 1]
+BUCKET = 24
+
+UNGROUPED = {"head_dim": None, "num_key_value_heads": None}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+TINY_MODELS = {
+    "llama": {"rope_parameters": LLAMA3_ROPE},
+    "qwen2": {"dtype": "float16"},
+    "qwen3": {"tie_word_embeddings": True},
+    "mistral": {},
+    "gemma": {},
+    "gemma3_text": {},
+    "granite": {"residual_multiplier": 0.3, "logits_scaling": 4.0},
+    "phi": {},
+    "phi3": {},
+    "olmo2": {},
+    "gpt_neox": {"dtype": "float32", **UNGROUPED},
+}
+
+
+def stepper_for(folder, platform):
+    return Stepper(load_model(folder, platform), platform)
+
+
+@pytest.mark.parametrize("name", [SMOLLM2, DISTILGPT2])
+def test_published_models_match_transformers_on_the_cpu(name):
+    folder = published_checkpoint(name)
+    _, logits = stepper_for(folder, select_platform(dtype="float32")).run(TOKENS, CHUNKS, BUCKET)
+    np.testing.assert_allclose(logits, transformers_logits(folder, TOKENS), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("model_type", TINY_MODELS)
+def test_architectures_match_transformers_with_the_same_bits_in_another_bucket(model_type, tmp_path):
+    folder = tiny_checkpoint(tmp_path, model_type, **TINY_MODELS[model_type])
+    stepper = stepper_for(folder, select_platform(dtype="float32"))
+    _, logits = stepper.run(TOKENS, CHUNKS, BUCKET)
+    np.testing.assert_allclose(logits, transformers_logits(folder, TOKENS), atol=1e-4, rtol=0)
+    np.testing.assert_array_equal(stepper.run(TOKENS, [4] * 10, 4)[1], logits)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float16", 0.05)])
+def test_the_gpu_platform_matches_transformers(dtype, tolerance, tmp_path):
+    folder = tiny_checkpoint(tmp_path, "qwen3")
+    _, logits = stepper_for(folder, GpuPlatform(jax.devices()[0], dtype=dtype)).run(TOKENS, CHUNKS, BUCKET)
+    np.testing.assert_allclose(logits, transformers_logits(folder, TOKENS), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3"])
+def test_the_tpu_platform_matches_transformers_with_the_kernels_upstream_reference(model_type, tmp_path):
+    pytest.importorskip("tokamax")
+    from jax.experimental.pallas.tpu import ChipVersion
+
+    from tercet_runtime.platforms.tpu import TpuPlatform
+
+    folder = tiny_checkpoint(tmp_path, model_type, max_position_embeddings=256)
+    platform = TpuPlatform(jax.devices()[0], emulated_chip=ChipVersion.TPU_V5E)
+    stepper = Stepper(load_model(folder, platform), platform, context=256)
+    long, short = np.random.default_rng(1).integers(0, 300, 140), TOKENS[:12]
+    # The long sequence crosses a block's edge in a step that begins with a decode.
+    steps = [
+        {0: long[:100], 1: short[:10]},
+        {1: short[10:11], 0: long[100:139]},
+        {0: long[139:], 1: short[11:]},
+    ]
+
+    results = [stepper.step(chunks, 128) for chunks in steps]
+
+    for seq, tokens in enumerate((long, short)):
+        logits = np.concatenate([result[seq][1] for result in results])
+        expected = transformers_logits(folder, tokens)
+        errors = np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)
+        assert errors.max() < 0.1  # The arithmetic is bfloat16 throughout.

@@ -1,0 +1,116 @@
+"""Dtypes, buckets, block sizes and memory."""
+
+import jax
+import pytest
+
+from tercet_runtime.model import AttentionSpec
+from tercet_runtime.platforms import select_platform
+from tercet_runtime.platforms.gpu import GpuPlatform
+from tercet_runtime.platforms.host_memory import Memory, host_memory
+from tercet_serving.errors import StartupError
+
+MIB = 1 << 20
+
+
+def tpu(chip="TPU_V6E", **dtypes):
+    pytest.importorskip("tokamax")
+    from jax.experimental.pallas.tpu import ChipVersion
+
+    from tercet_runtime.platforms.tpu import TpuPlatform
+
+    return TpuPlatform(jax.devices()[0], emulated_chip=ChipVersion[chip], **dtypes)
+
+
+def gpu(**dtypes):
+    return GpuPlatform(jax.devices()[0], **dtypes)
+
+
+@pytest.mark.parametrize(
+    ("make", "dtype", "kv_cache_dtype", "expected"),
+    [
+        (select_platform, "auto", "auto", ("float32", "float16")),
+        (select_platform, "bfloat16", "auto", ("float32", "float16")),
+        (select_platform, "half", "float32", ("float32", "float32")),
+        (select_platform, "float", "auto", ("float32", "float32")),
+        (select_platform, "float32", "half", ("float32", "float16")),
+        (tpu, "auto", "auto", ("bfloat16", "bfloat16")),
+        (gpu, "auto", "auto", ("bfloat16", "bfloat16")),
+        (gpu, "half", "auto", ("float16", "float16")),
+    ],
+)
+def test_dtypes(make, dtype, kv_cache_dtype, expected):
+    platform = make(dtype=dtype, kv_cache_dtype=kv_cache_dtype)
+    (cache,) = platform.cache_shapes([AttentionSpec(4, 2, 64)], 3, platform.block_size(128, 4))
+    assert (platform.dtype.name, cache.dtype.name) == expected
+    assert cache.sharding.mesh.shape == {"data": 1, "model": 1}
+
+
+@pytest.mark.parametrize(
+    ("make", "dtypes", "message"),
+    [
+        (select_platform, {"dtype": "int8"}, "--dtype 'int8' .* CPU.*auto, float16, bfloat16, float32"),
+        (select_platform, {"kv_cache_dtype": "fp8"}, "--kv-cache-dtype 'fp8' .*auto, float16, float32"),
+        (tpu, {"dtype": "float32"}, "--dtype 'float32' .* TPU.*auto, bfloat16"),
+        (gpu, {"kv_cache_dtype": "fp8"}, "--kv-cache-dtype 'fp8' .* GPU"),
+    ],
+)
+def test_a_dtype_that_cannot_run_is_refused_with_those_that_can(make, dtypes, message):
+    with pytest.raises(StartupError, match=message):
+        make(**dtypes)
+
+
+@pytest.mark.parametrize("make", [select_platform, tpu])
+@pytest.mark.parametrize("budget", [1, 4, 17, 512, 8191])
+def test_buckets_ascend_and_only_the_last_holds_the_budget(make, budget):
+    *smaller, last = make().token_buckets(budget)
+    assert smaller == sorted(set(smaller))
+    assert all(bucket < budget for bucket in smaller)
+    assert budget <= last < budget + 16
+
+
+@pytest.mark.parametrize(
+    ("chip", "max_model_len", "expected"),
+    [("TPU_V5E", 8192, 128), ("TPU_V6E", 8192, 256), ("TPU_V5E", 131072, 256), ("TPU_7X", 1 << 20, 2048)],
+)
+def test_tpu_blocks_suit_the_chip_and_grow_until_the_tables_fit_scalar_memory(chip, max_model_len, expected):
+    assert tpu(chip).block_size(max_model_len, max_num_seqs=256) == expected
+
+
+def test_a_tpu_that_the_kernel_does_not_support_is_refused():
+    with pytest.raises(StartupError, match="too old"):
+        tpu("TPU_V4")
+
+
+def test_the_cpus_default_pool_is_modest_and_utilization_counts_what_the_process_holds():
+    platform, total = select_platform(), host_memory().total_bytes
+    assert 0 < platform.kv_memory_bytes(None) <= total / 16
+    assert platform.kv_memory_bytes(MIB / total) == 0
+    assert platform.kv_memory_bytes(None) < platform.kv_memory_bytes(1.0) < total
+
+
+def write_files(root, files):
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{content}\n")
+
+
+def test_the_tightest_limit_of_a_cgroup_and_its_ancestors_binds(tmp_path):
+    files = {
+        "proc/self/cgroup": "0::/pod/container",
+        "sys/fs/cgroup/pod/container/memory.max": "max",
+        "sys/fs/cgroup/pod/memory.max": 100 * MIB,
+        "sys/fs/cgroup/pod/memory.current": 70 * MIB,
+        "sys/fs/cgroup/pod/memory.stat": f"anon 1\ninactive_file {20 * MIB}",
+    }
+    write_files(tmp_path, files)
+    assert host_memory(tmp_path) == Memory(total_bytes=100 * MIB, free_bytes=50 * MIB)
+
+
+def test_a_version_1_container_finds_its_limit_at_the_root_of_the_mount(tmp_path):
+    files = {
+        "proc/self/cgroup": "5:cpu,cpuacct:/docker/abc\n4:memory:/docker/abc",
+        "sys/fs/cgroup/memory/memory.limit_in_bytes": 64 * MIB,
+        "sys/fs/cgroup/memory/memory.usage_in_bytes": 24 * MIB,
+    }
+    write_files(tmp_path, files)
+    assert host_memory(tmp_path) == Memory(total_bytes=64 * MIB, free_bytes=40 * MIB)

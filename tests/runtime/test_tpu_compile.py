@@ -1,0 +1,105 @@
+"""The worker's programs, through the real TPU compiler. No TPU is needed, and none runs them."""
+
+import importlib.util
+import json
+import re
+
+import pytest
+from jax.experimental import topologies
+
+from tercet_runtime.adapter.loader import abstract_model
+from tercet_worker.capacity import Capacity
+from tercet_worker.programs import compile_programs, lower_programs
+from tests.support.checkpoints import SMOLLM2, published_checkpoint
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is only for x86-64")
+
+BUCKET = 16
+POOL_TOKENS = 131072
+
+# Topology and accelerator type.
+CHIPS = {"v5e": ("v5e:2x2", "v5litepod-4"), "v6e": ("v6e:2x2", "v6e-4"), "v7x": ("tpu7x:2x2x1", "tpu7x-8")}
+
+LLAMA_8B_CUT_SHORT = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "dtype": "bfloat16",
+    "num_hidden_layers": 2,
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rope_theta": 500000.0,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
+
+
+@pytest.fixture(params=CHIPS)
+def platform(request, monkeypatch):
+    from tercet_runtime.platforms.tpu import TpuPlatform
+
+    topology, accelerator_type = CHIPS[request.param]
+    monkeypatch.setenv("TPU_ACCELERATOR_TYPE", accelerator_type)
+    monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "localhost")
+    return TpuPlatform(topologies.get_topology_desc(topology, "tpu").devices[0])
+
+
+def capacity_for(model, platform):
+    """The platform's defaults and the model's whole context, in a single bucket."""
+    block_size = platform.block_size(model.max_model_len, platform.default_max_num_seqs)
+    return Capacity(
+        vocab_size=model.vocab_size,
+        max_model_len=model.max_model_len,
+        max_num_seqs=platform.default_max_num_seqs,
+        max_num_batched_tokens=BUCKET,
+        token_buckets=(BUCKET,),
+        block_size=block_size,
+        num_blocks=POOL_TOKENS // block_size,
+    )
+
+
+def assert_pallas_updates_the_cache_in_place(forward, model, platform, capacity):
+    cache = platform.cache_shapes(model.attention_layers, capacity.num_blocks, capacity.block_size)
+    cache_type = f"bf16[{','.join(map(str, cache[0].shape))}]"
+    instructions = re.findall(r" = (.+?) ([a-z-]+)\((.*)", forward.as_text())
+    makers = [(opcode, rest) for result, opcode, rest in instructions if cache_type in result]
+    assert sum('custom_call_target="tpu_custom_call"' in rest for _, rest in makers) >= len(cache)
+    assert {opcode for opcode, _ in makers} <= {"parameter", "custom-call", "get-tuple-element", "tuple"}
+    memory = forward.memory_analysis()
+    layer_bytes = cache[0].size * cache[0].dtype.itemsize
+    assert memory.alias_size_in_bytes == len(cache) * layer_bytes
+    assert memory.temp_size_in_bytes < layer_bytes
+
+
+def test_every_program_compiles_at_llama_8bs_shapes(platform, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B_CUT_SHORT))
+    model = abstract_model(tmp_path, platform)
+    capacity = capacity_for(model, platform)
+
+    programs = compile_programs(model, platform, capacity)
+
+    assert {"forward", "logits", "greedy", "full"} <= {name for name, _ in programs}
+    assert_pallas_updates_the_cache_in_place(programs["forward", BUCKET], model, platform, capacity)
+
+
+def test_smollm2s_own_programs_compile(platform):
+    """The samplers, which are slow to compile, know nothing of a model but the size of its vocabulary."""
+    model = abstract_model(published_checkpoint(SMOLLM2), platform)
+    capacity = capacity_for(model, platform)
+
+    programs = {
+        name: lowered.compile()
+        for (name, _), lowered in lower_programs(model, platform, capacity)
+        if name in ("forward", "logits")
+    }
+
+    assert programs["logits"].out_info.shape == (BUCKET, model.vocab_size)
+    assert_pallas_updates_the_cache_in_place(programs["forward"], model, platform, capacity)
