@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 
 import pytest
@@ -6,6 +7,14 @@ import pytest
 from tests.support.fake_cell import fake_cell
 from tests.support.fake_device import count_up
 from tests.support.processes import TERCET
+
+
+@pytest.fixture(autouse=True)
+def children_heed_sigint():
+    """A test run that a shell put in the background ignores SIGINT, and its children would too."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@
 
 import io
 import json
+import signal
 import socket
 import subprocess
 
@@ -101,6 +102,26 @@ def test_no_more_than_concurrency_run_at_once(cell, tmp_path):
             cell.worker.paused = False
         assert len(process.communicate(timeout=60)[0].splitlines()) == 12
     assert process.returncode == 0
+
+
+def test_ctrl_c_cancels_what_runs_and_what_waits(cell, tmp_path):
+    (tmp_path / "in").write_text('{"prompt": [100], "max_tokens": 8000}\n' * 50)
+    cell.worker.step_seconds = 0.02
+    command = [
+        *TERCET,
+        "generate",
+        "--input",
+        tmp_path / "in",
+        "--concurrency=3",
+        "--address",
+        cell.grpc_address,
+    ]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
+        wait_until(lambda: cell.status().requests_running == 3)
+        process.send_signal(signal.SIGINT)
+        assert b"Traceback" not in process.communicate(timeout=60)[1]
+    assert process.returncode == errors.INTERRUPTED
+    cell.wait_idle()
 
 
 def test_no_file_is_lost_to_a_mistake(run, tmp_path):

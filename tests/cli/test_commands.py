@@ -150,9 +150,7 @@ def test_a_model_without_a_template_and_then_without_a_worker(run):
 def test_generate_ends_quietly_and_cancels(cell, ending, code):
     cell.worker.step_seconds = 0.02
     command = [*TERCET, "generate", "Hi", "--address", cell.grpc_address]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=heed_sigint
-    ) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         assert process.stdout.read(1)
         if ending == "pipe":
             process.stdout.close()
@@ -160,11 +158,6 @@ def test_generate_ends_quietly_and_cancels(cell, ending, code):
             process.send_signal(signal.SIGINT)
         assert (process.wait(60), process.stderr.read()) == (code, b"")
     cell.wait_idle()
-
-
-def heed_sigint():
-    """A test run that a shell put in the background passes on an ignored SIGINT."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def test_piped_chat_keeps_history(cell, run):
@@ -179,7 +172,7 @@ def test_ctrl_c_in_chat_cancels_only_the_reply(cell):
     cell.worker.step_seconds = 0.02
     keyboard, terminal = pty.openpty()
     command = [*TERCET, "chat", "--address", cell.grpc_address]
-    with subprocess.Popen(command, stdin=terminal, stdout=subprocess.PIPE, preexec_fn=heed_sigint) as process:
+    with subprocess.Popen(command, stdin=terminal, stdout=subprocess.PIPE) as process:
         os.write(keyboard, b"Ramble\n")
         assert process.stdout.read(3).startswith(b"> ")
         process.send_signal(signal.SIGINT)

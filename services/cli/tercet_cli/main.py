@@ -1,6 +1,7 @@
 """The entry point: picks the command, and turns its failures into messages and exit codes."""
 
 import argparse
+import io
 import logging
 import os
 import pkgutil
@@ -36,6 +37,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     name = _choose_command(arguments[:1])
     command = COMMANDS[name]
     logs.configure(name, is_role=name in ROLES)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model may write what the locale cannot.
     try:
         values = read_values(name, command.summary, arguments[1:], os.environ)
         code = pkgutil.resolve_name(f"tercet_cli.{command.function}")(values)

@@ -84,7 +84,10 @@ class Supervisor:
                     return status
                 if (now := time.monotonic()) - reminded > _REMINDER_SECONDS:
                     logger.info(
-                        "%d of %d workers are live after %.0f s", live, len(self._workers), now - started
+                        "still starting: %d of %d workers live after %.0f s",
+                        live,
+                        len(self._workers),
+                        now - started,
                     )
                     reminded = now
                 self._watch()
@@ -118,8 +121,7 @@ class Supervisor:
             child.terminate()
         deadline = time.monotonic() + seconds
         while self._stop_requests < 2 and time.monotonic() < deadline:
-            codes = [child.poll() for child in [*children, *self._workers]]
-            if None not in codes[: len(children)]:
+            if all(child.poll() is not None for child in children):
                 break
             time.sleep(_POLL_SECONDS)
         for child in children:

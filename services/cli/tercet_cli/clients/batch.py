@@ -5,9 +5,9 @@ import logging
 import os
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 from stat import S_ISREG
 from typing import Any, BinaryIO, TextIO
@@ -39,8 +39,8 @@ def run_batch(values: Values) -> int:
             if (total := _count_requests(file)) == 0:
                 raise errors.CommandError(f"{values['input']} holds no requests")
             client.model_info()  # Without a cell, fail once, and before an older output is emptied.
-            with _open_output(values.get("output")) as output:
-                replies = _run(client, numbered_lines(file), sampling_options(values), concurrency)
+            replies = _run(client, numbered_lines(file), sampling_options(values), concurrency)
+            with _open_output(values.get("output")) as output, closing(replies):
                 failed, written = _write(replies, total, output)
     except BrokenPipeError:
         raise
@@ -75,7 +75,7 @@ def _count_requests(file: BinaryIO) -> int | None:
 
 def _run(
     client: tercet.Client, lines: Iterable[tuple[int, bytes]], defaults: dict[str, Any], concurrency: int
-) -> Iterator[tuple[int, Reply]]:
+) -> Generator[tuple[int, Reply]]:
     """Gives each line's number and reply, in order, reading only a bounded way ahead."""
 
     def answer(line: bytes) -> pb.GenerateResponse:

@@ -34,9 +34,8 @@ def parse_request(line: bytes) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise _invalid("the line is not UTF-8; save the file in that encoding") from None
     except json.JSONDecodeError as error:
-        raise _invalid(
-            f"the line is not one JSON object ({error.msg.removesuffix(' at')} at column {error.pos + 1})"
-        ) from None
+        cause = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
+        raise _invalid(f"the line must be one whole JSON object, ended by LF or CRLF ({cause})") from None
     except (RecursionError, ValueError):
         raise _invalid("the line is nested too deeply, or has a number that is too long") from None
     if not isinstance(request, dict):
