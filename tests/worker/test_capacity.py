@@ -26,7 +26,8 @@ def test_the_pool_follows_memory_or_the_flag_up_to_what_can_be_used(blocks_of_me
 @pytest.mark.parametrize(
     ("blocks_of_memory", "settings", "message"),
     [
-        (1, {}, "Too little memory"),
+        (40, {"gpu_memory_utilization": 0.01}, "Too little memory"),
+        (40, {"max_num_seqs": 100}, "Lower --max-num-seqs"),
         (40, {"kv_cache_tokens": 3}, "at least one block, which is 4 tokens"),
         (40, {"kv_cache_tokens": 164}, "enough for 160 tokens"),
     ],

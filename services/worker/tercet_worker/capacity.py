@@ -13,6 +13,8 @@ from tercet_serving.settings import WorkerSettings
 # One step runs while the next waits behind it, so the device never waits for the scheduler.
 MAX_STEPS_IN_FLIGHT = 2
 
+_SAMPLER_BYTES_PER_TOKEN = 12  # A count for penalties, and a logit for each step in flight.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Capacity:
@@ -44,6 +46,7 @@ def choose_capacity(model: Model, platform: Platform, settings: WorkerSettings) 
     """Fills in what the settings leave open. Call it once the weights are on the device."""
     max_num_seqs = settings.max_num_seqs or platform.default_max_num_seqs
     max_num_batched_tokens = settings.max_num_batched_tokens or platform.default_max_num_batched_tokens
+    _check_sampler_fits(max_num_seqs, model.vocab_size, platform.free_memory_bytes())
     block_size = platform.block_size(model.max_model_len, max_num_seqs)
     capacity = Capacity(
         vocab_size=model.vocab_size,
@@ -62,6 +65,15 @@ def choose_capacity(model: Model, platform: Platform, settings: WorkerSettings) 
     num_blocks = min(settings.kv_cache_tokens // block_size, capacity.num_blocks)
     _check_requested_pool(num_blocks, block_size, block_bytes, platform.free_memory_bytes())
     return dataclasses.replace(capacity, num_blocks=num_blocks)
+
+
+def _check_sampler_fits(max_num_seqs: int, vocab_size: int, free_bytes: int) -> None:
+    needed = max_num_seqs * vocab_size * _SAMPLER_BYTES_PER_TOKEN
+    if needed > free_bytes:
+        raise StartupError(
+            f"Sampling for {max_num_seqs} sequences needs {_mebibytes(needed)} of memory, but only "
+            f"{_mebibytes(free_bytes)} is free. Lower --max-num-seqs."
+        )
 
 
 def _blocks_in(memory_bytes: int, block_bytes: int) -> int:

@@ -8,9 +8,11 @@ from numpy.typing import NDArray
 from tercet_kernels.sampling import SlotState, TokenScores
 from tercet_runtime.model import Model
 from tercet_runtime.platforms import Platform
+from tercet_worker import weights
 from tercet_worker.capacity import Capacity
 from tercet_worker.packing import Int32Array
-from tercet_worker.programs import DeviceShapes, compile_programs
+from tercet_worker.programs import compile_programs
+from tercet_worker.shapes import DeviceShapes
 
 
 class Device:
@@ -18,7 +20,11 @@ class Device:
 
     def __init__(self, model: Model, platform: Platform, capacity: Capacity) -> None:
         self._programs = compile_programs(model, platform, capacity)
-        self._weights = model.weights
+        self._weights = jax.tree.leaves(model.weights)
+        self._head_weights = {
+            tokens: weights.taken_by(self._programs["logits", tokens], self._weights)
+            for tokens in capacity.token_buckets
+        }
         shapes = DeviceShapes(model, platform, capacity)
         self._cache, self._last_tokens, self._state = jax.tree.map(
             lambda shape: jnp.zeros(shape.shape, shape.dtype, device=shape.sharding),
@@ -42,7 +48,8 @@ class Device:
         return hidden
 
     def logits(self, hidden: jax.Array, token_indices: Int32Array) -> jax.Array:
-        return self._programs["logits", hidden.shape[0]](self._weights, hidden, token_indices)
+        token_bucket = hidden.shape[0]
+        return self._programs["logits", token_bucket](self._head_weights[token_bucket], hidden, token_indices)
 
     def sample_greedy(
         self, logits: jax.Array, bitmasks: NDArray[np.uint32] | None, slots: Int32Array

@@ -17,13 +17,14 @@ type Int32Array = NDArray[np.int32]
 # Marks a row of padding, in place of a slot, a token's index or a number of alternatives.
 NO_ROW = -1
 
+_FIRST_FLOAT = RowOptions._fields.index("temperature")
+# One row's options on the host. Every field is one word wide, so a row travels as int32.
 _OPTION_DTYPES = {
-    **dict.fromkeys(RowOptions._fields, np.int32),
+    **dict.fromkeys(RowOptions._fields[:_FIRST_FLOAT], np.int32),
     **dict.fromkeys(("seed_high", "seed_low", "choice"), np.uint32),
-    **dict.fromkeys(RowOptions._fields[RowOptions._fields.index("temperature") :], np.float32),
+    **dict.fromkeys(RowOptions._fields[_FIRST_FLOAT:], np.float32),
 }
-# One row's options on the host. Every field is one word wide, so rows of these travel as int32.
-OPTIONS_RECORD = np.dtype(list(_OPTION_DTYPES.items()))
+_OPTIONS_RECORD = np.dtype(list(_OPTION_DTYPES.items()))
 
 
 class ForwardInputs[Array](NamedTuple):
@@ -56,14 +57,12 @@ class ForwardPacking:
 
 
 def pad_rows(values: Sequence[int], row_bucket: int) -> Int32Array:
-    padded = np.full(row_bucket, NO_ROW, np.int32)
-    padded[: len(values)] = values
-    return padded
+    return np.array([*values, *[NO_ROW] * (row_bucket - len(values))], np.int32)
 
 
 def options_record(**options: float) -> Int32Array:
     """One row of packed options, from a value for each field of `RowOptions`."""
-    return np.array([tuple(options[name] for name in _OPTION_DTYPES)], OPTIONS_RECORD).view(np.int32)
+    return np.array([tuple(options[name] for name in _OPTION_DTYPES)], _OPTIONS_RECORD).view(np.int32)
 
 
 def unpack_options(packed: jax.Array) -> RowOptions:

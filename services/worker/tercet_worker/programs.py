@@ -3,26 +3,27 @@
 Lowering needs only shapes: the model's weights may be abstract, and the device compile-only.
 """
 
-import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
-from jax.stages import Compiled, Lowered
-from jax.typing import DTypeLike
+from jax.stages import Compiled, Lowered, Wrapped
 
 from tercet_kernels import sampling
 from tercet_kernels.layout import TokenLayout
 from tercet_kernels.sampling import RowOptions, SlotState
-from tercet_runtime.model import KVCache, Model, Weights
+from tercet_runtime.model import KVCache, Model
 from tercet_runtime.platforms import Platform
-from tercet_serving.protocol import MAX_BIAS_ENTRIES, MAX_LOGPROBS, MAX_STOP_TOKEN_IDS
+from tercet_serving.protocol import MAX_LOGPROBS
+from tercet_worker import weights
 from tercet_worker.capacity import Capacity
 from tercet_worker.packing import NO_ROW, ForwardPacking, unpack_options
+from tercet_worker.shapes import DeviceShapes
+from tercet_worker.weights import FlatWeights
 
 logger = logging.getLogger(__name__)
 
@@ -53,80 +54,55 @@ def lower_programs(
 ) -> Iterator[tuple[ProgramKey, Lowered]]:
     """Every program for every bucket, each lowered as it is asked for."""
     shapes = DeviceShapes(model, platform, capacity)
-    tile_rows = platform.sampler_tile_rows
-
-    def lower(function: Callable[..., Any], *arguments: Any, donate: tuple[str, ...] = ()) -> Lowered:
-        options = dict(platform.compiler_options)
-        return jax.jit(function, donate_argnames=donate, compiler_options=options).lower(*arguments)
-
-    yield (
-        ("upload", 1),
-        lower(_upload, shapes.slot_state(), shapes.ints(), shapes.slot_state(1), donate=("state",)),
-    )
+    flat_weights = jax.tree.leaves(model.weights)
+    yield ("upload", 1), _lower_upload(platform, shapes)
     lowered_rows = set()
     for tokens in capacity.token_buckets:
         rows = capacity.row_bucket(tokens)
         packing = ForwardPacking(capacity, tokens)
-        arguments = (model.weights, shapes.cache(), shapes.last_tokens(), shapes.ints(packing.size))
-        forward = lower(functools.partial(_forward, model, packing), *arguments, donate=("cache",))
+        inputs = (flat_weights, shapes.cache(), shapes.last_tokens(), shapes.ints(packing.size))
+        forward = _jit(platform, partial(_forward, model, packing), donate="cache").lower(*inputs)
         yield ("forward", tokens), forward
-        hidden = shapes.array(forward.out_info[0].shape, forward.out_info[0].dtype)
-        yield (
-            ("logits", tokens),
-            lower(functools.partial(_logits, model), model.weights, hidden, shapes.ints(rows)),
+
+        hidden, _ = forward.out_info
+        logits, selection = (
+            partial(_logits, model),
+            (shapes.array(hidden.shape, hidden.dtype), shapes.ints(rows)),
         )
-        if rows in lowered_rows:
-            continue
-        lowered_rows.add(rows)
-        logits, per_row = shapes.logits(rows), shapes.ints(rows)
-        common = (logits, shapes.bitmasks(rows), shapes.last_tokens())
-        yield ("greedy", rows), lower(functools.partial(_greedy, tile_rows), *common, per_row)
-        arguments = (*common, shapes.ints(rows, len(RowOptions._fields)), shapes.slot_state())
-        yield ("full", rows), lower(functools.partial(_full, tile_rows), *arguments, donate=("state",))
-        yield ("score", rows), lower(functools.partial(_score, tile_rows), logits, per_row, per_row)
+        head_weights = weights.read_by(logits, flat_weights, *selection)
+        yield ("logits", tokens), _jit(platform, logits).lower(head_weights, *selection)
+
+        if rows not in lowered_rows:
+            lowered_rows.add(rows)
+            yield from _lower_samplers(platform, shapes, rows)
 
 
-class DeviceShapes:
-    """The arrays that programs take, as shapes placed on the platform's mesh."""
+def _lower_samplers(
+    platform: Platform, shapes: DeviceShapes, rows: int
+) -> Iterator[tuple[ProgramKey, Lowered]]:
+    tile_rows = platform.sampler_tile_rows
+    logits, per_row = shapes.logits(rows), shapes.ints(rows)
+    common = (logits, shapes.bitmasks(rows), shapes.last_tokens())
+    full = _jit(platform, partial(_full, tile_rows), donate="state")
+    yield ("full", rows), full.lower(*common, shapes.ints(rows, len(RowOptions._fields)), shapes.slot_state())
+    yield ("score", rows), _jit(platform, partial(_score, tile_rows)).lower(logits, per_row, per_row)
+    yield ("greedy", rows), _jit(platform, partial(_greedy, tile_rows)).lower(*common, per_row)
 
-    def __init__(self, model: Model, platform: Platform, capacity: Capacity) -> None:
-        self._capacity = capacity
-        self._sharding = NamedSharding(platform.mesh, PartitionSpec())
-        self._cache = platform.cache_shapes(model.attention_layers, capacity.num_blocks, capacity.block_size)
 
-    def array(self, shape: tuple[int, ...], dtype: DTypeLike) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=self._sharding)
+def _lower_upload(platform: Platform, shapes: DeviceShapes) -> Lowered:
+    return _jit(platform, _upload, donate="state").lower(
+        shapes.slot_state(), shapes.ints(), shapes.slot_state(1)
+    )
 
-    def ints(self, *shape: int) -> jax.ShapeDtypeStruct:
-        return self.array(shape, jnp.int32)
 
-    def cache(self) -> list[jax.ShapeDtypeStruct]:
-        return self._cache
-
-    def last_tokens(self) -> jax.ShapeDtypeStruct:
-        return self.ints(self._capacity.max_num_seqs)
-
-    def logits(self, rows: int) -> jax.ShapeDtypeStruct:
-        return self.array((rows, self._capacity.vocab_size), jnp.float32)
-
-    def bitmasks(self, rows: int) -> jax.ShapeDtypeStruct:
-        return self.array((rows, self._capacity.mask_words), jnp.uint32)
-
-    def slot_state(self, slots: int | None = None) -> SlotState:
-        slots = slots or self._capacity.max_num_seqs
-        shapes: tuple[Any, ...] = (
-            self.ints(slots, self._capacity.vocab_size),
-            self.ints(slots, MAX_BIAS_ENTRIES),
-            self.array((slots, MAX_BIAS_ENTRIES), jnp.float32),
-            self.ints(slots, MAX_STOP_TOKEN_IDS),
-        )
-        return SlotState(*shapes)
+def _jit(platform: Platform, function: Callable[..., Any], donate: str | None = None) -> Wrapped:
+    return jax.jit(function, donate_argnames=donate, compiler_options=dict(platform.compiler_options))
 
 
 def _forward(
     model: Model,
     packing: ForwardPacking,
-    weights: Weights,
+    flat: FlatWeights,
     cache: KVCache,
     last_tokens: jax.Array,
     packed: jax.Array,
@@ -138,11 +114,12 @@ def _forward(
     layout = TokenLayout(
         inputs.positions, inputs.query_starts, inputs.kv_lens, inputs.block_tables, *inputs.counts
     )
-    return model.forward(weights, cache, token_ids, layout)
+    return model.forward(weights.restore(flat, model.weights), cache, token_ids, layout)
 
 
-def _logits(model: Model, weights: Weights, hidden: jax.Array, token_indices: jax.Array) -> jax.Array:
-    return model.logits(weights, hidden[jnp.maximum(token_indices, 0)], _count_rows(token_indices))
+def _logits(model: Model, flat: FlatWeights, hidden: jax.Array, token_indices: jax.Array) -> jax.Array:
+    chosen = hidden[jnp.maximum(token_indices, 0)]
+    return model.logits(weights.restore(flat, model.weights), chosen, _count_rows(token_indices))
 
 
 def _greedy(

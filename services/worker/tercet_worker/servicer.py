@@ -40,7 +40,7 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
         if self._stream is not None:
             await self._stream.drain(seconds)
 
-    async def Step(
+    async def Step(  # type: ignore[override]  # The stubs lack the form that writes through the context.
         self, request_iterator: AsyncIterator[worker_pb2.StepRequest], context: "_Context"
     ) -> None:
         requests = aiter(request_iterator)
