@@ -49,7 +49,7 @@ def expected_answer(cell):
 
 def check_example(output, cell):
     answer, cancellation, refusal = output.removesuffix("\n").rsplit("\n", 2)
-    assert answer == expected_answer(cell)
-    assert cancellation == "cancelled"
-    assert refusal.startswith("refused top_p: ")
+    assert answer == expected_answer(cell), output
+    assert cancellation == "cancelled", output
+    assert refusal.startswith("refused top_p: "), output
     cell.wait_idle()
