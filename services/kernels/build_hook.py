@@ -72,7 +72,7 @@ def build_library(compiler: list[str], library: Path) -> None:
         objects = [f"{folder}/{index}.o" for index in range(len(units))]
         list(pool.map(lambda unit, output: run("-c", *unit, "-o", output), units, objects))
         staged = library.with_suffix(f".{os.getpid()}.so")
-        run("-shared", *objects, "-o", str(staged))
+        run("-shared", "-Wl,--no-undefined", *objects, "-o", str(staged))
         staged.replace(library)
 
 

@@ -1,6 +1,10 @@
 // What the library exports: its set-up, and the XLA handlers, which check every shape and index.
 #include "xla/ffi/api/ffi.h"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include <algorithm>
 #include <cstring>
 #include <initializer_list>
@@ -29,7 +33,10 @@ std::optional<Backend> backend;
 std::vector<const Kernels*> SupportedKernels() {
   std::vector<const Kernels*> supported;
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c")) {
+  // Older versions of Clang do not know F16C by name.
+  unsigned eax, ebx, ecx, edx;
+  const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c) {
     if (__builtin_cpu_supports("avx512f")) supported.push_back(&kernels_avx512);
     supported.push_back(&kernels_avx2);
   }

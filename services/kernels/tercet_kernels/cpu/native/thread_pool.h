@@ -52,7 +52,7 @@ class ThreadPool {
     const void* body;
     void (*call)(const void* body, int64_t task);
   };
-  struct Range {
+  struct alignas(8) Range {  // So aligned, it is swapped by one instruction and needs no libatomic.
     uint32_t begin, end;
   };
   struct alignas(kLineBytes) TaskRun {
