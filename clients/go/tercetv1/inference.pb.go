@@ -149,7 +149,7 @@ type GenerateRequest struct {
 	TruncatePromptTokens *int32 `protobuf:"varint,7,opt,name=truncate_prompt_tokens,json=truncatePromptTokens,proto3,oneof" json:"truncate_prompt_tokens,omitempty"`
 	// The same request and seed give the same tokens. Unset or -1, one below 2^53 is chosen.
 	Seed *int64 `protobuf:"varint,10,opt,name=seed,proto3,oneof" json:"seed,omitempty"`
-	// 0 takes the likeliest token.
+	// In [0, 2]. 0 takes the likeliest token; other values below 0.01 count as 0.01.
 	Temperature *float64 `protobuf:"fixed64,11,opt,name=temperature,proto3,oneof" json:"temperature,omitempty"`
 	// 0 or -1 keeps every token.
 	TopK *int32 `protobuf:"varint,12,opt,name=top_k,json=topK,proto3,oneof" json:"top_k,omitempty"`
@@ -167,7 +167,8 @@ type GenerateRequest struct {
 	LogitBias map[int32]float64 `protobuf:"bytes,18,rep,name=logit_bias,json=logitBias,proto3" json:"logit_bias,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"fixed64,2,opt,name=value"`
 	// Confines the output to a format.
 	StructuredOutputs *StructuredOutputs `protobuf:"bytes,19,opt,name=structured_outputs,json=structuredOutputs,proto3" json:"structured_outputs,omitempty"`
-	// Default: the rest of the context. 0 is allowed with `echo` or `prompt_logprobs`.
+	// At most the whole context, and cut to what the prompt leaves of it, which is also the default.
+	// 0 is allowed with `echo` or `prompt_logprobs`.
 	MaxTokens *int32 `protobuf:"varint,30,opt,name=max_tokens,json=maxTokens,proto3,oneof" json:"max_tokens,omitempty"`
 	// No stop rule but `max_tokens` applies before this many tokens.
 	MinTokens int32 `protobuf:"varint,31,opt,name=min_tokens,json=minTokens,proto3" json:"min_tokens,omitempty"`

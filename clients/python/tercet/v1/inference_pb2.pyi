@@ -139,7 +139,7 @@ class GenerateRequest(_message.Message):
     The same request and seed give the same tokens. Unset or -1, one below 2^53 is chosen.
     """
     temperature: _builtins.float
-    """0 takes the likeliest token."""
+    """In [0, 2]. 0 takes the likeliest token; other values below 0.01 count as 0.01."""
     top_k: _builtins.int
     """0 or -1 keeps every token."""
     top_p: _builtins.float
@@ -155,7 +155,8 @@ class GenerateRequest(_message.Message):
     max_tokens: _builtins.int
     """Stopping.
 
-    Default: the rest of the context. 0 is allowed with `echo` or `prompt_logprobs`.
+    At most the whole context, and cut to what the prompt leaves of it, which is also the default.
+    0 is allowed with `echo` or `prompt_logprobs`.
     """
     min_tokens: _builtins.int
     """No stop rule but `max_tokens` applies before this many tokens."""

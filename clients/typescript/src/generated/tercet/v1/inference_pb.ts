@@ -73,7 +73,7 @@ export type GenerateRequest = Message$1<"tercet.v1.GenerateRequest"> & {
   seed?: bigint | undefined;
 
   /**
-   * 0 takes the likeliest token.
+   * In [0, 2]. 0 takes the likeliest token; other values below 0.01 count as 0.01.
    *
    * @generated from field: optional double temperature = 11;
    */
@@ -136,7 +136,8 @@ export type GenerateRequest = Message$1<"tercet.v1.GenerateRequest"> & {
   structuredOutputs?: StructuredOutputs | undefined;
 
   /**
-   * Default: the rest of the context. 0 is allowed with `echo` or `prompt_logprobs`.
+   * At most the whole context, and cut to what the prompt leaves of it, which is also the default.
+   * 0 is allowed with `echo` or `prompt_logprobs`.
    *
    * @generated from field: optional int32 max_tokens = 30;
    */
