@@ -15,7 +15,7 @@ from tercet_serving.settings import ModelSource
 _TEXT_FILES = ["*.json", "*.jinja"]
 _WEIGHT_FILES = ["*.safetensors"]
 # Subfolders hold exports for other runtimes, and consolidated files repeat the shards.
-_OTHER_FORMATS = ["*/*", "consolidated*.safetensors"]
+_OTHER_FORMATS = ["*/*.json", "*/*.safetensors", "consolidated*.safetensors"]
 
 _SAMPLES_PER_FILE = 64
 _SAMPLE_BYTES = 4096
