@@ -58,9 +58,12 @@ def test_requests_that_are_preempted_again_and_again_all_finish():
 
 def test_a_stream_moves_when_its_worker_dies():
     with fake_cell(workers=[{}, {}]) as cell:
-        cell.worker.step_seconds = 0.05
+        for worker in cell.workers:
+            worker.step_seconds = 0.05
         stream, first_tokens = open_stream(cell, max_tokens=500)
-        cell.run(cell.worker.stop())
+        busy, spare = sorted(cell.workers, key=lambda worker: not worker.plans)
+        spare.step_seconds = 0
+        cell.run(busy.stop())
         assert first_tokens + tokens(stream) == list(range(101, 601))
         assert cell.metric("tercet_migrations_total") == 1
 
@@ -115,7 +118,9 @@ def test_workers_with_different_weights_never_serve_together():
 )
 def test_a_worker_that_talks_nonsense_is_dropped_before_it_is_believed(tamper):
     with fake_cell(workers=[{}, {}]) as cell:
-        cell.worker.tamper = tamper
+        once = iter([tamper])
+        for worker in cell.workers:
+            worker.tamper = lambda result: next(once, lambda _: None)(result)
         assert tokens([cell.stub.Generate(request(max_tokens=3))]) == [101, 102, 103]
         assert cell.metric("tercet_migrations_total") == 1
 
