@@ -186,6 +186,11 @@ def test_a_checkpoints_own_code_is_never_run(llama, platform):
         ("mistral", {"sliding_window": 16}, "sliding window of 16"),
         ("gemma3_text", {"sliding_window": 16}, "sliding window of 16"),
         ("phi3", {"sliding_window": 16}, "sliding window of 16"),
+        (
+            "qwen3",
+            {"sliding_window": 16, "use_sliding_window": True, "max_window_layers": 1},
+            "sliding window",
+        ),
         ("gemma2", {}, "soft cap"),
         ("bloom", UNGROUPED, "ALiBi"),
         ("deepseek_v3", UNGROUPED, "MLA"),

@@ -92,6 +92,8 @@ def _model_config(checkpoint: Checkpoint, dtype: np.dtype[Any], max_model_len: i
         "multi-head latent attention (MLA)": config.is_deepseek_mla,
         "state-space layers": config.is_attention_free or config.is_hybrid or config.has_inner_state,
         "a mixture of experts (MoE)": config.is_moe,
+        "chunked attention": "chunked_attention"
+        in (getattr(config.hf_text_config, "layer_types", None) or ()),
         "an encoder": config.is_encoder_decoder,
         "inputs other than text": config.is_multimodal_model,
         f"a {config.runner_type} head": config.runner_type != "generate",
@@ -113,13 +115,12 @@ def _model_config(checkpoint: Checkpoint, dtype: np.dtype[Any], max_model_len: i
 
 
 def _vllm_config(model_config: ModelConfig, max_num_batched_tokens: int) -> VllmConfig:
-    # A model that lists its layers' types gives each its own window.
-    has_layer_types = getattr(model_config.hf_text_config, "layer_types", None)
+    # Given to every layer if any has it, so that it is vetted even where vLLM's class would overlook it.
+    layer_types = getattr(model_config.hf_text_config, "layer_types", None)
+    has_window = not layer_types or "sliding_attention" in layer_types
     return VllmConfig(
         model_config=model_config,
-        cache_config=CacheConfig(
-            sliding_window=None if has_layer_types else model_config.get_sliding_window()
-        ),
+        cache_config=CacheConfig(sliding_window=model_config.get_sliding_window() if has_window else None),
         scheduler_config=SchedulerConfig(
             max_model_len=model_config.max_model_len,
             is_encoder_decoder=False,
