@@ -7,9 +7,11 @@ from tercet.v1 import worker_pb2
 from tercet_kernels.sampling import RowOptions
 from tercet_worker.errors import ProtocolError
 from tercet_worker.packing import NO_ROW, ForwardPacking, Int32Array
+from tercet_worker.sampling_setup import row_options
 from tercet_worker.sequences import Row
 
-_SLOT_COLUMN = RowOptions._fields.index("slot")
+# Padding asks for no stage, since an accelerator runs each one that any row asks for.
+_PADDING_OPTIONS = row_options(worker_pb2.SamplingParams(top_p=1, repetition_penalty=1), NO_ROW, 0)
 _POSITION_COLUMN = RowOptions._fields.index("position")
 _ALL_ALLOWED = 0xFFFFFFFF
 
@@ -42,10 +44,10 @@ def forward_input(rows: list[Row], packing: ForwardPacking) -> tuple[Int32Array,
 
 
 def options_input(rows: list[Row], row_bucket: int) -> Int32Array:
-    packed = np.zeros((row_bucket, len(RowOptions._fields)), np.int32)
+    packed = np.empty((row_bucket, len(RowOptions._fields)), np.int32)
     packed[: len(rows)] = [row.sequence.options for row in rows]
     packed[: len(rows), _POSITION_COLUMN] = [row.end for row in rows]
-    packed[len(rows) :, _SLOT_COLUMN] = NO_ROW
+    packed[len(rows) :] = _PADDING_OPTIONS
     return packed
 
 
