@@ -17,10 +17,10 @@ _COMPILATIONS = "tercet_compilations_total"
 _PERSON = {
     "type": "object",
     "properties": {
-        # Bounded, so that a reply cannot spend all of its tokens in one string, under one mask.
+        # Bounded, or a reply tends to spend all of its tokens in one value, under one mask.
         "name": {"type": "string", "maxLength": 24},
         "age": {"type": "integer", "minimum": 0, "maximum": 120},
-        "score": {"type": "number"},
+        "score": {"type": "number", "minimum": 0, "maximum": 100},
     },
     "required": ["name", "age", "score"],
     "additionalProperties": False,
