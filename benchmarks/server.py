@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 import openai
+from openai.types import Completion
 
 from benchmarks.errors import BenchmarkError
 from benchmarks.workloads import Round
@@ -34,13 +35,9 @@ class Server:
         return workload.counted_tokens / (time.perf_counter() - started)
 
     async def _complete(self, prompt: list[int], output_tokens: int, options: Options) -> None:
+        request = {"model": self.model, "prompt": prompt, "max_tokens": output_tokens, "ignore_eos": True}
         try:
-            reply = await self.client.completions.create(
-                model=self.model,
-                prompt=prompt,
-                max_tokens=output_tokens,
-                extra_body={"ignore_eos": True, **options},
-            )
+            reply = await self.client.post("/completions", body={**request, **options}, cast_to=Completion)
         except openai.APIError as error:
             raise BenchmarkError(f"{self.url} failed a request: {error}") from error
         expected = (len(prompt), output_tokens)
