@@ -44,9 +44,9 @@ def arguments(cases, rows=ROWS):
             allowed[row, np.setdiff1d(np.arange(vocab), case.allowed)] = False
         state.occurrences[slot, case.prompt] = IN_PROMPT
         np.add.at(state.occurrences[slot], case.output, PER_OUTPUT)
-        state.bias_token_ids[slot, : len(case.bias)] = list(case.bias)
-        state.bias_values[slot, : len(case.bias)] = list(case.bias.values())
-        state.stop_token_ids[slot, : len(case.stop_token_ids)] = case.stop_token_ids
+        state.bias_token_ids[slot, : len(case.bias)] = sorted(case.bias)
+        state.bias_values[slot, : len(case.bias)] = [case.bias[token] for token in sorted(case.bias)]
+        state.stop_token_ids[slot, : len(case.stop_token_ids)] = sorted(case.stop_token_ids)
         values = vars(case) | {
             "slot": slot,
             "position": case.position,

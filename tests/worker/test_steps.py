@@ -18,7 +18,7 @@ OPTIONS = [
     {"temperature": 0.8, "top_p": 0.9, "seed": 2**64 - 1, "choice": 3},
     {"temperature": 1.5, "top_k": 20, "min_p": 0.05, "seed": 2**40},
     {"temperature": 0, "frequency_penalty": -1.5, "repetition_penalty": 1.5},
-    {"temperature": 1, "presence_penalty": 2, "bias": {7: 9, 8: 9, 9: 9}},
+    {"temperature": 1, "presence_penalty": 2, "bias": {9: 9, 7: 12, 8: -3}},
     {"temperature": 0, "bias": {1: 100}, "min_tokens": 4, "stop_token_ids": [1, 2]},
 ]
 

@@ -52,11 +52,12 @@ def slot_state(
     occurrences = np.zeros((1, vocab_size), np.int32)
     occurrences[0, token_ids[:num_prompt_tokens]] = IN_PROMPT
     np.add.at(occurrences[0], token_ids[num_prompt_tokens:], PER_OUTPUT)
+    biases = sorted(zip(params.bias_token_ids, params.bias_values, strict=True))
     rows: tuple[Any, ...] = (
         occurrences,
-        _padded_row(params.bias_token_ids, MAX_BIAS_ENTRIES, np.int32),
-        _padded_row(params.bias_values, MAX_BIAS_ENTRIES, np.float32),
-        _padded_row(params.stop_token_ids, MAX_STOP_TOKEN_IDS, np.int32),
+        _padded_row([token_id for token_id, _ in biases], MAX_BIAS_ENTRIES, np.int32),
+        _padded_row([value for _, value in biases], MAX_BIAS_ENTRIES, np.float32),
+        _padded_row(sorted(params.stop_token_ids), MAX_STOP_TOKEN_IDS, np.int32),
     )
     return SlotState(*rows)
 

@@ -29,9 +29,12 @@ def gumbel(key: NoiseKey, vocab_size: int) -> jax.Array:
     # Small draws give the large noise that lets an unlikely token win, and floats are densest there.
     top_bits = (draws(key, vocab_size) >> 1).astype(jnp.int32)
     uniform = jnp.minimum((top_bits.astype(jnp.float32) + 0.5) * 2.0**-31, _LARGEST_BELOW_ONE)
-    # On the CPU, three short loops run twice as fast as the one long loop that XLA would fuse.
-    exponential = -jnp.log1p(-lax.optimization_barrier(uniform))
-    return -jnp.log(lax.optimization_barrier(exponential))
+    return -jnp.log(_unfused(-jnp.log1p(-_unfused(uniform))))
+
+
+def _unfused(x: jax.Array) -> jax.Array:
+    """For a lone row, the CPU's tile, three short loops run twice as fast as the one that XLA would fuse."""
+    return lax.optimization_barrier(x) if len(x) == 1 else x
 
 
 def _mix(x: jax.Array) -> jax.Array:

@@ -38,7 +38,10 @@ class RowOptions(NamedTuple):
 
 
 class SlotState(NamedTuple):
-    """One row for each slot. A row is read only as far as its sequence's options call for it."""
+    """One row for each slot. A row is read only as far as its sequence's options call for it.
+
+    Token ids ascend, or a TPU would sort them on every step.
+    """
 
     occurrences: jax.Array  # int32 [slots, vocab]
     bias_token_ids: jax.Array  # int32 [slots, most biases]

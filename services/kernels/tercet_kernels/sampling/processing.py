@@ -14,8 +14,10 @@ _REPETITION_RANGE = (1e-37, 1e37)
 def apply_mask(logits: jax.Array, bitmasks: jax.Array) -> jax.Array:
     """Pads the rows, bans each token whose bit is clear, and bounds the rest."""
     is_allowed = (bitmasks[:, :, None] >> jnp.arange(GROUP_SIZE, dtype=jnp.uint32)) & 1 != 0
-    padded = groups(pad_to_groups(bounded(logits), -jnp.inf))
-    return jnp.where(is_allowed, padded, -jnp.inf).reshape(len(logits), -1)
+    padded = pad_to_groups(bounded(logits), -jnp.inf)
+    if len(logits) > 1:
+        return jnp.where(is_allowed.reshape(padded.shape), padded, -jnp.inf)
+    return jnp.where(is_allowed, groups(padded), -jnp.inf).reshape(padded.shape)
 
 
 def apply_slot_options(logits: jax.Array, options: RowOptions, state: SlotState) -> jax.Array:
@@ -36,12 +38,16 @@ def apply_slot_options(logits: jax.Array, options: RowOptions, state: SlotState)
 
 
 def _add_biases(logits: jax.Array, token_ids: jax.Array, values: jax.Array, counts: jax.Array) -> jax.Array:
-    return logits.at[_leading_entries(logits, token_ids, counts)].add(values, mode="drop")
+    return logits.at[_leading_entries(logits, token_ids, counts)].add(
+        values, mode="drop", indices_are_sorted=True
+    )
 
 
 def _ban(logits: jax.Array, token_ids: jax.Array, counts: jax.Array) -> jax.Array:
     """Leaves a row as it is if the ban would leave it no token."""
-    banned = logits.at[_leading_entries(logits, token_ids, counts)].set(-jnp.inf, mode="drop")
+    banned = logits.at[_leading_entries(logits, token_ids, counts)].set(
+        -jnp.inf, mode="drop", indices_are_sorted=True
+    )
     return jnp.where(row_max(banned) > -jnp.inf, banned, logits)
 
 

@@ -1,7 +1,8 @@
 """Operations on rows of logits that every part of the sampler needs.
 
-A row is padded to whole groups of 32 tokens, one group for each word of a mask. Reductions take the
-groups first: XLA's CPU code fuses and vectorizes a reduction that short, and no longer one.
+A row is padded to whole groups of 32 tokens, one group for each word of a mask. A lone row, which is
+the CPU's tile, is reduced group by group: XLA's CPU code fuses and vectorizes a reduction that short,
+and no longer one. Several rows are reduced plainly, since a TPU pads so short an axis fourfold.
 """
 
 from collections.abc import Callable
@@ -66,11 +67,15 @@ def groups(x: jax.Array) -> jax.Array:
 
 def row_sum(x: jax.Array) -> jax.Array:
     """[rows, 1]."""
+    if len(x) > 1:
+        return x.sum(-1, keepdims=True)
     return lax.optimization_barrier(groups(x).sum(-1)).sum(-1, keepdims=True)
 
 
 def row_max(x: jax.Array) -> jax.Array:
     """[rows, 1], for x without NaN."""
+    if len(x) > 1:
+        return x.max(-1, keepdims=True)
     return from_ordered(_group_maxima(x).max(-1, keepdims=True))
 
 
@@ -79,6 +84,8 @@ def row_argmax(x: jax.Array) -> jax.Array:
 
     A reduction that carries an index is slow on the CPU, so plain ones find the group to search.
     """
+    if len(x) > 1:
+        return x.argmax(-1)
     maxima = _group_maxima(x)
     is_best = maxima == maxima.max(-1, keepdims=True)
     best_group = jnp.where(is_best, jnp.arange(maxima.shape[1]), maxima.shape[1]).min(-1)
