@@ -11,10 +11,10 @@ from tests.support.fake_worker import worker_info
 
 
 class Harness:
-    def __init__(self, script=count_up, prefix_caching=True, **info):
+    def __init__(self, script=count_up, drafter=None, prefix_caching=True, **info):
         self.cell = Cell(prefix_caching=prefix_caching)
         self.info = worker_info(**{"block_size": 4, "num_blocks": 64} | info)
-        self.script = script
+        self.script, self.drafter = script, drafter
         self.devices = {}
         self.in_flight = {}  # For each worker: (plan, its message).
         self.sequences = []
@@ -26,8 +26,8 @@ class Harness:
         return self.cell.replicas["a"]
 
     def join(self, worker):
-        self.cell.add_worker(worker, wire.decode_capacity(self.info))
-        self.devices[worker] = FakeDevice(self.info, self.script)
+        self.cell.add_worker(worker, wire.decode_capacity(self.info, has_drafters=bool(self.drafter)))
+        self.devices[worker] = FakeDevice(self.info, self.script, self.drafter)
         self.in_flight[worker] = deque()
 
     def kill(self, worker):
@@ -51,7 +51,7 @@ class Harness:
 
     def answer(self, worker="a"):
         _, message = self.in_flight[worker].popleft()
-        result = self.devices[worker].run(message)
+        result = self.devices[worker].finish(message, self.devices[worker].begin(message))
         self.devices[worker].check_all_contexts()
         advances = self.cell.apply(worker, result.step_id, wire.decode_rows(result, self.info.vocab_size))
         self.finished.update(advance.sequence.id for advance in advances if advance.finished)

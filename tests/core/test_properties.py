@@ -4,7 +4,10 @@ import random
 import zlib
 from collections import Counter
 
+import pytest
+
 from tests.core.harness import Harness, output
+from tests.support.fake_worker import draft_limits
 
 VOCAB_SIZE = 5  # Small, so that prefixes collide and stop tokens come up.
 
@@ -22,13 +25,26 @@ def undisturbed_output(prompt, max_tokens, stop_token_ids):
     return token_ids[len(prompt) :]
 
 
+def fallible_drafter(rng):
+    accuracy = rng.choice([0.3, 0.7, 1])
+
+    def draft(sequence, most):
+        token_ids = list(sequence.token_ids)
+        for _ in range(rng.randint(0, most)):
+            token_ids.append(next_token(token_ids) if rng.random() < accuracy else rng.randrange(VOCAB_SIZE))
+        return token_ids[len(sequence.token_ids) :]
+
+    return draft
+
+
 def check_blocks(core, worker):
     """Of the rows in flight, one placement writes a block, and others name it only in later steps."""
     size = core.info.cache_groups[0].block_size_tokens
     writes = {}  # Block: its writer, and the last step in flight that writes it.
     for plan, _ in core.in_flight[worker]:
         for row in plan.rows:
-            for block in row.placement.blocks[row.start // size : -(-(row.start + row.num_tokens) // size)]:
+            end = row.start + row.num_tokens + row.max_drafts
+            for block in row.placement.blocks[row.start // size : -(-end // size)]:
                 assert writes.get(block, (row.placement,))[0] is row.placement, "a block has two writers"
                 writes[block] = row.placement, plan.step_id
     named = set()
@@ -41,11 +57,13 @@ def check_blocks(core, worker):
     assert core.cell.replicas[worker].num_blocks_used >= len(named)
 
 
-def run_schedule(seed):
+def run_schedule(seed, speculating):
     rng = random.Random(seed)
     block_size, num_blocks = rng.choice([1, 2, 4]), rng.randint(6, 20)
     core = Harness(
         script=lambda sequence: next_token(sequence.token_ids),
+        drafter=fallible_drafter(rng) if speculating else None,
+        draft_limits=draft_limits(per_step=6),
         prefix_caching=rng.random() < 0.85,
         block_size=block_size,
         num_blocks=num_blocks,
@@ -100,10 +118,14 @@ def run_schedule(seed):
         preemptions=totals.preemptions,
         cached_tokens=totals.cached_tokens,
         migrations=totals.migrations,
+        accepted_drafts=totals.accepted_draft_tokens,
+        rejected_drafts=totals.draft_tokens - totals.accepted_draft_tokens,
     )
 
 
-def test_every_sequence_ends_with_its_own_tokens_and_every_block_returns():
-    seen = sum(map(run_schedule, range(500)), Counter())
-    for event in ("arrivals", "cancellations", "preemptions", "cached_tokens", "migrations"):
+@pytest.mark.parametrize("speculating", [False, True])
+def test_every_sequence_ends_with_its_own_tokens_and_every_block_returns(speculating):
+    seen = sum((run_schedule(seed, speculating) for seed in range(500)), Counter())
+    events = ["arrivals", "cancellations", "preemptions", "cached_tokens", "migrations"]
+    for event in events + ["accepted_drafts", "rejected_drafts"] * speculating:
         assert seen[event] > 1000, f"the schedules hardly exercise {event}: {seen}"

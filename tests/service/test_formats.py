@@ -136,7 +136,7 @@ async def test_masks_end_with_the_logits_when_the_tokenizer_has_more_tokens(tiny
 async def test_a_token_outside_the_mask_fails_the_sequence(bench):
     job = await bench.job(structured_outputs={"regex": "a+"})
     with pytest.raises(Refusal, match=r"structured_outputs\.regex"):
-        job.constraint.next_mask(bench.ids("b"))
+        job.constraint.next_masks(bench.ids("b"))
 
 
 async def test_a_format_binds_after_the_thinking_that_the_prompt_opens(any_bench):

@@ -6,6 +6,7 @@ table, so a wrong, stale or overwritten block shows up as an assertion or as a w
 
 import zlib
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
 from tercet.v1 import worker_pb2
 
@@ -45,38 +46,56 @@ def _extend_digest(digest, token_id):
 class FakeDevice:
     """`script(sequence)` gives the next token. Under a mask, the next allowed id is taken."""
 
-    def __init__(self, info, script=count_up):
+    def __init__(self, info, script=count_up, drafter=None):
         self.info = info
         self.script = script
+        self.drafter = drafter  # (sequence, most drafts) -> drafts
         self.sequences = {}
-        self.num_computed_tokens = 0
         self._block_size = info.cache_groups[0].block_size_tokens
         self._cache = {}
         self._last_step_id = 0
 
-    def run(self, plan, masks=None):
+    def begin(self, plan):
+        """Takes a plan, and gives each row's drafts."""
         assert plan.step_id == self._last_step_id + 1
-        assert 0 < sum(plan.num_tokens) <= self.info.max_num_batched_tokens
+        assert 0 < sum(plan.num_tokens) + sum(plan.max_drafts) <= self.info.max_num_batched_tokens
+        assert sum(plan.max_drafts) <= self.info.draft_limits.max_drafts_per_step
+        assert max(plan.max_drafts, default=0) <= self.info.draft_limits.max_drafts_per_row
         assert len(set(plan.sequence_ids)) == len(plan.sequence_ids)
-        assert plan.awaits_masks == (masks is not None)
         self._last_step_id = plan.step_id
         self._update_sequences(plan)
-        rows = [self.sequences[sequence_id] for sequence_id in plan.sequence_ids]
         # Prefixes are read before any row writes, since a kernel need not order one step's rows.
         for added in plan.added:
             self._check_context(self.sequences[added.sequence_id])
+        return [
+            self.drafter(self.sequences[sequence_id], most) if most else []
+            for sequence_id, most in zip_longest(plan.sequence_ids, plan.max_drafts)
+        ]
+
+    def finish(self, plan, drafts, masks=None):
+        assert plan.awaits_masks == (masks is not None)
         result = worker_pb2.Result(
             step_id=plan.step_id,
             sequence_ids=plan.sequence_ids,
-            epochs=[sequence.epoch for sequence in rows],
+            num_drafted=map(len, drafts) if plan.max_drafts else [],
             compilations=self.info.compilations,
         )
-        for sequence_id, sequence, num_tokens in zip(plan.sequence_ids, rows, plan.num_tokens, strict=True):
+        for sequence_id, num_tokens, own_drafts in zip(
+            plan.sequence_ids, plan.num_tokens, drafts, strict=True
+        ):
+            sequence = self.sequences[sequence_id]
+            result.epochs.append(sequence.epoch)
             self._compute(sequence_id, sequence, num_tokens, result)
-            samples = sequence.num_computed_tokens == len(sequence.token_ids)
-            result.num_sampled.append(int(samples))
-            if samples:
-                self._sample(sequence_id, sequence, masks, result)
+            first = len(sequence.token_ids)
+            if sequence.num_computed_tokens == first:
+                self._verify(sequence_id, sequence, own_drafts, self._masks_of(sequence_id, masks), result)
+            sampled = range(first, len(sequence.token_ids))
+            result.num_sampled.append(len(sampled))
+            result.token_ids.extend(sequence.token_ids[first:])
+            if sampled and sequence.sampling.HasField("logprobs"):
+                result.logprobs.append(
+                    self._logprobs(sequence_id, sequence, sampled, sequence.sampling.logprobs)
+                )
         return result
 
     def check_all_contexts(self):
@@ -120,28 +139,40 @@ class FakeDevice:
             sequence.digest = _extend_digest(sequence.digest, sequence.token_ids[position])
             self._cache[self._slot(sequence, position)] = sequence.digest
         sequence.num_computed_tokens = end
-        self.num_computed_tokens += num_tokens
         scored = range(start + 1, min(end + 1, sequence.num_prompt_tokens))
         if scored and sequence.sampling.HasField("prompt_logprobs"):
             width = sequence.sampling.prompt_logprobs
             result.prompt_logprobs.append(self._logprobs(sequence_id, sequence, scored, width))
 
-    def _sample(self, sequence_id, sequence, masks, result):
-        vocab_size = self.info.vocab_size
-        token_id = self.script(sequence) % vocab_size
-        if masks is not None and sequence_id in masks.sequence_ids:
-            row_bytes = -(-vocab_size // 32) * 4
-            start = list(masks.sequence_ids).index(sequence_id) * row_bytes
-            allowed = int.from_bytes(masks.bitmasks[start : start + row_bytes], "little")
+    def _masks_of(self, sequence_id, masks):
+        """Each as an integer with a bit for each allowed token."""
+        size = -(-self.info.vocab_size // 32) * 4
+        return [
+            int.from_bytes(masks.bitmasks[index * size : (index + 1) * size], "little")
+            for index, listed in enumerate(masks.sequence_ids if masks else [])
+            if listed == sequence_id
+        ]
+
+    def _verify(self, sequence_id, sequence, drafts, masks, result):
+        start = len(sequence.token_ids)
+        assert start + len(drafts) < self.info.max_model_len
+        for position in range(start, start + len(drafts)):
+            self._cache[self._slot(sequence, position)] = "a rejected draft"
+        allowed = iter(masks)
+        self._sample(sequence, next(allowed, None))
+        for draft in drafts[: len(masks) - 1] if masks else drafts:
+            if draft != sequence.token_ids[-1]:
+                break
+            self._compute(sequence_id, sequence, 1, result)
+            self._sample(sequence, next(allowed, None))
+
+    def _sample(self, sequence, allowed):
+        token_id = self.script(sequence) % self.info.vocab_size
+        if allowed is not None:
             assert allowed, "a mask allows nothing"
             candidates = allowed >> token_id << token_id or allowed
             token_id = (candidates & -candidates).bit_length() - 1
-        position = len(sequence.token_ids)
         sequence.token_ids.append(token_id)
-        result.token_ids.append(token_id)
-        if sequence.sampling.HasField("logprobs"):
-            scored = range(position, position + 1)
-            result.logprobs.append(self._logprobs(sequence_id, sequence, scored, sequence.sampling.logprobs))
 
     def _logprobs(self, sequence_id, sequence, positions, width):
         """Each token is the likeliest at its position, and the ids after it follow, one nat apart."""

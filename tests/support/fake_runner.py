@@ -56,7 +56,7 @@ class FakeRunner:
 
     def allowed(self, sequence_id):
         """The tokens that the sequence's constraint lets follow. Call it once before each step."""
-        mask = self.jobs[sequence_id].constraint.next_mask(self.outputs[sequence_id][-1:])
+        (mask,) = self.jobs[sequence_id].constraint.next_masks(self.outputs[sequence_id][-1:])
         assert len(mask) == -(-self.model.vocab_size // 32) * 4
         return np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")).tolist()
 

@@ -1,6 +1,7 @@
 """A FakeDevice behind the real step stream."""
 
 import asyncio
+from itertools import chain
 
 import grpc
 
@@ -8,6 +9,12 @@ from tercet.v1 import worker_pb2, worker_pb2_grpc
 from tercet_serving.protocol import PROTOCOL_VERSION
 from tercet_serving.rpc import UNLIMITED, RpcServer
 from tests.support.fake_device import FakeDevice, count_up
+
+
+def draft_limits(per_row=4, per_step=16, doubling_tokens=8):
+    return worker_pb2.DraftLimits(
+        max_drafts_per_row=per_row, max_drafts_per_step=per_step, doubling_tokens=doubling_tokens
+    )
 
 
 def worker_info(*, num_blocks=4096, block_size=16, **fields):
@@ -47,12 +54,13 @@ class StandIn(worker_pb2_grpc.WorkerServiceServicer):
 
 
 class FakeWorker(StandIn):
-    """`script`, `step_seconds`, `paused` and `tamper` may be changed at any time, from any thread."""
+    """`script`, `drafter`, `step_seconds`, `paused` and `tamper` may be changed from any thread."""
 
     def __init__(self, info, script=count_up):
         super().__init__()
         self.info = info
         self.script = script
+        self.drafter = lambda sequence, most: []
         self.step_seconds = 0
         self.paused = False  # Takes plans and does not answer them.
         self.tamper = None  # Called with each result before it is sent.
@@ -75,7 +83,9 @@ class FakeWorker(StandIn):
             stepping.cancel()
 
     async def _run_steps(self, plans, masks, context):
-        device = FakeDevice(self.info, lambda sequence: self.script(sequence))
+        device = FakeDevice(
+            self.info, lambda sequence: self.script(sequence), lambda *row: self.drafter(*row)
+        )
         while True:
             plan = await plans.get()
             await asyncio.sleep(self.step_seconds)
@@ -83,7 +93,13 @@ class FakeWorker(StandIn):
                 await asyncio.sleep(0.005)
             try:
                 assert plans.qsize() < self.info.max_steps_in_flight
-                result = device.run(plan, await masks.get() if plan.awaits_masks else None)
+                drafts = device.begin(plan)
+                if plan.awaits_masks and plan.max_drafts:
+                    report = worker_pb2.Drafts(
+                        step_id=plan.step_id, counts=map(len, drafts), token_ids=chain(*drafts)
+                    )
+                    await context.write(worker_pb2.StepResponse(drafts=report))
+                result = device.finish(plan, drafts, await masks.get() if plan.awaits_masks else None)
             except Exception as error:
                 self.errors.append(error)
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, repr(error))

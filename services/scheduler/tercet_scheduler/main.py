@@ -48,7 +48,9 @@ async def serve(
     settings: SchedulerSettings, folder: Path, on_listening: OnListening, stop: asyncio.Event
 ) -> None:
     cell = Cell(prefix_caching=settings.enable_prefix_caching)
-    roster = Roster(settings.worker_addresses, checkpoint.tokenizer_fingerprint(folder))
+    roster = Roster(
+        settings.worker_addresses, settings.drafter_addresses, checkpoint.tokenizer_fingerprint(folder)
+    )
     masks = MaskMaker()
     engine = Engine(cell, roster, masks)
     service = Service(engine, folder, settings)

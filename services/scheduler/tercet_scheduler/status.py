@@ -34,6 +34,12 @@ class Monitor(Collector):
             requests_running=sum(worker.requests_running for worker in workers),
             requests_waiting=sum(worker.requests_waiting for worker in workers),
             workers=workers,
+            drafters=[
+                inference_pb2.DrafterStatus(address=each.address, live=each.live, detail=each.detail)
+                for each in self._roster.drafters
+            ],
+            draft_tokens=self._cell.totals.draft_tokens,
+            draft_tokens_accepted=self._cell.totals.accepted_draft_tokens,
         )
 
     def collect(self) -> Iterator[Metric]:
@@ -51,9 +57,15 @@ class Monitor(Collector):
             ("prompt_tokens", "Prompt tokens of admitted sequences.", totals.prompt_tokens),
             ("cached_tokens", "Prompt tokens that the prefix cache supplied.", totals.cached_tokens),
             ("generation_tokens", "Tokens sampled and kept.", totals.generated_tokens),
+            ("draft_tokens", "Drafts that workers verified.", totals.draft_tokens),
+            (
+                "draft_tokens_accepted",
+                "Drafts that were the target's own token.",
+                totals.accepted_draft_tokens,
+            ),
             ("preemptions", "Sequences sent back to the queue for want of blocks.", totals.preemptions),
             ("migrations", "Sequences moved off a lost worker.", totals.migrations),
-            ("compilations", "Programs that workers compiled.", sum(m.compilations for m in self._roster)),
+            ("compilations", "Programs that workers and drafters compiled.", self._roster.compilations),
         ]
         for name, meaning, value in gauges:
             yield GaugeMetricFamily(f"tercet_{name}", meaning, value)

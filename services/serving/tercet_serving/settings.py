@@ -14,6 +14,7 @@ class ModelSource:
 class SchedulerSettings:
     source: ModelSource
     worker_addresses: tuple[str, ...]
+    drafter_addresses: tuple[str, ...] = ()
     host: str = "127.0.0.1"
     port: int = 8000
     grpc_port: int = 50051
@@ -38,4 +39,23 @@ class WorkerSettings:
     dtype: str = "auto"
     kv_cache_dtype: str = "auto"
     load_format: str = "auto"
+    speculative: str | None = None  # "ngram" or "eagle3".
+    draft_model: str | None = None  # A worker reads only its configuration, for the layers that it wants.
+    num_speculative_tokens: int | None = None
+    draft_timeout_ms: float = 20.0  # The longest that a step waits for drafts.
     shutdown_timeout: float = 30.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrafterSettings:
+    source: ModelSource  # The target.
+    speculative: str
+    host: str = "127.0.0.1"
+    grpc_port: int = 50071
+    prompt_lookup_min: int = 2
+    prompt_lookup_max: int = 5
+    draft_model: str | None = None  # A name on the hub, or a folder.
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    kv_cache_tokens: int | None = None
+    dtype: str = "auto"

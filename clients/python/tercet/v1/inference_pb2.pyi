@@ -981,6 +981,9 @@ class GetStatusResponse(_message.Message):
     REQUESTS_RUNNING_FIELD_NUMBER: _builtins.int
     REQUESTS_WAITING_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
+    DRAFTERS_FIELD_NUMBER: _builtins.int
+    DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    DRAFT_TOKENS_ACCEPTED_FIELD_NUMBER: _builtins.int
     ready: _builtins.bool
     """Whether a request would be served now."""
     model: _builtins.str
@@ -989,8 +992,13 @@ class GetStatusResponse(_message.Message):
     requests_running: _builtins.int
     """Both count sequences: a request has one for each choice."""
     requests_waiting: _builtins.int
+    draft_tokens: _builtins.int
+    """Since the scheduler started: the drafts that workers verified, and those that they kept."""
+    draft_tokens_accepted: _builtins.int
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]: ...
+    @_builtins.property
+    def drafters(self) -> _containers.RepeatedCompositeFieldContainer[Global___DrafterStatus]: ...
     def __init__(
         self,
         *,
@@ -1000,14 +1008,45 @@ class GetStatusResponse(_message.Message):
         requests_running: _builtins.int = ...,
         requests_waiting: _builtins.int = ...,
         workers: _abc.Iterable[Global___WorkerStatus] | None = ...,
+        drafters: _abc.Iterable[Global___DrafterStatus] | None = ...,
+        draft_tokens: _builtins.int = ...,
+        draft_tokens_accepted: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "ready", b"ready", "requests_running", b"requests_running", "requests_waiting", b"requests_waiting", "version", b"version", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_tokens", b"draft_tokens", "draft_tokens_accepted", b"draft_tokens_accepted", "drafters", b"drafters", "model", b"model", "ready", b"ready", "requests_running", b"requests_running", "requests_waiting", b"requests_waiting", "version", b"version", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetStatusResponse: _TypeAlias = GetStatusResponse  # noqa: Y015
+
+@_typing.final
+class DrafterStatus(_message.Message):
+    """A drafter, as a worker last found it. Workers report with their steps, so an idle cell's view is old."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    LIVE_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    live: _builtins.bool
+    detail: _builtins.str
+    """For people: its method, or why it is not live."""
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        live: _builtins.bool = ...,
+        detail: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "detail", b"detail", "live", b"live"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DrafterStatus: _TypeAlias = DrafterStatus  # noqa: Y015
 
 @_typing.final
 class WorkerStatus(_message.Message):

@@ -24,41 +24,47 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tercet/v1/worker.proto\x12\ttercet.v1\"|\n\x0bStepRequest\x12!\n\x05hello\x18\x01 \x01(\x0b\x32\x10.tercet.v1.HelloH\x00\x12\x1f\n\x04plan\x18\x02 \x01(\x0b\x32\x0f.tercet.v1.PlanH\x00\x12!\n\x05masks\x18\x03 \x01(\x0b\x32\x10.tercet.v1.MasksH\x00\x42\x06\n\x04\x62ody\"b\n\x0cStepResponse\x12%\n\x04info\x18\x01 \x01(\x0b\x32\x15.tercet.v1.WorkerInfoH\x00\x12#\n\x06result\x18\x02 \x01(\x0b\x32\x11.tercet.v1.ResultH\x00\x42\x06\n\x04\x62ody\"!\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\"\x9b\x03\n\nWorkerInfo\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x1b\n\x13weights_fingerprint\x18\x02 \x01(\t\x12\x1d\n\x15tokenizer_fingerprint\x18\x03 \x01(\t\x12#\n\x04role\x18\x04 \x01(\x0e\x32\x15.tercet.v1.WorkerRole\x12\x14\n\x0c\x61rchitecture\x18\x05 \x01(\t\x12\x10\n\x08platform\x18\x06 \x01(\t\x12\x12\n\nvocab_size\x18\x07 \x01(\r\x12\x15\n\rmax_model_len\x18\x08 \x01(\r\x12\x14\n\x0cmax_num_seqs\x18\t \x01(\r\x12\x1e\n\x16max_num_batched_tokens\x18\n \x01(\r\x12\x1b\n\x13max_steps_in_flight\x18\x0b \x01(\r\x12)\n\x0b\x62lock_pools\x18\x0c \x03(\x0b\x32\x14.tercet.v1.BlockPool\x12+\n\x0c\x63\x61\x63he_groups\x18\r \x03(\x0b\x32\x15.tercet.v1.CacheGroup\x12\x14\n\x0c\x63ompilations\x18\x0e \x01(\r\"\x1f\n\tBlockPool\x12\x12\n\nnum_blocks\x18\x01 \x01(\r\"6\n\nCacheGroup\x12\x19\n\x11\x62lock_size_tokens\x18\x01 \x01(\r\x12\r\n\x05\x64type\x18\x02 \x01(\t\"\xc6\x01\n\x04Plan\x12\x0f\n\x07step_id\x18\x01 \x01(\x04\x12\x1c\n\x14removed_sequence_ids\x18\x02 \x03(\x04\x12%\n\x05\x61\x64\x64\x65\x64\x18\x03 \x03(\x0b\x32\x16.tercet.v1.NewSequence\x12\x14\n\x0csequence_ids\x18\x04 \x03(\x04\x12\x12\n\nnum_tokens\x18\x05 \x03(\r\x12(\n\nnew_blocks\x18\x06 \x03(\x0b\x32\x14.tercet.v1.NewBlocks\x12\x14\n\x0c\x61waits_masks\x18\x07 \x01(\x08\".\n\tNewBlocks\x12\x0e\n\x06\x63ounts\x18\x01 \x03(\r\x12\x11\n\tblock_ids\x18\x02 \x03(\r\"\xa9\x01\n\x0bNewSequence\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\r\n\x05\x65poch\x18\x02 \x01(\r\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x19\n\x11num_prompt_tokens\x18\x04 \x01(\r\x12\x1b\n\x13num_computed_tokens\x18\x05 \x01(\r\x12+\n\x08sampling\x18\x06 \x01(\x0b\x32\x19.tercet.v1.SamplingParams\"\xf0\x02\n\x0eSamplingParams\x12\x0c\n\x04seed\x18\x01 \x01(\x06\x12\x0e\n\x06\x63hoice\x18\x02 \x01(\r\x12\x13\n\x0btemperature\x18\x03 \x01(\x02\x12\r\n\x05top_k\x18\x04 \x01(\r\x12\r\n\x05top_p\x18\x05 \x01(\x02\x12\r\n\x05min_p\x18\x06 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\t \x01(\x02\x12\x16\n\x0e\x62ias_token_ids\x18\n \x03(\r\x12\x13\n\x0b\x62ias_values\x18\x0b \x03(\x02\x12\x12\n\nmin_tokens\x18\x0c \x01(\r\x12\x16\n\x0estop_token_ids\x18\r \x03(\r\x12\x15\n\x08logprobs\x18\x0e \x01(\rH\x00\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x0f \x01(\rH\x01\x88\x01\x01\x42\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"@\n\x05Masks\x12\x0f\n\x07step_id\x18\x01 \x01(\x04\x12\x14\n\x0csequence_ids\x18\x02 \x03(\x04\x12\x10\n\x08\x62itmasks\x18\x03 \x01(\x0c\"\xd2\x01\n\x06Result\x12\x0f\n\x07step_id\x18\x01 \x01(\x04\x12\x14\n\x0csequence_ids\x18\x02 \x03(\x04\x12\x0e\n\x06\x65pochs\x18\x03 \x03(\r\x12\x13\n\x0bnum_sampled\x18\x04 \x03(\r\x12\x11\n\ttoken_ids\x18\x05 \x03(\r\x12%\n\x08logprobs\x18\x06 \x03(\x0b\x32\x13.tercet.v1.Logprobs\x12,\n\x0fprompt_logprobs\x18\x07 \x03(\x0b\x32\x13.tercet.v1.Logprobs\x12\x14\n\x0c\x63ompilations\x18\x08 \x01(\r\"\x85\x01\n\x08Logprobs\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\x16\n\x0e\x66irst_position\x18\x02 \x01(\r\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\x12\r\n\x05ranks\x18\x04 \x03(\r\x12\x15\n\rtop_token_ids\x18\x05 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x06 \x03(\x02*?\n\nWorkerRole\x12\x1b\n\x17WORKER_ROLE_UNSPECIFIED\x10\x00\x12\x14\n\x10WORKER_ROLE_BOTH\x10\x01\x32L\n\rWorkerService\x12;\n\x04Step\x12\x16.tercet.v1.StepRequest\x1a\x17.tercet.v1.StepResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tercet/v1/worker.proto\x12\ttercet.v1\"|\n\x0bStepRequest\x12!\n\x05hello\x18\x01 \x01(\x0b\x32\x10.tercet.v1.HelloH\x00\x12\x1f\n\x04plan\x18\x02 \x01(\x0b\x32\x0f.tercet.v1.PlanH\x00\x12!\n\x05masks\x18\x03 \x01(\x0b\x32\x10.tercet.v1.MasksH\x00\x42\x06\n\x04\x62ody\"\x87\x01\n\x0cStepResponse\x12%\n\x04info\x18\x01 \x01(\x0b\x32\x15.tercet.v1.WorkerInfoH\x00\x12#\n\x06result\x18\x02 \x01(\x0b\x32\x11.tercet.v1.ResultH\x00\x12#\n\x06\x64rafts\x18\x03 \x01(\x0b\x32\x11.tercet.v1.DraftsH\x00\x42\x06\n\x04\x62ody\"<\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x19\n\x11\x64rafter_addresses\x18\x02 \x03(\t\"\xc9\x03\n\nWorkerInfo\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x1b\n\x13weights_fingerprint\x18\x02 \x01(\t\x12\x1d\n\x15tokenizer_fingerprint\x18\x03 \x01(\t\x12#\n\x04role\x18\x04 \x01(\x0e\x32\x15.tercet.v1.WorkerRole\x12\x14\n\x0c\x61rchitecture\x18\x05 \x01(\t\x12\x10\n\x08platform\x18\x06 \x01(\t\x12\x12\n\nvocab_size\x18\x07 \x01(\r\x12\x15\n\rmax_model_len\x18\x08 \x01(\r\x12\x14\n\x0cmax_num_seqs\x18\t \x01(\r\x12\x1e\n\x16max_num_batched_tokens\x18\n \x01(\r\x12\x1b\n\x13max_steps_in_flight\x18\x0b \x01(\r\x12)\n\x0b\x62lock_pools\x18\x0c \x03(\x0b\x32\x14.tercet.v1.BlockPool\x12+\n\x0c\x63\x61\x63he_groups\x18\r \x03(\x0b\x32\x15.tercet.v1.CacheGroup\x12\x14\n\x0c\x63ompilations\x18\x0e \x01(\r\x12,\n\x0c\x64raft_limits\x18\x0f \x01(\x0b\x32\x16.tercet.v1.DraftLimits\"_\n\x0b\x44raftLimits\x12\x1a\n\x12max_drafts_per_row\x18\x01 \x01(\r\x12\x1b\n\x13max_drafts_per_step\x18\x02 \x01(\r\x12\x17\n\x0f\x64oubling_tokens\x18\x03 \x01(\r\"\x1f\n\tBlockPool\x12\x12\n\nnum_blocks\x18\x01 \x01(\r\"6\n\nCacheGroup\x12\x19\n\x11\x62lock_size_tokens\x18\x01 \x01(\r\x12\r\n\x05\x64type\x18\x02 \x01(\t\"\xda\x01\n\x04Plan\x12\x0f\n\x07step_id\x18\x01 \x01(\x04\x12\x1c\n\x14removed_sequence_ids\x18\x02 \x03(\x04\x12%\n\x05\x61\x64\x64\x65\x64\x18\x03 \x03(\x0b\x32\x16.tercet.v1.NewSequence\x12\x14\n\x0csequence_ids\x18\x04 \x03(\x04\x12\x12\n\nnum_tokens\x18\x05 \x03(\r\x12(\n\nnew_blocks\x18\x06 \x03(\x0b\x32\x14.tercet.v1.NewBlocks\x12\x14\n\x0c\x61waits_masks\x18\x07 \x01(\x08\x12\x12\n\nmax_drafts\x18\x08 \x03(\r\".\n\tNewBlocks\x12\x0e\n\x06\x63ounts\x18\x01 \x03(\r\x12\x11\n\tblock_ids\x18\x02 \x03(\r\"\xe0\x01\n\x0bNewSequence\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\r\n\x05\x65poch\x18\x02 \x01(\r\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x19\n\x11num_prompt_tokens\x18\x04 \x01(\r\x12\x1b\n\x13num_computed_tokens\x18\x05 \x01(\r\x12+\n\x08sampling\x18\x06 \x01(\x0b\x32\x19.tercet.v1.SamplingParams\x12\x14\n\x07\x64rafter\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x08 \x01(\x0c\x42\n\n\x08_drafter\"\xf0\x02\n\x0eSamplingParams\x12\x0c\n\x04seed\x18\x01 \x01(\x06\x12\x0e\n\x06\x63hoice\x18\x02 \x01(\r\x12\x13\n\x0btemperature\x18\x03 \x01(\x02\x12\r\n\x05top_k\x18\x04 \x01(\r\x12\r\n\x05top_p\x18\x05 \x01(\x02\x12\r\n\x05min_p\x18\x06 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\t \x01(\x02\x12\x16\n\x0e\x62ias_token_ids\x18\n \x03(\r\x12\x13\n\x0b\x62ias_values\x18\x0b \x03(\x02\x12\x12\n\nmin_tokens\x18\x0c \x01(\r\x12\x16\n\x0estop_token_ids\x18\r \x03(\r\x12\x15\n\x08logprobs\x18\x0e \x01(\rH\x00\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x0f \x01(\rH\x01\x88\x01\x01\x42\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"@\n\x05Masks\x12\x0f\n\x07step_id\x18\x01 \x01(\x04\x12\x14\n\x0csequence_ids\x18\x02 \x03(\x04\x12\x10\n\x08\x62itmasks\x18\x03 \x01(\x0c\"<\n\x06\x44rafts\x12\x0f\n\x07step_id\x18\x01 \x01(\x04\x12\x0e\n\x06\x63ounts\x18\x02 \x03(\r\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\"\x92\x02\n\x06Result\x12\x0f\n\x07step_id\x18\x01 \x01(\x04\x12\x14\n\x0csequence_ids\x18\x02 \x03(\x04\x12\x0e\n\x06\x65pochs\x18\x03 \x03(\r\x12\x13\n\x0bnum_sampled\x18\x04 \x03(\r\x12\x11\n\ttoken_ids\x18\x05 \x03(\r\x12%\n\x08logprobs\x18\x06 \x03(\x0b\x32\x13.tercet.v1.Logprobs\x12,\n\x0fprompt_logprobs\x18\x07 \x03(\x0b\x32\x13.tercet.v1.Logprobs\x12\x14\n\x0c\x63ompilations\x18\x08 \x01(\r\x12\x13\n\x0bnum_drafted\x18\t \x03(\r\x12)\n\x08\x64rafters\x18\n \x03(\x0b\x32\x17.tercet.v1.DrafterState\"S\n\x0c\x44rafterState\x12\x0f\n\x07\x64rafter\x18\x01 \x01(\r\x12\x0c\n\x04live\x18\x02 \x01(\x08\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\x12\x14\n\x0c\x63ompilations\x18\x04 \x01(\r\"\x85\x01\n\x08Logprobs\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\x16\n\x0e\x66irst_position\x18\x02 \x01(\r\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\x12\r\n\x05ranks\x18\x04 \x03(\r\x12\x15\n\rtop_token_ids\x18\x05 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x06 \x03(\x02*?\n\nWorkerRole\x12\x1b\n\x17WORKER_ROLE_UNSPECIFIED\x10\x00\x12\x14\n\x10WORKER_ROLE_BOTH\x10\x01\x32L\n\rWorkerService\x12;\n\x04Step\x12\x16.tercet.v1.StepRequest\x1a\x17.tercet.v1.StepResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tercet.v1.worker_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_WORKERROLE']._serialized_start=2008
-  _globals['_WORKERROLE']._serialized_end=2071
+  _globals['_WORKERROLE']._serialized_start=2502
+  _globals['_WORKERROLE']._serialized_end=2565
   _globals['_STEPREQUEST']._serialized_start=37
   _globals['_STEPREQUEST']._serialized_end=161
-  _globals['_STEPRESPONSE']._serialized_start=163
-  _globals['_STEPRESPONSE']._serialized_end=261
-  _globals['_HELLO']._serialized_start=263
-  _globals['_HELLO']._serialized_end=296
-  _globals['_WORKERINFO']._serialized_start=299
-  _globals['_WORKERINFO']._serialized_end=710
-  _globals['_BLOCKPOOL']._serialized_start=712
-  _globals['_BLOCKPOOL']._serialized_end=743
-  _globals['_CACHEGROUP']._serialized_start=745
-  _globals['_CACHEGROUP']._serialized_end=799
-  _globals['_PLAN']._serialized_start=802
-  _globals['_PLAN']._serialized_end=1000
-  _globals['_NEWBLOCKS']._serialized_start=1002
-  _globals['_NEWBLOCKS']._serialized_end=1048
-  _globals['_NEWSEQUENCE']._serialized_start=1051
-  _globals['_NEWSEQUENCE']._serialized_end=1220
-  _globals['_SAMPLINGPARAMS']._serialized_start=1223
-  _globals['_SAMPLINGPARAMS']._serialized_end=1591
-  _globals['_MASKS']._serialized_start=1593
-  _globals['_MASKS']._serialized_end=1657
-  _globals['_RESULT']._serialized_start=1660
-  _globals['_RESULT']._serialized_end=1870
-  _globals['_LOGPROBS']._serialized_start=1873
-  _globals['_LOGPROBS']._serialized_end=2006
-  _globals['_WORKERSERVICE']._serialized_start=2073
-  _globals['_WORKERSERVICE']._serialized_end=2149
+  _globals['_STEPRESPONSE']._serialized_start=164
+  _globals['_STEPRESPONSE']._serialized_end=299
+  _globals['_HELLO']._serialized_start=301
+  _globals['_HELLO']._serialized_end=361
+  _globals['_WORKERINFO']._serialized_start=364
+  _globals['_WORKERINFO']._serialized_end=821
+  _globals['_DRAFTLIMITS']._serialized_start=823
+  _globals['_DRAFTLIMITS']._serialized_end=918
+  _globals['_BLOCKPOOL']._serialized_start=920
+  _globals['_BLOCKPOOL']._serialized_end=951
+  _globals['_CACHEGROUP']._serialized_start=953
+  _globals['_CACHEGROUP']._serialized_end=1007
+  _globals['_PLAN']._serialized_start=1010
+  _globals['_PLAN']._serialized_end=1228
+  _globals['_NEWBLOCKS']._serialized_start=1230
+  _globals['_NEWBLOCKS']._serialized_end=1276
+  _globals['_NEWSEQUENCE']._serialized_start=1279
+  _globals['_NEWSEQUENCE']._serialized_end=1503
+  _globals['_SAMPLINGPARAMS']._serialized_start=1506
+  _globals['_SAMPLINGPARAMS']._serialized_end=1874
+  _globals['_MASKS']._serialized_start=1876
+  _globals['_MASKS']._serialized_end=1940
+  _globals['_DRAFTS']._serialized_start=1942
+  _globals['_DRAFTS']._serialized_end=2002
+  _globals['_RESULT']._serialized_start=2005
+  _globals['_RESULT']._serialized_end=2279
+  _globals['_DRAFTERSTATE']._serialized_start=2281
+  _globals['_DRAFTERSTATE']._serialized_end=2364
+  _globals['_LOGPROBS']._serialized_start=2367
+  _globals['_LOGPROBS']._serialized_end=2500
+  _globals['_WORKERSERVICE']._serialized_start=2567
+  _globals['_WORKERSERVICE']._serialized_end=2643
 # @@protoc_insertion_point(module_scope)

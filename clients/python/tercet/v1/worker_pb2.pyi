@@ -72,21 +72,25 @@ class StepResponse(_message.Message):
 
     INFO_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
+    DRAFTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def info(self) -> Global___WorkerInfo: ...
     @_builtins.property
     def result(self) -> Global___Result: ...
+    @_builtins.property
+    def drafts(self) -> Global___Drafts: ...
     def __init__(
         self,
         *,
         info: Global___WorkerInfo | None = ...,
         result: Global___Result | None = ...,
+        drafts: Global___Drafts | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "info", b"info", "result", b"result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drafts", b"drafts", "info", b"info", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "info", b"info", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drafts", b"drafts", "info", b"info", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["info", "result"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["info", "result", "drafts"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -97,15 +101,21 @@ class Hello(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
+    DRAFTER_ADDRESSES_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
+    @_builtins.property
+    def drafter_addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The drafters that this stream's sequences may be assigned. The worker keeps dialling them."""
+
     def __init__(
         self,
         *,
         protocol_version: _builtins.int = ...,
+        drafter_addresses: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["protocol_version", b"protocol_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafter_addresses", b"drafter_addresses", "protocol_version", b"protocol_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -129,6 +139,7 @@ class WorkerInfo(_message.Message):
     BLOCK_POOLS_FIELD_NUMBER: _builtins.int
     CACHE_GROUPS_FIELD_NUMBER: _builtins.int
     COMPILATIONS_FIELD_NUMBER: _builtins.int
+    DRAFT_LIMITS_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     weights_fingerprint: _builtins.str
     """The workers of a cell agree on both fingerprints, and the scheduler on the tokenizer's."""
@@ -155,6 +166,10 @@ class WorkerInfo(_message.Message):
     def cache_groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheGroup]:
         """One for each kind of layer."""
 
+    @_builtins.property
+    def draft_limits(self) -> Global___DraftLimits:
+        """Unset if the worker was not compiled to verify drafts."""
+
     def __init__(
         self,
         *,
@@ -172,14 +187,41 @@ class WorkerInfo(_message.Message):
         block_pools: _abc.Iterable[Global___BlockPool] | None = ...,
         cache_groups: _abc.Iterable[Global___CacheGroup] | None = ...,
         compilations: _builtins.int = ...,
+        draft_limits: Global___DraftLimits | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["draft_limits", b"draft_limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_pools", b"block_pools", "cache_groups", b"cache_groups", "compilations", b"compilations", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_steps_in_flight", b"max_steps_in_flight", "platform", b"platform", "protocol_version", b"protocol_version", "role", b"role", "tokenizer_fingerprint", b"tokenizer_fingerprint", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_pools", b"block_pools", "cache_groups", b"cache_groups", "compilations", b"compilations", "draft_limits", b"draft_limits", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_steps_in_flight", b"max_steps_in_flight", "platform", b"platform", "protocol_version", b"protocol_version", "role", b"role", "tokenizer_fingerprint", b"tokenizer_fingerprint", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerInfo: _TypeAlias = WorkerInfo  # noqa: Y015
+
+@_typing.final
+class DraftLimits(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MAX_DRAFTS_PER_ROW_FIELD_NUMBER: _builtins.int
+    MAX_DRAFTS_PER_STEP_FIELD_NUMBER: _builtins.int
+    DOUBLING_TOKENS_FIELD_NUMBER: _builtins.int
+    max_drafts_per_row: _builtins.int
+    max_drafts_per_step: _builtins.int
+    doubling_tokens: _builtins.int
+    """So many tokens double the time of a step that has none. It tells the scheduler what a draft costs."""
+    def __init__(
+        self,
+        *,
+        max_drafts_per_row: _builtins.int = ...,
+        max_drafts_per_step: _builtins.int = ...,
+        doubling_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["doubling_tokens", b"doubling_tokens", "max_drafts_per_row", b"max_drafts_per_row", "max_drafts_per_step", b"max_drafts_per_step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DraftLimits: _TypeAlias = DraftLimits  # noqa: Y015
 
 @_typing.final
 class BlockPool(_message.Message):
@@ -232,6 +274,11 @@ class Plan(_message.Message):
     those it was added with, and one more for each row that has sampled, answered or not. A row
     samples exactly when it reaches the last known token. So the scheduler can plan a sequence's next
     row before it has seen the token that the row will read.
+
+    A row that only computes a sampled token may also verify drafts. It samples after that token and
+    after each draft, and keeps its samples up to the first that differs from the draft in its place.
+    The sequence's known and computed tokens both advance by the number kept, which only the worker knows
+    until it answers. The scheduler reserves blocks and budget as if every draft were kept.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -243,6 +290,7 @@ class Plan(_message.Message):
     NUM_TOKENS_FIELD_NUMBER: _builtins.int
     NEW_BLOCKS_FIELD_NUMBER: _builtins.int
     AWAITS_MASKS_FIELD_NUMBER: _builtins.int
+    MAX_DRAFTS_FIELD_NUMBER: _builtins.int
     step_id: _builtins.int
     """Counts up from 1 on each stream."""
     awaits_masks: _builtins.bool
@@ -263,6 +311,12 @@ class Plan(_message.Message):
     def new_blocks(self) -> _containers.RepeatedCompositeFieldContainer[Global___NewBlocks]:
         """One for each cache group."""
 
+    @_builtins.property
+    def max_drafts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The most drafts that each row may verify, beyond its `num_tokens`. Empty if no row may.
+        Drafts follow from the step before, so such a step starts only once that one has ended.
+        """
+
     def __init__(
         self,
         *,
@@ -273,10 +327,11 @@ class Plan(_message.Message):
         num_tokens: _abc.Iterable[_builtins.int] | None = ...,
         new_blocks: _abc.Iterable[Global___NewBlocks] | None = ...,
         awaits_masks: _builtins.bool = ...,
+        max_drafts: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "awaits_masks", b"awaits_masks", "new_blocks", b"new_blocks", "num_tokens", b"num_tokens", "removed_sequence_ids", b"removed_sequence_ids", "sequence_ids", b"sequence_ids", "step_id", b"step_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "awaits_masks", b"awaits_masks", "max_drafts", b"max_drafts", "new_blocks", b"new_blocks", "num_tokens", b"num_tokens", "removed_sequence_ids", b"removed_sequence_ids", "sequence_ids", b"sequence_ids", "step_id", b"step_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -322,12 +377,18 @@ class NewSequence(_message.Message):
     NUM_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     NUM_COMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
+    DRAFTER_FIELD_NUMBER: _builtins.int
+    CACHE_SCOPE_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     epoch: _builtins.int
     """Rises each time that the sequence is added again, as after a preemption. Results repeat it."""
     num_prompt_tokens: _builtins.int
     num_computed_tokens: _builtins.int
     """The cached prefix. Always short of the last token, whose logits are needed."""
+    drafter: _builtins.int
+    """An index into Hello's `drafter_addresses`. Unset, the sequence's rows have no drafts."""
+    cache_scope: _builtins.bytes
+    """For DraftOptions."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt, then any output so far."""
@@ -343,12 +404,16 @@ class NewSequence(_message.Message):
         num_prompt_tokens: _builtins.int = ...,
         num_computed_tokens: _builtins.int = ...,
         sampling: Global___SamplingParams | None = ...,
+        drafter: _builtins.int | None = ...,
+        cache_scope: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_drafter", b"_drafter", "drafter", b"drafter", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "num_computed_tokens", b"num_computed_tokens", "num_prompt_tokens", b"num_prompt_tokens", "sampling", b"sampling", "sequence_id", b"sequence_id", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drafter", b"_drafter", "cache_scope", b"cache_scope", "drafter", b"drafter", "epoch", b"epoch", "num_computed_tokens", b"num_computed_tokens", "num_prompt_tokens", b"num_prompt_tokens", "sampling", b"sampling", "sequence_id", b"sequence_id", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__drafter: _TypeAlias = _typing.Literal["drafter"]  # noqa: Y015
+    _WhichOneofArgType__drafter: _TypeAlias = _typing.Literal["_drafter", b"_drafter"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__drafter) -> _WhichOneofReturnType__drafter | None: ...
 
 Global___NewSequence: _TypeAlias = NewSequence  # noqa: Y015
 
@@ -451,12 +516,15 @@ class Masks(_message.Message):
     BITMASKS_FIELD_NUMBER: _builtins.int
     step_id: _builtins.int
     bitmasks: _builtins.bytes
-    """For each sequence, ceil(vocab_size / 32) little-endian 32-bit words.
+    """For each entry, ceil(vocab_size / 32) little-endian 32-bit words.
     Token t is allowed when bit t % 32 of word t / 32 is set.
     """
     @_builtins.property
     def sequence_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Each has a row in that step."""
+        """Each has a row in that step. A row with drafts may be listed several times running: once for its
+        first sample, then once for the sample after each leading draft that its grammar allows.
+        A listed row keeps no more samples than it has entries.
+        """
 
     def __init__(
         self,
@@ -474,6 +542,39 @@ class Masks(_message.Message):
 Global___Masks: _TypeAlias = Masks  # noqa: Y015
 
 @_typing.final
+class Drafts(_message.Message):
+    """The drafts of a step that has both `awaits_masks` and `max_drafts`, for the scheduler to make masks.
+    It is sent once for each such step, with or without drafts, after the Result of the step before.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEP_ID_FIELD_NUMBER: _builtins.int
+    COUNTS_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    step_id: _builtins.int
+    @_builtins.property
+    def counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each row of the plan, how many of `token_ids` are its own."""
+
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        step_id: _builtins.int = ...,
+        counts: _abc.Iterable[_builtins.int] | None = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts", "step_id", b"step_id", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Drafts: _TypeAlias = Drafts  # noqa: Y015
+
+@_typing.final
 class Result(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -485,6 +586,8 @@ class Result(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     COMPILATIONS_FIELD_NUMBER: _builtins.int
+    NUM_DRAFTED_FIELD_NUMBER: _builtins.int
+    DRAFTERS_FIELD_NUMBER: _builtins.int
     step_id: _builtins.int
     compilations: _builtins.int
     """Since the process started."""
@@ -506,6 +609,14 @@ class Result(_message.Message):
 
     @_builtins.property
     def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Logprobs]: ...
+    @_builtins.property
+    def num_drafted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """How many drafts each row verified. Empty if the plan's `max_drafts` was."""
+
+    @_builtins.property
+    def drafters(self) -> _containers.RepeatedCompositeFieldContainer[Global___DrafterState]:
+        """The drafters whose state has changed since the last Result; in a stream's first, all of them."""
+
     def __init__(
         self,
         *,
@@ -517,14 +628,48 @@ class Result(_message.Message):
         logprobs: _abc.Iterable[Global___Logprobs] | None = ...,
         prompt_logprobs: _abc.Iterable[Global___Logprobs] | None = ...,
         compilations: _builtins.int = ...,
+        num_drafted: _abc.Iterable[_builtins.int] | None = ...,
+        drafters: _abc.Iterable[Global___DrafterState] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compilations", b"compilations", "epochs", b"epochs", "logprobs", b"logprobs", "num_sampled", b"num_sampled", "prompt_logprobs", b"prompt_logprobs", "sequence_ids", b"sequence_ids", "step_id", b"step_id", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compilations", b"compilations", "drafters", b"drafters", "epochs", b"epochs", "logprobs", b"logprobs", "num_drafted", b"num_drafted", "num_sampled", b"num_sampled", "prompt_logprobs", b"prompt_logprobs", "sequence_ids", b"sequence_ids", "step_id", b"step_id", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Result: _TypeAlias = Result  # noqa: Y015
+
+@_typing.final
+class DrafterState(_message.Message):
+    """A drafter, as one worker finds it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DRAFTER_FIELD_NUMBER: _builtins.int
+    LIVE_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    COMPILATIONS_FIELD_NUMBER: _builtins.int
+    drafter: _builtins.int
+    """An index into Hello's `drafter_addresses`."""
+    live: _builtins.bool
+    detail: _builtins.str
+    """For people: its method, or why it is not live."""
+    compilations: _builtins.int
+    def __init__(
+        self,
+        *,
+        drafter: _builtins.int = ...,
+        live: _builtins.bool = ...,
+        detail: _builtins.str = ...,
+        compilations: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compilations", b"compilations", "detail", b"detail", "drafter", b"drafter", "live", b"live"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DrafterState: _TypeAlias = DrafterState  # noqa: Y015
 
 @_typing.final
 class Logprobs(_message.Message):

@@ -41,6 +41,7 @@ class BlockTables:
             sequence,
             sequence.epoch,
             blocks,
+            num_placed_tokens=len(sequence.token_ids),
             num_computed_tokens=len(prefix) * size,
             num_published_blocks=len(prefix),
         )
@@ -60,6 +61,9 @@ class BlockTables:
         """Pins the blocks of a row that was just planned, and gives those that the worker lacks."""
         placement.num_rows_in_flight += 1
         self._filling.update(self._newly_full(placement))
+        return self.take_unsent(placement)
+
+    def take_unsent(self, placement: Placement) -> list[int]:
         new_blocks = placement.blocks[placement.num_sent_blocks :]
         placement.num_sent_blocks = len(placement.blocks)
         return new_blocks

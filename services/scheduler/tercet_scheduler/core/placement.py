@@ -7,11 +7,12 @@ from tercet_scheduler.core.sequence import Sequence
 
 @dataclass(eq=False, slots=True)
 class Placement:
-    """Counts run ahead of the worker: they include what has been planned and not yet answered."""
+    """Counts run ahead of the worker: they include what has been planned, as if every draft were kept."""
 
     sequence: Sequence
     epoch: int
     blocks: list[int]
+    num_placed_tokens: int  # The length of the sequence at its admission.
     num_computed_tokens: int
     num_published_blocks: int  # Leading blocks that have been offered to the prefix index.
     num_sent_blocks: int = 0
@@ -24,6 +25,11 @@ class Placement:
         """How far the computed tokens lag the known ones. The last token of all is never computed."""
         num_known = len(self.sequence.token_ids) + self.num_pending_tokens
         return min(num_known, self.sequence.max_len - 1) - self.num_computed_tokens
+
+    @property
+    def num_tokens_left(self) -> int:
+        """How many more tokens may be sampled, after those of the steps in flight."""
+        return self.sequence.max_len - len(self.sequence.token_ids) - self.num_pending_tokens
 
     @property
     def num_confirmed_tokens(self) -> int:

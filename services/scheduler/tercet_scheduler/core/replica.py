@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tercet_scheduler.core.block_tables import BlockTables
+from tercet_scheduler.core.drafting import DraftLimits, draft_length
 from tercet_scheduler.core.placement import Placement
 from tercet_scheduler.core.sequence import Sequence
 from tercet_scheduler.core.step import Advance, Plan, ProtocolError, Row, RowResult
@@ -19,6 +20,7 @@ class Capacity:
     max_num_seqs: int
     max_num_batched_tokens: int
     max_steps_in_flight: int
+    draft_limits: DraftLimits | None = None  # None if the worker or the cell does not speculate.
 
     @property
     def kv_cache_tokens(self) -> int:
@@ -85,6 +87,8 @@ class Replica:
         rows = list(self._plan_rows())
         if not rows:
             return None
+        if limits := self.capacity.draft_limits:
+            self._add_drafts(rows, limits)
         self._tables.end_plan()
         self._last_step_id += 1
         plan = Plan(self._last_step_id, self._removed_ids, rows)
@@ -97,8 +101,7 @@ class Replica:
         plan = self.oldest_plan
         if plan is None or plan.step_id != step_id:
             raise ProtocolError(f"the result of step {step_id} was not the one due")
-        expected = [(row.placement.sequence.id, row.placement.epoch, row.samples) for row in plan.rows]
-        if [(result.sequence_id, result.epoch, len(result.token_ids)) for result in results] != expected:
+        if len(results) != len(plan.rows) or not all(map(RowResult.answers, results, plan.rows)):
             raise ProtocolError(f"the result of step {step_id} does not match its plan")
         self._in_flight.popleft()
         self._totals.steps += 1
@@ -106,19 +109,24 @@ class Replica:
         for row, result in zip(plan.rows, results, strict=True):
             self._tables.end_row(row.placement)
             if not row.placement.retired:
-                advances.append(self._advance(row.placement, result))
+                advances.append(self._advance(row, result))
         return advances
 
-    def _advance(self, placement: Placement, result: RowResult) -> Advance:
-        sequence = placement.sequence
-        if not result.token_ids:
-            return Advance(sequence, (), finished=False)
-        placement.num_pending_tokens -= 1
-        self._totals.generated_tokens += 1
-        finished = sequence.append(result.token_ids[0])
-        if finished:
-            self.remove(sequence)
-        return Advance(sequence, result.token_ids, finished)
+    def _advance(self, row: Row, result: RowResult) -> Advance:
+        placement, sequence = row.placement, row.placement.sequence
+        if row.max_drafts:
+            num_accepted = len(result.token_ids) - 1
+            placement.num_computed_tokens -= row.max_drafts - num_accepted
+            sequence.acceptance.record(result.num_drafted, num_accepted)
+            self._totals.draft_tokens += result.num_drafted
+            self._totals.accepted_draft_tokens += num_accepted
+        placement.num_pending_tokens -= row.samples + row.max_drafts
+        for count, token_id in enumerate(result.token_ids, 1):
+            self._totals.generated_tokens += 1
+            if sequence.append(token_id):
+                self.remove(sequence)
+                return Advance(sequence, result.token_ids[:count], finished=True)
+        return Advance(sequence, result.token_ids, finished=False)
 
     def _plan_rows(self) -> Iterator[Row]:
         budget = self.capacity.max_num_batched_tokens
@@ -175,4 +183,21 @@ class Replica:
         samples = num_tokens == placement.num_uncomputed_tokens
         placement.num_computed_tokens += num_tokens
         placement.num_pending_tokens += samples
-        return Row(placement, start, num_tokens, self._tables.begin_row(placement), admits, samples)
+        return Row(placement, start, num_tokens, 0, self._tables.begin_row(placement), admits, samples)
+
+    def _add_drafts(self, rows: list[Row], limits: DraftLimits) -> None:
+        """Drafts get what is left of the budget and of the free blocks, so they never delay or preempt."""
+        spare = self.capacity.max_num_batched_tokens - sum(row.num_tokens for row in rows)
+        budget = min(spare, limits.max_drafts_per_step)
+        for index, row in enumerate(rows):
+            placement = row.placement
+            if row.start < placement.num_placed_tokens:  # Only a row that reads a sampled token has drafts.
+                continue
+            wanted = draft_length(placement.sequence.acceptance, limits, len(rows), self._last_step_id + 1)
+            count = min(wanted, budget, placement.num_tokens_left)
+            if count and self._tables.grow(placement, count):
+                budget -= count
+                placement.num_computed_tokens += count
+                placement.num_pending_tokens += count
+                new_blocks = row.new_blocks + self._tables.take_unsent(placement)
+                rows[index] = row._replace(max_drafts=count, new_blocks=new_blocks)

@@ -4,6 +4,8 @@ import hashlib
 from array import array
 from collections.abc import Iterable
 
+from tercet_scheduler.core.drafting import Acceptance
+
 
 class Sequence:
     def __init__(
@@ -25,9 +27,10 @@ class Sequence:
         self.epoch = 0  # How many times it has been placed on a worker.
         self.num_cached_tokens = 0  # The prefix hit of its first placement.
         self.num_workers_lost = 0
+        self.acceptance = Acceptance()
+        self.cache_scope = hashlib.sha256(cache_salt.encode()).digest()
         self._stop_token_ids = stop_token_ids
         self._scores_prompt = scores_prompt
-        self._root_hash = hashlib.sha256(cache_salt.encode()).digest()
         self._block_hashes: list[bytes] = []
 
     @property
@@ -54,7 +57,7 @@ class Sequence:
         hashes = self._block_hashes
         while len(hashes) <= index:
             start = len(hashes) * block_size
-            parent = hashes[-1] if hashes else self._root_hash
+            parent = hashes[-1] if hashes else self.cache_scope
             block = self.token_ids[start : start + block_size]
             hashes.append(hashlib.sha256(parent + block.tobytes()).digest())
         return hashes[index]

@@ -10,8 +10,9 @@ from tercet_scheduler.core.sequence import Sequence
 
 class Row(NamedTuple):
     placement: Placement
-    start: int  # The position of its first token.
+    start: int  # The position of its first token, if the drafts in flight are all kept.
     num_tokens: int
+    max_drafts: int
     new_blocks: list[int]
     admits: bool  # The worker has yet to be told of this placement.
     samples: bool
@@ -25,11 +26,24 @@ class Plan:
     removed_sequence_ids: list[int]
     rows: list[Row]
 
+    @property
+    def has_drafts(self) -> bool:
+        return any(row.max_drafts for row in self.rows)
+
 
 class RowResult(NamedTuple):
     sequence_id: int
     epoch: int
     token_ids: abc.Sequence[int]
+    num_drafted: int = 0
+
+    def answers(self, row: Row) -> bool:
+        placement = row.placement
+        return (
+            (self.sequence_id, self.epoch) == (placement.sequence.id, placement.epoch)
+            and self.num_drafted <= row.max_drafts
+            and row.samples <= len(self.token_ids) <= row.samples + self.num_drafted
+        )
 
 
 class Advance(NamedTuple):

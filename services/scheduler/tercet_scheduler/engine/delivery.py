@@ -38,13 +38,17 @@ class Delivery:
         prompt_scores, self._prompt_scores = self._prompt_scores, []
         self.job.listener.on_progress(
             Progress(
-                advance.token_ids, scores, prompt_scores, self.sequence.num_cached_tokens, advance.finished
+                advance.token_ids,
+                scores[: len(advance.token_ids)],  # Drafts can be kept past the token that ends a sequence.
+                prompt_scores,
+                self.sequence.num_cached_tokens,
+                advance.finished,
             )
         )
 
-    def next_mask(self, length: int) -> bytes | None:
-        """The tokens that may follow the sequence's first `length`. Runs on the mask thread."""
+    def next_masks(self, length: int, drafts: list[int]) -> list[bytes]:
+        """The tokens that may follow the first `length`, and then each draft. Runs on the mask thread."""
         assert self.job.constraint is not None
         new_token_ids = self.sequence.token_ids[self._num_masked_tokens : length].tolist()
         self._num_masked_tokens = length
-        return self.job.constraint.next_mask(new_token_ids)
+        return self.job.constraint.next_masks(new_token_ids, drafts)

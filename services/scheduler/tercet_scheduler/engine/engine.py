@@ -15,6 +15,7 @@ from tercet_scheduler.engine.interface import Job, ServedModel
 from tercet_scheduler.engine.masks import MaskMaker
 from tercet_scheduler.engine.roster import Roster
 from tercet_scheduler.refusal import Reason, Refusal
+from tercet_serving.protocol import PROTOCOL_VERSION
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +31,8 @@ class Engine:
         self._deliveries: dict[int, Delivery] = {}  # Of the sequences that have not ended.
         # Set when an event may have given a worker something to do.
         self._wakeups: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
+        # For each worker, the drafts of its oldest step in flight, from their report until its result.
+        self._drafts: dict[str, dict[int, list[int]]] = {}
 
     def served_model(self) -> ServedModel:
         if self._roster.model is None:
@@ -55,9 +58,15 @@ class Engine:
         for sequence_id in list(self._deliveries):
             self._fail(sequence_id, refusal)
 
+    def hello(self) -> worker_pb2.Hello:
+        addresses = [drafter.address for drafter in self._roster.drafters]
+        return worker_pb2.Hello(protocol_version=PROTOCOL_VERSION, drafter_addresses=addresses)
+
     def attach(self, worker: str, info: worker_pb2.WorkerInfo) -> None:
-        self._roster.join(worker, info)
-        self._cell.add_worker(worker, wire.decode_capacity(info))
+        capacity = wire.decode_capacity(info, has_drafters=bool(self._roster.drafters))
+        self._roster.join(worker, info, capacity.kv_cache_tokens)
+        self._cell.add_worker(worker, capacity)
+        self._drafts.pop(worker, None)
 
     def detach(self, worker: str, reason: str, *, expected: bool) -> None:
         """Takes note that a worker's stream has ended, or could not be opened."""
@@ -80,10 +89,14 @@ class Engine:
         while True:
             wakeup.clear()
             oldest = replica.oldest_plan
-            # A mask follows from the token before it, so a step gets its masks once it is the oldest.
-            if oldest is not None and oldest.step_id in awaiting_masks:
+            # A mask follows from the tokens before it, so it waits for the earlier step and for any drafts.
+            if (
+                oldest
+                and oldest.step_id in awaiting_masks
+                and (worker in self._drafts or not oldest.has_drafts)
+            ):
                 awaiting_masks.remove(oldest.step_id)
-                yield await self._make_masks(oldest)
+                yield await self._make_masks(oldest, self._drafts.get(worker, {}))
             elif (plan := replica.plan()) is not None:
                 awaits_masks = bool(self._constrained(plan))
                 if awaits_masks:
@@ -92,20 +105,27 @@ class Engine:
                     plan,
                     lambda sequence_id: self._deliveries[sequence_id].sampling(),
                     awaits_masks=awaits_masks,
+                    num_drafters=len(self._roster.drafters),
                 )
             else:
                 await wakeup.wait()
 
-    def receive(self, worker: str, result: worker_pb2.Result) -> None:
-        """Raises a ProtocolError, before any effect, if the result is not what was planned."""
+    def receive_drafts(self, worker: str, drafts: worker_pb2.Drafts) -> None:
+        plan = self._cell.replicas[worker].oldest_plan
+        self._drafts[worker] = wire.decode_drafts(drafts, plan, self.served_model().vocab_size)
+        self._wakeups[worker].set()
+
+    def receive_result(self, worker: str, result: worker_pb2.Result) -> None:
+        """Raises a ProtocolError, before any sequence has changed, if the result is not what was planned."""
         rows = wire.decode_rows(result, self.served_model().vocab_size)
         scores = {entry.sequence_id: wire.decode_scores(entry) for entry in result.logprobs}
         prompt_scores = {
             entry.sequence_id: (entry.first_position, wire.decode_scores(entry))
             for entry in result.prompt_logprobs
         }
+        self._roster.record(worker, result)
         advances = self._cell.apply(worker, result.step_id, rows)
-        self._roster.record_compilations(worker, result.compilations)
+        self._drafts.pop(worker, None)
         self._wakeups[worker].set()
         for advance in advances:
             sequence_id = advance.sequence.id
@@ -128,8 +148,8 @@ class Engine:
         deliveries = (self._deliveries[placement.sequence.id] for placement in live)
         return [delivery for delivery in deliveries if delivery.job.constraint is not None]
 
-    async def _make_masks(self, plan: Plan) -> worker_pb2.StepRequest:
-        masks, failures = await self._masks.make(plan.step_id, self._constrained(plan))
+    async def _make_masks(self, plan: Plan, drafts: dict[int, list[int]]) -> worker_pb2.StepRequest:
+        masks, failures = await self._masks.make(plan.step_id, self._constrained(plan), drafts)
         for sequence_id, error in failures:
             self._fail(sequence_id, error)
         return worker_pb2.StepRequest(masks=masks)

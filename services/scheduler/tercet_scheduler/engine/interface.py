@@ -54,10 +54,11 @@ class Listener(Protocol):
 class Constraint(Protocol):
     """A grammar's place in one sequence's output."""
 
-    def next_mask(self, new_token_ids: Sequence[int]) -> bytes | None:
-        """Takes in the output since the last call and gives the tokens that may follow, or None for all.
+    def next_masks(self, new_token_ids: Sequence[int], drafts: Sequence[int] = ()) -> list[bytes]:
+        """Takes in the output since the last call, and gives the tokens that may follow it.
 
-        Called off the event loop, one call at a time. The bytes are a row of `Masks.bitmasks`.
+        One more mask follows for each leading draft that the grammar allows. Drafts are not remembered.
+        Called off the event loop, one call at a time. A mask is an entry of `Masks.bitmasks`.
         Raising a Refusal fails the sequence.
         """
 

@@ -9,7 +9,6 @@ import grpc
 from tercet.v1 import worker_pb2, worker_pb2_grpc
 from tercet_scheduler.core.step import ProtocolError
 from tercet_scheduler.engine.engine import Engine
-from tercet_serving.protocol import PROTOCOL_VERSION
 from tercet_serving.rpc import open_channel
 
 type _Stream = grpc.aio.StreamStreamCall[worker_pb2.StepRequest, worker_pb2.StepResponse]
@@ -25,7 +24,7 @@ async def keep_linked(address: str, engine: Engine, on_change: Callable[[], Awai
         while True:
             stream: _Stream = stub.Step()
             try:
-                engine.attach(address, await _shake_hands(stream))
+                engine.attach(address, await _shake_hands(stream, engine.hello()))
                 await on_change()
                 await _exchange(address, stream, engine)
             except grpc.aio.AioRpcError as error:
@@ -40,11 +39,10 @@ async def keep_linked(address: str, engine: Engine, on_change: Callable[[], Awai
             await asyncio.sleep(_REDIAL_SECONDS)
 
 
-async def _shake_hands(stream: _Stream) -> worker_pb2.WorkerInfo:
-    hello = worker_pb2.StepRequest(hello=worker_pb2.Hello(protocol_version=PROTOCOL_VERSION))
+async def _shake_hands(stream: _Stream, hello: worker_pb2.Hello) -> worker_pb2.WorkerInfo:
     try:
         async with asyncio.timeout(_HANDSHAKE_SECONDS):
-            await _write(stream, hello)
+            await _write(stream, worker_pb2.StepRequest(hello=hello))
             return (await _read(stream, "info")).info
     except TimeoutError:
         raise ProtocolError(f"it did not answer the handshake within {_HANDSHAKE_SECONDS} s") from None
@@ -58,7 +56,11 @@ async def _exchange(address: str, stream: _Stream, engine: Engine) -> None:
 
     async def receive() -> None:
         while True:
-            engine.receive(address, (await _read(stream, "result")).result)
+            response = await _read(stream, "result", "drafts")
+            if response.HasField("result"):
+                engine.receive_result(address, response.result)
+            else:
+                engine.receive_drafts(address, response.drafts)
 
     try:
         async with asyncio.TaskGroup() as tasks:
@@ -77,10 +79,10 @@ async def _write(stream: _Stream, request: worker_pb2.StepRequest) -> bool:
     return True
 
 
-async def _read(stream: _Stream, body: str) -> worker_pb2.StepResponse:
+async def _read(stream: _Stream, *bodies: str) -> worker_pb2.StepResponse:
     response = await stream.read()
     if not isinstance(response, worker_pb2.StepResponse):
         raise ProtocolError("it closed the step stream")
-    if response.WhichOneof("body") != body:
-        raise ProtocolError(f"it sent {response.WhichOneof('body')} where {body} was due")
+    if response.WhichOneof("body") not in bodies:
+        raise ProtocolError(f"it sent {response.WhichOneof('body')} out of turn")
     return response

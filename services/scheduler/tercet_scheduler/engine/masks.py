@@ -14,22 +14,26 @@ class MaskMaker:
         # One thread, so a sequence that moves between workers still has its masks made in order.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="masks")
 
-    async def make(self, step_id: int, deliveries: list[Delivery]) -> tuple[worker_pb2.Masks, Failures]:
-        rows = [(delivery, len(delivery.sequence.token_ids)) for delivery in deliveries]
+    async def make(
+        self, step_id: int, deliveries: list[Delivery], drafts: dict[int, list[int]]
+    ) -> tuple[worker_pb2.Masks, Failures]:
+        rows = [(each, len(each.sequence.token_ids), drafts.get(each.sequence.id, [])) for each in deliveries]
         return await asyncio.wrap_future(self._thread.submit(_make, step_id, rows))
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
 
-def _make(step_id: int, rows: list[tuple[Delivery, int]]) -> tuple[worker_pb2.Masks, Failures]:
-    masks: dict[int, bytes] = {}
+def _make(step_id: int, rows: list[tuple[Delivery, int, list[int]]]) -> tuple[worker_pb2.Masks, Failures]:
+    sequence_ids: list[int] = []
+    bitmasks: list[bytes] = []
     failures: Failures = []
-    for delivery, length in rows:
+    for delivery, length, drafts in rows:
         try:
-            if (mask := delivery.next_mask(length)) is not None:
-                masks[delivery.sequence.id] = mask
+            masks = delivery.next_masks(length, drafts)
         except Exception as error:  # One grammar's fault must not cost the other rows their step.
             failures.append((delivery.sequence.id, error))
-    message = worker_pb2.Masks(step_id=step_id, sequence_ids=masks, bitmasks=b"".join(masks.values()))
-    return message, failures
+        else:
+            sequence_ids += [delivery.sequence.id] * len(masks)
+            bitmasks += masks
+    return worker_pb2.Masks(step_id=step_id, sequence_ids=sequence_ids, bitmasks=b"".join(bitmasks)), failures

@@ -1,4 +1,4 @@
-"""What the scheduler knows of each worker, and whether a newcomer belongs in the cell."""
+"""What the scheduler knows of each worker and drafter, and whether a newcomer belongs in the cell."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from tercet.v1 import worker_pb2
 from tercet_scheduler.core.step import ProtocolError
 from tercet_scheduler.engine.interface import ServedModel
-from tercet_scheduler.engine.wire import decode_capacity
 from tercet_serving.protocol import PROTOCOL_VERSION
 
 logger = logging.getLogger(__name__)
@@ -18,6 +17,16 @@ class Member:
     address: str
     detail: str = "not reached yet"
     kv_cache_tokens: int = 0  # Zero while it is not live.
+    compilations: int = 0
+
+
+@dataclass(frozen=True)
+class Drafter:
+    """As a worker last reported it."""
+
+    address: str
+    live: bool = False
+    detail: str = "no worker has reported on it yet"
     compilations: int = 0
 
 
@@ -35,8 +44,9 @@ def _identity(info: worker_pb2.WorkerInfo) -> dict[str, object]:
 
 
 class Roster:
-    def __init__(self, addresses: Iterable[str], tokenizer_fingerprint: str) -> None:
-        self._members = {address: Member(address) for address in addresses}
+    def __init__(self, workers: Iterable[str], drafters: Iterable[str], tokenizer_fingerprint: str) -> None:
+        self._members = {address: Member(address) for address in workers}
+        self.drafters = [Drafter(address) for address in drafters]
         self._own_identity: dict[str, object] = {
             "protocol version": PROTOCOL_VERSION,
             "tokenizer": tokenizer_fingerprint,
@@ -47,9 +57,8 @@ class Roster:
     def __iter__(self) -> Iterator[Member]:
         return iter(self._members.values())
 
-    def join(self, address: str, info: worker_pb2.WorkerInfo) -> None:
+    def join(self, address: str, info: worker_pb2.WorkerInfo, kv_cache_tokens: int) -> None:
         """Raises a ProtocolError that names what differs, if the worker does not fit the cell."""
-        kv_cache_tokens = decode_capacity(info).kv_cache_tokens
         identity = _identity(info)
         differences = [
             f"its {name} is {identity[name]} and the cell's is {expected}"
@@ -73,5 +82,15 @@ class Roster:
         if not any(member.kv_cache_tokens for member in self):
             self._cell_identity = self._own_identity
 
-    def record_compilations(self, address: str, compilations: int) -> None:
-        self._members[address].compilations = compilations
+    def record(self, address: str, result: worker_pb2.Result) -> None:
+        self._members[address].compilations = result.compilations
+        for state in result.drafters:
+            if state.drafter >= len(self.drafters):
+                raise ProtocolError(f"it reported on drafter {state.drafter}, which the cell does not have")
+            known = self.drafters[state.drafter]
+            compilations = state.compilations if state.live else known.compilations
+            self.drafters[state.drafter] = Drafter(known.address, state.live, state.detail, compilations)
+
+    @property
+    def compilations(self) -> int:
+        return sum(member.compilations for member in self) + sum(each.compilations for each in self.drafters)

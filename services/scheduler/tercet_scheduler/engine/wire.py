@@ -1,22 +1,32 @@
 """Translates between the core's types and the messages of the step stream."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 
 from tercet.v1 import worker_pb2
+from tercet_scheduler.core.drafting import DraftLimits
 from tercet_scheduler.core.replica import Capacity
 from tercet_scheduler.core.step import Plan, ProtocolError, RowResult
 from tercet_scheduler.engine.interface import Score
 
 
-def decode_capacity(info: worker_pb2.WorkerInfo) -> Capacity:
+def decode_capacity(info: worker_pb2.WorkerInfo, *, has_drafters: bool = False) -> Capacity:
     if len(info.block_pools) != 1 or len(info.cache_groups) != 1:
         raise ProtocolError("this scheduler drives only workers with one block pool and one cache group")
+    if has_drafters and not info.HasField("draft_limits"):
+        raise ProtocolError("the cell has drafters, and it was started without --speculative")
+    draft_limits = DraftLimits(
+        max_drafts_per_row=info.draft_limits.max_drafts_per_row,
+        max_drafts_per_step=info.draft_limits.max_drafts_per_step,
+        doubling_tokens=info.draft_limits.doubling_tokens,
+    )
     capacity = Capacity(
         num_blocks=info.block_pools[0].num_blocks,
         block_size=info.cache_groups[0].block_size_tokens,
         max_num_seqs=info.max_num_seqs,
         max_num_batched_tokens=info.max_num_batched_tokens,
         max_steps_in_flight=info.max_steps_in_flight,
+        draft_limits=draft_limits if has_drafters else None,
     )
     if 0 in vars(capacity).values():
         raise ProtocolError(f"it can run nothing: {capacity}")
@@ -24,7 +34,11 @@ def decode_capacity(info: worker_pb2.WorkerInfo) -> Capacity:
 
 
 def encode_plan(
-    plan: Plan, sampling_of: Callable[[int], worker_pb2.SamplingParams], *, awaits_masks: bool
+    plan: Plan,
+    sampling_of: Callable[[int], worker_pb2.SamplingParams],
+    *,
+    awaits_masks: bool,
+    num_drafters: int = 0,
 ) -> worker_pb2.StepRequest:
     request = worker_pb2.StepRequest()
     message = request.plan
@@ -33,6 +47,8 @@ def encode_plan(
     message.removed_sequence_ids.extend(plan.removed_sequence_ids)
     message.sequence_ids.extend([row.placement.sequence.id for row in plan.rows])
     message.num_tokens.extend([row.num_tokens for row in plan.rows])
+    if plan.has_drafts:
+        message.max_drafts.extend([row.max_drafts for row in plan.rows])
     message.new_blocks.add(
         counts=[len(row.new_blocks) for row in plan.rows],
         block_ids=[block for row in plan.rows for block in row.new_blocks],
@@ -47,27 +63,38 @@ def encode_plan(
                 num_prompt_tokens=sequence.num_prompt_tokens,
                 num_computed_tokens=row.start,
                 sampling=sampling_of(sequence.id),
+                drafter=sequence.id % num_drafters if num_drafters else None,
+                cache_scope=sequence.cache_scope if num_drafters else None,
             )
     return request
 
 
 def decode_rows(result: worker_pb2.Result, vocab_size: int) -> list[RowResult]:
-    token_ids = list(result.token_ids)
     num_rows = len(result.sequence_ids)
-    if (len(result.epochs), len(result.num_sampled), sum(result.num_sampled)) != (
-        num_rows,
-        num_rows,
-        len(token_ids),
-    ):
+    token_ids = _split_tokens(result.token_ids, result.num_sampled, vocab_size)
+    num_drafted = result.num_drafted or [0] * num_rows
+    if not len(result.epochs) == len(token_ids) == len(num_drafted) == num_rows:
         raise ProtocolError(f"the arrays of step {result.step_id} differ in length")
+    return list(map(RowResult, result.sequence_ids, result.epochs, token_ids, num_drafted))
+
+
+def decode_drafts(drafts: worker_pb2.Drafts, plan: Plan | None, vocab_size: int) -> dict[int, list[int]]:
+    """Gives the drafts of the oldest plan in flight, by sequence id."""
+    if plan is None or (drafts.step_id, len(drafts.counts)) != (plan.step_id, len(plan.rows)):
+        raise ProtocolError(f"the drafts of step {drafts.step_id} were not the ones due")
+    if any(count > row.max_drafts for count, row in zip(drafts.counts, plan.rows, strict=True)):
+        raise ProtocolError(f"step {drafts.step_id} has more drafts than were planned")
+    token_ids = _split_tokens(drafts.token_ids, drafts.counts, vocab_size)
+    return {row.placement.sequence.id: ids for row, ids in zip(plan.rows, token_ids, strict=True)}
+
+
+def _split_tokens(packed: Sequence[int], counts: Sequence[int], vocab_size: int) -> list[list[int]]:
+    token_ids, bounds = list(packed), list(accumulate(counts, initial=0))
+    if bounds[-1] != len(token_ids):
+        raise ProtocolError("it sent token counts that do not add up to its tokens")
     if max(token_ids, default=0) >= vocab_size:
-        raise ProtocolError(f"step {result.step_id} sampled a token outside the vocabulary")
-    rows = []
-    start = 0
-    for sequence_id, epoch, count in zip(result.sequence_ids, result.epochs, result.num_sampled, strict=True):
-        rows.append(RowResult(sequence_id, epoch, token_ids[start : start + count]))
-        start += count
-    return rows
+        raise ProtocolError("it sent a token outside the vocabulary")
+    return [token_ids[start:end] for start, end in pairwise(bounds)]
 
 
 def decode_scores(message: worker_pb2.Logprobs) -> list[Score]:

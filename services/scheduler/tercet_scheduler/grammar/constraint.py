@@ -1,5 +1,6 @@
 """Follows one sequence through its grammar, and says which tokens may come next."""
 
+import contextlib
 from collections.abc import Collection, Sequence
 from functools import cached_property
 
@@ -7,7 +8,7 @@ from llguidance import LLMatcher
 
 from tercet_scheduler.grammar.matcher import describe_error
 from tercet_scheduler.quoting import quoted
-from tercet_scheduler.refusal import invalid
+from tercet_scheduler.refusal import Refusal, invalid
 
 
 class GrammarConstraint:
@@ -31,9 +32,22 @@ class GrammarConstraint:
         """Copied at the first mask: off the event loop, and not for sequences that only wait."""
         return self._compiled.deep_copy()
 
-    def next_mask(self, new_token_ids: Sequence[int]) -> bytes:
-        matcher = self._matcher
-        matcher.consume_tokens(list(new_token_ids))
+    def next_masks(self, new_token_ids: Sequence[int], drafts: Sequence[int] = ()) -> list[bytes]:
+        self._matcher.consume_tokens(list(new_token_ids))
+        masks = [self._mask(self._matcher)]
+        ahead = None
+        # A dead end behind a draft is the sequence's own only if the draft is kept, and is met again then.
+        with contextlib.suppress(Refusal):
+            for draft in drafts:
+                if not masks[-1][draft // 8] >> draft % 8 & 1:
+                    break
+                # A copy, since a matcher that has met an error cannot be rolled back.
+                ahead = ahead or self._matcher.deep_copy()
+                ahead.consume_token(draft)
+                masks.append(self._mask(ahead))
+        return masks
+
+    def _mask(self, matcher: LLMatcher) -> bytes:
         mask = self._fit_to_model(matcher.compute_bitmask())
         for byte, bit in self._eos_bits:
             mask[byte] &= ~bit
