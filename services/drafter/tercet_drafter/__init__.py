@@ -1,0 +1,1 @@
+"""The drafter: proposes tokens for workers to verify. No answer depends on it."""

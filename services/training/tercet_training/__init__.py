@@ -1,0 +1,1 @@
+"""Trains an EAGLE3 head on a model's own answers."""
