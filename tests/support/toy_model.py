@@ -81,6 +81,8 @@ def toy_model(forward=_forward):
     return Model(
         architecture="Toy",
         vocab_size=VOCAB_SIZE,
+        hidden_size=_WIDTH,
+        hidden_layer_ids=(),
         max_model_len=MAX_MODEL_LEN,
         attention_layers=(AttentionSpec(1, 1, _WIDTH),),
         weights=jax.device_put(_WEIGHTS),

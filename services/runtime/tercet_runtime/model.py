@@ -27,10 +27,13 @@ class Model:
 
     architecture: str
     vocab_size: int
+    hidden_size: int
+    hidden_layer_ids: tuple[int, ...]
     max_model_len: int
     attention_layers: tuple[AttentionSpec, ...]
     weights: Weights
-    # (weights, cache, token_ids [T], layout) -> (hidden [T, hidden size], cache)
+    # (weights, cache, token_ids [T], layout) -> (hidden [T, a multiple of hidden_size], cache)
+    # A row is the final hidden state, then the input of each layer in `hidden_layer_ids`.
     forward: Callable[[Weights, KVCache, jax.Array, TokenLayout], tuple[jax.Array, KVCache]]
-    # (weights, hidden [R, hidden size], number of real rows []) -> float32 [R, vocab_size]
+    # (weights, R rows of hidden, number of real rows []) -> float32 [R, vocab_size]
     logits: Callable[[Weights, jax.Array, jax.Array], jax.Array]

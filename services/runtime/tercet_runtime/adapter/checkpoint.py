@@ -1,6 +1,5 @@
 """What a checkpoint's folder says about itself, read before the slow import of vLLM."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from tercet_runtime.config_file import read_config
 from tercet_serving.errors import StartupError
 
 _SAFETENSORS_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
@@ -22,7 +22,7 @@ class Checkpoint:
 
 
 def read_checkpoint(folder: Path, *, with_weights: bool) -> Checkpoint:
-    config = _read_config(folder / "config.json")
+    config = read_config(folder)
     match config.get("architectures"):
         case [str(architecture), *_]:
             pass
@@ -34,16 +34,6 @@ def read_checkpoint(folder: Path, *, with_weights: bool) -> Checkpoint:
     dtypes = _matrix_dtypes(folder) if with_weights else {str(config.get("dtype", config.get("torch_dtype")))}
     dtype = dtypes.pop() if dtypes in ({"bfloat16"}, {"float16"}) else "float32"
     return Checkpoint(folder, architecture, jnp.dtype(dtype))
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    try:
-        config = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise StartupError(f"Cannot read {path}: {error}") from error
-    if not isinstance(config, dict):
-        raise StartupError(f"{path} does not hold a JSON object.")
-    return config
 
 
 def _matrix_dtypes(folder: Path) -> set[str]:

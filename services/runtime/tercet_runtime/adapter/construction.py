@@ -20,6 +20,7 @@ from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.models.interfaces import get_eagle_decoder, supports_eagle3
 from vllm.model_executor.models.registry import ModelRegistry
 from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -59,6 +60,22 @@ def build_model(
     for _, layer in matrix_layers(module):
         layer.weight.data = torch.empty(layer.weight.shape, dtype=weight_dtype)
     return BuiltModel(checkpoint.architecture, module, config)
+
+
+def request_hidden_states(built: BuiltModel, layer_ids: tuple[int, ...]) -> None:
+    """Makes the module's `forward` return the inputs of these layers too."""
+    if not layer_ids:
+        return
+    if not supports_eagle3(built.module) or get_eagle_decoder(built.module) is None:
+        raise StartupError(
+            f"vLLM's class for {built.architecture} does not offer the hidden states that EAGLE3 needs."
+        )
+    num_layers = built.config.model_config.get_total_num_hidden_layers()
+    if not all(0 <= layer_id <= num_layers for layer_id in layer_ids):
+        raise StartupError(
+            f"Cannot take hidden states from layers {list(layer_ids)} of a model with {num_layers} layers."
+        )
+    built.module.set_aux_hidden_state_layers(layer_ids)
 
 
 def matrix_layers(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:

@@ -1,5 +1,6 @@
 """Turns a built vLLM model into JAX arrays and plain functions of them."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,18 +11,19 @@ import torch
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
+from tercet_kernels.layout import TokenLayout
 from tercet_runtime.adapter import layers
 from tercet_runtime.adapter.construction import BuiltModel, matrix_layers
 from tercet_runtime.adapter.errors import UnsupportedFeatureError
 from tercet_runtime.adapter.rotary import tabulate_rotary_embeddings
 from tercet_runtime.adapter.tracing import ModuleWeights, TracedModule
-from tercet_runtime.model import Model
+from tercet_runtime.model import KVCache, Model
 from tercet_runtime.platforms import Platform
 
 type Place = Callable[[np.ndarray[Any, Any]], Any]
 
 
-def to_jax(built: BuiltModel, platform: Platform, place: Place) -> Model:
+def to_jax(built: BuiltModel, platform: Platform, place: Place, hidden_layer_ids: tuple[int, ...]) -> Model:
     """Moves each weight out of the module, through `place`, and frees torch's copy."""
     architecture, module, config = built
     model_config = config.model_config
@@ -31,15 +33,42 @@ def to_jax(built: BuiltModel, platform: Platform, place: Place) -> Model:
     attention_layers = layers.route_attention(module, platform.kernels)
     weights = ModuleWeights(_take_matrices(module, platform, place), _take_tensors(module, place))
     traced = TracedModule(module, architecture, is_batch_invariant=platform.is_batch_invariant)
+    hidden_size = model_config.get_hidden_size()
     return Model(
         architecture=architecture,
         vocab_size=model_config.get_vocab_size(),
+        hidden_size=hidden_size,
+        hidden_layer_ids=hidden_layer_ids,
         max_model_len=model_config.max_model_len,
         attention_layers=attention_layers,
         weights=weights,
-        forward=traced.forward,
-        logits=traced.logits,
+        forward=functools.partial(_forward, traced, hidden_layer_ids),
+        logits=functools.partial(_logits, traced, len(hidden_layer_ids) * hidden_size),
     )
+
+
+def _forward(
+    traced: TracedModule,
+    layer_ids: tuple[int, ...],
+    weights: ModuleWeights,
+    cache: KVCache,
+    token_ids: jax.Array,
+    layout: TokenLayout,
+) -> tuple[jax.Array, KVCache]:
+    output, cache = traced.forward(weights, cache, layout, token_ids, layout.positions)
+    if not layer_ids:
+        return output, cache
+    final, layer_inputs = output
+    # vLLM gives each layer's input once, in the order of the layers.
+    by_layer = dict(zip(sorted(set(layer_ids)), layer_inputs, strict=True))
+    return jnp.concatenate([final, *(by_layer[layer_id] for layer_id in layer_ids)], axis=1), cache
+
+
+def _logits(
+    traced: TracedModule, extra_width: int, weights: ModuleWeights, hidden: jax.Array, num_rows: jax.Array
+) -> jax.Array:
+    final = hidden[:, : hidden.shape[1] - extra_width]
+    return traced.map_rows("compute_logits", weights, final, num_rows).astype(jnp.float32)
 
 
 def _refuse_layers_without_kernels(module: torch.nn.Module, architecture: str) -> None:

@@ -25,6 +25,7 @@ def load_model(
     load_format: str = "auto",
     max_num_batched_tokens: int | None = None,
     seed: int = 0,
+    hidden_layer_ids: tuple[int, ...] = (),
 ) -> Model:
     """The checkpoint in `folder`, with its weights on the platform's device.
 
@@ -39,16 +40,23 @@ def load_model(
     from tercet_runtime.adapter import construction, conversion, weights
 
     built = construction.build_model(checkpoint, platform, max_model_len, max_num_batched_tokens)
+    construction.request_hidden_states(built, hidden_layer_ids)
     weights.check_fit(built.module, platform.free_memory_bytes())
     if load_format == "dummy":
         weights.fill_randomly(built.module, seed)
     else:
         weights.fill_from_checkpoint(built.module, built.config)
     place = functools.partial(jax.device_put, device=NamedSharding(platform.mesh, PartitionSpec()))
-    return conversion.to_jax(built, platform, place)
+    return conversion.to_jax(built, platform, place, hidden_layer_ids)
 
 
-def abstract_model(folder: Path, platform: Platform, *, max_model_len: int | None = None) -> Model:
+def abstract_model(
+    folder: Path,
+    platform: Platform,
+    *,
+    max_model_len: int | None = None,
+    hidden_layer_ids: tuple[int, ...] = (),
+) -> Model:
     """The model of `folder`'s config.json, with a ShapeDtypeStruct for each weight.
 
     It takes next to no memory, and its functions can be lowered for a compile-only device.
@@ -62,4 +70,5 @@ def abstract_model(folder: Path, platform: Platform, *, max_model_len: int | Non
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
     built = construction.build_model(checkpoint, platform, max_model_len, max_num_batched_tokens=None)
-    return conversion.to_jax(built, platform, describe)
+    construction.request_hidden_states(built, hidden_layer_ids)
+    return conversion.to_jax(built, platform, describe, hidden_layer_ids)

@@ -32,7 +32,7 @@ class ModuleWeights(NamedTuple):
 
 
 class TracedModule:
-    """The two functions of a `Model`."""
+    """A module's methods as functions of explicit arrays."""
 
     def __init__(self, module: torch.nn.Module, architecture: str, *, is_batch_invariant: bool) -> None:
         self._caller = _MethodCaller(module)
@@ -41,18 +41,24 @@ class TracedModule:
         round_products(torchax.default_env())
 
     def forward(
-        self, weights: ModuleWeights, cache: KVCache, token_ids: jax.Array, layout: TokenLayout
-    ) -> tuple[jax.Array, KVCache]:
+        self, weights: ModuleWeights, cache: KVCache, layout: TokenLayout, *args: jax.Array
+    ) -> tuple[Any, KVCache]:
+        """The module's `forward(*args)`, with attention over the cache."""
+        bucket = len(layout.positions)
         call = Call(
-            weights.matrices, len(token_ids), layout.num_tokens, self._is_batch_invariant, layout, list(cache)
+            weights.matrices, bucket, layout.num_tokens, self._is_batch_invariant, layout, list(cache)
         )
-        return self._trace("forward", weights.tensors, call, token_ids, layout.positions), call.cache
+        return self._trace("forward", weights.tensors, call, *args), call.cache
 
-    def logits(self, weights: ModuleWeights, hidden: jax.Array, num_rows: jax.Array) -> jax.Array:
-        call = Call(weights.matrices, len(hidden), num_rows, self._is_batch_invariant, layout=None, cache=[])
-        return self._trace("compute_logits", weights.tensors, call, hidden).astype(jnp.float32)
+    def map_rows(
+        self, method: str, weights: ModuleWeights, rows: jax.Array, num_rows: jax.Array
+    ) -> jax.Array:
+        """A method that takes each row on its own."""
+        call = Call(weights.matrices, len(rows), num_rows, self._is_batch_invariant, layout=None, cache=[])
+        result: jax.Array = self._trace(method, weights.tensors, call, rows)
+        return result
 
-    def _trace(self, method: str, tensors: dict[str, jax.Array], call: Call, *args: jax.Array) -> jax.Array:
+    def _trace(self, method: str, tensors: dict[str, jax.Array], call: Call, *args: jax.Array) -> Any:
         try:
             with _tracing(call):
                 state = {f"inner.{name}": torch_view(array) for name, array in tensors.items()}

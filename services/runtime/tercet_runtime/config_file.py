@@ -1,0 +1,18 @@
+"""Reads a checkpoint's config.json."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tercet_serving.errors import StartupError
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    path = folder / "config.json"
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise StartupError(f"Cannot read {path}: {error}") from error
+    if not isinstance(config, dict):
+        raise StartupError(f"{path} does not hold a JSON object.")
+    return config
