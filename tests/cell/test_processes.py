@@ -76,7 +76,7 @@ def test_no_child_survives_sigkill():
 
 
 def test_too_little_memory_is_one_message_and_a_failure():
-    flags = ["--load-format=dummy", "--kv-cache-tokens=2000000000", "--max-num-seqs=100000"]
+    flags = ["--load-format=dummy", "--kv-cache-tokens=2000000000", "--max-num-seqs=4096"]
     with tercet("serve", MODEL, "--port=0", "--grpc-port=0", *flags) as command:
         assert command.process.wait(START_SECONDS) != 0
         assert "--kv-cache-tokens" in command.output
