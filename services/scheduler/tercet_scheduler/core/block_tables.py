@@ -1,6 +1,6 @@
 """Gives placements their blocks, and takes them back once no step can touch them."""
 
-from tercet_scheduler.core.blocks import BlockPool
+from tercet_paging.pool import BlockPool
 from tercet_scheduler.core.placement import Placement
 from tercet_scheduler.core.sequence import Sequence
 

@@ -1,4 +1,4 @@
-"""The block ids of one worker's KV pool, and the prefix index over them."""
+"""The block ids of one KV pool, and the prefix index over them."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence

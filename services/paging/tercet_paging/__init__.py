@@ -1,0 +1,1 @@
+"""Keeps track of the blocks of a paged cache."""
