@@ -1,6 +1,6 @@
 """The real supervisor over small children. Each child appends what happens to it to FOLDER/events.
 
-stand_ins.py serve FOLDER SHUTDOWN_TIMEOUT HABIT...    one worker for each habit
+stand_ins.py serve FOLDER SHUTDOWN_TIMEOUT HABIT...    a worker for each habit, or for drafter:HABIT a drafter
 """
 
 import logging
@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from tercet_cli import errors
@@ -31,10 +32,19 @@ def serve(folder, shutdown_timeout, *habits):
     from tercet_cli.cell.supervisor import Supervisor
 
     logging.basicConfig(level=logging.INFO)
+    drafter = None
+    if habits[-1].startswith("drafter:"):
+        *habits, last = habits
+        drafter = partial(launch, "drafter", folder, last.removeprefix("drafter:"))
     workers = [launch("worker", folder, habit, port) for port, habit in enumerate(habits, 1)]
+
+    def scheduler(worker_addresses, drafter_addresses):
+        note(folder, f"drafters are [{' '.join(drafter_addresses)}]")
+        return launch("scheduler", folder, *worker_addresses)
+
     try:
         supervisor = Supervisor(float(shutdown_timeout))
-        return supervisor.run(workers, lambda addresses: launch("scheduler", folder, *addresses), announce)
+        return supervisor.run(workers, drafter, scheduler, announce)
     except errors.CommandError as error:
         return str(error)
 
@@ -52,6 +62,29 @@ def worker(folder, habit, port):
     print("a library's chatter")
     print_addresses(grpc=f"127.0.0.1:{port}")
     note(folder, f"worker got {signal.sigwait({signal.SIGTERM, signal.SIGINT}).name}")
+    return 0
+
+
+def drafter(folder, habit, port):
+    """It loads for as long as FOLDER/head exists, and cannot start while FOLDER/broken does."""
+    import grpc
+    from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+    servicer = health.HealthServicer()
+    servicer.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
+    server = grpc.server(ThreadPoolExecutor(1))
+    health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
+    address = f"127.0.0.1:{server.add_insecure_port(f'127.0.0.1:{port}')}"
+    server.start()
+    print_addresses(grpc=address)
+    if habit == "refuses" or (folder / "broken").exists():
+        print("the head does not fit", file=sys.stderr)
+        return errors.CANNOT_START
+    while (folder / "head").exists():
+        time.sleep(0.01)
+    note(folder, f"drafter serves at {address}")
+    servicer.set("", health_pb2.HealthCheckResponse.SERVING)
+    server.wait_for_termination()
     return 0
 
 
@@ -84,5 +117,5 @@ def scheduler(folder, *addresses):
 
 
 if __name__ == "__main__":
-    role = {"serve": serve, "worker": worker, "scheduler": scheduler}[sys.argv[1]]
+    role = {"serve": serve, "worker": worker, "drafter": drafter, "scheduler": scheduler}[sys.argv[1]]
     sys.exit(role(Path(sys.argv[2]), *sys.argv[3:]))

@@ -97,8 +97,15 @@ def test_the_base_install_runs_clients_and_names_the_extra_of_a_role(cell, tmp_p
         run("generate", "--input=/dev/stdin", "--max-tokens=1", "--address", cell.grpc_address).returncode
         == 0
     )
-    for role, *flags in (["serve", *ANY_PORTS], ["worker"], ["scheduler", "--worker-addresses=127.0.0.1:1"]):
-        assert f"install 'tercet[{role}]'" in only_error(run(role, "m", *flags), errors.CANNOT_START)
+    for extra, command, *flags in [
+        ["serve", "serve", *ANY_PORTS],
+        ["worker", "worker"],
+        ["scheduler", "scheduler", "--worker-addresses=127.0.0.1:1"],
+        ["drafter", "drafter", "--speculative=ngram"],
+        ["worker", "drafter", "--speculative=eagle3", "--draft-model=h"],
+        ["worker", "train-drafter"],
+    ]:
+        assert f"install 'tercet[{extra}]'" in only_error(run(command, "m", *flags), errors.CANNOT_START)
 
 
 @pytest.mark.parametrize("arguments", [["generate", "Hi"], ["chat"], ["status"]])

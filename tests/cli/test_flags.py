@@ -4,17 +4,22 @@ from pathlib import Path
 
 import pytest
 
-from tercet_cli.cell.launches import scheduler_launch, worker_launches
+from tercet_cli.cell.launches import drafter_launch, scheduler_launch, worker_launches
 from tercet_cli.errors import UsageError
 from tercet_cli.flags.reader import read_values
 from tercet_cli.flags.table import FLAGS, flags_of
 from tercet_cli.main import COMMANDS
-from tercet_serving.settings import ModelSource, SchedulerSettings, WorkerSettings
+from tercet_serving.settings import DrafterSettings, ModelSource, SchedulerSettings, WorkerSettings
+from tercet_training.settings import TrainingSettings
 
 
 def read(line, **environ):
     command, *arguments = line.split() if isinstance(line, str) else line
     return read_values(command, "", arguments, environ)
+
+
+def read_launch(launch):
+    return read(launch.command[launch.command.index("tercet_cli") + 1 :], **launch.environment)
 
 
 def problems(line, **environ):
@@ -63,7 +68,9 @@ def test_token_counts_are_read_as_vllm_reads_them(text, count):
         "--reasoning-parser granite",
         "--tensor-parallel-size 2",
         "--prefill-workers 1",
-        "--speculative eagle3",
+        "--speculative mtp",
+        "--num-speculative-tokens 17",
+        "--draft-timeout-ms 0",
         "--speculative-config [1]",
         "--quantization awq",
     ],
@@ -84,16 +91,46 @@ def test_a_worker_has_only_the_role_both(role):
 
 
 @pytest.mark.parametrize(
-    ("config", "wanted"),
+    ("config", "flags"),
     [
-        ('{"method":"eagle3","model":"x"}', "'eagle3'"),
-        ('{"model":"[ngram]"}', "'ngram'"),
-        ("{}", "a draft model"),
+        ('{"model":"[ngram]","num_speculative_tokens":3}', "--speculative ngram --num-speculative-tokens 3"),
+        ('{"method":"eagle3","model":"h","revision":null}', "--speculative eagle3 --draft-model h"),
+        (
+            '{"method":"ngram","prompt_lookup_max":1} --speculative ngram',
+            "--speculative ngram --prompt-lookup-min 1 --prompt-lookup-max 1",
+        ),
+        (
+            '{"method":"ngram"} --prompt-lookup-min 30',
+            "--speculative ngram --prompt-lookup-min 30 --prompt-lookup-max 30",
+        ),
     ],
 )
-def test_speculation_is_refused_by_its_method(config, wanted):
-    (problem,) = problems(f"serve m --speculative-config {config}")
-    assert f"{wanted}, which is not supported by this version" in problem
+def test_vllms_speculative_config_is_the_plain_flags(config, flags):
+    assert read(f"serve m --speculative-config {config}") == read(f"serve m {flags}")
+
+
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [
+        ('serve m -sc {"method":"mtp"}', "--speculative-config method 'mtp' is not supported"),
+        ('serve m -sc {"method":"ngram","disable_logprobs":true}', "has 'disable_logprobs'"),
+        ('serve m -sc {"model":"small"}', 'needs a "method"'),
+        ('serve m -sc {"method":"ngram","prompt_lookup_min":true}', "prompt_lookup_min must be a whole"),
+        ('serve m -sc {"method":"ngram","num_speculative_tokens":0}', "from 1 to 16, not '0'"),
+        ('serve m -sc {"method":"ngram"} --speculative eagle3', '--speculative is "eagle3", but'),
+        ("serve m --num-speculative-tokens 2", "--num-speculative-tokens applies only with --speculative"),
+        ("worker m --draft-timeout-ms 5", "--draft-timeout-ms applies only with --speculative"),
+        ("serve m --speculative eagle3", "needs --draft-model"),
+        ("serve m --speculative ngram --draft-model h", "--draft-model applies only with --speculative eag"),
+        ("serve m --speculative eagle3 --draft-model h --prompt-lookup-min 2", "with --speculative ngram"),
+        ("serve m --speculative ngram --prompt-lookup-min 4 --prompt-lookup-max 3", "4 is above"),
+        ("drafter m", "--speculative is missing"),
+        ("drafter m --speculative ngram --kv-cache-tokens 1K", "--kv-cache-tokens applies only with"),
+    ],
+)
+def test_drafting_flags_that_do_not_fit_are_named(line, problem):
+    (found,) = problems(line)
+    assert problem in found
 
 
 def test_every_problem_is_reported_at_once():
@@ -167,10 +204,19 @@ def test_a_misspelt_variable_gives_a_warning(caplog):
     assert caplog.messages == ["TERCET_MAX_MODEL_LENGTH sets nothing; did you mean TERCET_MAX_MODEL_LEN?"]
 
 
-@pytest.mark.parametrize(("role", "settings"), [("scheduler", SchedulerSettings), ("worker", WorkerSettings)])
+@pytest.mark.parametrize(
+    ("role", "settings"),
+    [
+        ("scheduler", SchedulerSettings),
+        ("worker", WorkerSettings),
+        ("drafter", DrafterSettings),
+        ("train-drafter", TrainingSettings),
+    ],
+)
 def test_a_roles_flags_are_its_settings(role, settings):
     fields = {field.name for kind in (ModelSource, settings) for field in dataclasses.fields(kind)}
-    assert {flag.key for flag in flags_of(role) if flag.help} - {"role"} == fields - {"source"}
+    keys = {flag.key for flag in flags_of(role) if flag.help}
+    assert keys - {"role", "speculative_config"} == fields - {"source"}
 
 
 def test_serve_hands_each_child_its_own_flags():
@@ -187,13 +233,13 @@ def test_serve_hands_each_child_its_own_flags():
 
     def as_the_child_reads(launch):
         assert [name for name in launch.environment if name in environ] == ["KEPT"]
-        return read(launch.command[launch.command.index("tercet_cli") + 1 :], **launch.environment)
+        return read_launch(launch)
 
     workers = worker_launches(values, environ | {"JAX_PLATFORMS": "cpu"})
     assert [as_the_child_reads(worker) for worker in workers] == 2 * [
         {"model": "m", "host": "::1", "grpc_port": 0, "dtype": "float32", "max_model_len": 1024}
     ]
-    assert as_the_child_reads(scheduler_launch(values, environ, ["[::1]:5", "[::1]:6"])) == {
+    assert as_the_child_reads(scheduler_launch(values, environ, ["[::1]:5", "[::1]:6"], [])) == {
         "model": "m",
         "host": "::1",
         "grpc_port": 7,
@@ -202,6 +248,26 @@ def test_serve_hands_each_child_its_own_flags():
         "chat_template": "--x\n{{ y }}",
         "enable_prefix_caching": False,
     }
+
+
+@pytest.mark.parametrize(
+    ("flags", "own"),
+    [
+        ("--speculative ngram --prompt-lookup-max 9", {"speculative": "ngram", "prompt_lookup_max": 9}),
+        (
+            '-sc {"method":"eagle3","model":"h"}',
+            {"speculative": "eagle3", "draft_model": "h", "max_model_len": 64},
+        ),
+    ],
+)
+def test_the_drafter_gets_neither_the_targets_pool_nor_its_chip(flags, own):
+    values = read(f"serve m --host 0.0.0.0 --kv-cache-tokens 1K --dtype half --max-model-len 64 {flags}")
+    launch = drafter_launch(values, {"JAX_PLATFORMS": "tpu"}, 5)
+    assert read_launch(launch) == {"model": "m", "host": "127.0.0.1", "grpc_port": 5, **own}
+    assert launch.environment["JAX_PLATFORMS"] == "cpu"
+    (worker,) = worker_launches(values, {"JAX_PLATFORMS": "cpu"})
+    assert read_launch(worker)["speculative"] == own["speculative"]
+    assert read_launch(scheduler_launch(values, {}, ["a:1"], ["a:2"]))["drafter_addresses"] == ("a:2",)
 
 
 def test_workers_stay_on_loopback():
@@ -220,7 +286,7 @@ def test_help_lists_the_commands_flags(command, capsys):
 def test_the_manual_has_every_command_and_flag_and_no_other():
     manual = (Path(__file__).parents[2] / "docs/command-line.md").read_text()
     first_cells = " ".join(re.findall(r"^\| (.*?) \|", manual, re.MULTILINE))
-    assert set(re.findall(r"`tercet (\w+)", first_cells)) == set(COMMANDS)
+    assert set(re.findall(r"`tercet ([\w-]+)", first_cells)) == set(COMMANDS)
     assert set(re.findall(r"`(--?[\w-]+)", first_cells)) == {
         name for flag in FLAGS for name in (flag.name, flag.short) if name
     }

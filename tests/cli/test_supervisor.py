@@ -143,6 +143,28 @@ def test_it_goes_on_while_one_worker_lives(start):
     assert_gone(children)
 
 
+def test_a_drafter_is_awaited_and_then_restarted_on_its_port_however_it_fails(start, tmp_path):
+    (tmp_path / "head").touch()
+    cell = start("serves", "drafter:serves", ready=False)
+    cell.wait_for("err", "the drafter is loading")
+    assert cell.read("out") == ""
+    (tmp_path / "head").unlink()
+    cell.wait_for("out", "Try")
+
+    (tmp_path / "broken").touch()
+    cell.children("drafter")[0].kill()
+    cell.wait_for("err", "exited with code 3")
+    (tmp_path / "broken").unlink()
+    address = re.search(r"drafters are \[(.+)\]", cell.read("events"))[1]
+    cell.wait_for("events", f"drafter serves at {address}", 2)
+    assert re.findall(r"another in (\S+) s", cell.read("err"))[:2] == ["0.5", "1"]
+
+    children = cell.children()
+    cell.process.terminate()
+    assert cell.process.wait(30) == 0
+    assert_gone(children)
+
+
 def test_the_cell_ends_with_its_scheduler(start):
     cell = start("serves", "serves")
     cell.children("scheduler")[0].kill()
@@ -153,9 +175,13 @@ def test_the_cell_ends_with_its_scheduler(start):
 
 @pytest.mark.parametrize(
     ("habit", "code", "message"),
-    [("refuses", errors.CANNOT_START, "too little memory"), ("crashes", errors.FAILED, "exited with code 1")],
+    [
+        ("refuses", errors.CANNOT_START, "too little memory"),
+        ("crashes", errors.FAILED, "exited with code 1"),
+        ("drafter:refuses", errors.CANNOT_START, "the head does not fit"),
+    ],
 )
-def test_a_worker_that_cannot_start_gives_one_message(start, habit, code, message):
+def test_a_child_that_cannot_start_gives_one_message(start, habit, code, message):
     cell = start("imports", habit, ready=False)
     assert cell.process.wait(30) == code
     (line,) = cell.read("err").splitlines()

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 
-_OWN_PACKAGES = ("cli", "kernels", "runtime", "scheduler", "serving", "worker")
+_OWN_PACKAGES = ("cli", "drafter", "kernels", "runtime", "scheduler", "serving", "training", "worker")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 

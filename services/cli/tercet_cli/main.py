@@ -26,9 +26,11 @@ COMMANDS = {
     "serve": Command("cell.serve:serve", "Serve a model from a scheduler and workers on this host."),
     "scheduler": Command("roles:scheduler", "Run a cell's scheduler alone."),
     "worker": Command("roles:worker", "Run one worker alone."),
+    "drafter": Command("roles:drafter", "Run one drafter alone."),
+    "train-drafter": Command("training:train_drafter", "Train an EAGLE3 head for a model."),
     "generate": Command("clients.generate:generate", "Answer a prompt, or a file of requests."),
     "chat": Command("clients.chat:chat", "Hold a conversation with the model."),
-    "status": Command("clients.status:status", "Show whether a cell is ready, and its workers."),
+    "status": Command("clients.status:status", "Show whether a cell is ready, and its workers and drafters."),
 }
 
 

@@ -1,4 +1,4 @@
-"""`tercet scheduler` and `tercet worker`: one role, in this process."""
+"""`tercet scheduler`, `tercet worker` and `tercet drafter`: one role, in this process."""
 
 import dataclasses
 from typing import Any
@@ -7,25 +7,27 @@ from tercet_cli.addresses import print_addresses
 from tercet_cli.errors import UsageError
 from tercet_cli.extras import require_extra
 from tercet_cli.flags.flag import Values
-from tercet_serving.settings import ModelSource, SchedulerSettings, WorkerSettings
+from tercet_serving.settings import DrafterSettings, ModelSource, SchedulerSettings, WorkerSettings
 
 
 def model_source(values: Values) -> ModelSource:
     if "model" not in values:
         raise UsageError("MODEL is missing: give a name on the hub or a folder")
-    return ModelSource(**_fields_of(ModelSource, values))
+    return ModelSource(**fields_of(ModelSource, values))
 
 
 def scheduler(values: Values) -> int:
     source = model_source(values)
     if "worker_addresses" not in values:
         raise UsageError("--worker-addresses is missing: give each worker's HOST:PORT")
-    if len(set(values["worker_addresses"])) < len(values["worker_addresses"]):
-        raise UsageError("--worker-addresses names a worker twice")
+    for role in ("worker", "drafter"):
+        addresses = values.get(f"{role}_addresses", ())
+        if len(set(addresses)) < len(addresses):
+            raise UsageError(f"--{role}-addresses names a {role} twice")
     require_extra("scheduler")
     from tercet_scheduler.main import run
 
-    settings = SchedulerSettings(source=source, **_fields_of(SchedulerSettings, values))
+    settings = SchedulerSettings(source=source, **fields_of(SchedulerSettings, values))
     run(settings, lambda http, grpc: print_addresses(http=http, grpc=grpc))
     return 0
 
@@ -35,12 +37,22 @@ def worker(values: Values) -> int:
     require_extra("worker")
     from tercet_worker.main import run
 
-    settings = WorkerSettings(source=source, **_fields_of(WorkerSettings, values))
+    settings = WorkerSettings(source=source, **fields_of(WorkerSettings, values))
     run(settings, lambda grpc: print_addresses(grpc=grpc))
     return 0
 
 
-def _fields_of(settings_type: Any, values: Values) -> Values:
+def drafter(values: Values) -> int:
+    source = model_source(values)
+    require_extra("drafter" if values["speculative"] == "ngram" else "worker")
+    from tercet_drafter.main import run
+
+    settings = DrafterSettings(source=source, **fields_of(DrafterSettings, values))
+    run(settings, lambda grpc: print_addresses(grpc=grpc))
+    return 0
+
+
+def fields_of(settings_type: Any, values: Values) -> Values:
     return {
         field.name: values[field.name] for field in dataclasses.fields(settings_type) if field.name in values
     }

@@ -13,13 +13,32 @@ _FETCHED = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 
 def worker_launches(values: Values, environ: Mapping[str, str]) -> list[Launch]:
-    internal = {"host": "::1" if values.get("host") == "::1" else "127.0.0.1", "grpc_port": 0}
     chips = worker_environments(values.get("workers", 1), environ)
-    return [_launch("worker", values | internal, {**environ, **chip}) for chip in chips]
+    return [_launch("worker", values | _on_loopback(values, 0), {**environ, **chip}) for chip in chips]
 
 
-def scheduler_launch(values: Values, environ: Mapping[str, str], worker_addresses: Sequence[str]) -> Launch:
-    return _launch("scheduler", values | {"worker_addresses": worker_addresses}, environ)
+def drafter_launch(values: Values, environ: Mapping[str, str], port: int) -> Launch:
+    # The pool and the dtype are the target's, and n-gram lookup has no model to size.
+    withheld = {"kv_cache_tokens", "dtype"}
+    if values["speculative"] == "ngram":
+        withheld |= {"max_model_len", "max_num_seqs"}
+    own = {key: value for key, value in values.items() if key not in withheld}
+    # Accelerators belong to the workers.
+    return _launch("drafter", own | _on_loopback(values, port), {**environ, "JAX_PLATFORMS": "cpu"})
+
+
+def scheduler_launch(
+    values: Values,
+    environ: Mapping[str, str],
+    worker_addresses: Sequence[str],
+    drafter_addresses: Sequence[str],
+) -> Launch:
+    addresses = {"worker_addresses": worker_addresses, "drafter_addresses": drafter_addresses}
+    return _launch("scheduler", values | addresses, environ)
+
+
+def _on_loopback(values: Values, port: int) -> Values:
+    return {"host": "::1" if values.get("host") == "::1" else "127.0.0.1", "grpc_port": port}
 
 
 def _launch(role: str, values: Values, environ: Mapping[str, str]) -> Launch:

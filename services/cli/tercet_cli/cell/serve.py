@@ -10,12 +10,12 @@ from pathlib import Path
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_cli.addresses import print_addresses, reachable
-from tercet_cli.cell.launches import scheduler_launch, worker_launches
+from tercet_cli.cell.launches import drafter_launch, scheduler_launch, worker_launches
 from tercet_cli.cell.supervisor import STOP_SIGNALS, Supervisor
 from tercet_cli.extras import require_extra
 from tercet_cli.flags.flag import Values
 from tercet_cli.roles import model_source
-from tercet_serving.settings import SchedulerSettings
+from tercet_serving.settings import ModelSource, SchedulerSettings
 
 logger = logging.getLogger(__name__)
 
@@ -31,9 +31,14 @@ def serve(values: Values) -> int:
     _check_ports(values)
     workers = worker_launches(values, os.environ)
     checkpoint.fetch(source, weights=values.get("load_format") != "dummy")
+    if "draft_model" in values:
+        checkpoint.fetch(
+            ModelSource(model=values["draft_model"], download_dir=source.download_dir), weights=True
+        )
+    drafter = partial(drafter_launch, values, os.environ) if "speculative" in values else None
     logger.info("starting %d worker%s for %s", len(workers), "s" * (len(workers) > 1), source.model)
     supervisor = Supervisor(values.get("shutdown_timeout", SchedulerSettings.shutdown_timeout))
-    return supervisor.run(workers, partial(scheduler_launch, values, os.environ), announce)
+    return supervisor.run(workers, drafter, partial(scheduler_launch, values, os.environ), announce)
 
 
 def _check_ports(values: Values) -> None:

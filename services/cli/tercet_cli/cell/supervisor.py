@@ -10,6 +10,7 @@ from tercet.v1 import inference_pb2 as pb
 from tercet_cli import errors
 from tercet_cli.addresses import reachable
 from tercet_cli.cell.child import Child, Launch, describe_end
+from tercet_cli.cell.drafter import RestartingDrafter
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class Supervisor:
     def __init__(self, shutdown_timeout: float) -> None:
         self._shutdown_timeout = shutdown_timeout
         self._workers: list[Child] = []
+        self._drafter: RestartingDrafter | None = None
         self._scheduler: Child | None = None
         self._ready = False
         self._stop_requests = 0
@@ -41,19 +43,29 @@ class Supervisor:
     def run(
         self,
         workers: Sequence[Launch],
-        scheduler: Callable[[list[str]], Launch],
+        drafter: Callable[[int], Launch] | None,
+        scheduler: Callable[[list[str], list[str]], Launch],
         on_ready: Callable[[dict[str, str], pb.GetStatusResponse], None],
     ) -> int:
-        """Gives the exit code. `scheduler` takes the workers' addresses, and `on_ready` the scheduler's."""
+        """Gives the exit code.
+
+        `drafter` takes a port, `scheduler` the workers' and drafters' addresses, and `on_ready` its own.
+        """
         for number in STOP_SIGNALS:
             signal.signal(number, self._count_stop_request)
         try:
             for launch in workers:
                 self._workers.append(Child("worker", launch))
+            drafter_addresses = []
+            if drafter:
+                self._drafter = RestartingDrafter(drafter)
+                drafter_addresses.append(self._await_addresses(self._drafter.first)["gRPC"])
             worker_addresses = [self._await_addresses(worker)["gRPC"] for worker in self._workers]
-            self._scheduler = Child("scheduler", scheduler(worker_addresses))
+            self._scheduler = Child("scheduler", scheduler(worker_addresses, drafter_addresses))
             addresses = self._await_addresses(self._scheduler)
             status = self._await_live_workers(addresses["gRPC"])
+            for address in drafter_addresses:
+                self._await_serving(address)
             self._ready = True
             on_ready(addresses, status)
             while True:
@@ -92,12 +104,25 @@ class Supervisor:
                     reminded = now
                 self._watch()
 
+    def _await_serving(self, address: str) -> None:
+        from tercet_serving.rpc import is_serving  # Needs the extra that `serve` checks for first.
+
+        if not is_serving(address):
+            logger.info("still starting: the drafter is loading")
+        while not is_serving(address):
+            self._watch()
+
     def _watch(self) -> None:
         """Waits a moment, and raises if the cell must end."""
         time.sleep(_POLL_SECONDS)
         if self._stop_requests:
             raise _Stop(0)
-        for child in [*self._workers, *filter(None, [self._scheduler])]:
+        needed = [*self._workers, *filter(None, [self._scheduler])]
+        if self._drafter and self._ready:
+            self._drafter.keep_running()
+        elif self._drafter:
+            needed.append(self._drafter.first)
+        for child in needed:
             if (code := child.poll()) is None:
                 continue
             if code == errors.CANNOT_START:
@@ -115,6 +140,8 @@ class Supervisor:
             self._stop([self._scheduler], self._shutdown_timeout + _EXIT_SECONDS)
         # A worker that is still loading has nothing to save.
         self._stop(self._workers, _EXIT_SECONDS if self._ready else 0)
+        if self._drafter:
+            self._drafter.close()
 
     def _stop(self, children: Sequence[Child], seconds: float) -> None:
         for child in children:

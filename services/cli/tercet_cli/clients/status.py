@@ -20,7 +20,8 @@ def status(values: Values) -> int:
 def _describe(cell: pb.GetStatusResponse) -> list[str]:
     state = "ready" if cell.ready else "not ready"
     summary = f"{cell.model}: {state}, {_load(cell)} (tercet {cell.version})"
-    return [summary, *map(_describe_worker, cell.workers)]
+    lines = [summary, *map(_describe_worker, cell.workers), *map(_describe_drafter, cell.drafters)]
+    return [*lines, _describe_acceptance(cell)] if cell.drafters else lines
 
 
 def _describe_worker(worker: pb.WorkerStatus) -> str:
@@ -28,6 +29,18 @@ def _describe_worker(worker: pb.WorkerStatus) -> str:
         return f"  worker {worker.address}: not live ({worker.detail})"
     blocks = f"{worker.kv_blocks_used} of {worker.kv_blocks_total} KV blocks used"
     return f"  worker {worker.address}: live on {worker.detail}, {_load(worker)}, {blocks}"
+
+
+def _describe_drafter(drafter: pb.DrafterStatus) -> str:
+    state = f"live with {drafter.detail}" if drafter.live else f"not live ({drafter.detail})"
+    return f"  drafter {drafter.address}: {state}"
+
+
+def _describe_acceptance(cell: pb.GetStatusResponse) -> str:
+    if not cell.draft_tokens:
+        return "  drafts: none verified yet"
+    share = cell.draft_tokens_accepted / cell.draft_tokens
+    return f"  drafts: {cell.draft_tokens_accepted} of {cell.draft_tokens} accepted ({share:.0%})"
 
 
 def _load(status: pb.GetStatusResponse | pb.WorkerStatus) -> str:

@@ -1,6 +1,5 @@
 """Flags that set nothing. A value that asks for what Tercet does anyway passes, and any other is refused."""
 
-import json
 from collections.abc import Callable
 
 from tercet_cli.flags import parsers
@@ -8,7 +7,6 @@ from tercet_cli.flags.flag import CLIENTS, ROLES, Arity, Flag
 
 _THINK_PARSERS = ("deepseek_r1", "deepseek_v3", "glm45", "glm47", "olmo3", "qwen3", "step3")
 
-_NO_SPECULATION = "there is no speculative decoding"
 _NO_LORA = "adapters are not loaded; merge one into the model's weights"
 _NO_HAND_OVER = "every worker runs both prefill and decode; use --workers"
 _ONE_DEVICE = "a worker has one device; use --workers for more replicas"
@@ -45,20 +43,6 @@ def _never(name: str, reason: str, short: str | None = None) -> Flag:
     return Flag(name, ROLES, _refuse(reason), short=short)
 
 
-def _speculative_config(value: str) -> None:
-    try:
-        config = json.loads(value)
-    except (ValueError, RecursionError):
-        config = None
-    if not isinstance(config, dict):
-        raise ValueError(f"must be a JSON object, not {value!r}")
-    method, model = config.get("method"), config.get("model")
-    if method is None and model in ("ngram", "[ngram]"):
-        method = "ngram"
-    wanted = f"the method {method!r}" if method else "a draft model"
-    raise _refusal(_NO_SPECULATION, f"asks for {wanted}, which ")
-
-
 FIXED_FLAGS = (
     _switch("--enable-auto-tool-choice", True, 'send tool_choice "none" in a request'),
     _only("--tool-call-parser", ("hermes",), "tool calls are read in the format hermes"),
@@ -86,10 +70,6 @@ FIXED_FLAGS = (
     _only("--prefill-workers", ("0",), _NO_HAND_OVER),
     _only("--decode-workers", ("0",), _NO_HAND_OVER),
     _never("--kv-transfer-config", _NO_HAND_OVER),
-    Flag("--speculative-config", ROLES, _speculative_config, short="-sc"),
-    _only("--speculative", (), _NO_SPECULATION),
-    _never("--draft-model", _NO_SPECULATION),
-    _only("--num-speculative-tokens", ("0",), _NO_SPECULATION),
     _switch("--enable-lora", False, _NO_LORA),
     Flag("--lora-modules", ROLES, _refuse(_NO_LORA), arity=Arity.MANY),
     _never("--max-loras", _NO_LORA),

@@ -8,7 +8,10 @@ from typing import Any
 SERVE = frozenset({"serve"})
 SCHEDULER = frozenset({"scheduler"})
 WORKER = frozenset({"worker"})
-ROLES = SERVE | SCHEDULER | WORKER
+DRAFTER = frozenset({"drafter"})
+ROLES = SERVE | SCHEDULER | WORKER | DRAFTER
+TRAIN = frozenset({"train-drafter"})
+WITH_MODEL = ROLES | TRAIN
 GENERATE = frozenset({"generate"})
 CHAT = frozenset({"chat"})
 STATUS = frozenset({"status"})

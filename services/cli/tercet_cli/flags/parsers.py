@@ -1,9 +1,11 @@
 """Parsers for flags' values. Each raises ValueError with words that can follow the flag's name."""
 
+import json
 import math
 import re
 from collections.abc import Callable
 from fractions import Fraction
+from typing import Any
 
 _MAX_INT32 = 2**31 - 1
 _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
@@ -52,6 +54,16 @@ def one_of(*choices: str, **synonyms: str) -> Callable[[str], str]:
     return parse
 
 
+def json_object(value: str) -> dict[str, Any]:
+    try:
+        parsed = json.loads(value)
+    except (ValueError, RecursionError):
+        parsed = None
+    if not isinstance(parsed, dict):
+        raise ValueError(f"must be a JSON object, not {value!r}")
+    return parsed
+
+
 def context_length(value: str) -> int | None:
     return None if value.lower() in ("auto", "-1") else token_count(value)
 
@@ -64,6 +76,7 @@ integer = _checked(int, "a whole number", lambda _: True)
 number = _checked(float, "a number", math.isfinite)
 share = _checked(float, "above 0 and at most 1", lambda value: 0 < value <= 1)
 seconds = _checked(float, "a number of seconds from 0 to 1000000", lambda value: 0 <= value <= 1e6)
+milliseconds = _checked(float, "above 0 and at most 10000", lambda value: 0 < value <= 1e4)
 token_count = _checked(
     _with_suffix,
     "a count from 1 to 2147483647, such as 8192, 8K or 8.2k",

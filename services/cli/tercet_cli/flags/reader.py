@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from tercet_cli.errors import UsageError
-from tercet_cli.flags.flag import ROLES, Arity, Flag, Values
+from tercet_cli.flags import speculation
+from tercet_cli.flags.flag import ROLES, WITH_MODEL, Arity, Flag, Values
 from tercet_cli.flags.table import FLAGS, VARIABLES, flags_of
 
 logger = logging.getLogger(__name__)
@@ -51,6 +52,9 @@ def read_values(command: str, summary: str, arguments: Sequence[str], environ: M
             continue
         if parsed and parsed[0] is not None:
             values[flag.key] = parsed if flag.arity in (Arity.MANY, Arity.REPEATED) else parsed[0]
+    # A flag that was refused would look missing, so combinations are judged only without one.
+    if not problems and command in ROLES:
+        values, problems = speculation.settle(command, values)
     if problems:
         raise UsageError(*problems)
     _warn_of_misspelt_variables(command, environ)
@@ -58,7 +62,7 @@ def read_values(command: str, summary: str, arguments: Sequence[str], environ: M
 
 
 def _parser(command: str, summary: str) -> argparse.ArgumentParser:
-    operand = " MODEL" if command in ROLES else " PROMPT" if command == "generate" else ""
+    operand = " MODEL" if command in WITH_MODEL else " PROMPT" if command == "generate" else ""
     parser = _Parser(
         prog=f"tercet {command}",
         usage=f"%(prog)s{operand} [flags]",
@@ -66,7 +70,7 @@ def _parser(command: str, summary: str) -> argparse.ArgumentParser:
         epilog="Every flag can be set as a variable too: TERCET_<FLAG>, in capitals, with _ for -.",
         allow_abbrev=False,
     )
-    if command in ROLES:
+    if command in WITH_MODEL:
         parser.add_argument("operand", nargs="?", metavar="MODEL", help="a name on the hub, or a folder")
     elif command == "generate":
         parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="a question, or text to continue")

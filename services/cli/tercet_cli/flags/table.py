@@ -1,29 +1,34 @@
 """Every flag of every command. A role's flag has the name of a field in `tercet_serving.settings`."""
 
-from tercet_cli.flags import parsers
+from tercet_cli.flags import parsers, speculation
 from tercet_cli.flags.fixed import FIXED_FLAGS
 from tercet_cli.flags.flag import (
     CHAT,
     CLIENTS,
+    DRAFTER,
     GENERATE,
     ROLES,
     SCHEDULER,
     SERVE,
     STATUS,
+    TRAIN,
+    WITH_MODEL,
     WORKER,
     Arity,
     Flag,
 )
-from tercet_serving.settings import SchedulerSettings, WorkerSettings
+from tercet_serving.settings import DrafterSettings, SchedulerSettings, WorkerSettings
+from tercet_training.settings import TrainingSettings
 
 DEFAULT_ADDRESS = f"{SchedulerSettings.host}:{SchedulerSettings.grpc_port}"
 DEFAULT_CONCURRENCY = 64
 
 # fmt: off
 SOURCE_FLAGS = (
-    Flag("--model", ROLES, parsers.text, "MODEL", "another way to give MODEL"),
-    Flag("--revision", ROLES, parsers.text, "REVISION", "a branch, tag or commit on the hub"),
-    Flag("--download-dir", ROLES, parsers.text, "FOLDER", "where models are kept (default: the hub's cache)"),
+    Flag("--model", WITH_MODEL, parsers.text, "MODEL", "another way to give MODEL"),
+    Flag("--revision", WITH_MODEL, parsers.text, "REVISION", "a branch, tag or commit on the hub"),
+    Flag("--download-dir", WITH_MODEL, parsers.text, "FOLDER",
+         "where models are kept (default: the hub's cache)"),
 )
 
 _LISTENING_FLAGS = (
@@ -34,12 +39,16 @@ _LISTENING_FLAGS = (
          f"for gRPC; 0 lets the system choose (default: {SchedulerSettings.grpc_port})"),
     Flag("--grpc-port", WORKER, parsers.port, "PORT",
          f"for the scheduler; 0 lets the system choose (default: {WorkerSettings.grpc_port})"),
-    Flag("--shutdown-timeout", ROLES, parsers.seconds, "SECONDS",
+    Flag("--grpc-port", DRAFTER, parsers.port, "PORT",
+         f"for the workers; 0 lets the system choose (default: {DrafterSettings.grpc_port})"),
+    Flag("--shutdown-timeout", ROLES - DRAFTER, parsers.seconds, "SECONDS",
          f"how long open requests get after SIGTERM (default: {SchedulerSettings.shutdown_timeout:g})"),
 )
 
 _SCHEDULER_FLAGS = (
     Flag("--worker-addresses", SCHEDULER, parsers.address, "HOST:PORT", "the workers; required", Arity.MANY),
+    Flag("--drafter-addresses", SCHEDULER, parsers.address, "HOST:PORT",
+         "the drafters, as the workers reach them (default: none)", Arity.MANY),
     Flag("--served-model-name", SERVE | SCHEDULER, parsers.text, "NAME",
          "names that requests may use; replies give the first (default: MODEL)", Arity.MANY),
     Flag("--chat-template", SERVE | SCHEDULER, parsers.text, "TEMPLATE",
@@ -65,13 +74,50 @@ _WORKER_FLAGS = (
          "the size of a worker's KV pool (default: from its memory)"),
     Flag("--gpu-memory-utilization", SERVE | WORKER, parsers.share, "SHARE",
          "how much of its device's memory a worker may fill, on any platform"),
-    Flag("--dtype", SERVE | WORKER,
+    Flag("--dtype", SERVE | WORKER | DRAFTER,
          parsers.one_of("auto", "bfloat16", "float16", "float32", half="float16", float="float32"), "DTYPE",
          "auto, bfloat16, float16 or float32 (default: auto)"),
     Flag("--kv-cache-dtype", SERVE | WORKER, parsers.one_of("auto", "bfloat16", "float16", "float32"),
          "DTYPE", "the same choices, for the KV pool (default: auto)"),
     Flag("--load-format", SERVE | WORKER, parsers.one_of("auto", "dummy", safetensors="auto"), "{auto,dummy}",
          "dummy makes up the weights instead of loading them (default: auto)"),
+)
+
+_DRAFTING_FLAGS = (
+    Flag("--speculative", ROLES - SCHEDULER, speculation.method, "{ngram,eagle3}", "how tokens are drafted"),
+    Flag("--draft-model", ROLES - SCHEDULER, parsers.text, "HEAD",
+         "the EAGLE3 head: a name on the hub, or a folder"),
+    Flag("--num-speculative-tokens", SERVE | WORKER, speculation.draft_length, "N",
+         "the most drafts for a sequence in a step (default: the method's)"),
+    Flag("--draft-timeout-ms", SERVE | WORKER, parsers.milliseconds, "MS",
+         f"the longest that a step waits for drafts (default: {WorkerSettings.draft_timeout_ms:g})"),
+    Flag("--prompt-lookup-min", SERVE | DRAFTER, speculation.match_length, "N",
+         f"the shortest match that ngram continues (default: {DrafterSettings.prompt_lookup_min})"),
+    Flag("--prompt-lookup-max", SERVE | DRAFTER, speculation.match_length, "N",
+         f"the longest match that it looks for (default: {DrafterSettings.prompt_lookup_max})"),
+    Flag("--speculative-config", ROLES - SCHEDULER, speculation.config, "JSON",
+         "vLLM's way to give the drafting flags", short="-sc"),
+    Flag("--max-model-len", DRAFTER, parsers.context_length, "TOKENS",
+         "the longest sequence that a head drafts for (default: auto)"),
+    Flag("--max-num-seqs", DRAFTER, parsers.positive, "N",
+         "the most sequences in a step of the head (default: the platform's)"),
+    Flag("--kv-cache-tokens", DRAFTER, parsers.token_count, "TOKENS", "the size of the head's KV pool"),
+)
+
+_TRAINING_FLAGS = (
+    Flag("--output-dir", TRAIN, parsers.text, "FOLDER",
+         f"for the head, and what an interrupted run resumes from (default: {TrainingSettings.output_dir})"),
+    Flag("--prompts-file", TRAIN, parsers.text, "FILE", "the prompts to train on (default: a built-in set)"),
+    Flag("--num-prompts", TRAIN, parsers.positive, "N",
+         f"the most to train on, besides those held out (default: {TrainingSettings.num_prompts})"),
+    Flag("--max-answer-tokens", TRAIN, parsers.token_count, "TOKENS",
+         f"the most in each of the model's answers (default: {TrainingSettings.max_answer_tokens})"),
+    Flag("--epochs", TRAIN, parsers.positive, "N",
+         f"passes over the answers (default: {TrainingSettings.epochs})"),
+    Flag("--draft-vocab-size", TRAIN, parsers.token_count, "TOKENS",
+         f"the most that the head can propose (default: {TrainingSettings.draft_vocab_size})"),
+    Flag("--seed", TRAIN, parsers.integer_between(0, 2**31 - 1), "N",
+         f"for the training's random choices (default: {TrainingSettings.seed})"),
 )
 
 _CLIENT_FLAGS = (
@@ -107,6 +153,8 @@ FLAGS = (
     *_LISTENING_FLAGS,
     *_SCHEDULER_FLAGS,
     *_WORKER_FLAGS,
+    *_DRAFTING_FLAGS,
+    *_TRAINING_FLAGS,
     *_CLIENT_FLAGS,
     *SAMPLING_FLAGS,
     *FIXED_FLAGS,

@@ -1,0 +1,54 @@
+"""A drafter's process."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+
+import uvloop
+
+from tercet.v1 import drafter_pb2, drafter_pb2_grpc
+from tercet_drafter.method import Method
+from tercet_drafter.ngram import NgramMethod
+from tercet_drafter.servicer import Drafter, DrafterServicer
+from tercet_serving import checkpoint
+from tercet_serving.lifecycle import serving
+from tercet_serving.rpc import UNLIMITED, RpcServer
+from tercet_serving.settings import DrafterSettings
+
+logger = logging.getLogger(__name__)
+
+_SERVICE_NAME = drafter_pb2.DESCRIPTOR.services_by_name["DrafterService"].full_name
+
+
+def run(settings: DrafterSettings, on_listening: Callable[[str], None]) -> None:
+    """Serves until SIGTERM or SIGINT. `on_listening` gets the address before anything slow begins.
+
+    Raises StartupError if the drafter cannot start.
+    """
+    uvloop.run(_serve(settings, on_listening))
+
+
+async def _serve(settings: DrafterSettings, on_listening: Callable[[str], None]) -> None:
+    # A batch's size is bounded by each worker's own limits, which come with its stream.
+    rpc = RpcServer(settings.host, settings.grpc_port, [_SERVICE_NAME], max_request_bytes=UNLIMITED)
+    servicer = DrafterServicer()
+    drafter_pb2_grpc.add_DrafterServiceServicer_to_server(servicer, rpc.server)
+    # No answer needs a draft, so there is nothing to finish.
+    async with serving(rpc, on_listening, partial(_load, settings), servicer.open, grace_seconds=0) as stop:
+        await stop
+        logger.info("Stopping")
+
+
+def _load(settings: DrafterSettings) -> Drafter:
+    fingerprint = checkpoint.tokenizer_fingerprint(checkpoint.fetch(settings.source, weights=False))
+    method = _load_method(settings)
+    logger.info("Ready: %s", method.description)
+    return Drafter(method, fingerprint)
+
+
+def _load_method(settings: DrafterSettings) -> Method:
+    if settings.speculative == "ngram":
+        return NgramMethod(settings.prompt_lookup_min, settings.prompt_lookup_max)
+    from tercet_drafter.eagle3.loading import load_method  # Only this method needs jax and torch.
+
+    return load_method(settings)

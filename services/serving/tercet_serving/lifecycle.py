@@ -1,0 +1,49 @@
+"""The life of a role that is slow to load: listen, load, serve, stop."""
+
+import asyncio
+import gc
+import logging
+import os
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+
+from tercet_serving.rpc import RpcServer
+from tercet_serving.signals import stop_requested
+
+logger = logging.getLogger(__name__)
+
+
+@asynccontextmanager
+async def serving[T](
+    rpc: RpcServer,
+    on_listening: Callable[[str], None],
+    load: Callable[[], T],
+    on_loaded: Callable[[T], None],
+    *,
+    grace_seconds: float,
+) -> AsyncIterator[asyncio.Future[Any]]:
+    """Listens at once, runs `load` on a thread, and then reports SERVING.
+
+    Gives a future that SIGTERM or SIGINT completes; one that comes during `load` ends the process.
+    Calls that are open when the block ends get `grace_seconds`.
+    """
+    stop = asyncio.create_task(stop_requested().wait())
+    await rpc.start()
+    try:
+        on_listening(rpc.address)
+        loading = asyncio.create_task(asyncio.to_thread(load))
+        if not await ends_before(loading, stop):
+            logger.info("Stopped while loading")
+            os._exit(0)  # An import or a compilation cannot be interrupted, and an orderly exit waits for it.
+        on_loaded(loading.result())
+        gc.freeze()  # A full collection would otherwise walk all of torch and vLLM between two steps.
+        await rpc.set_serving(True)
+        yield stop
+    finally:
+        await rpc.server.stop(grace_seconds)
+
+
+async def ends_before(work: asyncio.Future[Any], stop: asyncio.Future[Any]) -> bool:
+    await asyncio.wait([work, stop], return_when=asyncio.FIRST_COMPLETED)
+    return work.done()
