@@ -1,4 +1,4 @@
-"""The command line: `python -m benchmarks peers|options|startup`."""
+"""The command line: `python -m benchmarks peers|options|speculation|startup`."""
 
 import argparse
 import asyncio
@@ -11,7 +11,9 @@ from benchmarks.memory import kv_pool_bytes
 from benchmarks.options import compare_options
 from benchmarks.peers import compare_peers
 from benchmarks.report import Report
+from benchmarks.speculation import compare_speculation
 from benchmarks.startup import measure_startup
+from benchmarks.texts import TEXT_WORKLOADS
 from benchmarks.workloads import WORKLOADS, read_vocabulary
 from tercet_serving import checkpoint
 from tercet_serving.errors import StartupError
@@ -42,37 +44,47 @@ def _rounds(text: str) -> int:
 
 def _build_parser() -> argparse.ArgumentParser:
     common = argparse.ArgumentParser(add_help=False)
-    common.add_argument(
+    common.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to this file")
+    model = argparse.ArgumentParser(add_help=False)
+    model.add_argument(
         "--model",
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
         help="the served model, as a hub name or a folder (default: %(default)s)",
     )
-    common.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to this file")
     timed = argparse.ArgumentParser(add_help=False, parents=[common])
     timed.add_argument("--rounds", type=_rounds, default=_MIN_ROUNDS, help="default: %(default)s")
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     commands = parser.add_subparsers(dest="command", required=True)
-    peers = commands.add_parser("peers", parents=[timed], help="compare Tercet with other running servers")
+    peers = commands.add_parser("peers", parents=[timed, model], help="compare Tercet with other servers")
     peers.add_argument("servers", nargs="+", type=_named_url, metavar="NAME=URL", help="the first is Tercet")
     peers.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    options = commands.add_parser("options", parents=[timed], help="price sampling and a JSON schema")
+    options = commands.add_parser("options", parents=[timed, model], help="price sampling and a JSON schema")
     options.add_argument("url", type=_url, metavar="URL", help="a running Tercet")
-    startup = commands.add_parser("startup", parents=[common], help="start a cell; time it and weigh it")
+    drafts = commands.add_parser("speculation", parents=[timed], help="compare cells with and without drafts")
+    drafts.add_argument("servers", nargs="+", type=_named_url, metavar="NAME=URL", help="the first is plain")
+    drafts.add_argument("--workloads", nargs="+", choices=TEXT_WORKLOADS, default=list(TEXT_WORKLOADS))
+    startup = commands.add_parser("startup", parents=[common, model], help="start a cell; time and weigh it")
     startup.add_argument("--kv-cache-tokens", type=int, default=8192, help="default: %(default)s")
     return parser
 
 
+def _by_name(servers: list[tuple[str, str]]) -> dict[str, str]:
+    if len(urls := dict(servers)) < len(servers):
+        raise BenchmarkError("two servers have the same name")
+    return urls
+
+
 async def _run(arguments: argparse.Namespace) -> Report:
+    if arguments.command == "speculation":
+        texts = [TEXT_WORKLOADS[name] for name in arguments.workloads]
+        return await compare_speculation(_by_name(arguments.servers), texts, arguments.rounds)
     # The weights are fetched here so that start-up is timed without their download.
     folder = checkpoint.fetch(ModelSource(model=arguments.model), weights=arguments.command == "startup")
     vocabulary = read_vocabulary(folder)
     if arguments.command == "peers":
-        urls = dict(arguments.servers)
-        if len(urls) < len(arguments.servers):
-            raise BenchmarkError("two servers have the same name")
         workloads = [WORKLOADS[name] for name in arguments.workloads]
-        return await compare_peers(urls, workloads, vocabulary, arguments.rounds)
+        return await compare_peers(_by_name(arguments.servers), workloads, vocabulary, arguments.rounds)
     if arguments.command == "options":
         return await compare_options(arguments.url, vocabulary, arguments.rounds)
     pool_tokens = arguments.kv_cache_tokens

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import openai
 from openai.types import Completion
+from openai.types.chat import ChatCompletion
 
 from benchmarks.errors import BenchmarkError
 from benchmarks.workloads import Round
@@ -34,16 +35,26 @@ class Server:
         )
         return workload.counted_tokens / (time.perf_counter() - started)
 
+    async def chat(self, message: str, max_tokens: int, options: Options) -> list[int]:
+        """Gives the reply's token ids. It may end early: text past the end token is not natural."""
+        request = {"messages": [{"role": "user", "content": message}], "max_tokens": max_tokens}
+        request |= {"return_token_ids": True, **options}
+        reply = await self._post("/chat/completions", request, ChatCompletion)
+        return reply.model_dump()["choices"][0]["token_ids"]
+
     async def _complete(self, prompt: list[int], output_tokens: int, options: Options) -> None:
-        request = {"model": self.model, "prompt": prompt, "max_tokens": output_tokens, "ignore_eos": True}
-        try:
-            reply = await self.client.post("/completions", body={**request, **options}, cast_to=Completion)
-        except openai.APIError as error:
-            raise BenchmarkError(f"{self.url} failed a request: {error}") from error
+        request = {"prompt": prompt, "max_tokens": output_tokens, "ignore_eos": True, **options}
+        reply = await self._post("/completions", request, Completion)
         expected = (len(prompt), output_tokens)
         counted = (reply.usage.prompt_tokens, reply.usage.completion_tokens) if reply.usage else None
         if counted != expected:
             raise BenchmarkError(f"{self.url} counted {counted} prompt and output tokens, not {expected}")
+
+    async def _post[T: openai.BaseModel](self, path: str, request: Options, reply_type: type[T]) -> T:
+        try:
+            return await self.client.post(path, body={"model": self.model, **request}, cast_to=reply_type)
+        except openai.APIError as error:
+            raise BenchmarkError(f"{self.url} failed a request: {error}") from error
 
 
 @asynccontextmanager

@@ -2,7 +2,7 @@
 
 import sys
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from benchmarks.server import Options, Server
@@ -27,12 +27,22 @@ async def take_turns(
         await contender.server.measure(warm_up, contender.options)
 
     rates: Rates = {contender.name: [] for contender in contenders}
-    order = deque(contenders)
-    for number in range(1, rounds + 1):
+    for number, order in rotations(contenders, rounds):
         round_ = draw_round(workload, vocabulary)
         for contender in order:
             rate = await contender.server.measure(round_, contender.options)
             rates[contender.name].append(rate)
-            print(f"{workload.name} {number}/{rounds}, {contender.name}: {rate:.1f}", file=sys.stderr)
-        order.rotate(-1)
+            log_turn(workload.name, number, rounds, contender.name, rate)
     return rates
+
+
+def rotations[T](contenders: Sequence[T], rounds: int) -> Iterator[tuple[int, list[T]]]:
+    """Gives each round's number and order, in which another goes first."""
+    order = deque(contenders)
+    for number in range(1, rounds + 1):
+        yield number, list(order)
+        order.rotate(-1)
+
+
+def log_turn(workload: str, number: int, rounds: int, contender: str, rate: float) -> None:
+    print(f"{workload} {number}/{rounds}, {contender}: {rate:.1f}", file=sys.stderr)

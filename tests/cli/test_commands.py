@@ -12,10 +12,12 @@ from pathlib import Path
 
 import pytest
 
+import tercet
 import tercet_cli
 from tercet_cli import errors
 from tests.support.endpoints import MODEL, wait_until
 from tests.support.fake_cell import EOS, fake_cell
+from tests.support.fake_worker import draft_limits
 from tests.support.processes import TERCET
 
 ANY_PORTS = ("--port=0", "--grpc-port=0")
@@ -151,6 +153,23 @@ def test_a_model_without_a_template_and_then_without_a_worker(run):
         wait_until(lambda: not cell.status().ready)
         idle = run("status", "--json", address)
         assert (idle.returncode, json.loads(idle.stdout)["ready"]) == (errors.FAILED, False)
+
+
+def test_status_shows_drafters_and_acceptance(run):
+    drafting = {"workers": [{"draft_limits": draft_limits(per_row=1)}], "drafter_addresses": ("a:1", "b:2")}
+    with fake_cell(**drafting) as cell:
+        cell.worker.script = lambda sequence: 1000
+        cell.worker.drafter = lambda sequence, most: [1000 + len(sequence.output) % 3 // 2]
+        cell.worker.tamper = lambda result: result.drafters.add(drafter=0, live=True, detail="ngram")
+        with tercet.Client(cell.grpc_address) as client:
+            client.generate("Hi", max_tokens=20)
+        cell.wait_idle()
+        status = cell.status()
+        live, absent, drafts = run("status", "--address", cell.grpc_address).stdout.splitlines()[2:]
+    assert live == "  drafter a:1: live with ngram"
+    assert absent.startswith("  drafter b:2: not live (")
+    assert 0 < status.draft_tokens_accepted < status.draft_tokens
+    assert drafts.startswith(f"  drafts: {status.draft_tokens_accepted} of {status.draft_tokens} accepted")
 
 
 @pytest.mark.parametrize(("ending", "code"), [("pipe", errors.BROKEN_PIPE), ("Ctrl-C", errors.INTERRUPTED)])

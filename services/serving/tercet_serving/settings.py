@@ -52,7 +52,7 @@ class DrafterSettings:
     speculative: str
     host: str = "127.0.0.1"
     grpc_port: int = 50071
-    prompt_lookup_min: int = 2
+    prompt_lookup_min: int = 3
     prompt_lookup_max: int = 5
     draft_model: str | None = None  # A name on the hub, or a folder.
     max_model_len: int | None = None
