@@ -8,7 +8,7 @@ import pytest
 from scipy import special, stats
 
 from tercet_kernels import sampling
-from tercet_kernels.sampling import RowOptions, SlotState, noise
+from tercet_kernels.sampling import NO_TOKEN, RowOptions, SlotState, noise
 from tercet_kernels.sampling.options import IN_PROMPT, PER_OUTPUT
 from tercet_runtime.platforms.cpu import CpuPlatform
 from tests.support.sampling_reference import Case, expected_token, integer_draws, processed_logits, threefry
@@ -35,8 +35,9 @@ def arguments(cases, rows=ROWS):
     state = SlotState(
         np.zeros((rows, vocab), np.int32), ones((rows, 8)), np.full((rows, 8), 99, "f"), ones((rows, 8))
     )
-    dtypes = "iiIIIiiiiffffff"
+    dtypes = "iiiIIIiiiiffffff"
     options = RowOptions(*(np.zeros(rows, dtype) for dtype in dtypes))
+    options.draft[:] = NO_TOKEN
     for row, case in enumerate(cases):
         slot = rows - 1 - row
         logits[row] = case.logits
@@ -50,6 +51,7 @@ def arguments(cases, rows=ROWS):
         values = vars(case) | {
             "slot": slot,
             "position": case.position,
+            "draft": NO_TOKEN,
             "seed_high": case.seed >> 32,
             "seed_low": case.seed % 2**32,
             "num_biases": len(case.bias),

@@ -11,10 +11,18 @@ from tercet.v1 import worker_pb2, worker_pb2_grpc
 from tercet_serving.protocol import PROTOCOL_VERSION
 
 HELLO = worker_pb2.StepRequest(hello=worker_pb2.Hello(protocol_version=PROTOCOL_VERSION))
+_SPARE = 2**40
 
 
 def new_sequence(
-    sequence_id, token_ids, *, epoch=0, num_prompt_tokens=None, num_computed_tokens=0, **sampling
+    sequence_id,
+    token_ids,
+    *,
+    epoch=0,
+    num_prompt_tokens=None,
+    num_computed_tokens=0,
+    drafter=None,
+    **sampling,
 ):
     return worker_pb2.NewSequence(
         sequence_id=sequence_id,
@@ -22,6 +30,7 @@ def new_sequence(
         token_ids=token_ids,
         num_prompt_tokens=len(token_ids) if num_prompt_tokens is None else num_prompt_tokens,
         num_computed_tokens=num_computed_tokens,
+        drafter=drafter,
         sampling=worker_pb2.SamplingParams(**{"top_p": 1, "repetition_penalty": 1, **sampling}),
     )
 
@@ -33,14 +42,17 @@ class StepClient:
         self.call = call
         self.info = info
         self.blocks = {}
-        self._computed = {}
+        self.drafters = {}  # The latest state of each, by index.
+        self._computed = {}  # As if the drafts in flight were all kept.
+        self._max_drafts = {}  # By step id.
         self._step_ids = itertools.count(1)
         self._free_blocks = np.random.default_rng(0).permutation(info.block_pools[0].num_blocks).tolist()
 
     @classmethod
-    async def connect(cls, channel):
+    async def connect(cls, channel, drafter_addresses=()):
         call = worker_pb2_grpc.WorkerServiceStub(channel).Step()
-        await call.write(HELLO)
+        hello = worker_pb2.Hello(protocol_version=PROTOCOL_VERSION, drafter_addresses=drafter_addresses)
+        await call.write(worker_pb2.StepRequest(hello=hello))
         return cls(call, (await call.read()).info)
 
     @classmethod
@@ -50,15 +62,16 @@ class StepClient:
                 return await cls.connect(channel)
             await asyncio.sleep(0.05)
 
-    def plan(self, rows, *, added=(), removed=(), prefixes=None, awaits_masks=False):
-        """`rows` maps sequence ids to numbers of tokens, and `prefixes` to blocks that they start with."""
+    def plan(self, rows, *, added=(), removed=(), prefixes=None, awaits_masks=False, max_drafts=None):
+        """`rows` and `max_drafts` map sequence ids to numbers, and `prefixes` to their first blocks."""
+        max_drafts = max_drafts or {}
         for sequence_id in removed:
             self._free_blocks += self.blocks.pop(sequence_id)
         for new in added:
             self.blocks[new.sequence_id], self._computed[new.sequence_id] = [], new.num_computed_tokens
         new_blocks = worker_pb2.NewBlocks()
         for sequence_id, num_tokens in rows.items():
-            self._computed[sequence_id] += num_tokens
+            self._computed[sequence_id] += num_tokens + max_drafts.get(sequence_id, 0)
             needed = -(-self._computed[sequence_id] // self.info.cache_groups[0].block_size_tokens)
             fresh = list((prefixes or {}).get(sequence_id, ()))
             fresh += [
@@ -67,14 +80,17 @@ class StepClient:
             self.blocks[sequence_id] += fresh
             new_blocks.counts.append(len(fresh))
             new_blocks.block_ids.extend(fresh)
+        step_id = next(self._step_ids)
+        self._max_drafts[step_id] = max_drafts
         return worker_pb2.Plan(
-            step_id=next(self._step_ids),
+            step_id=step_id,
             removed_sequence_ids=removed,
             added=added,
             sequence_ids=rows.keys(),
             num_tokens=rows.values(),
             new_blocks=[new_blocks],
             awaits_masks=awaits_masks,
+            max_drafts=[max_drafts.get(sequence_id, 0) for sequence_id in rows] if max_drafts else [],
         )
 
     async def send(self, rows, **changes):
@@ -83,29 +99,44 @@ class StepClient:
         return plan.step_id
 
     def masks(self, step_id, allowed):
-        """`allowed` maps sequence ids to the tokens that they may sample."""
+        """`allowed` maps sequence ids to the tokens that they may sample, or lists such pairs."""
+        allowed = list(allowed.items()) if isinstance(allowed, dict) else allowed
         bits = np.zeros((len(allowed), -(-self.info.vocab_size // 32) * 32), bool)
-        for row, token_ids in zip(bits, allowed.values(), strict=True):
+        for row, (_, token_ids) in zip(bits, allowed, strict=True):
             row[list(token_ids)] = True
         bitmasks = np.packbits(bits, bitorder="little").tobytes()
-        return worker_pb2.Masks(step_id=step_id, sequence_ids=allowed.keys(), bitmasks=bitmasks)
+        return worker_pb2.Masks(step_id=step_id, sequence_ids=[key for key, _ in allowed], bitmasks=bitmasks)
 
     async def send_masks(self, step_id, allowed):
         await self.call.write(worker_pb2.StepRequest(masks=self.masks(step_id, allowed)))
 
     async def result(self):
-        return (await self.call.read()).result
+        result = (await self.call.read()).result
+        self.drafters |= {state.drafter: state for state in result.drafters}
+        num_sampled = dict(zip(result.sequence_ids, result.num_sampled, strict=True))
+        for sequence_id, most in self._max_drafts.pop(result.step_id, {}).items():
+            self._computed[sequence_id] -= most and most + 1 - num_sampled[sequence_id]
+        return result
 
     async def step(self, rows, **changes):
         await self.send(rows, **changes)
         return await self.result()
 
-    async def decode(self, sequence_ids, num_steps):
+    async def decode(self, sequence_ids, num_steps, **changes):
         """Runs steps of one token for each sequence, two in flight, and gives their results."""
         rows = dict.fromkeys(sequence_ids, 1)
-        await self.send(rows)
-        results = [await self.step(rows) for _ in range(num_steps - 1)]
+        await self.send(rows, **changes)
+        results = [await self.step(rows, **changes) for _ in range(num_steps - 1)]
         return [*results, await self.result()]
+
+    async def wait_for_drafter(self, condition=lambda state: state.live):
+        """Runs steps of a spare sequence, since only a result reports on drafters."""
+        async with asyncio.timeout(30):
+            while 0 not in self.drafters or not condition(self.drafters[0]):
+                await asyncio.sleep(0.005)
+                removed = [_SPARE] if _SPARE in self.blocks else []
+                await self.step({_SPARE: 1}, added=[new_sequence(_SPARE, [1])], removed=removed)
+        return self.drafters[0]
 
     async def close(self):
         await self.call.done_writing()

@@ -4,6 +4,7 @@ Every token depends on its whole context, so a wrong block table, position or fe
 Run as a module, it serves as a worker and prints its address.
 """
 
+import dataclasses
 import logging
 import sys
 import time
@@ -32,6 +33,7 @@ class ToyPlatform(Platform):
     description = "toy"
     default_max_num_batched_tokens = 24
     default_max_num_seqs = 4
+    doubling_tokens = 3
     sampler_tile_rows = 1
 
     def __init__(self, memory_bytes=1 << 20):
@@ -77,6 +79,15 @@ def _forward(weights, cache, token_ids, layout):
     return jnp.sin(3 * attended[:, 0]), [layer]
 
 
+def _forward_with_input(weights, cache, token_ids, layout):
+    hidden, cache = _forward(weights, cache, token_ids, layout)
+    return jnp.hstack([hidden, weights["tokens"][token_ids] + weights["positions"][layout.positions]]), cache
+
+
+def toy_model_with_hidden_states():
+    return dataclasses.replace(toy_model(_forward_with_input), hidden_layer_ids=(0,))
+
+
 def toy_model(forward=_forward):
     return Model(
         architecture="Toy",
@@ -87,14 +98,18 @@ def toy_model(forward=_forward):
         attention_layers=(AttentionSpec(1, 1, _WIDTH),),
         weights=jax.device_put(_WEIGHTS),
         forward=forward,
-        logits=lambda weights, hidden, num_rows: hidden @ weights["head"],
+        logits=lambda weights, hidden, num_rows: hidden[:, :_WIDTH] @ weights["head"],
     )
+
+
+def reference_inputs(token_ids):
+    """float32 [tokens, width]: what enters the one layer."""
+    return _WEIGHTS["tokens"][token_ids] + _WEIGHTS["positions"][: len(token_ids)]
 
 
 def reference_logits(token_ids):
     """float64 [tokens, vocab]: the logits that follow each token."""
-    x = (_WEIGHTS["tokens"][token_ids] + _WEIGHTS["positions"][: len(token_ids)]).astype(np.float64)
-    q, k, v = x @ _WEIGHTS["qkv"]
+    q, k, v = reference_inputs(token_ids).astype(np.float64) @ _WEIGHTS["qkv"]
     shares = np.tril(np.exp(q @ k.T * _SCALE))
     return np.sin(3 * shares @ v / shares.sum(-1, keepdims=True)) @ _WEIGHTS["head"]
 

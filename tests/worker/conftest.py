@@ -6,8 +6,9 @@ import pytest
 from tercet.v1 import worker_pb2_grpc
 from tercet_serving.rpc import UNLIMITED, RpcServer, open_channel
 from tercet_worker.servicer import WorkerServicer
+from tests.support.fake_drafter import FakeDrafter
 from tests.support.step_client import StepClient
-from tests.support.toy_model import toy_replica, toy_settings
+from tests.support.toy_model import toy_model_with_hidden_states, toy_replica, toy_settings
 
 
 class Worker(NamedTuple):
@@ -19,6 +20,21 @@ class Worker(NamedTuple):
 def replica():
     """Shared, so that each test finds the cache and the slots as an earlier stream left them."""
     return toy_replica(toy_settings())
+
+
+@pytest.fixture(scope="session")
+def speculating_replica():
+    settings = toy_settings(speculative="eagle3", num_speculative_tokens=4, draft_timeout_ms=30_000)
+    return toy_replica(settings, toy_model_with_hidden_states())
+
+
+@pytest.fixture
+async def drafter():
+    drafter = FakeDrafter(lambda sequence, most: [])
+    await drafter.start()
+    yield drafter
+    await drafter.kill()
+    assert not drafter.violations
 
 
 @pytest.fixture

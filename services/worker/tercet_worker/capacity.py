@@ -8,12 +8,20 @@ from dataclasses import dataclass
 from tercet_runtime.model import Model
 from tercet_runtime.platforms import Platform
 from tercet_serving.errors import StartupError
+from tercet_serving.protocol import MAX_SPECULATIVE_TOKENS
 from tercet_serving.settings import WorkerSettings
 
 # One step runs while the next waits behind it, so the device never waits for the scheduler.
 MAX_STEPS_IN_FLIGHT = 2
 
 _SAMPLER_BYTES_PER_TOKEN = 12  # A count for penalties, and a logit for each step in flight.
+
+# A lookup costs the same however much it proposes. A head runs once for each draft.
+_DEFAULT_DRAFTS_PER_ROW = {"ngram": 7, "eagle3": 3}
+# Every large step has a row of logits for each draft that it might hold, so a step's drafts are limited:
+# to so many times the platform's `doubling_tokens`, past which they gain little, and outright.
+_MAX_DOUBLINGS = 4
+_MAX_DRAFTS_PER_STEP = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +33,8 @@ class Capacity:
     token_buckets: tuple[int, ...]
     block_size: int
     num_blocks: int
+    max_drafts_per_row: int = 0
+    max_drafts_per_step: int = 0
 
     @property
     def blocks_per_sequence(self) -> int:
@@ -41,12 +51,20 @@ class Capacity:
         """The most rows in a step of that size. Deriving it keeps the buckets on one axis."""
         return min(token_bucket, self.max_num_seqs)
 
+    def sample_bucket(self, token_bucket: int) -> int:
+        """The most rows of logits in a step of that size: one for each row, and one for each draft."""
+        return min(token_bucket, self.max_num_seqs + self.max_drafts_per_step)
+
 
 def choose_capacity(model: Model, platform: Platform, settings: WorkerSettings) -> Capacity:
     """Fills in what the settings leave open. Call it once the weights are on the device."""
     max_num_seqs = settings.max_num_seqs or platform.default_max_num_seqs
     max_num_batched_tokens = settings.max_num_batched_tokens or platform.default_max_num_batched_tokens
-    _check_sampler_fits(max_num_seqs, model.vocab_size, platform.free_memory_bytes())
+    drafts_per_row = _drafts_per_row(settings)
+    drafts_per_step = min(
+        max_num_seqs * drafts_per_row, _MAX_DOUBLINGS * platform.doubling_tokens, _MAX_DRAFTS_PER_STEP
+    )
+    _check_sampler_fits(max_num_seqs, drafts_per_step, model.vocab_size, platform.free_memory_bytes())
     block_size = platform.block_size(model.max_model_len, max_num_seqs)
     capacity = Capacity(
         vocab_size=model.vocab_size,
@@ -56,6 +74,8 @@ def choose_capacity(model: Model, platform: Platform, settings: WorkerSettings) 
         token_buckets=platform.token_buckets(max_num_batched_tokens),
         block_size=block_size,
         num_blocks=max_num_seqs * math.ceil(model.max_model_len / block_size),
+        max_drafts_per_row=drafts_per_row,
+        max_drafts_per_step=drafts_per_step,
     )
     one_block = platform.cache_shapes(model.attention_layers, 1, block_size)
     block_bytes = sum(layer.size * layer.dtype.itemsize for layer in one_block)
@@ -67,8 +87,18 @@ def choose_capacity(model: Model, platform: Platform, settings: WorkerSettings) 
     return dataclasses.replace(capacity, num_blocks=num_blocks)
 
 
-def _check_sampler_fits(max_num_seqs: int, vocab_size: int, free_bytes: int) -> None:
-    needed = max_num_seqs * vocab_size * _SAMPLER_BYTES_PER_TOKEN
+def _drafts_per_row(settings: WorkerSettings) -> int:
+    if settings.speculative is None:
+        return 0
+    if (count := settings.num_speculative_tokens) is None:
+        return _DEFAULT_DRAFTS_PER_ROW[settings.speculative]
+    if not 1 <= count <= MAX_SPECULATIVE_TOKENS:
+        raise StartupError(f"--num-speculative-tokens must be from 1 to {MAX_SPECULATIVE_TOKENS}.")
+    return count
+
+
+def _check_sampler_fits(max_num_seqs: int, max_drafts: int, vocab_size: int, free_bytes: int) -> None:
+    needed = (max_num_seqs + max_drafts) * vocab_size * _SAMPLER_BYTES_PER_TOKEN
     if needed > free_bytes:
         raise StartupError(
             f"Sampling for {max_num_seqs} sequences needs {_mebibytes(needed)} of memory, but only "

@@ -34,7 +34,7 @@ class Device:
             rows: jax.device_put(
                 ~np.zeros(shapes.bitmasks(rows).shape, np.uint32), shapes.bitmasks(rows).sharding
             )
-            for rows in map(capacity.row_bucket, capacity.token_buckets)
+            for rows in map(capacity.sample_bucket, capacity.token_buckets)
         }
         jax.block_until_ready((self._cache, self._state))
 
@@ -52,11 +52,11 @@ class Device:
         return self._programs["logits", token_bucket](self._head_weights[token_bucket], hidden, token_indices)
 
     def sample_greedy(
-        self, logits: jax.Array, bitmasks: NDArray[np.uint32] | None, slots: Int32Array
+        self, logits: jax.Array, bitmasks: NDArray[np.uint32] | None, places: Int32Array
     ) -> jax.Array:
-        rows = len(slots)
+        rows = len(places)
         masks = self._free_bitmasks[rows] if bitmasks is None else bitmasks
-        tokens, self._last_tokens = self._programs["greedy", rows](logits, masks, self._last_tokens, slots)
+        tokens, self._last_tokens = self._programs["greedy", rows](logits, masks, self._last_tokens, places)
         return tokens
 
     def sample_full(

@@ -1,10 +1,12 @@
 """From settings to a replica. The slow imports happen here, once the worker is already listening."""
 
 import logging
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tercet_runtime import eagle3
 from tercet_serving import checkpoint
-from tercet_serving.settings import WorkerSettings
+from tercet_serving.settings import ModelSource, WorkerSettings
 
 if TYPE_CHECKING:
     from tercet_worker.replica import Replica
@@ -16,6 +18,7 @@ def load_replica(settings: WorkerSettings) -> "Replica":
     is_dummy = settings.load_format == "dummy"
     logger.info("Fetching %s", settings.source.model)
     folder = checkpoint.fetch(settings.source, weights=not is_dummy)
+    hidden_layer_ids = _hidden_layer_ids(settings, folder)
 
     logger.info("Importing JAX")
     from tercet_runtime.adapter.loader import load_model
@@ -30,6 +33,7 @@ def load_replica(settings: WorkerSettings) -> "Replica":
         max_model_len=settings.max_model_len,
         load_format=settings.load_format,
         max_num_batched_tokens=settings.max_num_batched_tokens,
+        hidden_layer_ids=hidden_layer_ids,
     )
     return Replica(
         model,
@@ -38,3 +42,12 @@ def load_replica(settings: WorkerSettings) -> "Replica":
         weights_fingerprint=checkpoint.weights_fingerprint(folder, dummy=is_dummy),
         tokenizer_fingerprint=checkpoint.tokenizer_fingerprint(folder),
     )
+
+
+def _hidden_layer_ids(settings: WorkerSettings, folder: Path) -> tuple[int, ...]:
+    if settings.speculative != "eagle3":
+        return ()
+    if settings.draft_model is None:
+        return eagle3.hidden_layer_ids(folder, None)
+    head = ModelSource(model=settings.draft_model, download_dir=settings.source.download_dir)
+    return eagle3.hidden_layer_ids(folder, checkpoint.fetch(head, weights=False))

@@ -28,7 +28,7 @@ from tercet_worker.weights import FlatWeights
 logger = logging.getLogger(__name__)
 
 type ProgramName = Literal["forward", "logits", "greedy", "full", "score", "upload"]
-# With the token bucket for `forward` and `logits`, one row for `upload`, and the row bucket for the rest.
+# With the token bucket for `forward` and `logits`, one row for `upload`, and the sample bucket for the rest.
 type ProgramKey = tuple[ProgramName, int]
 type Programs = Mapping[ProgramKey, Compiled]
 
@@ -58,7 +58,7 @@ def lower_programs(
     yield ("upload", 1), _lower_upload(platform, shapes)
     lowered_rows = set()
     for tokens in capacity.token_buckets:
-        rows = capacity.row_bucket(tokens)
+        rows = capacity.sample_bucket(tokens)
         packing = ForwardPacking(capacity, tokens)
         inputs = (flat_weights, shapes.cache(), shapes.last_tokens(), shapes.ints(packing.size))
         forward = _jit(platform, partial(_forward, model, packing), donate="cache").lower(*inputs)
@@ -74,19 +74,19 @@ def lower_programs(
 
         if rows not in lowered_rows:
             lowered_rows.add(rows)
-            yield from _lower_samplers(platform, shapes, rows)
+            yield from _lower_samplers(platform, shapes, rows, capacity.max_drafts_per_row)
 
 
 def _lower_samplers(
-    platform: Platform, shapes: DeviceShapes, rows: int
+    platform: Platform, shapes: DeviceShapes, rows: int, max_drafts: int
 ) -> Iterator[tuple[ProgramKey, Lowered]]:
     tile_rows = platform.sampler_tile_rows
     logits, per_row = shapes.logits(rows), shapes.ints(rows)
     common = (logits, shapes.bitmasks(rows), shapes.last_tokens())
-    full = _jit(platform, partial(_full, tile_rows), donate="state")
+    full = _jit(platform, partial(_full, tile_rows, max_drafts), donate="state")
     yield ("full", rows), full.lower(*common, shapes.ints(rows, len(RowOptions._fields)), shapes.slot_state())
     yield ("score", rows), _jit(platform, partial(_score, tile_rows)).lower(logits, per_row, per_row)
-    yield ("greedy", rows), _jit(platform, partial(_greedy, tile_rows)).lower(*common, per_row)
+    yield ("greedy", rows), _jit(platform, partial(_greedy, tile_rows)).lower(*common, shapes.ints(rows, 2))
 
 
 def _lower_upload(platform: Platform, shapes: DeviceShapes) -> Lowered:
@@ -123,14 +123,17 @@ def _logits(model: Model, flat: FlatWeights, hidden: jax.Array, token_indices: j
 
 
 def _greedy(
-    tile_rows: int | None, logits: jax.Array, bitmasks: jax.Array, last_tokens: jax.Array, slots: jax.Array
+    tile_rows: int | None, logits: jax.Array, bitmasks: jax.Array, last_tokens: jax.Array, places: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
+    slots, drafts = places.T
     tokens = sampling.sample_greedy(logits, bitmasks, _count_rows(slots), tile_rows=tile_rows)
-    return tokens, _remember(last_tokens, slots, tokens)
+    kept = sampling.keep_agreeing(tokens, drafts)
+    return kept, _remember(last_tokens, slots, drafts, kept)
 
 
 def _full(
     tile_rows: int | None,
+    max_drafts: int,
     logits: jax.Array,
     bitmasks: jax.Array,
     last_tokens: jax.Array,
@@ -139,8 +142,10 @@ def _full(
 ) -> tuple[jax.Array, jax.Array, SlotState]:
     options = unpack_options(packed_options)
     num_rows = _count_rows(options.slot)
-    tokens, state = sampling.sample_full(logits, bitmasks, options, state, num_rows, tile_rows=tile_rows)
-    return tokens, _remember(last_tokens, options.slot, tokens), state
+    kept, state = sampling.sample_full(
+        logits, bitmasks, options, state, num_rows, tile_rows=tile_rows, max_drafts=max_drafts
+    )
+    return kept, _remember(last_tokens, options.slot, options.draft, kept), state
 
 
 def _score(
@@ -161,5 +166,6 @@ def _count_rows(values: jax.Array) -> jax.Array:
     return (values != NO_ROW).sum()
 
 
-def _remember(last_tokens: jax.Array, slots: jax.Array, tokens: jax.Array) -> jax.Array:
-    return last_tokens.at[slots].set(tokens, mode="drop", wrap_negative_indices=False)
+def _remember(last_tokens: jax.Array, slots: jax.Array, drafts: jax.Array, kept: jax.Array) -> jax.Array:
+    slots = jnp.where(sampling.is_last_kept(kept, drafts), slots, NO_ROW)
+    return last_tokens.at[slots].set(kept, mode="drop", wrap_negative_indices=False)

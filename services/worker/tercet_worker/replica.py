@@ -1,14 +1,19 @@
 """A model made ready to serve: sized, compiled and with its cache allocated."""
 
-from tercet.v1 import worker_pb2
+from collections.abc import Sequence
+
+from tercet.v1 import drafter_pb2, worker_pb2
 from tercet_runtime.model import Model
 from tercet_runtime.platforms import Platform
 from tercet_serving.protocol import PROTOCOL_VERSION
 from tercet_serving.settings import WorkerSettings
 from tercet_worker import compilations
-from tercet_worker.capacity import MAX_STEPS_IN_FLIGHT, choose_capacity
+from tercet_worker.capacity import MAX_STEPS_IN_FLIGHT, Capacity, choose_capacity
 from tercet_worker.device import Device
+from tercet_worker.drafting.drafters import Drafters
+from tercet_worker.pipeline import Pipeline
 from tercet_worker.runner import StepRunner
+from tercet_worker.sequences import SequenceTable
 
 
 class Replica:
@@ -22,7 +27,17 @@ class Replica:
         tokenizer_fingerprint: str,
     ) -> None:
         self._capacity = capacity = choose_capacity(model, platform, settings)
-        self._device = Device(model, platform, capacity)
+        self._runner = StepRunner(Device(model, platform, capacity), capacity)
+        self._draft_timeout_seconds = settings.draft_timeout_ms / 1000
+        self._target = drafter_pb2.Target(
+            protocol_version=PROTOCOL_VERSION,
+            tokenizer_fingerprint=tokenizer_fingerprint,
+            vocab_size=capacity.vocab_size,
+            hidden_size=model.hidden_size,
+            hidden_layer_ids=model.hidden_layer_ids,
+            max_model_len=capacity.max_model_len,
+            max_num_seqs=capacity.max_num_seqs,
+        )
         self._info = worker_pb2.WorkerInfo(
             protocol_version=PROTOCOL_VERSION,
             weights_fingerprint=weights_fingerprint,
@@ -41,6 +56,7 @@ class Replica:
                     block_size_tokens=capacity.block_size, dtype=platform.kv_cache_dtype.name
                 )
             ],
+            draft_limits=_draft_limits(capacity, platform),
         )
 
     @property
@@ -55,6 +71,18 @@ class Replica:
         info.MergeFrom(self._info)
         return info
 
-    def new_runner(self) -> StepRunner:
-        """A runner with no sequences. An earlier one must not be used again."""
-        return StepRunner(self._device, self._capacity)
+    def new_pipeline(self, drafter_addresses: Sequence[str]) -> Pipeline:
+        """A pipeline with no sequences. An earlier one must not be used again."""
+        addresses = drafter_addresses if self._capacity.max_drafts_per_row else ()
+        drafters = Drafters(addresses, self._target, self._draft_timeout_seconds)
+        return Pipeline(SequenceTable(self._capacity, len(addresses)), self._runner, drafters)
+
+
+def _draft_limits(capacity: Capacity, platform: Platform) -> worker_pb2.DraftLimits | None:
+    if not capacity.max_drafts_per_row:
+        return None
+    return worker_pb2.DraftLimits(
+        max_drafts_per_row=capacity.max_drafts_per_row,
+        max_drafts_per_step=capacity.max_drafts_per_step,
+        doubling_tokens=platform.doubling_tokens,
+    )

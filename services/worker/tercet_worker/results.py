@@ -1,5 +1,6 @@
 """Waits for a step's outputs and turns them into its Result."""
 
+import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,13 +8,13 @@ import jax
 import numpy as np
 
 from tercet.v1 import worker_pb2
-from tercet_kernels.sampling import TokenScores
+from tercet_kernels.sampling import NO_TOKEN, TokenScores
 from tercet_worker import compilations
 from tercet_worker.sequences import Step
 
 
 class PromptScores(NamedTuple):
-    """Consecutive prompt tokens of one sequence, scored a row bucket at a time."""
+    """Consecutive prompt tokens of one sequence, scored a sample bucket at a time."""
 
     sequence_id: int
     first_position: int
@@ -22,17 +23,28 @@ class PromptScores(NamedTuple):
     pieces: list[TokenScores]
 
 
-@dataclass(slots=True)
-class StepOutputs:
-    """Arrays that the device may still be computing. `tokens` and `scores` have the rows that sample."""
+class Outcome(NamedTuple):
+    """A step that has run."""
 
     step: Step
     hidden: jax.Array
+    offsets: list[int]  # For each row, where its tokens begin in `hidden`.
+    kept: list[list[int]]  # For each row, the sampled tokens that count.
+    response: worker_pb2.StepResponse
+
+
+@dataclass(slots=True)
+class StepOutputs:
+    """Arrays that the device may still be computing. `tokens` and `scores` have a row for each sample."""
+
+    step: Step
+    hidden: jax.Array
+    offsets: list[int]
     prompt_scores: list[PromptScores]
     tokens: jax.Array | None = None
     scores: TokenScores | None = None
 
-    def collect(self) -> worker_pb2.StepResponse:
+    def collect(self) -> Outcome:
         """Blocks until the step has run. It reads nothing that changes, so any thread may call it."""
         rows = self.step.rows
         response = worker_pb2.StepResponse()
@@ -40,28 +52,42 @@ class StepOutputs:
         result.step_id = self.step.id
         result.sequence_ids.extend([row.sequence.id for row in rows])
         result.epochs.extend([row.sequence.epoch for row in rows])
-        num_sampled = [int(row.samples) for row in rows]
-        result.num_sampled.extend(num_sampled)
+        if self.step.may_have_drafts:
+            result.num_drafted.extend([len(row.drafts) for row in rows])
+        bounds = list(itertools.accumulate((row.samples + len(row.drafts) for row in rows), initial=0))
+
+        tokens = self._wait_for_tokens()
+        kept = [
+            [token for token in tokens[first:end] if token != NO_TOKEN]
+            for first, end in itertools.pairwise(bounds)
+        ]
+        result.num_sampled.extend([len(own) for own in kept])
+        result.token_ids.extend([token for own in kept for token in own])
+        if self.scores is not None:
+            self._add_logprobs(result, jax.device_get(self.scores), bounds)
+        self._add_prompt_logprobs(result)
+        result.compilations = compilations.count()
+        return Outcome(self.step, self.hidden, self.offsets, kept, response)
+
+    def _wait_for_tokens(self) -> list[int]:
         if self.tokens is None:
             self.hidden.block_until_ready()
-        else:
-            result.token_ids.extend(np.asarray(self.tokens)[: sum(num_sampled)].tolist())
-        if self.scores is not None:
-            self._add_logprobs(result, jax.device_get(self.scores))
+            return []
+        return np.asarray(self.tokens).tolist()
+
+    def _add_logprobs(self, result: worker_pb2.Result, scores: TokenScores, bounds: list[int]) -> None:
+        for row, first, count in zip(self.step.rows, bounds, result.num_sampled, strict=False):
+            if count and row.sequence.logprobs is not None:
+                entry = result.logprobs.add(sequence_id=row.sequence.id, first_position=row.end)
+                _fill(entry, scores, slice(first, first + count), row.sequence.logprobs)
+
+    def _add_prompt_logprobs(self, result: worker_pb2.Result) -> None:
         for prompt in self.prompt_scores:
             entry = result.prompt_logprobs.add(
                 sequence_id=prompt.sequence_id, first_position=prompt.first_position
             )
             scores = jax.tree.map(lambda *pieces: np.concatenate(pieces), *prompt.pieces)
             _fill(entry, scores, slice(prompt.num_tokens), prompt.num_alternatives)
-        result.compilations = compilations.count()
-        return response
-
-    def _add_logprobs(self, result: worker_pb2.Result, scores: TokenScores) -> None:
-        for index, row in enumerate(row for row in self.step.rows if row.samples):
-            if row.sequence.logprobs is not None:
-                entry = result.logprobs.add(sequence_id=row.sequence.id, first_position=row.end)
-                _fill(entry, scores, slice(index, index + 1), row.sequence.logprobs)
 
 
 def _fill(entry: worker_pb2.Logprobs, scores: TokenScores, rows: slice, num_alternatives: int) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tercet.v1 import worker_pb2
-from tercet_kernels.sampling import SlotState
+from tercet_kernels.sampling import NO_TOKEN, SlotState
 from tercet_kernels.sampling.options import GREEDY_TEMPERATURE, IN_PROMPT, PER_OUTPUT
 from tercet_serving.protocol import MAX_BIAS_ENTRIES, MAX_STOP_TOKEN_IDS
 from tercet_worker.packing import Int32Array, options_record
@@ -25,10 +25,11 @@ def needs_full_sampler(params: worker_pb2.SamplingParams) -> bool:
 
 
 def row_options(params: worker_pb2.SamplingParams, slot: int, num_prompt_tokens: int) -> Int32Array:
-    """The sequence's packed options. Each step fills in the position."""
+    """The sequence's packed options. Each step fills in the position and the draft."""
     return options_record(
         slot=slot,
         position=0,
+        draft=NO_TOKEN,
         seed_high=params.seed >> 32,
         seed_low=params.seed & 0xFFFFFFFF,
         choice=params.choice,

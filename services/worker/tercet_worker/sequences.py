@@ -1,16 +1,20 @@
 """The sequences of one step stream: their slots, block tables and positions."""
 
+import itertools
+from collections import abc
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from tercet.v1 import worker_pb2
+from tercet.v1 import drafter_pb2, worker_pb2
 from tercet_worker import sampling_setup
 from tercet_worker.capacity import Capacity
 from tercet_worker.errors import ProtocolError
 from tercet_worker.packing import Int32Array
-from tercet_worker.validation import check_new_sequence
+from tercet_worker.validation import check_new_sequence, check_plan
+
+type Drafts = dict[int, list[int]]  # By sequence id.
 
 
 class Sequence:
@@ -28,30 +32,54 @@ class Sequence:
         self.needs_full_sampler = sampling_setup.needs_full_sampler(params)
         self.logprobs = params.logprobs if params.HasField("logprobs") else None
         self.prompt_logprobs = params.prompt_logprobs if params.HasField("prompt_logprobs") else None
+        self.drafter = new.drafter if new.HasField("drafter") else None
+        self._cache_scope = new.cache_scope
+
+    def draft_options(self) -> drafter_pb2.DraftOptions:
+        params = self.params
+        return drafter_pb2.DraftOptions(
+            seed=params.seed,
+            choice=params.choice,
+            temperature=params.temperature,
+            cache_scope=self._cache_scope,
+        )
 
 
 class Row(NamedTuple):
-    """One sequence's part in a step: the tokens at positions from `start` up to `end`."""
+    """One sequence's part in a step: the known tokens from `start` up to `end`, then any drafts."""
 
     sequence: Sequence
     start: int
     end: int
     block_ids: Int32Array
     samples: bool
+    max_drafts: int
+    drafts: abc.Sequence[int] = ()
+
+    @property
+    def num_tokens(self) -> int:
+        return self.end - self.start + len(self.drafts)
 
 
 class Step(NamedTuple):
     """A plan that has been checked and resolved. Later plans do not change it."""
 
     id: int
+    removed: list[Sequence]
     added: list[Sequence]
     rows: list[Row]
     awaits_masks: bool
+    may_have_drafts: bool
+    has_drafts: bool = False
+
+    def with_drafts(self, drafts: Drafts) -> Self:
+        rows = [row._replace(drafts=drafts.get(row.sequence.id, ())) for row in self.rows]
+        return self._replace(rows=rows, has_drafts=bool(drafts))
 
 
 @dataclass(slots=True)
 class _Progress:
-    """Where a sequence will stand once every planned step has run."""
+    """Where a sequence will stand once every planned step has run, if none keeps a draft."""
 
     sequence: Sequence
     num_computed_tokens: int
@@ -60,8 +88,9 @@ class _Progress:
 
 
 class SequenceTable:
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, capacity: Capacity, num_drafters: int) -> None:
         self._capacity = capacity
+        self._num_drafters = num_drafters
         self._progress: dict[int, _Progress] = {}
         # A slot is free at once: steps run in order, so its old owner's steps end before the new one's begin.
         self._free_slots = list(range(capacity.max_num_seqs))
@@ -69,49 +98,47 @@ class SequenceTable:
 
     def apply(self, plan: worker_pb2.Plan) -> Step:
         """Moves the table past a plan. After a ProtocolError the table is void, as its stream is."""
-        self._check_shape(plan)
+        check_plan(plan, self._last_step_id + 1, self._capacity)
         self._last_step_id = plan.step_id
-        for sequence_id in plan.removed_sequence_ids:
-            self._free_slots.append(self._find(sequence_id).sequence.slot)
-            del self._progress[sequence_id]
+        removed = [self._remove(sequence_id) for sequence_id in plan.removed_sequence_ids]
         added = [self._add(new) for new in plan.added]
 
         rows = []
         new_blocks = plan.new_blocks[0]
         block_ids, taken = new_blocks.block_ids, 0
-        for sequence_id, num_tokens, count in zip(
-            plan.sequence_ids, plan.num_tokens, new_blocks.counts, strict=True
+        for sequence_id, num_tokens, count, max_drafts in itertools.zip_longest(
+            plan.sequence_ids, plan.num_tokens, new_blocks.counts, plan.max_drafts, fillvalue=0
         ):
             progress = self._find(sequence_id)
             if count:
                 self._append_blocks(progress, block_ids[taken : taken + count])
                 taken += count
-            rows.append(self._advance(progress, num_tokens))
-        return Step(plan.step_id, added, rows, plan.awaits_masks)
+            rows.append(self._advance(progress, num_tokens, max_drafts))
+        return Step(plan.step_id, removed, added, rows, plan.awaits_masks, bool(plan.max_drafts))
 
-    def _check_shape(self, plan: worker_pb2.Plan) -> None:
-        if plan.step_id != self._last_step_id + 1:
-            raise ProtocolError(f"step_id must be {self._last_step_id + 1}, not {plan.step_id}")
-        if len(plan.new_blocks) != 1:
-            raise ProtocolError(
-                f"new_blocks must have one entry for the one cache group, not {len(plan.new_blocks)}"
-            )
-        new_blocks, num_rows = plan.new_blocks[0], len(plan.sequence_ids)
-        if not 0 < num_rows == len(plan.num_tokens) == len(new_blocks.counts):
-            raise ProtocolError("sequence_ids, num_tokens and counts must have the same length, above 0")
-        if len(set(plan.sequence_ids)) != num_rows:
-            raise ProtocolError("a sequence has two rows")
-        if sum(new_blocks.counts) != len(new_blocks.block_ids):
-            raise ProtocolError("counts must add up to the number of block_ids")
-        if sum(plan.num_tokens) > self._capacity.max_num_batched_tokens:
-            raise ProtocolError(
-                f"the plan is past max_num_batched_tokens, {self._capacity.max_num_batched_tokens}"
-            )
+    def keep_drafts(self, step: Step, kept: list[list[int]]) -> None:
+        """Moves the table past the drafts that a step kept. No plan may be applied between the two.
+
+        A rejected draft needs no undoing: its place in the cache is written again before it is read.
+        """
+        if not step.has_drafts:
+            return
+        for row, token_ids in zip(step.rows, kept, strict=True):
+            if row.drafts:
+                progress = self._progress[row.sequence.id]
+                progress.num_computed_tokens += len(token_ids) - 1
+                progress.num_known_tokens += len(token_ids) - 1
 
     def _find(self, sequence_id: int) -> _Progress:
         if (progress := self._progress.get(sequence_id)) is None:
             raise ProtocolError(f"sequence {sequence_id} is unknown")
         return progress
+
+    def _remove(self, sequence_id: int) -> Sequence:
+        sequence = self._find(sequence_id).sequence
+        del self._progress[sequence_id]
+        self._free_slots.append(sequence.slot)
+        return sequence
 
     def _add(self, new: worker_pb2.NewSequence) -> Sequence:
         if new.sequence_id in self._progress:
@@ -120,7 +147,7 @@ class SequenceTable:
             raise ProtocolError(
                 f"sequence {new.sequence_id} is past max_num_seqs, {self._capacity.max_num_seqs}"
             )
-        check_new_sequence(new, self._capacity)
+        check_new_sequence(new, self._capacity, self._num_drafters)
         sequence = Sequence(new, self._free_slots.pop())
         no_blocks = np.zeros(0, np.int32)
         self._progress[sequence.id] = _Progress(
@@ -135,7 +162,7 @@ class SequenceTable:
             raise ProtocolError(f"sequence {progress.sequence.id} has more blocks than max_model_len needs")
         progress.block_ids = np.concatenate([progress.block_ids, block_ids], dtype=np.int32)
 
-    def _advance(self, progress: _Progress, num_tokens: int) -> Row:
+    def _advance(self, progress: _Progress, num_tokens: int, max_drafts: int) -> Row:
         sequence, start = progress.sequence, progress.num_computed_tokens
         end = start + num_tokens
         if not start < end <= progress.num_known_tokens:
@@ -143,13 +170,15 @@ class SequenceTable:
             raise ProtocolError(
                 f"sequence {sequence.id}: num_tokens must be from 1 to {left}, not {num_tokens}"
             )
-        if end > self._capacity.max_model_len:
+        if max_drafts and start < len(sequence.token_ids):
+            raise ProtocolError(f"sequence {sequence.id}: max_drafts is only for a row of one sampled token")
+        if (reach := end + max_drafts) > self._capacity.max_model_len:
             raise ProtocolError(
                 f"sequence {sequence.id} is past max_model_len, {self._capacity.max_model_len}"
             )
-        if end > len(progress.block_ids) * self._capacity.block_size:
-            raise ProtocolError(f"sequence {sequence.id} has too few blocks for {end} tokens")
+        if reach > len(progress.block_ids) * self._capacity.block_size:
+            raise ProtocolError(f"sequence {sequence.id} has too few blocks for {reach} tokens")
         samples = end == progress.num_known_tokens
         progress.num_computed_tokens = end
         progress.num_known_tokens += samples
-        return Row(sequence, start, end, progress.block_ids, samples)
+        return Row(sequence, start, end, progress.block_ids, samples, max_drafts)

@@ -44,9 +44,11 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
         self, request_iterator: AsyncIterator[worker_pb2.StepRequest], context: "_Context"
     ) -> None:
         requests = aiter(request_iterator)
-        replica = await self._admit(await anext(requests, worker_pb2.StepRequest()), context)
+        first = await anext(requests, worker_pb2.StepRequest())
+        replica = await self._admit(first, context)
         info = replica.info()
-        self._stream = StepStream(replica.new_runner(), self._collector, info.max_steps_in_flight)
+        pipeline = replica.new_pipeline(first.hello.drafter_addresses)
+        self._stream = StepStream(pipeline, self._collector, info.max_steps_in_flight)
         try:
             await context.write(worker_pb2.StepResponse(info=info))
             await self._stream.run(requests, context.write)

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 from tercet.v1 import worker_pb2
 from tercet_worker.errors import ProtocolError, StepFailedError
+from tercet_worker.inbox import Inbox, InboxClosedError
 
 if TYPE_CHECKING:
-    from tercet_worker.results import StepOutputs
-    from tercet_worker.runner import StepRunner
+    from tercet_worker.pipeline import Pipeline
+    from tercet_worker.results import Outcome
 
 # A scheduler with work left sends its next plan far sooner than this after a result.
 _IDLE_SECONDS = 0.5
@@ -20,13 +21,14 @@ _IDLE_SECONDS = 0.5
 class StepStream:
     """Plans are dispatched on the event loop. Only the wait for their outputs needs another thread."""
 
-    def __init__(self, runner: "StepRunner", collector: Executor, max_steps_in_flight: int) -> None:
-        self._runner = runner
+    def __init__(self, pipeline: "Pipeline", collector: Executor, max_steps_in_flight: int) -> None:
+        self._pipeline = pipeline
         self._collector = collector
-        self._max_steps_in_flight = max_steps_in_flight
-        # In order: results to come, which the steps in flight bound, then an error or None to end.
-        self._outbox: asyncio.Queue[Awaitable[worker_pb2.StepResponse] | Exception | None] = asyncio.Queue()
-        self._num_unanswered = 0
+        self._inbox = Inbox(max_steps_in_flight)
+        # In order: drafts and outcomes, which the steps in flight bound, then an error or None to end.
+        self._outbox: asyncio.Queue[worker_pb2.Drafts | Awaitable[Outcome] | Exception | None] = (
+            asyncio.Queue()
+        )
         self._last_answer_time = -_IDLE_SECONDS
         self._is_draining = False
 
@@ -36,20 +38,19 @@ class StepStream:
         send: Callable[[worker_pb2.StepResponse], Awaitable[None]],
     ) -> None:
         """Ends with the requests, or after `drain`. Steps on the device are answered first, errors or not."""
-        reader = asyncio.create_task(self._read(requests))
+        work = self._read(requests), self._dispatch(), self._pipeline.keep_drafters_linked()
+        tasks = [asyncio.create_task(each) for each in work]
         try:
             while (item := await self._outbox.get()) is not None:
                 if isinstance(item, Exception):
                     raise item
-                try:
-                    response = await item
-                except Exception as error:
-                    raise StepFailedError(error) from error
-                self._num_unanswered -= 1
-                self._last_answer_time = time.monotonic()
-                await send(response)
+                if isinstance(item, worker_pb2.Drafts):
+                    await send(worker_pb2.StepResponse(drafts=item))
+                else:
+                    await send(await self._answer(item))
         finally:
-            reader.cancel()
+            for task in tasks:
+                task.cancel()
 
     async def drain(self, seconds: float) -> None:
         """Lets the sequences here run on until they finish, time is up, or the scheduler adds another.
@@ -59,36 +60,46 @@ class StepStream:
         self._is_draining = True
         deadline = time.monotonic() + seconds
         while (now := time.monotonic()) < deadline:
-            if not self._num_unanswered and now - self._last_answer_time > _IDLE_SECONDS:
+            if not self._inbox.num_unanswered and now - self._last_answer_time > _IDLE_SECONDS:
                 break
             await asyncio.sleep(_IDLE_SECONDS / 10)
         self._outbox.put_nowait(None)
 
     async def _read(self, requests: AsyncIterator[worker_pb2.StepRequest]) -> None:
-        loop = asyncio.get_running_loop()
         try:
             async for request in requests:
                 if self._is_draining and request.plan.added:
                     break
-                for outputs in self._dispatch(request):
-                    self._outbox.put_nowait(loop.run_in_executor(self._collector, outputs.collect))
-        except Exception as error:
+                self._inbox.put(request)
+        except ProtocolError as error:
+            self._inbox.close(error)
+        except Exception as error:  # The call itself broke, which is no fault of the device.
             self._outbox.put_nowait(error)
         else:
-            self._outbox.put_nowait(None)
+            self._inbox.close(InboxClosedError())
 
-    def _dispatch(self, request: worker_pb2.StepRequest) -> list["StepOutputs"]:
+    async def _dispatch(self) -> None:
+        loop = asyncio.get_running_loop()
         try:
-            match request.WhichOneof("body"):
-                case "plan":
-                    if self._num_unanswered == self._max_steps_in_flight:
-                        raise ProtocolError(f"{self._num_unanswered} plans are already unanswered")
-                    self._num_unanswered += 1
-                    return self._runner.take_plan(request.plan)
-                case "masks":
-                    return self._runner.take_masks(request.masks)
-            raise ProtocolError("only plans and masks may follow Hello")
-        except ProtocolError:
-            raise
+            async for item in self._pipeline.run(self._inbox):
+                if isinstance(item, worker_pb2.Drafts):
+                    self._outbox.put_nowait(item)
+                else:
+                    self._outbox.put_nowait(loop.run_in_executor(self._collector, item.collect))
+        except InboxClosedError:
+            self._outbox.put_nowait(None)
+        except ProtocolError as error:
+            self._outbox.put_nowait(error)
+        except Exception as error:
+            failure = StepFailedError(error)
+            failure.__cause__ = error
+            self._outbox.put_nowait(failure)
+
+    async def _answer(self, collecting: Awaitable["Outcome"]) -> worker_pb2.StepResponse:
+        try:
+            outcome = await collecting
         except Exception as error:
             raise StepFailedError(error) from error
+        self._inbox.mark_answered()
+        self._last_answer_time = time.monotonic()
+        return self._pipeline.settle(outcome)

@@ -1,4 +1,4 @@
-"""Checks of a new sequence. JAX clamps a bad index silently, so none may reach the device."""
+"""Checks that need only the message. JAX clamps a bad index silently, so none may reach the device."""
 
 import math
 from collections.abc import Sequence
@@ -22,13 +22,42 @@ _RANGES = {
 _MAX_BIAS = 100
 
 
-def check_new_sequence(new: worker_pb2.NewSequence, capacity: Capacity) -> None:
+def check_plan(plan: worker_pb2.Plan, step_id: int, capacity: Capacity) -> None:
+    if plan.step_id != step_id:
+        raise ProtocolError(f"step_id must be {step_id}, not {plan.step_id}")
+    if len(plan.new_blocks) != 1:
+        raise ProtocolError(
+            f"new_blocks must have one entry for the one cache group, not {len(plan.new_blocks)}"
+        )
+    new_blocks, num_rows = plan.new_blocks[0], len(plan.sequence_ids)
+    if not 0 < num_rows == len(plan.num_tokens) == len(new_blocks.counts):
+        raise ProtocolError("sequence_ids, num_tokens and counts must have the same length, above 0")
+    if len(set(plan.sequence_ids)) != num_rows:
+        raise ProtocolError("a sequence has two rows")
+    if sum(new_blocks.counts) != len(new_blocks.block_ids):
+        raise ProtocolError("counts must add up to the number of block_ids")
+    if plan.max_drafts:
+        _check_max_drafts(plan.max_drafts, num_rows, capacity)
+    if sum(plan.num_tokens) + sum(plan.max_drafts) > capacity.max_num_batched_tokens:
+        raise ProtocolError(f"the plan is past max_num_batched_tokens, {capacity.max_num_batched_tokens}")
+
+
+def _check_max_drafts(max_drafts: Sequence[int], num_rows: int, capacity: Capacity) -> None:
+    if len(max_drafts) != num_rows:
+        raise ProtocolError("max_drafts must be empty, or have an entry for each row")
+    _check_range("each of max_drafts", max(max_drafts), 0, capacity.max_drafts_per_row)
+    _check_range("the sum of max_drafts", sum(max_drafts), 0, capacity.max_drafts_per_step)
+
+
+def check_new_sequence(new: worker_pb2.NewSequence, capacity: Capacity, num_drafters: int) -> None:
     try:
         _check_range("the number of token_ids", len(new.token_ids), 1, capacity.max_model_len)
         _check_range("num_prompt_tokens", new.num_prompt_tokens, 1, len(new.token_ids))
         _check_range("num_computed_tokens", new.num_computed_tokens, 0, len(new.token_ids) - 1)
         _check_token_ids("token_ids", new.token_ids, capacity.vocab_size)
         _check_sampling(new.sampling, capacity.vocab_size)
+        if new.HasField("drafter") and new.drafter >= num_drafters:
+            raise ProtocolError(f"drafter {new.drafter} is not among the stream's {num_drafters}")
     except ProtocolError as error:
         raise ProtocolError(f"sequence {new.sequence_id}: {error}") from None
 

@@ -3,5 +3,16 @@
 from tercet_kernels.sampling.logprobs import TokenScores, score_tokens
 from tercet_kernels.sampling.options import RowOptions, SlotState
 from tercet_kernels.sampling.samplers import sample_full, sample_greedy
+from tercet_kernels.sampling.verification import NO_TOKEN, is_last_kept, keep_agreeing
 
-__all__ = ["RowOptions", "SlotState", "TokenScores", "sample_full", "sample_greedy", "score_tokens"]
+__all__ = [
+    "NO_TOKEN",
+    "RowOptions",
+    "SlotState",
+    "TokenScores",
+    "is_last_kept",
+    "keep_agreeing",
+    "sample_full",
+    "sample_greedy",
+    "score_tokens",
+]

@@ -18,6 +18,7 @@ class RowOptions(NamedTuple):
 
     slot: jax.Array  # int32; the sequence's row of SlotState
     position: jax.Array  # int32; where the sampled token will stand in its sequence
+    draft: jax.Array  # int32; the draft just before that position, or NO_TOKEN
     seed_high: jax.Array  # uint32
     seed_low: jax.Array  # uint32
     choice: jax.Array  # uint32

@@ -20,8 +20,13 @@ def apply_mask(logits: jax.Array, bitmasks: jax.Array) -> jax.Array:
     return jnp.where(is_allowed, groups(padded), -jnp.inf).reshape(padded.shape)
 
 
-def apply_slot_options(logits: jax.Array, options: RowOptions, state: SlotState) -> jax.Array:
-    """Runs the stages that read slot state, if any row needs one. A row that needs none keeps its values."""
+def apply_slot_options(
+    logits: jax.Array, options: RowOptions, state: SlotState, drafts: jax.Array
+) -> jax.Array:
+    """Runs the stages that read slot state, if any row needs one. A row that needs none keeps its values.
+
+    Each row's `drafts` count as output that the state does not hold yet.
+    """
     num_banned = jnp.where(options.position < options.first_stop_position, options.num_stop_ids, 0)
 
     def run_stages() -> jax.Array:
@@ -30,7 +35,8 @@ def apply_slot_options(logits: jax.Array, options: RowOptions, state: SlotState)
             logits, state.bias_token_ids[slots], state.bias_values[slots], options.num_biases
         )
         allowed = _ban(biased, state.stop_token_ids[slots], num_banned)
-        penalized = _penalize(allowed, pad_to_groups(state.occurrences[slots], 0), options)
+        occurrences = _with_drafts(state.occurrences[slots], drafts)
+        penalized = _penalize(allowed, pad_to_groups(occurrences, 0), options)
         return jnp.where(allowed == -jnp.inf, allowed, bounded(penalized))
 
     is_needed = (options.num_biases > 0) | (num_banned > 0) | options.has_penalty
@@ -58,6 +64,12 @@ def _leading_entries(
     num_rows, width = logits.shape
     is_real = jnp.arange(token_ids.shape[1]) < counts[:, None]
     return jnp.arange(num_rows)[:, None], jnp.where(is_real, token_ids, width)
+
+
+def _with_drafts(occurrences: jax.Array, drafts: jax.Array) -> jax.Array:
+    """Comparisons fuse with the penalties, where a scatter would copy the rows."""
+    token_ids = jnp.arange(occurrences.shape[1])
+    return sum((PER_OUTPUT * (token_ids == column[:, None]) for column in drafts.T), occurrences)
 
 
 def _penalize(logits: jax.Array, occurrences: jax.Array, options: RowOptions) -> jax.Array:

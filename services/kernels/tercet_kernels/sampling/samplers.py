@@ -12,6 +12,7 @@ from tercet_kernels.sampling.drawing import draw_tokens
 from tercet_kernels.sampling.options import PER_OUTPUT, RowOptions, SlotState
 from tercet_kernels.sampling.processing import apply_mask, apply_slot_options
 from tercet_kernels.sampling.rows import map_tiles, row_argmax
+from tercet_kernels.sampling.verification import NO_TOKEN, drafts_before, keep_agreeing
 
 
 def sample_greedy(
@@ -29,15 +30,23 @@ def sample_full(
     num_rows: jax.Array,
     *,
     tile_rows: int | None,
+    max_drafts: int = 0,
 ) -> tuple[jax.Array, SlotState]:
-    """A token for each row under its own options, and the state with those tokens counted."""
+    """A token for each row under its own options, and the state with those tokens counted.
 
-    def sample_tile(tile: tuple[jax.Array, jax.Array, RowOptions, noise.NoiseKey]) -> jax.Array:
-        logits, bitmasks, options, key = tile
-        return draw_tokens(apply_slot_options(apply_mask(logits, bitmasks), options, state), options, key)
+    A row that follows a wrong draft gets NO_TOKEN. No sequence has more than `max_drafts` drafts.
+    """
+
+    def sample_tile(tile: tuple[jax.Array, jax.Array, RowOptions, jax.Array, noise.NoiseKey]) -> jax.Array:
+        logits, bitmasks, options, drafts, key = tile
+        processed = apply_slot_options(apply_mask(logits, bitmasks), options, state, drafts)
+        return draw_tokens(processed, options, key)
 
     key = noise.noise_key(options.seed_high, options.seed_low, options.choice, options.position)
-    tokens = map_tiles(sample_tile, (logits, bitmasks, options, key), num_rows, tile_rows)
-    increments = jnp.where((jnp.arange(len(tokens)) < num_rows) & options.has_penalty, PER_OUTPUT, 0)
+    drafts = drafts_before(options.draft, max_drafts)
+    tokens = map_tiles(sample_tile, (logits, bitmasks, options, drafts, key), num_rows, tile_rows)
+    kept = keep_agreeing(tokens, options.draft)
+    is_counted = (jnp.arange(len(tokens)) < num_rows) & (kept != NO_TOKEN) & options.has_penalty
+    increments = jnp.where(is_counted, PER_OUTPUT, 0)
     occurrences = state.occurrences.at[options.slot, tokens].add(increments, mode="drop")
-    return tokens, state._replace(occurrences=occurrences)
+    return kept, state._replace(occurrences=occurrences)

@@ -59,6 +59,11 @@ class Platform(ABC):
     def description(self) -> str:
         """The device in a few words, for start-up output and status."""
 
+    @property
+    @abstractmethod
+    def doubling_tokens(self) -> int:
+        """So many tokens take as long to compute as the weights take to read."""
+
     @abstractmethod
     def weight_dtype(self, checkpoint_dtype: np.dtype[Any]) -> np.dtype[Any]:
         """The dtype in which a checkpoint's matrices are held."""

@@ -21,6 +21,7 @@ class CpuPlatform(Platform):
     name = "cpu"
     default_max_num_batched_tokens = 512
     default_max_num_seqs = 64
+    doubling_tokens = 8
     is_batch_invariant = True
     # XLA orders a sum by the shape of its operand. One row at a time always has the same shape.
     sampler_tile_rows = 1

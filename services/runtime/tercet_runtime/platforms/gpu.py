@@ -13,6 +13,8 @@ class GpuPlatform(AcceleratorPlatform):
     name = "gpu"
     default_max_num_batched_tokens = 512
     default_max_num_seqs = 64
+    # Data-centre cards do 150 to 300 operations in the time that they read a byte.
+    doubling_tokens = 150
 
     def __init__(self, device: jax.Device, *, dtype: str = "auto", kv_cache_dtype: str = "auto") -> None:
         dtype = choose_dtype("--dtype", dtype, "GPU", _DTYPES)

@@ -58,6 +58,11 @@ class TpuPlatform(AcceleratorPlatform):
             kv_cache_dtype=choose_dtype("--kv-cache-dtype", kv_cache_dtype, "TPU", ("bfloat16",)),
         )
 
+    @property
+    def doubling_tokens(self) -> int:
+        # A weight is two bytes, and two operations for each token.
+        return int(self._chip.bf16_ops_per_second / self._chip.mem_bw_bytes_per_second)
+
     def block_size(self, max_model_len: int, max_num_seqs: int) -> int:
         """As wide as the matrix unit, or wider until all block tables fit half of scalar memory."""
         max_block_ids = self._chip.smem_capacity_bytes // 2 // _BLOCK_ID_BYTES

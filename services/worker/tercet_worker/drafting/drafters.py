@@ -1,0 +1,79 @@
+"""The drafters of one step stream, and what there is to tell them about its sequences."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable
+
+from tercet.v1 import drafter_pb2, worker_pb2
+from tercet_worker.drafting.hidden_states import HiddenStates
+from tercet_worker.drafting.link import DrafterLink
+from tercet_worker.drafting.session import Session, Wish
+from tercet_worker.results import Outcome
+from tercet_worker.sequences import Drafts, Sequence, Step
+
+
+class Drafters:
+    """A drafter hears of a sequence only when drafts are wanted for it."""
+
+    def __init__(self, addresses: Iterable[str], target: drafter_pb2.Target, timeout_seconds: float) -> None:
+        self._links = [DrafterLink(address, target) for address in addresses]
+        self._timeout_seconds = timeout_seconds
+        self._has_hidden_states = bool(target.hidden_layer_ids)
+        self._hidden_states = HiddenStates(target.hidden_size)
+        # Of the sequences that have a drafter. One that is added again is another Sequence with the same id.
+        self._output_ids: dict[Sequence, list[int]] = {}
+        self._reported: dict[int, tuple[bool, str, int]] = {}
+
+    async def keep_linked(self) -> None:
+        await asyncio.gather(*(link.keep_open() for link in self._links))
+
+    @property
+    def is_any_idle(self) -> bool:
+        return any(link.session and link.session.is_idle for link in self._links)
+
+    def track(self, step: Step) -> None:
+        """Takes note of the sequences that a step removes and adds."""
+        for sequence in step.removed:
+            self._output_ids.pop(sequence, None)
+            self._hidden_states.drop(sequence.id)
+            if session := self._session_of(sequence):
+                session.remove(sequence.id)
+        for sequence in step.added:
+            if sequence.drafter is not None:
+                self._output_ids[sequence] = []
+
+    def record(self, outcome: Outcome) -> None:
+        """Takes note of the tokens that a step kept, and of the hidden states that led to them."""
+        if not self._output_ids:
+            return
+        spans = {}
+        for row, offset, kept in zip(outcome.step.rows, outcome.offsets, outcome.kept, strict=True):
+            if (output_ids := self._output_ids.get(row.sequence)) is not None:
+                output_ids += kept
+                spans[row.sequence.id] = slice(offset, offset + row.end - row.start + len(kept[1:]))
+        if self._has_hidden_states:
+            self._hidden_states.add(outcome.step.id, outcome.hidden, spans)
+
+    async def propose(self, step: Step) -> Drafts:
+        """Whatever the idle drafters propose in time. Every earlier step must have been recorded."""
+        wishes = defaultdict(list)
+        for row in step.rows:
+            sequence = row.sequence
+            if row.max_drafts and (session := self._session_of(sequence)) and session.is_idle:
+                states = self._hidden_states.take(sequence.id) if session.needs_hidden_states else b""
+                wishes[session].append(Wish(sequence, self._output_ids[sequence], states, row.max_drafts))
+        if not wishes:
+            return {}
+        answers = [session.ask(own) for session, own in wishes.items()]
+        in_time, _ = await asyncio.wait(answers, timeout=self._timeout_seconds)
+        return {key: drafts for answer in in_time for key, drafts in answer.result().items()}
+
+    def report_changes(self, result: worker_pb2.Result) -> None:
+        for index, link in enumerate(self._links):
+            live, compilations = (True, link.session.compilations) if link.session else (False, 0)
+            if self._reported.get(index) != (state := (live, link.detail, compilations)):
+                self._reported[index] = state
+                result.drafters.add(drafter=index, live=live, detail=link.detail, compilations=compilations)
+
+    def _session_of(self, sequence: Sequence) -> Session | None:
+        return None if sequence.drafter is None else self._links[sequence.drafter].session

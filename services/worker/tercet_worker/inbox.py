@@ -1,0 +1,64 @@
+"""The plans and masks that a scheduler has sent and no step has used yet."""
+
+import asyncio
+from collections import deque
+
+from tercet.v1 import worker_pb2
+from tercet_worker.errors import ProtocolError
+
+
+class InboxClosedError(Exception):
+    """The message that was asked for will never come."""
+
+
+class Inbox:
+    """The steps in flight bound both of its queues."""
+
+    def __init__(self, max_steps_in_flight: int) -> None:
+        self._max_steps_in_flight = max_steps_in_flight
+        self.num_unanswered = 0
+        self._unmasked_step_ids: deque[int] = deque()
+        self._plans: asyncio.Queue[worker_pb2.Plan | Exception] = asyncio.Queue()
+        self._masks: asyncio.Queue[worker_pb2.Masks | Exception] = asyncio.Queue()
+
+    def put(self, request: worker_pb2.StepRequest) -> None:
+        match request.WhichOneof("body"):
+            case "plan":
+                self._put_plan(request.plan)
+            case "masks":
+                self._put_masks(request.masks)
+            case _:
+                raise ProtocolError("only plans and masks may follow Hello")
+
+    def mark_answered(self) -> None:
+        self.num_unanswered -= 1
+
+    def close(self, reason: Exception) -> None:
+        """`reason` is raised in place of any message after those that are here."""
+        self._plans.put_nowait(reason)
+        self._masks.put_nowait(reason)
+
+    async def next_plan(self) -> worker_pb2.Plan:
+        return _unless_error(await self._plans.get())
+
+    async def next_masks(self) -> worker_pb2.Masks:
+        return _unless_error(await self._masks.get())
+
+    def _put_plan(self, plan: worker_pb2.Plan) -> None:
+        if self.num_unanswered == self._max_steps_in_flight:
+            raise ProtocolError(f"{self.num_unanswered} plans are already unanswered")
+        self.num_unanswered += 1
+        if plan.awaits_masks:
+            self._unmasked_step_ids.append(plan.step_id)
+        self._plans.put_nowait(plan)
+
+    def _put_masks(self, masks: worker_pb2.Masks) -> None:
+        if not self._unmasked_step_ids or self._unmasked_step_ids.popleft() != masks.step_id:
+            raise ProtocolError(f"step {masks.step_id} is not the next to await masks")
+        self._masks.put_nowait(masks)
+
+
+def _unless_error[Message](item: Message | Exception) -> Message:
+    if isinstance(item, Exception):
+        raise item
+    return item

@@ -1,0 +1,63 @@
+"""The order of one stream's work: when a step may start, and what its outcome changes."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from tercet.v1 import worker_pb2
+from tercet_worker.drafting.drafters import Drafters
+from tercet_worker.inbox import Inbox
+from tercet_worker.results import Outcome, StepOutputs
+from tercet_worker.runner import StepRunner
+from tercet_worker.sequences import SequenceTable, Step
+
+
+class Pipeline:
+    """A step goes on the device behind the one before it, unless it needs that one's tokens on the host.
+
+    It needs them to ask for drafts, and to learn its own positions if the one before it verified any.
+    """
+
+    def __init__(self, sequences: SequenceTable, runner: StepRunner, drafters: Drafters) -> None:
+        self._sequences = sequences
+        self._runner = runner
+        self._drafters = drafters
+        self._last_step: Step | None = None
+        self._all_settled = asyncio.Event()
+        self._all_settled.set()
+
+    async def keep_drafters_linked(self) -> None:
+        await self._drafters.keep_linked()
+
+    async def run(self, inbox: Inbox) -> AsyncIterator[StepOutputs | worker_pb2.Drafts]:
+        """Gives each step once it is wholly on the device, and before it any drafts that its masks need."""
+        while True:
+            step = await self._prepare(await inbox.next_plan())
+            self._last_step = step
+            self._all_settled.clear()
+            unsampled = self._runner.forward(step)
+            if step.awaits_masks and step.may_have_drafts:
+                yield worker_pb2.Drafts(
+                    step_id=step.id,
+                    counts=[len(row.drafts) for row in step.rows],
+                    token_ids=[draft for row in step.rows for draft in row.drafts],
+                )
+            yield self._runner.sample(unsampled, await inbox.next_masks() if step.awaits_masks else None)
+
+    def settle(self, outcome: Outcome) -> worker_pb2.StepResponse:
+        """Takes each step's outcome, in order, and gives its answer."""
+        self._sequences.keep_drafts(outcome.step, outcome.kept)
+        self._drafters.record(outcome)
+        self._drafters.report_changes(outcome.response.result)
+        if outcome.step is self._last_step:
+            self._all_settled.set()
+        return outcome.response
+
+    async def _prepare(self, plan: worker_pb2.Plan) -> Step:
+        if self._last_step is not None and self._last_step.has_drafts:
+            await self._all_settled.wait()
+        step = self._sequences.apply(plan)
+        self._drafters.track(step)
+        if step.may_have_drafts and self._drafters.is_any_idle:
+            await self._all_settled.wait()
+            return step.with_drafts(await self._drafters.propose(step))
+        return step
