@@ -1,6 +1,7 @@
 """A request's life: many choices, slow readers, failures, the bounded queue and draining."""
 
 import asyncio
+import gc
 import threading
 
 import pytest
@@ -127,3 +128,21 @@ async def test_work_that_waits_for_a_thread_is_bounded_and_can_be_dropped():
     gate.set()
     await threads.run(lambda: ran.append("next"), 60_000)
     assert ran == ["next"]
+
+
+async def test_work_that_fails_after_its_caller_has_left_logs_nothing(caplog):
+    threads, gate = BoundedThreads("testing", 1, 100_000), threading.Event()
+
+    def refuse():
+        gate.wait(10)
+        raise Refusal(Reason.INVALID, "too long")
+
+    caller = asyncio.create_task(threads.run(refuse, 1))
+    await asyncio.sleep(0)
+    caller.cancel()
+    await asyncio.wait([caller])
+    gate.set()
+    assert await threads.run(lambda: "next", 1) == "next"
+    del caller
+    gc.collect()
+    assert not caplog.records

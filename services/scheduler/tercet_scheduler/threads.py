@@ -41,3 +41,4 @@ class BoundedThreads:
 
     def _release_thread[T](self, result: asyncio.Future[T]) -> None:
         self._idle_threads.release()
+        result.exception()  # If the caller has left, asyncio would log it as never retrieved.
