@@ -2,6 +2,7 @@
 
 import math
 import time
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -9,8 +10,11 @@ from google.rpc import error_details_pb2, status_pb2
 
 from tercet.v1 import inference_pb2 as pb
 from tercet.v1 import inference_pb2_grpc
+from tercet_scheduler.fronts.rpc import RpcFront
 from tercet_scheduler.limits import MAX_REQUEST_BYTES
+from tercet_serving.rpc import RpcServer, open_channel
 
+SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"]
 MIB = 1024 * 1024
 FIELD_999 = b"\xb8\x3e\x01"
 
@@ -92,7 +96,41 @@ def test_fields_of_a_newer_client_are_refused(fake):
     assert field_at_fault(failure(fake.stub.Generate, top)) == "999"
     assert field_at_fault(failure(fake.stub.Generate, inner)) == "prompts[0].999"
     assert field_at_fault(failure(fake.stub.StreamGenerate, wrapper)) == "999"
+    streamed = pb.StreamGenerateRequest(request=inner)
+    assert field_at_fault(failure(fake.stub.StreamGenerate, streamed)) == "prompts[0].999"
     assert field_at_fault(failure(fake.stub.Tokenize, pb.TokenizeRequest.FromString(FIELD_999))) == "999"
+
+
+@pytest.mark.parametrize("method", list(SERVICE.methods), ids=lambda method: method.name)
+@pytest.mark.parametrize("raw", [b"\x0a\x05a", b"\xff" * MIB], ids=["cut short", "noise"])
+def test_bytes_that_are_no_message(fake, caplog, method, raw):
+    error = failure(fake.channel.unary_stream(f"/{SERVICE.full_name}/{method.name}"), raw)
+    assert error.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert f"not a {method.input_type.full_name}" in error.details()
+    assert not caplog.records
+
+
+def test_a_string_that_is_not_utf8(fake):
+    raw = request(request_id="mine").SerializeToString().replace(b"mine", b"min\xff")
+    error = failure(fake.channel.unary_unary(f"/{SERVICE.full_name}/Generate"), raw)
+    assert error.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert "UTF-8" in error.details()
+
+
+async def test_a_fault_in_the_server_is_internal_and_its_cause_stays_in_the_log(caplog):
+    def status():
+        raise KeyError("private")
+
+    rpc = RpcServer("127.0.0.1", 0, [], max_request_bytes=MIB)
+    RpcFront(SimpleNamespace(tokenize=None, detokenize=None), status).add_to(rpc.server)
+    await rpc.start()
+    async with open_channel(rpc.address) as channel:
+        call = inference_pb2_grpc.InferenceServiceStub(channel).GetStatus(pb.GetStatusRequest())
+        code, details = await call.code(), await call.details()
+    await rpc.server.stop(None)
+    assert code == grpc.StatusCode.INTERNAL
+    assert "private" not in details
+    assert "KeyError: 'private'" in caplog.text
 
 
 def test_a_request_and_a_reply_past_grpcs_default_size(fake):

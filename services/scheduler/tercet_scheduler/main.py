@@ -9,14 +9,13 @@ from pathlib import Path
 import uvloop
 from prometheus_client import CollectorRegistry
 
-from tercet.v1 import inference_pb2, inference_pb2_grpc
 from tercet_scheduler.core.cell import Cell
 from tercet_scheduler.engine.engine import Engine
 from tercet_scheduler.engine.link import keep_linked
 from tercet_scheduler.engine.masks import MaskMaker
 from tercet_scheduler.engine.roster import Roster
 from tercet_scheduler.fronts.http.server import HttpServer
-from tercet_scheduler.fronts.rpc import InferenceServicer
+from tercet_scheduler.fronts.rpc import SERVICE_NAME, RpcFront
 from tercet_scheduler.limits import MAX_REQUEST_BYTES
 from tercet_scheduler.refusal import Reason, Refusal
 from tercet_scheduler.service import Service
@@ -30,7 +29,6 @@ logger = logging.getLogger(__name__)
 
 type OnListening = Callable[[str, str], None]  # Takes the HTTP address and the gRPC address.
 
-_SERVICE_NAME = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name
 _FLUSH_SECONDS = 1.0  # For the last messages of streams to reach their clients.
 
 
@@ -61,10 +59,8 @@ async def serve(
     http_socket = listen(settings.host, settings.port, "--port")
     http_address = join_address(settings.host, http_socket.getsockname()[1])
     http = HttpServer(service, monitor.status, registry)
-    rpc = RpcServer(settings.host, settings.grpc_port, [_SERVICE_NAME], max_request_bytes=MAX_REQUEST_BYTES)
-    inference_pb2_grpc.add_InferenceServiceServicer_to_server(
-        InferenceServicer(service, monitor.status), rpc.server
-    )
+    rpc = RpcServer(settings.host, settings.grpc_port, [SERVICE_NAME], max_request_bytes=MAX_REQUEST_BYTES)
+    RpcFront(service, monitor.status).add_to(rpc.server)
 
     async def update_health() -> None:
         await rpc.set_serving(monitor.ready)

@@ -23,3 +23,8 @@ class Refusal(Exception):
 
 def invalid(field: str, message: str) -> Refusal:
     return Refusal(Reason.INVALID, message, field)
+
+
+def internal() -> Refusal:
+    """The cause stays in the log, since it may hold another request's text."""
+    return Refusal(Reason.INTERNAL, "the scheduler failed on this request; its log has the cause")

@@ -14,7 +14,7 @@ from tercet_scheduler.engine.delivery import Delivery
 from tercet_scheduler.engine.interface import Job, ServedModel
 from tercet_scheduler.engine.masks import MaskMaker
 from tercet_scheduler.engine.roster import Roster
-from tercet_scheduler.refusal import Reason, Refusal
+from tercet_scheduler.refusal import Reason, Refusal, internal
 from tercet_serving.protocol import PROTOCOL_VERSION
 
 logger = logging.getLogger(__name__)
@@ -157,7 +157,7 @@ class Engine:
     def _fail(self, sequence_id: int, error: Exception) -> None:
         if not isinstance(error, Refusal):
             logger.error("sequence %d failed", sequence_id, exc_info=error)
-            error = Refusal(Reason.INTERNAL, "the scheduler failed on this request; its log has the cause")
+            error = internal()
         delivery = self._deliveries.get(sequence_id)
         if delivery is not None:
             self.cancel(sequence_id)

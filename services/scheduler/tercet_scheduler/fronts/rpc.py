@@ -2,20 +2,27 @@
 
 import contextlib
 import itertools
-from collections.abc import AsyncIterator, Callable, Iterator
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from functools import partial
 from typing import Any
 
 import grpc
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 from google.rpc import error_details_pb2, status_pb2
 
 from tercet.v1 import inference_pb2 as pb
-from tercet.v1 import inference_pb2_grpc
-from tercet_scheduler.refusal import Reason, Refusal, invalid
+from tercet_scheduler.limits import MAX_BACKLOG_BYTES
+from tercet_scheduler.refusal import Reason, Refusal, internal, invalid
 from tercet_scheduler.service import Service
+from tercet_scheduler.threads import BoundedThreads
+
+logger = logging.getLogger(__name__)
 
 type Context = grpc.aio.ServicerContext[Any, Any]
+
+SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
 
 _CODES = {
     Reason.INVALID: grpc.StatusCode.INVALID_ARGUMENT,
@@ -25,33 +32,54 @@ _CODES = {
     Reason.INTERNAL: grpc.StatusCode.INTERNAL,
 }
 
+# Past this size, parsing a request costs more than handing it to a thread.
+_MAX_INLINE_BYTES = 32 * 1024
 # Clients drop trailers past 8 KiB. These hold the text three times, once percent-encoded.
 _MAX_TRAILER_TEXT_BYTES = 800
 # Looking for an unknown field runs in Python, and a request can hold millions of empty messages.
 _MAX_MESSAGES_SEARCHED = 1000
 
 
-class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
-    """gRPC cancels a handler when its call is cancelled or late, which closes its generation."""
+class RpcFront:
+    """gRPC cancels a handler when its call is cancelled or late, which closes its generation.
+
+    Handlers take bytes: the generated ones parse on the event loop, and answer UNKNOWN if that fails.
+    """
 
     def __init__(self, service: Service, status: Callable[[], pb.GetStatusResponse]) -> None:
         self._service = service
         self._status = status
+        self._parser = BoundedThreads("parsing", 1, MAX_BACKLOG_BYTES)
 
-    async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        async with _refusals_as_status(context):
-            _refuse_unknown_fields(request)
-            with await self._service.generate(request) as generation:
-                return await generation.collect()
+    def add_to(self, server: grpc.aio.Server) -> None:
+        handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "Generate": self._unary(pb.GenerateRequest, self._generate),
+            "StreamGenerate": grpc.unary_stream_rpc_method_handler(self._stream_generate),
+            "Tokenize": self._unary(pb.TokenizeRequest, self._service.tokenize),
+            "Detokenize": self._unary(pb.DetokenizeRequest, self._service.detokenize),
+            "GetModelInfo": self._unary(pb.GetModelInfoRequest, self._get_model_info),
+            "GetStatus": self._unary(pb.GetStatusRequest, self._get_status),
+        }
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
 
-    async def StreamGenerate(  # type: ignore[override]
-        self, request: pb.StreamGenerateRequest, context: Context
-    ) -> None:
+    def _unary[M: Message](
+        self, kind: type[M], answer: Callable[[M], Awaitable[Message]]
+    ) -> "grpc.RpcMethodHandler[Any, Any]":
+        async def handle(raw: bytes, context: Context) -> bytes:
+            async with _failures_as_status(context):
+                return (await answer(await self._read(kind, raw))).SerializeToString()
+
+        return grpc.unary_unary_rpc_method_handler(handle)
+
+    async def _generate(self, request: pb.GenerateRequest) -> pb.GenerateResponse:
+        with await self._service.generate(request) as generation:
+            return await generation.collect()
+
+    async def _stream_generate(self, raw: bytes, context: Context) -> None:
         # Not a generator: one that is cancelled at a `yield` keeps its blocks until it is collected.
-        async with _refusals_as_status(context):
-            _refuse_unknown_fields(request.request)
-            _refuse_unknown_fields(request)
-            with await self._service.generate(request.request) as generation:
+        async with _failures_as_status(context):
+            wrapper = await self._read(pb.StreamGenerateRequest, raw)
+            with await self._service.generate(wrapper.request) as generation:
                 response = pb.StreamGenerateResponse(
                     request_id=generation.request_id, model=generation.model, seed=generation.seed
                 )
@@ -59,64 +87,70 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
                     response.choices.extend(choices)
                     if generation.finished:
                         response.usage.CopyFrom(generation.usage)
-                    await context.write(response)
+                    await context.write(response.SerializeToString())
                     response = pb.StreamGenerateResponse()
 
-    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        async with _refusals_as_status(context):
-            _refuse_unknown_fields(request)
-            return await self._service.tokenize(request)
+    async def _get_model_info(self, request: pb.GetModelInfoRequest) -> pb.GetModelInfoResponse:
+        return self._service.model_info()
 
-    async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
-        async with _refusals_as_status(context):
-            _refuse_unknown_fields(request)
-            return await self._service.detokenize(request)
+    async def _get_status(self, request: pb.GetStatusRequest) -> pb.GetStatusResponse:
+        return self._status()
 
-    async def GetModelInfo(
-        self, request: pb.GetModelInfoRequest, context: Context
-    ) -> pb.GetModelInfoResponse:
-        async with _refusals_as_status(context):
-            _refuse_unknown_fields(request)
-            return self._service.model_info()
-
-    async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> pb.GetStatusResponse:
-        async with _refusals_as_status(context):
-            _refuse_unknown_fields(request)
-            return self._status()
+    async def _read[M: Message](self, kind: type[M], raw: bytes) -> M:
+        parse = partial(_parse, kind, raw)
+        return await self._parser.run(parse, len(raw)) if len(raw) > _MAX_INLINE_BYTES else parse()
 
 
 @contextlib.asynccontextmanager
-async def _refusals_as_status(context: Context) -> AsyncIterator[None]:
+async def _failures_as_status(context: Context) -> AsyncIterator[None]:
     try:
         yield
     except Refusal as refusal:
-        code, message = _CODES[refusal.reason], _clip(refusal.message)
-        status = status_pb2.Status(code=code.value[0], message=message)
-        if refusal.field:
-            bad_request = error_details_pb2.BadRequest()
-            bad_request.field_violations.add(field=_clip(refusal.field), description=message)
-            status.details.add().Pack(bad_request)
-        await context.abort(code, message, (("grpc-status-details-bin", status.SerializeToString()),))
+        await _abort(context, refusal)
+    except grpc.aio.BaseError:  # A write to a call that has ended.
+        raise
+    except Exception:
+        logger.exception("a call failed")
+        await _abort(context, internal())
+
+
+async def _abort(context: Context, refusal: Refusal) -> None:
+    code, message = _CODES[refusal.reason], _clip(refusal.message)
+    status = status_pb2.Status(code=code.value[0], message=message)
+    if refusal.field:
+        bad_request = error_details_pb2.BadRequest()
+        bad_request.field_violations.add(field=_clip(refusal.field), description=message)
+        status.details.add().Pack(bad_request)
+    await context.abort(code, message, (("grpc-status-details-bin", status.SerializeToString()),))
 
 
 def _clip(text: str) -> str:
     return text.encode(errors="replace")[:_MAX_TRAILER_TEXT_BYTES].decode(errors="ignore")
 
 
-def _refuse_unknown_fields(request: Message) -> None:
-    """Protobuf would skip an option that a newer client has set, and the client would never know."""
-    sent = request.SerializeToString()
+def _parse[M: Message](kind: type[M], raw: bytes) -> M:
+    try:
+        request = kind.FromString(raw)
+    except DecodeError:
+        cause = "its bytes are malformed, or it has a string that is not UTF-8"
+        raise invalid("", f"the request is not a {kind.DESCRIPTOR.full_name}: {cause}") from None
+    # Protobuf would skip an option that a newer client has set, and the client would never know.
+    size = request.ByteSize()
     request.DiscardUnknownFields()
-    if request.ByteSize() == len(sent):
-        return
-    for path, message in itertools.islice(_walk(request.FromString(sent), ""), _MAX_MESSAGES_SEARCHED):
+    if request.ByteSize() < size:
+        raise _unknown_field(kind.FromString(raw))
+    return request
+
+
+def _unknown_field(request: Message) -> Refusal:
+    for path, message in itertools.islice(_walk(request, ""), _MAX_MESSAGES_SEARCHED):
         if unknown := UnknownFieldSet(message):
             number = unknown[0].field_number
-            raise invalid(
-                f"{path}{number}",
+            return invalid(
+                f"{path.removeprefix('request.')}{number}",  # A stream names fields as a unary call does.
                 f"field {number} of {message.DESCRIPTOR.full_name} is not known to this version of Tercet",
             )
-    raise invalid("", "the request sets a field that is not known to this version of Tercet")
+    return invalid("", "the request sets a field that is not known to this version of Tercet")
 
 
 def _walk(message: Message, path: str) -> Iterator[tuple[str, Message]]:
