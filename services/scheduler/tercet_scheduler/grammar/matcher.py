@@ -8,13 +8,19 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from tercet_scheduler.grammar.definition import TAGS, define
 from tercet_scheduler.grammar.spec import GrammarError, GrammarSpec
 
+# Sets of tokens that llguidance allows whole when it can, in place of trying each token. Its own have only
+# the lengths 10 and 30, so most masks within a string that has a `maxLength` would try thousands more.
+_STRING_CHAR = r'[^"\\\x00-\x1F\x7F]'
+_SLICES = [r"[ \n\r\t]+", *(f"{_STRING_CHAR}{{1,{n}}}" for n in (6, 10, 14, 30)), f"{_STRING_CHAR}+"]
+
 
 def load_vocabulary(tokenizer_file: Path, eos_token_ids: Collection[int]) -> LLTokenizer:
     """Slow, and holds the interpreter lock throughout."""
     if not eos_token_ids:
         raise GrammarError("the model has no end token")
     try:
-        return LLTokenizer(tokenizer_file.read_text(encoding="utf-8"), eos_token=sorted(eos_token_ids))
+        text = tokenizer_file.read_text(encoding="utf-8")
+        return LLTokenizer(text, eos_token=sorted(eos_token_ids), slices=_SLICES)
     except ValueError as error:
         raise GrammarError(f"llguidance cannot use the model's tokenizer: {error}") from error
 
