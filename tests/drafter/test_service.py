@@ -180,8 +180,8 @@ async def test_a_session_ends_with_its_stream(drafter, cancel):
 
 async def test_it_is_unavailable_while_loading():
     async with served(DrafterServicer()) as stub:
-        with pytest.raises(grpc.aio.AioRpcError, match=r"UNAVAILABLE(?s:.*)loading"):
-            await stub.Draft().read()
+        for _ in range(20):
+            assert await failure(stub, target()) == (grpc.StatusCode.UNAVAILABLE, "the drafter is loading")
 
 
 async def test_the_command_drafts_without_a_framework_and_stops_with_a_stream_open(tmp_path):

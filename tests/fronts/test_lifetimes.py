@@ -1,6 +1,7 @@
 """Clients that leave or stall, and cells that fill, fail or stop, on both fronts."""
 
 import contextlib
+import itertools
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ import pytest
 
 from tercet.v1 import inference_pb2 as pb
 from tercet.v1.inference_pb2_grpc import InferenceServiceStub
+from tercet_serving.errors import StartupError
 from tests.support.endpoints import wait_until
 from tests.support.fake_cell import fake_cell
 
@@ -75,6 +77,37 @@ def test_leaving_the_queue(fake, start):
     leave()
     wait_until(lambda: fake.status().requests_waiting == 0)
     ahead.cancel()
+
+
+def is_full(cell):
+    """Asks for a token that does not exist, which is refused only if the queue has room."""
+    return cell.stub.Generate.future(request(-1, n=128)).code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+# Each keeps a thread busy while the test acts. Left alone, it would then wait for the paused worker.
+SLOW_TO_PREPARE = {
+    "tokenizing": lambda: {"prompt": ["a b " * 30_000] * 11, "truncate_prompt_tokens": 5},
+    "compiling": lambda: {
+        "prompt": ["a"] * 11,
+        "structured_outputs": {"json": json.dumps({"type": "array", "minItems": next(UNCACHED_LENGTHS)})},
+    },
+}
+UNCACHED_LENGTHS = itertools.count(2 * 10**6)
+
+
+@pytest.mark.parametrize("front", ["http", "grpc"])
+@pytest.mark.parametrize("phase", SLOW_TO_PREPARE)
+def test_leaving_before_the_queue_returns_the_requests_share(fake, phase, front):
+    fake.worker.paused = True
+    fields = SLOW_TO_PREPARE[phase]() | {"n": 16}
+    if front == "http":
+        leave = post_without_reading(fake, **fields).close
+    else:
+        prompts = [{"text": text} for text in fields.pop("prompt")]
+        leave = stream(fake, pb.GenerateRequest(prompts=prompts, **fields)).cancel
+    wait_until(lambda: is_full(fake))
+    leave()
+    wait_until(lambda: not is_full(fake))
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -181,3 +214,14 @@ def test_stalled_clients_do_not_keep_the_cell_from_stopping():
     # Leaving `fake_cell` fails unless the scheduler has returned.
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection((url.host, url.port))
+
+
+@pytest.mark.parametrize("flag", ["--port", "--grpc-port"])
+def test_a_port_in_use_names_its_flag(flag):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with (
+            pytest.raises(StartupError, match=f"{port}.*in use.* or {flag}"),
+            fake_cell(**{flag[2:].replace("-", "_"): port}),
+        ):
+            pass

@@ -268,6 +268,35 @@ def test_sampled_tokens_are_counted_for_real_rows_with_penalties():
 
 
 @any_tiling
+def test_drafts_give_the_tokens_and_counts_of_one_step_at_a_time(tile_rows):
+    rng = np.random.default_rng(7)
+    cases, firsts, drafts, expected = [], [], [], []
+    for case in mixed_cases(50):
+        first, draft, is_kept = len(cases), NO_TOKEN, True
+        for _ in range(rng.integers(1, 6)):
+            token = expected_token(case)
+            cases.append(case)
+            firsts.append(first)
+            drafts.append(draft)
+            expected.append(token if is_kept else NO_TOKEN)
+            draft = token if rng.random() < 0.8 else (token + 1) % VOCAB
+            is_kept &= draft == token
+            case = dataclasses.replace(case, output=[*case.output, draft])
+    logits, bitmasks, options, state, num_rows = arguments(cases)
+    options.slot[:num_rows] = options.slot[firsts]  # Whose state has none of the drafts.
+    options.draft[:num_rows] = drafts
+
+    verify = jit(functools.partial(sampling.sample_full, max_drafts=4))
+    kept, after = verify(logits, bitmasks, options, state, num_rows, tile_rows=tile_rows)
+
+    assert kept[:num_rows].tolist() == expected
+    counts = state.occurrences.copy()
+    for row, token in enumerate(expected):
+        counts[options.slot[row], token] += PER_OUTPUT * (token != NO_TOKEN and options.has_penalty[row])
+    np.testing.assert_array_equal(after.occurrences, counts)
+
+
+@any_tiling
 def test_both_samplers_give_a_greedy_row_the_same_token(tile_rows):
     rng = np.random.default_rng(6)
     cases = mixed_cases(ROWS)

@@ -24,7 +24,8 @@ def replica():
 
 @pytest.fixture(scope="session")
 def speculating_replica():
-    settings = toy_settings(speculative="eagle3", num_speculative_tokens=4, draft_timeout_ms=30_000)
+    """Its timeout is one that a busy machine keeps, so that a healthy drafter is never late."""
+    settings = toy_settings(speculative="eagle3", num_speculative_tokens=4, draft_timeout_ms=1500)
     return toy_replica(settings, toy_model_with_hidden_states())
 
 

@@ -28,10 +28,25 @@ def test_the_pool_follows_memory_or_the_flag_up_to_what_can_be_used(blocks_of_me
     [
         (40, {"gpu_memory_utilization": 0.01}, "Too little memory"),
         (40, {"max_num_seqs": 100}, "Lower --max-num-seqs"),
+        (40, {"speculative": "ngram", "num_speculative_tokens": 17}, "from 1 to 16"),
         (40, {"kv_cache_tokens": 3}, "at least one block, which is 4 tokens"),
         (40, {"kv_cache_tokens": 164}, "enough for 160 tokens"),
     ],
 )
-def test_a_pool_that_cannot_be_had_is_refused(blocks_of_memory, settings, message):
+def test_what_cannot_be_had_is_refused(blocks_of_memory, settings, message):
     with pytest.raises(StartupError, match=message):
         capacity_in(blocks_of_memory, **settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "per_row", "most_samples"),
+    [
+        ({}, 0, 1),
+        ({"speculative": "ngram"}, 7, 8),
+        ({"speculative": "eagle3"}, 3, 4),
+        ({"speculative": "eagle3", "num_speculative_tokens": 5}, 5, 6),
+    ],
+)
+def test_a_lone_sequence_has_logits_for_all_its_drafts(settings, per_row, most_samples):
+    capacity = capacity_in(100, max_num_seqs=1, **settings)
+    assert (capacity.max_drafts_per_row, capacity.sample_bucket(24)) == (per_row, most_samples)

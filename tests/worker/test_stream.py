@@ -38,6 +38,7 @@ async def test_the_handshake_gives_the_limits(client):
     assert (info.vocab_size, info.max_model_len, info.max_steps_in_flight) == (VOCAB_SIZE, MAX_MODEL_LEN, 2)
     assert [pool.num_blocks for pool in info.block_pools] == [info.max_num_seqs * MAX_MODEL_LEN // BLOCK_SIZE]
     assert info.cache_groups == [worker_pb2.CacheGroup(block_size_tokens=BLOCK_SIZE, dtype="float32")]
+    assert not info.HasField("draft_limits")
 
 
 async def test_a_stream_begins_with_a_hello_of_the_same_version(worker):
@@ -94,6 +95,7 @@ BAD_PLANS = [
     ({"new_blocks": blocks(0, counts=[2])}, "add up"),
     ({"added": [new_sequence(1, [1, 2, 3])] * 2}, "already added"),
     ({"added": [new_sequence(key, [1, 2, 3]) for key in range(5)]}, "max_num_seqs"),
+    ({"max_drafts": [1]}, "max_drafts"),
     (adding([]), "token_ids"),
     (adding([1] * (MAX_MODEL_LEN + 1)), "token_ids"),
     (adding([1, 2, VOCAB_SIZE]), "token_ids"),

@@ -36,10 +36,14 @@ class DrafterServicer(drafter_pb2_grpc.DrafterServiceServicer):
     async def Draft(  # type: ignore[override]  # The stubs lack the form that writes through the context.
         self, request_iterator: AsyncIterator[drafter_pb2.DraftRequest], context: "_Context"
     ) -> None:
+        requests = aiter(request_iterator)
+        # Read even before a refusal: one that overtakes the worker's write reaches it as an internal error.
+        first = await anext(requests, drafter_pb2.DraftRequest())
         if self._drafter is None:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the drafter is loading")
         try:
-            await _answer(self._drafter, aiter(request_iterator), context)
+            target = _read_target(first, self._drafter.tokenizer_fingerprint)
+            await _answer(self._drafter.method, target, requests, context)
         except TargetMismatchError as error:
             # The worker reports this one, and keeps dialling, which would fill the log here.
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
@@ -49,12 +53,12 @@ class DrafterServicer(drafter_pb2_grpc.DrafterServiceServicer):
 
 
 async def _answer(
-    drafter: Drafter, requests: AsyncIterator[drafter_pb2.DraftRequest], context: "_Context"
+    method: Method,
+    target: drafter_pb2.Target,
+    requests: AsyncIterator[drafter_pb2.DraftRequest],
+    context: "_Context",
 ) -> None:
-    if (first := await anext(requests, None)) is None:
-        return
-    target = _read_target(first, drafter.tokenizer_fingerprint)
-    method, rules = drafter.method, StreamRules(target)
+    rules = StreamRules(target)
     with closing(method.open(target)) as session:
         await context.write(drafter_pb2.DraftResponse(info=method.info()))
         async for request in requests:

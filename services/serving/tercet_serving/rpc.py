@@ -52,8 +52,9 @@ def open_channel(address: str) -> grpc.aio.Channel:
 def is_serving(address: str) -> bool:
     """Asks another role's health service, and blocks for a second at most."""
     with grpc.insecure_channel(address, options=[("grpc.enable_http_proxy", 0)]) as channel:
+        check = health_pb2_grpc.HealthStub(channel).Check  # type: ignore[attr-defined]
         try:
-            reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=1)
+            reply = check(health_pb2.HealthCheckRequest(), timeout=1)
         except grpc.RpcError:
             return False
     return reply.status == health_pb2.HealthCheckResponse.SERVING

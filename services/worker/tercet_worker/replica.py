@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from tercet.v1 import drafter_pb2, worker_pb2
+from tercet_runtime import compilations
 from tercet_runtime.model import Model
 from tercet_runtime.platforms import Platform
 from tercet_serving.protocol import PROTOCOL_VERSION
 from tercet_serving.settings import WorkerSettings
-from tercet_worker import compilations
 from tercet_worker.capacity import MAX_STEPS_IN_FLIGHT, Capacity, choose_capacity
 from tercet_worker.device import Device
 from tercet_worker.drafting.drafters import Drafters

@@ -9,7 +9,7 @@ import numpy as np
 
 from tercet.v1 import worker_pb2
 from tercet_kernels.sampling import NO_TOKEN, TokenScores
-from tercet_worker import compilations
+from tercet_runtime import compilations
 from tercet_worker.sequences import Step
 
 

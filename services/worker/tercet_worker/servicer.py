@@ -33,6 +33,7 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
 
     def open(self, replica: "Replica") -> None:
         self._replica = replica
+        logger.info("Ready: %s", replica.description)
 
     async def close(self, seconds: float) -> None:
         """Refuses new streams, and gives the open one so long to finish its sequences."""

@@ -100,7 +100,7 @@ _DRAFTING_FLAGS = (
     Flag("--max-model-len", DRAFTER, parsers.context_length, "TOKENS",
          "the longest sequence that a head drafts for (default: auto)"),
     Flag("--max-num-seqs", DRAFTER, parsers.positive, "N",
-         "the most sequences in a step of the head (default: the platform's)"),
+         "the most sequences in one step of a head (default: the platform's)"),
     Flag("--kv-cache-tokens", DRAFTER, parsers.token_count, "TOKENS", "the size of the head's KV pool"),
 )
 
