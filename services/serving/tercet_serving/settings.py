@@ -23,6 +23,11 @@ class SchedulerSettings:
     generation_config: str = "auto"  # Or a folder to take sampling defaults from, or "vllm" for none.
     enable_prefix_caching: bool = True
     max_queued_sequences: int = 4096
+    min_handover_tokens: int = 64  # A prompt with fewer uncached tokens is prefilled where it is decoded.
+    transfer_timeout: float = 10.0  # The longest that a pull of KV blocks may take.
+    heartbeat_timeout: float = 5.0  # A worker that is silent for so long is lost.
+    step_timeout: float = 120.0  # So is one that leaves a step unanswered for so long.
+    worker_wait_timeout: float = 60.0  # How long a request waits when no worker can take it.
     shutdown_timeout: float = 30.0
 
 
@@ -31,6 +36,8 @@ class WorkerSettings:
     source: ModelSource
     host: str = "127.0.0.1"
     grpc_port: int = 50061
+    role: str = "both"  # Or "prefill" or "decode".
+    transfer_host: str | None = None  # The IP address at which other workers pull its KV blocks.
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None

@@ -1063,6 +1063,9 @@ class WorkerStatus(_message.Message):
     KV_BLOCKS_TOTAL_FIELD_NUMBER: _builtins.int
     KV_BLOCKS_USED_FIELD_NUMBER: _builtins.int
     COMPILATIONS_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
+    TOKENS_COMPUTED_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     live: _builtins.bool
     detail: _builtins.str
@@ -1072,9 +1075,15 @@ class WorkerStatus(_message.Message):
     block_size_tokens: _builtins.int
     kv_blocks_total: _builtins.int
     kv_blocks_used: _builtins.int
-    """Held by live sequences or by steps in flight. Blocks that only cache a prefix count as free."""
+    """Held by live sequences, steps in flight or transfers. Blocks that only cache a prefix count as free."""
     compilations: _builtins.int
     """Since the worker started. Serving never adds to it."""
+    role: _builtins.str
+    """"prefill", "decode" or "both". Empty while it is not live."""
+    draining: _builtins.bool
+    """It was told to stop, and its sequences are moving to other workers."""
+    tokens_computed: _builtins.int
+    """Tokens that it has run through the model since it joined, drafts aside."""
     def __init__(
         self,
         *,
@@ -1087,10 +1096,13 @@ class WorkerStatus(_message.Message):
         kv_blocks_total: _builtins.int = ...,
         kv_blocks_used: _builtins.int = ...,
         compilations: _builtins.int = ...,
+        role: _builtins.str = ...,
+        draining: _builtins.bool = ...,
+        tokens_computed: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size_tokens", b"block_size_tokens", "compilations", b"compilations", "detail", b"detail", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "live", b"live", "requests_running", b"requests_running", "requests_waiting", b"requests_waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size_tokens", b"block_size_tokens", "compilations", b"compilations", "detail", b"detail", "draining", b"draining", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "live", b"live", "requests_running", b"requests_running", "requests_waiting", b"requests_waiting", "role", b"role", "tokens_computed", b"tokens_computed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -28,12 +28,17 @@ class _WorkerRoleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WorkerRole
     WORKER_ROLE_UNSPECIFIED: _WorkerRole.ValueType  # 0
     WORKER_ROLE_BOTH: _WorkerRole.ValueType  # 1
     """Runs both prefill and decode."""
+    WORKER_ROLE_PREFILL: _WorkerRole.ValueType  # 2
+    WORKER_ROLE_DECODE: _WorkerRole.ValueType  # 3
 
-class WorkerRole(_WorkerRole, metaclass=_WorkerRoleEnumTypeWrapper): ...
+class WorkerRole(_WorkerRole, metaclass=_WorkerRoleEnumTypeWrapper):
+    """What the scheduler prefers to give a worker. Any worker can run any plan, and offer or pull."""
 
 WORKER_ROLE_UNSPECIFIED: WorkerRole.ValueType  # 0
 WORKER_ROLE_BOTH: WorkerRole.ValueType  # 1
 """Runs both prefill and decode."""
+WORKER_ROLE_PREFILL: WorkerRole.ValueType  # 2
+WORKER_ROLE_DECODE: WorkerRole.ValueType  # 3
 Global___WorkerRole: _TypeAlias = WorkerRole  # noqa: Y015
 
 @_typing.final
@@ -43,24 +48,36 @@ class StepRequest(_message.Message):
     HELLO_FIELD_NUMBER: _builtins.int
     PLAN_FIELD_NUMBER: _builtins.int
     MASKS_FIELD_NUMBER: _builtins.int
+    OFFER_FIELD_NUMBER: _builtins.int
+    PULL_FIELD_NUMBER: _builtins.int
+    END_TRANSFER_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hello(self) -> Global___Hello: ...
     @_builtins.property
     def plan(self) -> Global___Plan: ...
     @_builtins.property
     def masks(self) -> Global___Masks: ...
+    @_builtins.property
+    def offer(self) -> Global___Offer: ...
+    @_builtins.property
+    def pull(self) -> Global___Pull: ...
+    @_builtins.property
+    def end_transfer(self) -> Global___EndTransfer: ...
     def __init__(
         self,
         *,
         hello: Global___Hello | None = ...,
         plan: Global___Plan | None = ...,
         masks: Global___Masks | None = ...,
+        offer: Global___Offer | None = ...,
+        pull: Global___Pull | None = ...,
+        end_transfer: Global___EndTransfer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "hello", b"hello", "masks", b"masks", "plan", b"plan"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "end_transfer", b"end_transfer", "hello", b"hello", "masks", b"masks", "offer", b"offer", "plan", b"plan", "pull", b"pull"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "hello", b"hello", "masks", b"masks", "plan", b"plan"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "end_transfer", b"end_transfer", "hello", b"hello", "masks", b"masks", "offer", b"offer", "plan", b"plan", "pull", b"pull"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "plan", "masks"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "plan", "masks", "offer", "pull", "end_transfer"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -73,24 +90,36 @@ class StepResponse(_message.Message):
     INFO_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
     DRAFTS_FIELD_NUMBER: _builtins.int
+    OFFERED_FIELD_NUMBER: _builtins.int
+    PULLED_FIELD_NUMBER: _builtins.int
+    HEARTBEAT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def info(self) -> Global___WorkerInfo: ...
     @_builtins.property
     def result(self) -> Global___Result: ...
     @_builtins.property
     def drafts(self) -> Global___Drafts: ...
+    @_builtins.property
+    def offered(self) -> Global___Offered: ...
+    @_builtins.property
+    def pulled(self) -> Global___Pulled: ...
+    @_builtins.property
+    def heartbeat(self) -> Global___Heartbeat: ...
     def __init__(
         self,
         *,
         info: Global___WorkerInfo | None = ...,
         result: Global___Result | None = ...,
         drafts: Global___Drafts | None = ...,
+        offered: Global___Offered | None = ...,
+        pulled: Global___Pulled | None = ...,
+        heartbeat: Global___Heartbeat | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drafts", b"drafts", "info", b"info", "result", b"result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drafts", b"drafts", "heartbeat", b"heartbeat", "info", b"info", "offered", b"offered", "pulled", b"pulled", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drafts", b"drafts", "info", b"info", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drafts", b"drafts", "heartbeat", b"heartbeat", "info", b"info", "offered", b"offered", "pulled", b"pulled", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["info", "result", "drafts"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["info", "result", "drafts", "offered", "pulled", "heartbeat"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -102,7 +131,18 @@ class Hello(_message.Message):
 
     PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     DRAFTER_ADDRESSES_FIELD_NUMBER: _builtins.int
+    HEARTBEAT_INTERVAL_MS_FIELD_NUMBER: _builtins.int
+    STEP_TIMEOUT_MS_FIELD_NUMBER: _builtins.int
+    WORKER_HOST_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
+    heartbeat_interval_ms: _builtins.int
+    """How often the worker sends a Heartbeat, busy or not. 0 asks only for the one that begins a drain."""
+    step_timeout_ms: _builtins.int
+    """A worker whose device takes longer over a step exits, to be restarted. 0 is no limit."""
+    worker_host: _builtins.str
+    """The IP address at which the scheduler reached the worker. One that listens on every interface
+    offers its blocks on this one.
+    """
     @_builtins.property
     def drafter_addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The drafters that this stream's sequences may be assigned. The worker keeps dialling them."""
@@ -112,14 +152,39 @@ class Hello(_message.Message):
         *,
         protocol_version: _builtins.int = ...,
         drafter_addresses: _abc.Iterable[_builtins.str] | None = ...,
+        heartbeat_interval_ms: _builtins.int = ...,
+        step_timeout_ms: _builtins.int = ...,
+        worker_host: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafter_addresses", b"drafter_addresses", "protocol_version", b"protocol_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafter_addresses", b"drafter_addresses", "heartbeat_interval_ms", b"heartbeat_interval_ms", "protocol_version", b"protocol_version", "step_timeout_ms", b"step_timeout_ms", "worker_host", b"worker_host"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Hello: _TypeAlias = Hello  # noqa: Y015
+
+@_typing.final
+class Heartbeat(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DRAINING_FIELD_NUMBER: _builtins.int
+    draining: _builtins.bool
+    """The worker was told to stop, and says so at once. It runs all that it is sent until the scheduler,
+    having moved or finished its sequences, closes the stream, or until its own time is up.
+    """
+    def __init__(
+        self,
+        *,
+        draining: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Heartbeat: _TypeAlias = Heartbeat  # noqa: Y015
 
 @_typing.final
 class WorkerInfo(_message.Message):
@@ -140,6 +205,8 @@ class WorkerInfo(_message.Message):
     CACHE_GROUPS_FIELD_NUMBER: _builtins.int
     COMPILATIONS_FIELD_NUMBER: _builtins.int
     DRAFT_LIMITS_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     weights_fingerprint: _builtins.str
     """The workers of a cell agree on both fingerprints, and the scheduler on the tokenizer's."""
@@ -158,6 +225,10 @@ class WorkerInfo(_message.Message):
     max_steps_in_flight: _builtins.int
     compilations: _builtins.int
     """Since the process started."""
+    quantization: _builtins.str
+    """Of the weights. Empty for none."""
+    dtype: _builtins.str
+    """What the forward pass computes in, as NumPy names it."""
     @_builtins.property
     def block_pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockPool]:
         """One for each data rank."""
@@ -188,10 +259,12 @@ class WorkerInfo(_message.Message):
         cache_groups: _abc.Iterable[Global___CacheGroup] | None = ...,
         compilations: _builtins.int = ...,
         draft_limits: Global___DraftLimits | None = ...,
+        quantization: _builtins.str = ...,
+        dtype: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["draft_limits", b"draft_limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_pools", b"block_pools", "cache_groups", b"cache_groups", "compilations", b"compilations", "draft_limits", b"draft_limits", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_steps_in_flight", b"max_steps_in_flight", "platform", b"platform", "protocol_version", b"protocol_version", "role", b"role", "tokenizer_fingerprint", b"tokenizer_fingerprint", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_pools", b"block_pools", "cache_groups", b"cache_groups", "compilations", b"compilations", "draft_limits", b"draft_limits", "dtype", b"dtype", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_steps_in_flight", b"max_steps_in_flight", "platform", b"platform", "protocol_version", b"protocol_version", "quantization", b"quantization", "role", b"role", "tokenizer_fingerprint", b"tokenizer_fingerprint", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -249,18 +322,22 @@ class CacheGroup(_message.Message):
 
     BLOCK_SIZE_TOKENS_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
+    LAYOUT_FIELD_NUMBER: _builtins.int
     block_size_tokens: _builtins.int
     dtype: _builtins.str
     """As NumPy names it."""
+    layout: _builtins.str
+    """How a block's values are arranged. Blocks move only between workers for which it is equal."""
     def __init__(
         self,
         *,
         block_size_tokens: _builtins.int = ...,
         dtype: _builtins.str = ...,
+        layout: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size_tokens", b"block_size_tokens", "dtype", b"dtype"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size_tokens", b"block_size_tokens", "dtype", b"dtype", "layout", b"layout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -340,7 +417,7 @@ Global___Plan: _TypeAlias = Plan  # noqa: Y015
 @_typing.final
 class NewBlocks(_message.Message):
     """Blocks to append to the rows' block tables, which then cover every token of the step.
-    A new sequence's first blocks are those of its cached prefix.
+    A new sequence's first blocks are those that hold its computed tokens.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -384,7 +461,7 @@ class NewSequence(_message.Message):
     """Rises each time that the sequence is added again, as after a preemption. Results repeat it."""
     num_prompt_tokens: _builtins.int
     num_computed_tokens: _builtins.int
-    """The cached prefix. Always short of the last token, whose logits are needed."""
+    """What its first blocks hold, from the prefix cache or a Pull. Always short of the last token."""
     drafter: _builtins.int
     """An index into Hello's `drafter_addresses`. Unset, the sequence's rows have no drafts."""
     cache_scope: _builtins.bytes
@@ -638,6 +715,160 @@ class Result(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Result: _TypeAlias = Result  # noqa: Y015
+
+@_typing.final
+class Offer(_message.Message):
+    """Has the source copy blocks for another worker to pull. The copy is taken after every plan sent before
+    this and before every plan sent after it, and is kept until EndTransfer or the end of the stream.
+    Each Offer gets one Offered, even if it has been ended.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TRANSFER_ID_FIELD_NUMBER: _builtins.int
+    SEQUENCE_ID_FIELD_NUMBER: _builtins.int
+    BLOCK_IDS_FIELD_NUMBER: _builtins.int
+    PEER_FIELD_NUMBER: _builtins.int
+    transfer_id: _builtins.int
+    """Not used again, by this scheduler or another."""
+    sequence_id: _builtins.int
+    """The sequence that is leaving. It has had its last row here, and is removed only after this."""
+    peer: _builtins.str
+    """Names the target, so that one which freezes can be kept from holding up the others."""
+    @_builtins.property
+    def block_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """At least one, and no more than a sequence can have."""
+
+    def __init__(
+        self,
+        *,
+        transfer_id: _builtins.int = ...,
+        sequence_id: _builtins.int = ...,
+        block_ids: _abc.Iterable[_builtins.int] | None = ...,
+        peer: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_ids", b"block_ids", "peer", b"peer", "sequence_id", b"sequence_id", "transfer_id", b"transfer_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Offer: _TypeAlias = Offer  # noqa: Y015
+
+@_typing.final
+class Offered(_message.Message):
+    """The copy has been ordered. It need not be complete."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TRANSFER_ID_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    transfer_id: _builtins.int
+    address: _builtins.str
+    """Where to pull from. Empty if the blocks could not be offered."""
+    error: _builtins.str
+    """For people: why not."""
+    def __init__(
+        self,
+        *,
+        transfer_id: _builtins.int = ...,
+        address: _builtins.str = ...,
+        error: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "error", b"error", "transfer_id", b"transfer_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Offered: _TypeAlias = Offered  # noqa: Y015
+
+@_typing.final
+class Pull(_message.Message):
+    """Has the target fetch an offer. The blocks are written, between steps, only once all have arrived.
+    Each Pull gets one Pulled, within about `timeout_ms`.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TRANSFER_ID_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    BLOCK_IDS_FIELD_NUMBER: _builtins.int
+    TIMEOUT_MS_FIELD_NUMBER: _builtins.int
+    transfer_id: _builtins.int
+    address: _builtins.str
+    """From Offered."""
+    timeout_ms: _builtins.int
+    @_builtins.property
+    def block_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """One for each offered block, in its order. No plan names them before Pulled."""
+
+    def __init__(
+        self,
+        *,
+        transfer_id: _builtins.int = ...,
+        address: _builtins.str = ...,
+        block_ids: _abc.Iterable[_builtins.int] | None = ...,
+        timeout_ms: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_ids", b"block_ids", "timeout_ms", b"timeout_ms", "transfer_id", b"transfer_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pull: _TypeAlias = Pull  # noqa: Y015
+
+@_typing.final
+class Pulled(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TRANSFER_ID_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    transfer_id: _builtins.int
+    error: _builtins.str
+    """Empty if every later plan will find the blocks written. Otherwise they were not, and never will be."""
+    size_bytes: _builtins.int
+    """What arrived."""
+    def __init__(
+        self,
+        *,
+        transfer_id: _builtins.int = ...,
+        error: _builtins.str = ...,
+        size_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "size_bytes", b"size_bytes", "transfer_id", b"transfer_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pulled: _TypeAlias = Pulled  # noqa: Y015
+
+@_typing.final
+class EndTransfer(_message.Message):
+    """The source drops its copy. The target gives up a pull that it has not answered, and answers it.
+    A transfer that the worker does not know has already ended.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TRANSFER_ID_FIELD_NUMBER: _builtins.int
+    transfer_id: _builtins.int
+    def __init__(
+        self,
+        *,
+        transfer_id: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["transfer_id", b"transfer_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EndTransfer: _TypeAlias = EndTransfer  # noqa: Y015
 
 @_typing.final
 class DrafterState(_message.Message):

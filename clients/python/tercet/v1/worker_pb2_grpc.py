@@ -52,10 +52,15 @@ class WorkerServiceServicer:
         The scheduler sends Hello and the worker answers WorkerInfo. Then each Plan gets one Result,
         in order, with at most `max_steps_in_flight` plans unanswered. Steps run in the order sent,
         so a step reads what an earlier one wrote, answered or not. Every planned row runs.
-        A new stream starts with no sequences and with no block holding anything.
+        A new stream starts with no sequences, no transfers and no block holding anything.
+
+        A hand-over moves KV blocks between two workers, and never through the scheduler. It sends
+        the source an Offer, and passes the address in Offered to the target in a Pull. After Pulled,
+        or to give up, it sends EndTransfer. None of these counts as a step, or delays one.
 
         The worker ends the call with:
-        UNAVAILABLE          while it is loading, compiling or stopping; the message says which
+        UNAVAILABLE          while it is loading, compiling or stopping, or while a step of an earlier
+        stream is still running; the message says which
         ALREADY_EXISTS       while another scheduler's stream is open
         FAILED_PRECONDITION  for another protocol version
         INVALID_ARGUMENT     for a message that breaks the rules here; none of it has run

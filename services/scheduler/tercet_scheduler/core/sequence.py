@@ -14,6 +14,7 @@ class Sequence:
         prompt: Iterable[int],
         *,
         max_tokens: int,
+        resumed: Iterable[int] = (),
         stop_token_ids: frozenset[int] = frozenset(),
         priority: int = 0,
         cache_salt: str = "",
@@ -23,6 +24,7 @@ class Sequence:
         self.rank = (priority, sequence_id)  # Lower runs first, and is preempted last.
         self.token_ids = array("I", prompt)  # The prompt, then the confirmed output. Only ever grows.
         self.num_prompt_tokens = len(self.token_ids)
+        self.token_ids.extend(resumed)
         self.max_len = self.num_prompt_tokens + max_tokens
         self.epoch = 0  # How many times it has been placed on a worker.
         self.num_cached_tokens = 0  # The prefix hit of its first placement.

@@ -12,6 +12,7 @@ class Delivery:
         self.sequence = Sequence(
             sequence_id,
             job.prompt,
+            resumed=job.resumed,
             max_tokens=job.max_tokens,
             stop_token_ids=job.stop_token_ids,
             priority=job.priority,

@@ -68,7 +68,8 @@ class Job:
     """One choice to generate, already checked: it has a prompt, and fits the served model."""
 
     prompt: Sequence[int]
-    max_tokens: int  # At least 1.
+    resumed: Sequence[int] = ()  # Output that the client already has. The listener hears only what follows.
+    max_tokens: int  # Counts `resumed`, and is at least 1 more.
     stop_token_ids: frozenset[int]  # Any of these ends the sequence.
     priority: int
     cache_salt: str
