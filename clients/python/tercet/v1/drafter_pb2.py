@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tercet/v1/drafter.proto\x12\ttercet.v1\"c\n\x0c\x44raftRequest\x12#\n\x06target\x18\x01 \x01(\x0b\x32\x11.tercet.v1.TargetH\x00\x12&\n\x05\x62\x61tch\x18\x02 \x01(\x0b\x32\x15.tercet.v1.DraftBatchH\x00\x42\x06\n\x04\x62ody\"j\n\rDraftResponse\x12&\n\x04info\x18\x01 \x01(\x0b\x32\x16.tercet.v1.DrafterInfoH\x00\x12)\n\tproposals\x18\x02 \x01(\x0b\x32\x14.tercet.v1.ProposalsH\x00\x42\x06\n\x04\x62ody\"\xb1\x01\n\x06Target\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x1d\n\x15tokenizer_fingerprint\x18\x02 \x01(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x13\n\x0bhidden_size\x18\x04 \x01(\r\x12\x18\n\x10hidden_layer_ids\x18\x05 \x03(\r\x12\x15\n\rmax_model_len\x18\x06 \x01(\r\x12\x14\n\x0cmax_num_seqs\x18\x07 \x01(\r\"P\n\x0b\x44rafterInfo\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x1b\n\x13needs_hidden_states\x18\x02 \x01(\x08\x12\x14\n\x0c\x63ompilations\x18\x03 \x01(\r\"S\n\nDraftBatch\x12\x1c\n\x14removed_sequence_ids\x18\x01 \x03(\x04\x12\'\n\x07updates\x18\x02 \x03(\x0b\x32\x16.tercet.v1.DraftUpdate\"\x8a\x01\n\x0b\x44raftUpdate\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12(\n\x07options\x18\x02 \x01(\x0b\x32\x17.tercet.v1.DraftOptions\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x15\n\rhidden_states\x18\x04 \x01(\x0c\x12\x12\n\nnum_drafts\x18\x05 \x01(\r\"V\n\x0c\x44raftOptions\x12\x0c\n\x04seed\x18\x01 \x01(\x06\x12\x0e\n\x06\x63hoice\x18\x02 \x01(\r\x12\x13\n\x0btemperature\x18\x03 \x01(\x02\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x04 \x01(\x0c\"D\n\tProposals\x12\x0e\n\x06\x63ounts\x18\x01 \x03(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x14\n\x0c\x63ompilations\x18\x03 \x01(\r2P\n\x0e\x44rafterService\x12>\n\x05\x44raft\x12\x17.tercet.v1.DraftRequest\x1a\x18.tercet.v1.DraftResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tercet/v1/drafter.proto\x12\ttercet.v1\"c\n\x0c\x44raftRequest\x12#\n\x06target\x18\x01 \x01(\x0b\x32\x11.tercet.v1.TargetH\x00\x12&\n\x05\x62\x61tch\x18\x02 \x01(\x0b\x32\x15.tercet.v1.DraftBatchH\x00\x42\x06\n\x04\x62ody\"j\n\rDraftResponse\x12&\n\x04info\x18\x01 \x01(\x0b\x32\x16.tercet.v1.DrafterInfoH\x00\x12)\n\tproposals\x18\x02 \x01(\x0b\x32\x14.tercet.v1.ProposalsH\x00\x42\x06\n\x04\x62ody\"\xb1\x01\n\x06Target\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x1d\n\x15tokenizer_fingerprint\x18\x02 \x01(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x13\n\x0bhidden_size\x18\x04 \x01(\r\x12\x18\n\x10hidden_layer_ids\x18\x05 \x03(\r\x12\x15\n\rmax_model_len\x18\x06 \x01(\r\x12\x14\n\x0cmax_num_seqs\x18\x07 \x01(\r\"P\n\x0b\x44rafterInfo\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x1b\n\x13needs_hidden_states\x18\x02 \x01(\x08\x12\x14\n\x0c\x63ompilations\x18\x03 \x01(\r\"S\n\nDraftBatch\x12\x1c\n\x14removed_sequence_ids\x18\x01 \x03(\x04\x12\'\n\x07updates\x18\x02 \x03(\x0b\x32\x16.tercet.v1.DraftUpdate\"\x9a\x01\n\x0b\x44raftUpdate\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12(\n\x07options\x18\x02 \x01(\x0b\x32\x17.tercet.v1.DraftOptions\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x15\n\rhidden_states\x18\x04 \x01(\x0c\x12\x12\n\nnum_drafts\x18\x05 \x01(\r\x12\x0e\n\x06leaves\x18\x06 \x01(\x08\"V\n\x0c\x44raftOptions\x12\x0c\n\x04seed\x18\x01 \x01(\x06\x12\x0e\n\x06\x63hoice\x18\x02 \x01(\r\x12\x13\n\x0btemperature\x18\x03 \x01(\x02\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x04 \x01(\x0c\"D\n\tProposals\x12\x0e\n\x06\x63ounts\x18\x01 \x03(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x14\n\x0c\x63ompilations\x18\x03 \x01(\r2P\n\x0e\x44rafterService\x12>\n\x05\x44raft\x12\x17.tercet.v1.DraftRequest\x1a\x18.tercet.v1.DraftResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,11 +42,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DRAFTBATCH']._serialized_start=509
   _globals['_DRAFTBATCH']._serialized_end=592
   _globals['_DRAFTUPDATE']._serialized_start=595
-  _globals['_DRAFTUPDATE']._serialized_end=733
-  _globals['_DRAFTOPTIONS']._serialized_start=735
-  _globals['_DRAFTOPTIONS']._serialized_end=821
-  _globals['_PROPOSALS']._serialized_start=823
-  _globals['_PROPOSALS']._serialized_end=891
-  _globals['_DRAFTERSERVICE']._serialized_start=893
-  _globals['_DRAFTERSERVICE']._serialized_end=973
+  _globals['_DRAFTUPDATE']._serialized_end=749
+  _globals['_DRAFTOPTIONS']._serialized_start=751
+  _globals['_DRAFTOPTIONS']._serialized_end=837
+  _globals['_PROPOSALS']._serialized_start=839
+  _globals['_PROPOSALS']._serialized_end=907
+  _globals['_DRAFTERSERVICE']._serialized_start=909
+  _globals['_DRAFTERSERVICE']._serialized_end=989
 # @@protoc_insertion_point(module_scope)

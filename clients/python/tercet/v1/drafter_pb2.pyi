@@ -181,6 +181,7 @@ class DraftUpdate(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     HIDDEN_STATES_FIELD_NUMBER: _builtins.int
     NUM_DRAFTS_FIELD_NUMBER: _builtins.int
+    LEAVES_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     hidden_states: _builtins.bytes
     """The target's hidden states at consecutive positions, the last of them just before the newest token:
@@ -189,6 +190,11 @@ class DraftUpdate(_message.Message):
     """
     num_drafts: _builtins.int
     """The most tokens to propose."""
+    leaves: _builtins.bool
+    """The sequence is being handed over: this is its last update on the stream, with `num_drafts` 0, and it
+    is removed as any other is. The drafter may keep what it knows for whichever stream next opens a
+    sequence with the same `cache_scope` that begins with all of these tokens.
+    """
     @_builtins.property
     def options(self) -> Global___DraftOptions:
         """Set in a sequence's first update, and only then."""
@@ -205,10 +211,11 @@ class DraftUpdate(_message.Message):
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         hidden_states: _builtins.bytes = ...,
         num_drafts: _builtins.int = ...,
+        leaves: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "num_drafts", b"num_drafts", "options", b"options", "sequence_id", b"sequence_id", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "leaves", b"leaves", "num_drafts", b"num_drafts", "options", b"options", "sequence_id", b"sequence_id", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
