@@ -59,7 +59,7 @@ def test_token_counts_are_read_as_vllm_reads_them(text, count):
         "--max-model-len 0",
         "--kv-cache-tokens 9G",
         "--port 65536",
-        "--workers 0",
+        "--workers 65",
         "--gpu-memory-utilization nan",
         "--shutdown-timeout inf",
         "--kv-cache-dtype fp8",
@@ -67,7 +67,12 @@ def test_token_counts_are_read_as_vllm_reads_them(text, count):
         "--tool-call-parser mistral",
         "--reasoning-parser granite",
         "--tensor-parallel-size 2",
-        "--prefill-workers 1",
+        "--prefill-workers -1",
+        "--min-handover-tokens 0",
+        "--transfer-timeout 0",
+        "--heartbeat-timeout 0",
+        "--step-timeout 0.0001",
+        "--worker-wait-timeout -1",
         "--speculative mtp",
         "--num-speculative-tokens 17",
         "--draft-timeout-ms 0",
@@ -82,12 +87,36 @@ def test_a_bad_value_is_named_with_its_flag(flags):
     assert repr(value) in problem
 
 
-@pytest.mark.parametrize("role", ["prefill", "decode"])
-def test_a_worker_has_only_the_role_both(role):
-    assert read("worker m --role both")["role"] == "both"
-    assert problems(f"worker m --role {role}") == [
-        f"--role '{role}' is not supported by this version; use both"
-    ]
+@pytest.mark.parametrize(
+    ("flags", "roles"),
+    [
+        ("", ["both"]),
+        ("--prefill-workers 0 --decode-workers 0", ["both"]),
+        ("--prefill-workers 1 --decode-workers 2", ["prefill", "decode", "decode"]),
+        ("--prefill-workers 1 --workers 1", ["prefill", "both"]),
+    ],
+)
+def test_serve_starts_a_worker_for_each_role(flags, roles):
+    launches = worker_launches(read(f"serve m {flags}"), {"JAX_PLATFORMS": "cpu"})
+    assert [read_launch(launch)["role"] for launch in launches] == roles
+
+
+@pytest.mark.parametrize(("flags", "total"), [("--workers 0", 0), ("--workers 60 --decode-workers 5", 65)])
+def test_the_number_of_workers_is_bounded(flags, total):
+    (problem,) = problems(f"serve m {flags}")
+    assert problem.endswith(f"between 1 and 64 workers, not {total}")
+
+
+def test_the_transfer_host_is_one_ip_address():
+    assert read("worker m --transfer-host [::1]")["transfer_host"] == "::1"
+    for host in ("localhost", "0.0.0.0", "::", "127.0.0.1:1"):
+        assert "must be one IP address" in problems(f"worker m --transfer-host {host}")[0]
+
+
+def test_a_wrong_way_to_ask_for_roles_names_the_right_one():
+    (problem,) = problems('serve m --kv-transfer-config {"kv_connector":"TPUConnector"}')
+    assert "--prefill-workers and --decode-workers" in problem
+    assert problems("serve m --role decode") == ["--role is not a flag of `tercet serve`, but of worker"]
 
 
 @pytest.mark.parametrize(
@@ -216,7 +245,7 @@ def test_a_misspelt_variable_gives_a_warning(caplog):
 def test_a_roles_flags_are_its_settings(role, settings):
     fields = {field.name for kind in (ModelSource, settings) for field in dataclasses.fields(kind)}
     keys = {flag.key for flag in flags_of(role) if flag.help}
-    assert keys - {"role", "speculative_config"} == fields - {"source"}
+    assert keys - {"speculative_config"} == fields - {"source"}
 
 
 def test_serve_hands_each_child_its_own_flags():
@@ -237,7 +266,14 @@ def test_serve_hands_each_child_its_own_flags():
 
     workers = worker_launches(values, environ | {"JAX_PLATFORMS": "cpu"})
     assert [as_the_child_reads(worker) for worker in workers] == 2 * [
-        {"model": "m", "host": "::1", "grpc_port": 0, "dtype": "float32", "max_model_len": 1024}
+        {
+            "model": "m",
+            "host": "::1",
+            "grpc_port": 0,
+            "role": "both",
+            "dtype": "float32",
+            "max_model_len": 1024,
+        }
     ]
     assert as_the_child_reads(scheduler_launch(values, environ, ["[::1]:5", "[::1]:6"], [])) == {
         "model": "m",

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from tercet_cli.cell.child import Launch
 from tercet_cli.flags.flag import Values
+from tercet_cli.flags.pools import worker_roles
 from tercet_cli.flags.table import VARIABLES, flags_of
 from tercet_runtime.tpu_host import worker_environments
 
@@ -13,8 +14,11 @@ _FETCHED = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 
 def worker_launches(values: Values, environ: Mapping[str, str]) -> list[Launch]:
-    chips = worker_environments(values.get("workers", 1), environ)
-    return [_launch("worker", values | _on_loopback(values, 0), {**environ, **chip}) for chip in chips]
+    roles = worker_roles(values)
+    return [
+        _launch("worker", values | _on_loopback(values, 0) | {"role": role}, {**environ, **chip})
+        for role, chip in zip(roles, worker_environments(len(roles), environ), strict=True)
+    ]
 
 
 def drafter_launch(values: Values, environ: Mapping[str, str], port: int) -> Launch:

@@ -28,7 +28,9 @@ def _describe_worker(worker: pb.WorkerStatus) -> str:
     if not worker.live:
         return f"  worker {worker.address}: not live ({worker.detail})"
     blocks = f"{worker.kv_blocks_used} of {worker.kv_blocks_total} KV blocks used"
-    return f"  worker {worker.address}: live on {worker.detail}, {_load(worker)}, {blocks}"
+    role = "prefill and decode" if worker.role == "both" else worker.role
+    state = "draining" if worker.draining else "live"
+    return f"  worker {worker.address}: {state} on {worker.detail} for {role}, {_load(worker)}, {blocks}"
 
 
 def _describe_drafter(drafter: pb.DrafterStatus) -> str:

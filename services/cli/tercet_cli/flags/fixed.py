@@ -8,7 +8,6 @@ from tercet_cli.flags.flag import CLIENTS, ROLES, Arity, Flag
 _THINK_PARSERS = ("deepseek_r1", "deepseek_v3", "glm45", "glm47", "olmo3", "qwen3", "step3")
 
 _NO_LORA = "adapters are not loaded; merge one into the model's weights"
-_NO_HAND_OVER = "every worker runs both prefill and decode; use --workers"
 _ONE_DEVICE = "a worker has one device; use --workers for more replicas"
 
 
@@ -67,9 +66,11 @@ FIXED_FLAGS = (
     _only("--pipeline-parallel-size", ("1",), _ONE_DEVICE, "-pp"),
     _only("--data-parallel-size", ("1",), _ONE_DEVICE, "-dp"),
     _switch("--enable-expert-parallel", False, _ONE_DEVICE, "-ep"),
-    _only("--prefill-workers", ("0",), _NO_HAND_OVER),
-    _only("--decode-workers", ("0",), _NO_HAND_OVER),
-    _never("--kv-transfer-config", _NO_HAND_OVER),
+    _never(
+        "--kv-transfer-config",
+        "hand-over needs no connector; give `serve` --prefill-workers and --decode-workers, "
+        "or each `worker` a --role",
+    ),
     _switch("--enable-lora", False, _NO_LORA),
     Flag("--lora-modules", ROLES, _refuse(_NO_LORA), arity=Arity.MANY),
     _never("--max-loras", _NO_LORA),

@@ -1,5 +1,6 @@
 """Parsers for flags' values. Each raises ValueError with words that can follow the flag's name."""
 
+import ipaddress
 import json
 import math
 import re
@@ -41,6 +42,10 @@ def _is_address(value: str) -> bool:
     return match is not None and 0 < int(match[1]) <= 65535
 
 
+def _without_brackets(value: str) -> str:
+    return value.removeprefix("[").removesuffix("]")
+
+
 def integer_between(low: int, high: int) -> Callable[[str], int]:
     return _checked(int, f"a whole number from {low} to {high}", lambda number: low <= number <= high)
 
@@ -69,13 +74,20 @@ def context_length(value: str) -> int | None:
 
 
 text = _checked(str, "text that is not empty", bool)
-host = _checked(lambda value: value.removeprefix("[").removesuffix("]"), "a host name or address", bool)
+host = _checked(_without_brackets, "a host name or address", bool)
+own_ip = _checked(
+    _without_brackets,
+    "one IP address of this host, not a name or a wildcard",
+    lambda value: not ipaddress.ip_address(value).is_unspecified,
+)
 address = _checked(str, "HOST:PORT, such as 127.0.0.1:50051 or [::1]:50051", _is_address)
 boolean = _checked(lambda value: _BOOLEANS[value.lower()], "true or false", lambda _: True)
 integer = _checked(int, "a whole number", lambda _: True)
 number = _checked(float, "a number", math.isfinite)
 share = _checked(float, "above 0 and at most 1", lambda value: 0 < value <= 1)
 seconds = _checked(float, "a number of seconds from 0 to 1000000", lambda value: 0 <= value <= 1e6)
+# Workers are told these in whole milliseconds, where 0 would mean no limit.
+time_limit = _checked(float, "a number of seconds from 0.001 to 1000000", lambda value: 1e-3 <= value <= 1e6)
 milliseconds = _checked(float, "above 0 and at most 10000", lambda value: 0 < value <= 1e4)
 token_count = _checked(
     _with_suffix,

@@ -1,6 +1,6 @@
 """Every flag of every command. A role's flag has the name of a field in `tercet_serving.settings`."""
 
-from tercet_cli.flags import parsers, speculation
+from tercet_cli.flags import parsers, pools, speculation
 from tercet_cli.flags.fixed import FIXED_FLAGS
 from tercet_cli.flags.flag import (
     CHAT,
@@ -46,7 +46,8 @@ _LISTENING_FLAGS = (
 )
 
 _SCHEDULER_FLAGS = (
-    Flag("--worker-addresses", SCHEDULER, parsers.address, "HOST:PORT", "the workers; required", Arity.MANY),
+    Flag("--worker-addresses", SCHEDULER, parsers.address, "HOST:PORT",
+         "the workers; every address behind a name is one; required", Arity.MANY),
     Flag("--drafter-addresses", SCHEDULER, parsers.address, "HOST:PORT",
          "the drafters, as the workers reach them (default: none)", Arity.MANY),
     Flag("--served-model-name", SERVE | SCHEDULER, parsers.text, "NAME",
@@ -59,11 +60,28 @@ _SCHEDULER_FLAGS = (
          "reuse the KV blocks of a prefix that was seen before (default: on)", Arity.SWITCH),
     Flag("--max-queued-sequences", SERVE | SCHEDULER, parsers.positive, "N",
          f"the queue's bound, past which it refuses (default: {SchedulerSettings.max_queued_sequences})"),
+    Flag("--min-handover-tokens", SERVE | SCHEDULER, parsers.token_count, "TOKENS",
+         "a prompt with fewer uncached tokens is prefilled where it is decoded "
+         f"(default: {SchedulerSettings.min_handover_tokens})"),
+    Flag("--transfer-timeout", SERVE | SCHEDULER, parsers.time_limit, "SECONDS",
+         f"KV blocks that take longer are recomputed (default: {SchedulerSettings.transfer_timeout:g})"),
+    Flag("--heartbeat-timeout", SERVE | SCHEDULER, parsers.time_limit, "SECONDS",
+         f"a worker that is silent for so long is lost (default: {SchedulerSettings.heartbeat_timeout:g})"),
+    Flag("--step-timeout", SERVE | SCHEDULER, parsers.time_limit, "SECONDS",
+         f"a worker whose step takes so long is lost (default: {SchedulerSettings.step_timeout:g})"),
+    Flag("--worker-wait-timeout", SERVE | SCHEDULER, parsers.seconds, "SECONDS",
+         f"how long requests wait with no worker (default: {SchedulerSettings.worker_wait_timeout:g})"),
 )
 
 _WORKER_FLAGS = (
-    Flag("--workers", SERVE, parsers.integer_between(1, 64), "N", "replicas of the model (default: 1)"),
-    Flag("--role", WORKER, parsers.one_of("both"), "{both}", "the worker runs both prefill and decode"),
+    Flag("--workers", SERVE, pools.count, "N",
+         "workers that run both prefill and decode (default: 1, or 0 if there are others)"),
+    Flag("--prefill-workers", SERVE, pools.count, "N", "workers that compute long prompts (default: 0)"),
+    Flag("--decode-workers", SERVE, pools.count, "N", "workers that take over from them (default: 0)"),
+    Flag("--role", WORKER, parsers.one_of("prefill", "decode", "both"), "{prefill,decode,both}",
+         f"the work that the scheduler prefers to give it (default: {WorkerSettings.role})"),
+    Flag("--transfer-host", WORKER, parsers.own_ip, "IP",
+         "where other workers pull its KV blocks (default: where the scheduler reaches it)"),
     Flag("--max-model-len", SERVE | WORKER, parsers.context_length, "TOKENS",
          "the most in a prompt and its output together (default: auto, the model's context)"),
     Flag("--max-num-seqs", SERVE | WORKER, parsers.positive, "N",
