@@ -49,17 +49,19 @@ class StepClient:
         self._free_blocks = np.random.default_rng(0).permutation(info.block_pools[0].num_blocks).tolist()
 
     @classmethod
-    async def connect(cls, channel, drafter_addresses=()):
+    async def connect(cls, channel, drafter_addresses=(), **hello):
         call = worker_pb2_grpc.WorkerServiceStub(channel).Step()
-        hello = worker_pb2.Hello(protocol_version=PROTOCOL_VERSION, drafter_addresses=drafter_addresses)
+        hello = worker_pb2.Hello(
+            protocol_version=PROTOCOL_VERSION, drafter_addresses=drafter_addresses, **hello
+        )
         await call.write(worker_pb2.StepRequest(hello=hello))
         return cls(call, (await call.read()).info)
 
     @classmethod
-    async def connect_when_free(cls, channel):
+    async def connect_when_free(cls, channel, **hello):
         while True:
             with contextlib.suppress(grpc.aio.AioRpcError):
-                return await cls.connect(channel)
+                return await cls.connect(channel, **hello)
             await asyncio.sleep(0.05)
 
     def plan(self, rows, *, added=(), removed=(), prefixes=None, awaits_masks=False, max_drafts=None):

@@ -49,13 +49,14 @@ async def test_while_loading_it_says_so_and_obeys_sigterm():
         assert await process.wait() == 0
 
 
-async def test_sigterm_while_serving_ends_the_stream_and_exits_zero():
+async def test_sigterm_while_serving_drains_and_exits_zero():
     async with toy_worker("sound") as (process, channel):
         client = await StepClient.connect_when_free(channel)
         assert await is_serving(channel)
         assert (await client.step({1: 1}, added=[new_sequence(1, [1])])).num_sampled == [1]
         process.terminate()
-        assert await client.call.code() == grpc.StatusCode.UNAVAILABLE
+        assert (await client.call.read()).heartbeat.draining
+        assert await client.close() == grpc.StatusCode.OK
         assert await process.wait() == 0
 
 

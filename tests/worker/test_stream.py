@@ -37,7 +37,10 @@ async def test_the_handshake_gives_the_limits(client):
     assert (info.weights_fingerprint, info.tokenizer_fingerprint) == ("w", "t")
     assert (info.vocab_size, info.max_model_len, info.max_steps_in_flight) == (VOCAB_SIZE, MAX_MODEL_LEN, 2)
     assert [pool.num_blocks for pool in info.block_pools] == [info.max_num_seqs * MAX_MODEL_LEN // BLOCK_SIZE]
-    assert info.cache_groups == [worker_pb2.CacheGroup(block_size_tokens=BLOCK_SIZE, dtype="float32")]
+    group = worker_pb2.CacheGroup(
+        block_size_tokens=BLOCK_SIZE, dtype="float32", layout="toy: 1 x [4, 1, 2, 32]"
+    )
+    assert (info.cache_groups, info.dtype, info.quantization) == ([group], "float32", "")
     assert not info.HasField("draft_limits")
 
 
@@ -158,16 +161,19 @@ async def test_a_bad_message_while_two_steps_await_masks(client, make_request, c
     await assert_ends(client.call, INVALID, cause)
 
 
-async def test_a_stopping_worker_finishes_its_sequences_and_takes_no_more(worker, client):
-    await assert_serves(client)
-    await client.send({1: 1}, awaits_masks=True)
+async def test_heartbeats_come_while_a_step_waits(worker):
+    client = await StepClient.connect(worker.channel, heartbeat_interval_ms=5)
+    await client.send({1: 1}, added=[new_sequence(1, [1])], awaits_masks=True)
+    assert [await client.call.read() for _ in range(3)] == [worker_pb2.StepResponse(heartbeat={})] * 3
+
+
+async def test_a_stopping_worker_says_so_and_serves_until_the_stream_is_closed(worker, client):
     closing = asyncio.create_task(worker.servicer.close(60))
+    assert (await client.call.read()).heartbeat.draining
     await assert_ends(open_stream(worker, HELLO), UNAVAILABLE, "stopping")
-    await client.send_masks(2, {})
-    assert (await client.step({1: 1})).step_id == 2
-    await client.send({2: 1}, added=[new_sequence(2, [1])])
-    assert (await client.result()).step_id == 3
-    await assert_ends(client.call, UNAVAILABLE, "stopping")
+    await assert_serves(client)
+    assert not closing.done()
+    assert await client.close() == grpc.StatusCode.OK
     await asyncio.wait_for(closing, 30)
 
 
@@ -176,4 +182,5 @@ async def test_a_stopping_worker_keeps_its_deadline(worker, client):
     await client.send({1: 1}, awaits_masks=True)
     await client.result()
     await worker.servicer.close(0.1)
+    assert (await client.call.read()).heartbeat.draining
     await assert_ends(client.call, UNAVAILABLE, "stopping")

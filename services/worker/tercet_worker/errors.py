@@ -7,3 +7,7 @@ class ProtocolError(Exception):
 
 class StepFailedError(Exception):
     """A step failed on the device. Its donated arrays are gone, so the worker cannot go on."""
+
+
+class DrainTimeoutError(Exception):
+    """The worker is stopping, and the scheduler has not closed the stream in time."""

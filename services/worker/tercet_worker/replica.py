@@ -1,5 +1,6 @@
 """A model made ready to serve: sized, compiled and with its cache allocated."""
 
+import itertools
 from collections.abc import Sequence
 
 from tercet.v1 import drafter_pb2, worker_pb2
@@ -42,7 +43,7 @@ class Replica:
             protocol_version=PROTOCOL_VERSION,
             weights_fingerprint=weights_fingerprint,
             tokenizer_fingerprint=tokenizer_fingerprint,
-            role=worker_pb2.WORKER_ROLE_BOTH,
+            role=f"WORKER_ROLE_{settings.role.upper()}",
             architecture=model.architecture,
             platform=platform.description,
             vocab_size=capacity.vocab_size,
@@ -53,9 +54,12 @@ class Replica:
             block_pools=[worker_pb2.BlockPool(num_blocks=capacity.num_blocks)],
             cache_groups=[
                 worker_pb2.CacheGroup(
-                    block_size_tokens=capacity.block_size, dtype=platform.kv_cache_dtype.name
+                    block_size_tokens=capacity.block_size,
+                    dtype=platform.kv_cache_dtype.name,
+                    layout=_cache_layout(model, platform, capacity),
                 )
             ],
+            dtype=platform.dtype.name,
             draft_limits=_draft_limits(capacity, platform),
         )
 
@@ -76,6 +80,13 @@ class Replica:
         addresses = drafter_addresses if self._capacity.max_drafts_per_row else ()
         drafters = Drafters(addresses, self._target, self._draft_timeout_seconds)
         return Pipeline(SequenceTable(self._capacity, len(addresses)), self._runner, drafters)
+
+
+def _cache_layout(model: Model, platform: Platform, capacity: Capacity) -> str:
+    """Such as `cpu: 30 x [3, 2, 16, 64]`. Each platform's kernels give the axes their own meaning."""
+    layers = platform.cache_shapes(model.attention_layers, 1, capacity.block_size)
+    runs = itertools.groupby(list(layer.shape[1:]) for layer in layers)
+    return f"{platform.name}: " + ", ".join(f"{len(list(run))} x {shape}" for shape, run in runs)
 
 
 def _draft_limits(capacity: Capacity, platform: Platform) -> worker_pb2.DraftLimits | None:

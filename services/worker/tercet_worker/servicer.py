@@ -10,7 +10,7 @@ import grpc
 
 from tercet.v1 import worker_pb2, worker_pb2_grpc
 from tercet_serving.protocol import PROTOCOL_VERSION
-from tercet_worker.errors import ProtocolError, StepFailedError
+from tercet_worker.errors import DrainTimeoutError, ProtocolError, StepFailedError
 from tercet_worker.stream import StepStream
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
         logger.info("Ready: %s", replica.description)
 
     async def close(self, seconds: float) -> None:
-        """Refuses new streams, and gives the open one so long to finish its sequences."""
+        """Refuses new streams, and gives the scheduler so long to close the open one."""
         self._is_stopping = True
         if self._stream is not None:
             await self._stream.drain(seconds)
@@ -47,11 +47,9 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
         requests = aiter(request_iterator)
         first = await anext(requests, worker_pb2.StepRequest())
         replica = await self._admit(first, context)
-        info = replica.info()
         pipeline = replica.new_pipeline(first.hello.drafter_addresses)
-        self._stream = StepStream(pipeline, self._collector, info.max_steps_in_flight)
+        self._stream = StepStream(pipeline, self._collector, replica.info(), first.hello)
         try:
-            await context.write(worker_pb2.StepResponse(info=info))
             await self._stream.run(requests, context.write)
         except ProtocolError as error:
             logger.warning("Ending the step stream of %s: %s", context.peer(), error)
@@ -60,10 +58,10 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
             self._is_stopping = True
             self.failure.set_exception(error)
             status = (grpc.StatusCode.INTERNAL, f"a step failed: {error}"[:1000])
+        except DrainTimeoutError:
+            status = (grpc.StatusCode.UNAVAILABLE, _STOPPING)
         else:
-            status = (
-                (grpc.StatusCode.UNAVAILABLE, _STOPPING) if self._is_stopping else (grpc.StatusCode.OK, "")
-            )
+            status = (grpc.StatusCode.OK, "")
         finally:
             self._stream = None
         context.set_code(status[0])

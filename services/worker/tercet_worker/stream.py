@@ -1,75 +1,91 @@
 """One scheduler's step stream, after the handshake: plans and masks in, results out."""
 
 import asyncio
-import time
+import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Executor
 from typing import TYPE_CHECKING
 
 from tercet.v1 import worker_pb2
-from tercet_worker.errors import ProtocolError, StepFailedError
+from tercet_worker.errors import DrainTimeoutError, ProtocolError, StepFailedError
 from tercet_worker.inbox import Inbox, InboxClosedError
 
 if TYPE_CHECKING:
     from tercet_worker.pipeline import Pipeline
     from tercet_worker.results import Outcome
 
-# A scheduler with work left sends its next plan far sooner than this after a result.
-_IDLE_SECONDS = 0.5
+type Send = Callable[[worker_pb2.StepResponse], Awaitable[None]]
 
 
 class StepStream:
     """Plans are dispatched on the event loop. Only the wait for their outputs needs another thread."""
 
-    def __init__(self, pipeline: "Pipeline", collector: Executor, max_steps_in_flight: int) -> None:
+    def __init__(
+        self, pipeline: "Pipeline", collector: Executor, info: worker_pb2.WorkerInfo, hello: worker_pb2.Hello
+    ) -> None:
         self._pipeline = pipeline
         self._collector = collector
-        self._inbox = Inbox(max_steps_in_flight)
+        self._info = info
+        self._heartbeat_seconds = hello.heartbeat_interval_ms / 1000 or None
+        self._inbox = Inbox(info.max_steps_in_flight)
         # In order: drafts and outcomes, which the steps in flight bound, then an error or None to end.
         self._outbox: asyncio.Queue[worker_pb2.Drafts | Awaitable[Outcome] | Exception | None] = (
             asyncio.Queue()
         )
-        self._last_answer_time = -_IDLE_SECONDS
-        self._is_draining = False
+        self._writing = asyncio.Lock()  # A call takes one write at a time.
+        self._draining = asyncio.Event()
+        self._ended = asyncio.Event()
 
-    async def run(
-        self,
-        requests: AsyncIterator[worker_pb2.StepRequest],
-        send: Callable[[worker_pb2.StepResponse], Awaitable[None]],
-    ) -> None:
+    async def run(self, requests: AsyncIterator[worker_pb2.StepRequest], write: Send) -> None:
         """Ends with the requests, or after `drain`. Steps on the device are answered first, errors or not."""
-        work = self._read(requests), self._dispatch(), self._pipeline.keep_drafters_linked()
-        tasks = [asyncio.create_task(each) for each in work]
+
+        async def send(response: worker_pb2.StepResponse) -> None:
+            async with self._writing:
+                await write(response)
+
+        tasks = []
         try:
-            while (item := await self._outbox.get()) is not None:
-                if isinstance(item, Exception):
-                    raise item
+            await send(worker_pb2.StepResponse(info=self._info))
+            work = self._read(requests), self._dispatch(), self._beat(send)
+            tasks = [asyncio.create_task(each) for each in (*work, self._pipeline.keep_drafters_linked())]
+            while (item := await self._outbox.get()) is not None and not isinstance(item, Exception):
                 if isinstance(item, worker_pb2.Drafts):
                     await send(worker_pb2.StepResponse(drafts=item))
                 else:
                     await send(await self._answer(item))
+            await self._writing.acquire()  # The status must not overtake a write.
+            if item is not None:
+                raise item
         finally:
+            self._ended.set()
             for task in tasks:
                 task.cancel()
 
     async def drain(self, seconds: float) -> None:
-        """Lets the sequences here run on until they finish, time is up, or the scheduler adds another.
+        """Tells the scheduler that the worker is stopping, and gives it so long to close the stream."""
+        self._draining.set()
+        try:
+            await asyncio.wait_for(self._ended.wait(), seconds)
+        except TimeoutError:
+            self._outbox.put_nowait(DrainTimeoutError())
 
-        Ending the stream is the only way to refuse a sequence, and the scheduler then moves them all.
-        """
-        self._is_draining = True
-        deadline = time.monotonic() + seconds
-        while (now := time.monotonic()) < deadline:
-            if not self._inbox.num_unanswered and now - self._last_answer_time > _IDLE_SECONDS:
-                break
-            await asyncio.sleep(_IDLE_SECONDS / 10)
-        self._outbox.put_nowait(None)
+    async def _beat(self, send: Send) -> None:
+        """A heartbeat is made only once the last is written, so none pile up."""
+        # A broken call is for the reader to report.
+        with contextlib.suppress(Exception):
+            while not self._draining.is_set():
+                try:
+                    await asyncio.wait_for(self._draining.wait(), self._heartbeat_seconds)
+                except TimeoutError:
+                    await send(worker_pb2.StepResponse(heartbeat={"draining": self._draining.is_set()}))
+            await send(worker_pb2.StepResponse(heartbeat={"draining": True}))
+            while self._heartbeat_seconds:
+                await asyncio.sleep(self._heartbeat_seconds)
+                await send(worker_pb2.StepResponse(heartbeat={"draining": True}))
 
     async def _read(self, requests: AsyncIterator[worker_pb2.StepRequest]) -> None:
         try:
             async for request in requests:
-                if self._is_draining and request.plan.added:
-                    break
                 self._inbox.put(request)
         except ProtocolError as error:
             self._inbox.close(error)
@@ -101,5 +117,4 @@ class StepStream:
         except Exception as error:
             raise StepFailedError(error) from error
         self._inbox.mark_answered()
-        self._last_answer_time = time.monotonic()
         return self._pipeline.settle(outcome)
