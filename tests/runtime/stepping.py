@@ -25,7 +25,7 @@ class Stepper:
 
     def reset(self, fill=0.0):
         """Forgets every sequence, and sets every slot of the pool to `fill`."""
-        self._cache = [
+        self.cache = [
             jnp.full(shape.shape, fill, shape.dtype, device=shape.sharding) for shape in self._shapes
         ]
         self._lengths = [0] * MAX_SEQS
@@ -33,7 +33,7 @@ class Stepper:
     def step(self, chunks, bucket):
         """Appends {sequence: tokens}. Returns {sequence: (hidden states, logits)}, a row for each token."""
         token_ids, layout = self.inputs(chunks, bucket)
-        hidden, self._cache = self._forward(self._model.weights, self._cache, token_ids, layout)
+        hidden, self.cache = self._forward(self._model.weights, self.cache, token_ids, layout)
         logits = np.asarray(self._logits(self._model.weights, hidden, layout.num_tokens))
         hidden = np.asarray(hidden)
         rows = map(slice, layout.query_starts, layout.query_starts[1:])

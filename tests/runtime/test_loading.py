@@ -1,6 +1,5 @@
 """What loading gives, and what it refuses."""
 
-import json
 import os
 import re
 import subprocess
@@ -11,14 +10,20 @@ import jax
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from tercet_runtime.adapter.loader import abstract_model, load_model
 from tercet_runtime.model import AttentionSpec
 from tercet_runtime.platforms import select_platform
 from tercet_serving.errors import StartupError
 from tests.runtime.stepping import Stepper
-from tests.support.checkpoints import tiny_checkpoint, tiny_config, transformers_logits
+from tests.support.checkpoints import (
+    edit_config,
+    edit_tensors,
+    tiny_checkpoint,
+    tiny_config,
+    transformers_logits,
+)
 
 UNGROUPED = {"head_dim": None, "num_key_value_heads": None}
 TOKENS = np.arange(3, 19)
@@ -32,20 +37,6 @@ def platform():
 @pytest.fixture
 def llama(tmp_path):
     return tiny_checkpoint(tmp_path, "llama")
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def edit_tensors(folder, changes):
-    """A value of None removes the tensor."""
-    path = folder / "model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()} | changes
-    save_file(
-        {name: tensor for name, tensor in tensors.items() if tensor is not None}, path, {"format": "pt"}
-    )
 
 
 def matrix_dtypes(model):
@@ -212,7 +203,7 @@ def test_a_sliding_window_that_covers_the_context_is_served(tmp_path, platform):
     np.testing.assert_allclose(logits, transformers_logits(folder, TOKENS), atol=1e-4, rtol=0)
 
 
-def test_a_fresh_process_claims_vllm_only_to_load_and_does_so_quietly_on_loopback(llama):
+def test_a_fresh_process_claims_vllm_only_to_load_and_does_so_quietly_leaving_no_socket_or_thread(llama):
     script = """
         import sys, pathlib, psutil
         from importlib.metadata import entry_points
@@ -226,8 +217,9 @@ def test_a_fresh_process_claims_vllm_only_to_load_and_does_so_quietly_on_loopbac
         assert plugin() is None
         load_model(pathlib.Path(sys.argv[1]), platform)
         assert plugin() is not None
-        addresses = {connection.laddr.ip for connection in psutil.Process().net_connections()}
-        assert addresses <= {"127.0.0.1", "::1"}, addresses
+        assert not psutil.Process().net_connections()
+        threads = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+        assert not [name for name in threads if "gloo" in name], threads
     """
     # What an earlier load in this process has set, the child must set for itself.
     inherited = ("VLLM_PLUGINS", "VLLM_CONFIGURE_LOGGING", "GLOO_SOCKET_IFNAME", "TRANSFORMERS_VERBOSITY")

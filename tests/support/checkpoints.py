@@ -1,5 +1,6 @@
 """Checkpoints for tests: published ones from the hub, and tiny random ones made with transformers."""
 
+import json
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -49,6 +50,22 @@ def tiny_checkpoint(folder, model_type, *, dtype="bfloat16", seed=0, **settings)
         parameter.data.normal_(1.0 if is_scale else 0.0, 0.15, generator=generator)
     model.save_pretrained(folder)
     return Path(folder)
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(folder, changes):
+    """A value of None removes the tensor."""
+    from safetensors.torch import load_file, save_file
+
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()} | changes
+    save_file(
+        {name: tensor for name, tensor in tensors.items() if tensor is not None}, path, {"format": "pt"}
+    )
 
 
 def transformers_logits(folder, token_ids):

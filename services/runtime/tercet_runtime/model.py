@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from tercet_kernels.layout import TokenLayout
+from tercet_runtime.eagle3 import TargetShape
 
 type Weights = Any  # A pytree of arrays, in the platform's own packing.
 type KVCache = list[jax.Array]  # One array for each attention layer.
@@ -36,4 +37,27 @@ class Model:
     # A row is the final hidden state, then the input of each layer in `hidden_layer_ids`.
     forward: Callable[[Weights, KVCache, jax.Array, TokenLayout], tuple[jax.Array, KVCache]]
     # (weights, R rows of hidden, number of real rows []) -> float32 [R, vocab_size]
+    logits: Callable[[Weights, jax.Array, jax.Array], jax.Array]
+
+
+@dataclass(frozen=True)
+class DraftHead:
+    """An EAGLE3 head, on the same terms as a `Model`.
+
+    Its entry for position p joins a state for p with the token at p + 1, and predicts the token at p + 2.
+    """
+
+    target: TargetShape
+    draft_vocab_size: int
+    max_model_len: int
+    attention_layers: tuple[AttentionSpec, ...]
+    weights: Weights
+    target_token_ids: jax.Array  # int32 [draft_vocab_size]; the token that each logit stands for
+    # (weights, the target's hidden states [T, target.state_size], number of real rows []) -> states [T, H]
+    combine: Callable[[Weights, jax.Array, jax.Array], jax.Array]
+    # (weights, cache, token_ids [T], states [T, H], layout) -> ((hidden, the next positions' states), cache)
+    forward: Callable[
+        [Weights, KVCache, jax.Array, jax.Array, TokenLayout], tuple[tuple[jax.Array, jax.Array], KVCache]
+    ]
+    # (weights, hidden [R, H], number of real rows []) -> float32 [R, draft_vocab_size]
     logits: Callable[[Weights, jax.Array, jax.Array], jax.Array]

@@ -12,6 +12,7 @@ from tercet_runtime.config_file import read_config
 from tercet_serving.errors import StartupError
 
 _SAFETENSORS_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+_EMBEDDING_NAMES = ("embed_tokens.weight", "embed_in.weight", "wte.weight")
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,11 @@ class Checkpoint:
     dtype: np.dtype[Any]  # Holds every matrix without rounding.
 
 
-def read_checkpoint(folder: Path, *, with_weights: bool) -> Checkpoint:
+def read_checkpoint(folder: Path, *, with_weights: bool, architecture: str | None = None) -> Checkpoint:
+    """An `architecture` of None is the one that config.json names."""
     config = read_config(folder)
-    match config.get("architectures"):
-        case [str(architecture), *_]:
+    match [architecture] if architecture else config.get("architectures"):
+        case [str(model_class), *_]:
             pass
         case _:
             raise StartupError(f"{folder / 'config.json'} names no model class under `architectures`.")
@@ -33,7 +35,18 @@ def read_checkpoint(folder: Path, *, with_weights: bool) -> Checkpoint:
     # The tensors are the truth: a config may state another dtype, or none.
     dtypes = _matrix_dtypes(folder) if with_weights else {str(config.get("dtype", config.get("torch_dtype")))}
     dtype = dtypes.pop() if dtypes in ({"bfloat16"}, {"float16"}) else "float32"
-    return Checkpoint(folder, architecture, jnp.dtype(dtype))
+    return Checkpoint(folder, model_class, jnp.dtype(dtype))
+
+
+def tensor_files(folder: Path) -> dict[str, Path]:
+    """The file that holds each tensor, by the tensor's name."""
+    return {name: path for path in sorted(folder.glob("*.safetensors")) for name in _headers(path)}
+
+
+def find_embedding(folder: Path) -> tuple[Path, str] | None:
+    """The file and the name of the token embedding."""
+    files = tensor_files(folder)
+    return next(((path, name) for name, path in files.items() if name.endswith(_EMBEDDING_NAMES)), None)
 
 
 def _matrix_dtypes(folder: Path) -> set[str]:
@@ -57,13 +70,15 @@ def _matrix_dtypes(folder: Path) -> set[str]:
 
 def _matrices(path: Path) -> dict[str, str]:
     """The safetensors dtype of each two-dimensional weight in a file."""
+    headers = _headers(path).items()
+    return {name: dtype for name, (dtype, shape) in headers if name.endswith("weight") and len(shape) == 2}
+
+
+def _headers(path: Path) -> dict[str, tuple[str, list[int]]]:
+    """The dtype and shape of each tensor in a file."""
     try:
         with safe_open(path, framework="numpy") as file:
             tensors = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            return {
-                name: tensor.get_dtype()
-                for name, tensor in tensors.items()
-                if name.endswith("weight") and len(tensor.get_shape()) == 2
-            }
+            return {name: (tensor.get_dtype(), tensor.get_shape()) for name, tensor in tensors.items()}
     except (OSError, SafetensorError) as error:
         raise StartupError(f"Cannot read {path}: {error}") from error

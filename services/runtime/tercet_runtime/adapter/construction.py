@@ -1,6 +1,6 @@
 """Builds vLLM's model class for a checkpoint, on the host, with its parameters not yet filled."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from vllm.config import (
     VllmConfig,
     set_current_vllm_config,
 )
+from vllm.distributed import parallel_state
 from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
@@ -39,12 +40,21 @@ class BuiltModel(NamedTuple):
 def build_model(
     checkpoint: Checkpoint, platform: Platform, max_model_len: int | None, max_num_batched_tokens: int | None
 ) -> BuiltModel:
+    def configure() -> VllmConfig:
+        model_config = read_model_config(checkpoint, platform.dtype, overrides={})
+        if max_model_len is not None:
+            _limit_context(model_config, max_model_len)
+        return vllm_config(model_config, max_num_batched_tokens or platform.default_max_num_batched_tokens)
+
+    return build(checkpoint, platform, configure)
+
+
+def build(checkpoint: Checkpoint, platform: Platform, configure: Callable[[], VllmConfig]) -> BuiltModel:
     """Parameters are reserved but untouched, so they take no memory until they are filled."""
     _import_model_class(checkpoint.architecture)
     try:
-        model_config = _model_config(checkpoint, platform.dtype, max_model_len)
-        config = _vllm_config(model_config, max_num_batched_tokens or platform.default_max_num_batched_tokens)
-        with set_current_vllm_config(config), set_default_torch_dtype(model_config.dtype):
+        config = configure()
+        with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
             _join_group_of_one()
             module = initialize_model(config).eval().requires_grad_(False)
     except StartupError:
@@ -96,10 +106,11 @@ def _import_model_class(architecture: str) -> None:
     ModelRegistry.register_model(architecture, model_class)
 
 
-def _model_config(checkpoint: Checkpoint, dtype: np.dtype[Any], max_model_len: int | None) -> ModelConfig:
+def read_model_config(checkpoint: Checkpoint, dtype: np.dtype[Any], overrides: dict[str, Any]) -> ModelConfig:
     config = ModelConfig(
         model=str(checkpoint.folder),
         config_format="hf",
+        hf_overrides=overrides,
         dtype=dtype.name,
         trust_remote_code=False,
         skip_tokenizer_init=True,
@@ -121,17 +132,19 @@ def _model_config(checkpoint: Checkpoint, dtype: np.dtype[Any], max_model_len: i
     for feature, is_used in features.items():
         if is_used:
             raise UnsupportedFeatureError(checkpoint.architecture, feature)
-    if max_model_len is not None:
-        longest = config.get_and_verify_max_len(None)
-        if not 0 < max_model_len <= longest:
-            raise StartupError(
-                f"--max-model-len is {max_model_len}, but must be from 1 to this model's context, {longest}."
-            )
-        config.max_model_len = max_model_len
     return config
 
 
-def _vllm_config(model_config: ModelConfig, max_num_batched_tokens: int) -> VllmConfig:
+def _limit_context(config: ModelConfig, max_model_len: int) -> None:
+    longest = config.get_and_verify_max_len(None)
+    if not 0 < max_model_len <= longest:
+        raise StartupError(
+            f"--max-model-len is {max_model_len}, but must be from 1 to this model's context, {longest}."
+        )
+    config.max_model_len = max_model_len
+
+
+def vllm_config(model_config: ModelConfig, max_num_batched_tokens: int) -> VllmConfig:
     # Given to every layer if any has it, so that it is vetted even where vLLM's class would overlook it.
     layer_types = getattr(model_config.hf_text_config, "layer_types", None)
     has_window = not layer_types or "sliding_attention" in layer_types
@@ -158,3 +171,8 @@ def _join_group_of_one() -> None:
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     distributed.init_distributed_environment(world_size=1, rank=0, local_rank=0, backend="gloo")
     distributed.initialize_model_parallel()
+    # Each gloo group has a thread that keeps waking. vLLM's wrappers know their rank without them.
+    for reference in parallel_state._groups.values():
+        if group := reference():
+            group.destroy()
+    torch.distributed.destroy_process_group()

@@ -17,13 +17,15 @@ from tercet_runtime.adapter.construction import BuiltModel, matrix_layers
 from tercet_runtime.adapter.errors import UnsupportedFeatureError
 from tercet_runtime.adapter.rotary import tabulate_rotary_embeddings
 from tercet_runtime.adapter.tracing import ModuleWeights, TracedModule
-from tercet_runtime.model import KVCache, Model
+from tercet_runtime.model import AttentionSpec, KVCache, Model
 from tercet_runtime.platforms import Platform
 
 type Place = Callable[[np.ndarray[Any, Any]], Any]
 
 
-def to_jax(built: BuiltModel, platform: Platform, place: Place, hidden_layer_ids: tuple[int, ...]) -> Model:
+def convert(
+    built: BuiltModel, platform: Platform, place: Place
+) -> tuple[TracedModule, ModuleWeights, tuple[AttentionSpec, ...]]:
     """Moves each weight out of the module, through `place`, and frees torch's copy."""
     architecture, module, config = built
     model_config = config.model_config
@@ -33,9 +35,15 @@ def to_jax(built: BuiltModel, platform: Platform, place: Place, hidden_layer_ids
     attention_layers = layers.route_attention(module, platform.kernels)
     weights = ModuleWeights(_take_matrices(module, platform, place), _take_tensors(module, place))
     traced = TracedModule(module, architecture, is_batch_invariant=platform.is_batch_invariant)
+    return traced, weights, attention_layers
+
+
+def to_jax(built: BuiltModel, platform: Platform, place: Place, hidden_layer_ids: tuple[int, ...]) -> Model:
+    traced, weights, attention_layers = convert(built, platform, place)
+    model_config = built.config.model_config
     hidden_size = model_config.get_hidden_size()
     return Model(
-        architecture=architecture,
+        architecture=built.architecture,
         vocab_size=model_config.get_vocab_size(),
         hidden_size=hidden_size,
         hidden_layer_ids=hidden_layer_ids,

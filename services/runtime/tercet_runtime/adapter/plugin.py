@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 
 _active = False
 
@@ -32,4 +33,6 @@ def activate() -> None:
     # Their warnings are about CUDA, and about an engine that is never started.
     for name in ("vllm", "torch.utils.cpp_extension"):
         logging.getLogger(name).setLevel(logging.ERROR)
+    # vLLM causes this one when it reads a head in the `speculators` layout.
+    warnings.filterwarnings("ignore", "`rope_scaling` is deprecated", FutureWarning)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

@@ -1,6 +1,6 @@
 """Fills a built model's parameters."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
 from tercet_runtime.adapter.errors import describe
 from tercet_serving.errors import StartupError
+
+type NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
 _DUMMY_RANGE = 0.05
 _MAX_NAMES_SHOWN = 5
@@ -35,12 +37,17 @@ def fill_randomly(module: torch.nn.Module, seed: int) -> None:
 
 
 def fill_from_checkpoint(module: torch.nn.Module, config: VllmConfig) -> None:
-    """Runs vLLM's loader, and holds it to filling every parameter exactly."""
-    audit = _Audit(module)
     tensors = DefaultModelLoader(config.load_config).get_all_weights(config.model_config, module)
+    fill_from_tensors(module, config, [tensors])
+
+
+def fill_from_tensors(module: torch.nn.Module, config: VllmConfig, batches: Iterable[NamedTensors]) -> None:
+    """Runs vLLM's loader on each batch, and holds it to filling every parameter exactly."""
+    audit = _Audit(module)
     with set_current_vllm_config(config):
         try:
-            module.load_weights(audit.watch(tensors))
+            for tensors in batches:
+                module.load_weights(audit.watch(tensors))
         except StartupError:
             raise
         except Exception as error:  # vLLM reports a bad tensor by whichever check it trips.
@@ -69,7 +76,7 @@ class _Audit:
             self._values_due[name] = (parameter[: layer.org_vocab_size] if is_padded else parameter).numel()
             self._count_loads(name, parameter)
 
-    def watch(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+    def watch(self, tensors: NamedTensors) -> NamedTensors:
         for name, tensor in tensors:
             self.current_tensor = f"tensor {name!r} of shape {list(tensor.shape)}"
             yield name, tensor
