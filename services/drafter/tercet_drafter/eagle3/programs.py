@@ -1,0 +1,55 @@
+"""Everything that runs on the device. All of it is compiled ahead of time, so a request cannot compile.
+
+Lowering needs only shapes: the head's weights may be abstract, and the device compile-only.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.stages import Lowered
+
+from tercet_drafter.eagle3.capacity import Capacity
+from tercet_drafter.eagle3.packing import StepPacking
+from tercet_drafter.eagle3.step import Step
+from tercet_runtime.model import DraftHead, KVCache
+from tercet_runtime.platforms import Platform
+
+
+def flat_weights(head: DraftHead) -> list[jax.Array]:
+    """A step's first argument. Dispatch would pay for each node of a tree, on every call."""
+    return jax.tree.leaves((head.weights, head.target_token_ids))
+
+
+def cache_shapes(head: DraftHead, platform: Platform, capacity: Capacity) -> list[jax.ShapeDtypeStruct]:
+    return platform.cache_shapes(head.attention_layers, capacity.num_blocks, capacity.block_size)
+
+
+def lower_step(head: DraftHead, platform: Platform, capacity: Capacity, packing: StepPacking) -> Lowered:
+    """(flat weights, cache, packed input) -> (drafts, cache)."""
+    structure = jax.tree.structure((head.weights, head.target_token_ids))
+
+    def draft_step(flat: list[jax.Array], cache: KVCache, packed: jax.Array) -> tuple[jax.Array, KVCache]:
+        weights, token_ids = jax.tree.unflatten(structure, flat)
+        traced_head = dataclasses.replace(head, weights=weights, target_token_ids=token_ids)
+        return Step(traced_head, packing.split(packed), platform.sampler_tile_rows).run(cache)
+
+    program = jax.jit(draft_step, donate_argnames="cache", compiler_options=dict(platform.compiler_options))
+    cache = cache_shapes(head, platform, capacity)
+    return program.lower(flat_weights(head), cache, _words(platform, packing.size))
+
+
+def lower_copy(head: DraftHead, platform: Platform, capacity: Capacity) -> Lowered:
+    """(cache, [source block, destination block]) -> cache."""
+
+    def copy_block(cache: KVCache, block_ids: jax.Array) -> KVCache:
+        source, destination = block_ids
+        return [jax.lax.dynamic_update_index_in_dim(layer, layer[source], destination, 0) for layer in cache]
+
+    program = jax.jit(copy_block, donate_argnames="cache")
+    return program.lower(cache_shapes(head, platform, capacity), _words(platform, 2))
+
+
+def _words(platform: Platform, size: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((size,), jnp.int32, sharding=NamedSharding(platform.mesh, PartitionSpec()))

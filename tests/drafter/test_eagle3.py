@@ -1,0 +1,252 @@
+"""The EAGLE3 method's drafts, against those of a head that has no cache and is given everything at once."""
+
+import dataclasses
+import itertools
+from contextlib import closing
+
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+from tercet.v1 import drafter_pb2
+from tercet_drafter.eagle3.loading import load_method
+from tercet_drafter.eagle3.step import MIN_CHANCE_TO_CONTINUE, MIN_CHANCE_TO_PROPOSE
+from tercet_drafter.method import TargetMismatchError
+from tercet_kernels.sampling import noise
+from tercet_serving.errors import StartupError
+from tercet_serving.settings import DrafterSettings, ModelSource
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.heads import HIDDEN_SIZE, TARGET_LAYERS, VOCAB_SIZE, ReferenceHead, tiny_head
+
+CONTEXT, POOL_TOKENS, MAX_ROWS = 200, 480, 3
+TARGET = {"vocab_size": VOCAB_SIZE, "hidden_size": HIDDEN_SIZE, "hidden_layer_ids": (2, 3, 4)}
+
+_ids = itertools.count(1)
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    target = tiny_checkpoint(tmp_path_factory.mktemp("target"), "llama", num_hidden_layers=TARGET_LAYERS)
+    return tiny_head(tmp_path_factory.mktemp("head"), logit_scale=4), target
+
+
+@pytest.fixture(scope="module")
+def settings(folders):
+    head, target = map(str, folders)
+    return DrafterSettings(
+        source=ModelSource(model=target),
+        speculative="eagle3",
+        draft_model=head,
+        max_model_len=CONTEXT,
+        max_num_seqs=MAX_ROWS,
+        kv_cache_tokens=POOL_TOKENS,
+        dtype="float32",
+    )
+
+
+@pytest.fixture(scope="module")
+def method(settings):
+    return load_method(settings)
+
+
+@pytest.fixture(scope="module")
+def reference(folders):
+    return ReferenceHead(*folders)
+
+
+@pytest.fixture
+def session(method):
+    with closing(method.open(drafter_pb2.Target(**TARGET))) as session:
+        yield session
+
+
+class Text:
+    """A sequence as a worker reports it. As with a real target, a state follows from the tokens up to it."""
+
+    def __init__(self, token_ids, **options):
+        self.id = next(_ids)
+        self.token_ids = list(token_ids)
+        self.options = drafter_pb2.DraftOptions(**options)
+        self._num_sent = 0
+
+    def states(self, start):
+        seeds = (self.token_ids[: position + 1] for position in range(start, len(self.token_ids) - 1))
+        rows = [np.random.default_rng([len(seed), *seed]).normal(size=3 * HIDDEN_SIZE) for seed in seeds]
+        return np.array(rows, "<f2")
+
+    def update(self, new_token_ids=(), *, num_drafts=4, states_from=None):
+        self.token_ids += new_token_ids
+        num_sent, self._num_sent = self._num_sent, len(self.token_ids)
+        return drafter_pb2.DraftUpdate(
+            sequence_id=self.id,
+            options=None if num_sent else self.options,
+            token_ids=self.token_ids[num_sent:],
+            hidden_states=self.states(max(num_sent - 1, 0) if states_from is None else states_from).tobytes(),
+            num_drafts=num_drafts,
+        )
+
+    def expected(self, reference, *, num_drafts=4, start=0):
+        """The drafts of a head that has seen the positions from `start` on."""
+        states, drafts, chance = self.states(start), [], 1
+        while len(drafts) < num_drafts and chance >= MIN_CHANCE_TO_CONTINUE:
+            scores = reference.logits(states, self.token_ids[start + 1 :] + drafts)
+            if temperature := self.options.temperature:
+                gumbel = self._target_noise(len(self.token_ids) + len(drafts))
+                scores += temperature * gumbel[reference.target_token_ids]
+            chance *= softmax(scores).max()
+            if chance >= MIN_CHANCE_TO_PROPOSE:
+                drafts.append(int(reference.target_token_ids[scores.argmax()]))
+        return drafts
+
+    def _target_noise(self, position):
+        words = (*divmod(self.options.seed, 2**32), self.options.choice, position)
+        return np.asarray(noise.gumbel(noise.noise_key(*np.array(words, np.uint32)[:, None]), VOCAB_SIZE))[0]
+
+
+def tokens(count, seed):
+    return np.random.default_rng(seed).integers(0, VOCAB_SIZE, count).tolist()
+
+
+def propose(session, *updates, removed=()):
+    batch = drafter_pb2.DraftBatch(updates=updates, removed_sequence_ids=[text.id for text in removed])
+    return [list(drafts) for drafts in session.propose(batch)]
+
+
+def assert_drafts_from(start, session, reference, text, **first_update):
+    """Over several steps, as one step's drafts can be right by chance."""
+    update = text.update(**first_update)
+    for step in range(5):
+        assert propose(session, update) == [text.expected(reference, start=start)]
+        update = text.update([step])
+    propose(session, update)
+
+
+def test_batches_of_accepted_and_rejected_drafts_greedy_and_sampled(session, reference):
+    texts = [
+        Text(tokens(2, 1)),
+        Text(tokens(140, 2)),
+        Text(tokens(13, 3), temperature=0.8, seed=2**63 + 5, choice=2),
+        Text(tokens(30, 4), temperature=3, seed=2**32 - 1),
+        Text(tokens(15, 5)),
+    ]
+    rng = np.random.default_rng(0)
+    confirmed = {text: [] for text in texts}
+    lengths = set()
+    for _ in range(14):
+        batch = {text: int(rng.integers(0, 7)) for text in rng.permutation(texts)[: rng.integers(1, 6)]}
+
+        proposals = propose(
+            session, *(text.update(confirmed[text], num_drafts=n) for text, n in batch.items())
+        )
+
+        for (text, num_drafts), drafts in zip(batch.items(), proposals, strict=True):
+            assert drafts == text.expected(reference, num_drafts=num_drafts)
+            confirmed[text] = [*drafts[: rng.integers(0, 7)], int(rng.integers(VOCAB_SIZE))]
+            lengths.add((len(drafts), len(drafts) < num_drafts))
+    assert {(1, True), (2, True), (3, False), (0, False)} <= lengths
+
+
+def test_a_prompt_in_chunks(session, reference):
+    prompt = tokens(70, 6)
+    text = Text(prompt[:17])
+    assert propose(session, text.update(num_drafts=0)) == [[]]
+    assert propose(session, text.update(prompt[17:48], num_drafts=0)) == [[]]
+    assert_drafts_from(0, session, reference, text, new_token_ids=prompt[48:])
+
+
+@pytest.mark.parametrize(("shared", "hit"), [(32, 32), (37, 32), (50, 16), (50, 21)])
+def test_a_prefix_that_the_target_skips_is_reused(shared, hit, session, reference):
+    first = Text(tokens(60, shared + hit))
+    propose(session, first.update())
+
+    assert_drafts_from(0, session, reference, Text(first.token_ids[:shared] + tokens(3, 7)), states_from=hit)
+    assert_drafts_from(0, session, reference, first, new_token_ids=[9])
+
+
+def test_a_preempted_sequence_resumes_in_another_session(method, session, reference):
+    text = Text(tokens(10, 8))
+    with closing(method.open(drafter_pb2.Target(**TARGET))) as earlier:
+        propose(earlier, text.update())
+        for token_id in tokens(25, 9):
+            propose(earlier, text.update([token_id]))
+
+    assert_drafts_from(0, session, reference, Text([*text.token_ids, 1]), states_from=32)
+
+
+@pytest.mark.parametrize(("cache_scope", "hit"), [(b"theirs", 32), (b"ours", 48)])
+def test_a_prefix_of_another_scope_or_too_short_is_not_used(cache_scope, hit, session, reference):
+    prompt = tokens(52, hit)
+    propose(session, Text(prompt[:40], cache_scope=b"ours").update())
+
+    assert_drafts_from(hit, session, reference, Text(prompt, cache_scope=cache_scope), states_from=hit)
+
+
+def test_after_a_gap_it_drafts_from_the_suffix_and_shares_none_of_it(session, reference):
+    text = Text(tokens(5, 10))
+    propose(session, text.update())
+    assert propose(session, text.update(tokens(4, 11), states_from=8)) == [[]]
+
+    assert_drafts_from(9, session, reference, text, new_token_ids=tokens(30, 12), states_from=9)
+    assert_drafts_from(16, session, reference, Text(text.token_ids[:20]), states_from=16)
+
+
+def test_a_sequence_past_the_context_goes_without(session, reference):
+    text = Text(tokens(CONTEXT - 1, 13))
+    assert propose(session, text.update()) == [text.expected(reference, num_drafts=1)]
+    assert propose(session, text.update([1])) == propose(session, text.update([2])) == [[]]
+
+
+def test_a_full_pool_costs_only_the_drafts_of_the_sequence_that_does_not_fit(session, reference):
+    first, second, third = (Text(tokens(170, seed)) for seed in (14, 15, 16))
+    proposals = propose(session, first.update(), second.update(), third.update())
+    assert proposals == [first.expected(reference), second.expected(reference), []]
+    assert_drafts_from(169, session, reference, third, new_token_ids=[5])
+
+    # Together these take every block, so none may have been lost.
+    texts = [Text(tokens(POOL_TOKENS // 3 + 1, seed)) for seed in (17, 18, 19)]
+    proposals = propose(
+        session, *(text.update(num_drafts=1) for text in texts), removed=[first, second, third]
+    )
+    assert proposals == [text.expected(reference, num_drafts=1) for text in texts]
+    assert all(proposals)
+
+
+def test_states_that_overflowed_harm_no_other_sequence(session, reference):
+    broken, sound = Text(tokens(20, 20)).update(), Text(tokens(20, 21))
+    broken.hidden_states = np.full((19, 3 * HIDDEN_SIZE), np.inf, "<f2").tobytes()
+    assert propose(session, broken, sound.update()) == [[], sound.expected(reference)]
+
+
+def test_nothing_compiles_once_it_is_ready(method, session):
+    when_ready = method.info().compilations
+    prompt = tokens(150, 22)
+    for length in (3, 20, 150):
+        propose(session, Text(prompt[:length], temperature=1).update(num_drafts=16))
+    propose(session, Text(prompt).update(states_from=32))
+    assert method.info().compilations == when_ready > 0
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"vocab_size": 299}, "vocabulary size is 299"),
+        ({"hidden_size": 576}, "hidden size is 576"),
+        ({"hidden_layer_ids": ()}, r"layers is \[\], but the EAGLE3 head needs \[2, 3, 4\]"),
+    ],
+)
+def test_the_handshake_names_what_does_not_fit(changes, message, method):
+    with pytest.raises(TargetMismatchError, match=message):
+        method.open(drafter_pb2.Target(**TARGET | changes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"draft_model": None}, "needs --draft-model"),
+        ({"kv_cache_tokens": 15}, "--kv-cache-tokens is 15"),
+        ({"kv_cache_tokens": 2**50}, "what free memory holds"),
+    ],
+)
+def test_bad_settings_are_refused(changes, message, settings):
+    with pytest.raises(StartupError, match=message):
+        load_method(dataclasses.replace(settings, **changes))
