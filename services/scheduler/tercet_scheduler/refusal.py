@@ -8,6 +8,7 @@ class Reason(enum.Enum):
     NOT_FOUND = enum.auto()
     OVERLOADED = enum.auto()
     UNAVAILABLE = enum.auto()
+    ABORTED = enum.auto()  # The request may be what kills workers, so it should not be sent again.
     INTERNAL = enum.auto()  # A fault of ours, confined to this request.
 
 
