@@ -74,7 +74,7 @@ class Text:
         rows = [np.random.default_rng([len(seed), *seed]).normal(size=3 * HIDDEN_SIZE) for seed in seeds]
         return np.array(rows, "<f2")
 
-    def update(self, new_token_ids=(), *, num_drafts=4, states_from=None):
+    def update(self, new_token_ids=(), *, num_drafts=4, states_from=None, leaves=False):
         self.token_ids += new_token_ids
         num_sent, self._num_sent = self._num_sent, len(self.token_ids)
         return drafter_pb2.DraftUpdate(
@@ -83,6 +83,7 @@ class Text:
             token_ids=self.token_ids[num_sent:],
             hidden_states=self.states(max(num_sent - 1, 0) if states_from is None else states_from).tobytes(),
             num_drafts=num_drafts,
+            leaves=leaves,
         )
 
     def expected(self, reference, *, num_drafts=4, start=0):
@@ -119,6 +120,15 @@ def assert_drafts_from(start, session, reference, text, **first_update):
         assert propose(session, update) == [text.expected(reference, start=start)]
         update = text.update([step])
     propose(session, update)
+
+
+def assert_every_block_is_free(session, reference):
+    """Together these take the whole pool."""
+    texts = [Text(tokens(POOL_TOKENS // 3 + 1, seed)) for seed in (17, 18, 19)]
+    proposals = propose(session, *(text.update(num_drafts=1) for text in texts))
+    assert proposals == [text.expected(reference, num_drafts=1) for text in texts]
+    assert all(proposals)
+    propose(session, removed=texts)
 
 
 def test_batches_of_accepted_and_rejected_drafts_greedy_and_sampled(session, reference):
@@ -181,6 +191,72 @@ def test_a_prefix_of_another_scope_or_too_short_is_not_used(cache_scope, hit, se
     assert_drafts_from(hit, session, reference, Text(prompt, cache_scope=cache_scope), states_from=hit)
 
 
+def leave(method, *texts, **update):
+    """As a prefill worker does, whose stream then ends."""
+    with closing(method.open(drafter_pb2.Target(**TARGET))) as prefill:
+        assert not any(
+            propose(prefill, *(text.update(num_drafts=0, leaves=True, **update) for text in texts))
+        )
+        propose(prefill, removed=texts[:1])
+
+
+# The decode worker's states begin at the last token that left or before it, and it may have no newer one.
+@pytest.mark.parametrize(
+    ("length", "takes_over_at", "num_newer"), [(9, 8, 1), (41, 40, 1), (49, 48, 20), (44, 38, 1), (33, 31, 0)]
+)
+def test_a_hand_over_changes_no_draft(length, takes_over_at, num_newer, method, session, reference):
+    left = Text(tokens(length, length))
+    leave(method, left)
+
+    arrived = Text(left.token_ids + tokens(num_newer, 23), temperature=0.8, seed=3)
+    assert_drafts_from(0, session, reference, arrived, states_from=takes_over_at)
+
+
+def test_a_window_on_a_suffix_is_handed_over_too(method, session, reference):
+    left = Text(tokens(40, 24))
+    leave(method, left, states_from=16)
+    assert_drafts_from(16, session, reference, Text([*left.token_ids, 1]), states_from=39)
+
+
+def test_a_window_goes_to_one_sequence_with_its_scope_and_tokens_and_no_gap(method, session, reference):
+    prompt = tokens(41, 25)
+    leave(method, Text(prompt), Text(prompt))
+
+    for start, text in [
+        (40, Text([*prompt, 1], cache_scope=b"theirs")),
+        (40, Text([*prompt[:-1], prompt[-1] ^ 1, 1])),
+        (41, Text([*prompt, 1, 2])),
+    ]:
+        assert_drafts_from(start, session, reference, text, states_from=start)
+    for choice, start in enumerate([0, 0, 40]):
+        assert_drafts_from(start, session, reference, Text([*prompt, choice]), states_from=40)
+
+
+def test_a_sequence_that_arrives_before_it_has_left_drafts_from_its_suffix(method, session, reference):
+    left = Text(tokens(41, 26))
+    arrived = Text([*left.token_ids, 1])
+    propose(session, arrived.update(states_from=40))
+    leave(method, left)
+    assert_drafts_from(40, session, reference, arrived, new_token_ids=[2])
+
+
+@pytest.mark.parametrize(("count", "length"), [(MAX_ROWS + 1, 9), (2, POOL_TOKENS // 4 + 10)])
+def test_past_so_many_windows_or_half_the_pool_the_oldest_is_lost(count, length, method, session, reference):
+    oldest, second, *rest = (Text(tokens(length, 27 + number)) for number in range(count))
+    leave(method, oldest, second, *rest)
+
+    for start, left in [(length - 1, oldest), (0, second)]:
+        assert_drafts_from(start, session, reference, Text([*left.token_ids, 1]), states_from=length - 1)
+
+
+def test_windows_that_wait_give_way_to_live_sequences(method, session, reference):
+    left = Text(tokens(41, 31))
+    leave(method, left)
+
+    assert_every_block_is_free(session, reference)
+    assert_drafts_from(40, session, reference, Text([*left.token_ids, 1]), states_from=40)
+
+
 def test_after_a_gap_it_drafts_from_the_suffix_and_shares_none_of_it(session, reference):
     text = Text(tokens(5, 10))
     propose(session, text.update())
@@ -202,13 +278,8 @@ def test_a_full_pool_costs_only_the_drafts_of_the_sequence_that_does_not_fit(ses
     assert proposals == [first.expected(reference), second.expected(reference), []]
     assert_drafts_from(169, session, reference, third, new_token_ids=[5])
 
-    # Together these take every block, so none may have been lost.
-    texts = [Text(tokens(POOL_TOKENS // 3 + 1, seed)) for seed in (17, 18, 19)]
-    proposals = propose(
-        session, *(text.update(num_drafts=1) for text in texts), removed=[first, second, third]
-    )
-    assert proposals == [text.expected(reference, num_drafts=1) for text in texts]
-    assert all(proposals)
+    propose(session, removed=[first, second, third])
+    assert_every_block_is_free(session, reference)
 
 
 def test_states_that_overflowed_harm_no_other_sequence(session, reference):

@@ -59,6 +59,9 @@ class Eagle3Session:
         drafts = dict(zip(rows, self._device.run(list(rows.values())), strict=True))
         for sequence_id, row in rows.items():
             self._windows.publish(self._sequences[sequence_id], row)
+        for update in batch.updates:
+            if update.leaves:
+                self._windows.set_aside(self._sequences[update.sequence_id])
         return [drafts.get(update.sequence_id, ()) for update in batch.updates]
 
     def close(self) -> None:

@@ -5,11 +5,12 @@ follows the block. Blocks are indexed by their own tokens all the same, as the t
 the target's could end one block past ours. A hit then copies its last block and computes that entry again.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from tercet_drafter.eagle3.capacity import Capacity
+from tercet_drafter.eagle3.departures import Departures
 from tercet_drafter.eagle3.packing import Row, States
 from tercet_drafter.eagle3.sequence import DraftSequence, Window
 from tercet_paging.pool import BlockPool
@@ -19,6 +20,7 @@ from tercet_serving.protocol import MAX_SPECULATIVE_TOKENS
 class Windows:
     def __init__(self, capacity: Capacity, copy_block: Callable[[int, int], None]) -> None:
         self._pool = BlockPool(capacity.num_blocks)
+        self._departures = Departures(self._pool, capacity)
         self._block_size = capacity.block_size
         self._max_model_len = capacity.max_model_len
         self._copy_block = copy_block
@@ -59,19 +61,29 @@ class Windows:
             self._last_states[block_id] = row.states[(index + 1) * size - 1 - row.first_slot]
             self._pool.publish(block_id, sequence.block_hash(index, size))
 
+    def set_aside(self, sequence: DraftSequence) -> None:
+        """For the worker that the sequence goes to. Any row of its own must have run."""
+        self._departures.keep(sequence)
+
     def release(self, sequence: DraftSequence) -> None:
         if sequence.window is not None:
             self._pool.release(sequence.window.block_ids)
             sequence.window = None
 
     def _open(self, sequence: DraftSequence, states: States) -> tuple[Window, States]:
-        """A window on a cached prefix that reaches the states, or else on them alone; and the states due."""
+        """A window that reaches the states, set aside or on a cached prefix, or else one on them alone.
+
+        With it come the states that are due.
+        """
         size = self._block_size
         end = len(sequence.token_ids) - 1
         start = end - len(states)
+        if window := self._departures.claim(sequence, start):
+            window.end = min(window.end, end - 1)  # Drafting starts from an entry that this step computes.
+            return window, states[window.end - start :]
         found = self._pool.find_prefix(sequence.block_hash(index, size) for index in range(end // size))
         reach = len(found) * size
-        block_ids = self._pool.acquire(1, found[:-1]) if 0 < start <= reach else None
+        block_ids = self._acquire(1, found[:-1]) if 0 < start <= reach else None
         if block_ids is None:
             return Window(start, start), states
         self._copy_block(found[-1], block_ids[-1])
@@ -82,6 +94,13 @@ class Windows:
         missing = -(-num_slots // self._block_size) - len(window.block_ids)
         if missing <= 0:
             return True
-        block_ids = self._pool.acquire(missing)
+        block_ids = self._acquire(missing)
         window.block_ids += block_ids or []
         return block_ids is not None
+
+    def _acquire(self, num_new: int, prefix: Sequence[int] = ()) -> list[int] | None:
+        """A live sequence comes before one that may never return."""
+        while (block_ids := self._pool.acquire(num_new, prefix)) is None:
+            if not self._departures.give_up_oldest():
+                break
+        return block_ids
