@@ -1,4 +1,4 @@
-"""The worker's programs, through the real TPU compiler. No TPU is needed, and none runs them."""
+"""The worker's and the drafter's programs, through the real TPU compiler. No TPU is needed or runs them."""
 
 import importlib.util
 import json
@@ -7,7 +7,10 @@ import re
 import pytest
 from jax.experimental import topologies
 
-from tercet_runtime.adapter.loader import abstract_model
+from tercet_drafter.eagle3 import programs as draft_programs
+from tercet_drafter.eagle3.capacity import Capacity as DraftCapacity
+from tercet_drafter.eagle3.packing import StepPacking
+from tercet_runtime.adapter.loader import abstract_head, abstract_model
 from tercet_worker.capacity import Capacity
 from tercet_worker.programs import compile_programs, lower_programs
 from tests.support.checkpoints import SMOLLM2, published_checkpoint
@@ -40,6 +43,12 @@ LLAMA_8B_CUT_SHORT = {
         "original_max_position_embeddings": 8192,
     },
 }
+LAYER_IDS = (0, 1, 1)  # Three, as a head takes, of the layers that are left.
+LLAMA_8B_HEAD = LLAMA_8B_CUT_SHORT | {
+    "num_hidden_layers": 1,
+    "draft_vocab_size": 32000,
+    "eagle_aux_hidden_state_layer_ids": LAYER_IDS,
+}
 
 
 @pytest.fixture(params=CHIPS)
@@ -52,7 +61,13 @@ def platform(request, monkeypatch):
     return TpuPlatform(topologies.get_topology_desc(topology, "tpu").devices[0])
 
 
-def capacity_for(model, platform):
+def folder_of(config, folder):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def capacity_for(model, platform, **drafts):
     """The platform's defaults and the model's whole context, in a single bucket."""
     block_size = platform.block_size(model.max_model_len, platform.default_max_num_seqs)
     return Capacity(
@@ -63,31 +78,53 @@ def capacity_for(model, platform):
         token_buckets=(BUCKET,),
         block_size=block_size,
         num_blocks=POOL_TOKENS // block_size,
+        **drafts,
     )
 
 
-def assert_pallas_updates_the_cache_in_place(forward, model, platform, capacity):
+def assert_pallas_updates_the_cache_in_place(forward, model, platform, capacity, *, loops=False):
     cache = platform.cache_shapes(model.attention_layers, capacity.num_blocks, capacity.block_size)
     cache_type = f"bf16[{','.join(map(str, cache[0].shape))}]"
     instructions = re.findall(r" = (.+?) ([a-z-]+)\((.*)", forward.as_text())
     makers = [(opcode, rest) for result, opcode, rest in instructions if cache_type in result]
     assert sum('custom_call_target="tpu_custom_call"' in rest for _, rest in makers) >= len(cache)
-    assert {opcode for opcode, _ in makers} <= {"parameter", "custom-call", "get-tuple-element", "tuple"}
+    allowed = {"parameter", "custom-call", "get-tuple-element", "tuple"} | ({"while"} if loops else set())
+    assert {opcode for opcode, _ in makers} <= allowed
     memory = forward.memory_analysis()
     layer_bytes = cache[0].size * cache[0].dtype.itemsize
     assert memory.alias_size_in_bytes == len(cache) * layer_bytes
     assert memory.temp_size_in_bytes < layer_bytes
 
 
-def test_every_program_compiles_at_llama_8bs_shapes(platform, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B_CUT_SHORT))
-    model = abstract_model(tmp_path, platform)
-    capacity = capacity_for(model, platform)
+def test_every_program_compiles_at_llama_8bs_shapes_with_drafts_to_verify(platform, tmp_path):
+    model = abstract_model(folder_of(LLAMA_8B_CUT_SHORT, tmp_path), platform, hidden_layer_ids=LAYER_IDS)
+    capacity = capacity_for(model, platform, max_drafts_per_row=3, max_drafts_per_step=12)
 
     programs = compile_programs(model, platform, capacity)
 
     assert {"forward", "logits", "greedy", "full"} <= {name for name, _ in programs}
+    assert programs["forward", BUCKET].out_info[0].shape == (BUCKET, 4 * model.hidden_size)
     assert_pallas_updates_the_cache_in_place(programs["forward", BUCKET], model, platform, capacity)
+
+
+def test_the_draft_step_compiles_at_the_shapes_of_a_head_for_llama_8b(platform, tmp_path):
+    target = folder_of(LLAMA_8B_CUT_SHORT, tmp_path)
+    head = abstract_head(folder_of(LLAMA_8B_HEAD, tmp_path / "head"), target, platform)
+    block_size = platform.block_size(head.max_model_len, platform.default_max_num_seqs)
+    capacity = DraftCapacity(
+        state_size=head.target.state_size,
+        max_model_len=head.max_model_len,
+        max_rows=platform.default_max_num_seqs,
+        token_buckets=(BUCKET,),
+        block_size=block_size,
+        num_blocks=POOL_TOKENS // block_size,
+    )
+
+    step = draft_programs.lower_step(head, platform, capacity, StepPacking(capacity, BUCKET)).compile()
+    copy = draft_programs.lower_copy(head, platform, capacity).compile().memory_analysis()
+
+    assert_pallas_updates_the_cache_in_place(step, head, platform, capacity, loops=True)
+    assert copy.temp_size_in_bytes < copy.alias_size_in_bytes == step.memory_analysis().alias_size_in_bytes
 
 
 def test_smollm2s_own_programs_compile(platform):
