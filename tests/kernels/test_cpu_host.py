@@ -14,8 +14,8 @@ import pytest
 
 import tercet_kernels
 from tercet_kernels import cpu
+from tercet_kernels.cores import usable_cores
 from tercet_kernels.cpu import library
-from tercet_kernels.cpu.cores import usable_cores
 
 ROOT = Path(__file__).parents[2]
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax
 
-from tercet_kernels.cpu.cores import usable_cores
+from tercet_kernels.cores import usable_cores
 
 _LIBRARY_PATH = Path(__file__).with_name("libtercet_cpu.so")
 _KERNELS = ("matmul", "embed", "rms_norm", "layer_norm", "silu_and_mul", "paged_attention")
