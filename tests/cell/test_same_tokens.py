@@ -1,19 +1,15 @@
 """The promise, on the default dtypes: a request and its seed fix every token and every logprob's bits."""
 
-import asyncio
 import signal
 
-import grpc
 import pytest
 
 from tercet.v1 import inference_pb2 as pb
-from tercet.v1 import worker_pb2_grpc
-from tercet_serving.rpc import open_channel
 from tests.cell.prompts import PROMPTS
 from tests.support.endpoints import MODEL, wait_until
 from tests.support.fake_cell import cell_of
-from tests.support.fake_worker import StandIn
 from tests.support.processes import START_SECONDS, served, tercet
+from tests.support.relay import Relay
 
 PROMPT = (
     "The lighthouse keeper had not seen a ship for eleven weeks. Each evening she climbed the ninety steps, "
@@ -58,39 +54,6 @@ def start_others(cell, count):
         )
         for index in range(count)
     ]
-
-
-class Relay(StandIn):
-    """Passes the step stream to a real worker, but shows the scheduler a smaller budget or pool.
-
-    One start of the worker so serves for every case.
-    """
-
-    def __init__(self, target, budget=None, num_blocks=None):
-        super().__init__()
-        self.plans = []
-        self._target, self._budget, self._num_blocks = target, budget, num_blocks
-
-    async def Step(self, requests, context):
-        async with open_channel(self._target) as channel:
-            call = worker_pb2_grpc.WorkerServiceStub(channel).Step()
-            forwarding = asyncio.create_task(self._forward(requests, call))
-            try:
-                async for response in call:
-                    if response.HasField("info"):
-                        info, pool = response.info, response.info.block_pools[0]
-                        info.max_num_batched_tokens = self._budget or info.max_num_batched_tokens
-                        pool.num_blocks = self._num_blocks or pool.num_blocks
-                    yield response
-            except grpc.aio.AioRpcError as error:
-                await context.abort(error.code(), error.details())
-            finally:
-                forwarding.cancel()
-
-    async def _forward(self, requests, call):
-        async for request in requests:
-            self.plans.append(request.plan)
-            await call.write(request)
 
 
 @pytest.fixture(scope="module")
