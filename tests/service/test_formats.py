@@ -239,3 +239,10 @@ async def test_cancelling_one_request_does_not_fail_another_that_waits_for_the_s
     with await second:
         assert len(bench.runner.jobs) == 1
     await asyncio.wait_for(bench.service.drain(), 10)
+
+
+async def test_a_grammar_that_failed_one_request_still_serves_the_next(bench):
+    fields = {"structured_outputs": {"regex": "([a-z]{1,30} ?){1,3000}"}, "max_tokens": 1000}
+    with pytest.raises(Refusal, match="past this output"):
+        await bench.reply("hello world again " * 50, **fields)
+    assert (await bench.reply("hello", **fields)).text == "hello"

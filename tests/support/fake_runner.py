@@ -32,10 +32,10 @@ class FakeRunner:
     def submit(self, job):
         if len(self.outputs) == self.capacity:
             raise Refusal(Reason.UNAVAILABLE, "no worker is live")
-        assert job.max_tokens >= 1
+        assert job.max_tokens > len(job.resumed)
         assert 0 < len(job.prompt) <= self.model.max_sequence_len - job.max_tokens
         self.jobs.append(job)
-        self.outputs[len(self.jobs) - 1] = []
+        self.outputs[len(self.jobs) - 1] = list(job.resumed)
         return len(self.jobs) - 1
 
     def cancel(self, sequence_id):
@@ -56,7 +56,8 @@ class FakeRunner:
 
     def allowed(self, sequence_id):
         """The tokens that the sequence's constraint lets follow. Call it once before each step."""
-        (mask,) = self.jobs[sequence_id].constraint.next_masks(self.outputs[sequence_id][-1:])
+        job, output = self.jobs[sequence_id], self.outputs[sequence_id]
+        (mask,) = job.constraint.next_masks(output if len(output) == len(job.resumed) else output[-1:])
         assert len(mask) == -(-self.model.vocab_size // 32) * 4
         return np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")).tolist()
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler import limits
-from tercet_scheduler.engine.interface import Constraint, Runner, ServedModel
+from tercet_scheduler.engine.interface import Job, Listener, Runner, ServedModel
 from tercet_scheduler.grammar.compiler import GrammarCompiler
 from tercet_scheduler.grammar.constraint import GrammarConstraint
 from tercet_scheduler.intake.checks import check_size, check_token_ids
@@ -16,10 +16,12 @@ from tercet_scheduler.intake.jobs import make_job
 from tercet_scheduler.intake.options import Options, count_choices, read_options
 from tercet_scheduler.intake.prompts import Prompt, PromptReader
 from tercet_scheduler.intake.quota import SequenceQuota
+from tercet_scheduler.intake.resuming import Resumed, read_resumed
 from tercet_scheduler.quoting import quoted
 from tercet_scheduler.refusal import Reason, Refusal
 from tercet_scheduler.reply.choice import ChoiceBuilder
 from tercet_scheduler.reply.generation import Generation
+from tercet_scheduler.reply.replay import Replayer
 from tercet_scheduler.text.chat_template import load_chat_template
 from tercet_scheduler.text.tokenizer import Tokenizer
 from tercet_scheduler.threads import BoundedThreads
@@ -29,6 +31,8 @@ __all__ = ["Generation", "Service"]
 
 _MAX_INLINE_BYTES = 4096  # Less input than this is read on the event loop, as a thread would cost more.
 _NUM_TEXT_THREADS = 2
+
+type _ChoiceStart = tuple[ChoiceBuilder, Resumed | None, Callable[[Listener], Job]]
 
 
 class Service:
@@ -44,6 +48,7 @@ class Service:
         self._quota = SequenceQuota(settings.max_queued_sequences)
         self._text_threads = BoundedThreads("tokenizing", _NUM_TEXT_THREADS, limits.MAX_BACKLOG_BYTES)
         self._grammars = GrammarCompiler(self._tokenizer.file, self._eos_token_ids)
+        self._replayer = Replayer()
 
     async def generate(self, request: pb.GenerateRequest) -> Generation:
         """If this raises or is cancelled, nothing of the request is left running."""
@@ -61,14 +66,8 @@ class Service:
             on_close=partial(self._quota.release, num_sequences),
         )
         try:
-            prompts = await self._run(partial(self._prompts.read_all, request, n, model), request.ByteSize())
-            constraint_makers = [await self._constraint_maker(prompt, options, model) for prompt in prompts]
-            for place, (prompt, make_constraint) in enumerate(zip(prompts, constraint_makers, strict=True)):
-                for choice in range(n):
-                    generation.start_choice(
-                        ChoiceBuilder(place * n + choice, prompt, options, self._tokenizer),
-                        partial(make_job, options, prompt, choice, make_constraint()),
-                    )
+            for start in await self._prepare_choices(request, n, options, model):
+                generation.start_choice(*start)
         except BaseException:
             generation.close()
             raise
@@ -118,17 +117,42 @@ class Service:
             raise Refusal(Reason.NOT_FOUND, f"model {quoted(name)} does not exist here; use {names}", "model")
         return self._runner.served_model()
 
+    async def _prepare_choices(
+        self, request: pb.GenerateRequest, n: int, options: Options, model: ServedModel
+    ) -> list[_ChoiceStart]:
+        """Refuses what is left to refuse, before any choice starts."""
+        size = request.ByteSize()
+        prompts = await self._run(partial(self._prompts.read_all, request, n, model), size)
+        all_resumed = await self._run(
+            partial(read_resumed, request, prompts, n, options, model.vocab_size), size
+        )
+        constraint_makers = [await self._constraint_maker(prompt, options, model) for prompt in prompts]
+        starts: list[_ChoiceStart] = []
+        for index in range(len(prompts) * n):
+            prompt, constraint = prompts[index // n], constraint_makers[index // n]()
+            choice = ChoiceBuilder(index, prompt, options, self._tokenizer)
+            resumed = all_resumed.get(index)
+            if resumed and resumed.finished:
+                choice.skip(len(resumed.token_ids))
+            elif resumed:
+                await self._replayer.replay(resumed, choice, constraint, size)
+            output = resumed.token_ids if resumed else ()
+            starts.append(
+                (choice, resumed, partial(make_job, options, prompt, index % n, output, constraint))
+            )
+        return starts
+
     async def _constraint_maker(
         self, prompt: Prompt, options: Options, model: ServedModel
-    ) -> Callable[[], Constraint | None]:
+    ) -> Callable[[], GrammarConstraint | None]:
         """Each choice needs a constraint of its own."""
         if prompt.confinement is None:
             return lambda: None
         spec, field = prompt.confinement
-        matcher = await self._grammars.compile(spec, field)
+        compiled = await self._grammars.compile(spec, field)
         return partial(
             GrammarConstraint,
-            matcher,
+            compiled,
             field,
             model.vocab_size,
             options.eos_token_ids,

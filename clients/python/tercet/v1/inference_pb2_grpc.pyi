@@ -35,7 +35,8 @@ class InferenceServiceStub:
                           google.rpc.BadRequest that names it. Sending it again will not help.
       NOT_FOUND           `model` is not served here.
       RESOURCE_EXHAUSTED  the queue is full, or the message is larger than the stated limit.
-      UNAVAILABLE         no worker is live, or the cell is shutting down. Try again.
+      UNAVAILABLE         no worker came in time, or the cell is shutting down. Try again, or resume.
+      ABORTED             one worker after another died while it ran the request. Do not send it again.
     Cancelling a call, or passing its deadline, stops its work.
     """
 
@@ -68,7 +69,8 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
                           google.rpc.BadRequest that names it. Sending it again will not help.
       NOT_FOUND           `model` is not served here.
       RESOURCE_EXHAUSTED  the queue is full, or the message is larger than the stated limit.
-      UNAVAILABLE         no worker is live, or the cell is shutting down. Try again.
+      UNAVAILABLE         no worker came in time, or the cell is shutting down. Try again, or resume.
+      ABORTED             one worker after another died while it ran the request. Do not send it again.
     Cancelling a call, or passing its deadline, stops its work.
     """
 
@@ -97,7 +99,8 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
                           google.rpc.BadRequest that names it. Sending it again will not help.
       NOT_FOUND           `model` is not served here.
       RESOURCE_EXHAUSTED  the queue is full, or the message is larger than the stated limit.
-      UNAVAILABLE         no worker is live, or the cell is shutting down. Try again.
+      UNAVAILABLE         no worker came in time, or the cell is shutting down. Try again, or resume.
+      ABORTED             one worker after another died while it ran the request. Do not send it again.
     Cancelling a call, or passing its deadline, stops its work.
     """
 

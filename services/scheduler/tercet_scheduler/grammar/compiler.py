@@ -9,10 +9,8 @@ from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from llguidance import LLMatcher
-
 from tercet_scheduler import limits
-from tercet_scheduler.grammar.matcher import load_vocabulary, make_matcher
+from tercet_scheduler.grammar.matcher import Compiled, load_vocabulary, make_matcher
 from tercet_scheduler.grammar.spec import GrammarError, GrammarSpec
 from tercet_scheduler.grammar.trial import TrialProcess
 from tercet_scheduler.quoting import quoted
@@ -37,12 +35,13 @@ class GrammarCompiler:
             self._idle_trials.put(TrialProcess(tokenizer_file, eos_token_ids))
         # Requests that arrive together with one spec take turns, so all but the first find it cached.
         self._turns: WeakValueDictionary[GrammarSpec, asyncio.Lock] = WeakValueDictionary()
-        self._cache: OrderedDict[GrammarSpec, LLMatcher | str] = OrderedDict()  # A str says why it failed.
+        self._cache: OrderedDict[GrammarSpec, Compiled | str] = OrderedDict()  # A str says why it failed.
 
-    async def compile(self, spec: GrammarSpec, field: str) -> LLMatcher:
-        """The matcher is shared: copy it before use. `field` is blamed if the spec cannot be enforced."""
+    async def compile(self, spec: GrammarSpec, field: str) -> Compiled:
+        """`field` is blamed if the spec cannot be enforced."""
         async with self._turns.setdefault(spec, asyncio.Lock()):
-            if spec not in self._cache:
+            cached = self._cache.get(spec)
+            if cached is None or (isinstance(cached, Compiled) and cached.spoiled):
                 self._cache[spec] = await self._threads.run(partial(self._compile, spec), spec.num_chars)
         self._cache.move_to_end(spec)
         outcome = self._cache[spec]
@@ -52,10 +51,10 @@ class GrammarCompiler:
             raise invalid(field, f"{field} cannot be enforced: {outcome}")
         return outcome
 
-    def _compile(self, spec: GrammarSpec) -> LLMatcher | str:
+    def _compile(self, spec: GrammarSpec) -> Compiled | str:
         trial = self._idle_trials.get()
         try:
-            return make_matcher(self._vocabulary.result(), trial.try_spec(spec))
+            return Compiled(make_matcher(self._vocabulary.result(), trial.try_spec(spec)))
         except GrammarError as error:
             return quoted(str(error))
         except OSError as error:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from llguidance import LLMatcher
 
-from tercet_scheduler.grammar.matcher import describe_error
+from tercet_scheduler.grammar.matcher import Compiled, describe_error
 from tercet_scheduler.quoting import quoted
 from tercet_scheduler.refusal import Refusal, invalid
 
@@ -14,7 +14,7 @@ from tercet_scheduler.refusal import Refusal, invalid
 class GrammarConstraint:
     def __init__(
         self,
-        compiled: LLMatcher,
+        compiled: Compiled,
         field: str,
         vocab_size: int,
         eos_token_ids: Collection[int],
@@ -26,20 +26,31 @@ class GrammarConstraint:
         self._vocab_size = vocab_size
         self._eos_bits = [(each // 8, 1 << each % 8) for each in eos_token_ids]
         self._ignore_eos = ignore_eos
+        self._num_replayed = 0  # The first call for masks brings these tokens again.
 
     @cached_property
     def _matcher(self) -> LLMatcher:
         """Copied at the first mask: off the event loop, and not for sequences that only wait."""
-        return self._compiled.deep_copy()
+        return self._compiled.matcher.deep_copy()
+
+    def replay(self, token_id: int) -> bool:
+        """Takes in a resumed token ahead of `next_masks`, and says whether the grammar allows it."""
+        # A mask also refills llguidance's budget of work, which a long run of tokens alone would use up.
+        if not _allows(self._mask(self._matcher), token_id):
+            return False
+        self._matcher.consume_token(token_id)
+        self._num_replayed += 1
+        return True
 
     def next_masks(self, new_token_ids: Sequence[int], drafts: Sequence[int] = ()) -> list[bytes]:
-        self._matcher.consume_tokens(list(new_token_ids))
+        self._matcher.consume_tokens(list(new_token_ids[self._num_replayed :]))
+        self._num_replayed = 0
         masks = [self._mask(self._matcher)]
         ahead = None
         # A dead end behind a draft is the sequence's own only if the draft is kept, and is met again then.
         with contextlib.suppress(Refusal):
             for draft in drafts:
-                if not masks[-1][draft // 8] >> draft % 8 & 1:
+                if not _allows(masks[-1], draft):
                     break
                 # A copy, since a matcher that has met an error cannot be rolled back.
                 ahead = ahead or self._matcher.deep_copy()
@@ -54,6 +65,7 @@ class GrammarConstraint:
         can_go_on = mask != bytes(len(mask))
         can_end = matcher.is_accepting()
         if matcher.is_error() or not (can_go_on or can_end):
+            self._compiled.spoiled |= matcher.is_error()
             cause = describe_error(matcher) or "no token of the model fits"
             raise invalid(self._field, f"{self._field} cannot be enforced past this output: {quoted(cause)}")
         if can_end and not (can_go_on and self._ignore_eos):
@@ -68,3 +80,7 @@ class GrammarConstraint:
         if extra_bits and whole_bytes < len(bitmask):
             mask.append(bitmask[whole_bytes] & (1 << extra_bits) - 1)
         return mask.ljust((self._vocab_size + 31) // 32 * 4, b"\0")
+
+
+def _allows(mask: bytes, token_id: int) -> bool:
+    return bool(mask[token_id // 8] >> token_id % 8 & 1)

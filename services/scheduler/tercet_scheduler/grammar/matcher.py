@@ -1,6 +1,7 @@
 """Makes llguidance's objects, the same way in the scheduler and in a trial process."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -12,6 +13,14 @@ from tercet_scheduler.grammar.spec import GrammarError, GrammarSpec
 # the lengths 10 and 30, so most masks within a string that has a `maxLength` would try thousands more.
 _STRING_CHAR = r'[^"\\\x00-\x1F\x7F]'
 _SLICES = [r"[ \n\r\t]+", *(f"{_STRING_CHAR}{{1,{n}}}" for n in (6, 10, 14, 30)), f"{_STRING_CHAR}+"]
+
+
+@dataclass
+class Compiled:
+    """Copies of a matcher share its lexer, even deep ones, and a lexer that has met a limit stays failed."""
+
+    matcher: LLMatcher  # Copy it before use.
+    spoiled: bool = False  # A copy has failed, so the grammar must be compiled anew.
 
 
 def load_vocabulary(tokenizer_file: Path, eos_token_ids: Collection[int]) -> LLTokenizer:

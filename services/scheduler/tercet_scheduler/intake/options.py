@@ -80,6 +80,10 @@ def count_choices(request: pb.GenerateRequest) -> int:
     return n
 
 
+def has_seed(request: pb.GenerateRequest) -> bool:
+    return request.HasField("seed") and request.seed != -1
+
+
 def read_options(
     request: pb.GenerateRequest, defaults: Defaults, eos_token_ids: frozenset[int], model: ServedModel
 ) -> Options:
@@ -89,8 +93,7 @@ def read_options(
     values = Defaults(**vars(defaults) | given)
     values.check()
 
-    has_seed = request.HasField("seed") and request.seed != -1
-    seed = request.seed if has_seed else secrets.randbits(_SEED_BITS)
+    seed = request.seed if has_seed(request) else secrets.randbits(_SEED_BITS)
     eos_token_ids = frozenset(each for each in eos_token_ids if each < model.vocab_size)
     max_tokens = _max_tokens(request, defaults, model.max_sequence_len)
     stop_token_ids = _stop_token_ids(request, eos_token_ids, model.vocab_size)

@@ -12,12 +12,16 @@ from tercet_scheduler.text.tokenizer import Tokenizer
 
 
 class ChoiceBuilder:
-    """Works token by token, so the choice does not depend on how tokens arrive or when pieces are taken."""
+    """Works token by token, so the choice does not depend on how tokens arrive or when pieces are taken.
+
+    Resuming rests on that: what some tokens have released can be worked out again from them alone.
+    """
 
     def __init__(self, index: int, prompt: Prompt, options: Options, tokenizer: Tokenizer) -> None:
         constrained = prompt.confinement is not None
         self._options = options
         self._min_tokens = options.sampling.min_tokens
+        self._max_tokens = min(options.max_tokens, prompt.room)
         self._end_token_ids = options.end_token_ids(constrained=constrained)
         self._chat = ChatParser(prompt.turn, constrained=constrained) if prompt.turn else None
         hidden_ids = tokenizer.special_ids if options.skip_special_tokens else frozenset()
@@ -34,13 +38,28 @@ class ChoiceBuilder:
         self.num_cached_tokens = 0
         self.num_output_tokens = 0
         self.finished = False
+        self._has_advanced = False
+
+    def replay(self, token_id: int) -> None:
+        """Takes in a token that the client has. Of what it releases, only an ending is told again."""
+        self._add_token(token_id)
+        if self.num_output_tokens == self._max_tokens and not self.finished:
+            self._finish(pb.FINISH_REASON_LENGTH)
+        self._piece = self._piece.ending()
+
+    def skip(self, num_tokens: int) -> None:
+        """Ends a choice that the client has in full, and that counts only in the usage."""
+        self.num_output_tokens = num_tokens
+        self.finished = True
 
     def advance(self, progress: Progress) -> None:
         """Tokens behind a stop string are dropped."""
         piece = self._piece
-        if not self.num_output_tokens:
-            self.num_cached_tokens = progress.num_cached_tokens
-            if self._options.sampling.HasField("prompt_logprobs"):
+        if not self._has_advanced:
+            self._has_advanced = True
+            # The cache may have supplied resumed tokens too.
+            self.num_cached_tokens = min(progress.num_cached_tokens, self.num_prompt_tokens)
+            if self._options.sampling.HasField("prompt_logprobs") and not self.num_output_tokens:
                 piece.prompt_scores = [None, *progress.prompt_scores]
         if not self._options.max_tokens:
             self._finish(pb.FINISH_REASON_LENGTH)

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler.engine.interface import Job, Listener, Progress, Runner
+from tercet_scheduler.intake.resuming import Resumed
 from tercet_scheduler.refusal import Reason, Refusal
 from tercet_scheduler.reply.choice import ChoiceBuilder
 from tercet_scheduler.reply.piece import Piece
@@ -40,6 +41,8 @@ class Generation:
         self.model = model
         self.seed = seed
         self.finished = False  # The last pieces have been handed to the reader.
+        self.resumed: dict[int, Resumed] = {}  # By the index of the choice.
+        self.token_text = tokenizer.token_text
         self._runner = runner
         self._tokenizer = tokenizer
         self._n = n
@@ -50,10 +53,19 @@ class Generation:
         self._failure: Refusal | None = None
         self._changed = asyncio.Event()
 
-    def start_choice(self, choice: ChoiceBuilder, make_job: Callable[[Listener], Job]) -> None:
+    def start_choice(
+        self, choice: ChoiceBuilder, resumed: Resumed | None, make_job: Callable[[Listener], Job]
+    ) -> None:
         """Choices are started in order of index, all before the reader begins."""
         index = len(self._choices)
         self._choices.append(choice)
+        if resumed:
+            self.resumed[index] = resumed
+            if choice.finished:
+                if not resumed.finished:
+                    self._unread.add(index)
+                self._changed.set()
+                return
         listener: Listener = _Callbacks(partial(self._advance, index), self._fail)
         self._running[index] = self._runner.submit(make_job(listener))
 
@@ -71,7 +83,8 @@ class Generation:
         while not self.finished:
             await self._changed.wait()
             self._changed.clear()
-            if self._unread:
+            # With no piece, it still yields once for a request whose choices had all finished before.
+            if self._unread or not (self._running or self._failure):
                 yield await self._take_messages()
             if self._failure and not self._unread:
                 raise self._failure

@@ -29,7 +29,5 @@ def add_logprobs(
 def _add(
     entries: _Entries, tokenizer: Tokenizer, token_id: int, logprob: float | None, rank: int
 ) -> pb.TokenLogprob:
-    utf8 = tokenizer.token_bytes(token_id)
-    return entries.add(
-        token_id=token_id, text=utf8.decode(errors="replace"), utf8=utf8, logprob=logprob, rank=rank
-    )
+    text, utf8 = tokenizer.token_text(token_id), tokenizer.token_bytes(token_id)
+    return entries.add(token_id=token_id, text=text, utf8=utf8, logprob=logprob, rank=rank)

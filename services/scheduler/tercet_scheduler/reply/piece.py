@@ -32,6 +32,15 @@ class Piece:
     stop_string: str | None = None
     stop_token_id: int | None = None
 
+    def ending(self) -> "Piece":
+        """Only whether and why the choice has finished."""
+        return Piece(
+            self.index,
+            finish_reason=self.finish_reason,
+            stop_string=self.stop_string,
+            stop_token_id=self.stop_token_id,
+        )
+
     def to_message(self, tokenizer: Tokenizer) -> pb.Choice:
         choice = pb.Choice(index=self.index, text="".join(self.text), token_ids=self.token_ids)
         if self.reasoning:

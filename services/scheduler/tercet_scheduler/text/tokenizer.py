@@ -65,6 +65,10 @@ class Tokenizer:
         """Empty for an id that only pads the model's embedding."""
         return self._backend.id_to_token(token_id) or ""
 
+    def token_text(self, token_id: int) -> str:
+        """How logprobs name the token. Part of a character reads as U+FFFD."""
+        return self.token_bytes(token_id).decode(errors="replace")
+
     def _token_bytes(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text."""
         spelling = self.spelling(token_id)

@@ -27,7 +27,8 @@ _FAILURES = {
     404: "The model is not served here.",
     413: "The body is too large.",
     429: "The queue is full.",
-    503: "No worker is live, or the cell is shutting down.",
+    500: "One worker after another died while it ran the request, or the server failed.",
+    503: "No worker can take the request, or the cell is shutting down.",
 }
 
 

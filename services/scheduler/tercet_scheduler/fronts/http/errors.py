@@ -13,15 +13,21 @@ _STATUSES = {
     Reason.NOT_FOUND: 404,
     Reason.OVERLOADED: 429,
     Reason.UNAVAILABLE: 503,
+    Reason.ABORTED: 500,
     Reason.INTERNAL: 500,
 }
 _CODES = {
     Reason.NOT_FOUND: "model_not_found",
     Reason.OVERLOADED: "queue_full",
     Reason.UNAVAILABLE: "unavailable",
+    Reason.ABORTED: "aborted",
+}
+_HEADERS = {
+    Reason.OVERLOADED: {"retry-after": "1"},
+    Reason.UNAVAILABLE: {"retry-after": "1"},
+    Reason.ABORTED: {"x-should-retry": "false"},  # OpenAI's packages would send it again after a 500.
 }
 _MAX_MESSAGE_CHARS = 8000
-_RETRY_AFTER_SECONDS = 1
 
 INTERNAL_ERROR = "the server failed; its log has the cause"
 
@@ -43,6 +49,5 @@ def error_response(status: int, message: str, headers: Mapping[str, str] | None 
 
 
 def refusal_response(refusal: Refusal) -> Response:
-    status = _STATUSES[refusal.reason]
-    headers = {"retry-after": str(_RETRY_AFTER_SECONDS)} if status in (429, 503) else None
+    status, headers = _STATUSES[refusal.reason], _HEADERS.get(refusal.reason)
     return Response(orjson.dumps(refusal_reply(refusal)), status, headers, "application/json")

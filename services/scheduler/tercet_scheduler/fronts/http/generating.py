@@ -36,6 +36,8 @@ class GenerationResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._generation:
+            if resumed := self._generation.resumed:
+                await asyncio.to_thread(self._writer.resume, resumed, self._generation.token_text)
             if self._stream:
                 await self._send_events(send)
                 return

@@ -1,6 +1,7 @@
 """Logprobs in their three shapes: completions', chat's, and vLLM's for prompts."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler.fronts.http import shapes
@@ -31,6 +32,12 @@ def completion_logprobs(
     return logprobs
 
 
+def text_length(token_ids: Iterable[int], token_text: Callable[[int], str], *, as_ids: bool) -> int:
+    """What `completion_logprobs` adds to the offset for these tokens."""
+    name = _id_name if as_ids else token_text
+    return sum(len(name(token_id)) * count for token_id, count in Counter(token_ids).items())
+
+
 def chat_logprobs(tokens: Iterable[pb.TokenLogprob], *, as_ids: bool) -> shapes.ChatLogprobs:
     def entry(token: pb.TokenLogprob) -> shapes.TopLogprob:
         return {"token": _name(token, as_ids), "logprob": _finite(token), "bytes": list(token.utf8)}
@@ -57,7 +64,11 @@ def _by_name(best_first: list[pb.TokenLogprob], as_ids: bool) -> dict[str, float
 
 
 def _name(token: pb.TokenLogprob, as_ids: bool) -> str:
-    return f"token_id:{token.token_id}" if as_ids else token.text
+    return _id_name(token.token_id) if as_ids else token.text
+
+
+def _id_name(token_id: int) -> str:
+    return f"token_id:{token_id}"
 
 
 def _finite(token: pb.TokenLogprob) -> float:

@@ -2,7 +2,7 @@
 
 import abc
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import orjson
@@ -10,6 +10,7 @@ import orjson
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler.fronts.http import logprobs, shapes
 from tercet_scheduler.fronts.http.requests import ChatRequest, CompletionRequest, GenerationBody
+from tercet_scheduler.intake.resuming import Resumed
 
 _FINISH_REASONS: dict[int, shapes.FinishReason] = {
     pb.FINISH_REASON_STOP: "stop",
@@ -41,17 +42,20 @@ class Writer[B: GenerationBody](abc.ABC):
         }
         self._seed = seed
         self._progress: dict[int, _Progress] = {}
+        self._opened = False
         options = body.stream_options
         self._final_usage = bool(options and options.include_usage)
         self._running_usage = bool(options and options.include_usage and options.continuous_usage_stats)
 
+    def resume(self, choices: Mapping[int, Resumed], token_text: Callable[[int], str]) -> None:
+        """Takes what an earlier stream delivered as written."""
+        for index, choice in choices.items():
+            self._progress[index] = _Progress(len(choice.prompt_token_ids), len(choice.token_ids))
+
     def whole(self, response: pb.GenerateResponse) -> bytes:
         # Choices are encoded one by one, so that a large reply never holds the interpreter for long.
-        choices = [
-            orjson.Fragment(orjson.dumps(self._choice(choice, self._begin(choice), first=True)))
-            for choice in response.choices
-        ]
-        opening = self._opening(response.choices[0])
+        opening = self._opening(response.choices)
+        choices = [orjson.Fragment(orjson.dumps(self._write(choice))) for choice in response.choices]
         return orjson.dumps(
             {**self._envelope, **opening, "choices": choices, "usage": _usage(response.usage)}
         )
@@ -66,21 +70,22 @@ class Writer[B: GenerationBody](abc.ABC):
 
     def _chunk(self, piece: pb.Choice) -> dict[str, object]:
         chunk = dict(self._envelope)
-        if not self._progress:
-            chunk |= self._opening(piece)
-        known = self._progress.get(piece.index)
-        progress = known or self._begin(piece)
-        chunk["choices"] = [self._choice(piece, progress, first=known is None)]
+        if not self._opened:
+            self._opened = True
+            chunk |= self._opening([piece])
+        chunk["choices"] = [self._write(piece)]
         if self._running_usage:
+            progress = self._progress[piece.index]
             progress.completion_tokens += len(piece.token_ids)
             chunk["usage"] = _token_counts(progress.prompt_tokens, progress.completion_tokens)
         return chunk
 
-    def _begin(self, piece: pb.Choice) -> _Progress:
-        progress = self._progress[piece.index] = _Progress(len(piece.prompt_token_ids))
-        return progress
+    def _write(self, piece: pb.Choice) -> shapes.Choice:
+        if first := piece.index not in self._progress:
+            self._progress[piece.index] = _Progress(len(piece.prompt_token_ids))
+        return self._choice(piece, self._progress[piece.index], first=first)
 
-    def _opening(self, piece: pb.Choice) -> dict[str, object]:
+    def _opening(self, pieces: Sequence[pb.Choice]) -> dict[str, object]:
         """What only a whole reply or a stream's first chunk holds."""
         return {"seed": self._seed}
 
@@ -110,6 +115,18 @@ class CompletionWriter(Writer[CompletionRequest]):
     def __init__(self, body: CompletionRequest, request_id: str, model: str, seed: int) -> None:
         super().__init__(body, id=f"cmpl-{request_id}", object="text_completion", model=model, seed=seed)
 
+    def resume(self, choices: Mapping[int, Resumed], token_text: Callable[[int], str]) -> None:
+        super().resume(choices, token_text)
+        body = self._body
+        if body.logprobs is None:
+            return
+        for index, choice in choices.items():
+            self._progress[index].text_offset = logprobs.text_length(
+                [*choice.prompt_token_ids, *choice.token_ids] if body.echo else choice.token_ids,
+                token_text,
+                as_ids=bool(body.return_tokens_as_token_ids),
+            )
+
     def _choice(self, piece: pb.Choice, progress: _Progress, *, first: bool) -> shapes.CompletionChoice:
         body = self._body
         choice: shapes.CompletionChoice = {
@@ -134,8 +151,10 @@ class ChatWriter(Writer[ChatRequest]):
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         super().__init__(body, id=f"chatcmpl-{request_id}", object=kind, model=model, seed=seed)
 
-    def _opening(self, piece: pb.Choice) -> dict[str, object]:
-        return {**super()._opening(piece), **self._prompt_details(piece)}
+    def _opening(self, pieces: Sequence[pb.Choice]) -> dict[str, object]:
+        # If any choice was begun, the stream that began it had these.
+        details = _NO_DETAILS if self._progress else self._prompt_details(pieces[0])
+        return {**super()._opening(pieces), **details}
 
     def _choice(
         self, piece: pb.Choice, progress: _Progress, *, first: bool
@@ -146,14 +165,14 @@ class ChatWriter(Writer[ChatRequest]):
         reasoning = "" if body.include_reasoning is False else piece.reasoning
         if body.stream:
             return {**self._common(piece), "delta": _delta(piece, reasoning, first=first), "logprobs": scores}
-        return {**self._common(piece), "message": _message(piece, reasoning), "logprobs": scores}
+        return {**self._common(piece), "message": _message(piece, reasoning, first=first), "logprobs": scores}
 
 
 def event(payload: object) -> bytes:
     return b"data: %b\n\n" % orjson.dumps(payload)
 
 
-def _message(choice: pb.Choice, reasoning: str) -> shapes.MessageReply:
+def _message(choice: pb.Choice, reasoning: str, *, first: bool) -> shapes.MessageReply:
     message: shapes.MessageReply = {
         "role": "assistant",
         "content": choice.text or (None if choice.tool_calls else ""),
@@ -161,7 +180,7 @@ def _message(choice: pb.Choice, reasoning: str) -> shapes.MessageReply:
         "reasoning_content": reasoning or None,
     }
     if choice.tool_calls:
-        message["tool_calls"] = [_tool_call(call) for call in choice.tool_calls]
+        message["tool_calls"] = list(map(_tool_call if first else _call_piece, choice.tool_calls))
     return message
 
 
@@ -172,8 +191,12 @@ def _delta(piece: pb.Choice, reasoning: str, *, first: bool) -> shapes.MessageRe
     if reasoning:
         delta["reasoning"] = delta["reasoning_content"] = reasoning
     if piece.tool_calls:
-        delta["tool_calls"] = [{**_tool_call(call), "index": call.index} for call in piece.tool_calls]
+        delta["tool_calls"] = list(map(_call_piece, piece.tool_calls))
     return delta
+
+
+def _call_piece(call: pb.ToolCall) -> shapes.ToolCallReply:
+    return {**_tool_call(call), "index": call.index}
 
 
 def _tool_call(call: pb.ToolCall) -> shapes.ToolCallReply:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, cast
 
-from pydantic import WithJsonSchema
+from pydantic import Field, WithJsonSchema
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler.fronts.http.conversation import Conversation, Message
@@ -42,6 +42,12 @@ class StreamOptions(Body):
     include_obfuscation: Annotated[Any, Unsupported(False)] = None
 
 
+class ResumedChoice(Body):
+    index: Annotated[int, Field(ge=0, le=2**32 - 1)]
+    token_ids: TokenIds | None = None
+    finished: bool | None = None
+
+
 class SharedOptions(Body):
     """The fields that GenerateRequest has under the same name and type."""
 
@@ -68,6 +74,7 @@ class SharedOptions(Body):
     echo: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
+    resume_token_ids: TokenIds | None = None
 
 
 class GenerationBody(SharedOptions):
@@ -77,6 +84,7 @@ class GenerationBody(SharedOptions):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     add_special_tokens: bool | None = None
+    resume_choices: Annotated[list[ResumedChoice], FAIL_FAST] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
@@ -119,6 +127,7 @@ class GenerationBody(SharedOptions):
             **{name: getattr(self, name) for name in SharedOptions.model_fields},
             stop=[self.stop] if isinstance(self.stop, str) else self.stop,
             structured_outputs=self._format(),
+            resume_choices=[pb.ResumedChoice(**dict(choice)) for choice in self.resume_choices or ()],
         )
 
     def renamed_fields(self) -> dict[str, str]:

@@ -63,7 +63,7 @@ class FunctionReply(TypedDict):
 
 
 class ToolCallReply(TypedDict):
-    """In a stream each piece has `index`, and only a call's first has `id`, `type` and the name."""
+    """Streamed or resumed, each piece has `index`, and only a call's first has `id`, `type` and the name."""
 
     index: NotRequired[int]
     id: NotRequired[str]

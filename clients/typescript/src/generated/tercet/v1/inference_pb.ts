@@ -10,7 +10,7 @@ import type { Message as Message$1 } from "@bufbuild/protobuf";
  * Describes the file tercet/v1/inference.proto.
  */
 export const file_tercet_v1_inference: GenFile = /*@__PURE__*/
-  fileDesc("Chl0ZXJjZXQvdjEvaW5mZXJlbmNlLnByb3RvEgl0ZXJjZXQudjEi+QcKD0dlbmVyYXRlUmVxdWVzdBIiCgdwcm9tcHRzGAEgAygLMhEudGVyY2V0LnYxLlByb21wdBINCgVtb2RlbBgCIAEoCRISCgpyZXF1ZXN0X2lkGAMgASgJEg4KAW4YBCABKAVIAIgBARIQCghwcmlvcml0eRgFIAEoBRISCgpjYWNoZV9zYWx0GAYgASgJEiMKFnRydW5jYXRlX3Byb21wdF90b2tlbnMYByABKAVIAYgBARIRCgRzZWVkGAogASgDSAKIAQESGAoLdGVtcGVyYXR1cmUYCyABKAFIA4gBARISCgV0b3BfaxgMIAEoBUgEiAEBEhIKBXRvcF9wGA0gASgBSAWIAQESEgoFbWluX3AYDiABKAFIBogBARIdChBwcmVzZW5jZV9wZW5hbHR5GA8gASgBSAeIAQESHgoRZnJlcXVlbmN5X3BlbmFsdHkYECABKAFICIgBARIfChJyZXBldGl0aW9uX3BlbmFsdHkYESABKAFICYgBARI9Cgpsb2dpdF9iaWFzGBIgAygLMikudGVyY2V0LnYxLkdlbmVyYXRlUmVxdWVzdC5Mb2dpdEJpYXNFbnRyeRI4ChJzdHJ1Y3R1cmVkX291dHB1dHMYEyABKAsyHC50ZXJjZXQudjEuU3RydWN0dXJlZE91dHB1dHMSFwoKbWF4X3Rva2VucxgeIAEoBUgKiAEBEhIKCm1pbl90b2tlbnMYHyABKAUSDAoEc3RvcBggIAMoCRIWCg5zdG9wX3Rva2VuX2lkcxghIAMoBRISCgppZ25vcmVfZW9zGCIgASgIEhUKCGxvZ3Byb2JzGCggASgFSAuIAQESHAoPcHJvbXB0X2xvZ3Byb2JzGCkgASgFSAyIAQESDAoEZWNobxgqIAEoCBIiChppbmNsdWRlX3N0b3Bfc3RyX2luX291dHB1dBgrIAEoCBIgChNza2lwX3NwZWNpYWxfdG9rZW5zGCwgASgISA2IAQEaMAoOTG9naXRCaWFzRW50cnkSCwoDa2V5GAEgASgFEg0KBXZhbHVlGAIgASgBOgI4AUIECgJfbkIZChdfdHJ1bmNhdGVfcHJvbXB0X3Rva2Vuc0IHCgVfc2VlZEIOCgxfdGVtcGVyYXR1cmVCCAoGX3RvcF9rQggKBl90b3BfcEIICgZfbWluX3BCEwoRX3ByZXNlbmNlX3BlbmFsdHlCFAoSX2ZyZXF1ZW5jeV9wZW5hbHR5QhUKE19yZXBldGl0aW9uX3BlbmFsdHlCDQoLX21heF90b2tlbnNCCwoJX2xvZ3Byb2JzQhIKEF9wcm9tcHRfbG9ncHJvYnNCFgoUX3NraXBfc3BlY2lhbF90b2tlbnMiowEKBlByb21wdBIOCgR0ZXh0GAEgASgJSAASKAoJdG9rZW5faWRzGAIgASgLMhMudGVyY2V0LnYxLlRva2VuSWRzSAASHwoEY2hhdBgDIAEoCzIPLnRlcmNldC52MS5DaGF0SAASHwoSYWRkX3NwZWNpYWxfdG9rZW5zGAQgASgISAGIAQFCBgoEa2luZEIVChNfYWRkX3NwZWNpYWxfdG9rZW5zIhcKCFRva2VuSWRzEgsKA2lkcxgBIAMoBSLGAgoEQ2hhdBIkCghtZXNzYWdlcxgBIAMoCzISLnRlcmNldC52MS5NZXNzYWdlEh4KBXRvb2xzGAIgAygLMg8udGVyY2V0LnYxLlRvb2wSKgoLdG9vbF9jaG9pY2UYAyABKA4yFS50ZXJjZXQudjEuVG9vbENob2ljZRIRCgl0b29sX25hbWUYBCABKAkSIAoTcGFyYWxsZWxfdG9vbF9jYWxscxgFIAEoCEgAiAEBEiEKGWNoYXRfdGVtcGxhdGVfa3dhcmdzX2pzb24YBiABKAkSIgoVYWRkX2dlbmVyYXRpb25fcHJvbXB0GAcgASgISAGIAQESHgoWY29udGludWVfZmluYWxfbWVzc2FnZRgIIAEoCEIWChRfcGFyYWxsZWxfdG9vbF9jYWxsc0IYChZfYWRkX2dlbmVyYXRpb25fcHJvbXB0IogBCgdNZXNzYWdlEgwKBHJvbGUYASABKAkSDwoHY29udGVudBgCIAEoCRIMCgRuYW1lGAMgASgJEicKCnRvb2xfY2FsbHMYBCADKAsyEy50ZXJjZXQudjEuVG9vbENhbGwSFAoMdG9vbF9jYWxsX2lkGAUgASgJEhEKCXJlYXNvbmluZxgGIAEoCSJCCgRUb29sEgwKBG5hbWUYASABKAkSEwoLZGVzY3JpcHRpb24YAiABKAkSFwoPcGFyYW1ldGVyc19qc29uGAMgASgJIksKCFRvb2xDYWxsEg0KBWluZGV4GAEgASgNEgoKAmlkGAIgASgJEgwKBG5hbWUYAyABKAkSFgoOYXJndW1lbnRzX2pzb24YBCABKAkijgEKEVN0cnVjdHVyZWRPdXRwdXRzEg4KBGpzb24YASABKAlIABIVCgtqc29uX29iamVjdBgCIAEoCEgAEg8KBXJlZ2V4GAMgASgJSAASJAoGY2hvaWNlGAQgASgLMhIudGVyY2V0LnYxLlN0cmluZ3NIABIRCgdncmFtbWFyGAUgASgJSABCCAoGZm9ybWF0IhkKB1N0cmluZ3MSDgoGdmFsdWVzGAEgAygJIogBChBHZW5lcmF0ZVJlc3BvbnNlEhIKCnJlcXVlc3RfaWQYASABKAkSDQoFbW9kZWwYAiABKAkSDAoEc2VlZBgDIAEoAxIiCgdjaG9pY2VzGAQgAygLMhEudGVyY2V0LnYxLkNob2ljZRIfCgV1c2FnZRgFIAEoCzIQLnRlcmNldC52MS5Vc2FnZSJEChVTdHJlYW1HZW5lcmF0ZVJlcXVlc3QSKwoHcmVxdWVzdBgBIAEoCzIaLnRlcmNldC52MS5HZW5lcmF0ZVJlcXVlc3QijgEKFlN0cmVhbUdlbmVyYXRlUmVzcG9uc2USEgoKcmVxdWVzdF9pZBgBIAEoCRINCgVtb2RlbBgCIAEoCRIMCgRzZWVkGAMgASgDEiIKB2Nob2ljZXMYBCADKAsyES50ZXJjZXQudjEuQ2hvaWNlEh8KBXVzYWdlGAUgASgLMhAudGVyY2V0LnYxLlVzYWdlItoCCgZDaG9pY2USDQoFaW5kZXgYASABKA0SDAoEdGV4dBgCIAEoCRIRCgl0b2tlbl9pZHMYAyADKAUSKQoIbG9ncHJvYnMYBCADKAsyFy50ZXJjZXQudjEuVG9rZW5Mb2dwcm9iEhEKCXJlYXNvbmluZxgFIAEoCRInCgp0b29sX2NhbGxzGAYgAygLMhMudGVyY2V0LnYxLlRvb2xDYWxsEi4KDWZpbmlzaF9yZWFzb24YByABKA4yFy50ZXJjZXQudjEuRmluaXNoUmVhc29uEhUKC3N0b3Bfc3RyaW5nGAggASgJSAASFwoNc3RvcF90b2tlbl9pZBgJIAEoBUgAEhgKEHByb21wdF90b2tlbl9pZHMYCiADKAUSMAoPcHJvbXB0X2xvZ3Byb2JzGAsgAygLMhcudGVyY2V0LnYxLlRva2VuTG9ncHJvYkINCgtzdG9wX3JlYXNvbiKSAQoMVG9rZW5Mb2dwcm9iEhAKCHRva2VuX2lkGAEgASgFEgwKBHRleHQYAiABKAkSDAoEdXRmOBgDIAEoDBIUCgdsb2dwcm9iGAQgASgCSACIAQESDAoEcmFuaxgFIAEoDRIkCgN0b3AYBiADKAsyFy50ZXJjZXQudjEuVG9rZW5Mb2dwcm9iQgoKCF9sb2dwcm9iIlAKBVVzYWdlEhUKDXByb21wdF90b2tlbnMYASABKA0SGQoRY29tcGxldGlvbl90b2tlbnMYAiABKA0SFQoNY2FjaGVkX3Rva2VucxgDIAEoDSJeCg9Ub2tlbml6ZVJlcXVlc3QSIQoGcHJvbXB0GAEgASgLMhEudGVyY2V0LnYxLlByb21wdBINCgVtb2RlbBgCIAEoCRIZChFyZXR1cm5fdG9rZW5fc3RycxgDIAEoCCJQChBUb2tlbml6ZVJlc3BvbnNlEhEKCXRva2VuX2lkcxgBIAMoBRISCgp0b2tlbl9zdHJzGAIgAygJEhUKDW1heF9tb2RlbF9sZW4YAyABKA0iNQoRRGV0b2tlbml6ZVJlcXVlc3QSEQoJdG9rZW5faWRzGAEgAygFEg0KBW1vZGVsGAIgASgJIiIKEkRldG9rZW5pemVSZXNwb25zZRIMCgR0ZXh0GAEgASgJIhUKE0dldE1vZGVsSW5mb1JlcXVlc3QipQEKFEdldE1vZGVsSW5mb1Jlc3BvbnNlEhoKEnNlcnZlZF9tb2RlbF9uYW1lcxgBIAMoCRIUCgxhcmNoaXRlY3R1cmUYAiABKAkSFQoNbWF4X21vZGVsX2xlbhgDIAEoDRISCgp2b2NhYl9zaXplGAQgASgNEhUKDWVvc190b2tlbl9pZHMYBSADKAUSGQoRaGFzX2NoYXRfdGVtcGxhdGUYBiABKAgiEgoQR2V0U3RhdHVzUmVxdWVzdCKBAgoRR2V0U3RhdHVzUmVzcG9uc2USDQoFcmVhZHkYASABKAgSDQoFbW9kZWwYAiABKAkSDwoHdmVyc2lvbhgDIAEoCRIYChByZXF1ZXN0c19ydW5uaW5nGAQgASgNEhgKEHJlcXVlc3RzX3dhaXRpbmcYBSABKA0SKAoHd29ya2VycxgGIAMoCzIXLnRlcmNldC52MS5Xb3JrZXJTdGF0dXMSKgoIZHJhZnRlcnMYByADKAsyGC50ZXJjZXQudjEuRHJhZnRlclN0YXR1cxIUCgxkcmFmdF90b2tlbnMYCCABKAQSHQoVZHJhZnRfdG9rZW5zX2FjY2VwdGVkGAkgASgEIj4KDURyYWZ0ZXJTdGF0dXMSDwoHYWRkcmVzcxgBIAEoCRIMCgRsaXZlGAIgASgIEg4KBmRldGFpbBgDIAEoCSKMAgoMV29ya2VyU3RhdHVzEg8KB2FkZHJlc3MYASABKAkSDAoEbGl2ZRgCIAEoCBIOCgZkZXRhaWwYAyABKAkSGAoQcmVxdWVzdHNfcnVubmluZxgEIAEoDRIYChByZXF1ZXN0c193YWl0aW5nGAUgASgNEhkKEWJsb2NrX3NpemVfdG9rZW5zGAYgASgNEhcKD2t2X2Jsb2Nrc190b3RhbBgHIAEoDRIWCg5rdl9ibG9ja3NfdXNlZBgIIAEoDRIUCgxjb21waWxhdGlvbnMYCSABKA0SDAoEcm9sZRgKIAEoCRIQCghkcmFpbmluZxgLIAEoCBIXCg90b2tlbnNfY29tcHV0ZWQYDCABKAQqbwoKVG9vbENob2ljZRIbChdUT09MX0NIT0lDRV9VTlNQRUNJRklFRBAAEhQKEFRPT0xfQ0hPSUNFX05PTkUQARIUChBUT09MX0NIT0lDRV9BVVRPEAISGAoUVE9PTF9DSE9JQ0VfUkVRVUlSRUQQAyp9CgxGaW5pc2hSZWFzb24SHQoZRklOSVNIX1JFQVNPTl9VTlNQRUNJRklFRBAAEhYKEkZJTklTSF9SRUFTT05fU1RPUBABEhgKFEZJTklTSF9SRUFTT05fTEVOR1RIEAISHAoYRklOSVNIX1JFQVNPTl9UT09MX0NBTExTEAMy2QMKEEluZmVyZW5jZVNlcnZpY2USQwoIR2VuZXJhdGUSGi50ZXJjZXQudjEuR2VuZXJhdGVSZXF1ZXN0GhsudGVyY2V0LnYxLkdlbmVyYXRlUmVzcG9uc2USVwoOU3RyZWFtR2VuZXJhdGUSIC50ZXJjZXQudjEuU3RyZWFtR2VuZXJhdGVSZXF1ZXN0GiEudGVyY2V0LnYxLlN0cmVhbUdlbmVyYXRlUmVzcG9uc2UwARJDCghUb2tlbml6ZRIaLnRlcmNldC52MS5Ub2tlbml6ZVJlcXVlc3QaGy50ZXJjZXQudjEuVG9rZW5pemVSZXNwb25zZRJJCgpEZXRva2VuaXplEhwudGVyY2V0LnYxLkRldG9rZW5pemVSZXF1ZXN0Gh0udGVyY2V0LnYxLkRldG9rZW5pemVSZXNwb25zZRJPCgxHZXRNb2RlbEluZm8SHi50ZXJjZXQudjEuR2V0TW9kZWxJbmZvUmVxdWVzdBofLnRlcmNldC52MS5HZXRNb2RlbEluZm9SZXNwb25zZRJGCglHZXRTdGF0dXMSGy50ZXJjZXQudjEuR2V0U3RhdHVzUmVxdWVzdBocLnRlcmNldC52MS5HZXRTdGF0dXNSZXNwb25zZWIGcHJvdG8z");
+  fileDesc("Chl0ZXJjZXQvdjEvaW5mZXJlbmNlLnByb3RvEgl0ZXJjZXQudjEixQgKD0dlbmVyYXRlUmVxdWVzdBIiCgdwcm9tcHRzGAEgAygLMhEudGVyY2V0LnYxLlByb21wdBINCgVtb2RlbBgCIAEoCRISCgpyZXF1ZXN0X2lkGAMgASgJEg4KAW4YBCABKAVIAIgBARIQCghwcmlvcml0eRgFIAEoBRISCgpjYWNoZV9zYWx0GAYgASgJEiMKFnRydW5jYXRlX3Byb21wdF90b2tlbnMYByABKAVIAYgBARIRCgRzZWVkGAogASgDSAKIAQESGAoLdGVtcGVyYXR1cmUYCyABKAFIA4gBARISCgV0b3BfaxgMIAEoBUgEiAEBEhIKBXRvcF9wGA0gASgBSAWIAQESEgoFbWluX3AYDiABKAFIBogBARIdChBwcmVzZW5jZV9wZW5hbHR5GA8gASgBSAeIAQESHgoRZnJlcXVlbmN5X3BlbmFsdHkYECABKAFICIgBARIfChJyZXBldGl0aW9uX3BlbmFsdHkYESABKAFICYgBARI9Cgpsb2dpdF9iaWFzGBIgAygLMikudGVyY2V0LnYxLkdlbmVyYXRlUmVxdWVzdC5Mb2dpdEJpYXNFbnRyeRI4ChJzdHJ1Y3R1cmVkX291dHB1dHMYEyABKAsyHC50ZXJjZXQudjEuU3RydWN0dXJlZE91dHB1dHMSFwoKbWF4X3Rva2VucxgeIAEoBUgKiAEBEhIKCm1pbl90b2tlbnMYHyABKAUSDAoEc3RvcBggIAMoCRIWCg5zdG9wX3Rva2VuX2lkcxghIAMoBRISCgppZ25vcmVfZW9zGCIgASgIEhUKCGxvZ3Byb2JzGCggASgFSAuIAQESHAoPcHJvbXB0X2xvZ3Byb2JzGCkgASgFSAyIAQESDAoEZWNobxgqIAEoCBIiChppbmNsdWRlX3N0b3Bfc3RyX2luX291dHB1dBgrIAEoCBIgChNza2lwX3NwZWNpYWxfdG9rZW5zGCwgASgISA2IAQESGAoQcmVzdW1lX3Rva2VuX2lkcxgyIAMoBRIwCg5yZXN1bWVfY2hvaWNlcxgzIAMoCzIYLnRlcmNldC52MS5SZXN1bWVkQ2hvaWNlGjAKDkxvZ2l0Qmlhc0VudHJ5EgsKA2tleRgBIAEoBRINCgV2YWx1ZRgCIAEoAToCOAFCBAoCX25CGQoXX3RydW5jYXRlX3Byb21wdF90b2tlbnNCBwoFX3NlZWRCDgoMX3RlbXBlcmF0dXJlQggKBl90b3Bfa0IICgZfdG9wX3BCCAoGX21pbl9wQhMKEV9wcmVzZW5jZV9wZW5hbHR5QhQKEl9mcmVxdWVuY3lfcGVuYWx0eUIVChNfcmVwZXRpdGlvbl9wZW5hbHR5Qg0KC19tYXhfdG9rZW5zQgsKCV9sb2dwcm9ic0ISChBfcHJvbXB0X2xvZ3Byb2JzQhYKFF9za2lwX3NwZWNpYWxfdG9rZW5zIkMKDVJlc3VtZWRDaG9pY2USDQoFaW5kZXgYASABKA0SEQoJdG9rZW5faWRzGAIgAygFEhAKCGZpbmlzaGVkGAMgASgIIqMBCgZQcm9tcHQSDgoEdGV4dBgBIAEoCUgAEigKCXRva2VuX2lkcxgCIAEoCzITLnRlcmNldC52MS5Ub2tlbklkc0gAEh8KBGNoYXQYAyABKAsyDy50ZXJjZXQudjEuQ2hhdEgAEh8KEmFkZF9zcGVjaWFsX3Rva2VucxgEIAEoCEgBiAEBQgYKBGtpbmRCFQoTX2FkZF9zcGVjaWFsX3Rva2VucyIXCghUb2tlbklkcxILCgNpZHMYASADKAUixgIKBENoYXQSJAoIbWVzc2FnZXMYASADKAsyEi50ZXJjZXQudjEuTWVzc2FnZRIeCgV0b29scxgCIAMoCzIPLnRlcmNldC52MS5Ub29sEioKC3Rvb2xfY2hvaWNlGAMgASgOMhUudGVyY2V0LnYxLlRvb2xDaG9pY2USEQoJdG9vbF9uYW1lGAQgASgJEiAKE3BhcmFsbGVsX3Rvb2xfY2FsbHMYBSABKAhIAIgBARIhChljaGF0X3RlbXBsYXRlX2t3YXJnc19qc29uGAYgASgJEiIKFWFkZF9nZW5lcmF0aW9uX3Byb21wdBgHIAEoCEgBiAEBEh4KFmNvbnRpbnVlX2ZpbmFsX21lc3NhZ2UYCCABKAhCFgoUX3BhcmFsbGVsX3Rvb2xfY2FsbHNCGAoWX2FkZF9nZW5lcmF0aW9uX3Byb21wdCKIAQoHTWVzc2FnZRIMCgRyb2xlGAEgASgJEg8KB2NvbnRlbnQYAiABKAkSDAoEbmFtZRgDIAEoCRInCgp0b29sX2NhbGxzGAQgAygLMhMudGVyY2V0LnYxLlRvb2xDYWxsEhQKDHRvb2xfY2FsbF9pZBgFIAEoCRIRCglyZWFzb25pbmcYBiABKAkiQgoEVG9vbBIMCgRuYW1lGAEgASgJEhMKC2Rlc2NyaXB0aW9uGAIgASgJEhcKD3BhcmFtZXRlcnNfanNvbhgDIAEoCSJLCghUb29sQ2FsbBINCgVpbmRleBgBIAEoDRIKCgJpZBgCIAEoCRIMCgRuYW1lGAMgASgJEhYKDmFyZ3VtZW50c19qc29uGAQgASgJIo4BChFTdHJ1Y3R1cmVkT3V0cHV0cxIOCgRqc29uGAEgASgJSAASFQoLanNvbl9vYmplY3QYAiABKAhIABIPCgVyZWdleBgDIAEoCUgAEiQKBmNob2ljZRgEIAEoCzISLnRlcmNldC52MS5TdHJpbmdzSAASEQoHZ3JhbW1hchgFIAEoCUgAQggKBmZvcm1hdCIZCgdTdHJpbmdzEg4KBnZhbHVlcxgBIAMoCSKIAQoQR2VuZXJhdGVSZXNwb25zZRISCgpyZXF1ZXN0X2lkGAEgASgJEg0KBW1vZGVsGAIgASgJEgwKBHNlZWQYAyABKAMSIgoHY2hvaWNlcxgEIAMoCzIRLnRlcmNldC52MS5DaG9pY2USHwoFdXNhZ2UYBSABKAsyEC50ZXJjZXQudjEuVXNhZ2UiRAoVU3RyZWFtR2VuZXJhdGVSZXF1ZXN0EisKB3JlcXVlc3QYASABKAsyGi50ZXJjZXQudjEuR2VuZXJhdGVSZXF1ZXN0Io4BChZTdHJlYW1HZW5lcmF0ZVJlc3BvbnNlEhIKCnJlcXVlc3RfaWQYASABKAkSDQoFbW9kZWwYAiABKAkSDAoEc2VlZBgDIAEoAxIiCgdjaG9pY2VzGAQgAygLMhEudGVyY2V0LnYxLkNob2ljZRIfCgV1c2FnZRgFIAEoCzIQLnRlcmNldC52MS5Vc2FnZSLaAgoGQ2hvaWNlEg0KBWluZGV4GAEgASgNEgwKBHRleHQYAiABKAkSEQoJdG9rZW5faWRzGAMgAygFEikKCGxvZ3Byb2JzGAQgAygLMhcudGVyY2V0LnYxLlRva2VuTG9ncHJvYhIRCglyZWFzb25pbmcYBSABKAkSJwoKdG9vbF9jYWxscxgGIAMoCzITLnRlcmNldC52MS5Ub29sQ2FsbBIuCg1maW5pc2hfcmVhc29uGAcgASgOMhcudGVyY2V0LnYxLkZpbmlzaFJlYXNvbhIVCgtzdG9wX3N0cmluZxgIIAEoCUgAEhcKDXN0b3BfdG9rZW5faWQYCSABKAVIABIYChBwcm9tcHRfdG9rZW5faWRzGAogAygFEjAKD3Byb21wdF9sb2dwcm9icxgLIAMoCzIXLnRlcmNldC52MS5Ub2tlbkxvZ3Byb2JCDQoLc3RvcF9yZWFzb24ikgEKDFRva2VuTG9ncHJvYhIQCgh0b2tlbl9pZBgBIAEoBRIMCgR0ZXh0GAIgASgJEgwKBHV0ZjgYAyABKAwSFAoHbG9ncHJvYhgEIAEoAkgAiAEBEgwKBHJhbmsYBSABKA0SJAoDdG9wGAYgAygLMhcudGVyY2V0LnYxLlRva2VuTG9ncHJvYkIKCghfbG9ncHJvYiJQCgVVc2FnZRIVCg1wcm9tcHRfdG9rZW5zGAEgASgNEhkKEWNvbXBsZXRpb25fdG9rZW5zGAIgASgNEhUKDWNhY2hlZF90b2tlbnMYAyABKA0iXgoPVG9rZW5pemVSZXF1ZXN0EiEKBnByb21wdBgBIAEoCzIRLnRlcmNldC52MS5Qcm9tcHQSDQoFbW9kZWwYAiABKAkSGQoRcmV0dXJuX3Rva2VuX3N0cnMYAyABKAgiUAoQVG9rZW5pemVSZXNwb25zZRIRCgl0b2tlbl9pZHMYASADKAUSEgoKdG9rZW5fc3RycxgCIAMoCRIVCg1tYXhfbW9kZWxfbGVuGAMgASgNIjUKEURldG9rZW5pemVSZXF1ZXN0EhEKCXRva2VuX2lkcxgBIAMoBRINCgVtb2RlbBgCIAEoCSIiChJEZXRva2VuaXplUmVzcG9uc2USDAoEdGV4dBgBIAEoCSIVChNHZXRNb2RlbEluZm9SZXF1ZXN0IqUBChRHZXRNb2RlbEluZm9SZXNwb25zZRIaChJzZXJ2ZWRfbW9kZWxfbmFtZXMYASADKAkSFAoMYXJjaGl0ZWN0dXJlGAIgASgJEhUKDW1heF9tb2RlbF9sZW4YAyABKA0SEgoKdm9jYWJfc2l6ZRgEIAEoDRIVCg1lb3NfdG9rZW5faWRzGAUgAygFEhkKEWhhc19jaGF0X3RlbXBsYXRlGAYgASgIIhIKEEdldFN0YXR1c1JlcXVlc3QigQIKEUdldFN0YXR1c1Jlc3BvbnNlEg0KBXJlYWR5GAEgASgIEg0KBW1vZGVsGAIgASgJEg8KB3ZlcnNpb24YAyABKAkSGAoQcmVxdWVzdHNfcnVubmluZxgEIAEoDRIYChByZXF1ZXN0c193YWl0aW5nGAUgASgNEigKB3dvcmtlcnMYBiADKAsyFy50ZXJjZXQudjEuV29ya2VyU3RhdHVzEioKCGRyYWZ0ZXJzGAcgAygLMhgudGVyY2V0LnYxLkRyYWZ0ZXJTdGF0dXMSFAoMZHJhZnRfdG9rZW5zGAggASgEEh0KFWRyYWZ0X3Rva2Vuc19hY2NlcHRlZBgJIAEoBCI+Cg1EcmFmdGVyU3RhdHVzEg8KB2FkZHJlc3MYASABKAkSDAoEbGl2ZRgCIAEoCBIOCgZkZXRhaWwYAyABKAkijAIKDFdvcmtlclN0YXR1cxIPCgdhZGRyZXNzGAEgASgJEgwKBGxpdmUYAiABKAgSDgoGZGV0YWlsGAMgASgJEhgKEHJlcXVlc3RzX3J1bm5pbmcYBCABKA0SGAoQcmVxdWVzdHNfd2FpdGluZxgFIAEoDRIZChFibG9ja19zaXplX3Rva2VucxgGIAEoDRIXCg9rdl9ibG9ja3NfdG90YWwYByABKA0SFgoOa3ZfYmxvY2tzX3VzZWQYCCABKA0SFAoMY29tcGlsYXRpb25zGAkgASgNEgwKBHJvbGUYCiABKAkSEAoIZHJhaW5pbmcYCyABKAgSFwoPdG9rZW5zX2NvbXB1dGVkGAwgASgEKm8KClRvb2xDaG9pY2USGwoXVE9PTF9DSE9JQ0VfVU5TUEVDSUZJRUQQABIUChBUT09MX0NIT0lDRV9OT05FEAESFAoQVE9PTF9DSE9JQ0VfQVVUTxACEhgKFFRPT0xfQ0hPSUNFX1JFUVVJUkVEEAMqfQoMRmluaXNoUmVhc29uEh0KGUZJTklTSF9SRUFTT05fVU5TUEVDSUZJRUQQABIWChJGSU5JU0hfUkVBU09OX1NUT1AQARIYChRGSU5JU0hfUkVBU09OX0xFTkdUSBACEhwKGEZJTklTSF9SRUFTT05fVE9PTF9DQUxMUxADMtkDChBJbmZlcmVuY2VTZXJ2aWNlEkMKCEdlbmVyYXRlEhoudGVyY2V0LnYxLkdlbmVyYXRlUmVxdWVzdBobLnRlcmNldC52MS5HZW5lcmF0ZVJlc3BvbnNlElcKDlN0cmVhbUdlbmVyYXRlEiAudGVyY2V0LnYxLlN0cmVhbUdlbmVyYXRlUmVxdWVzdBohLnRlcmNldC52MS5TdHJlYW1HZW5lcmF0ZVJlc3BvbnNlMAESQwoIVG9rZW5pemUSGi50ZXJjZXQudjEuVG9rZW5pemVSZXF1ZXN0GhsudGVyY2V0LnYxLlRva2VuaXplUmVzcG9uc2USSQoKRGV0b2tlbml6ZRIcLnRlcmNldC52MS5EZXRva2VuaXplUmVxdWVzdBodLnRlcmNldC52MS5EZXRva2VuaXplUmVzcG9uc2USTwoMR2V0TW9kZWxJbmZvEh4udGVyY2V0LnYxLkdldE1vZGVsSW5mb1JlcXVlc3QaHy50ZXJjZXQudjEuR2V0TW9kZWxJbmZvUmVzcG9uc2USRgoJR2V0U3RhdHVzEhsudGVyY2V0LnYxLkdldFN0YXR1c1JlcXVlc3QaHC50ZXJjZXQudjEuR2V0U3RhdHVzUmVzcG9uc2ViBnByb3RvMw");
 
 /**
  * @generated from message tercet.v1.GenerateRequest
@@ -206,6 +206,20 @@ export type GenerateRequest = Message$1<"tercet.v1.GenerateRequest"> & {
    * @generated from field: optional bool skip_special_tokens = 44;
    */
   skipSpecialTokens?: boolean | undefined;
+
+  /**
+   * For a request with one choice: all the `token_ids` of its pieces.
+   *
+   * @generated from field: repeated int32 resume_token_ids = 50;
+   */
+  resumeTokenIds: number[];
+
+  /**
+   * For any request, in place of `resume_token_ids`. A choice that is not listed starts afresh.
+   *
+   * @generated from field: repeated tercet.v1.ResumedChoice resume_choices = 51;
+   */
+  resumeChoices: ResumedChoice[];
 };
 
 /**
@@ -214,6 +228,37 @@ export type GenerateRequest = Message$1<"tercet.v1.GenerateRequest"> & {
  */
 export const GenerateRequestSchema: GenMessage<GenerateRequest> = /*@__PURE__*/
   messageDesc(file_tercet_v1_inference, 0);
+
+/**
+ * What has arrived of one choice.
+ *
+ * @generated from message tercet.v1.ResumedChoice
+ */
+export type ResumedChoice = Message$1<"tercet.v1.ResumedChoice"> & {
+  /**
+   * @generated from field: uint32 index = 1;
+   */
+  index: number;
+
+  /**
+   * @generated from field: repeated int32 token_ids = 2;
+   */
+  tokenIds: number[];
+
+  /**
+   * Its `finish_reason` has arrived, so the reply leaves it out.
+   *
+   * @generated from field: bool finished = 3;
+   */
+  finished: boolean;
+};
+
+/**
+ * Describes the message tercet.v1.ResumedChoice.
+ * Use `create(ResumedChoiceSchema)` to create a new message.
+ */
+export const ResumedChoiceSchema: GenMessage<ResumedChoice> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 1);
 
 /**
  * @generated from message tercet.v1.Prompt
@@ -256,7 +301,7 @@ export type Prompt = Message$1<"tercet.v1.Prompt"> & {
  * Use `create(PromptSchema)` to create a new message.
  */
 export const PromptSchema: GenMessage<Prompt> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 1);
+  messageDesc(file_tercet_v1_inference, 2);
 
 /**
  * @generated from message tercet.v1.TokenIds
@@ -273,7 +318,7 @@ export type TokenIds = Message$1<"tercet.v1.TokenIds"> & {
  * Use `create(TokenIdsSchema)` to create a new message.
  */
 export const TokenIdsSchema: GenMessage<TokenIds> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 2);
+  messageDesc(file_tercet_v1_inference, 3);
 
 /**
  * A conversation, turned into a prompt by the model's chat template.
@@ -339,7 +384,7 @@ export type Chat = Message$1<"tercet.v1.Chat"> & {
  * Use `create(ChatSchema)` to create a new message.
  */
 export const ChatSchema: GenMessage<Chat> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 3);
+  messageDesc(file_tercet_v1_inference, 4);
 
 /**
  * @generated from message tercet.v1.Message
@@ -391,7 +436,7 @@ export type Message = Message$1<"tercet.v1.Message"> & {
  * Use `create(MessageSchema)` to create a new message.
  */
 export const MessageSchema: GenMessage<Message> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 4);
+  messageDesc(file_tercet_v1_inference, 5);
 
 /**
  * A function that the model may call.
@@ -422,7 +467,7 @@ export type Tool = Message$1<"tercet.v1.Tool"> & {
  * Use `create(ToolSchema)` to create a new message.
  */
 export const ToolSchema: GenMessage<Tool> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 5);
+  messageDesc(file_tercet_v1_inference, 6);
 
 /**
  * In a stream, a call's first piece has its id and name, and later pieces extend its arguments.
@@ -458,7 +503,7 @@ export type ToolCall = Message$1<"tercet.v1.ToolCall"> & {
  * Use `create(ToolCallSchema)` to create a new message.
  */
 export const ToolCallSchema: GenMessage<ToolCall> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 6);
+  messageDesc(file_tercet_v1_inference, 7);
 
 /**
  * When the prompt ends by opening a <think> block, the format binds once that block has closed.
@@ -517,7 +562,7 @@ export type StructuredOutputs = Message$1<"tercet.v1.StructuredOutputs"> & {
  * Use `create(StructuredOutputsSchema)` to create a new message.
  */
 export const StructuredOutputsSchema: GenMessage<StructuredOutputs> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 7);
+  messageDesc(file_tercet_v1_inference, 8);
 
 /**
  * @generated from message tercet.v1.Strings
@@ -534,7 +579,7 @@ export type Strings = Message$1<"tercet.v1.Strings"> & {
  * Use `create(StringsSchema)` to create a new message.
  */
 export const StringsSchema: GenMessage<Strings> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 8);
+  messageDesc(file_tercet_v1_inference, 9);
 
 /**
  * @generated from message tercet.v1.GenerateResponse
@@ -575,7 +620,7 @@ export type GenerateResponse = Message$1<"tercet.v1.GenerateResponse"> & {
  * Use `create(GenerateResponseSchema)` to create a new message.
  */
 export const GenerateResponseSchema: GenMessage<GenerateResponse> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 9);
+  messageDesc(file_tercet_v1_inference, 10);
 
 /**
  * @generated from message tercet.v1.StreamGenerateRequest
@@ -592,7 +637,7 @@ export type StreamGenerateRequest = Message$1<"tercet.v1.StreamGenerateRequest">
  * Use `create(StreamGenerateRequestSchema)` to create a new message.
  */
 export const StreamGenerateRequestSchema: GenMessage<StreamGenerateRequest> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 10);
+  messageDesc(file_tercet_v1_inference, 11);
 
 /**
  * @generated from message tercet.v1.StreamGenerateResponse
@@ -635,10 +680,11 @@ export type StreamGenerateResponse = Message$1<"tercet.v1.StreamGenerateResponse
  * Use `create(StreamGenerateResponseSchema)` to create a new message.
  */
 export const StreamGenerateResponseSchema: GenMessage<StreamGenerateResponse> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 11);
+  messageDesc(file_tercet_v1_inference, 12);
 
 /**
- * One continuation of one prompt or, in a stream, its next piece.
+ * One continuation of one prompt or, in a stream, its next piece. A piece holds all that its tokens
+ * release, so the token ids that have arrived determine the rest of what has arrived.
  *
  * @generated from message tercet.v1.Choice
  */
@@ -729,7 +775,7 @@ export type Choice = Message$1<"tercet.v1.Choice"> & {
  * Use `create(ChoiceSchema)` to create a new message.
  */
 export const ChoiceSchema: GenMessage<Choice> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 12);
+  messageDesc(file_tercet_v1_inference, 13);
 
 /**
  * @generated from message tercet.v1.TokenLogprob
@@ -779,7 +825,7 @@ export type TokenLogprob = Message$1<"tercet.v1.TokenLogprob"> & {
  * Use `create(TokenLogprobSchema)` to create a new message.
  */
 export const TokenLogprobSchema: GenMessage<TokenLogprob> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 13);
+  messageDesc(file_tercet_v1_inference, 14);
 
 /**
  * @generated from message tercet.v1.Usage
@@ -793,6 +839,8 @@ export type Usage = Message$1<"tercet.v1.Usage"> & {
   promptTokens: number;
 
   /**
+   * Resumed tokens too.
+   *
    * @generated from field: uint32 completion_tokens = 2;
    */
   completionTokens: number;
@@ -810,7 +858,7 @@ export type Usage = Message$1<"tercet.v1.Usage"> & {
  * Use `create(UsageSchema)` to create a new message.
  */
 export const UsageSchema: GenMessage<Usage> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 14);
+  messageDesc(file_tercet_v1_inference, 15);
 
 /**
  * @generated from message tercet.v1.TokenizeRequest
@@ -839,7 +887,7 @@ export type TokenizeRequest = Message$1<"tercet.v1.TokenizeRequest"> & {
  * Use `create(TokenizeRequestSchema)` to create a new message.
  */
 export const TokenizeRequestSchema: GenMessage<TokenizeRequest> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 15);
+  messageDesc(file_tercet_v1_inference, 16);
 
 /**
  * @generated from message tercet.v1.TokenizeResponse
@@ -870,7 +918,7 @@ export type TokenizeResponse = Message$1<"tercet.v1.TokenizeResponse"> & {
  * Use `create(TokenizeResponseSchema)` to create a new message.
  */
 export const TokenizeResponseSchema: GenMessage<TokenizeResponse> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 16);
+  messageDesc(file_tercet_v1_inference, 17);
 
 /**
  * @generated from message tercet.v1.DetokenizeRequest
@@ -894,7 +942,7 @@ export type DetokenizeRequest = Message$1<"tercet.v1.DetokenizeRequest"> & {
  * Use `create(DetokenizeRequestSchema)` to create a new message.
  */
 export const DetokenizeRequestSchema: GenMessage<DetokenizeRequest> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 17);
+  messageDesc(file_tercet_v1_inference, 18);
 
 /**
  * @generated from message tercet.v1.DetokenizeResponse
@@ -911,7 +959,7 @@ export type DetokenizeResponse = Message$1<"tercet.v1.DetokenizeResponse"> & {
  * Use `create(DetokenizeResponseSchema)` to create a new message.
  */
 export const DetokenizeResponseSchema: GenMessage<DetokenizeResponse> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 18);
+  messageDesc(file_tercet_v1_inference, 19);
 
 /**
  * @generated from message tercet.v1.GetModelInfoRequest
@@ -924,7 +972,7 @@ export type GetModelInfoRequest = Message$1<"tercet.v1.GetModelInfoRequest"> & {
  * Use `create(GetModelInfoRequestSchema)` to create a new message.
  */
 export const GetModelInfoRequestSchema: GenMessage<GetModelInfoRequest> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 19);
+  messageDesc(file_tercet_v1_inference, 20);
 
 /**
  * @generated from message tercet.v1.GetModelInfoResponse
@@ -970,7 +1018,7 @@ export type GetModelInfoResponse = Message$1<"tercet.v1.GetModelInfoResponse"> &
  * Use `create(GetModelInfoResponseSchema)` to create a new message.
  */
 export const GetModelInfoResponseSchema: GenMessage<GetModelInfoResponse> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 20);
+  messageDesc(file_tercet_v1_inference, 21);
 
 /**
  * @generated from message tercet.v1.GetStatusRequest
@@ -983,7 +1031,7 @@ export type GetStatusRequest = Message$1<"tercet.v1.GetStatusRequest"> & {
  * Use `create(GetStatusRequestSchema)` to create a new message.
  */
 export const GetStatusRequestSchema: GenMessage<GetStatusRequest> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 21);
+  messageDesc(file_tercet_v1_inference, 22);
 
 /**
  * @generated from message tercet.v1.GetStatusResponse
@@ -1048,7 +1096,7 @@ export type GetStatusResponse = Message$1<"tercet.v1.GetStatusResponse"> & {
  * Use `create(GetStatusResponseSchema)` to create a new message.
  */
 export const GetStatusResponseSchema: GenMessage<GetStatusResponse> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 22);
+  messageDesc(file_tercet_v1_inference, 23);
 
 /**
  * A drafter, as a worker last found it. Workers report with their steps, so an idle cell's view is old.
@@ -1079,7 +1127,7 @@ export type DrafterStatus = Message$1<"tercet.v1.DrafterStatus"> & {
  * Use `create(DrafterStatusSchema)` to create a new message.
  */
 export const DrafterStatusSchema: GenMessage<DrafterStatus> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 23);
+  messageDesc(file_tercet_v1_inference, 24);
 
 /**
  * Only `address`, `live` and `detail` are set for a worker that is not live.
@@ -1165,7 +1213,7 @@ export type WorkerStatus = Message$1<"tercet.v1.WorkerStatus"> & {
  * Use `create(WorkerStatusSchema)` to create a new message.
  */
 export const WorkerStatusSchema: GenMessage<WorkerStatus> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 24);
+  messageDesc(file_tercet_v1_inference, 25);
 
 /**
  * @generated from enum tercet.v1.ToolChoice
@@ -1250,7 +1298,8 @@ export const FinishReasonSchema: GenEnum<FinishReason> = /*@__PURE__*/
  *                       google.rpc.BadRequest that names it. Sending it again will not help.
  *   NOT_FOUND           `model` is not served here.
  *   RESOURCE_EXHAUSTED  the queue is full, or the message is larger than the stated limit.
- *   UNAVAILABLE         no worker is live, or the cell is shutting down. Try again.
+ *   UNAVAILABLE         no worker came in time, or the cell is shutting down. Try again, or resume.
+ *   ABORTED             one worker after another died while it ran the request. Do not send it again.
  * Cancelling a call, or passing its deadline, stops its work.
  *
  * @generated from service tercet.v1.InferenceService
