@@ -40,6 +40,8 @@ EVERY_OPTION = {
     "echo": True,
     "include_stop_str_in_output": True,
     "skip_special_tokens": False,
+    "resume_token_ids": [5, 6],
+    "resume_choices": [{"index": 1, "token_ids": [5], "finished": True}],
 }
 
 

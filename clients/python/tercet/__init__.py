@@ -2,7 +2,7 @@
 
 from tercet._clients import AsyncClient, Client
 from tercet._errors import TercetError
-from tercet._options import ChatOptions, GenerateOptions, StructuredOutputs, TokenizeOptions
+from tercet._options import ChatOptions, GenerateOptions, ResumedChoice, StructuredOutputs, TokenizeOptions
 from tercet._streams import AsyncStream, Stream
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "ChatOptions",
     "Client",
     "GenerateOptions",
+    "ResumedChoice",
     "Stream",
     "StructuredOutputs",
     "TercetError",

@@ -3,21 +3,24 @@
 # A timeout here is the gRPC deadline, which the cell sees too.
 # ruff: noqa: ASYNC109
 
+import asyncio
 import threading
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Self, Unpack
 
 import grpc
 
 from tercet import _requests
-from tercet._errors import translated_errors
+from tercet._attempts import Attempts
+from tercet._connection import Connection
+from tercet._errors import TercetError, invalid, translated_errors
 from tercet._options import ChatOptions, GenerateOptions, JsonObject, Prompts, TokenizeOptions
 from tercet._streams import AsyncStream, Stream
 from tercet.v1 import inference_pb2 as pb
-from tercet.v1.inference_pb2_grpc import InferenceServiceStub
 
 _DEFAULT_ADDRESS = "127.0.0.1:50051"
+_PROBES = ("GetModelInfo", "GetStatus")  # These ask how the cell is now, so they are not made again.
 _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     # Notices a cell that has vanished under a quiet stream.
@@ -31,15 +34,22 @@ _CHANNEL_OPTIONS = [
 ]
 
 
-class _BaseClient[S: (Stream, AsyncStream)](ABC):
+class _BaseClient[S: (Stream, AsyncStream)]:
     _stream_type: type[S]
+    _open_channel: Callable[..., Any]
 
-    def __init__(self, address: str = _DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
-        """`timeout` is in seconds, for a whole call, and applies to calls that do not give their own."""
-        self._address = address
+    def __init__(
+        self, address: str = _DEFAULT_ADDRESS, *, timeout: float | None = None, resume_timeout: float = 60.0
+    ) -> None:
+        """`timeout` is in seconds, for a whole call, and applies to calls that do not give their own.
+
+        A call that meets UNAVAILABLE is resumed or made again for `resume_timeout` seconds. 0 turns that off.
+        """
+        if not (isinstance(resume_timeout, int | float) and resume_timeout >= 0):
+            raise invalid("resume_timeout", f"must be 0 or more seconds, not {resume_timeout!r}")
         self._timeout = timeout
-        self._connection: tuple[Any, Any] | None = None
-        self._connecting = threading.Lock()
+        self._resume_timeout = resume_timeout
+        self._connection = Connection(partial(self._open_channel, address, _CHANNEL_OPTIONS))
 
     def stream_generate(
         self, prompt: Prompts, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
@@ -54,30 +64,18 @@ class _BaseClient[S: (Stream, AsyncStream)](ABC):
         return self._stream(_requests.chat(messages, options), timeout)
 
     def _stream(self, request: pb.GenerateRequest, timeout: float | None) -> S:
-        wrapped = pb.StreamGenerateRequest(request=request)
-        with translated_errors():
-            return self._stream_type(self._invoke("StreamGenerate", wrapped, timeout))
+        return self._stream_type(self._attempts("StreamGenerate", timeout), request)
 
-    def _invoke(self, method: str, request: object, timeout: float | None) -> Any:
-        _, stub = self._connect()
-        return getattr(stub, method)(request, timeout=self._timeout if timeout is None else timeout)
-
-    @abstractmethod
-    def _open_channel(self) -> Any: ...
-
-    def _connect(self) -> tuple[Any, Any]:
-        """Gives the channel and its stub. An asyncio channel belongs to the loop that runs at first use."""
-        with self._connecting:
-            if self._connection is None:
-                channel = self._open_channel()
-                self._connection = channel, InferenceServiceStub(channel)
-            return self._connection
+    def _attempts(self, method: str, timeout: float | None) -> Attempts:
+        patience = 0 if method in _PROBES else self._resume_timeout
+        return Attempts(self._connection, method, self._timeout if timeout is None else timeout, patience)
 
 
 class Client(_BaseClient[Stream]):
     """A connection to a cell, which threads may share. A call that fails raises `TercetError`."""
 
     _stream_type = Stream
+    _open_channel = staticmethod(grpc.insecure_channel)
 
     def __enter__(self) -> Self:
         return self
@@ -87,8 +85,7 @@ class Client(_BaseClient[Stream]):
 
     def close(self) -> None:
         """Cancels the calls that are still running."""
-        channel, _ = self._connect()
-        channel.close()
+        self._connection.close()
 
     def generate(
         self, prompt: Prompts, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
@@ -126,18 +123,24 @@ class Client(_BaseClient[Stream]):
         """Tells whether the cell is ready, and how each worker is doing."""
         return self._call("GetStatus", pb.GetStatusRequest(), timeout)
 
-    def _open_channel(self) -> grpc.Channel:
-        return grpc.insecure_channel(self._address, _CHANNEL_OPTIONS)
-
     def _call(self, method: str, request: object, timeout: float | None) -> Any:
-        with translated_errors():
-            return self._invoke(method, request, timeout)
+        attempts = self._attempts(method, timeout)
+        while True:
+            try:
+                with translated_errors():
+                    reply = attempts.start(request)
+            except TercetError as error:
+                attempts.pause(error, threading.Event())
+            else:
+                attempts.note_answer()
+                return reply
 
 
 class AsyncClient(_BaseClient[AsyncStream]):
     """A `Client` for one asyncio event loop. Cancelling a task cancels the call that it awaits."""
 
     _stream_type = AsyncStream
+    _open_channel = staticmethod(grpc.aio.insecure_channel)
 
     async def __aenter__(self) -> Self:
         return self
@@ -147,8 +150,7 @@ class AsyncClient(_BaseClient[AsyncStream]):
 
     async def close(self) -> None:
         """Cancels the calls that are still running."""
-        channel, _ = self._connect()
-        await channel.close()
+        await self._connection.close()
 
     async def generate(
         self, prompt: Prompts, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
@@ -186,9 +188,14 @@ class AsyncClient(_BaseClient[AsyncStream]):
         """See `Client.status`."""
         return await self._call("GetStatus", pb.GetStatusRequest(), timeout)
 
-    def _open_channel(self) -> grpc.aio.Channel:
-        return grpc.aio.insecure_channel(self._address, _CHANNEL_OPTIONS)
-
     async def _call(self, method: str, request: object, timeout: float | None) -> Any:
-        with translated_errors():
-            return await self._invoke(method, request, timeout)
+        attempts = self._attempts(method, timeout)
+        while True:
+            try:
+                with translated_errors():
+                    reply = await attempts.start(request)
+            except TercetError as error:
+                await attempts.pause_async(error, asyncio.Event())
+            else:
+                attempts.note_answer()
+                return reply

@@ -27,18 +27,24 @@ def invalid(field: str, problem: str) -> TercetError:
     return TercetError(grpc.StatusCode.INVALID_ARGUMENT, f"{field} {problem}", field)
 
 
+def cancelled() -> TercetError:
+    return TercetError(grpc.StatusCode.CANCELLED, "the call was cancelled")
+
+
 @contextmanager
 def translated_errors() -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
+        # The error is the call, too. Its traceback would keep a resumed stream alive once it is dropped.
+        error.__traceback__ = None
         raise TercetError(error.code(), error.details() or "", _field(error.trailing_metadata())) from None
     except asyncio.CancelledError:
         # grpc.aio also raises this for a call whose channel was closed, in a task that nobody cancelled.
         task = asyncio.current_task()
         if task is None or task.cancelling():
             raise
-        raise TercetError(grpc.StatusCode.CANCELLED, "the call was cancelled") from None
+        raise cancelled() from None
 
 
 def _field(trailing_metadata: Any) -> str:

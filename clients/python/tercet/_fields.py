@@ -15,6 +15,7 @@ _KINDS = {
     FieldDescriptor.TYPE_DOUBLE: "a number",
     FieldDescriptor.TYPE_INT32: "a 32-bit integer",
     FieldDescriptor.TYPE_INT64: "a 64-bit integer",
+    FieldDescriptor.TYPE_UINT32: "an unsigned 32-bit integer",
     FieldDescriptor.TYPE_STRING: "Unicode text",
 }
 

@@ -17,6 +17,14 @@ class StructuredOutputs(TypedDict, total=False):
     grammar: str
 
 
+class ResumedChoice(TypedDict, total=False):
+    """What an earlier stream delivered of one choice."""
+
+    index: int
+    token_ids: Sequence[int]
+    finished: bool
+
+
 class PromptOptions(TypedDict, total=False):
     model: str | None
     add_special_tokens: bool | None
@@ -62,6 +70,9 @@ class GenerateOptions(PromptOptions, total=False):
     echo: bool | None
     include_stop_str_in_output: bool | None
     skip_special_tokens: bool | None
+
+    resume_token_ids: Sequence[int] | None
+    resume_choices: Sequence[ResumedChoice] | None
 
 
 class ChatOptions(GenerateOptions, TemplateOptions, total=False):

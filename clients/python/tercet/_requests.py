@@ -7,7 +7,14 @@ from typing import Any
 from tercet._chat import build_chat
 from tercet._errors import invalid
 from tercet._fields import as_list, as_mapping, build, build_field, json_text, known_items
-from tercet._options import ChatOptions, GenerateOptions, StructuredOutputs, TemplateOptions, TokenizeOptions
+from tercet._options import (
+    ChatOptions,
+    GenerateOptions,
+    ResumedChoice,
+    StructuredOutputs,
+    TemplateOptions,
+    TokenizeOptions,
+)
 from tercet.v1 import inference_pb2 as pb
 
 
@@ -50,6 +57,11 @@ def _generate_request(prompts: list[pb.Prompt], fields: dict[str, Any]) -> pb.Ge
         fields["stop"] = [fields["stop"]]
     if "structured_outputs" in fields:
         fields["structured_outputs"] = _structured_outputs(fields["structured_outputs"])
+    if "resume_choices" in fields:
+        fields["resume_choices"] = [
+            _resumed_choice(choice, f"resume_choices[{place}]")
+            for place, choice in enumerate(as_list(fields["resume_choices"], "resume_choices"))
+        ]
     request = _logit_bias(fields.pop("logit_bias", {}))
     request.MergeFrom(build(pb.GenerateRequest, "", prompts=prompts, **fields))
     return request
@@ -80,6 +92,10 @@ def _logit_bias(biases: Any) -> pb.GenerateRequest:
         )
     except (TypeError, ValueError, OverflowError):
         raise invalid("logit_bias", "must map token ids to numbers") from None
+
+
+def _resumed_choice(choice: Any, path: str) -> pb.ResumedChoice:
+    return build(pb.ResumedChoice, path, **known_items(choice, path, ResumedChoice.__optional_keys__))
 
 
 def _structured_outputs(formats: Any) -> pb.StructuredOutputs:

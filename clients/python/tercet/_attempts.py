@@ -1,0 +1,71 @@
+"""Decides whether and when a call is made again after it has failed."""
+
+import asyncio
+import contextlib
+import random
+import threading
+import time
+from typing import Any
+
+import grpc
+
+from tercet._connection import Connection
+from tercet._errors import TercetError
+
+_FIRST_PAUSE_SECONDS = 0.05
+_MAX_PAUSE_SECONDS = 1.0
+# Only its wording tells gRPC's failure to connect from the loss of a connection.
+_NOT_CONNECTED = ("failed to connect", "errors resolving")
+
+
+class Attempts:
+    """Those of one call. They share its deadline, and go on for `patience` seconds without an answer."""
+
+    def __init__(self, connection: Connection, method: str, timeout: float | None, patience: float) -> None:
+        self._connection = connection
+        self._method = method
+        self._deadline = None if timeout is None else time.monotonic() + timeout
+        self._patience = patience
+        self._give_up_at: float | None = None
+        self._pause_seconds = _FIRST_PAUSE_SECONDS
+
+    def start(self, request: object) -> Any:
+        timeout = None if self._deadline is None else self._deadline - time.monotonic()
+        return self._connection.invoke(self._method, request, timeout)
+
+    def note_answer(self) -> None:
+        self._connection.has_reached_cell = True
+        self._give_up_at, self._pause_seconds = None, _FIRST_PAUSE_SECONDS
+
+    def pause(self, error: TercetError, woken: threading.Event) -> None:
+        """Waits until the next attempt is due, or raises if there will be none."""
+        with self._connection.on_close(woken.set):
+            woken.wait(self._seconds_to_wait(error))
+        self._check_deadline(error)
+
+    async def pause_async(self, error: TercetError, woken: asyncio.Event) -> None:
+        with self._connection.on_close(woken.set), contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._seconds_to_wait(error)):
+                await woken.wait()
+        self._check_deadline(error)
+
+    def _seconds_to_wait(self, error: TercetError) -> float:
+        if error.code != grpc.StatusCode.UNAVAILABLE:
+            raise error
+        if not error.message.startswith(_NOT_CONNECTED):
+            self._connection.has_reached_cell = True
+        now = time.monotonic()
+        if self._give_up_at is None:
+            self._give_up_at = now + self._patience
+        # An address that has never answered is more likely wrong than restarting.
+        if now >= self._give_up_at or not self._connection.has_reached_cell:
+            raise error
+        # At random, so that the clients of a scheduler do not all come back at once.
+        due = min(now + self._pause_seconds * random.uniform(0.5, 1), self._give_up_at)
+        self._pause_seconds = min(2 * self._pause_seconds, _MAX_PAUSE_SECONDS)
+        return (due if self._deadline is None else min(due, self._deadline)) - now
+
+    def _check_deadline(self, error: TercetError) -> None:
+        if self._deadline is not None and time.monotonic() >= self._deadline:
+            message = f"the timeout passed while the cell was unavailable: {error.message}"
+            raise TercetError(grpc.StatusCode.DEADLINE_EXCEEDED, message) from None
