@@ -28,8 +28,10 @@ class FakeDrafter(drafter_pb2_grpc.DrafterServiceServicer):
         self.needs_hidden_states = True
         self.running = asyncio.Event()  # Clear it to pause the drafter.
         self.running.set()
+        self._arrived = asyncio.Event()
         self.targets, self.batches, self.violations = [], [], []
         self.sequences = {}  # Of the latest stream.
+        self.left = []  # The sequences whose last update said so.
         self.address = "127.0.0.1:0"
 
     async def start(self):
@@ -42,6 +44,12 @@ class FakeDrafter(drafter_pb2_grpc.DrafterServiceServicer):
     async def kill(self):
         await self._server.stop(None)
 
+    async def wait_for_batches(self, count):
+        async with asyncio.timeout(30):
+            while len(self.batches) < count:
+                self._arrived.clear()
+                await self._arrived.wait()
+
     async def Draft(self, requests, context):
         target = (await anext(requests)).target
         self.targets.append(target)
@@ -52,6 +60,7 @@ class FakeDrafter(drafter_pb2_grpc.DrafterServiceServicer):
         yield drafter_pb2.DraftResponse(info=info)
         async for request in requests:
             self.batches.append(request.batch)
+            self._arrived.set()
             try:
                 rules.admit(request.batch)
             except ProtocolError as error:
@@ -71,6 +80,8 @@ class FakeDrafter(drafter_pb2_grpc.DrafterServiceServicer):
             width = target.hidden_size * len(target.hidden_layer_ids)
             states = np.frombuffer(update.hidden_states, "<f2").reshape(-1, width)
             sequence.hidden_states |= enumerate(states, len(sequence.token_ids) - 1 - len(states))
+            if update.leaves:
+                self.left.append(sequence)
             drafts = self.script(sequence, update.num_drafts)
             proposals.counts.append(len(drafts))
             proposals.token_ids.extend(drafts)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+from collections import defaultdict, deque
 
 import grpc
 import numpy as np
@@ -12,6 +13,7 @@ from tercet_serving.protocol import PROTOCOL_VERSION
 
 HELLO = worker_pb2.StepRequest(hello=worker_pb2.Hello(protocol_version=PROTOCOL_VERSION))
 _SPARE = 2**40
+_TRANSFER_IDS = itertools.count(2**63)
 
 
 def new_sequence(
@@ -45,6 +47,7 @@ class StepClient:
         self.drafters = {}  # The latest state of each, by index.
         self._computed = {}  # As if the drafts in flight were all kept.
         self._max_drafts = {}  # By step id.
+        self._unread = defaultdict(deque)
         self._step_ids = itertools.count(1)
         self._free_blocks = np.random.default_rng(0).permutation(info.block_pools[0].num_blocks).tolist()
 
@@ -66,9 +69,11 @@ class StepClient:
 
     def plan(self, rows, *, added=(), removed=(), prefixes=None, awaits_masks=False, max_drafts=None):
         """`rows` and `max_drafts` map sequence ids to numbers, and `prefixes` to their first blocks."""
-        max_drafts = max_drafts or {}
+        max_drafts = dict(max_drafts or {})
         for sequence_id in removed:
             self._free_blocks += self.blocks.pop(sequence_id)
+            for in_flight in self._max_drafts.values():
+                in_flight.pop(sequence_id, None)
         for new in added:
             self.blocks[new.sequence_id], self._computed[new.sequence_id] = [], new.num_computed_tokens
         new_blocks = worker_pb2.NewBlocks()
@@ -112,8 +117,52 @@ class StepClient:
     async def send_masks(self, step_id, allowed):
         await self.call.write(worker_pb2.StepRequest(masks=self.masks(step_id, allowed)))
 
+    async def read(self, body):
+        """The next message of that kind. Others are kept for later."""
+        while not self._unread[body]:
+            response = await self.call.read()
+            kind = response.WhichOneof("body")
+            self._unread[kind].append(getattr(response, kind))
+        return self._unread[body].popleft()
+
+    async def write(self, **body):
+        await self.call.write(worker_pb2.StepRequest(**body))
+
+    def take_blocks(self, count):
+        return [self._free_blocks.pop() for _ in range(count)]
+
+    async def offer(self, sequence_id, block_ids=None, peer="peer"):
+        """Gives the Offered."""
+        block_ids = block_ids or self.blocks[sequence_id]
+        await self.write(
+            offer={
+                "transfer_id": next(_TRANSFER_IDS),
+                "sequence_id": sequence_id,
+                "block_ids": block_ids,
+                "peer": peer,
+            }
+        )
+        return await self.read("offered")
+
+    async def send_pull(self, offered, block_ids, timeout_ms=60_000):
+        await self.write(
+            pull={
+                "transfer_id": offered.transfer_id,
+                "address": offered.address,
+                "block_ids": block_ids,
+                "timeout_ms": timeout_ms,
+            }
+        )
+
+    async def pull(self, offered, block_ids, timeout_ms=60_000):
+        await self.send_pull(offered, block_ids, timeout_ms)
+        return await self.read("pulled")
+
+    async def end(self, offered, failed=False):
+        await self.write(end_transfer={"transfer_id": offered.transfer_id, "failed": failed})
+
     async def result(self):
-        result = (await self.call.read()).result
+        result = await self.read("result")
         self.drafters |= {state.drafter: state for state in result.drafters}
         num_sampled = dict(zip(result.sequence_ids, result.num_sampled, strict=True))
         for sequence_id, most in self._max_drafts.pop(result.step_id, {}).items():

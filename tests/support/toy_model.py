@@ -1,12 +1,13 @@
 """A tiny attention model in plain JAX, and the same model in NumPy with no cache.
 
 Every token depends on its whole context, so a wrong block table, position or fed token shows.
-Run as a module, it serves as a worker and prints its address.
+Run as a module, it serves as a worker and prints its address; see `--help`.
 """
 
+import argparse
 import dataclasses
+import functools
 import logging
-import sys
 import time
 
 import jax
@@ -58,18 +59,19 @@ class ToyPlatform(Platform):
         return int(self._memory_bytes * (utilization or 0.5))
 
 
-def _random_weights():
+@functools.cache
+def _random_weights(vocab_size, max_model_len):
     rng = np.random.default_rng(0)
     weights = {
-        "tokens": rng.normal(size=(VOCAB_SIZE, _WIDTH)),
-        "positions": rng.normal(size=(MAX_MODEL_LEN, _WIDTH)),
+        "tokens": rng.normal(size=(vocab_size, _WIDTH)),
+        "positions": rng.normal(size=(max_model_len, _WIDTH)),
         "qkv": rng.normal(size=(3, _WIDTH, _WIDTH)) * _SCALE,
-        "head": rng.normal(size=(_WIDTH, VOCAB_SIZE)) * _SCALE * 3,
+        "head": rng.normal(size=(_WIDTH, vocab_size)) * _SCALE * 3,
     }
     return {name: weight.astype(np.float32) for name, weight in weights.items()}
 
 
-_WEIGHTS = _random_weights()
+_WEIGHTS = _random_weights(VOCAB_SIZE, MAX_MODEL_LEN)
 
 
 def _forward(weights, cache, token_ids, layout):
@@ -88,15 +90,15 @@ def toy_model_with_hidden_states():
     return dataclasses.replace(toy_model(_forward_with_input), hidden_layer_ids=(0,))
 
 
-def toy_model(forward=_forward):
+def toy_model(forward=_forward, vocab_size=VOCAB_SIZE, max_model_len=MAX_MODEL_LEN):
     return Model(
         architecture="Toy",
-        vocab_size=VOCAB_SIZE,
+        vocab_size=vocab_size,
         hidden_size=_WIDTH,
         hidden_layer_ids=(),
-        max_model_len=MAX_MODEL_LEN,
+        max_model_len=max_model_len,
         attention_layers=(AttentionSpec(1, 1, _WIDTH),),
-        weights=jax.device_put(_WEIGHTS),
+        weights=jax.device_put(_random_weights(vocab_size, max_model_len)),
         forward=forward,
         logits=lambda weights, hidden, num_rows: hidden[:, :_WIDTH] @ weights["head"],
     )
@@ -115,7 +117,7 @@ def reference_logits(token_ids):
 
 
 def toy_settings(**changes):
-    return WorkerSettings(source=ModelSource(model="toy"), grpc_port=0, **changes)
+    return WorkerSettings(source=ModelSource(model="toy"), **{"grpc_port": 0, **changes})
 
 
 def toy_replica(settings, model=None):
@@ -131,11 +133,40 @@ def _failing_forward(weights, cache, token_ids, layout):
     return _forward(weights, cache, jax.pure_callback(fail, token_ids, token_ids), layout)
 
 
-if __name__ == "__main__":
-    loaders = {
-        "sound": toy_replica,
-        "failing": lambda settings: toy_replica(settings, toy_model(_failing_forward)),
-        "slow": lambda settings: time.sleep(600),
-    }
+def _hanging_forward(weights, cache, token_ids, layout):
+    """Never ends a step that has the token 0 first."""
+    first = jax.lax.while_loop(lambda token: token <= 0, lambda token: token * token, token_ids[0])
+    return _forward(weights, cache, token_ids.at[0].set(first), layout)
+
+
+def _serve():
+    forwards = {"sound": _forward, "failing": _failing_forward, "hanging": _hanging_forward, "slow": _forward}
+    parser = argparse.ArgumentParser()
+    parser.add_argument("kind", nargs="?", default="sound", choices=forwards)
+    parser.add_argument("--role", default="both", choices=["both", "prefill", "decode"])
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", dest="grpc_port", type=int, default=0)
+    parser.add_argument("--tokenizer-fingerprint", default="t")
+    parser.add_argument("--vocab-size", type=int, default=VOCAB_SIZE)
+    parser.add_argument("--max-model-len", type=int, default=MAX_MODEL_LEN)
+    parser.add_argument("--max-num-seqs", type=int)
+    parser.add_argument("--max-num-batched-tokens", type=int)
+    parser.add_argument("--kv-cache-tokens", type=int)
+    parser.add_argument("--speculative", choices=["ngram"])
+    parser.add_argument("--shutdown-timeout", type=float, default=30)
+    flags = vars(parser.parse_args())
+    kind, vocab_size, fingerprint = map(flags.pop, ("kind", "vocab_size", "tokenizer_fingerprint"))
+
+    def load(settings):
+        if kind == "slow":
+            time.sleep(600)
+        model = toy_model(forwards[kind], vocab_size, settings.max_model_len)
+        platform = ToyPlatform(1 << 28)
+        return Replica(model, platform, settings, weights_fingerprint="w", tokenizer_fingerprint=fingerprint)
+
     logging.basicConfig(level=logging.INFO)
-    main.run(toy_settings(), lambda address: print(address, flush=True), loaders[sys.argv[1]])
+    main.run(toy_settings(**flags), lambda address: print(address, flush=True), load)
+
+
+if __name__ == "__main__":
+    _serve()

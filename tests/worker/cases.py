@@ -3,6 +3,9 @@
 import itertools
 from collections import defaultdict
 
+import numpy as np
+import pytest
+
 from tests.support.sampling_reference import Case, expected_token
 from tests.support.step_client import new_sequence
 from tests.support.toy_model import VOCAB_SIZE, reference_logits
@@ -51,3 +54,33 @@ def following(token_ids, num_right=None):
         return [(draft + (place == num_right)) % VOCAB_SIZE for place, draft in enumerate(drafts)]
 
     return script
+
+
+async def prefill(client, new):
+    """Computes a new sequence in as many steps as it takes, and gives its first token."""
+    added, most = [new], client.info.max_num_batched_tokens
+    for start in range(0, len(new.token_ids), most):
+        result = await client.step({new.sequence_id: min(most, len(new.token_ids) - start)}, added=added)
+        added = []
+    return result.token_ids[0]
+
+
+async def hand_over(source, target, sequence_id, peer="peer"):
+    """Gives the Pulled, and the target's blocks."""
+    offered = await source.offer(sequence_id, peer=peer)
+    block_ids = target.take_blocks(len(source.blocks[sequence_id]))
+    pulled = await target.pull(offered, block_ids)
+    assert not offered.error + pulled.error
+    await source.end(offered)
+    return pulled, block_ids
+
+
+async def assert_continues(client, sequence_id, prompt, block_ids):
+    """The blocks hold the prompt."""
+    new = new_sequence(sequence_id, [*prompt, 1], num_computed_tokens=len(prompt), logprobs=0)
+    result = await client.step({sequence_id: 1}, added=[new], prefixes={sequence_id: block_ids})
+    logits = reference_logits([*prompt, 1])[-1]
+    assert result.token_ids == [logits.argmax()]
+    assert result.logprobs[0].logprobs == pytest.approx(
+        [logits.max() - np.logaddexp.reduce(logits)], abs=1e-4
+    )

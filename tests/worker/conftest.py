@@ -1,3 +1,4 @@
+import contextlib
 from typing import NamedTuple
 
 import grpc
@@ -14,6 +15,7 @@ from tests.support.toy_model import toy_model_with_hidden_states, toy_replica, t
 class Worker(NamedTuple):
     servicer: WorkerServicer
     channel: grpc.aio.Channel
+    address: str
 
 
 @pytest.fixture(scope="session")
@@ -38,16 +40,22 @@ async def drafter():
     assert not drafter.violations
 
 
-@pytest.fixture
-async def worker(replica):
+@contextlib.asynccontextmanager
+async def serving(replica):
     rpc = RpcServer("127.0.0.1", 0, [], max_request_bytes=UNLIMITED)
     servicer = WorkerServicer()
     servicer.open(replica)
     worker_pb2_grpc.add_WorkerServiceServicer_to_server(servicer, rpc.server)
     await rpc.start()
     async with open_channel(rpc.address) as channel:
-        yield Worker(servicer, channel)
+        yield Worker(servicer, channel, rpc.address)
     await rpc.server.stop(None)
+
+
+@pytest.fixture
+async def worker(replica):
+    async with serving(replica) as worker:
+        yield worker
 
 
 @pytest.fixture

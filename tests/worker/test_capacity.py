@@ -1,5 +1,6 @@
 import pytest
 
+from tercet_runtime.platforms.accelerator import AcceleratorPlatform
 from tercet_serving.errors import StartupError
 from tercet_worker.capacity import choose_capacity
 from tests.support.toy_model import BLOCK_BYTES, ToyPlatform, toy_model, toy_settings
@@ -21,6 +22,15 @@ def capacity_in(blocks_of_memory, **settings):
 )
 def test_the_pool_follows_memory_or_the_flag_up_to_what_can_be_used(blocks_of_memory, settings, num_blocks):
     assert capacity_in(blocks_of_memory, **settings).num_blocks == num_blocks
+
+
+@pytest.mark.parametrize(("settings", "blocks"), [({}, (35, 5)), ({"kv_cache_tokens": 64}, (16, 10))])
+def test_an_accelerator_keeps_room_for_blocks_in_transit(settings, blocks):
+    class Accelerator(ToyPlatform):
+        staging_share = AcceleratorPlatform.staging_share
+
+    capacity = choose_capacity(toy_model(), Accelerator(80 * BLOCK_BYTES), toy_settings(**settings))
+    assert (capacity.num_blocks, capacity.staging_blocks) == blocks
 
 
 @pytest.mark.parametrize(

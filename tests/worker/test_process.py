@@ -14,13 +14,14 @@ from tercet_serving.rpc import open_channel
 from tercet_serving.settings import ModelSource, WorkerSettings
 from tercet_worker import main
 from tests.support.step_client import StepClient, new_sequence
+from tests.support.toy_model import toy_replica, toy_settings
 
 
 @contextlib.asynccontextmanager
-async def toy_worker(kind):
-    command = (sys.executable, "-m", "tests.support.toy_model", kind)
+async def toy_worker(*arguments, stderr=None):
+    command = (sys.executable, "-m", "tests.support.toy_model", *arguments)
     process = await asyncio.create_subprocess_exec(
-        *command, stdout=asyncio.subprocess.PIPE, cwd=Path(__file__).parents[2]
+        *command, stdout=asyncio.subprocess.PIPE, stderr=stderr, cwd=Path(__file__).parents[2]
     )
     try:
         async with (
@@ -66,6 +67,33 @@ async def test_a_device_failure_ends_the_stream_and_the_process():
         await client.send({1: 1}, added=[new_sequence(1, [1])])
         assert await client.call.code() == grpc.StatusCode.INTERNAL
         assert await process.wait() == 1
+
+
+async def test_a_hung_step_refuses_the_next_scheduler_and_ends_the_process_at_its_deadline():
+    async with toy_worker("hanging", stderr=asyncio.subprocess.PIPE) as (process, channel):
+        client = await StepClient.connect_when_free(channel, step_timeout_ms=2000, heartbeat_interval_ms=20)
+        await client.step({1: 1}, added=[new_sequence(1, [1])])
+        await client.send({2: 1}, added=[new_sequence(2, [0])], awaits_masks=True)
+        for _ in range(5):
+            await client.read("heartbeat")
+        client.call.cancel()
+        details = "another scheduler"
+        while "another scheduler" in details:
+            with pytest.raises(grpc.aio.AioRpcError) as refusal:
+                await StepClient.connect(channel)
+            details = refusal.value.details()
+        assert (refusal.value.code(), "earlier stream" in details) == (grpc.StatusCode.UNAVAILABLE, True)
+        log = (await process.stderr.read()).decode()
+        assert (await process.wait(), log.count("more than 2 s over a step"), "Traceback" in log) == (
+            1,
+            1,
+            False,
+        )
+
+
+def test_a_transfer_host_that_is_not_an_address_of_one_host_is_a_startup_error():
+    with pytest.raises(StartupError, match="--transfer-host"):
+        toy_replica(toy_settings(transfer_host="0.0.0.0"))
 
 
 def test_a_folder_with_no_model_is_a_startup_error(tmp_path):

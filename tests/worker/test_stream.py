@@ -38,7 +38,7 @@ async def test_the_handshake_gives_the_limits(client):
     assert (info.vocab_size, info.max_model_len, info.max_steps_in_flight) == (VOCAB_SIZE, MAX_MODEL_LEN, 2)
     assert [pool.num_blocks for pool in info.block_pools] == [info.max_num_seqs * MAX_MODEL_LEN // BLOCK_SIZE]
     group = worker_pb2.CacheGroup(
-        block_size_tokens=BLOCK_SIZE, dtype="float32", layout="toy: 1 x [4, 1, 2, 32]"
+        block_size_tokens=BLOCK_SIZE, dtype="float32", layout="toy: 1 x [4, 1, 2, 32], in pieces of [2, 8]"
     )
     assert (info.cache_groups, info.dtype, info.quantization) == ([group], "float32", "")
     assert not info.HasField("draft_limits")
@@ -147,7 +147,7 @@ async def test_a_step_before_a_bad_plan_is_answered(client):
 @pytest.mark.parametrize(
     ("make_request", "cause"),
     [
-        (lambda client: HELLO, "only plans and masks"),
+        (lambda client: HELLO, "may follow Hello"),
         (lambda client: StepRequest(plan=client.plan({1: 1})), "unanswered"),
         (lambda client: StepRequest(masks=client.masks(2, {1: [1]})), "not the next"),
         (lambda client: StepRequest(masks=client.masks(1, {2: [1]})), "row of step 1"),

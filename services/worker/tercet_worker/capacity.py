@@ -23,6 +23,11 @@ _DEFAULT_DRAFTS_PER_ROW = {"ngram": 7, "eagle3": 3}
 _MAX_DOUBLINGS = 4
 _MAX_DRAFTS_PER_STEP = 256
 
+# A transfer is padded to a whole small piece, which is at most this.
+_SMALL_PIECE_TOKENS = 64
+_SMALL_PIECE_BLOCKS = 4
+_SMALL_PIECES_IN_LARGE = 8
+
 
 @dataclass(frozen=True, kw_only=True)
 class Capacity:
@@ -35,6 +40,7 @@ class Capacity:
     num_blocks: int
     max_drafts_per_row: int = 0
     max_drafts_per_step: int = 0
+    staging_blocks: int = 0  # The most that may be in transit, padding included.
 
     @property
     def blocks_per_sequence(self) -> int:
@@ -43,6 +49,22 @@ class Capacity:
     @property
     def mask_words(self) -> int:
         return math.ceil(self.vocab_size / 32)
+
+    @property
+    def piece_sizes(self) -> tuple[int, ...]:
+        """The numbers of blocks in which transfers move, ascending. Each divides the next."""
+        most = self.blocks_per_sequence
+        small = max(1, min(_SMALL_PIECE_BLOCKS, _SMALL_PIECE_TOKENS // self.block_size, most // 8))
+        factor = min(_SMALL_PIECES_IN_LARGE, most // 2 // small)
+        return (small, small * factor) if factor > 1 else (small,)
+
+    @property
+    def max_open_transfers(self) -> int:
+        return max(1024, 4 * self.max_num_seqs)
+
+    def padded(self, num_blocks: int) -> int:
+        """The blocks that a transfer of so many moves."""
+        return num_blocks + -num_blocks % self.piece_sizes[0]
 
     def token_bucket(self, num_tokens: int) -> int:
         return self.token_buckets[bisect.bisect_left(self.token_buckets, num_tokens)]
@@ -79,12 +101,19 @@ def choose_capacity(model: Model, platform: Platform, settings: WorkerSettings) 
     )
     one_block = platform.cache_shapes(model.attention_layers, 1, block_size)
     block_bytes = sum(layer.size * layer.dtype.itemsize for layer in one_block)
+    share = platform.staging_share
     if settings.kv_cache_tokens is None:
-        num_blocks = _blocks_in(platform.kv_memory_bytes(settings.gpu_memory_utilization), block_bytes)
-        return dataclasses.replace(capacity, num_blocks=min(num_blocks, capacity.num_blocks))
-    num_blocks = min(settings.kv_cache_tokens // block_size, capacity.num_blocks)
-    _check_requested_pool(num_blocks, block_size, block_bytes, platform.free_memory_bytes())
-    return dataclasses.replace(capacity, num_blocks=num_blocks)
+        memory_bytes = platform.kv_memory_bytes(settings.gpu_memory_utilization)
+        num_blocks = min(_blocks_in(int(memory_bytes * (1 - share)), block_bytes), capacity.num_blocks)
+    else:
+        memory_bytes = platform.free_memory_bytes()
+        num_blocks = min(settings.kv_cache_tokens // block_size, capacity.num_blocks)
+        _check_requested_pool(num_blocks, block_size, block_bytes, memory_bytes)
+    staging_blocks = capacity.padded(num_blocks)
+    if share:
+        spare_blocks = memory_bytes // block_bytes - num_blocks
+        staging_blocks = min(staging_blocks, spare_blocks, int(memory_bytes * share) // block_bytes)
+    return dataclasses.replace(capacity, num_blocks=num_blocks, staging_blocks=staging_blocks)
 
 
 def _drafts_per_row(settings: WorkerSettings) -> int:

@@ -1,5 +1,7 @@
 """The arrays that live on the device from step to step, and the calls that use them."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,12 +15,16 @@ from tercet_worker.capacity import Capacity
 from tercet_worker.packing import Int32Array
 from tercet_worker.programs import compile_programs
 from tercet_worker.shapes import DeviceShapes
+from tercet_worker.transfer.pieces import Piece, split
 
 
 class Device:
     """Calls return before their work is done. Each reads what the earlier ones wrote."""
 
     def __init__(self, model: Model, platform: Platform, capacity: Capacity) -> None:
+        self.jax_device: jax.Device = platform.mesh.devices.item()
+        self.padded = capacity.padded
+        self._capacity = capacity
         self._programs = compile_programs(model, platform, capacity)
         self._weights = jax.tree.leaves(model.weights)
         self._head_weights = {
@@ -36,7 +42,15 @@ class Device:
             )
             for rows in map(capacity.sample_bucket, capacity.token_buckets)
         }
-        jax.block_until_ready((self._cache, self._state))
+        self._piece_shapes = {size: shapes.piece(size) for size in capacity.piece_sizes}
+        self.wait()
+
+    @property
+    def is_idle(self) -> bool:
+        return self._cache[0].is_ready() and self._last_tokens.is_ready()
+
+    def wait(self) -> None:
+        jax.block_until_ready((self._cache, self._last_tokens, self._state))
 
     def upload(self, slot: int, row: SlotState) -> None:
         self._state = self._programs["upload", 1](self._state, np.int32(slot), row)
@@ -74,3 +88,23 @@ class Device:
         self, logits: jax.Array, token_ids: jax.Array | Int32Array, num_alternatives: Int32Array
     ) -> TokenScores:
         return self._programs["score", len(num_alternatives)](logits, token_ids, num_alternatives)
+
+    def gather_blocks(self, block_ids: Sequence[int]) -> list[Piece]:
+        """A copy. Its padding repeats a block of its own, so that no other sequence's leaves the worker."""
+        return [
+            self._programs["gather", len(ids)](self._cache, ids)
+            for ids in split(block_ids, self._capacity.piece_sizes, block_ids[-1])
+        ]
+
+    def piece_shapes(self, num_blocks: int) -> list[list[jax.ShapeDtypeStruct]]:
+        """Of what `gather_blocks` gives for so many."""
+        return [
+            self._piece_shapes[len(ids)] for ids in split(range(num_blocks), self._capacity.piece_sizes, 0)
+        ]
+
+    def write_blocks(self, block_ids: Sequence[int], pieces: list[Piece]) -> jax.Array:
+        """Gives an array that is ready once the pieces are no longer needed."""
+        all_ids = split(block_ids, self._capacity.piece_sizes, self._capacity.num_blocks)
+        for ids, piece in zip(all_ids, pieces, strict=True):
+            self._cache, done = self._programs["write", len(ids)](self._cache, ids, piece)
+        return done

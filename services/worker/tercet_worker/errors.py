@@ -11,3 +11,7 @@ class StepFailedError(Exception):
 
 class DrainTimeoutError(Exception):
     """The worker is stopping, and the scheduler has not closed the stream in time."""
+
+
+class TransferError(Exception):
+    """Blocks could not be offered or pulled. The stream goes on, and the scheduler recomputes them."""

@@ -1,7 +1,8 @@
-"""The plans and masks that a scheduler has sent and no step has used yet."""
+"""The plans and masks that a scheduler has sent and no step has used yet, and what waits behind them."""
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 
 from tercet.v1 import worker_pb2
 from tercet_worker.errors import ProtocolError
@@ -12,23 +13,21 @@ class InboxClosedError(Exception):
 
 
 class Inbox:
-    """The steps in flight bound both of its queues."""
+    """The steps in flight and `max_actions` bound its queues."""
 
-    def __init__(self, max_steps_in_flight: int) -> None:
+    def __init__(self, max_steps_in_flight: int, max_actions: int) -> None:
         self._max_steps_in_flight = max_steps_in_flight
+        self._max_actions = max_actions
         self.num_unanswered = 0
         self._unmasked_step_ids: deque[int] = deque()
-        self._plans: asyncio.Queue[worker_pb2.Plan | Exception] = asyncio.Queue()
+        self._plans: asyncio.Queue[worker_pb2.Plan | Callable[[], None] | Exception] = asyncio.Queue()
         self._masks: asyncio.Queue[worker_pb2.Masks | Exception] = asyncio.Queue()
 
-    def put(self, request: worker_pb2.StepRequest) -> None:
-        match request.WhichOneof("body"):
-            case "plan":
-                self._put_plan(request.plan)
-            case "masks":
-                self._put_masks(request.masks)
-            case _:
-                raise ProtocolError("only plans and masks may follow Hello")
+    def put_action(self, action: Callable[[], None]) -> None:
+        """It is called once every plan so far is on the device, and before any later one is."""
+        if self._plans.qsize() >= self._max_actions + self._max_steps_in_flight:
+            raise ProtocolError(f"{self._max_actions} transfers are already waiting for a step")
+        self._plans.put_nowait(action)
 
     def mark_answered(self) -> None:
         self.num_unanswered -= 1
@@ -39,12 +38,15 @@ class Inbox:
         self._masks.put_nowait(reason)
 
     async def next_plan(self) -> worker_pb2.Plan:
-        return _unless_error(await self._plans.get())
+        """Call it once the last plan is on the device."""
+        while not isinstance(item := _unless_error(await self._plans.get()), worker_pb2.Plan):
+            item()
+        return item
 
     async def next_masks(self) -> worker_pb2.Masks:
         return _unless_error(await self._masks.get())
 
-    def _put_plan(self, plan: worker_pb2.Plan) -> None:
+    def put_plan(self, plan: worker_pb2.Plan) -> None:
         if self.num_unanswered == self._max_steps_in_flight:
             raise ProtocolError(f"{self.num_unanswered} plans are already unanswered")
         self.num_unanswered += 1
@@ -52,7 +54,7 @@ class Inbox:
             self._unmasked_step_ids.append(plan.step_id)
         self._plans.put_nowait(plan)
 
-    def _put_masks(self, masks: worker_pb2.Masks) -> None:
+    def put_masks(self, masks: worker_pb2.Masks) -> None:
         if not self._unmasked_step_ids or self._unmasked_step_ids.popleft() != masks.step_id:
             raise ProtocolError(f"step {masks.step_id} is not the next to await masks")
         self._masks.put_nowait(masks)

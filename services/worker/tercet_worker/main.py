@@ -1,6 +1,7 @@
 """The life of a worker process: listen, load, serve, stop."""
 
 import logging
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
@@ -32,6 +33,7 @@ def run(
     """Serves until SIGTERM or SIGINT. `on_listening` gets the address before anything slow begins.
 
     Raises StartupError if the worker cannot start, and StepFailedError if the device fails.
+    A device that hangs ends the process.
     """
     uvloop.run(_serve(settings, on_listening, load))
 
@@ -51,3 +53,5 @@ async def _serve(
             await servicer.close(settings.shutdown_timeout)
     if servicer.failure.done():
         servicer.failure.result()
+    if servicer.is_device_busy:
+        os._exit(0)  # An orderly exit would wait for a step that may never end.

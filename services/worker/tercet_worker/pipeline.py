@@ -9,6 +9,7 @@ from tercet_worker.inbox import Inbox
 from tercet_worker.results import Outcome, StepOutputs
 from tercet_worker.runner import StepRunner
 from tercet_worker.sequences import SequenceTable, Step
+from tercet_worker.watchdog import Watchdog
 
 
 class Pipeline:
@@ -17,10 +18,13 @@ class Pipeline:
     It needs them to ask for drafts, and to learn its own positions if the one before it verified any.
     """
 
-    def __init__(self, sequences: SequenceTable, runner: StepRunner, drafters: Drafters) -> None:
+    def __init__(
+        self, sequences: SequenceTable, runner: StepRunner, drafters: Drafters, watchdog: Watchdog
+    ) -> None:
         self._sequences = sequences
         self._runner = runner
         self._drafters = drafters
+        self._watchdog = watchdog
         self._last_step: Step | None = None
         self._all_settled = asyncio.Event()
         self._all_settled.set()
@@ -34,14 +38,28 @@ class Pipeline:
             step = await self._prepare(await inbox.next_plan())
             self._last_step = step
             self._all_settled.clear()
-            unsampled = self._runner.forward(step)
+            with self._watchdog.watching():
+                unsampled = self._runner.forward(step)
             if step.awaits_masks and step.may_have_drafts:
                 yield worker_pb2.Drafts(
                     step_id=step.id,
                     counts=[len(row.drafts) for row in step.rows],
                     token_ids=[draft for row in step.rows for draft in row.drafts],
                 )
-            yield self._runner.sample(unsampled, await inbox.next_masks() if step.awaits_masks else None)
+            masks = await inbox.next_masks() if step.awaits_masks else None
+            with self._watchdog.watching():
+                outputs = self._runner.sample(unsampled, masks)
+            yield outputs
+
+    def collect(self, outputs: StepOutputs) -> Outcome:
+        """Blocks, so it is for another thread."""
+        with self._watchdog.watching():
+            return outputs.collect()
+
+    def hand_over(self, sequence_id: int) -> None:
+        """Takes note that a sequence is leaving, and that its last step is on the device."""
+        unsettled = None if self._all_settled.is_set() else self._last_step
+        self._drafters.hand_over(self._sequences.sequence(sequence_id), unsettled)
 
     def settle(self, outcome: Outcome) -> worker_pb2.StepResponse:
         """Takes each step's outcome, in order, and gives its answer."""

@@ -23,12 +23,14 @@ from tercet_worker import weights
 from tercet_worker.capacity import Capacity
 from tercet_worker.packing import NO_ROW, ForwardPacking, unpack_options
 from tercet_worker.shapes import DeviceShapes
+from tercet_worker.transfer import pieces
 from tercet_worker.weights import FlatWeights
 
 logger = logging.getLogger(__name__)
 
-type ProgramName = Literal["forward", "logits", "greedy", "full", "score", "upload"]
-# With the token bucket for `forward` and `logits`, one row for `upload`, and the sample bucket for the rest.
+type ProgramName = Literal["forward", "logits", "greedy", "full", "score", "upload", "gather", "write"]
+# With the token bucket for `forward` and `logits`, one row for `upload`, the piece size for `gather`
+# and `write`, and the sample bucket for the rest.
 type ProgramKey = tuple[ProgramName, int]
 type Programs = Mapping[ProgramKey, Compiled]
 
@@ -56,6 +58,8 @@ def lower_programs(
     shapes = DeviceShapes(model, platform, capacity)
     flat_weights = jax.tree.leaves(model.weights)
     yield ("upload", 1), _lower_upload(platform, shapes)
+    for blocks in capacity.piece_sizes:
+        yield from lower_transfer(platform, shapes, blocks)
     lowered_rows = set()
     for tokens in capacity.token_buckets:
         rows = capacity.sample_bucket(tokens)
@@ -75,6 +79,14 @@ def lower_programs(
         if rows not in lowered_rows:
             lowered_rows.add(rows)
             yield from _lower_samplers(platform, shapes, rows, capacity.max_drafts_per_row)
+
+
+def lower_transfer(
+    platform: Platform, shapes: DeviceShapes, blocks: int
+) -> Iterator[tuple[ProgramKey, Lowered]]:
+    inputs = shapes.cache(), shapes.ints(blocks)
+    yield ("gather", blocks), _jit(platform, pieces.gather).lower(*inputs)
+    yield ("write", blocks), _jit(platform, pieces.write, donate="cache").lower(*inputs, shapes.piece(blocks))
 
 
 def _lower_samplers(

@@ -1,7 +1,7 @@
 """A model made ready to serve: sized, compiled and with its cache allocated."""
 
 import itertools
-from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from tercet.v1 import drafter_pb2, worker_pb2
 from tercet_runtime import compilations
@@ -12,9 +12,17 @@ from tercet_serving.settings import WorkerSettings
 from tercet_worker.capacity import MAX_STEPS_IN_FLIGHT, Capacity, choose_capacity
 from tercet_worker.device import Device
 from tercet_worker.drafting.drafters import Drafters
+from tercet_worker.inbox import Inbox
 from tercet_worker.pipeline import Pipeline
 from tercet_worker.runner import StepRunner
 from tercet_worker.sequences import SequenceTable
+from tercet_worker.stream import StepStream
+from tercet_worker.transfer.addresses import configured_host
+from tercet_worker.transfer.source import Source
+from tercet_worker.transfer.staging import Staging
+from tercet_worker.transfer.target import Target
+from tercet_worker.transfer.transfers import Transfers
+from tercet_worker.watchdog import Watchdog
 
 
 class Replica:
@@ -27,8 +35,13 @@ class Replica:
         weights_fingerprint: str,
         tokenizer_fingerprint: str,
     ) -> None:
+        self._transfer_host = configured_host(settings)
         self._capacity = capacity = choose_capacity(model, platform, settings)
-        self._runner = StepRunner(Device(model, platform, capacity), capacity)
+        self._device = Device(model, platform, capacity)
+        self._runner = StepRunner(self._device, capacity)
+        self._staging = Staging(capacity.staging_blocks)
+        self._collector = ThreadPoolExecutor(1, "collector")
+        self._watchdog = Watchdog()
         self._draft_timeout_seconds = settings.draft_timeout_ms / 1000
         self._target = drafter_pb2.Target(
             protocol_version=PROTOCOL_VERSION,
@@ -75,18 +88,34 @@ class Replica:
         info.MergeFrom(self._info)
         return info
 
-    def new_pipeline(self, drafter_addresses: Sequence[str]) -> Pipeline:
-        """A pipeline with no sequences. An earlier one must not be used again."""
-        addresses = drafter_addresses if self._capacity.max_drafts_per_row else ()
+    @property
+    def is_idle(self) -> bool:
+        return self._device.is_idle
+
+    def new_stream(self, hello: worker_pb2.Hello) -> StepStream:
+        """A stream with no sequences and no transfers. An earlier one must not be used again."""
+        capacity, host = self._capacity, self._transfer_host or hello.worker_host
+        self._watchdog.timeout_ms = hello.step_timeout_ms
+        addresses = hello.drafter_addresses if capacity.max_drafts_per_row else ()
         drafters = Drafters(addresses, self._target, self._draft_timeout_seconds)
-        return Pipeline(SequenceTable(self._capacity, len(addresses)), self._runner, drafters)
+        pipeline = Pipeline(SequenceTable(capacity, len(addresses)), self._runner, drafters, self._watchdog)
+        inbox = Inbox(MAX_STEPS_IN_FLIGHT, capacity.max_open_transfers)
+        source, target = Source(self._device, self._staging, host), Target(self._device, self._staging, host)
+        transfers = Transfers(source, target, self._staging, capacity, inbox, pipeline.hand_over)
+        return StepStream(inbox, pipeline, transfers, self._collector, self.info(), hello)
+
+    def watch_leftovers(self) -> None:
+        """Holds what an ended stream left on the device to that stream's deadline."""
+        if not self.is_idle:
+            self._collector.submit(self._watchdog.watching()(self._device.wait))
 
 
 def _cache_layout(model: Model, platform: Platform, capacity: Capacity) -> str:
-    """Such as `cpu: 30 x [3, 2, 16, 64]`. Each platform's kernels give the axes their own meaning."""
+    """It names the platform, whose kernels give a block's axes their meaning."""
     layers = platform.cache_shapes(model.attention_layers, 1, capacity.block_size)
     runs = itertools.groupby(list(layer.shape[1:]) for layer in layers)
-    return f"{platform.name}: " + ", ".join(f"{len(list(run))} x {shape}" for shape, run in runs)
+    shapes = ", ".join(f"{len(list(run))} x {shape}" for shape, run in runs)
+    return f"{platform.name}: {shapes}, in pieces of {list(capacity.piece_sizes)}"
 
 
 def _draft_limits(capacity: Capacity, platform: Platform) -> worker_pb2.DraftLimits | None:

@@ -129,6 +129,9 @@ class SequenceTable:
                 progress.num_computed_tokens += len(token_ids) - 1
                 progress.num_known_tokens += len(token_ids) - 1
 
+    def sequence(self, sequence_id: int) -> Sequence:
+        return self._find(sequence_id).sequence
+
     def _find(self, sequence_id: int) -> _Progress:
         if (progress := self._progress.get(sequence_id)) is None:
             raise ProtocolError(f"sequence {sequence_id} is unknown")

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import grpc
@@ -29,7 +28,10 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
         self._replica: Replica | None = None
         self._stream: StepStream | None = None
         self._is_stopping = False
-        self._collector = ThreadPoolExecutor(1, "collector")
+
+    @property
+    def is_device_busy(self) -> bool:
+        return self._replica is not None and not self._replica.is_idle
 
     def open(self, replica: "Replica") -> None:
         self._replica = replica
@@ -47,8 +49,7 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
         requests = aiter(request_iterator)
         first = await anext(requests, worker_pb2.StepRequest())
         replica = await self._admit(first, context)
-        pipeline = replica.new_pipeline(first.hello.drafter_addresses)
-        self._stream = StepStream(pipeline, self._collector, replica.info(), first.hello)
+        self._stream = replica.new_stream(first.hello)
         try:
             await self._stream.run(requests, context.write)
         except ProtocolError as error:
@@ -64,6 +65,8 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
             status = (grpc.StatusCode.OK, "")
         finally:
             self._stream = None
+            if not self.failure.done():
+                replica.watch_leftovers()
         context.set_code(status[0])
         context.set_details(status[1])
 
@@ -80,4 +83,6 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the worker is loading and compiling its model")
         if self._stream is not None:
             await context.abort(grpc.StatusCode.ALREADY_EXISTS, "another scheduler is driving this worker")
+        if not self._replica.is_idle:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "a step of an earlier stream is still running")
         return self._replica

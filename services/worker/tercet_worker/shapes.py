@@ -12,6 +12,7 @@ from tercet_runtime.model import Model
 from tercet_runtime.platforms import Platform
 from tercet_serving.protocol import MAX_BIAS_ENTRIES, MAX_STOP_TOKEN_IDS
 from tercet_worker.capacity import Capacity
+from tercet_worker.transfer import pieces
 
 
 class DeviceShapes:
@@ -30,6 +31,10 @@ class DeviceShapes:
 
     def cache(self) -> list[jax.ShapeDtypeStruct]:
         return self._cache
+
+    def piece(self, num_blocks: int) -> list[jax.ShapeDtypeStruct]:
+        arrays = jax.eval_shape(pieces.gather, self._cache, self.ints(num_blocks))
+        return [self.array(array.shape, array.dtype) for array in arrays]
 
     def last_tokens(self) -> jax.ShapeDtypeStruct:
         return self.ints(self._capacity.max_num_seqs)

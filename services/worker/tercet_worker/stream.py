@@ -1,4 +1,4 @@
-"""One scheduler's step stream, after the handshake: plans and masks in, results out."""
+"""One scheduler's step stream, after the handshake: messages in, answers and heartbeats out."""
 
 import asyncio
 import contextlib
@@ -13,6 +13,7 @@ from tercet_worker.inbox import Inbox, InboxClosedError
 if TYPE_CHECKING:
     from tercet_worker.pipeline import Pipeline
     from tercet_worker.results import Outcome
+    from tercet_worker.transfer.transfers import Transfers
 
 type Send = Callable[[worker_pb2.StepResponse], Awaitable[None]]
 
@@ -21,13 +22,20 @@ class StepStream:
     """Plans are dispatched on the event loop. Only the wait for their outputs needs another thread."""
 
     def __init__(
-        self, pipeline: "Pipeline", collector: Executor, info: worker_pb2.WorkerInfo, hello: worker_pb2.Hello
+        self,
+        inbox: Inbox,
+        pipeline: "Pipeline",
+        transfers: "Transfers",
+        collector: Executor,
+        info: worker_pb2.WorkerInfo,
+        hello: worker_pb2.Hello,
     ) -> None:
+        self._inbox = inbox
         self._pipeline = pipeline
+        self._transfers = transfers
         self._collector = collector
         self._info = info
         self._heartbeat_seconds = hello.heartbeat_interval_ms / 1000 or None
-        self._inbox = Inbox(info.max_steps_in_flight)
         # In order: drafts and outcomes, which the steps in flight bound, then an error or None to end.
         self._outbox: asyncio.Queue[worker_pb2.Drafts | Awaitable[Outcome] | Exception | None] = (
             asyncio.Queue()
@@ -46,8 +54,15 @@ class StepStream:
         tasks = []
         try:
             await send(worker_pb2.StepResponse(info=self._info))
-            work = self._read(requests), self._dispatch(), self._beat(send)
-            tasks = [asyncio.create_task(each) for each in (*work, self._pipeline.keep_drafters_linked())]
+            work = (
+                self._read(requests),
+                self._dispatch(),
+                self._beat(send),
+                self._answer_transfers(send),
+                self._transfers.keep_sweeping(),
+                self._pipeline.keep_drafters_linked(),
+            )
+            tasks = [asyncio.create_task(each) for each in work]
             while (item := await self._outbox.get()) is not None and not isinstance(item, Exception):
                 if isinstance(item, worker_pb2.Drafts):
                     await send(worker_pb2.StepResponse(drafts=item))
@@ -60,6 +75,7 @@ class StepStream:
             self._ended.set()
             for task in tasks:
                 task.cancel()
+            self._transfers.close()
 
     async def drain(self, seconds: float) -> None:
         """Tells the scheduler that the worker is stopping, and gives it so long to close the stream."""
@@ -77,22 +93,41 @@ class StepStream:
                 try:
                     await asyncio.wait_for(self._draining.wait(), self._heartbeat_seconds)
                 except TimeoutError:
-                    await send(worker_pb2.StepResponse(heartbeat={"draining": self._draining.is_set()}))
+                    await send(worker_pb2.StepResponse(heartbeat={}))
             await send(worker_pb2.StepResponse(heartbeat={"draining": True}))
             while self._heartbeat_seconds:
                 await asyncio.sleep(self._heartbeat_seconds)
                 await send(worker_pb2.StepResponse(heartbeat={"draining": True}))
 
+    async def _answer_transfers(self, send: Send) -> None:
+        with contextlib.suppress(Exception):  # As above.
+            self._fail(await self._transfers.answer(send))
+
     async def _read(self, requests: AsyncIterator[worker_pb2.StepRequest]) -> None:
         try:
             async for request in requests:
-                self._inbox.put(request)
+                self._route(request)
         except ProtocolError as error:
             self._inbox.close(error)
         except Exception as error:  # The call itself broke, which is no fault of the device.
             self._outbox.put_nowait(error)
         else:
             self._inbox.close(InboxClosedError())
+
+    def _route(self, request: worker_pb2.StepRequest) -> None:
+        match request.WhichOneof("body"):
+            case "plan":
+                self._inbox.put_plan(request.plan)
+            case "masks":
+                self._inbox.put_masks(request.masks)
+            case "offer":
+                self._transfers.offer(request.offer)
+            case "pull":
+                self._transfers.pull(request.pull)
+            case "end_transfer":
+                self._transfers.end(request.end_transfer)
+            case _:
+                raise ProtocolError("only plans, masks and transfers may follow Hello")
 
     async def _dispatch(self) -> None:
         loop = asyncio.get_running_loop()
@@ -101,15 +136,20 @@ class StepStream:
                 if isinstance(item, worker_pb2.Drafts):
                     self._outbox.put_nowait(item)
                 else:
-                    self._outbox.put_nowait(loop.run_in_executor(self._collector, item.collect))
+                    self._outbox.put_nowait(
+                        loop.run_in_executor(self._collector, self._pipeline.collect, item)
+                    )
         except InboxClosedError:
             self._outbox.put_nowait(None)
         except ProtocolError as error:
             self._outbox.put_nowait(error)
         except Exception as error:
-            failure = StepFailedError(error)
-            failure.__cause__ = error
-            self._outbox.put_nowait(failure)
+            self._fail(error)
+
+    def _fail(self, error: BaseException) -> None:
+        failure = StepFailedError(error)
+        failure.__cause__ = error
+        self._outbox.put_nowait(failure)
 
     async def _answer(self, collecting: Awaitable["Outcome"]) -> worker_pb2.StepResponse:
         try:

@@ -62,6 +62,14 @@ def check_new_sequence(new: worker_pb2.NewSequence, capacity: Capacity, num_draf
         raise ProtocolError(f"sequence {new.sequence_id}: {error}") from None
 
 
+def check_transfer_blocks(transfer_id: int, block_ids: Sequence[int], capacity: Capacity) -> None:
+    name = f"transfer {transfer_id}'s block_ids"
+    _check_range(f"the number of {name}", len(block_ids), 1, capacity.blocks_per_sequence)
+    _check_range(f"each of {name}", max(block_ids), 0, capacity.num_blocks - 1)
+    if len(set(block_ids)) != len(block_ids):
+        raise ProtocolError(f"{name} must be distinct")
+
+
 def _check_sampling(params: worker_pb2.SamplingParams, vocab_size: int) -> None:
     for name, (lowest, highest) in _RANGES.items():
         _check_range(name, getattr(params, name), lowest, highest)

@@ -14,6 +14,8 @@ _SMALLEST_BUCKET = 16
 
 
 class AcceleratorPlatform(Platform):
+    staging_share = 1 / 8
+
     @property
     def description(self) -> str:
         return f"{self.name} ({self._device.device_kind})"

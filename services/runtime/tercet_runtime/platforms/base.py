@@ -45,6 +45,8 @@ class Platform(ABC):
     is_batch_invariant: ClassVar[bool] = False
     # Rows that the sampler takes at a time; None is all at once.
     sampler_tile_rows: ClassVar[int | None] = None
+    # The share of KV memory that is set aside for blocks in transit. The host's is taken as needed.
+    staging_share: ClassVar[float] = 0
     # For every `jax.jit` whose results reach a client.
     compiler_options: ClassVar[Mapping[str, Any]] = MappingProxyType({})
 

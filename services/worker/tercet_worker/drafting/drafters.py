@@ -13,7 +13,7 @@ from tercet_worker.sequences import Drafts, Sequence, Step
 
 
 class Drafters:
-    """A drafter hears of a sequence only when drafts are wanted for it."""
+    """A drafter hears of a sequence only when drafts are wanted for it, or it is handed over."""
 
     def __init__(self, addresses: Iterable[str], target: drafter_pb2.Target, timeout_seconds: float) -> None:
         self._links = [DrafterLink(address, target) for address in addresses]
@@ -22,6 +22,8 @@ class Drafters:
         self._hidden_states = HiddenStates(target.hidden_size)
         # Of the sequences that have a drafter. One that is added again is another Sequence with the same id.
         self._output_ids: dict[Sequence, list[int]] = {}
+        self._leaving: dict[Sequence, Step] = {}  # Each until that step is recorded.
+        self._removed: dict[int, Sequence] = {}  # Those of them that a plan has removed, by id.
         self._reported: dict[int, tuple[bool, str, int]] = {}
 
     async def keep_linked(self) -> None:
@@ -34,13 +36,24 @@ class Drafters:
     def track(self, step: Step) -> None:
         """Takes note of the sequences that a step removes and adds."""
         for sequence in step.removed:
-            self._output_ids.pop(sequence, None)
-            self._hidden_states.drop(sequence.id)
-            if session := self._session_of(sequence):
-                session.remove(sequence.id)
+            if sequence in self._leaving:
+                self._removed[sequence.id] = sequence
+            else:
+                self._forget(sequence)
         for sequence in step.added:
+            if earlier := self._removed.get(sequence.id):
+                self._forget(earlier)
             if sequence.drafter is not None:
                 self._output_ids[sequence] = []
+
+    def hand_over(self, sequence: Sequence, unrecorded: Step | None) -> None:
+        """Gives a leaving sequence's states to its drafter, since the next worker will not have them."""
+        if sequence.drafter is None or not self._has_hidden_states:
+            return
+        if unrecorded is None:
+            self._send_last_update(sequence)
+        else:
+            self._leaving[sequence] = unrecorded
 
     def record(self, outcome: Outcome) -> None:
         """Takes note of the tokens that a step kept, and of the hidden states that led to them."""
@@ -53,6 +66,11 @@ class Drafters:
                 spans[row.sequence.id] = slice(offset, offset + row.end - row.start + len(kept[1:]))
         if self._has_hidden_states:
             self._hidden_states.add(outcome.step.id, outcome.hidden, spans)
+        for sequence in [sequence for sequence, step in self._leaving.items() if step is outcome.step]:
+            del self._leaving[sequence]
+            self._send_last_update(sequence)
+            if self._removed.get(sequence.id) is sequence:
+                self._forget(sequence)
 
     async def propose(self, step: Step) -> Drafts:
         """Whatever the idle drafters propose in time. Every earlier step must have been recorded."""
@@ -74,6 +92,18 @@ class Drafters:
             if self._reported.get(index) != (state := (live, link.detail, compilations)):
                 self._reported[index] = state
                 result.drafters.add(drafter=index, live=live, detail=link.detail, compilations=compilations)
+
+    def _send_last_update(self, sequence: Sequence) -> None:
+        if (session := self._session_of(sequence)) and session.needs_hidden_states:
+            session.leave(sequence, self._output_ids[sequence], self._hidden_states.take_lazily(sequence.id))
+
+    def _forget(self, sequence: Sequence) -> None:
+        self._output_ids.pop(sequence, None)
+        self._leaving.pop(sequence, None)
+        self._removed.pop(sequence.id, None)
+        self._hidden_states.drop(sequence.id)
+        if session := self._session_of(sequence):
+            session.remove(sequence.id)
 
     def _session_of(self, sequence: Sequence) -> Session | None:
         return None if sequence.drafter is None else self._links[sequence.drafter].session

@@ -4,6 +4,8 @@ They stay in the arrays that the forward passes made, so a step that wants no dr
 """
 
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -44,18 +46,18 @@ class HiddenStates:
 
     def take(self, sequence_id: int) -> bytes:
         """The sequence's latest states, as DraftUpdate carries them. It then has none."""
+        return self.take_lazily(sequence_id)()
+
+    def take_lazily(self, sequence_id: int) -> Callable[[], bytes]:
+        """Leaves the conversion, which takes milliseconds for a prompt, to any thread."""
         pieces, num_positions = [], 0
         for step_id in reversed(self._step_ids.get(sequence_id, ())):
             hidden, spans = self._steps[step_id]
-            # The final hidden state, which comes first, is only for the target's own logits.
-            pieces.append(np.asarray(hidden)[spans[sequence_id], self._hidden_size :])
-            if (num_positions := num_positions + len(pieces[-1])) >= MAX_POSITIONS:
+            pieces.append((hidden, span := spans[sequence_id]))
+            if (num_positions := num_positions + span.stop - span.start) >= MAX_POSITIONS:
                 break
         self.drop(sequence_id)
-        if not pieces:
-            return b""
-        states = np.concatenate(pieces[::-1], dtype=np.float32)[-MAX_POSITIONS:]
-        return states.clip(-_FLOAT16_MAX, _FLOAT16_MAX, out=states).astype("<f2").tobytes()
+        return partial(_encode, pieces[::-1], self._hidden_size)
 
     def drop(self, sequence_id: int) -> None:
         for step_id in self._step_ids.pop(sequence_id, ()):
@@ -67,3 +69,12 @@ class HiddenStates:
         if not spans:
             del self._steps[step_id]
             self._num_bytes -= hidden.nbytes
+
+
+def _encode(pieces: list[tuple[jax.Array, slice]], hidden_size: int) -> bytes:
+    if not pieces:
+        return b""
+    # The final hidden state, which comes first, is only for the target's own logits.
+    rows = [np.asarray(hidden)[span, hidden_size:] for hidden, span in pieces]
+    states = np.concatenate(rows, dtype=np.float32)[-MAX_POSITIONS:]
+    return states.clip(-_FLOAT16_MAX, _FLOAT16_MAX, out=states).astype("<f2").tobytes()

@@ -1,10 +1,15 @@
 """What one stream's drafter has been told, and the one batch that it may owe an answer to."""
 
 import asyncio
+from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tercet.v1 import drafter_pb2
 from tercet_worker.sequences import Drafts, Sequence
+
+# Sequences that finish their prefill together leave together.
+_MAX_WAITING_BATCHES = 16
 
 
 class DrafterError(Exception):
@@ -20,6 +25,11 @@ class Wish(NamedTuple):
     max_drafts: int
 
 
+class _Batch(NamedTuple):
+    request: drafter_pb2.DraftRequest
+    make_hidden_states: Callable[[], bytes] | None = None  # For its only update.
+
+
 class _Question(NamedTuple):
     max_drafts: dict[int, int]  # By sequence id, in the order of the updates.
     answer: asyncio.Future[Drafts]
@@ -32,12 +42,13 @@ class Session:
         self._vocab_size = vocab_size
         self._num_outputs_sent: dict[int, int] = {}  # For each sequence that the drafter knows.
         self._removed_ids: list[int] = []
-        self._requests: asyncio.Queue[drafter_pb2.DraftRequest] = asyncio.Queue(1)
+        self._requests: asyncio.Queue[_Batch] = asyncio.Queue(1)
+        self._waiting: deque[_Batch] = deque()  # Last updates, each sent once the batch before is answered.
         self._unanswered: _Question | None = None
 
     @property
     def is_idle(self) -> bool:
-        return self._unanswered is None and self._requests.empty()
+        return self._unanswered is None and self._requests.empty() and not self._waiting
 
     def remove(self, sequence_id: int) -> None:
         if self._num_outputs_sent.pop(sequence_id, None) is not None:
@@ -45,18 +56,27 @@ class Session:
 
     def ask(self, wishes: list[Wish]) -> asyncio.Future[Drafts]:
         """Only while idle. The answer never fails, and need not be waited for."""
-        request = drafter_pb2.DraftRequest()
-        request.batch.removed_sequence_ids.extend(self._removed_ids)
-        self._removed_ids.clear()
-        for wish in wishes:
-            self._add_update(request.batch, wish)
-        self._requests.put_nowait(request)
         max_drafts = {wish.sequence.id: wish.max_drafts for wish in wishes}
-        self._unanswered = _Question(max_drafts, asyncio.get_running_loop().create_future())
-        return self._unanswered.answer
+        return self._send(_Batch(self._request_for(wishes)), max_drafts)
+
+    def leave(
+        self, sequence: Sequence, output_ids: list[int], make_hidden_states: Callable[[], bytes]
+    ) -> None:
+        """Sends a sequence's last update, unless it has no new token or the drafter is far behind."""
+        has_news = len(output_ids) > self._num_outputs_sent.get(sequence.id, 0)
+        if not has_news or len(self._waiting) == _MAX_WAITING_BATCHES:
+            return
+        request = self._request_for([Wish(sequence, output_ids, b"", 0)])
+        request.batch.updates[0].leaves = True
+        self.remove(sequence.id)
+        self._waiting.append(_Batch(request, make_hidden_states))
+        self._send_waiting()
 
     async def next_request(self) -> drafter_pb2.DraftRequest:
-        return await self._requests.get()
+        request, make_hidden_states = await self._requests.get()
+        if make_hidden_states:
+            request.batch.updates[0].hidden_states = await asyncio.to_thread(make_hidden_states)
+        return request
 
     def receive(self, proposals: drafter_pb2.Proposals) -> None:
         if (question := self._unanswered) is None:
@@ -64,10 +84,28 @@ class Session:
         self._unanswered = None
         self.compilations = proposals.compilations
         question.answer.set_result(_sound_drafts(proposals, question.max_drafts, self._vocab_size))
+        self._send_waiting()
 
     def close(self) -> None:
         if self._unanswered is not None:
             self._unanswered.answer.set_result({})
+
+    def _send_waiting(self) -> None:
+        if self._waiting and self._unanswered is None and self._requests.empty():
+            self._send(self._waiting.popleft(), {})
+
+    def _send(self, batch: _Batch, max_drafts: dict[int, int]) -> asyncio.Future[Drafts]:
+        self._requests.put_nowait(batch)
+        self._unanswered = _Question(max_drafts, asyncio.get_running_loop().create_future())
+        return self._unanswered.answer
+
+    def _request_for(self, wishes: list[Wish]) -> drafter_pb2.DraftRequest:
+        request = drafter_pb2.DraftRequest()
+        request.batch.removed_sequence_ids.extend(self._removed_ids)
+        self._removed_ids.clear()
+        for wish in wishes:
+            self._add_update(request.batch, wish)
+        return request
 
     def _add_update(self, batch: drafter_pb2.DraftBatch, wish: Wish) -> None:
         sequence = wish.sequence

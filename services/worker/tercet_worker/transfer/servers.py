@@ -1,0 +1,51 @@
+"""A transfer server for each peer and direction, since a frozen peer stalls all that share its server.
+
+Starting, connecting and dropping one never wait for a peer. It stops once nothing refers to it.
+"""
+
+from collections import OrderedDict
+
+import jax
+from jax.experimental import transfer
+
+from tercet_serving.rpc import join_address
+from tercet_worker.transfer.addresses import specific_ip
+
+MAX_PEERS = 32
+
+# A server maps three times their product. The library's defaults come to 6 GiB.
+_PARALLEL_COPIES = 4
+_COPY_BYTES = 1 << 20
+
+
+def start_server(device: jax.Device, host: str) -> transfer.TransferServer:
+    address = join_address(specific_ip(host), 0)
+    return transfer.start_transfer_server(
+        device.client, address, [address], max_num_parallel_copies=_PARALLEL_COPIES, transfer_size=_COPY_BYTES
+    )
+
+
+class PerPeer[Value]:
+    """Keeps a value for each of the most recent peers. A transfer holds on to its own."""
+
+    def __init__(self) -> None:
+        self._values: OrderedDict[str, Value] = OrderedDict()
+
+    def get(self, peer: str) -> Value | None:
+        if peer in self._values:
+            self._values.move_to_end(peer)
+        return self._values.get(peer)
+
+    def add(self, peer: str, value: Value) -> Value:
+        self._values[peer] = value
+        if len(self._values) > MAX_PEERS:
+            self._values.popitem(last=False)
+        return value
+
+    def retire(self, peer: str, value: Value) -> None:
+        """The peer's next transfer gets another."""
+        if self._values.get(peer) is value:
+            del self._values[peer]
+
+    def clear(self) -> None:
+        self._values.clear()
