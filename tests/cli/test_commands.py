@@ -108,16 +108,16 @@ def test_the_base_install_runs_clients_and_names_the_extra_of_a_role(cell, tmp_p
         ["worker", "train-drafter"],
     ]:
         assert f"install 'tercet[{extra}]'" in only_error(run(command, "m", *flags), errors.CANNOT_START)
+    assert "install 'tercet[drafter]'" in only_error(run("health"), errors.CANNOT_START)
 
 
-@pytest.mark.parametrize("arguments", [["generate", "Hi"], ["chat"], ["status"]])
+@pytest.mark.parametrize("arguments", [["generate", "Hi"], ["chat"], ["status"], ["health"]])
 def test_no_cell_is_one_line(run, arguments):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{deaf.getsockname()[1]}"
-        assert f"no cell answers at {address}" in only_error(
-            run(*arguments, "--address", address), errors.FAILED
-        )
+        line = only_error(run(*arguments, "--address", address), errors.FAILED)
+    assert f"no {'role' if arguments == ['health'] else 'cell'} answers at {address}" in line
 
 
 def test_generate_uses_the_chat_template_unless_raw(cell, run):
@@ -149,10 +149,13 @@ def test_a_model_without_a_template_and_then_without_a_worker(run):
         ready = run("status", address)
         assert ready.returncode == 0
         assert f"worker {cell.worker.address}: live on fake" in ready.stdout
+        assert " for prefill and decode, 0 running" in ready.stdout
+        assert run("health", address).returncode == 0
         cell.run(cell.worker.stop())
         wait_until(lambda: not cell.status().ready)
         idle = run("status", "--json", address)
         assert (idle.returncode, json.loads(idle.stdout)["ready"]) == (errors.FAILED, False)
+        assert "is not serving" in only_error(run("health", address), errors.FAILED)
 
 
 def test_status_shows_drafters_and_acceptance(run):

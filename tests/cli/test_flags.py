@@ -90,15 +90,18 @@ def test_a_bad_value_is_named_with_its_flag(flags):
 @pytest.mark.parametrize(
     ("flags", "roles"),
     [
-        ("", ["both"]),
-        ("--prefill-workers 0 --decode-workers 0", ["both"]),
-        ("--prefill-workers 1 --decode-workers 2", ["prefill", "decode", "decode"]),
-        ("--prefill-workers 1 --workers 1", ["prefill", "both"]),
+        ("", {"worker-1": "both"}),
+        ("--prefill-workers 0 --decode-workers 0", {"worker-1": "both"}),
+        (
+            "--prefill-workers 1 --decode-workers 2",
+            {"prefill-1": "prefill", "decode-1": "decode", "decode-2": "decode"},
+        ),
+        ("--prefill-workers 1 --workers 1", {"prefill-1": "prefill", "worker-1": "both"}),
     ],
 )
 def test_serve_starts_a_worker_for_each_role(flags, roles):
     launches = worker_launches(read(f"serve m {flags}"), {"JAX_PLATFORMS": "cpu"})
-    assert [read_launch(launch)["role"] for launch in launches] == roles
+    assert [(launch.name, read_launch(launch)["role"]) for launch in launches] == list(roles.items())
 
 
 @pytest.mark.parametrize(("flags", "total"), [("--workers 0", 0), ("--workers 60 --decode-workers 5", 65)])
@@ -298,12 +301,18 @@ def test_serve_hands_each_child_its_own_flags():
 )
 def test_the_drafter_gets_neither_the_targets_pool_nor_its_chip(flags, own):
     values = read(f"serve m --host 0.0.0.0 --kv-cache-tokens 1K --dtype half --max-model-len 64 {flags}")
-    launch = drafter_launch(values, {"JAX_PLATFORMS": "tpu"}, 5)
-    assert read_launch(launch) == {"model": "m", "host": "127.0.0.1", "grpc_port": 5, **own}
+    launch = drafter_launch(values, {"JAX_PLATFORMS": "tpu"})
+    assert read_launch(launch) == {"model": "m", "host": "127.0.0.1", "grpc_port": 0, **own}
     assert launch.environment["JAX_PLATFORMS"] == "cpu"
     (worker,) = worker_launches(values, {"JAX_PLATFORMS": "cpu"})
     assert read_launch(worker)["speculative"] == own["speculative"]
     assert read_launch(scheduler_launch(values, {}, ["a:1"], ["a:2"]))["drafter_addresses"] == ("a:2",)
+
+
+def test_a_restarted_child_is_given_the_ports_that_it_had():
+    first = scheduler_launch(read("serve m --port 0 --grpc-port 0"), {}, ["a:1"], [])
+    again = first.at({"HTTP": "[::1]:5", "gRPC": "[::1]:6"})
+    assert read_launch(again) == read_launch(first) | {"port": 5, "grpc_port": 6}
 
 
 def test_workers_stay_on_loopback():

@@ -4,6 +4,7 @@ import shlex
 import signal
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import psutil
@@ -38,7 +39,11 @@ class StandInCell:
         return [child for child in children if role is None or role in child.cmdline()]
 
     def endings(self):
-        return [event for event in self.read("events").splitlines() if re.search("got|drained", event)]
+        return [
+            event
+            for event in self.read("events").splitlines()
+            if re.search("(worker|scheduler) (got|drained)", event)
+        ]
 
 
 @pytest.fixture
@@ -77,8 +82,12 @@ def test_it_announces_the_cell_once_every_worker_is_live(start, tmp_path):
     cell.wait_for("out", "Try")
 
     serving, http, grpc, example = cell.read("out").splitlines()
-    assert (serving, http) == ("Serving m on abacus", "HTTP: http://127.0.0.1:80")
-    assert "scheduler has 127.0.0.1:1 127.0.0.1:2" in cell.read("events")
+    assert (serving, http) == (
+        "Serving m on abacus",
+        f"HTTP: http://127.0.0.1:{cell.children('scheduler')[0].pid}",
+    )
+    listening = sorted(re.findall(r"(worker-\d)\[\d+\] listens at (\S+)", cell.read("err")))
+    assert f"scheduler has {' '.join(address for _, address in listening)}\n" in cell.read("events")
     assert cell.read("err").count("a library's chatter") == 2
     command = shlex.split(example.removeprefix("Try:"))
     assert command[-2:] == ["--address", grpc.removeprefix("gRPC: ")]
@@ -123,7 +132,7 @@ def test_a_scheduler_that_overstays_is_killed(start, tmp_path):
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 0), (signal.SIGKILL, -signal.SIGKILL)])
 def test_no_child_survives_even_if_stopped_or_importing(start, number, code):
     cell = start("imports", "serves", ready=False)
-    cell.wait_for("events", "worker started", 2)
+    cell.wait_for("events", "started", 2)
     children = cell.children()
     children[-1].suspend()
     cell.process.send_signal(number)
@@ -131,46 +140,66 @@ def test_no_child_survives_even_if_stopped_or_importing(start, number, code):
     assert_gone(children)
 
 
-def test_it_goes_on_while_one_worker_lives(start):
-    cell = start("serves", "serves")
-    children, (first, second) = cell.children(), cell.children("worker")
-    first.kill()
-    cell.wait_for("err", "going on with 1")
-    assert cell.process.poll() is None
-    second.kill()
-    assert cell.process.wait(30) == errors.FAILED
-    assert f"worker[{second.pid}] was ended by signal 9" in cell.read("err").splitlines()[-1]
-    assert_gone(children)
-
-
-def test_a_drafter_is_awaited_and_then_restarted_on_its_port_however_it_fails(start, tmp_path):
+def test_every_child_comes_back_on_its_ports_and_cores(start, tmp_path):
     (tmp_path / "head").touch()
     cell = start("serves", "drafter:serves", ready=False)
-    cell.wait_for("err", "the drafter is loading")
+    cell.wait_for("err", "drafter is loading")
     assert cell.read("out") == ""
     (tmp_path / "head").unlink()
     cell.wait_for("out", "Try")
 
-    (tmp_path / "broken").touch()
-    cell.children("drafter")[0].kill()
-    cell.wait_for("err", "exited with code 3")
-    (tmp_path / "broken").unlink()
-    address = re.search(r"drafters are \[(.+)\]", cell.read("events"))[1]
-    cell.wait_for("events", f"drafter serves at {address}", 2)
-    assert re.findall(r"another in (\S+) s", cell.read("err"))[:2] == ["0.5", "1"]
+    (worker,), (drafter,), (scheduler,) = map(cell.children, ("worker", "drafter", "scheduler"))
+    worker.terminate()
+    drafter.kill()
+    scheduler.kill()
+    cell.wait_for("err", "is back", 3)
+    assert f"worker-1[{worker.pid}] exited with code 0; starting another" in cell.read("err")
+    assert f"scheduler[{scheduler.pid}] was ended by signal 9" in cell.read("err")
+    starts = Counter(event for event in cell.read("events").splitlines() if " listens " in event)
+    assert sorted((event.split()[0], count) for event, count in starts.items()) == [
+        ("drafter", 2),
+        ("scheduler", 2),
+        ("worker-1", 2),
+    ]
+    assert cell.children("worker")[0].cpu_affinity() == [max(os.sched_getaffinity(0))]
 
     children = cell.children()
     cell.process.terminate()
     assert cell.process.wait(30) == 0
+    assert cell.endings()[1:] == ["scheduler got SIGTERM", "scheduler drained", "worker got SIGTERM"]
     assert_gone(children)
 
 
-def test_the_cell_ends_with_its_scheduler(start):
-    cell = start("serves", "serves")
+def test_a_child_that_cannot_come_back_is_given_up_and_the_cell_ends_with_its_last_worker(start, tmp_path):
+    cell = start("serves", "serves", "drafter:serves")
+    children, (first, second), (drafter,) = map(cell.children, (None, "worker", "drafter"))
+    (tmp_path / "broken").touch()
+    first.kill()
+    drafter.kill()
+    cell.wait_for("err", "3 times in a row, and will not be tried again; the cell goes on without it", 2)
+    assert re.findall(r"drafter.* another in (\S+) s", cell.read("err")) == ["0.01", "0.02", "0.03"]
+    assert len(cell.children()) == 2
+
+    second.kill()
+    assert cell.process.wait(30) == errors.FAILED
+    assert re.fullmatch(
+        r"worker-\d\[\d+\] exited with code 3; .* 3 times in a row, .* the cell has stopped",
+        cell.read("err").splitlines()[-1],
+    )
+    assert_gone(children)
+
+
+def test_only_failed_starts_in_a_row_count_and_the_cell_ends_with_its_scheduler(start, tmp_path):
+    cell = start("serves")
+    for deaths in range(1, 4):
+        cell.children("scheduler")[0].kill()
+        cell.wait_for("err", "is back", deaths)
+    (tmp_path / "broken").touch()
     cell.children("scheduler")[0].kill()
     assert cell.process.wait(30) == errors.FAILED
-    assert re.search(r"scheduler\[\d+\] was ended by signal 9", cell.read("err"))
-    assert cell.endings() == 2 * ["worker got SIGTERM"]
+    assert cell.read("err").count("too little memory") == 3
+    assert "scheduler has failed to start 3 times" in cell.read("err").splitlines()[-1]
+    assert cell.endings() == ["worker got SIGTERM"]
 
 
 @pytest.mark.parametrize(
@@ -178,11 +207,11 @@ def test_the_cell_ends_with_its_scheduler(start):
     [
         ("refuses", errors.CANNOT_START, "too little memory"),
         ("crashes", errors.FAILED, "exited with code 1"),
-        ("drafter:refuses", errors.CANNOT_START, "the head does not fit"),
+        ("drafter:refuses", errors.CANNOT_START, "too little memory"),
     ],
 )
 def test_a_child_that_cannot_start_gives_one_message(start, habit, code, message):
     cell = start("imports", habit, ready=False)
     assert cell.process.wait(30) == code
-    (line,) = cell.read("err").splitlines()
+    (line,) = [line for line in cell.read("err").splitlines() if not line.startswith("INFO")]
     assert message in line

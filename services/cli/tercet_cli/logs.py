@@ -4,6 +4,9 @@ import logging
 import os
 import re
 
+# `tercet serve` gives each child a name such as decode-2.
+NAME_VARIABLE = "TERCET_LOG_NAME"
+
 _OWN_PACKAGES = ("cli", "drafter", "kernels", "runtime", "scheduler", "serving", "training", "worker")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
@@ -21,7 +24,8 @@ class _Formatter(logging.Formatter):
 
 
 def configure(command: str, *, is_role: bool) -> None:
-    prefix = f"%(asctime)s {command}[%(process)d]" if is_role else f"tercet {command}:"
+    name = one_line(os.environ.get(NAME_VARIABLE) or command).replace("%", "%%")
+    prefix = f"%(asctime)s {name}[%(process)d]" if is_role else f"tercet {command}:"
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(f"{prefix} %(message)s", "%Y-%m-%d %H:%M:%S"))
     # Some libraries lower their own loggers' levels, so the root's level alone would let them through.

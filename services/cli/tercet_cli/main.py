@@ -31,6 +31,7 @@ COMMANDS = {
     "generate": Command("clients.generate:generate", "Answer a prompt, or a file of requests."),
     "chat": Command("clients.chat:chat", "Hold a conversation with the model."),
     "status": Command("clients.status:status", "Show whether a cell is ready, and its workers and drafters."),
+    "health": Command("clients.health:health", "Exit with 0 if a scheduler, worker or drafter is serving."),
 }
 
 

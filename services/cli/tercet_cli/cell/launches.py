@@ -1,9 +1,12 @@
 """The command line and environment of each child of `tercet serve`."""
 
 import sys
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from tercet_cli.cell.child import Launch
+from tercet_cli.cell.cores import Share, host_shares
 from tercet_cli.flags.flag import Values
 from tercet_cli.flags.pools import worker_roles
 from tercet_cli.flags.table import VARIABLES, flags_of
@@ -11,24 +14,31 @@ from tercet_runtime.tpu_host import worker_environments
 
 # The parent has fetched the model, so every child reads the same revision and none waits for the hub.
 _FETCHED = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+_THREADS = "TERCET_CPU_THREADS"
 
 
 def worker_launches(values: Values, environ: Mapping[str, str]) -> list[Launch]:
     roles = worker_roles(values)
-    return [
-        _launch("worker", values | _on_loopback(values, 0) | {"role": role}, {**environ, **chip})
-        for role, chip in zip(roles, worker_environments(len(roles), environ), strict=True)
-    ]
+    chips = worker_environments(len(roles), environ)
+    launches = []
+    numbers: Counter[str] = Counter()
+    for role, chip in zip(roles, chips, strict=True):
+        numbers[role] += 1
+        launch = _launch("worker", values | _on_loopback(values) | {"role": role}, {**environ, **chip})
+        launches.append(replace(launch, name=f"{'worker' if role == 'both' else role}-{numbers[role]}"))
+    if len(launches) == 1 or any(chips) or environ.get(_THREADS):
+        return launches
+    return list(map(_confined, launches, host_shares(len(launches))))
 
 
-def drafter_launch(values: Values, environ: Mapping[str, str], port: int) -> Launch:
+def drafter_launch(values: Values, environ: Mapping[str, str]) -> Launch:
     # The pool and the dtype are the target's, and n-gram lookup has no model to size.
     withheld = {"kv_cache_tokens", "dtype"}
     if values["speculative"] == "ngram":
         withheld |= {"max_model_len", "max_num_seqs"}
     own = {key: value for key, value in values.items() if key not in withheld}
     # Accelerators belong to the workers.
-    return _launch("drafter", own | _on_loopback(values, port), {**environ, "JAX_PLATFORMS": "cpu"})
+    return _launch("drafter", own | _on_loopback(values), {**environ, "JAX_PLATFORMS": "cpu"})
 
 
 def scheduler_launch(
@@ -38,11 +48,17 @@ def scheduler_launch(
     drafter_addresses: Sequence[str],
 ) -> Launch:
     addresses = {"worker_addresses": worker_addresses, "drafter_addresses": drafter_addresses}
-    return _launch("scheduler", values | addresses, environ)
+    return replace(_launch("scheduler", values | addresses, environ), loads_while_listening=False)
 
 
-def _on_loopback(values: Values, port: int) -> Values:
-    return {"host": "::1" if values.get("host") == "::1" else "127.0.0.1", "grpc_port": port}
+def _on_loopback(values: Values) -> Values:
+    return {"host": "::1" if values.get("host") == "::1" else "127.0.0.1", "grpc_port": 0}
+
+
+def _confined(launch: Launch, share: Share) -> Launch:
+    return replace(
+        launch, environment={**launch.environment, _THREADS: str(share.threads)}, cores=share.cores
+    )
 
 
 def _launch(role: str, values: Values, environ: Mapping[str, str]) -> Launch:
@@ -53,4 +69,4 @@ def _launch(role: str, values: Values, environ: Mapping[str, str]) -> Launch:
     # The parent has read the flags' variables already, and a child's port is not the cell's.
     environment = {name: value for name, value in environ.items() if name not in VARIABLES}
     # -P keeps files in the working folder from shadowing modules.
-    return Launch([sys.executable, "-P", "-m", "tercet_cli", role, *arguments], environment | _FETCHED)
+    return Launch(role, [sys.executable, "-P", "-m", "tercet_cli", role, *arguments], environment | _FETCHED)

@@ -11,6 +11,7 @@ from pathlib import Path
 from tercet.v1 import inference_pb2 as pb
 from tercet_cli.addresses import print_addresses, reachable
 from tercet_cli.cell.launches import drafter_launch, scheduler_launch, worker_launches
+from tercet_cli.cell.post import RestartPolicy
 from tercet_cli.cell.supervisor import STOP_SIGNALS, Supervisor
 from tercet_cli.extras import require_extra
 from tercet_cli.flags.flag import Values
@@ -35,10 +36,12 @@ def serve(values: Values) -> int:
         checkpoint.fetch(
             ModelSource(model=values["draft_model"], download_dir=source.download_dir), weights=True
         )
-    drafter = partial(drafter_launch, values, os.environ) if "speculative" in values else None
+    drafters = [drafter_launch(values, os.environ)] if "speculative" in values else []
     logger.info("starting %d worker%s for %s", len(workers), "s" * (len(workers) > 1), source.model)
-    supervisor = Supervisor(values.get("shutdown_timeout", SchedulerSettings.shutdown_timeout))
-    return supervisor.run(workers, drafter, partial(scheduler_launch, values, os.environ), announce)
+    supervisor = Supervisor(
+        values.get("shutdown_timeout", SchedulerSettings.shutdown_timeout), RestartPolicy()
+    )
+    return supervisor.run(workers, drafters, partial(scheduler_launch, values, os.environ), announce)
 
 
 def _check_ports(values: Values) -> None:

@@ -1,4 +1,4 @@
-"""Starts a cell's children in order, watches them, and stops them in the reverse order."""
+"""Starts a cell's children in order, keeps them running, and stops them in the reverse order."""
 
 import logging
 import signal
@@ -9,8 +9,8 @@ import tercet
 from tercet.v1 import inference_pb2 as pb
 from tercet_cli import errors
 from tercet_cli.addresses import reachable
-from tercet_cli.cell.child import Child, Launch, describe_end
-from tercet_cli.cell.drafter import RestartingDrafter
+from tercet_cli.cell.child import Launch, describe_end
+from tercet_cli.cell.post import AbandonedError, Post, RestartPolicy
 
 logger = logging.getLogger(__name__)
 
@@ -32,42 +32,34 @@ class _Stop(Exception):
 class Supervisor:
     """Runs one cell, on the main thread, and takes over the process's stop signals."""
 
-    def __init__(self, shutdown_timeout: float) -> None:
+    def __init__(self, shutdown_timeout: float, policy: RestartPolicy) -> None:
         self._shutdown_timeout = shutdown_timeout
-        self._workers: list[Child] = []
-        self._drafter: RestartingDrafter | None = None
-        self._scheduler: Child | None = None
+        self._policy = policy
+        self._workers: list[Post] = []
+        self._drafters: list[Post] = []
+        self._schedulers: list[Post] = []  # One at most.
         self._ready = False
         self._stop_requests = 0
 
     def run(
         self,
         workers: Sequence[Launch],
-        drafter: Callable[[int], Launch] | None,
+        drafters: Sequence[Launch],
         scheduler: Callable[[list[str], list[str]], Launch],
         on_ready: Callable[[dict[str, str], pb.GetStatusResponse], None],
     ) -> int:
-        """Gives the exit code.
-
-        `drafter` takes a port, `scheduler` the workers' and drafters' addresses, and `on_ready` its own.
-        """
+        """Gives the exit code. `scheduler` takes the workers' and drafters' addresses, `on_ready` its own."""
         for number in STOP_SIGNALS:
             signal.signal(number, self._count_stop_request)
         try:
-            for launch in workers:
-                self._workers.append(Child("worker", launch))
-            drafter_addresses = []
-            if drafter:
-                self._drafter = RestartingDrafter(drafter)
-                drafter_addresses.append(self._await_addresses(self._drafter.first)["gRPC"])
-            worker_addresses = [self._await_addresses(worker)["gRPC"] for worker in self._workers]
-            self._scheduler = Child("scheduler", scheduler(worker_addresses, drafter_addresses))
-            addresses = self._await_addresses(self._scheduler)
-            status = self._await_live_workers(addresses["gRPC"])
-            for address in drafter_addresses:
-                self._await_serving(address)
+            self._start(self._workers, workers)
+            self._start(self._drafters, drafters)
+            launch = scheduler(self._await_addresses(self._workers), self._await_addresses(self._drafters))
+            self._start(self._schedulers, [launch])
+            status = self._await_live_workers(*self._await_addresses(self._schedulers))
+            self._await_serving()
             self._ready = True
-            on_ready(addresses, status)
+            on_ready(self._schedulers[0].addresses, status)
             while True:
                 self._watch()
         except _Stop as stop:
@@ -78,10 +70,14 @@ class Supervisor:
     def _count_stop_request(self, *_: object) -> None:
         self._stop_requests += 1
 
-    def _await_addresses(self, child: Child) -> dict[str, str]:
-        while "gRPC" not in child.addresses:
+    def _start(self, posts: list[Post], launches: Sequence[Launch]) -> None:
+        for launch in launches:
+            posts.append(Post(launch, self._policy))
+
+    def _await_addresses(self, posts: Sequence[Post]) -> list[str]:
+        while not all("gRPC" in post.addresses for post in posts):
             self._watch()
-        return child.addresses
+        return [post.addresses["gRPC"] for post in posts]
 
     def _await_live_workers(self, address: str) -> pb.GetStatusResponse:
         started = reminded = time.monotonic()
@@ -104,46 +100,52 @@ class Supervisor:
                     reminded = now
                 self._watch()
 
-    def _await_serving(self, address: str) -> None:
-        from tercet_serving.rpc import is_serving  # Needs the extra that `serve` checks for first.
-
-        if not is_serving(address):
-            logger.info("still starting: the drafter is loading")
-        while not is_serving(address):
-            self._watch()
+    def _await_serving(self) -> None:
+        for post in [*self._workers, *self._drafters, *self._schedulers]:
+            if not post.is_serving():
+                logger.info("still starting: %s is loading", post.name)
+            while not post.is_serving():
+                self._watch()
 
     def _watch(self) -> None:
         """Waits a moment, and raises if the cell must end."""
         time.sleep(_POLL_SECONDS)
-        if self._stop_requests:
-            raise _Stop(0)
-        needed = [*self._workers, *filter(None, [self._scheduler])]
-        if self._drafter and self._ready:
-            self._drafter.keep_running()
-        elif self._drafter:
-            needed.append(self._drafter.first)
-        for child in needed:
-            if (code := child.poll()) is None:
-                continue
-            if code == errors.CANNOT_START:
-                raise _Stop(code)
-            if not self._ready or child is self._scheduler or len(self._workers) == 1:
-                raise errors.CommandError(f"{child.name} {describe_end(code)}, so the cell has stopped")
-            self._workers.remove(child)
-            child.close()
-            logger.warning("%s %s; going on with %d", child.name, describe_end(code), len(self._workers))
+        for posts in (self._schedulers, self._workers, self._drafters):
+            for post in list(posts):
+                if self._stop_requests:
+                    raise _Stop(0)
+                if self._ready:
+                    self._keep_filled(post, posts)
+                else:
+                    self._require_alive(post)
+
+    def _require_alive(self, post: Post) -> None:
+        """What fails during start-up would fail again, and somebody is waiting to hear of it."""
+        if post.child is None or (code := post.child.poll()) is None:
+            return
+        if code == errors.CANNOT_START:
+            raise _Stop(code)
+        raise errors.CommandError(f"{post.child.name} {describe_end(code)}, so the cell has stopped")
+
+    def _keep_filled(self, post: Post, its_kind: list[Post]) -> None:
+        try:
+            post.keep_filled()
+        except AbandonedError as error:
+            its_kind.remove(post)
+            if not (self._schedulers and self._workers):
+                raise errors.CommandError(f"{error}, so the cell has stopped") from None
+            logger.error("%s; the cell goes on without it", error)
 
     def _shut_down(self) -> None:
         if self._ready and self._stop_requests:
             logger.info("stopping once open requests have ended; signal again to stop now")
-        if self._scheduler:
-            self._stop([self._scheduler], self._shutdown_timeout + _EXIT_SECONDS)
+        self._stop(self._schedulers, self._shutdown_timeout + _EXIT_SECONDS)
         # A worker that is still loading has nothing to save.
         self._stop(self._workers, _EXIT_SECONDS if self._ready else 0)
-        if self._drafter:
-            self._drafter.close()
+        self._stop(self._drafters, 0)
 
-    def _stop(self, children: Sequence[Child], seconds: float) -> None:
+    def _stop(self, posts: Sequence[Post], seconds: float) -> None:
+        children = [post.child for post in posts if post.child]
         for child in children:
             child.terminate()
         deadline = time.monotonic() + seconds
@@ -151,5 +153,5 @@ class Supervisor:
             if all(child.poll() is not None for child in children):
                 break
             time.sleep(_POLL_SECONDS)
-        for child in children:
-            child.close()
+        for post in posts:
+            post.close()

@@ -4,14 +4,12 @@ from tercet.v1 import inference_pb2 as pb
 from tercet_cli import errors
 from tercet_cli.clients.calls import connect, json_line
 from tercet_cli.flags.flag import Values
+from tercet_cli.flags.table import PROBE_TIMEOUT
 from tercet_cli.logs import one_line
-
-# Probes run this command, so it must not wait for ever on a cell that has frozen.
-_DEFAULT_TIMEOUT = 10
 
 
 def status(values: Values) -> int:
-    with connect({"timeout": _DEFAULT_TIMEOUT} | values) as client:
+    with connect({"timeout": PROBE_TIMEOUT} | values) as client:
         cell = client.status()
     print(json_line(cell) if values.get("json") else "\n".join(map(one_line, _describe(cell))))
     return 0 if cell.ready else errors.FAILED

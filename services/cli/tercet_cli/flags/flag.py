@@ -15,7 +15,8 @@ WITH_MODEL = ROLES | TRAIN
 GENERATE = frozenset({"generate"})
 CHAT = frozenset({"chat"})
 STATUS = frozenset({"status"})
-CLIENTS = GENERATE | CHAT | STATUS
+HEALTH = frozenset({"health"})
+CLIENTS = GENERATE | CHAT | STATUS | HEALTH
 
 # The flags that were given, by `Flag.key`. Defaults belong to whatever the command calls.
 type Values = dict[str, Any]

@@ -22,6 +22,8 @@ from tercet_training.settings import TrainingSettings
 
 DEFAULT_ADDRESS = f"{SchedulerSettings.host}:{SchedulerSettings.grpc_port}"
 DEFAULT_CONCURRENCY = 64
+# For `status` and `health`, which must not wait for ever on a role that has frozen.
+PROBE_TIMEOUT = 10
 
 # fmt: off
 SOURCE_FLAGS = (
@@ -140,8 +142,9 @@ _TRAINING_FLAGS = (
 
 _CLIENT_FLAGS = (
     Flag("--address", CLIENTS, parsers.address, "HOST:PORT",
-         f"the cell's gRPC address (default: {DEFAULT_ADDRESS})"),
-    Flag("--timeout", CLIENTS, parsers.seconds, "SECONDS", "for a request (default: none; 10 for status)"),
+         f"the gRPC address to call (default: {DEFAULT_ADDRESS})"),
+    Flag("--timeout", CLIENTS, parsers.seconds, "SECONDS",
+         f"for a request (default: none; {PROBE_TIMEOUT} for status and health)"),
     Flag("--json", GENERATE | STATUS, parsers.boolean, None, "print the whole reply as JSON", Arity.SWITCH),
     Flag("--raw", GENERATE, parsers.boolean, None, "continue PROMPT without the chat template", Arity.SWITCH),
     Flag("--system-prompt", GENERATE | CHAT, parsers.text, "TEXT", "the conversation's system message"),
