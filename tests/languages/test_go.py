@@ -3,14 +3,20 @@ import re
 import shutil
 import subprocess
 
+import pytest
+
+from tests.languages.breaking import check_resuming
 from tests.languages.tools import ROOT, check_example, give_up, read_tree, require, run
 
 MODULE = ROOT / "clients/go"
 MODULE_PATH = "tercet.invalid/client"
 
 
-def build_example(folder):
+@pytest.fixture(scope="module")
+def example(tmp_path_factory):
     """Takes the libraries from a module proxy or, where there is none, from TERCET_TEST_GOPATH."""
+    require("go")
+    folder = tmp_path_factory.mktemp("go")
     module = shutil.copytree(MODULE, folder / "src" / MODULE_PATH)
     if libraries := os.environ.get("TERCET_TEST_GOPATH"):
         variables = {"GO111MODULE": "off", "GOPATH": f"{folder}{os.pathsep}{libraries}"}
@@ -24,10 +30,12 @@ def build_example(folder):
     return folder / "stream"
 
 
-def test_example_streams_cancels_and_reads_a_refusal(cell, tmp_path):
-    require("go")
-    example = build_example(tmp_path)
+def test_example_streams_cancels_and_reads_a_refusal(example, cell):
     check_example(run(example, "-address", cell.grpc_address).stdout, cell)
+
+
+def test_example_resumes(example):
+    check_resuming(lambda address: run(example, "-address", address).stdout, reset=False)
 
 
 def test_stubs_match_the_protos(tmp_path):

@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 
+from tests.languages.breaking import check_resuming
 from tests.languages.tools import ROOT, check_example, read_tree, require, run
 
 PACKAGE = ROOT / "clients/typescript"
@@ -20,9 +21,24 @@ def package(tmp_path_factory):
     return copy
 
 
-def test_example_streams_cancels_and_reads_a_refusal(package, cell):
+def test_example_streams_cancels_reads_a_refusal_and_resumes(package, cell):
     result = run(*NPM, "run", "--silent", "example", "--", cell.grpc_address, cwd=package)
     check_example(result.stdout, cell)
+
+    def run_as_built(address):
+        return run("node", "build/stream.js", address, cwd=package).stdout
+
+    for reset in (False, True):
+        check_resuming(run_as_built, reset=reset)
+
+
+def test_a_refusal_to_try_again_or_a_cancellation_is_not_resumed(package):
+    script = (
+        'import { Code, ConnectError, canResume } from "@tercet/client";'
+        "console.log([Code.Unavailable, Code.Aborted, Code.Canceled].map((code) => "
+        'canResume(new ConnectError("", code))).join());'
+    )
+    assert run("node", "--input-type=module", "--eval", script, cwd=package).stdout == "true,false,false\n"
 
 
 def test_another_project_installs_it_from_its_folder(package, cell, tmp_path):

@@ -1,7 +1,9 @@
-// A streamed chat, a cancelled call and a refused request.
+// A streamed chat that resumes if it breaks, a cancelled call and a refused request.
 //
 //   npm run example -- 127.0.0.1:50051
-import { Code, ConnectError, connect, fieldViolations } from "@tercet/client";
+import { setTimeout } from "node:timers/promises";
+
+import { Code, ConnectError, canResume, connect, fieldViolations } from "@tercet/client";
 
 const client = connect(process.argv[2] ?? "127.0.0.1:50051");
 
@@ -10,11 +12,29 @@ function chat(content: string) {
 }
 
 async function streamAnswer(): Promise<void> {
-  const request = { prompts: chat("What is the capital of France?"), temperature: 0, maxTokens: 16 };
-  for await (const response of client.streamGenerate({ request })) {
-    for (const choice of response.choices) process.stdout.write(choice.text);
+  const request = {
+    prompts: chat("What is the capital of France?"),
+    temperature: 0,
+    maxTokens: 16,
+    // Kept up to date, these two make the request ask for only what has not arrived.
+    seed: undefined as bigint | undefined,
+    resumeTokenIds: [] as number[],
+  };
+  for (let retries = 120; ; retries--) {
+    try {
+      for await (const response of client.streamGenerate({ request })) {
+        request.seed ??= response.seed;
+        for (const choice of response.choices) {
+          request.resumeTokenIds.push(...choice.tokenIds);
+          process.stdout.write(choice.text);
+        }
+      }
+      return console.log();
+    } catch (error) {
+      if (!retries || !canResume(error)) throw error;
+      await setTimeout(500);
+    }
   }
-  console.log();
 }
 
 // Aborting the call's signal stops the work on the server. Leaving the loop would not.

@@ -1,4 +1,4 @@
-// Stream shows a streamed chat, a cancelled call and a refused request.
+// Stream shows a streamed chat that resumes if it breaks, a cancelled call and a refused request.
 //
 //	go run ./examples/stream -address 127.0.0.1:50051
 package main
@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"io"
 	"log"
+	"time"
 
 	"google.golang.org/genproto/googleapis/rpc/errdetails"
 	"google.golang.org/grpc"
@@ -54,6 +55,16 @@ func streamAnswer(client tercetv1.InferenceServiceClient) error {
 		Temperature: proto.Float64(0),
 		MaxTokens:   proto.Int32(16),
 	}
+	err := streamRest(client, request)
+	for retries := 120; retries > 0 && status.Code(err) == codes.Unavailable; retries-- {
+		time.Sleep(500 * time.Millisecond)
+		err = streamRest(client, request)
+	}
+	return err
+}
+
+// streamRest notes what arrives in the request, which then asks for only the rest.
+func streamRest(client tercetv1.InferenceServiceClient, request *tercetv1.GenerateRequest) error {
 	stream, err := client.StreamGenerate(context.Background(), &tercetv1.StreamGenerateRequest{Request: request})
 	if err != nil {
 		return err
@@ -67,7 +78,11 @@ func streamAnswer(client tercetv1.InferenceServiceClient) error {
 		if err != nil {
 			return err
 		}
+		if request.Seed == nil {
+			request.Seed = proto.Int64(response.GetSeed())
+		}
 		for _, choice := range response.GetChoices() {
+			request.ResumeTokenIds = append(request.ResumeTokenIds, choice.GetTokenIds()...)
 			fmt.Print(choice.GetText())
 		}
 	}
