@@ -1,72 +1,148 @@
-"""Runs the core against fake devices, through the real encoding, one event at a time."""
+"""Runs the core against fake devices, through the real encoding, one event at a time.
+
+Each worker has a queue in either direction, so a message can be as late as a test likes.
+"""
 
 from collections import deque
 
 from tercet.v1 import worker_pb2
 from tercet_scheduler.core.cell import Cell
 from tercet_scheduler.core.sequence import Sequence
+from tercet_scheduler.core.step import Plan
 from tercet_scheduler.engine import wire
 from tests.support.fake_device import FakeDevice, count_up
+from tests.support.fake_transfers import FakeTransfers
 from tests.support.fake_worker import worker_info
+
+PREFILL, DECODE, BOTH = (
+    worker_pb2.WorkerRole.Value(f"WORKER_ROLE_{name}") for name in ("PREFILL", "DECODE", "BOTH")
+)
+_SAMPLING = worker_pb2.SamplingParams()
+
+
+class SimulatedWorker:
+    def __init__(self, name, device, network):
+        self.device = device
+        self.transfers = FakeTransfers(name, device, network)
+        self.inbox, self.outbox = deque(), deque()
+        self.in_flight = deque()  # Plans whose results the core has not seen.
+
+    def work(self):
+        """Takes one message. A pull stays open until `end_pull`."""
+        request = self.inbox.popleft()
+        if request.HasField("plan"):
+            result = self.device.finish(request.plan, self.device.begin(request.plan))
+            self.device.check_all_contexts()
+            self.outbox.append(worker_pb2.StepResponse(result=result))
+        elif response := self.transfers.take(request):
+            self.outbox.append(response)
+
+    def end_pull(self, transfer_id, error=""):
+        self.outbox.append(self.transfers.end_pull(transfer_id, error))
 
 
 class Harness:
-    def __init__(self, script=count_up, drafter=None, prefix_caching=True, **info):
-        self.cell = Cell(prefix_caching=prefix_caching)
-        self.info = worker_info(**{"block_size": 4, "num_blocks": 64} | info)
+    def __init__(
+        self, script=count_up, drafter=None, prefix_caching=True, min_handover_tokens=1, workers=None, **info
+    ):
+        """`workers` has each one's role, by its name."""
+        self.cell = Cell(prefix_caching=prefix_caching, min_handover_tokens=min_handover_tokens)
         self.script, self.drafter = script, drafter
-        self.devices = {}
-        self.in_flight = {}  # For each worker: (plan, its message).
+        self.workers = {}
+        self.network = {}
         self.sequences = []
         self.finished = set()
-        self.join("a")
+        self._info = {"block_size": 4, "num_blocks": 64} | info
+        for name, role in ({"a": BOTH} if workers is None else workers).items():
+            self.join(name, role)
 
     @property
     def replica(self):
         return self.cell.replicas["a"]
 
-    def join(self, worker):
-        self.cell.add_worker(worker, wire.decode_capacity(self.info, has_drafters=bool(self.drafter)))
-        self.devices[worker] = FakeDevice(self.info, self.script, self.drafter)
-        self.in_flight[worker] = deque()
+    def join(self, name, role=BOTH, **changes):
+        info = worker_info(role=role, **self._info | changes)
+        self.cell.add_worker(name, wire.decode_capacity(info, has_drafters=bool(self.drafter)))
+        self.workers[name] = SimulatedWorker(name, FakeDevice(info, self.script, self.drafter), self.network)
 
-    def kill(self, worker):
-        del self.devices[worker], self.in_flight[worker]
-        return self.cell.remove_worker(worker)
+    def kill(self, name):
+        self.workers.pop(name).transfers.close()
+        return self.cell.remove_worker(name)
 
     def add(self, prompt, max_tokens, **options):
         sequence = Sequence(len(self.sequences) + 1, prompt, max_tokens=max_tokens, **options)
         self.sequences.append(sequence)
-        assert self.cell.add(sequence) is not None
+        self.cell.add(sequence)
         return sequence
 
-    def plan(self, worker="a"):
-        """Gives the rows as (sequence id, first position, tokens), or None."""
-        plan = self.cell.replicas[worker].plan()
-        if plan is None:
-            return None
-        message = wire.encode_plan(plan, lambda _: worker_pb2.SamplingParams(), awaits_masks=False).plan
-        self.in_flight[worker].append((plan, message))
-        return [(row.placement.sequence.id, row.start, row.num_tokens) for row in plan.rows]
+    def send(self, name):
+        """Gives the core's next command for a worker, now on its way, or None."""
+        command, worker = self.cell.next_command(name), self.workers[name]
+        if isinstance(command, Plan):
+            worker.inbox.append(wire.encode_plan(command, lambda _: _SAMPLING, awaits_masks=False))
+            worker.in_flight.append(command)
+        elif command is not None:
+            worker.inbox.append(wire.encode_transfer(command, 1))
+        return command
 
-    def answer(self, worker="a"):
-        _, message = self.in_flight[worker].popleft()
-        result = self.devices[worker].finish(message, self.devices[worker].begin(message))
-        self.devices[worker].check_all_contexts()
-        advances = self.cell.apply(worker, result.step_id, wire.decode_rows(result, self.info.vocab_size))
-        self.finished.update(advance.sequence.id for advance in advances if advance.finished)
-        return advances
+    def receive(self, name):
+        """Gives the core a worker's next message. For a result, gives its advances."""
+        worker = self.workers[name]
+        response = worker.outbox.popleft()
+        if response.HasField("offered"):
+            self.cell.offered(name, response.offered.transfer_id, response.offered.address)
+        elif response.HasField("pulled"):
+            self.cell.pulled(name, response.pulled.transfer_id, succeeded=not response.pulled.error)
+        else:
+            worker.in_flight.popleft()
+            rows = wire.decode_rows(response.result, worker.device.info.vocab_size)
+            advances = self.cell.apply(name, response.result.step_id, rows)
+            self.finished.update(advance.sequence.id for advance in advances if advance.finished)
+            return advances
+        return None
 
-    def settle(self, max_steps=20_000):
-        for worker, in_flight in self.in_flight.items():
-            for _ in range(max_steps):
-                while self.plan(worker):
+    def plan(self, name="a"):
+        """Gives the next step's rows as (sequence id, first position, tokens), or None."""
+        plan = self.send(name)
+        return plan and [(row.placement.sequence.id, row.start, row.num_tokens) for row in plan.rows]
+
+    def answer(self, name="a"):
+        self.workers[name].work()
+        return self.receive(name)
+
+    def exchange(self, name):
+        """Sends a worker all that there is, and takes all of its answers but those of pulls."""
+        worker = self.workers[name]
+        commands = list(iter(lambda: self.send(name), None))
+        while worker.inbox:
+            worker.work()
+        while worker.outbox:
+            self.receive(name)
+        return commands
+
+    def settle(self, max_rounds=20_000):
+        """Runs to the end, asking the core about a worker only when it says to, as the engine does."""
+        for _ in range(max_rounds):
+            stirred = [name for name in sorted(self.cell.take_stirred()) if name in self.workers]
+            for name in stirred:
+                while self.send(name):
                     pass
-                if not in_flight:
-                    break
-                self.answer(worker)
-            replica = self.cell.replicas[worker]
+            is_busy = bool(stirred)
+            for name, worker in self.workers.items():
+                if worker.inbox:
+                    worker.work()
+                for transfer_id in list(worker.transfers.pulls):
+                    worker.end_pull(transfer_id)
+                is_busy |= bool(worker.inbox or worker.outbox)
+                if worker.outbox:
+                    self.receive(name)
+            if not is_busy:
+                break
+        assert not self.cell.homeless
+        assert not self.network, "an offer was never ended"
+        for replica in self.cell.replicas.values():
             assert (replica.num_running, replica.num_waiting, replica.num_blocks_used) == (0, 0, 0)
+            assert replica.num_backlog_tokens == 0
 
 
 def output(sequence):

@@ -1,10 +1,7 @@
 """Short scripts, each of one rule. Blocks hold four tokens, and each token is the last plus one."""
 
-from itertools import pairwise
-
 import pytest
 
-from tercet_scheduler.core.cell import MAX_WORKERS_LOST
 from tercet_scheduler.core.step import ProtocolError, RowResult
 from tests.core.harness import Harness, output
 
@@ -111,27 +108,6 @@ def test_only_the_worst_ranked_is_preempted_and_it_loses_no_token():
     assert core.replica.waiting() == [worst]
     core.settle()
     assert [output(first), output(worst), output(last)] == [list(range(n, n + 5)) for n in (11, 21, 31)]
-
-
-def test_a_lost_workers_sequence_goes_on_elsewhere():
-    core = Harness()
-    sequence = core.add([1], 5)
-    core.plan(), core.plan(), core.answer()
-    core.join("b")
-    assert core.kill("a") == []
-    core.settle()
-    assert output(sequence) == [2, 3, 4, 5, 6]
-
-
-def test_a_sequence_that_keeps_losing_workers_is_not_passed_on_for_ever():
-    core = Harness()
-    sequence = core.add([1], 5)
-    stranded = []
-    for worker, successor in pairwise("abcdef"[: MAX_WORKERS_LOST + 1]):
-        core.plan(worker)
-        core.join(successor)
-        stranded.append(core.kill(worker))
-    assert stranded == [[]] * (MAX_WORKERS_LOST - 1) + [[sequence]]
 
 
 @pytest.mark.parametrize(

@@ -4,26 +4,9 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from tercet.v1 import inference_pb2 as pb
+from tests.engine.requests import open_stream, request, tokens
 from tests.support.endpoints import wait_until
 from tests.support.fake_cell import fake_cell
-
-
-def request(first=100, length=1, max_tokens=50, **options):
-    prompt = pb.Prompt(token_ids=pb.TokenIds(ids=range(first, first + length)))
-    return pb.GenerateRequest(prompts=[prompt], max_tokens=max_tokens, **options)
-
-
-def open_stream(cell, **options):
-    """Gives a stream that has begun, and its first tokens."""
-    stream = cell.stub.StreamGenerate(pb.StreamGenerateRequest(request=request(**options)), timeout=30)
-    while not (token_ids := tokens([next(stream)])):
-        pass
-    return stream, token_ids
-
-
-def tokens(messages):
-    return [token_id for message in messages for choice in message.choices for token_id in choice.token_ids]
 
 
 def healthy(cell):
@@ -100,9 +83,18 @@ def test_a_worker_that_does_not_fit_is_refused_with_the_difference(fields, named
         assert not cell.status().ready
 
 
-def test_workers_with_different_weights_never_serve_together():
-    with fake_cell(workers=[{"weights_fingerprint": "a"}, {"weights_fingerprint": "b"}], num_live=1) as cell:
-        wait_until(lambda: any("weights fingerprint" in worker.detail for worker in cell.status().workers))
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"weights_fingerprint": "other"}, "weights fingerprint"),
+        ({"quantization": "fp8"}, "quantization"),
+        ({"dtype": "bfloat16"}, "--dtype"),
+        ({"cache_groups": [{"block_size_tokens": 16, "dtype": "float16", "layout": "other"}]}, "KV layout"),
+    ],
+)
+def test_workers_that_differ_never_serve_together(fields, named):
+    with fake_cell(workers=[{}, fields], num_live=1) as cell:
+        wait_until(lambda: any(f"its {named} is" in worker.detail for worker in cell.status().workers))
         assert cell.metric("tercet_workers_live") == 1
 
 

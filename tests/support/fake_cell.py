@@ -77,8 +77,9 @@ def cell_of(fakes, *, model=MODEL, num_live=None, **settings):
         await main.serve(
             SchedulerSettings(
                 source=ModelSource(model=model),
-                worker_addresses=tuple(fake.address for fake in fakes),
-                **{"port": 0, "grpc_port": 0, "shutdown_timeout": 1.0} | settings,
+                **{"worker_addresses": tuple(fake.address for fake in fakes)}
+                | {"port": 0, "grpc_port": 0, "shutdown_timeout": 1.0, "worker_wait_timeout": 0}
+                | settings,
             ),
             folder,
             lambda *addresses: started.set_result(FakeCell(addresses, fakes, folder, loop, stop)),

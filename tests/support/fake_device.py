@@ -99,8 +99,16 @@ class FakeDevice:
         return result
 
     def check_all_contexts(self):
+        """Right after a step, whose plan removed every sequence that had given up its blocks."""
         for sequence in self.sequences.values():
             self._check_context(sequence)
+
+    def read_blocks(self, block_ids):
+        return [[self._cache.get((block, at)) for at in range(self._block_size)] for block in block_ids]
+
+    def write_blocks(self, block_ids, blocks):
+        for block, contents in zip(block_ids, blocks, strict=True):
+            self._cache.update({(block, at): digest for at, digest in enumerate(contents)})
 
     def _update_sequences(self, plan):
         for sequence_id in plan.removed_sequence_ids:

@@ -9,6 +9,9 @@ from tercet.v1 import worker_pb2, worker_pb2_grpc
 from tercet_serving.protocol import PROTOCOL_VERSION
 from tercet_serving.rpc import UNLIMITED, RpcServer
 from tests.support.fake_device import FakeDevice, count_up
+from tests.support.fake_transfers import FakeTransfers
+
+_NETWORK = {}  # Transfer ids are unique across cells.
 
 
 def draft_limits(per_row=4, per_step=16, doubling_tokens=8):
@@ -54,7 +57,7 @@ class StandIn(worker_pb2_grpc.WorkerServiceServicer):
 
 
 class FakeWorker(StandIn):
-    """`script`, `drafter`, `step_seconds`, `paused` and `tamper` may be changed from any thread."""
+    """Its public attributes may be changed from any thread."""
 
     def __init__(self, info, script=count_up):
         super().__init__()
@@ -63,47 +66,77 @@ class FakeWorker(StandIn):
         self.drafter = lambda sequence, most: []
         self.step_seconds = 0
         self.paused = False  # Takes plans and does not answer them.
+        self.silent = False  # Sends no heartbeats.
+        self.draining = False  # Says so with its heartbeats.
+        self.pull_error = ""  # None leaves pulls unanswered, until they are ended.
         self.tamper = None  # Called with each result before it is sent.
         self.plans = []
         self.num_answered = 0
+        self.num_streams_closed = 0  # By the scheduler, in good order.
 
     async def Step(self, requests, context):
-        await context.read()
+        hello = (await context.read()).hello
         await context.write(worker_pb2.StepResponse(info=self.info))
-        plans, masks = asyncio.Queue(), asyncio.Queue()
-        stepping = asyncio.create_task(self._run_steps(plans, masks, context))
+        device = FakeDevice(
+            self.info, lambda sequence: self.script(sequence), lambda *row: self.drafter(*row)
+        )
+        transfers = FakeTransfers(self.address, device, _NETWORK)
+        inbox, masks, outbox = asyncio.Queue(), asyncio.Queue(), asyncio.Queue()
+        work = [
+            self._work(device, transfers, inbox, masks, outbox),
+            self._beat(hello.heartbeat_interval_ms / 1000, outbox),
+            self._write(outbox, context),
+        ]
+        tasks = [asyncio.create_task(each) for each in work]
         try:
             while (request := await context.read()) is not grpc.aio.EOF:
                 if request.HasField("plan"):
                     self.plans.append(request.plan)
-                    plans.put_nowait(request.plan)
-                else:
-                    masks.put_nowait(request.masks)
+                (masks if request.HasField("masks") else inbox).put_nowait(request)
+            self.num_streams_closed += 1
         finally:
-            stepping.cancel()
+            transfers.close()
+            for task in tasks:
+                task.cancel()
 
-    async def _run_steps(self, plans, masks, context):
-        device = FakeDevice(
-            self.info, lambda sequence: self.script(sequence), lambda *row: self.drafter(*row)
-        )
+    async def _write(self, outbox, context):
+        while not isinstance(response := await outbox.get(), Exception):
+            await context.write(response)
+        self.errors.append(response)
+        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, repr(response))
+
+    async def _beat(self, seconds, outbox):
         while True:
-            plan = await plans.get()
-            await asyncio.sleep(self.step_seconds)
-            while self.paused:  # noqa: ASYNC110 (set from other threads, so it cannot be an asyncio.Event)
-                await asyncio.sleep(0.005)
-            try:
-                assert plans.qsize() < self.info.max_steps_in_flight
-                drafts = device.begin(plan)
-                if plan.awaits_masks and plan.max_drafts:
-                    report = worker_pb2.Drafts(
-                        step_id=plan.step_id, counts=map(len, drafts), token_ids=chain(*drafts)
-                    )
-                    await context.write(worker_pb2.StepResponse(drafts=report))
-                result = device.finish(plan, drafts, await masks.get() if plan.awaits_masks else None)
-            except Exception as error:
-                self.errors.append(error)
-                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, repr(error))
-            if self.tamper:
-                self.tamper(result)
-            self.num_answered += 1
-            await context.write(worker_pb2.StepResponse(result=result))
+            await asyncio.sleep(seconds)
+            if not self.silent:
+                outbox.put_nowait(worker_pb2.StepResponse(heartbeat={"draining": self.draining}))
+
+    async def _work(self, device, transfers, inbox, masks, outbox):
+        try:
+            while True:
+                request = await inbox.get()
+                if request.HasField("plan"):
+                    await self._step(request.plan, device, masks, outbox)
+                elif response := transfers.take(request):
+                    outbox.put_nowait(response)
+                elif request.HasField("pull") and self.pull_error is not None:
+                    outbox.put_nowait(transfers.end_pull(request.pull.transfer_id, self.pull_error))
+        except Exception as error:
+            outbox.put_nowait(error)
+
+    async def _step(self, plan, device, masks, outbox):
+        await asyncio.sleep(self.step_seconds)
+        while self.paused:  # noqa: ASYNC110 (set from other threads, so it cannot be an asyncio.Event)
+            await asyncio.sleep(0.005)
+        assert self.plans[-1].step_id - plan.step_id < self.info.max_steps_in_flight
+        drafts = device.begin(plan)
+        if plan.awaits_masks and plan.max_drafts:
+            report = worker_pb2.Drafts(
+                step_id=plan.step_id, counts=map(len, drafts), token_ids=chain(*drafts)
+            )
+            outbox.put_nowait(worker_pb2.StepResponse(drafts=report))
+        result = device.finish(plan, drafts, (await masks.get()).masks if plan.awaits_masks else None)
+        if self.tamper:
+            self.tamper(result)
+        self.num_answered += 1
+        outbox.put_nowait(worker_pb2.StepResponse(result=result))

@@ -3,13 +3,16 @@
 import asyncio
 import contextlib
 import logging
+import secrets
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import uvloop
 from prometheus_client import CollectorRegistry
 
 from tercet_scheduler.core.cell import Cell
+from tercet_scheduler.engine.discovery import Discovery
 from tercet_scheduler.engine.engine import Engine
 from tercet_scheduler.engine.link import keep_linked
 from tercet_scheduler.engine.masks import MaskMaker
@@ -45,12 +48,14 @@ def run(settings: SchedulerSettings, on_listening: OnListening) -> None:
 async def serve(
     settings: SchedulerSettings, folder: Path, on_listening: OnListening, stop: asyncio.Event
 ) -> None:
-    cell = Cell(prefix_caching=settings.enable_prefix_caching)
-    roster = Roster(
-        settings.worker_addresses, settings.drafter_addresses, checkpoint.tokenizer_fingerprint(folder)
+    cell = Cell(
+        prefix_caching=settings.enable_prefix_caching,
+        min_handover_tokens=settings.min_handover_tokens,
+        first_transfer_id=1 + secrets.randbits(62),  # Workers outlive a scheduler, and its transfers may too.
     )
+    roster = Roster(settings.drafter_addresses, checkpoint.tokenizer_fingerprint(folder))
     masks = MaskMaker()
-    engine = Engine(cell, roster, masks)
+    engine = Engine(cell, roster, masks, settings)
     service = Service(engine, folder, settings)
     monitor = Monitor(cell, roster, service.served_model_names[0])
     registry = CollectorRegistry()
@@ -65,11 +70,14 @@ async def serve(
     async def update_health() -> None:
         await rpc.set_serving(monitor.ready)
 
+    discovery = Discovery(
+        settings.worker_addresses, roster, partial(keep_linked, engine, settings, update_health)
+    )
     await rpc.start()
     await http.start(http_socket)
     on_listening(http_address, rpc.address)
     async with asyncio.TaskGroup() as tasks:
-        links = [tasks.create_task(keep_linked(member.address, engine, update_health)) for member in roster]
+        links = tasks.create_task(discovery.run())
         await stop.wait()
         monitor.draining = True
         await update_health()
@@ -78,6 +86,5 @@ async def serve(
             await asyncio.wait_for(service.drain(), settings.shutdown_timeout)
         engine.fail_all(Refusal(Reason.UNAVAILABLE, "the scheduler stopped before the request finished"))
         await asyncio.gather(http.stop(), rpc.server.stop(_FLUSH_SECONDS))
-        for link in links:
-            link.cancel()
+        links.cancel()
     masks.close()

@@ -23,7 +23,7 @@ class Monitor(Collector):
 
     @property
     def ready(self) -> bool:
-        return bool(self._cell.replicas) and not self.draining
+        return not self.draining and any(not replica.is_draining for replica in self._cell.replicas.values())
 
     def status(self) -> inference_pb2.GetStatusResponse:
         workers = [self._worker_status(member) for member in self._roster]
@@ -32,7 +32,7 @@ class Monitor(Collector):
             model=self._model,
             version=self._version,
             requests_running=sum(worker.requests_running for worker in workers),
-            requests_waiting=sum(worker.requests_waiting for worker in workers),
+            requests_waiting=sum(worker.requests_waiting for worker in workers) + len(self._cell.homeless),
             workers=workers,
             drafters=[
                 inference_pb2.DrafterStatus(address=each.address, live=each.live, detail=each.detail)
@@ -50,7 +50,11 @@ class Monitor(Collector):
             ("requests_waiting", "Sequences in the queue.", status.requests_waiting),
             ("workers_live", "Workers with an open step stream.", sum(w.live for w in workers)),
             ("kv_blocks", "KV blocks of the live workers.", sum(w.kv_blocks_total for w in workers)),
-            ("kv_blocks_used", "KV blocks that sequences hold.", sum(w.kv_blocks_used for w in workers)),
+            (
+                "kv_blocks_used",
+                "KV blocks that sequences or transfers hold.",
+                sum(w.kv_blocks_used for w in workers),
+            ),
         ]
         counters = [
             ("steps", "Steps that workers have answered.", totals.steps),
@@ -64,7 +68,11 @@ class Monitor(Collector):
                 totals.accepted_draft_tokens,
             ),
             ("preemptions", "Sequences sent back to the queue for want of blocks.", totals.preemptions),
-            ("migrations", "Sequences moved off a lost worker.", totals.migrations),
+            ("migrations", "Sequences moved off a lost or draining worker.", totals.migrations),
+            ("handovers", "Sequences that changed worker and kept their KV blocks.", totals.handovers),
+            ("kv_transfer_bytes", "KV blocks that workers pulled from each other.", totals.transferred_bytes),
+            ("kv_transfer_seconds", "Time from asking for a pull until its answer.", totals.transfer_seconds),
+            ("kv_transfer_failures", "Hand-overs that fell back to recomputing.", totals.failed_transfers),
             ("compilations", "Programs that workers and drafters compiled.", self._roster.compilations),
         ]
         for name, meaning, value in gauges:
@@ -86,4 +94,7 @@ class Monitor(Collector):
             kv_blocks_total=replica.capacity.num_blocks,
             kv_blocks_used=replica.num_blocks_used,
             compilations=member.compilations,
+            role=replica.capacity.role.value,
+            draining=replica.is_draining,
+            tokens_computed=replica.num_tokens_computed,
         )

@@ -24,6 +24,11 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
 def listen(host: str, port: int, flag: str) -> socket.socket:
     """Opens a listening socket, or says which flag to change."""
     try:

@@ -13,7 +13,7 @@ class BlockTables:
         # Blocks that the plan being made will fill. Rows of one step cannot read each other's writes,
         # so these enter the index when the plan is complete.
         self._filling: dict[bytes, int] = {}
-        self._num_returning = 0  # Retired placements that a step in flight still names.
+        self._num_returning = 0  # Retired placements that a step or a pull in flight still names.
 
     @property
     def num_used(self) -> int:
@@ -23,28 +23,26 @@ class BlockTables:
     def blocks_are_returning(self) -> bool:
         return self._num_returning > 0
 
+    def num_cached_tokens(self, sequence: Sequence) -> int:
+        return len(self._find_prefix(sequence, sequence.max_prefix_hit)) * self._block_size
+
     def place(self, sequence: Sequence) -> Placement | None:
         """Holds blocks for all of a sequence's tokens, so that a prefill never has to preempt.
 
         Gives None if too few are free, or if waiting one step would give a longer prefix hit.
         """
         size = self._block_size
-        max_hit = sequence.max_prefix_hit // size if self._prefix_caching else 0
-        prefix = self._pool.find_prefix(sequence.block_hash(index, size) for index in range(max_hit))
-        if len(prefix) < max_hit and sequence.block_hash(len(prefix), size) in self._filling:
+        prefix = self._find_prefix(sequence, sequence.max_prefix_hit)
+        could_be_longer = len(prefix) < sequence.max_prefix_hit // size
+        if self._filling and could_be_longer and sequence.block_hash(len(prefix), size) in self._filling:
             return None
-        blocks = self._pool.acquire(self._blocks_for(len(sequence.token_ids)) - len(prefix), prefix)
-        if blocks is None:
-            return None
-        sequence.epoch += 1
-        return Placement(
-            sequence,
-            sequence.epoch,
-            blocks,
-            num_placed_tokens=len(sequence.token_ids),
-            num_computed_tokens=len(prefix) * size,
-            num_published_blocks=len(prefix),
-        )
+        return self._hold(sequence, prefix, len(sequence.token_ids))
+
+    def place_like(self, source: Placement) -> Placement | None:
+        """Holds blocks for all that a sequence will have once its rows on another worker are answered."""
+        sequence = source.sequence
+        prefix = self._find_prefix(sequence, source.num_confirmed_tokens)
+        return self._hold(sequence, prefix, len(sequence.token_ids) + source.num_pending_tokens)
 
     def grow(self, placement: Placement, num_tokens: int) -> bool:
         """Makes room for that many more computed tokens, if there are free blocks."""
@@ -88,6 +86,24 @@ class BlockTables:
             self._num_returning += 1
         else:
             self._pool.release(placement.blocks)
+
+    def _find_prefix(self, sequence: Sequence, max_tokens: int) -> list[int]:
+        indices = range(max_tokens // self._block_size if self._prefix_caching else 0)
+        return self._pool.find_prefix(sequence.block_hash(index, self._block_size) for index in indices)
+
+    def _hold(self, sequence: Sequence, prefix: list[int], num_tokens: int) -> Placement | None:
+        blocks = self._pool.acquire(self._blocks_for(num_tokens) - len(prefix), prefix)
+        if blocks is None:
+            return None
+        sequence.epoch += 1
+        return Placement(
+            sequence,
+            sequence.epoch,
+            blocks,
+            num_placed_tokens=len(sequence.token_ids),
+            num_computed_tokens=len(prefix) * self._block_size,
+            num_published_blocks=len(prefix),
+        )
 
     def _newly_full(self, placement: Placement) -> list[tuple[bytes, int]]:
         start, end = placement.num_published_blocks, placement.num_confirmed_tokens // self._block_size

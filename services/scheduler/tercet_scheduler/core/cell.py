@@ -1,67 +1,143 @@
-"""Which replica holds which sequence."""
+"""Which worker has which sequence. Every event enters the core here."""
 
+import itertools
 from collections.abc import Mapping
 
-from tercet_scheduler.core.replica import Capacity, Replica
+from tercet_scheduler.core import routing
+from tercet_scheduler.core.capacity import Capacity, Role
+from tercet_scheduler.core.handovers import Handovers
+from tercet_scheduler.core.replica import Replica
 from tercet_scheduler.core.sequence import Sequence
-from tercet_scheduler.core.step import Advance, RowResult
+from tercet_scheduler.core.step import Advance, Plan, RowResult
 from tercet_scheduler.core.totals import Totals
-
-# A sequence that was running on this many workers as they died may be what kills them.
-MAX_WORKERS_LOST = 3
+from tercet_scheduler.core.transfer import TransferCommand
 
 
 class Cell:
-    def __init__(self, *, prefix_caching: bool = True) -> None:
+    def __init__(
+        self, *, prefix_caching: bool = True, min_handover_tokens: int = 1, first_transfer_id: int = 1
+    ) -> None:
         self.totals = Totals()
         self._prefix_caching = prefix_caching
+        self._min_handover_tokens = min_handover_tokens
         self._replicas: dict[str, Replica] = {}
-        self._homes: dict[int, str] = {}  # The worker of each sequence that has not ended.
+        # A sequence that has not ended is in one of these, by its id. One being handed over is the target's.
+        self._homes: dict[int, Replica] = {}
+        self._homeless: dict[int, Sequence] = {}
+        self._stirred: set[str] = set()
+        self._handovers = Handovers(self.totals, itertools.count(first_transfer_id), self._stirred.add)
 
     @property
     def replicas(self) -> Mapping[str, Replica]:
         return self._replicas
 
+    @property
+    def homeless(self) -> Mapping[int, Sequence]:
+        """The sequences that no worker can take, until one joins."""
+        return self._homeless
+
+    def take_stirred(self) -> list[str]:
+        """The workers for which `next_command` may have something new, since the last call."""
+        stirred = list(self._stirred)
+        self._stirred.clear()
+        return stirred
+
     def add_worker(self, worker: str, capacity: Capacity) -> None:
-        self._replicas[worker] = Replica(capacity, self.totals, prefix_caching=self._prefix_caching)
+        self._replicas[worker] = Replica(worker, capacity, self.totals, prefix_caching=self._prefix_caching)
+        self._stirred.update(self._replicas)
+        for sequence in list(self._homeless.values()):
+            self.add(self._homeless.pop(sequence.id))
+
+    def drain_worker(self, worker: str) -> None:
+        """It takes nothing new. Its sequences leave as others can take them, and run on it until then."""
+        self._replicas[worker].is_draining = True
+        self._stirred.add(worker)
 
     def remove_worker(self, worker: str) -> list[Sequence]:
-        """Moves a lost worker's sequences to others, which recompute them. Gives those that had to end."""
-        replica = self._replicas.pop(worker)
-        for sequence in replica.running():
-            sequence.num_workers_lost += 1
-        stranded = []
-        for sequence in replica.running() + replica.waiting():
-            del self._homes[sequence.id]
-            if sequence.num_workers_lost < MAX_WORKERS_LOST and self.add(sequence) is not None:
-                self.totals.migrations += 1
+        """Has others recompute a lost worker's sequences. Gives those that end, having lost too many."""
+        lost = self._replicas.pop(worker)
+        for sequence in lost.placed():
+            sequence.losses.total += 1
+        for sequence in lost.stepping():
+            sequence.losses.strikes += 1
+        leaving = self._handovers.leaving(lost)
+        homed = [each for each in lost.placed() + lost.waiting() if self._homes[each.id] is lost]
+        ended = []
+        for sequence in leaving + homed:
+            self.cancel(sequence)
+            if sequence.losses.are_too_many:
+                ended.append(sequence)
             else:
-                stranded.append(sequence)
-        return stranded
+                self.totals.migrations += 1
+                self.add(sequence)
+        self._handovers.forget(lost)
+        return ended
 
-    def add(self, sequence: Sequence) -> str | None:
-        """Queues a sequence on the least busy worker whose pool can hold it, and names that worker."""
-        loads = {
-            worker: replica.num_running + replica.num_waiting
-            for worker, replica in self._replicas.items()
-            if sequence.max_len <= replica.capacity.kv_cache_tokens
-        }
-        if not loads:
-            return None
-        worker = self._homes[sequence.id] = min(loads, key=loads.__getitem__)
-        self._replicas[worker].add(sequence)
-        return worker
+    def add(self, sequence: Sequence) -> None:
+        replica = routing.choose_worker(sequence, self._replicas.values(), self._min_handover_tokens)
+        if replica is None:
+            self._homeless[sequence.id] = sequence
+        else:
+            replica.add(sequence)
+            self._homes[sequence.id] = replica
+            self._stirred.add(replica.name)
 
-    def cancel(self, sequence: Sequence) -> str | None:
-        """Ends a sequence, and names the worker that it was on, unless it had already ended."""
-        worker = self._homes.pop(sequence.id, None)
-        if worker is not None:
-            self._replicas[worker].remove(sequence)
-        return worker
+    def cancel(self, sequence: Sequence) -> bool:
+        """Ends a sequence, and tells whether it had yet to end."""
+        home = self._homes.pop(sequence.id, None)
+        if home is None:
+            return self._homeless.pop(sequence.id, None) is not None
+        if not self._handovers.give_up(sequence):
+            home.remove(sequence)
+        self._stirred.add(home.name)
+        return True
+
+    def next_command(self, worker: str) -> Plan | TransferCommand | None:
+        """What to send a worker next, in this order. None if there is nothing until another event."""
+        replica = self._replicas[worker]
+        self._send_off(replica)
+        self._handovers.reserve(replica)
+        return self._handovers.next_command(worker) or replica.plan()
 
     def apply(self, worker: str, step_id: int, results: list[RowResult]) -> list[Advance]:
         advances = self._replicas[worker].apply(step_id, results)
+        self._stirred.add(worker)
         for advance in advances:
             if advance.finished:
-                del self._homes[advance.sequence.id]
+                self.cancel(advance.sequence)
+            else:
+                self._handovers.proceed(advance.sequence)
         return advances
+
+    def offered(self, worker: str, transfer_id: int, address: str) -> bool:
+        """An empty address means that the offer failed. Tells whether the hand-over was still wanted."""
+        return self._handovers.offered(worker, transfer_id, address)
+
+    def pulled(self, worker: str, transfer_id: int, *, succeeded: bool) -> bool:
+        """Tells whether the hand-over was still wanted."""
+        return self._handovers.pulled(worker, transfer_id, succeeded=succeeded)
+
+    def expire_lease(self, transfer_id: int) -> None:
+        """Does nothing to a transfer that has ended."""
+        self._handovers.expire(transfer_id)
+
+    def _send_off(self, source: Replica) -> None:
+        """Starts moving whatever should not stay on a prefill worker or a draining one."""
+        if source.capacity.role is not Role.PREFILL and not source.is_draining:
+            return
+        for placement in source.running():
+            sequence = placement.sequence
+            if (
+                placement.is_worth_moving
+                and (source.is_draining or placement.is_prefilled)
+                and (target := routing.choose_target(sequence, source, self._replicas.values()))
+            ):
+                self._homes[sequence.id] = target
+                self.totals.migrations += source.is_draining
+                self._handovers.start(source, placement, target)
+        if source.is_draining:
+            for sequence in source.waiting():
+                if routing.choose_target(sequence, source, self._replicas.values()):
+                    self.cancel(sequence)
+                    self.totals.migrations += 1
+                    self.add(sequence)

@@ -17,8 +17,21 @@ class Placement:
     num_published_blocks: int  # Leading blocks that have been offered to the prefix index.
     num_sent_blocks: int = 0
     num_pending_tokens: int = 0  # Sampled by steps in flight: the worker knows them, the scheduler not yet.
-    num_rows_in_flight: int = 0
-    retired: bool = False  # Finished, cancelled or preempted. Results that follow are dropped.
+    num_rows_in_flight: int = 0  # A pull into its blocks counts as one.
+    retired: bool = False  # Finished, cancelled, preempted or handed over. Results that follow are dropped.
+
+    @property
+    def is_known_to_worker(self) -> bool:
+        return self.num_sent_blocks > 0
+
+    @property
+    def is_prefilled(self) -> bool:
+        return self.num_computed_tokens >= self.num_placed_tokens
+
+    @property
+    def is_worth_moving(self) -> bool:
+        """It has run here, and the steps in flight will not finish it."""
+        return self.is_known_to_worker and self.num_tokens_left > 0
 
     @property
     def num_uncomputed_tokens(self) -> int:

@@ -3,45 +3,32 @@
 from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from tercet_scheduler.core.block_tables import BlockTables
+from tercet_scheduler.core.capacity import Capacity
 from tercet_scheduler.core.drafting import DraftLimits, draft_length
 from tercet_scheduler.core.placement import Placement
+from tercet_scheduler.core.queue import Queue, by_rank
 from tercet_scheduler.core.sequence import Sequence
 from tercet_scheduler.core.step import Advance, Plan, ProtocolError, Row, RowResult
 from tercet_scheduler.core.totals import Totals
 
 
-@dataclass(frozen=True, kw_only=True)
-class Capacity:
-    num_blocks: int
-    block_size: int
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    max_steps_in_flight: int
-    draft_limits: DraftLimits | None = None  # None if the worker or the cell does not speculate.
-
-    @property
-    def kv_cache_tokens(self) -> int:
-        return self.num_blocks * self.block_size
-
-
-def _rank(sequence: Sequence) -> tuple[int, int]:
-    return sequence.rank
-
-
 class Replica:
     """The best-ranked running sequence is never preempted and fits the pool alone, so all of them end."""
 
-    def __init__(self, capacity: Capacity, totals: Totals, *, prefix_caching: bool) -> None:
+    def __init__(self, name: str, capacity: Capacity, totals: Totals, *, prefix_caching: bool) -> None:
+        self.name = name
         self.capacity = capacity
+        self.is_draining = False
+        self.num_tokens_computed = 0  # Drafts aside.
         self._totals = totals
         self._tables = BlockTables(capacity.num_blocks, capacity.block_size, prefix_caching=prefix_caching)
-        # Both in order of rank. A sequence that has not ended is in exactly one.
-        self._waiting: list[Sequence] = []
-        self._running: list[Sequence] = []
-        self._placements: dict[int, Placement] = {}  # Of the running, by sequence id.
+        # A sequence here is either waiting or placed. One that is placed runs, unless a hand-over holds it.
+        self._waiting = Queue()
+        self._placements: dict[int, Placement] = {}  # By sequence id.
+        self._running: list[Sequence] = []  # In order of rank.
+        self._held_ids: set[int] = set()
         self._removed_ids: list[int] = []  # Retired since the last plan.
         self._in_flight: deque[Plan] = deque()
         self._last_step_id = 0
@@ -52,33 +39,85 @@ class Replica:
 
     @property
     def num_running(self) -> int:
-        return len(self._running)
+        """A sequence that is being handed over counts once, at its target."""
+        arriving = sum(not self._placements[held].is_known_to_worker for held in self._held_ids)
+        return len(self._running) + arriving
 
     @property
     def num_blocks_used(self) -> int:
         return self._tables.num_used
 
     @property
+    def num_backlog_tokens(self) -> int:
+        return self._waiting.num_tokens + sum(each.num_uncomputed_tokens for each in self.running())
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._waiting and not self.num_blocks_used
+
+    @property
     def oldest_plan(self) -> Plan | None:
         """The step in flight whose rows read only confirmed tokens."""
         return self._in_flight[0] if self._in_flight else None
 
-    def running(self) -> list[Sequence]:
-        return list(self._running)
+    def num_uncached_tokens(self, sequence: Sequence) -> int:
+        return len(sequence.token_ids) - self._tables.num_cached_tokens(sequence)
+
+    def running(self) -> list[Placement]:
+        return [self._placements[sequence.id] for sequence in self._running]
+
+    def placed(self) -> list[Sequence]:
+        return [placement.sequence for placement in self._placements.values()]
+
+    def stepping(self) -> list[Sequence]:
+        """Those with a row in the step that the worker is on."""
+        rows = self.oldest_plan.rows if self.oldest_plan else []
+        return [row.placement.sequence for row in rows if not row.placement.retired]
 
     def waiting(self) -> list[Sequence]:
         return list(self._waiting)
 
-    def add(self, sequence: Sequence) -> None:
-        insort(self._waiting, sequence, key=_rank)
+    def add(self, sequence: Sequence, source: Placement | None = None) -> None:
+        """With a `source`, it waits for `reserve` and not for a plan."""
+        self._waiting.add(sequence, source)
 
     def remove(self, sequence: Sequence) -> None:
-        placement = self._placements.pop(sequence.id, None)
-        queue = self._waiting if placement is None else self._running
-        del queue[bisect_left(queue, sequence.rank, key=_rank)]
-        if placement is not None:
+        placement = self._placements.get(sequence.id)
+        if placement is None:
+            self._waiting.remove(sequence)
+            return
+        if sequence.id not in self._held_ids:
+            self.hold(placement)
+        self._held_ids.remove(sequence.id)
+        del self._placements[sequence.id]
+        if placement.is_known_to_worker:
             self._removed_ids.append(sequence.id)
-            self._tables.retire(placement)
+        self._tables.retire(placement)
+
+    def hold(self, placement: Placement) -> None:
+        """Stops planning a running sequence, and cannot preempt it. Its rows in flight still count."""
+        del self._running[bisect_left(self._running, placement.sequence.rank, key=by_rank)]
+        self._held_ids.add(placement.sequence.id)
+
+    def reserve(self) -> Placement | None:
+        """Places and holds the head of the queue, if it is being handed over and there is room."""
+        source = self._waiting.source_of(self._waiting.first) if self._can_admit() else None
+        placement = self._tables.place_like(source) if source else None
+        if placement is not None:
+            self._enter(placement)
+            self.hold(placement)
+        return placement
+
+    def begin_pull(self, reserved: Placement) -> None:
+        reserved.num_rows_in_flight += 1
+
+    def end_pull(self, reserved: Placement) -> None:
+        self._tables.end_row(reserved)
+
+    def resume(self, reserved: Placement) -> None:
+        reserved.num_placed_tokens = len(reserved.sequence.token_ids)
+        self._held_ids.remove(reserved.sequence.id)
+        insort(self._running, reserved.sequence, key=by_rank)
 
     def plan(self) -> Plan | None:
         """Gives the next step, or None if there is none to send until another event."""
@@ -97,7 +136,10 @@ class Replica:
         return plan
 
     def apply(self, step_id: int, results: list[RowResult]) -> list[Advance]:
-        """Takes the result of the oldest step in flight. On a ProtocolError nothing has changed."""
+        """Takes the result of the oldest step in flight. On a ProtocolError nothing has changed.
+
+        The caller removes the sequences that have finished.
+        """
         plan = self.oldest_plan
         if plan is None or plan.step_id != step_id:
             raise ProtocolError(f"the result of step {step_id} was not the one due")
@@ -107,6 +149,7 @@ class Replica:
         self._totals.steps += 1
         advances = []
         for row, result in zip(plan.rows, results, strict=True):
+            self.num_tokens_computed += row.num_tokens
             self._tables.end_row(row.placement)
             if not row.placement.retired:
                 advances.append(self._advance(row, result))
@@ -124,7 +167,6 @@ class Replica:
         for count, token_id in enumerate(result.token_ids, 1):
             self._totals.generated_tokens += 1
             if sequence.append(token_id):
-                self.remove(sequence)
                 return Advance(sequence, result.token_ids[:count], finished=True)
         return Advance(sequence, result.token_ids, finished=False)
 
@@ -142,11 +184,11 @@ class Replica:
                 if not self._preempt_for(placement, num_tokens):
                     continue
             budget -= num_tokens
-            yield self._row(placement, num_tokens, admits=False)
+            yield self._row(placement, num_tokens)
         while budget and not short_of_blocks and (admitted := self._admit()):
             num_tokens = min(admitted.num_uncomputed_tokens, budget)
             budget -= num_tokens
-            yield self._row(admitted, num_tokens, admits=True)
+            yield self._row(admitted, num_tokens)
 
     def _preempt_for(self, placement: Placement, num_tokens: int) -> bool:
         """Sends worse-ranked sequences back to the queue, and tells whether the placement now has room.
@@ -163,23 +205,32 @@ class Replica:
                 return True
         return False
 
+    def _can_admit(self) -> bool:
+        if not self._waiting or len(self._placements) == self.capacity.max_num_seqs:
+            return False
+        is_suspect = self._waiting.first.losses.is_suspect
+        return not (is_suspect and any(sequence.losses.is_suspect for sequence in self._running))
+
     def _admit(self) -> Placement | None:
-        if not self._waiting or len(self._running) == self.capacity.max_num_seqs:
+        if not self._can_admit() or self._waiting.source_of(sequence := self._waiting.first):
             return None
-        placement = self._tables.place(self._waiting[0])
+        placement = self._tables.place(sequence)
         if placement is None:
             return None
-        sequence = self._waiting.pop(0)
-        insort(self._running, sequence, key=_rank)
-        self._placements[sequence.id] = placement
+        self._enter(placement)
         if placement.epoch == 1:
-            sequence.num_cached_tokens = placement.num_computed_tokens
+            sequence.num_cached_tokens = min(placement.num_computed_tokens, sequence.num_prompt_tokens)
             self._totals.prompt_tokens += sequence.num_prompt_tokens
             self._totals.cached_tokens += sequence.num_cached_tokens
         return placement
 
-    def _row(self, placement: Placement, num_tokens: int, *, admits: bool) -> Row:
-        start = placement.num_computed_tokens
+    def _enter(self, placement: Placement) -> None:
+        self._waiting.remove(placement.sequence)
+        self._placements[placement.sequence.id] = placement
+        insort(self._running, placement.sequence, key=by_rank)
+
+    def _row(self, placement: Placement, num_tokens: int) -> Row:
+        start, admits = placement.num_computed_tokens, not placement.is_known_to_worker
         samples = num_tokens == placement.num_uncomputed_tokens
         placement.num_computed_tokens += num_tokens
         placement.num_pending_tokens += samples

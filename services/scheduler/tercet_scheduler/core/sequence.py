@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Iterable
 
 from tercet_scheduler.core.drafting import Acceptance
+from tercet_scheduler.core.losses import Losses
 
 
 class Sequence:
@@ -28,7 +29,7 @@ class Sequence:
         self.max_len = self.num_prompt_tokens + max_tokens
         self.epoch = 0  # How many times it has been placed on a worker.
         self.num_cached_tokens = 0  # The prefix hit of its first placement.
-        self.num_workers_lost = 0
+        self.losses = Losses()
         self.acceptance = Acceptance()
         self.cache_scope = hashlib.sha256(cache_salt.encode()).digest()
         self._stop_token_ids = stop_token_ids
@@ -49,6 +50,7 @@ class Sequence:
     def append(self, token_id: int) -> bool:
         """Confirms a sampled token, and tells whether it is the last."""
         self.token_ids.append(token_id)
+        self.losses.strikes = 0
         return token_id in self._stop_token_ids or len(self.token_ids) == self.max_len
 
     def block_hash(self, index: int, block_size: int) -> bytes:

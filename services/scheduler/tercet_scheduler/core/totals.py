@@ -13,3 +13,7 @@ class Totals:
     accepted_draft_tokens: int = 0
     preemptions: int = 0
     migrations: int = 0
+    handovers: int = 0
+    failed_transfers: int = 0
+    transferred_bytes: int = 0
+    transfer_seconds: float = 0

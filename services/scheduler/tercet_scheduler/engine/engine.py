@@ -1,38 +1,54 @@
-"""Feeds the core with jobs and workers' results, and passes on what comes out."""
+"""Feeds the core with jobs and workers' messages, and passes on what comes out."""
 
 import asyncio
-import itertools
 import logging
-from collections import defaultdict
 from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
 
 from tercet.v1 import worker_pb2
-from tercet_scheduler.core.cell import MAX_WORKERS_LOST, Cell
-from tercet_scheduler.core.step import Plan
+from tercet_scheduler.core.cell import Cell
+from tercet_scheduler.core.step import Plan, ProtocolError
+from tercet_scheduler.core.transfer import Pull
 from tercet_scheduler.engine import wire
-from tercet_scheduler.engine.delivery import Delivery
 from tercet_scheduler.engine.interface import Job, ServedModel
+from tercet_scheduler.engine.jobs import Jobs
 from tercet_scheduler.engine.masks import MaskMaker
 from tercet_scheduler.engine.roster import Roster
-from tercet_scheduler.refusal import Reason, Refusal, internal
-from tercet_serving.protocol import PROTOCOL_VERSION
+from tercet_scheduler.engine.timers import Timers
+from tercet_scheduler.refusal import Reason, Refusal
+from tercet_serving.settings import SchedulerSettings
 
 logger = logging.getLogger(__name__)
+
+# The target gives up a pull by itself, and says so. A lease lasts longer, and is for when it does not.
+_LEASE_TIMEOUTS = 2
+
+
+@dataclass
+class _Stream:
+    """Of one attached worker."""
+
+    wakeup: asyncio.Event = field(default_factory=asyncio.Event)
+    unmasked_step_ids: set[int] = field(default_factory=set)
+    # Of the oldest step in flight, from their report until its result.
+    drafts: dict[int, list[int]] | None = None
+
+    def needs_masks_for(self, oldest: Plan) -> bool:
+        """A mask follows from the tokens before it, so it waits for the earlier step and for any drafts."""
+        return oldest.step_id in self.unmasked_step_ids and (self.drafts is not None or not oldest.has_drafts)
 
 
 class Engine:
     """Implements `Runner` for the request layer, and is driven by one link for each worker."""
 
-    def __init__(self, cell: Cell, roster: Roster, masks: MaskMaker) -> None:
+    def __init__(self, cell: Cell, roster: Roster, masks: MaskMaker, settings: SchedulerSettings) -> None:
         self._cell = cell
         self._roster = roster
         self._masks = masks
-        self._sequence_ids = itertools.count(1)
-        self._deliveries: dict[int, Delivery] = {}  # Of the sequences that have not ended.
-        # Set when an event may have given a worker something to do.
-        self._wakeups: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
-        # For each worker, the drafts of its oldest step in flight, from their report until its result.
-        self._drafts: dict[str, dict[int, list[int]]] = {}
+        self._jobs = Jobs(cell, settings.worker_wait_timeout)
+        self._streams: dict[str, _Stream] = {}
+        self._transfer_timeout = settings.transfer_timeout
+        self._leases = Timers(_LEASE_TIMEOUTS * settings.transfer_timeout, self._expire_lease)
 
     def served_model(self) -> ServedModel:
         if self._roster.model is None:
@@ -40,83 +56,87 @@ class Engine:
         return self._roster.model
 
     def submit(self, job: Job) -> int:
-        delivery = Delivery(next(self._sequence_ids), job)
-        worker = self._cell.add(delivery.sequence)
-        if worker is None:
-            detail = "has a KV pool large enough for this request" if self._cell.replicas else "is serving"
-            raise Refusal(Reason.UNAVAILABLE, f"no live worker {detail}")
-        self._deliveries[delivery.sequence.id] = delivery
-        self._wakeups[worker].set()
-        return delivery.sequence.id
+        sequence_id = self._jobs.submit(job)
+        self._wake()
+        return sequence_id
 
     def cancel(self, sequence_id: int) -> None:
-        delivery = self._deliveries.pop(sequence_id, None)
-        if delivery is not None and (worker := self._cell.cancel(delivery.sequence)) is not None:
-            self._wakeups[worker].set()
+        self._jobs.cancel(sequence_id)
+        self._wake()
 
     def fail_all(self, refusal: Refusal) -> None:
-        for sequence_id in list(self._deliveries):
-            self._fail(sequence_id, refusal)
-
-    def hello(self) -> worker_pb2.Hello:
-        addresses = [drafter.address for drafter in self._roster.drafters]
-        return worker_pb2.Hello(protocol_version=PROTOCOL_VERSION, drafter_addresses=addresses)
+        self._jobs.fail_all(refusal)
+        self._wake()
 
     def attach(self, worker: str, info: worker_pb2.WorkerInfo) -> None:
         capacity = wire.decode_capacity(info, has_drafters=bool(self._roster.drafters))
         self._roster.join(worker, info, capacity.kv_cache_tokens)
+        self._streams[worker] = _Stream()
         self._cell.add_worker(worker, capacity)
-        self._drafts.pop(worker, None)
+        self._jobs.review_waits()
+        self._wake()
 
-    def detach(self, worker: str, reason: str, *, expected: bool) -> None:
+    def detach(self, worker: str, reason: str, *, may_be_starting: bool) -> None:
         """Takes note that a worker's stream has ended, or could not be opened."""
+        replica = self._cell.replicas.get(worker)
+        expected = may_be_starting if replica is None else replica.is_draining and replica.is_empty
         self._roster.mark_absent(worker, reason, expected=expected)
-        if worker not in self._cell.replicas:
+        if replica is None:
             return
+        del self._streams[worker]
         for sequence in self._cell.remove_worker(worker):
-            if sequence.num_workers_lost < MAX_WORKERS_LOST:
-                message = "the worker was lost, and no other can take the request"
-            else:
-                message = f"{MAX_WORKERS_LOST} workers were lost while running this request"
-            self._fail(sequence.id, Refusal(Reason.UNAVAILABLE, message))
-        for wakeup in self._wakeups.values():
-            wakeup.set()
+            message = (
+                f"{sequence.losses.total} workers were lost while running this request, so it was given up"
+            )
+            logger.warning("sequence %d: %s", sequence.id, message)
+            self._jobs.fail(sequence.id, Refusal(Reason.ABORTED, message))
+        self._jobs.review_waits()
+        self._wake()
 
     async def outgoing(self, worker: str) -> AsyncIterator[worker_pb2.StepRequest]:
-        """Yields, without end, what an attached worker is to be sent."""
-        replica, wakeup = self._cell.replicas[worker], self._wakeups[worker]
-        awaiting_masks: set[int] = set()
+        """Yields what an attached worker is to be sent, until it has drained."""
+        replica, stream = self._cell.replicas[worker], self._streams[worker]
         while True:
-            wakeup.clear()
-            oldest = replica.oldest_plan
-            # A mask follows from the tokens before it, so it waits for the earlier step and for any drafts.
-            if (
-                oldest
-                and oldest.step_id in awaiting_masks
-                and (worker in self._drafts or not oldest.has_drafts)
-            ):
-                awaiting_masks.remove(oldest.step_id)
-                yield await self._make_masks(oldest, self._drafts.get(worker, {}))
-            elif (plan := replica.plan()) is not None:
-                awaits_masks = bool(self._constrained(plan))
-                if awaits_masks:
-                    awaiting_masks.add(plan.step_id)
-                yield wire.encode_plan(
-                    plan,
-                    lambda sequence_id: self._deliveries[sequence_id].sampling(),
-                    awaits_masks=awaits_masks,
-                    num_drafters=len(self._roster.drafters),
-                )
+            if (oldest := replica.oldest_plan) and stream.needs_masks_for(oldest):
+                stream.unmasked_step_ids.remove(oldest.step_id)
+                yield await self._make_masks(oldest, stream.drafts or {})
+                continue
+            command = self._cell.next_command(worker)
+            self._wake()
+            if isinstance(command, Plan):
+                yield self._encode_plan(command, stream)
+            elif command is not None:
+                if isinstance(command, Pull):
+                    self._leases.start(command.transfer_id)
+                yield wire.encode_transfer(command, self._transfer_timeout)
+            elif replica.is_draining and replica.is_empty:
+                return
             else:
-                await wakeup.wait()
+                stream.wakeup.clear()
+                await stream.wakeup.wait()
 
-    def receive_drafts(self, worker: str, drafts: worker_pb2.Drafts) -> None:
-        plan = self._cell.replicas[worker].oldest_plan
-        self._drafts[worker] = wire.decode_drafts(drafts, plan, self.served_model().vocab_size)
-        self._wakeups[worker].set()
+    def receive(self, worker: str, response: worker_pb2.StepResponse) -> None:
+        """Raises a ProtocolError, before any sequence has changed, if the message was not due."""
+        match response.WhichOneof("body"):
+            case "result":
+                self._receive_result(worker, response.result)
+            case "drafts":
+                plan, stream = self._cell.replicas[worker].oldest_plan, self._streams[worker]
+                stream.drafts = wire.decode_drafts(response.drafts, plan, self.served_model().vocab_size)
+                stream.wakeup.set()
+            case "offered":
+                self._receive_offered(worker, response.offered)
+            case "pulled":
+                self._receive_pulled(worker, response.pulled)
+            case "heartbeat":
+                if response.heartbeat.draining and not self._cell.replicas[worker].is_draining:
+                    logger.info("worker %s is draining", worker)
+                    self._cell.drain_worker(worker)
+            case body:
+                raise ProtocolError(f"it sent {body} out of turn")
+        self._wake()
 
-    def receive_result(self, worker: str, result: worker_pb2.Result) -> None:
-        """Raises a ProtocolError, before any sequence has changed, if the result is not what was planned."""
+    def _receive_result(self, worker: str, result: worker_pb2.Result) -> None:
         rows = wire.decode_rows(result, self.served_model().vocab_size)
         scores = {entry.sequence_id: wire.decode_scores(entry) for entry in result.logprobs}
         prompt_scores = {
@@ -125,40 +145,45 @@ class Engine:
         }
         self._roster.record(worker, result)
         advances = self._cell.apply(worker, result.step_id, rows)
-        self._drafts.pop(worker, None)
-        self._wakeups[worker].set()
+        self._streams[worker].drafts = None
         for advance in advances:
             sequence_id = advance.sequence.id
-            delivery = self._deliveries.get(sequence_id)
-            if delivery is None:  # An earlier listener of this step cancelled it.
-                continue
-            if sequence_id in prompt_scores:
-                delivery.add_prompt_scores(*prompt_scores[sequence_id])
-            if not advance.token_ids:
-                continue
-            try:
-                delivery.deliver(advance, scores.get(sequence_id, []))
-            except Exception as error:  # One reply's fault must not end the worker's stream.
-                self._fail(sequence_id, error)
-            if advance.finished:
-                self._deliveries.pop(sequence_id, None)
+            self._jobs.deliver(advance, scores.get(sequence_id, []), prompt_scores.get(sequence_id))
 
-    def _constrained(self, plan: Plan) -> list[Delivery]:
-        live = (row.placement for row in plan.rows if row.samples and not row.placement.retired)
-        deliveries = (self._deliveries[placement.sequence.id] for placement in live)
-        return [delivery for delivery in deliveries if delivery.job.constraint is not None]
+    def _receive_offered(self, worker: str, offered: worker_pb2.Offered) -> None:
+        if self._cell.offered(worker, offered.transfer_id, offered.address) and not offered.address:
+            logger.warning(
+                "worker %s could not offer KV blocks, so they are recomputed: %r", worker, offered.error
+            )
+
+    def _receive_pulled(self, worker: str, pulled: worker_pb2.Pulled) -> None:
+        was_wanted = self._cell.pulled(worker, pulled.transfer_id, succeeded=not pulled.error)
+        self._cell.totals.transfer_seconds += self._leases.stop(pulled.transfer_id)
+        self._cell.totals.transferred_bytes += pulled.size_bytes
+        if was_wanted and pulled.error:
+            logger.warning(
+                "worker %s could not pull KV blocks, so it recomputes them: %r", worker, pulled.error
+            )
+
+    def _expire_lease(self, transfer_id: int) -> None:
+        self._cell.expire_lease(transfer_id)
+        self._wake()
+
+    def _encode_plan(self, plan: Plan, stream: _Stream) -> worker_pb2.StepRequest:
+        awaits_masks = bool(self._jobs.constrained(plan))
+        if awaits_masks:
+            stream.unmasked_step_ids.add(plan.step_id)
+        return wire.encode_plan(
+            plan, self._jobs.sampling_of, awaits_masks=awaits_masks, num_drafters=len(self._roster.drafters)
+        )
 
     async def _make_masks(self, plan: Plan, drafts: dict[int, list[int]]) -> worker_pb2.StepRequest:
-        masks, failures = await self._masks.make(plan.step_id, self._constrained(plan), drafts)
+        masks, failures = await self._masks.make(plan.step_id, self._jobs.constrained(plan), drafts)
         for sequence_id, error in failures:
-            self._fail(sequence_id, error)
+            self._jobs.fail(sequence_id, error)
         return worker_pb2.StepRequest(masks=masks)
 
-    def _fail(self, sequence_id: int, error: Exception) -> None:
-        if not isinstance(error, Refusal):
-            logger.error("sequence %d failed", sequence_id, exc_info=error)
-            error = internal()
-        delivery = self._deliveries.get(sequence_id)
-        if delivery is not None:
-            self.cancel(sequence_id)
-            delivery.job.listener.on_failure(error)
+    def _wake(self) -> None:
+        for worker in self._cell.take_stirred():
+            if stream := self._streams.get(worker):
+                stream.wakeup.set()

@@ -85,7 +85,7 @@ class Runner(Protocol):
         """Raises a Refusal until the first worker has joined."""
 
     def submit(self, job: Job) -> int:
-        """Gives the id of the new sequence. Raises a Refusal if no worker is live."""
+        """Gives the id of the new sequence. With no worker to take it, it waits a bounded time and fails."""
 
     def cancel(self, sequence_id: int) -> None:
         """Does nothing to a sequence that has ended."""

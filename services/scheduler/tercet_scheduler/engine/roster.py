@@ -39,13 +39,17 @@ def _identity(info: worker_pb2.WorkerInfo) -> dict[str, object]:
         "vocabulary size": info.vocab_size,
         "--max-model-len": info.max_model_len,
         "block size": info.cache_groups[0].block_size_tokens,
+        "--dtype": info.dtype,
+        "quantization": info.quantization or "none",
         "--kv-cache-dtype": info.cache_groups[0].dtype,
+        "KV layout": info.cache_groups[0].layout,
     }
 
 
 class Roster:
-    def __init__(self, workers: Iterable[str], drafters: Iterable[str], tokenizer_fingerprint: str) -> None:
-        self._members = {address: Member(address) for address in workers}
+    def __init__(self, drafters: Iterable[str], tokenizer_fingerprint: str) -> None:
+        self._members: dict[str, Member] = {}
+        self._compilations_of_departed = 0
         self.drafters = [Drafter(address) for address in drafters]
         self._own_identity: dict[str, object] = {
             "protocol version": PROTOCOL_VERSION,
@@ -56,6 +60,13 @@ class Roster:
 
     def __iter__(self) -> Iterator[Member]:
         return iter(self._members.values())
+
+    def expect(self, address: str) -> None:
+        self._members.setdefault(address, Member(address))
+
+    def forget(self, address: str) -> None:
+        if member := self._members.pop(address, None):
+            self._compilations_of_departed += member.compilations
 
     def join(self, address: str, info: worker_pb2.WorkerInfo, kv_cache_tokens: int) -> None:
         """Raises a ProtocolError that names what differs, if the worker does not fit the cell."""
@@ -76,7 +87,9 @@ class Roster:
     def mark_absent(self, address: str, reason: str, *, expected: bool) -> None:
         member = self._members[address]
         was_live = member.kv_cache_tokens > 0
-        if was_live or (not expected and reason != member.detail):
+        if was_live and expected:
+            logger.info("worker %s left: %s", address, reason)
+        elif was_live or (not expected and reason != member.detail):
             logger.warning("worker %s %s: %s", address, "was lost" if was_live else "cannot join", reason)
         member.detail, member.kv_cache_tokens = reason, 0
         if not any(member.kv_cache_tokens for member in self):
@@ -93,4 +106,5 @@ class Roster:
 
     @property
     def compilations(self) -> int:
-        return sum(member.compilations for member in self) + sum(each.compilations for each in self.drafters)
+        of_workers = self._compilations_of_departed + sum(member.compilations for member in self)
+        return of_workers + sum(each.compilations for each in self.drafters)

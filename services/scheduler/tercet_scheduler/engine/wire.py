@@ -1,18 +1,33 @@
 """Translates between the core's types and the messages of the step stream."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 
 from tercet.v1 import worker_pb2
+from tercet_scheduler.core.capacity import Capacity, Role
 from tercet_scheduler.core.drafting import DraftLimits
-from tercet_scheduler.core.replica import Capacity
 from tercet_scheduler.core.step import Plan, ProtocolError, RowResult
+from tercet_scheduler.core.transfer import EndTransfer, Offer, Pull, TransferCommand
 from tercet_scheduler.engine.interface import Score
+
+_ROLES = {
+    worker_pb2.WORKER_ROLE_BOTH: Role.BOTH,
+    worker_pb2.WORKER_ROLE_PREFILL: Role.PREFILL,
+    worker_pb2.WORKER_ROLE_DECODE: Role.DECODE,
+}
+_MAX_MILLISECONDS = 2**32 - 1
+
+
+def milliseconds(seconds: float) -> int:
+    return math.ceil(min(seconds * 1000, _MAX_MILLISECONDS))
 
 
 def decode_capacity(info: worker_pb2.WorkerInfo, *, has_drafters: bool = False) -> Capacity:
     if len(info.block_pools) != 1 or len(info.cache_groups) != 1:
         raise ProtocolError("this scheduler drives only workers with one block pool and one cache group")
+    if info.role not in _ROLES:
+        raise ProtocolError(f"it has role {info.role}, which this scheduler does not know")
     if has_drafters and not info.HasField("draft_limits"):
         raise ProtocolError("the cell has drafters, and it was started without --speculative")
     draft_limits = DraftLimits(
@@ -21,6 +36,7 @@ def decode_capacity(info: worker_pb2.WorkerInfo, *, has_drafters: bool = False) 
         doubling_tokens=info.draft_limits.doubling_tokens,
     )
     capacity = Capacity(
+        role=_ROLES[info.role],
         num_blocks=info.block_pools[0].num_blocks,
         block_size=info.cache_groups[0].block_size_tokens,
         max_num_seqs=info.max_num_seqs,
@@ -67,6 +83,23 @@ def encode_plan(
                 cache_scope=sequence.cache_scope if num_drafters else None,
             )
     return request
+
+
+def encode_transfer(command: TransferCommand, timeout_seconds: float) -> worker_pb2.StepRequest:
+    match command:
+        case Offer(transfer_id, sequence_id, blocks, peer):
+            offer = worker_pb2.Offer(
+                transfer_id=transfer_id, sequence_id=sequence_id, block_ids=blocks, peer=peer
+            )
+            return worker_pb2.StepRequest(offer=offer)
+        case Pull(transfer_id, address, blocks):
+            timeout_ms = milliseconds(timeout_seconds)
+            pull = worker_pb2.Pull(
+                transfer_id=transfer_id, address=address, block_ids=blocks, timeout_ms=timeout_ms
+            )
+            return worker_pb2.StepRequest(pull=pull)
+        case EndTransfer(transfer_id):
+            return worker_pb2.StepRequest(end_transfer=worker_pb2.EndTransfer(transfer_id=transfer_id))
 
 
 def decode_rows(result: worker_pb2.Result, vocab_size: int) -> list[RowResult]:

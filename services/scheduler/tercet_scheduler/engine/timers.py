@@ -1,0 +1,36 @@
+"""The clock that the core does without."""
+
+import asyncio
+from collections.abc import Callable, Set
+
+
+class Timers:
+    """One for each key, all of one length."""
+
+    def __init__(self, seconds: float, on_expiry: Callable[[int], None]) -> None:
+        self.seconds = seconds
+        self._on_expiry = on_expiry
+        self._handles: dict[int, tuple[float, asyncio.Handle]] = {}  # With the time at which each began.
+
+    def start(self, key: int) -> None:
+        loop = asyncio.get_running_loop()
+        self._handles[key] = loop.time(), loop.call_later(self.seconds, self._expire, key)
+
+    def stop(self, key: int) -> float:
+        """Gives the seconds for which it ran, or 0 if it was not running."""
+        if key not in self._handles:
+            return 0
+        began, handle = self._handles.pop(key)
+        handle.cancel()
+        return asyncio.get_running_loop().time() - began
+
+    def run_only(self, keys: Set[int]) -> None:
+        """Those that are already running keep their time."""
+        for key in self._handles.keys() - keys:
+            self.stop(key)
+        for key in keys - self._handles.keys():
+            self.start(key)
+
+    def _expire(self, key: int) -> None:
+        del self._handles[key]
+        self._on_expiry(key)

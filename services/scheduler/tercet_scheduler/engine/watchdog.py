@@ -1,0 +1,53 @@
+"""Notices a worker that has frozen or hung, which its connection alone does not show."""
+
+import asyncio
+from typing import NoReturn
+
+from tercet.v1 import worker_pb2
+from tercet_scheduler.core.step import ProtocolError
+
+BEATS_PER_TIMEOUT = 5
+
+
+class Watchdog:
+    """Time is counted in its own wake-ups, so a stall of the scheduler is not blamed on the workers."""
+
+    def __init__(self, heartbeat_timeout: float, step_timeout: float) -> None:
+        self._heartbeat_timeout = heartbeat_timeout
+        self._step_timeout = step_timeout
+        self._now = self._last_heard = 0.0
+        # When each unanswered step, offer or pull could have begun.
+        self._in_order: dict[str, float] = {}
+        self._pulls: dict[str, float] = {}  # From the end of the time that they are allowed.
+
+    def sent(self, request: worker_pb2.StepRequest) -> None:
+        match request.WhichOneof("body"):
+            case "plan":
+                self._in_order[f"step {request.plan.step_id}"] = self._now
+            case "offer":
+                self._in_order[f"offer {request.offer.transfer_id}"] = self._now
+            case "pull":
+                self._pulls[f"pull {request.pull.transfer_id}"] = self._now + request.pull.timeout_ms / 1000
+
+    def heard(self, response: worker_pb2.StepResponse) -> None:
+        self._last_heard = self._now
+        match response.WhichOneof("body"):
+            case "result":
+                self._in_order.pop(f"step {response.result.step_id}", None)
+                self._in_order = dict.fromkeys(self._in_order, self._now)
+            case "offered":
+                self._in_order.pop(f"offer {response.offered.transfer_id}", None)
+            case "pulled":
+                self._pulls.pop(f"pull {response.pulled.transfer_id}", None)
+
+    async def watch(self) -> NoReturn:
+        """Raises a ProtocolError once the worker is overdue."""
+        tick = min(self._heartbeat_timeout, self._step_timeout) / BEATS_PER_TIMEOUT
+        while True:
+            await asyncio.sleep(tick)
+            if self._now - self._last_heard >= self._heartbeat_timeout:
+                raise ProtocolError(f"it sent no heartbeat for {self._heartbeat_timeout:g} s")
+            for name, since in (self._in_order | self._pulls).items():
+                if self._now - since >= self._step_timeout:
+                    raise ProtocolError(f"it did not answer {name} within {self._step_timeout:g} s")
+            self._now += tick

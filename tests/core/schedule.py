@@ -1,0 +1,196 @@
+"""One random life of a cell, and what must hold during it and at its end.
+
+Every token depends on its whole context, which the fake devices read through their block tables.
+"""
+
+import dataclasses
+import random
+import zlib
+from collections import Counter
+
+from tests.core.harness import Harness, output
+from tests.support.fake_worker import draft_limits
+
+VOCAB_SIZE = 5  # Small, so that prefixes collide and stop tokens come up.
+
+
+def next_token(token_ids):
+    return zlib.crc32(bytes(token_ids)) % VOCAB_SIZE
+
+
+def undisturbed_output(prompt, max_tokens, stop_token_ids):
+    token_ids = list(prompt)
+    for _ in range(max_tokens):
+        token_ids.append(next_token(token_ids))
+        if token_ids[-1] in stop_token_ids:
+            break
+    return token_ids[len(prompt) :]
+
+
+def fallible_drafter(rng):
+    accuracy = rng.choice([0.3, 0.7, 1])
+
+    def draft(sequence, most):
+        token_ids = list(sequence.token_ids)
+        for _ in range(rng.randint(0, most)):
+            token_ids.append(next_token(token_ids) if rng.random() < accuracy else rng.randrange(VOCAB_SIZE))
+        return token_ids[len(sequence.token_ids) :]
+
+    return draft
+
+
+class Schedule:
+    """Each public method but `run` is one kind of event, at a worker that may have nothing to do for it."""
+
+    def __init__(self, seed, roles, *, speculating, pool_blocks):
+        self._rng = rng = random.Random(seed)
+        self._roles = roles
+        self._block_size, num_blocks = rng.choice([1, 2, 4]), rng.choice(pool_blocks)
+        self._pool_tokens = self._block_size * num_blocks
+        self._core = Harness(
+            script=lambda sequence: next_token(sequence.token_ids),
+            drafter=fallible_drafter(rng) if speculating else None,
+            prefix_caching=rng.random() < 0.85,
+            min_handover_tokens=rng.choice([1, 1, 4]),
+            workers={f"first {number}": role for number, role in enumerate(roles)},
+            draft_limits=draft_limits(per_step=6),
+            block_size=self._block_size,
+            num_blocks=num_blocks,
+            max_num_seqs=rng.randint(1, 8),
+            max_num_batched_tokens=rng.choice([1, 3, 8, 64]),
+        )
+        self._stems = [rng.choices(range(VOCAB_SIZE), k=self._pool_tokens) for _ in range(3)]
+        self._expected = {}
+        self._cut_short = set()
+        self._silent = set()  # Dead, and the core does not know yet.
+        self._seen = Counter()
+
+    def run(self, weights, num_events):
+        """Gives counts of what happened."""
+        core, rng = self._core, self._rng
+        for event in rng.choices(list(weights), weights.values(), k=num_events):
+            if core.workers:
+                getattr(self, event)(rng.choice(list(core.workers)))
+            else:
+                rng.choice([self.arrive, self.join])(None)
+        for name in sorted(self._silent):
+            self._remove(name)
+        if core.cell.homeless:
+            core.join("last", rng.choice(self._roles))
+        core.settle()
+
+        assert core.finished == self._expected.keys() - self._cut_short
+        for sequence in core.sequences:
+            tokens = output(sequence)
+            assert (
+                tokens == self._expected[sequence.id][: None if sequence.id in core.finished else len(tokens)]
+            )
+        totals = dataclasses.asdict(core.cell.totals)
+        rejected = totals["draft_tokens"] - totals["accepted_draft_tokens"]
+        return self._seen + Counter(totals, arrivals=len(self._expected), rejected_draft_tokens=rejected)
+
+    def arrive(self, _):
+        rng = self._rng
+        prompt = [
+            *rng.choice(self._stems)[: rng.randint(0, self._pool_tokens // 2)],
+            rng.randrange(VOCAB_SIZE),
+        ]
+        max_tokens = rng.randint(1, self._pool_tokens - len(prompt))
+        stop_token_ids = frozenset({0} if rng.random() < 0.3 else ())
+        expected = undisturbed_output(prompt, max_tokens, stop_token_ids)
+        sequence = self._core.add(
+            prompt,
+            max_tokens,
+            resumed=expected[: rng.randrange(len(expected))] if rng.random() < 0.1 else (),
+            stop_token_ids=stop_token_ids,
+            priority=rng.choice([0, 0, 0, -1, 1]),
+            cache_salt=rng.choice(["", "", "salt"]),
+            scores_prompt=rng.random() < 0.1,
+        )
+        self._expected[sequence.id] = expected
+
+    def cancel(self, _):
+        if self._core.sequences and self._core.cell.cancel(
+            sequence := self._rng.choice(self._core.sequences[-6:])
+        ):
+            self._cut_short.add(sequence.id)
+            self._seen["cancellations"] += 1
+
+    def send(self, name):
+        if self._core.send(name):
+            self._check_blocks(name)
+
+    def work(self, name):
+        if name not in self._silent and self._core.workers[name].inbox:
+            self._core.workers[name].work()
+
+    def receive(self, name):
+        if self._core.workers[name].outbox:
+            self._core.receive(name)
+
+    def hurry(self, name):
+        self.send(name), self.work(name), self.receive(name)
+
+    def end_pull(self, name):
+        worker = self._core.workers[name]
+        if name not in self._silent and worker.transfers.pulls:
+            error = "it was late" if self._rng.random() < 0.15 else ""
+            worker.end_pull(self._rng.choice(list(worker.transfers.pulls)), error)
+
+    def expire_lease(self, _):
+        cell = self._core.cell
+        if self._core.network:
+            before = cell.totals.failed_transfers
+            cell.expire_lease(self._rng.choice(list(self._core.network)))
+            self._seen["expired_leases"] += cell.totals.failed_transfers - before
+
+    def toggle_offers(self, name):
+        transfers = self._core.workers[name].transfers
+        transfers.address = "" if transfers.address else name
+
+    def join(self, _):
+        """Often under the name of a worker that has gone, as a restart gives."""
+        name = f"first {self._rng.randrange(4)}"
+        if name not in self._core.workers:
+            self._core.join(name, self._rng.choice(self._roles))
+
+    def drain(self, name):
+        self._core.cell.drain_worker(name)
+        self._seen["drains"] += 1
+
+    def die(self, name):
+        """Its offers vanish at once. What it has sent may still arrive, until the core notices."""
+        self._core.workers[name].transfers.close()
+        self._silent.add(name)
+
+    def notice(self, name):
+        replica = self._core.cell.replicas[name]
+        if name in self._silent or (replica.is_draining and replica.is_empty):
+            self._remove(name)
+
+    def _remove(self, name):
+        self._seen["deaths"] += name in self._silent
+        self._silent.discard(name)
+        self._cut_short.update(sequence.id for sequence in self._core.kill(name))
+
+    def _check_blocks(self, name):
+        """Of the rows in flight, one placement writes a block, and others name it only in later steps."""
+        size, worker = self._block_size, self._core.workers[name]
+        writes = {}  # Block: its writer, and the last step in flight that writes it.
+        for plan in worker.in_flight:
+            for row in plan.rows:
+                end = row.start + row.num_tokens + row.max_drafts
+                for block in row.placement.blocks[row.start // size : -(-end // size)]:
+                    assert writes.get(block, (row.placement,))[0] is row.placement, "a block has two writers"
+                    writes[block] = row.placement, plan.step_id
+        named = set()
+        for plan in worker.in_flight:
+            for row in plan.rows:
+                named.update(row.placement.blocks)
+                for block in row.placement.blocks:
+                    writer, step_id = writes.get(block, (row.placement, None))
+                    assert writer is row.placement or step_id < plan.step_id, "a block was reused too early"
+        pulls = [*worker.transfers.pulls.values(), *(request.pull for request in worker.inbox)]
+        pulled = [block for pull in pulls for block in pull.block_ids]
+        assert len(named.union(pulled)) == len(named) + len(pulled), "a pull shares a block"
+        assert self._core.cell.replicas[name].num_blocks_used >= len(named) + len(pulled)

@@ -1,0 +1,54 @@
+"""A worker's half of hand-over, for a FakeDevice. All workers share `network`, the open offers."""
+
+from tercet.v1 import worker_pb2
+
+BLOCK_BYTES = 1000
+
+
+class FakeTransfers:
+    def __init__(self, address, device, network):
+        self.address = address  # Empty makes every offer fail.
+        self.pulls = {}  # Unanswered, by transfer id.
+        self._offer_ids = set()
+        self._device = device
+        self._network = network
+
+    def take(self, request):
+        """Gives the answer to an Offer, Pull or EndTransfer, if it has one yet."""
+        if request.HasField("offer"):
+            return self._offer(request.offer)
+        if request.HasField("pull"):
+            self.pulls[request.pull.transfer_id] = request.pull
+            return None
+        transfer_id = request.end_transfer.transfer_id
+        if transfer_id in self._offer_ids:
+            self._offer_ids.remove(transfer_id)
+            del self._network[transfer_id]
+        return self.end_pull(transfer_id, "it was ended") if transfer_id in self.pulls else None
+
+    def end_pull(self, transfer_id, error=""):
+        pull = self.pulls.pop(transfer_id)
+        pulled = worker_pb2.Pulled(transfer_id=transfer_id)
+        if error or transfer_id not in self._network:
+            pulled.error = error or "there is no such offer"
+        else:
+            address, blocks = self._network[transfer_id]
+            assert address == pull.address
+            self._device.write_blocks(pull.block_ids, blocks)
+            pulled.size_bytes = BLOCK_BYTES * len(blocks)
+        return worker_pb2.StepResponse(pulled=pulled)
+
+    def close(self):
+        while self._offer_ids:
+            del self._network[self._offer_ids.pop()]
+
+    def _offer(self, offer):
+        assert offer.transfer_id not in self._network
+        assert offer.block_ids
+        assert set(offer.block_ids) <= set(self._device.sequences[offer.sequence_id].blocks)
+        if self.address:
+            self._offer_ids.add(offer.transfer_id)
+            self._network[offer.transfer_id] = self.address, self._device.read_blocks(offer.block_ids)
+        error = "" if self.address else "it has no address"
+        offered = worker_pb2.Offered(transfer_id=offer.transfer_id, address=self.address, error=error)
+        return worker_pb2.StepResponse(offered=offered)
