@@ -33,11 +33,12 @@ class Scripted(inference_pb2_grpc.InferenceServiceServicer):
 
     def play(self, request, context):
         self.requests.append(request)
-        for step in self.scripts[min(len(self.requests), len(self.scripts)) - 1]:
+        script = self.scripts[min(len(self.requests), len(self.scripts)) - 1]
+        if None in script:  # Now, since gRPC does not come back to a handler whose call was cancelled.
+            context.add_callback(self.cancelled.set)
+        for step in script:
             if step is None:
-                if context.add_callback(self.cancelled.set):
-                    self.cancelled.wait(30)
-                self.cancelled.set()
+                self.cancelled.wait(30)
             elif isinstance(step, grpc.StatusCode):
                 context.abort(step, "as scripted")
             else:
@@ -221,3 +222,12 @@ async def test_dropping_a_resumed_stream_cancels_it_without_the_collector(server
 def test_a_bad_resume_timeout_is_refused(value):
     with pytest.raises(tercet.TercetError, match="resume_timeout"):
         tercet.Client(resume_timeout=value)
+
+
+async def test_a_timeout_may_be_infinite_but_must_be_a_number(server, connect):
+    server.scripts = [[OPENING]]
+    client = connect(timeout=float("inf"))
+    assert (await call(client.generate, "Hi")).seed == 7
+    for value in ("1", float("nan")):
+        with pytest.raises(tercet.TercetError, match="timeout must be a number"):
+            await call(client.generate, "Hi", timeout=value)

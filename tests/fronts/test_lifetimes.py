@@ -203,6 +203,19 @@ def test_streams_fail_loudly_when_the_last_worker_dies():
         assert [http.get(path).status_code for path in ("/health", "/livez", "/v1/models")] == [503, 200, 200]
 
 
+def test_the_openai_package_does_not_send_an_aborted_request_again():
+    def spoil(result):
+        result.step_id += 1
+
+    with fake_cell(worker_wait_timeout=600) as cell:
+        cell.worker.tamper = spoil
+        client = openai.OpenAI(base_url=f"{cell.http_url}/v1", api_key="unused", max_retries=1)
+        with client, pytest.raises(openai.InternalServerError) as caught:
+            client.completions.create(model="", prompt=[500])
+    assert caught.value.code == "aborted"
+    assert caught.value.request.headers["x-stainless-retry-count"] == "0"
+
+
 def test_stalled_clients_do_not_keep_the_cell_from_stopping():
     with contextlib.ExitStack() as connections, fake_cell(shutdown_timeout=0.1) as cell:
         url = httpx.URL(cell.http_url)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import random
 import threading
 import time
@@ -10,10 +11,11 @@ from typing import Any
 import grpc
 
 from tercet._connection import Connection
-from tercet._errors import TercetError
+from tercet._errors import TercetError, invalid
 
 _FIRST_PAUSE_SECONDS = 0.05
 _MAX_PAUSE_SECONDS = 1.0
+_MAX_TIMEOUT_SECONDS = 1e8  # gRPC takes a deadline that is much further off to have passed.
 # Only its wording tells gRPC's failure to connect from the loss of a connection.
 _NOT_CONNECTED = ("failed to connect", "errors resolving")
 
@@ -22,9 +24,11 @@ class Attempts:
     """Those of one call. They share its deadline, and go on for `patience` seconds without an answer."""
 
     def __init__(self, connection: Connection, method: str, timeout: float | None, patience: float) -> None:
+        if timeout is not None and (not isinstance(timeout, int | float) or math.isnan(timeout)):
+            raise invalid("timeout", f"must be a number of seconds, not {timeout!r}")
         self._connection = connection
         self._method = method
-        self._deadline = None if timeout is None else time.monotonic() + timeout
+        self._deadline = None if timeout is None else time.monotonic() + min(timeout, _MAX_TIMEOUT_SECONDS)
         self._patience = patience
         self._give_up_at: float | None = None
         self._pause_seconds = _FIRST_PAUSE_SECONDS
