@@ -18,6 +18,11 @@ from tercet_worker.shapes import DeviceShapes
 from tercet_worker.transfer.pieces import Piece, split
 
 
+def is_ready(array: jax.Array) -> bool:
+    """Whether it has been computed, or has failed."""
+    return array.is_ready()  # type: ignore[attr-defined]  # The stubs lack it.
+
+
 class Device:
     """Calls return before their work is done. Each reads what the earlier ones wrote."""
 
@@ -47,7 +52,7 @@ class Device:
 
     @property
     def is_idle(self) -> bool:
-        return self._cache[0].is_ready() and self._last_tokens.is_ready()
+        return is_ready(self._cache[0]) and is_ready(self._last_tokens)
 
     def wait(self) -> None:
         jax.block_until_ready((self._cache, self._last_tokens, self._state))
@@ -104,7 +109,7 @@ class Device:
 
     def write_blocks(self, block_ids: Sequence[int], pieces: list[Piece]) -> jax.Array:
         """Gives an array that is ready once the pieces are no longer needed."""
-        all_ids = split(block_ids, self._capacity.piece_sizes, self._capacity.num_blocks)
+        all_ids = split(block_ids, self._capacity.piece_sizes, -1)
         for ids, piece in zip(all_ids, pieces, strict=True):
             self._cache, done = self._programs["write", len(ids)](self._cache, ids, piece)
         return done

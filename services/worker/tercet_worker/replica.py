@@ -56,7 +56,7 @@ class Replica:
             protocol_version=PROTOCOL_VERSION,
             weights_fingerprint=weights_fingerprint,
             tokenizer_fingerprint=tokenizer_fingerprint,
-            role=f"WORKER_ROLE_{settings.role.upper()}",
+            role=worker_pb2.WorkerRole.Value(f"WORKER_ROLE_{settings.role.upper()}"),
             architecture=model.architecture,
             platform=platform.description,
             vocab_size=capacity.vocab_size,

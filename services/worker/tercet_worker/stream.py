@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 
 type Send = Callable[[worker_pb2.StepResponse], Awaitable[None]]
 
+_HEARTBEAT = worker_pb2.StepResponse(heartbeat=worker_pb2.Heartbeat())
+_DRAINING = worker_pb2.StepResponse(heartbeat=worker_pb2.Heartbeat(draining=True))
+
 
 class StepStream:
     """Plans are dispatched on the event loop. Only the wait for their outputs needs another thread."""
@@ -93,11 +96,11 @@ class StepStream:
                 try:
                     await asyncio.wait_for(self._draining.wait(), self._heartbeat_seconds)
                 except TimeoutError:
-                    await send(worker_pb2.StepResponse(heartbeat={}))
-            await send(worker_pb2.StepResponse(heartbeat={"draining": True}))
+                    await send(_HEARTBEAT)
+            await send(_DRAINING)
             while self._heartbeat_seconds:
                 await asyncio.sleep(self._heartbeat_seconds)
-                await send(worker_pb2.StepResponse(heartbeat={"draining": True}))
+                await send(_DRAINING)
 
     async def _answer_transfers(self, send: Send) -> None:
         with contextlib.suppress(Exception):  # As above.

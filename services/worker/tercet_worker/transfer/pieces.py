@@ -10,7 +10,7 @@ import numpy as np
 from tercet_runtime.model import KVCache
 from tercet_worker.packing import Int32Array
 
-# [layers, blocks, ...] for each shape of layer. The transfer library has a cost for each array.
+# [blocks, layers, ...] for each shape of layer. The transfer library has a cost for each array.
 type Piece = list[jax.Array]
 
 
@@ -26,19 +26,36 @@ def split(block_ids: Sequence[int], sizes: Sequence[int], padding_id: int) -> li
 
 
 def gather(cache: KVCache, block_ids: jax.Array) -> Piece:
-    return [
-        jnp.stack([cache[index].at[block_ids].get(mode="promise_in_bounds") for index in group])
-        for group in _layers_by_shape(cache)
-    ]
+    """Like `write`, it takes a block at a time: for a gather or a scatter, a TPU may copy a whole layer."""
+
+    def read_one(block_id: jax.Array) -> Piece:
+        return [
+            jnp.concatenate(
+                [
+                    jax.lax.dynamic_slice_in_dim(cache[index], block_id, 1, allow_negative_indices=False)
+                    for index in group
+                ]
+            )
+            for group in _layers_by_shape(cache)
+        ]
+
+    return jax.lax.map(read_one, block_ids)
 
 
 def write(cache: KVCache, block_ids: jax.Array, piece: Piece) -> tuple[KVCache, jax.Array]:
-    """Drops blocks whose ids are outside the pool. Also gives a scalar that is ready once it has run."""
-    cache = list(cache)
-    for group, stacked in zip(_layers_by_shape(cache), piece, strict=True):
-        for place, index in enumerate(group):
-            cache[index] = cache[index].at[block_ids].set(stacked[place], mode="drop")
-    return cache, block_ids[0]
+    """Stops at the padding, whose ids are negative. Also gives a scalar that is ready once it has run."""
+
+    def write_one(place: jax.Array, cache: KVCache) -> KVCache:
+        cache, block_id = list(cache), block_ids[place]
+        for group, blocks in zip(_layers_by_shape(cache), piece, strict=True):
+            for index, block in zip(group, jnp.split(blocks[place], len(group)), strict=True):
+                cache[index] = jax.lax.dynamic_update_slice_in_dim(
+                    cache[index], block, block_id, 0, allow_negative_indices=False
+                )
+        return cache
+
+    num_blocks = (block_ids >= 0).sum()
+    return jax.lax.fori_loop(0, num_blocks, write_one, cache), num_blocks
 
 
 def _layers_by_shape(cache: KVCache) -> list[list[int]]:

@@ -11,17 +11,20 @@ from jax.experimental import transfer
 from tercet_serving.rpc import join_address
 from tercet_worker.transfer.addresses import specific_ip
 
-MAX_PEERS = 32
+MAX_PEERS = 16
 
-# A server maps three times their product. The library's defaults come to 6 GiB.
-_PARALLEL_COPIES = 4
-_COPY_BYTES = 1 << 20
+# A server maps three times this for each of its buffers. The library's defaults come to 6 GiB.
+_BUFFER_BYTES = 1 << 20
+SENDING_BUFFERS = 4
+# A chunk that arrives for a failed array never returns its buffer. If that used up the buffers, the
+# server's thread and the pull's arrays would leak, so they hold more than the sockets between can.
+RECEIVING_BUFFERS = 16
 
 
-def start_server(device: jax.Device, host: str) -> transfer.TransferServer:
+def start_server(device: jax.Device, host: str, num_buffers: int) -> transfer.TransferServer:
     address = join_address(specific_ip(host), 0)
     return transfer.start_transfer_server(
-        device.client, address, [address], max_num_parallel_copies=_PARALLEL_COPIES, transfer_size=_COPY_BYTES
+        device.client, address, [address], max_num_parallel_copies=num_buffers, transfer_size=_BUFFER_BYTES
     )
 
 

@@ -9,7 +9,7 @@ from jax.experimental.transfer import TransferServer
 from tercet.v1 import worker_pb2
 from tercet_worker.device import Device
 from tercet_worker.errors import TransferError
-from tercet_worker.transfer.servers import PerPeer, start_server
+from tercet_worker.transfer.servers import SENDING_BUFFERS, PerPeer, start_server
 from tercet_worker.transfer.staging import Reservation, Staging
 
 
@@ -32,7 +32,7 @@ class Source:
         reservation = self._staging.reserve(offer.peer, self._device.padded(len(offer.block_ids)))
         try:
             server = self._servers.get(offer.peer) or self._servers.add(
-                offer.peer, start_server(self._device.jax_device, self._host)
+                offer.peer, start_server(self._device.jax_device, self._host, SENDING_BUFFERS)
             )
             arrays = jax.tree.leaves(self._device.gather_blocks(offer.block_ids))
             server.await_pull(offer.transfer_id, arrays)

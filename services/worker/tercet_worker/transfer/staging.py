@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import jax
 
+from tercet_worker.device import is_ready
 from tercet_worker.errors import TransferError
 
 
@@ -43,5 +44,5 @@ class Staging:
         self._reservations = {
             each
             for each in self._reservations
-            if each.awaited is None or not all(array.is_ready() for array in each.awaited)
+            if each.awaited is None or not all(map(is_ready, each.awaited))
         }

@@ -8,11 +8,11 @@ from jax.errors import JaxRuntimeError
 from jax.experimental.transfer import TransferConnection, TransferServer
 
 from tercet.v1 import worker_pb2
-from tercet_worker.device import Device
+from tercet_worker.device import Device, is_ready
 from tercet_worker.errors import TransferError
 from tercet_worker.transfer import addresses
 from tercet_worker.transfer.pieces import Piece
-from tercet_worker.transfer.servers import PerPeer, start_server
+from tercet_worker.transfer.servers import RECEIVING_BUFFERS, PerPeer, start_server
 from tercet_worker.transfer.staging import Staging
 
 # Polling leaves no thread waiting for a frozen peer. It slows in proportion to the time waited.
@@ -70,7 +70,7 @@ class Target:
         if link := self._links.get(address):  # Another pull made it meanwhile.
             return link
         try:
-            server = start_server(self._device.jax_device, self._host)
+            server = start_server(self._device.jax_device, self._host, RECEIVING_BUFFERS)
             return self._links.add(address, (server.connect(reached), server))
         except JaxRuntimeError as error:
             raise TransferError(f"cannot connect to {reached}: {error}") from None
@@ -79,6 +79,6 @@ class Target:
 async def _arrival(arrays: list[jax.Array]) -> None:
     start = time.monotonic()
     for array in arrays:
-        while not array.is_ready():  # noqa: ASYNC110  # An array has no callback.
+        while not is_ready(array):  # noqa: ASYNC110  # An array has no callback.
             await asyncio.sleep(max(_MIN_POLL_SECONDS, (time.monotonic() - start) * _POLL_SHARE))
         array.block_until_ready()  # A failed array is ready too, and would spoil the cache.
