@@ -21,3 +21,15 @@ PROMPTS = [
     # Longer than one prefill chunk.
     " ".join(f"On day {day} the crew sailed {day * 7 % 31} miles." for day in range(1, 50)) + " On day 50",
 ]
+
+PASSAGE = (
+    "The ferry leaves the north pier at seven, calls at two small islands, and reaches the harbour town "
+    "well before noon. Tickets are sold on board, and bicycles travel free."
+)
+# The model goes on to quote the passage and then ends its turn. Both ways of drafting foresee most of that.
+QUOTING = (
+    f"<|im_start|>user\nRepeat this text exactly: {PASSAGE}<|im_end|>\n"
+    "<|im_start|>assistant\nThe ferry leaves"
+)
+# It goes on repeating this one for as long as it is let.
+LOOPING = " ".join([PASSAGE] * 3)

@@ -19,7 +19,7 @@ class Relay(StandIn):
     def __init__(self, target, budget=None, num_blocks=None):
         super().__init__()
         self.plans = []
-        self.last_step_id = math.inf  # Later steps are held back until this is raised, from any thread.
+        self.last_step_id = math.inf  # A later step, and all behind it, wait until this is raised.
         self._target, self._budget, self._num_blocks = target, budget, num_blocks
 
     async def Step(self, requests, context):
