@@ -66,6 +66,7 @@ def test_a_conversation_loses_only_its_last_answer(tmp_path):
     ("line", "cause"),
     [
         (b"plain text", "not JSON"),
+        (b"[", "each line must be one whole object"),
         (b'["a"]', "either `prompt` or `messages`"),
         (b'{"text": "a"}', "either `prompt` or `messages`"),
         (b'{"prompt": "a", "messages": []}', "either `prompt` or `messages`"),

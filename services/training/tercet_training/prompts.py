@@ -85,7 +85,9 @@ def _parse_record(line: str) -> Messages:
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:
-        raise ValueError(f"not JSON ({error.msg}, column {error.colno})") from error
+        raise ValueError(
+            f"not JSON ({error.msg}, column {error.colno}); each line must be one whole object"
+        ) from error
     except RecursionError as error:
         raise ValueError("nested too deeply") from error
     if not isinstance(record, dict) or ("prompt" in record) == ("messages" in record):
