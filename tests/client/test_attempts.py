@@ -178,6 +178,16 @@ async def test_only_an_address_that_has_answered_is_waited_for(server, connect, 
         await generate(client, streamed, timeout=0.2)
 
 
+async def test_an_outage_is_waited_out_only_once(server, connect):
+    server.scripts = [[OPENING]]
+    client = connect(resume_timeout=0.3)
+    await call(client.generate, "Hi")
+    server.server.stop(None).wait()
+    for timeout in (None, None, 0.25):  # The first may spend its time on the old connection.
+        with pytest.raises(tercet.TercetError, match=r"^UNAVAILABLE"):
+            await call(client.generate, "Hi", timeout=timeout)
+
+
 @pytest.mark.parametrize("ending", ["the stream", "its client", "a unary call's client"])
 async def test_closing_ends_the_wait(server, connect, ending):
     server.scripts = [[UNAVAILABLE]]

@@ -38,7 +38,7 @@ class Attempts:
         return self._connection.invoke(self._method, request, timeout)
 
     def note_answer(self) -> None:
-        self._connection.has_reached_cell = True
+        self._connection.note_contact()
         self._give_up_at, self._pause_seconds = None, _FIRST_PAUSE_SECONDS
 
     def pause(self, error: TercetError, woken: threading.Event) -> None:
@@ -57,12 +57,13 @@ class Attempts:
         if error.code != grpc.StatusCode.UNAVAILABLE:
             raise error
         if not error.message.startswith(_NOT_CONNECTED):
-            self._connection.has_reached_cell = True
+            self._connection.note_contact()
+        elif self._connection.note_silence() >= self._patience:
+            raise error  # So that a queue of calls does not wait out one outage again and again.
         now = time.monotonic()
         if self._give_up_at is None:
             self._give_up_at = now + self._patience
-        # An address that has never answered is more likely wrong than restarting.
-        if now >= self._give_up_at or not self._connection.has_reached_cell:
+        if now >= self._give_up_at:
             raise error
         # At random, so that the clients of a scheduler do not all come back at once.
         due = min(now + self._pause_seconds * random.uniform(0.5, 1), self._give_up_at)

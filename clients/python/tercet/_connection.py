@@ -1,6 +1,8 @@
 """A client's channel, and what its calls share."""
 
+import math
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +15,8 @@ class Connection:
     """Threads may share it. It opens at first use, as an asyncio channel belongs to the loop of that time."""
 
     def __init__(self, open_channel: Callable[[], Any]) -> None:
-        self.has_reached_cell = False
+        # An address that has never answered is more likely wrong than restarting.
+        self._silent_since: float | None = -math.inf
         self._open_channel = open_channel
         self._opened: tuple[Any, Any] | None = None
         self._closed = False
@@ -30,6 +33,16 @@ class Connection:
             if self._closed:  # By another thread, since the check above.
                 raise cancelled() from None
             raise
+
+    def note_contact(self) -> None:
+        self._silent_since = None
+
+    def note_silence(self) -> float:
+        """Gives the seconds for which connecting has failed."""
+        now, since = time.monotonic(), self._silent_since
+        if since is None:
+            self._silent_since = since = now
+        return now - since
 
     def close(self) -> Any:
         """Gives what the channel's own `close` does, which on asyncio is to be awaited."""
