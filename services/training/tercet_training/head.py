@@ -126,5 +126,6 @@ def _attend(queries: torch.Tensor, context: torch.Tensor, *drafted: torch.Tensor
     up_to_root = torch.ones(len(queries), len(context), dtype=torch.bool).tril(len(context) - len(queries))
     visible = torch.cat([up_to_root, *[torch.eye(len(queries), dtype=torch.bool)] * len(drafted)], 1)
     keys, values = torch.cat([context, *drafted]).unbind(1)
-    by_head = (part.transpose(0, 1)[None] for part in (queries, keys, values))
-    return functional.scaled_dot_product_attention(*by_head, visible)[0].transpose(0, 1).flatten(1)
+    queries, keys, values = (part.transpose(0, 1)[None] for part in (queries, keys, values))
+    attended = functional.scaled_dot_product_attention(queries, keys, values, attn_mask=visible)
+    return attended[0].transpose(0, 1).flatten(1)
