@@ -70,11 +70,18 @@ async def test_a_device_failure_ends_the_stream_and_the_process():
 
 
 async def test_a_hung_step_refuses_the_next_scheduler_and_ends_the_process_at_its_deadline():
-    async with toy_worker("hanging", stderr=asyncio.subprocess.PIPE) as (process, channel):
-        client = await StepClient.connect_when_free(channel, step_timeout_ms=2000, heartbeat_interval_ms=20)
+    async with toy_worker(
+        "hanging", "--max-num-seqs=8", "--max-num-batched-tokens=4", stderr=asyncio.subprocess.PIPE
+    ) as (process, channel):
+        client = await StepClient.connect_when_free(channel, step_timeout_ms=3000, heartbeat_interval_ms=20)
         await client.step({1: 1}, added=[new_sequence(1, [1])])
         await client.send({2: 1}, added=[new_sequence(2, [0])], awaits_masks=True)
-        for _ in range(5):
+        await client.send_masks(2, {})
+        for key in range(40):  # More copies than JAX would queue without blocking.
+            await client.write(
+                offer={"transfer_id": key, "sequence_id": 1, "block_ids": [0], "peer": f"{key % 16}"}
+            )
+        for _ in range(15):
             await client.read("heartbeat")
         client.call.cancel()
         details = "another scheduler"
@@ -84,7 +91,7 @@ async def test_a_hung_step_refuses_the_next_scheduler_and_ends_the_process_at_it
             details = refusal.value.details()
         assert (refusal.value.code(), "earlier stream" in details) == (grpc.StatusCode.UNAVAILABLE, True)
         log = (await process.stderr.read()).decode()
-        assert (await process.wait(), log.count("more than 2 s over a step"), "Traceback" in log) == (
+        assert (await process.wait(), log.count("more than 3 s over a step"), "Traceback" in log) == (
             1,
             1,
             False,

@@ -1,5 +1,6 @@
 """The arrays that live on the device from step to step, and the calls that use them."""
 
+import asyncio
 from collections.abc import Sequence
 
 import jax
@@ -16,6 +17,10 @@ from tercet_worker.packing import Int32Array
 from tercet_worker.programs import compile_programs
 from tercet_worker.shapes import DeviceShapes
 from tercet_worker.transfer.pieces import Piece, split
+
+# JAX blocks the caller once 32 programs are queued, which would stop the heartbeats. Steps take the rest.
+_MAX_QUEUED_COPIES = 16
+_POLL_SECONDS = 0.001
 
 
 def is_ready(array: jax.Array) -> bool:
@@ -48,6 +53,8 @@ class Device:
             for rows in map(capacity.sample_bucket, capacity.token_buckets)
         }
         self._piece_shapes = {size: shapes.piece(size) for size in capacity.piece_sizes}
+        self._last_copy: jax.Array | None = None
+        self._num_queued_copies = 0  # At most; all have run once the last has.
         self.wait()
 
     @property
@@ -94,12 +101,23 @@ class Device:
     ) -> TokenScores:
         return self._programs["score", len(num_alternatives)](logits, token_ids, num_alternatives)
 
+    async def room_to_copy(self, num_blocks: int) -> None:
+        """Waits for earlier gathers and writes, if many are queued behind a step."""
+        num_pieces = len(self.piece_shapes(num_blocks))
+        while (last := self._last_copy) is not None and not last.is_deleted() and not is_ready(last):
+            if self._num_queued_copies + num_pieces <= _MAX_QUEUED_COPIES:
+                return
+            await asyncio.sleep(_POLL_SECONDS)
+        self._num_queued_copies = 0
+
     def gather_blocks(self, block_ids: Sequence[int]) -> list[Piece]:
         """A copy. Its padding repeats a block of its own, so that no other sequence's leaves the worker."""
-        return [
+        pieces = [
             self._programs["gather", len(ids)](self._cache, ids)
             for ids in split(block_ids, self._capacity.piece_sizes, block_ids[-1])
         ]
+        self._note_copies(len(pieces), pieces[-1][0])
+        return pieces
 
     def piece_shapes(self, num_blocks: int) -> list[list[jax.ShapeDtypeStruct]]:
         """Of what `gather_blocks` gives for so many."""
@@ -112,4 +130,9 @@ class Device:
         all_ids = split(block_ids, self._capacity.piece_sizes, -1)
         for ids, piece in zip(all_ids, pieces, strict=True):
             self._cache, done = self._programs["write", len(ids)](self._cache, ids, piece)
+        self._note_copies(len(pieces), done)
         return done
+
+    def _note_copies(self, count: int, last: jax.Array) -> None:
+        self._num_queued_copies += count
+        self._last_copy = last

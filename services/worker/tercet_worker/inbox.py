@@ -2,10 +2,12 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from tercet.v1 import worker_pb2
 from tercet_worker.errors import ProtocolError
+
+type Action = Callable[[], Awaitable[None] | None]
 
 
 class InboxClosedError(Exception):
@@ -20,11 +22,11 @@ class Inbox:
         self._max_actions = max_actions
         self.num_unanswered = 0
         self._unmasked_step_ids: deque[int] = deque()
-        self._plans: asyncio.Queue[worker_pb2.Plan | Callable[[], None] | Exception] = asyncio.Queue()
+        self._plans: asyncio.Queue[worker_pb2.Plan | Action | Exception] = asyncio.Queue()
         self._masks: asyncio.Queue[worker_pb2.Masks | Exception] = asyncio.Queue()
 
-    def put_action(self, action: Callable[[], None]) -> None:
-        """It is called once every plan so far is on the device, and before any later one is."""
+    def put_action(self, action: Action) -> None:
+        """It runs once every plan so far is on the device, and before any later one is."""
         if self._plans.qsize() >= self._max_actions + self._max_steps_in_flight:
             raise ProtocolError(f"{self._max_actions} transfers are already waiting for a step")
         self._plans.put_nowait(action)
@@ -40,7 +42,8 @@ class Inbox:
     async def next_plan(self) -> worker_pb2.Plan:
         """Call it once the last plan is on the device."""
         while not isinstance(item := _unless_error(await self._plans.get()), worker_pb2.Plan):
-            item()
+            if (running := item()) is not None:
+                await running
         return item
 
     async def next_masks(self) -> worker_pb2.Masks:

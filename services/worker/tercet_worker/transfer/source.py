@@ -27,6 +27,9 @@ class Source:
         self._servers = PerPeer[TransferServer]()
         self._held: dict[int, _Held] = {}  # By transfer id.
 
+    async def room_for(self, offer: worker_pb2.Offer) -> None:
+        await self._device.room_to_copy(len(offer.block_ids))
+
     def offer(self, offer: worker_pb2.Offer) -> str:
         """Orders a copy behind what is on the device, and gives the address to pull it from."""
         reservation = self._staging.reserve(offer.peer, self._device.padded(len(offer.block_ids)))

@@ -50,6 +50,7 @@ class Target:
                 self._links.retire(pull.address, link)
                 raise
             await in_turn.wait()
+            await self._device.room_to_copy(len(pull.block_ids))
             if time.monotonic() > deadline:  # As when this process was itself paused.
                 raise TransferError(f"the blocks took more than {pull.timeout_ms} ms")
             size_bytes = (

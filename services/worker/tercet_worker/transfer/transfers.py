@@ -94,9 +94,10 @@ class Transfers:
         if len(self._used_ids) > _REMEMBERED_IDS:
             self._used_ids.popitem(last=False)
 
-    def _copy(self, offer: worker_pb2.Offer) -> None:
+    async def _copy(self, offer: worker_pb2.Offer) -> None:
         offered = worker_pb2.Offered(transfer_id=offer.transfer_id)
         self._on_leaving(offer.sequence_id)
+        await self._source.room_for(offer)
         try:
             if offer.transfer_id not in self._offered_ids:
                 raise TransferError("the transfer was ended")
