@@ -109,7 +109,8 @@ def test_a_lease_waits_for_room_on_the_target():
 
 def test_a_failed_pull_is_recomputed_on_the_target():
     core, sequence, transfer_id = pulling()
-    core.workers["d"].end_pull(transfer_id, "late")
+    core.workers["d"].end_pull(transfer_id, "late"), core.receive("d")
+    assert core.exchange("p") == [EndTransfer(transfer_id, failed=True)]
     core.settle()
     assert output(sequence) == [10, 11, 12, 13, 14]
     assert (computed(core), core.cell.totals.failed_transfers) == ({"p": 10, "d": 14}, 1)
@@ -130,7 +131,7 @@ def test_cancelling_frees_the_lease_at_once_and_the_targets_blocks_only_with_its
     assert used(core) == {"p": 3, "d": 3}
     core.cell.cancel(sequence)
     assert used(core) == {"p": 0, "d": 3}
-    assert core.exchange("p") == core.exchange("d") == [EndTransfer(transfer_id)]
+    assert core.exchange("p") == core.exchange("d") == [EndTransfer(transfer_id, failed=True)]
     assert used(core) == {"p": 0, "d": 0}
 
 

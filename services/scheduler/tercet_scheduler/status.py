@@ -72,7 +72,7 @@ class Monitor(Collector):
             ("handovers", "Sequences that changed worker and kept their KV blocks.", totals.handovers),
             ("kv_transfer_bytes", "KV blocks that workers pulled from each other.", totals.transferred_bytes),
             ("kv_transfer_seconds", "Time from asking for a pull until its answer.", totals.transfer_seconds),
-            ("kv_transfer_failures", "Hand-overs that fell back to recomputing.", totals.failed_transfers),
+            ("kv_transfer_failures", "Hand-overs that failed, or lost a worker.", totals.failed_transfers),
             ("compilations", "Programs that workers and drafters compiled.", self._roster.compilations),
         ]
         for name, meaning, value in gauges:

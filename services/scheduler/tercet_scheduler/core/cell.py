@@ -60,10 +60,10 @@ class Cell:
             sequence.losses.total += 1
         for sequence in lost.stepping():
             sequence.losses.strikes += 1
-        leaving = self._handovers.leaving(lost)
-        homed = [each for each in lost.placed() + lost.waiting() if self._homes[each.id] is lost]
+        moving = self._handovers.involving(lost)
+        self.totals.failed_transfers += len(moving)
         ended = []
-        for sequence in leaving + homed:
+        for sequence in dict.fromkeys(moving + lost.placed() + lost.waiting()):
             self.cancel(sequence)
             if sequence.losses.are_too_many:
                 ended.append(sequence)

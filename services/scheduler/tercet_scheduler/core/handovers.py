@@ -122,14 +122,15 @@ class Handovers:
         handover = self._live.get(sequence.id)
         if handover is None:
             return False
-        self._end_lease(handover)
+        is_pulling = handover.transfer_id in self._pulls
+        self._end_lease(handover, failed=is_pulling)
         handover.target.remove(sequence)
-        if handover.transfer_id in self._pulls:
-            self._send(handover.target, EndTransfer(handover.transfer_id))
+        if is_pulling:
+            self._send(handover.target, EndTransfer(handover.transfer_id, failed=True))
         return True
 
-    def leaving(self, source: Replica) -> list[Sequence]:
-        return [each.sequence for each in self._live.values() if each.source is source]
+    def involving(self, replica: Replica) -> list[Sequence]:
+        return [each.sequence for each in self._live.values() if replica in (each.source, each.target)]
 
     def forget(self, lost: Replica) -> None:
         """Stops expecting answers from a worker whose hand-overs have been given up."""
@@ -144,14 +145,14 @@ class Handovers:
             self._totals.handovers += 1
         else:
             self._totals.failed_transfers += 1
-        self._end_lease(handover)
+        self._end_lease(handover, failed=not has_blocks)
         handover.target.resume(handover.reserved)
 
-    def _end_lease(self, handover: Handover) -> None:
+    def _end_lease(self, handover: Handover, *, failed: bool) -> None:
         del self._live[handover.sequence.id]
         handover.source.remove(handover.sequence)
         if handover.moved is not None:
-            self._send(handover.source, EndTransfer(handover.transfer_id))
+            self._send(handover.source, EndTransfer(handover.transfer_id, failed))
         self._stir(handover.source.name)
         self._stir(handover.target.name)
 

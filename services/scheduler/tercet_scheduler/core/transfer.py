@@ -18,6 +18,7 @@ class Pull(NamedTuple):
 
 class EndTransfer(NamedTuple):
     transfer_id: int
+    failed: bool
 
 
 type TransferCommand = Offer | Pull | EndTransfer

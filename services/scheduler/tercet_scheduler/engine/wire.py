@@ -98,8 +98,9 @@ def encode_transfer(command: TransferCommand, timeout_seconds: float) -> worker_
                 transfer_id=transfer_id, address=address, block_ids=blocks, timeout_ms=timeout_ms
             )
             return worker_pb2.StepRequest(pull=pull)
-        case EndTransfer(transfer_id):
-            return worker_pb2.StepRequest(end_transfer=worker_pb2.EndTransfer(transfer_id=transfer_id))
+        case EndTransfer(transfer_id, failed):
+            end = worker_pb2.EndTransfer(transfer_id=transfer_id, failed=failed)
+            return worker_pb2.StepRequest(end_transfer=end)
 
 
 def decode_rows(result: worker_pb2.Result, vocab_size: int) -> list[RowResult]:
