@@ -1,4 +1,4 @@
-"""The command line: `python -m benchmarks peers|options|speculation|startup`."""
+"""The command line: `python -m benchmarks COMMAND`."""
 
 import argparse
 import asyncio
@@ -6,6 +6,9 @@ import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from benchmarks import chaos, failover
+from benchmarks.cluster import TERCET, run_cluster
+from benchmarks.disaggregation import Traffic, compare_disaggregation
 from benchmarks.errors import BenchmarkError
 from benchmarks.memory import kv_pool_bytes
 from benchmarks.options import compare_options
@@ -66,6 +69,13 @@ def _build_parser() -> argparse.ArgumentParser:
     drafts.add_argument("--workloads", nargs="+", choices=TEXT_WORKLOADS, default=list(TEXT_WORKLOADS))
     startup = commands.add_parser("startup", parents=[common, model], help="start a cell; time and weigh it")
     startup.add_argument("--kv-cache-tokens", type=int, default=8192, help="default: %(default)s")
+    pair = commands.add_parser("disaggregation", parents=[timed, model], help="a pair against mixed workers")
+    pair.add_argument("pair", type=_url, metavar="PAIR_URL", help="a cell with a prefill and a decode worker")
+    pair.add_argument("mixed", type=_url, metavar="MIXED_URL", help="a cell with two mixed workers")
+    commands.add_parser("failover", parents=[timed, model], help="start a cell; kill a stream's worker")
+    faults = commands.add_parser("chaos", parents=[common, model], help="start a cell; signal its roles")
+    faults.add_argument("--faults", type=int, default=30, help="default: %(default)s")
+    faults.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     return parser
 
 
@@ -87,11 +97,33 @@ async def _run(arguments: argparse.Namespace) -> Report:
         return await compare_peers(_by_name(arguments.servers), workloads, vocabulary, arguments.rounds)
     if arguments.command == "options":
         return await compare_options(arguments.url, vocabulary, arguments.rounds)
+    if arguments.command == "disaggregation":
+        return await compare_disaggregation(
+            arguments.pair, arguments.mixed, Traffic(), vocabulary, arguments.rounds
+        )
+    if arguments.command == "failover":
+        workers = dict.fromkeys(failover.WORKERS, (*TERCET, "worker", arguments.model))
+        async with run_cluster((*TERCET, "scheduler", arguments.model), workers) as cluster:
+            return await failover.measure_failover(cluster, vocabulary, arguments.rounds)
+    if arguments.command == "chaos":
+        return await _run_chaos(arguments.model, vocabulary, arguments.faults, arguments.seed)
     pool_tokens = arguments.kv_cache_tokens
     pool_bytes = kv_pool_bytes(checkpoint.read_json(folder / "config.json"), pool_tokens)
     tercet = Path(sys.executable).with_name("tercet")
     command = [str(tercet), "serve", arguments.model, "--kv-cache-tokens", str(pool_tokens)]
     return await measure_startup(command, vocabulary, pool_tokens, pool_bytes)
+
+
+async def _run_chaos(model: str, vocabulary: list[int], num_faults: int, seed: int) -> Report:
+    # Small steps mean few programs, and so quick restarts.
+    worker = (*TERCET, "worker", model, "--speculative=ngram", "--max-num-batched-tokens=32")
+    async with run_cluster(
+        (*TERCET, "scheduler", model, "--worker-wait-timeout=600"),
+        {role: (*worker, f"--role={role}") for role in ("prefill", "decode")},
+        (*TERCET, "drafter", model, "--speculative=ngram"),
+    ) as cluster:
+        load = chaos.Load(prompt_lengths=range(70, 200), output_tokens=64, logprobs=True, freeze_seconds=8)
+        return await chaos.run_chaos(cluster, load, num_faults, vocabulary, seed)
 
 
 def main(argv: list[str]) -> None:

@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import openai
 from openai.types import Completion
@@ -41,6 +42,25 @@ class Server:
         request |= {"return_token_ids": True, **options}
         reply = await self._post("/chat/completions", request, ChatCompletion)
         return reply.model_dump()["choices"][0]["token_ids"]
+
+    async def token_times(self, prompt: list[int], output_tokens: int) -> list[float]:
+        """Streams a greedy reply from Tercet, and gives the seconds from the request to each token."""
+        request = {"prompt": prompt, "max_tokens": output_tokens, "ignore_eos": True, **GREEDY}
+        body = {"model": self.model, "stream": True, "return_token_ids": True, **request}
+        times: list[float] = []
+        started = time.perf_counter()
+        try:
+            chunks = await self.client.post(
+                "/completions", body=body, cast_to=object, stream=True, stream_cls=openai.AsyncStream[Any]
+            )
+            async for chunk in chunks:
+                count = sum(len(choice.get("token_ids") or ()) for choice in chunk["choices"])
+                times += [time.perf_counter() - started] * count
+        except openai.APIError as error:
+            raise BenchmarkError(f"{self.url} failed a request: {error}") from error
+        if len(times) != output_tokens:
+            raise BenchmarkError(f"{self.url} streamed {len(times)} tokens, not {output_tokens}")
+        return times
 
     async def _complete(self, prompt: list[int], output_tokens: int, options: Options) -> None:
         request = {"prompt": prompt, "max_tokens": output_tokens, "ignore_eos": True, **options}

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import socket
 import sys
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -11,6 +10,7 @@ from http import HTTPStatus
 
 import httpx
 
+from benchmarks.cluster import free_ports
 from benchmarks.errors import BenchmarkError
 from benchmarks.memory import Resident, read_resident
 from benchmarks.report import Report
@@ -25,7 +25,7 @@ async def measure_startup(
     command: Sequence[str], vocabulary: Sequence[int], pool_tokens: int, pool_bytes: int
 ) -> Report:
     """Runs `command`, a `tercet serve` with the given pool and no ports chosen."""
-    port, grpc_port = _find_free_ports()
+    port, grpc_port = free_ports(2)
     url = f"http://127.0.0.1:{port}"
     started = time.perf_counter()
     async with _run([*command, "--port", str(port), "--grpc-port", str(grpc_port)]) as process:
@@ -68,11 +68,6 @@ async def _fill_pool(url: str, vocabulary: Sequence[int], pool_tokens: int) -> N
         await server.measure(draw_round(BATCH, vocabulary), GREEDY)
         for _ in range(math.ceil(pool_tokens / PREFILL.prompt_tokens)):
             await server.measure(draw_round(PREFILL, vocabulary), GREEDY)
-
-
-def _find_free_ports() -> tuple[int, int]:
-    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
-        return first.getsockname()[1], second.getsockname()[1]
 
 
 @asynccontextmanager

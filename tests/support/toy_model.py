@@ -145,7 +145,7 @@ def _serve():
     parser.add_argument("kind", nargs="?", default="sound", choices=forwards)
     parser.add_argument("--role", default="both", choices=["both", "prefill", "decode"])
     parser.add_argument("--host", default="127.0.0.1")
-    parser.add_argument("--port", dest="grpc_port", type=int, default=0)
+    parser.add_argument("--port", "--grpc-port", dest="grpc_port", type=int, default=0)
     parser.add_argument("--tokenizer-fingerprint", default="t")
     parser.add_argument("--vocab-size", type=int, default=VOCAB_SIZE)
     parser.add_argument("--max-model-len", type=int, default=MAX_MODEL_LEN)

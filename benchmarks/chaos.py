@@ -1,0 +1,189 @@
+"""Kills, freezes and stops a cell's roles under load, and checks that no reply shows it."""
+
+import asyncio
+import itertools
+import random
+import secrets
+import signal
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import grpc
+
+from benchmarks.cluster import Cluster
+from benchmarks.errors import BenchmarkError
+from benchmarks.report import Report
+from tercet.v1 import inference_pb2 as pb
+
+VICTIMS = ("prefill", "decode", "drafter")
+SIGNALS = (signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM)
+STREAMS = 8
+
+_COUNTERS = {
+    "Hand-overs": "tercet_handovers_total",
+    "Hand-overs cut short": "tercet_kv_transfer_failures_total",
+    "Migrations": "tercet_migrations_total",
+    "Drafts accepted": "tercet_draft_tokens_accepted_total",
+}
+_OPTIONS: Sequence[dict[str, object]] = (
+    {"temperature": 0},
+    {"temperature": 0.9, "top_p": 0.9, "repetition_penalty": 1.1, "frequency_penalty": 0.3},
+    {"temperature": 0.7, "structured_outputs": pb.StructuredOutputs(regex="[a-z ]+[0-9]{200}")},
+    {"temperature": 0.3, "min_p": 0.05, "presence_penalty": 0.2},
+)
+_REPLY_SECONDS = 1800  # Past this, a request counts as stuck.
+_SETTLE_POLLS = 600
+
+type Reply = tuple[str, list[int], list[float]]
+
+
+class Fault(NamedTuple):
+    victim: str
+    signal: signal.Signals
+    mid_transfer: bool  # Sent the moment that a long prompt's first token arrives, as its pull begins.
+
+
+@dataclass(frozen=True)
+class Load:
+    prompt_lengths: range
+    output_tokens: int
+    logprobs: bool  # Only the CPU kernels keep their bits from batch to batch.
+    freeze_seconds: float  # Half of the freezes last this long, and the rest a tenth of it.
+
+
+def draw_faults(count: int, rng: random.Random) -> list[Fault]:
+    """Every nine hold each pair of a victim and a signal. Every other nine strike workers mid-transfer."""
+    pairs = list(itertools.product(VICTIMS, SIGNALS))
+    faults = [
+        Fault(victim, number, mid_transfer=lap % 2 == 0 and victim != "drafter")
+        for lap in range(count // len(pairs) + 1)
+        for victim, number in rng.sample(pairs, len(pairs))
+    ]
+    return faults[:count]
+
+
+class _Streams:
+    """Sends the same few requests over and over, and compares each reply with its first."""
+
+    def __init__(self, cluster: Cluster, load: Load, vocabulary: Sequence[int], rng: random.Random) -> None:
+        self.num_checked = 0
+        self.is_stopping = False
+        self._cluster = cluster
+        self._requests = [_draw_request(number, load, vocabulary, rng) for number in range(2 * STREAMS)]
+        self._expected: list[Reply] = []
+        self._pull_began = asyncio.Event()
+        self._replied = asyncio.Event()
+
+    async def record(self) -> None:
+        self._expected = await asyncio.gather(*(self._send(request, "") for request in self._requests))
+
+    async def keep_sending(self, first: int) -> None:
+        for turn in itertools.count(first):
+            if self.is_stopping:
+                return
+            number = turn % len(self._requests)
+            # A new salt moves every block. The old one finds some in a cache.
+            reply = await self._send(self._requests[number], secrets.token_hex() if turn % 3 else "")
+            if reply != self._expected[number]:
+                raise BenchmarkError(
+                    f"request {number} gave {reply}, and undisturbed {self._expected[number]}"
+                )
+            self.num_checked += 1
+            self._replied.set()
+
+    async def wait(self, *, for_pull: bool) -> None:
+        event = self._pull_began if for_pull else self._replied
+        event.clear()
+        await event.wait()
+
+    async def _send(self, request: pb.GenerateRequest, cache_salt: str) -> Reply:
+        message = pb.StreamGenerateRequest(request=request)
+        message.request.cache_salt = cache_salt
+        whole = pb.Choice()
+        text = ""
+        try:
+            async for response in self._cluster.stub.StreamGenerate(message, timeout=_REPLY_SECONDS):  # type: ignore[attr-defined]
+                for piece in response.choices:
+                    if cache_salt and piece.token_ids and not whole.token_ids:
+                        self._pull_began.set()
+                    whole.MergeFrom(piece)
+                    text += piece.text
+        except grpc.aio.AioRpcError as error:
+            raise BenchmarkError(f"a request failed with {error.code().name}: {error.details()}") from error
+        return text, list(whole.token_ids), [entry.logprob for entry in whole.logprobs]
+
+
+def _draw_request(
+    number: int, load: Load, vocabulary: Sequence[int], rng: random.Random
+) -> pb.GenerateRequest:
+    """The prompt repeats itself, so that there are drafts."""
+    length = rng.choice(load.prompt_lengths)
+    token_ids = (rng.choices(vocabulary, k=length // 3 + 1) * 3)[:length]
+    return pb.GenerateRequest(
+        prompts=[pb.Prompt(token_ids=pb.TokenIds(ids=token_ids))],
+        seed=number,
+        max_tokens=load.output_tokens - number,
+        ignore_eos=True,
+        logprobs=0 if load.logprobs else None,
+        **_OPTIONS[number % len(_OPTIONS)],  # type: ignore[arg-type]
+    )
+
+
+async def run_chaos(
+    cluster: Cluster, load: Load, num_faults: int, vocabulary: Sequence[int], seed: int
+) -> Report:
+    rng = random.Random(seed)
+    streams, faults = _Streams(cluster, load, vocabulary, rng), draw_faults(num_faults, rng)
+    await streams.record()
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            for first in range(0, 2 * STREAMS, 2):
+                tasks.create_task(streams.keep_sending(first))
+            for number, fault in enumerate(faults, 1):
+                await cluster.wait_live(*(VICTIMS if fault.mid_transfer else [fault.victim]))
+                await streams.wait(for_pull=fault.mid_transfer)
+                await _strike(cluster, fault, load.freeze_seconds / (1 if number % 2 else 10))
+                print(f"fault {number}/{num_faults}: {fault}; {streams.num_checked} replies", file=sys.stderr)
+            await cluster.wait_live(*VICTIMS)
+            streams.is_stopping = True
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    await _wait_for_blocks(cluster)
+
+    counts = {
+        **Counter(fault.signal.name for fault in faults),
+        "Of those, aimed at a transfer": sum(fault.mid_transfer for fault in faults),
+        "Replies, all equal to their undisturbed ones": streams.num_checked,
+        **dict(zip(_COUNTERS, await cluster.counters(*_COUNTERS.values()), strict=True)),
+    }
+    return Report(
+        caption=f"{num_faults} faults under {STREAMS} streams, with seed {seed}. Every KV block returned.",
+        header=["Event", "Count"],
+        rows=[[name, str(count)] for name, count in counts.items()],
+        figures=counts,
+    )
+
+
+async def _strike(cluster: Cluster, fault: Fault, freeze_seconds: float) -> None:
+    member = cluster.members[fault.victim]
+    member.process.send_signal(fault.signal)
+    if fault.signal is signal.SIGSTOP:
+        await asyncio.sleep(freeze_seconds)
+        member.process.send_signal(signal.SIGCONT)
+        return
+    code = await asyncio.to_thread(member.process.wait)
+    if fault.signal is signal.SIGTERM and code != 0:
+        raise BenchmarkError(f"{fault.victim} exited with status {code} on SIGTERM")
+    member.restart()
+
+
+async def _wait_for_blocks(cluster: Cluster) -> None:
+    for _ in range(_SETTLE_POLLS):
+        (used,) = await cluster.counters("tercet_kv_blocks_used")
+        if not used:
+            return
+        await asyncio.sleep(0.1)
+    raise BenchmarkError(f"tercet_kv_blocks_used stayed at {used} after the last reply")

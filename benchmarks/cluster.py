@@ -1,0 +1,99 @@
+"""A cell whose roles are this process's own children, so that it can signal and restart them."""
+
+import asyncio
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
+
+import grpc
+
+from benchmarks.errors import BenchmarkError
+from benchmarks.metrics import read_counters
+from benchmarks.server import connect
+from tercet.v1 import inference_pb2 as pb
+from tercet.v1.inference_pb2_grpc import InferenceServiceStub
+from tercet_serving.rpc import is_serving, open_channel
+
+TERCET = (sys.executable, "-m", "tercet_cli")
+
+_POLL_SECONDS = 0.25
+_PATIENCE_SECONDS = 900
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [server.getsockname()[1] for server in servers]
+
+
+class Member:
+    def __init__(self, command: Sequence[str], port: int) -> None:
+        self.address = f"127.0.0.1:{port}"
+        self._command = [*command, f"--grpc-port={port}"]
+        self.process = subprocess.Popen(self._command, stdout=sys.stderr)
+
+    def restart(self) -> None:
+        self.close()
+        self.process = subprocess.Popen(self._command, stdout=sys.stderr)
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+
+class Cluster:
+    def __init__(self, members: dict[str, Member], channel: grpc.aio.Channel, url: str) -> None:
+        self.members = members
+        self.stub = InferenceServiceStub(channel)
+        self._url = url
+
+    async def status(self) -> pb.GetStatusResponse:
+        return await self.stub.GetStatus(pb.GetStatusRequest())  # type: ignore[misc]
+
+    async def counters(self, *names: str) -> list[int]:
+        async with connect(self._url) as server:
+            return await read_counters(server, *names)
+
+    async def wait_live(self, *names: str) -> None:
+        """Until those members serve, and the scheduler has those of them that are workers."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        for name in ("scheduler", *names):
+            while not await self._is_live(name):
+                if (code := self.members[name].process.poll()) is not None:
+                    raise BenchmarkError(f"{name} exited with status {code}")
+                if time.monotonic() > deadline:
+                    raise BenchmarkError(f"{name} was not live within {_PATIENCE_SECONDS} s")
+                await asyncio.sleep(_POLL_SECONDS)
+
+    async def _is_live(self, name: str) -> bool:
+        address = self.members[name].address
+        with suppress(grpc.aio.AioRpcError):
+            workers = {worker.address: worker for worker in (await self.status()).workers}
+            is_joined = address not in workers or (workers[address].live and not workers[address].draining)
+            return name == "scheduler" or (is_joined and await asyncio.to_thread(is_serving, address))
+        return False
+
+
+@asynccontextmanager
+async def run_cluster(
+    scheduler: Sequence[str], workers: Mapping[str, Sequence[str]], drafter: Sequence[str] = ()
+) -> AsyncIterator[Cluster]:
+    """Takes each role's command, less its ports and addresses, and yields once all are live."""
+    commands = {**workers, "drafter": drafter} if drafter else workers
+    http_port, grpc_port, *ports = free_ports(2 + len(commands))
+    with ExitStack() as stack:
+        members = {
+            name: stack.enter_context(closing(Member(command, port)))
+            for (name, command), port in zip(commands.items(), ports, strict=True)
+        }
+        flags = [f"--port={http_port}", "--worker-addresses", *(members[name].address for name in workers)]
+        if drafter:
+            flags.append(f"--drafter-addresses={members['drafter'].address}")
+        members["scheduler"] = stack.enter_context(closing(Member([*scheduler, *flags], grpc_port)))
+        async with open_channel(members["scheduler"].address) as channel:
+            cluster = Cluster(members, channel, f"http://127.0.0.1:{http_port}")
+            await cluster.wait_live(*commands)
+            yield cluster
