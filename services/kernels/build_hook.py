@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,13 @@ _INSTRUCTION_SETS: dict[str, dict[str, list[str]]] = {
 
 class KernelsBuildHook(BuildHookInterface):  # type: ignore[misc]
     """Adds the library where it can be built. Elsewhere the distribution still serves as the client."""
+
+    def dependencies(self) -> list[str]:
+        """The kernels need the headers of the very jaxlib that the worker runs."""
+        if find_compiler() is None:
+            return []
+        project = tomllib.loads(Path(self.root, "pyproject.toml").read_text())["project"]
+        return [line for line in project["optional-dependencies"]["worker"] if line.startswith("jaxlib==")]
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         compiler = find_compiler()
