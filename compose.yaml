@@ -1,0 +1,83 @@
+# A cell with prefill and decode apart: `docker compose up`. docs/deployment.md lists the variables.
+name: tercet
+
+x-role: &role
+  init: true
+  restart: unless-stopped
+  # Past the 30 s that open requests get, and the time to exit after them.
+  stop_grace_period: 45s
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  # The hub's client locks each file as it downloads it, so every service may fill the cache at once.
+  volumes: ["models:/models"]
+
+# A variable with no value here is passed on only if it is set.
+x-model: &model
+  TERCET_MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+  TERCET_REVISION:
+  HF_TOKEN:
+  HF_HUB_OFFLINE:
+
+x-probe: &probe
+  interval: 10s
+  timeout: 15s
+  retries: 3
+  # For a first download and the compilation. It ends at the first success.
+  start_period: 30m
+
+x-worker: &worker
+  <<: *role
+  build: {context: ., target: worker}
+  environment:
+    <<: *model
+    TERCET_SPECULATIVE: ngram
+    # A worker's own default follows the host's memory, which here is shared.
+    TERCET_KV_CACHE_TOKENS: ${TERCET_KV_CACHE_TOKENS:-16K}
+    TERCET_MAX_MODEL_LEN:
+    TERCET_MAX_NUM_SEQS:
+    TERCET_MAX_NUM_BATCHED_TOKENS:
+    TERCET_DTYPE:
+    TERCET_CPU_THREADS:
+  healthcheck:
+    <<: *probe
+    test: [CMD, tercet, health, --address=127.0.0.1:50061]
+  depends_on: [drafter]
+
+services:
+  scheduler:
+    <<: *role
+    build: {context: ., target: scheduler}
+    # Each name stands for every container of its service, so --scale needs no change here.
+    command: [--worker-addresses, "prefill:50061", "decode:50061", --drafter-addresses, "drafter:50071"]
+    environment:
+      <<: *model
+      TERCET_SERVED_MODEL_NAME:
+      TERCET_CHAT_TEMPLATE:
+    # No request is authenticated, so only this host may send one.
+    ports:
+      - 127.0.0.1:${TERCET_PORT:-8000}:8000
+      - 127.0.0.1:${TERCET_GRPC_PORT:-50051}:50051
+    healthcheck:
+      <<: *probe
+      test: [CMD, tercet, health, --address=127.0.0.1:50051]
+    # Roles start in any order. This has the scheduler stop first, while its workers can still finish requests.
+    depends_on: [prefill, decode]
+
+  prefill:
+    <<: *worker
+    command: [--role=prefill]
+
+  decode:
+    <<: *worker
+    command: [--role=decode]
+
+  drafter:
+    <<: *role
+    build: {context: ., target: drafter}
+    environment: *model
+    healthcheck:
+      <<: *probe
+      test: [CMD, tercet, health, --address=127.0.0.1:50071]
+
+volumes:
+  models:

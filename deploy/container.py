@@ -1,0 +1,60 @@
+"""One copy of a service: its own command, environment and health check, on a host of the private network."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from deploy.network import Host
+from deploy.services import Service
+
+_OVERRIDES = {
+    # This Python environment stands in for every image.
+    "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    # It may hold libtpu, which the images do not.
+    "JAX_PLATFORMS": "cpu",
+    "TPU_SKIP_MDS_QUERY": "1",
+    # The network leads nowhere.
+    "HF_HUB_OFFLINE": "1",
+}
+
+
+def volume_variables(service: Service, volume: Path) -> dict[str, str]:
+    """Those of a service's variables that name its mount point, made to name `volume` instead."""
+    return {key: str(volume) for key, value in service.environment.items() if value in service.mount_points}
+
+
+class Container:
+    def __init__(self, service: Service, host: Host, volume: Path) -> None:
+        self.service = service
+        self.host = host
+        self.name = f"{service.name} at {host.ip}"
+        self._environment = {**service.environment, **volume_variables(service, volume), **_OVERRIDES}
+        self._process = subprocess.Popen(
+            host.running(service.command), env=self._environment, stdin=subprocess.DEVNULL, stdout=sys.stderr
+        )
+
+    def exit_code(self) -> int | None:
+        return self._process.poll()
+
+    def is_healthy(self) -> bool:
+        check = self.host.running(self.service.health_check)
+        return subprocess.run(check, env=self._environment, capture_output=True).returncode == 0
+
+    def peak_memory_bytes(self) -> int:
+        status = Path(f"/proc/{self._process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+
+    def proportional_memory_bytes(self) -> int:
+        return psutil.Process(self._process.pid).memory_full_info().pss
+
+    def stop(self) -> int:
+        """As Docker does: SIGTERM, and SIGKILL after the grace period. Gives the exit code."""
+        self._process.terminate()
+        try:
+            return self._process.wait(self.service.stop_grace_seconds)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            return self._process.wait()

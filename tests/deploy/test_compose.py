@@ -1,0 +1,118 @@
+"""Quick checks of compose.yaml and the Dockerfile. `python -m deploy.rehearse` runs the cell."""
+
+import os
+import re
+import tomllib
+
+import pytest
+
+from deploy.images import read_images
+from deploy.services import COMPOSE, ROOT, read_config, read_services
+from tercet_cli.flags.reader import read_values
+from tercet_cli.flags.table import VARIABLES
+from tercet_serving.settings import DrafterSettings, SchedulerSettings, WorkerSettings
+from tests.languages.tools import require
+from tests.support.endpoints import MODEL
+
+SETTINGS = {"scheduler": SchedulerSettings, "worker": WorkerSettings, "drafter": DrafterSettings}
+
+
+def configured(**variables):
+    require(COMPOSE)
+    # A developer's .env file would set variables too.
+    return read_config({"PATH": os.environ["PATH"], "COMPOSE_DISABLE_ENV_FILE": "1", **variables})
+
+
+@pytest.fixture(scope="module")
+def config():
+    return configured()
+
+
+def read(command, environment):
+    program, name, *arguments = command
+    assert program == "tercet"
+    return read_values(name, "", arguments, environment)
+
+
+def flags_by_service(config):
+    return {name: read(each.command, each.environment) for name, each in read_services(config).items()}
+
+
+def grpc_port(service):
+    return read(service.command, service.environment).get("grpc_port", SETTINGS[service.command[1]].grpc_port)
+
+
+def test_the_services_make_one_cell(config):
+    services, flags = read_services(config), flags_by_service(config)
+    assert {name: (services[name].command[1], flags[name].get("role")) for name in services} == {
+        "scheduler": ("scheduler", None),
+        "prefill": ("worker", "prefill"),
+        "decode": ("worker", "decode"),
+        "drafter": ("drafter", None),
+    }
+    assert {(values["model"], values["host"]) for values in flags.values()} == {(MODEL, "0.0.0.0")}
+    assert {flags[name]["speculative"] for name in ("prefill", "decode", "drafter")} == {"ngram"}
+    addresses = {name: f"{name}:{grpc_port(service)}" for name, service in services.items()}
+    assert flags["scheduler"]["worker_addresses"] == (addresses["prefill"], addresses["decode"])
+    assert flags["scheduler"]["drafter_addresses"] == (addresses["drafter"],)
+
+
+def test_each_service_probes_its_own_port_keeps_models_and_has_time_to_drain(config):
+    for service in read_services(config).values():
+        assert service.health_check[1] == "health"
+        probe = read(service.health_check, service.environment)
+        assert probe == {"address": f"127.0.0.1:{grpc_port(service)}"}
+        assert service.mount_points == (service.environment["HF_HOME"],)
+        assert service.stop_grace_seconds > SchedulerSettings.shutdown_timeout
+
+
+def test_only_the_scheduler_publishes_ports_and_only_on_loopback(config):
+    assert [
+        (name, port["host_ip"], port["target"])
+        for name, service in config["services"].items()
+        for port in service.get("ports", ())
+    ] == [("scheduler", "127.0.0.1", port) for port in (SchedulerSettings.port, SchedulerSettings.grpc_port)]
+
+
+def test_variables_reach_only_the_roles_that_take_them():
+    config = configured(MODEL="a/b", TERCET_MAX_MODEL_LEN="1K", TERCET_KV_CACHE_TOKENS="2K", TERCET_PORT="9")
+    flags = flags_by_service(config)
+    assert {values["model"] for values in flags.values()} == {"a/b"}
+    assert (flags["decode"]["max_model_len"], flags["prefill"]["kv_cache_tokens"]) == (1024, 2048)
+    assert config["services"]["scheduler"]["ports"][0]["published"] == "9"
+    assert "port" not in flags["scheduler"]
+
+
+def test_every_variable_is_tercets_and_in_the_manual():
+    named = set(re.findall(r"TERCET_\w+", (ROOT / "compose.yaml").read_text()))
+    assert named - VARIABLES == {"TERCET_CPU_THREADS"}
+    documented = set(re.findall(r"TERCET_\w+", (ROOT / "docs/deployment.md").read_text()))
+    assert named - documented == {"TERCET_MODEL", "TERCET_SPECULATIVE"}  # The file sets these itself.
+
+
+def test_every_image_runs_its_role_as_a_user_other_than_root():
+    images = {name: image for name, image in read_images(ROOT / "Dockerfile").items() if image.entrypoint}
+    assert {name: image.entrypoint[1] for name, image in images.items()} == {
+        "scheduler": "scheduler",
+        "worker": "worker",
+        "tpu-worker": "worker",
+        "drafter": "drafter",
+        "eagle3-drafter": "drafter",
+    }
+    for image in images.values():
+        assert int(image.user) > 0
+        assert read([*image.entrypoint, "m"], image.environment | head_for(image))["host"] == "0.0.0.0"
+
+
+def head_for(image):
+    return {"TERCET_DRAFT_MODEL": "h"} if "--speculative=eagle3" in image.entrypoint else {}
+
+
+def test_the_images_install_extras_that_exist_from_sources_that_are_sent():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    extras = set(re.findall(r"--extra (\w+)", (ROOT / "Dockerfile").read_text()))
+    assert extras == project["project"]["optional-dependencies"].keys() - {"serve"}
+    sent = re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
+    wheel = project["tool"]["hatch"]["build"]["targets"]["wheel"]
+    for path in [*wheel["packages"], wheel["hooks"]["custom"]["path"], project["project"]["readme"]]:
+        assert any((ROOT / path).is_relative_to(ROOT / entry) for entry in sent), path
