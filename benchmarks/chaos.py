@@ -5,9 +5,11 @@ import itertools
 import random
 import secrets
 import signal
+import subprocess
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -35,7 +37,9 @@ _OPTIONS: Sequence[dict[str, object]] = (
     {"temperature": 0.3, "min_p": 0.05, "presence_penalty": 0.2},
 )
 _REPLY_SECONDS = 1800  # Past this, a request counts as stuck.
+_EXIT_SECONDS = 120
 _SETTLE_POLLS = 600
+_LAP = len(VICTIMS) * len(SIGNALS)
 
 type Reply = tuple[str, list[int], list[float]]
 
@@ -51,7 +55,7 @@ class Load:
     prompt_lengths: range
     output_tokens: int
     logprobs: bool  # Only the CPU kernels keep their bits from batch to batch.
-    freeze_seconds: float  # Half of the freezes last this long, and the rest a tenth of it.
+    freeze_seconds: float  # Of a freeze in mid-transfer. The others last a quarter of it.
 
 
 def draw_faults(count: int, rng: random.Random) -> list[Fault]:
@@ -59,8 +63,8 @@ def draw_faults(count: int, rng: random.Random) -> list[Fault]:
     pairs = list(itertools.product(VICTIMS, SIGNALS))
     faults = [
         Fault(victim, number, mid_transfer=lap % 2 == 0 and victim != "drafter")
-        for lap in range(count // len(pairs) + 1)
-        for victim, number in rng.sample(pairs, len(pairs))
+        for lap in range(count // _LAP + 1)
+        for victim, number in rng.sample(pairs, _LAP)
     ]
     return faults[:count]
 
@@ -93,6 +97,14 @@ class _Streams:
                 )
             self.num_checked += 1
             self._replied.set()
+
+    async def check_hand_over(self) -> None:
+        """Recomputing gives the same replies, and would hide a pair that can no longer transfer."""
+        names = "tercet_handovers_total", "tercet_kv_transfer_failures_total"
+        handovers, failures = await self._cluster.counters(*names)
+        await self._send(self._requests[0], secrets.token_hex())
+        if await self._cluster.counters(*names) != [handovers + 1, failures]:
+            raise BenchmarkError("a long prompt was not handed over once every role was back")
 
     async def wait(self, *, for_pull: bool) -> None:
         event = self._pull_began if for_pull else self._replied
@@ -138,20 +150,11 @@ async def run_chaos(
     rng = random.Random(seed)
     streams, faults = _Streams(cluster, load, vocabulary, rng), draw_faults(num_faults, rng)
     await streams.record()
-    try:
-        async with asyncio.TaskGroup() as tasks:
-            for first in range(0, 2 * STREAMS, 2):
-                tasks.create_task(streams.keep_sending(first))
-            for number, fault in enumerate(faults, 1):
-                await cluster.wait_live(*(VICTIMS if fault.mid_transfer else [fault.victim]))
-                await streams.wait(for_pull=fault.mid_transfer)
-                await _strike(cluster, fault, load.freeze_seconds / (1 if number % 2 else 10))
-                print(f"fault {number}/{num_faults}: {fault}; {streams.num_checked} replies", file=sys.stderr)
-            await cluster.wait_live(*VICTIMS)
-            streams.is_stopping = True
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
-    await _wait_for_blocks(cluster)
+    # A worker's count of blocks goes with it, so a leak is looked for after every lap.
+    for lap in itertools.batched(faults, _LAP):
+        await _run_lap(cluster, streams, lap, load.freeze_seconds)
+        await _wait_for_blocks(cluster)
+        await streams.check_hand_over()
 
     counts = {
         **Counter(fault.signal.name for fault in faults),
@@ -159,12 +162,33 @@ async def run_chaos(
         "Replies, all equal to their undisturbed ones": streams.num_checked,
         **dict(zip(_COUNTERS, await cluster.counters(*_COUNTERS.values()), strict=True)),
     }
+    if missed := [name for name in _COUNTERS if not counts[name]]:
+        raise BenchmarkError(f"the run shows too little, as it had none of these: {', '.join(missed)}")
     return Report(
         caption=f"{num_faults} faults under {STREAMS} streams, with seed {seed}. Every KV block returned.",
         header=["Event", "Count"],
         rows=[[name, str(count)] for name, count in counts.items()],
         figures=counts,
     )
+
+
+async def _run_lap(
+    cluster: Cluster, streams: _Streams, faults: Sequence[Fault], freeze_seconds: float
+) -> None:
+    streams.is_stopping = False
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            for first in range(0, 2 * STREAMS, 2):
+                tasks.create_task(streams.keep_sending(first))
+            for fault in faults:
+                await cluster.wait_live(*(VICTIMS if fault.mid_transfer else [fault.victim]))
+                await streams.wait(for_pull=fault.mid_transfer)
+                await _strike(cluster, fault, freeze_seconds / (1 if fault.mid_transfer else 4))
+                print(f"{fault}, after {streams.num_checked} replies", file=sys.stderr)
+            streams.is_stopping = True
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    await cluster.wait_live(*VICTIMS)
 
 
 async def _strike(cluster: Cluster, fault: Fault, freeze_seconds: float) -> None:
@@ -174,9 +198,10 @@ async def _strike(cluster: Cluster, fault: Fault, freeze_seconds: float) -> None
         await asyncio.sleep(freeze_seconds)
         member.process.send_signal(signal.SIGCONT)
         return
-    code = await asyncio.to_thread(member.process.wait)
-    if fault.signal is signal.SIGTERM and code != 0:
-        raise BenchmarkError(f"{fault.victim} exited with status {code} on SIGTERM")
+    with suppress(subprocess.TimeoutExpired):
+        await asyncio.to_thread(member.process.wait, _EXIT_SECONDS)
+    if fault.signal is signal.SIGTERM and (code := member.process.poll()) != 0:
+        raise BenchmarkError(f"after SIGTERM, the exit status of {fault.victim} was {code}")
     member.restart()
 
 

@@ -69,6 +69,8 @@ async def compare_disaggregation(
             for name in order:
                 results[name].append(await _run(servers[name], requests))
                 print(f"{number}/{rounds}, {name}: {results[name][-1]}", file=sys.stderr)
+        if await read_counters(servers["pair"], "tercet_kv_transfer_failures_total") != [0]:
+            raise BenchmarkError(f"some of the hand-overs of {pair_url} have failed")
         lone = [await _time_handover(servers["pair"], traffic, vocabulary) for _ in range(rounds)]
 
     pair, mixed = (_Round._make(map(median, zip(*each, strict=True))) for each in results.values())
@@ -114,6 +116,8 @@ async def _run(server: Server, requests: list[_Request]) -> _Round:
     started = time.perf_counter()
     replies = await asyncio.gather(*map(send, requests))
     seconds = time.perf_counter() - started
+    if replies[0][-1] < requests[-1].delay:
+        raise BenchmarkError("the streams ended before the last long prompt arrived")
     gaps = [1000 * (later - earlier) for times in replies for earlier, later in pairwise(times)]
     output_tokens = sum(map(len, replies))
     return _Round(

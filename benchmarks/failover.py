@@ -35,17 +35,19 @@ async def _pause(cluster: Cluster, vocabulary: Sequence[int]) -> float:
     length = TOKENS_BEFORE + _TOKENS_AFTER
     request = pb.GenerateRequest(prompts=[prompt], max_tokens=length, ignore_eos=True, temperature=0)
     times: list[float] = []
+    token_ids: list[int] = []
     victim = None
     async for response in cluster.stub.StreamGenerate(pb.StreamGenerateRequest(request=request)):  # type: ignore[attr-defined]
-        times += [time.perf_counter() for piece in response.choices for _ in piece.token_ids]
+        token_ids += [token_id for piece in response.choices for token_id in piece.token_ids]
+        times += [time.perf_counter()] * (len(token_ids) - len(times))
         if victim is None and len(times) >= TOKENS_BEFORE:
             busy = [worker.address for worker in (await cluster.status()).workers if worker.requests_running]
             victim = next(member for member in cluster.members.values() if member.address in busy)
             victim.process.kill()
-    if victim is None or [len(times), *await cluster.counters("tercet_migrations_total")] != [
-        length,
-        migrations + 1,
-    ]:
-        raise BenchmarkError("the stream was cut short, or did not move")
+    if victim is None or await cluster.counters("tercet_migrations_total") != [migrations + 1]:
+        raise BenchmarkError("the stream did not move")
+    request.cache_salt = "undisturbed"
+    if token_ids != (await cluster.stub.Generate(request)).choices[0].token_ids:
+        raise BenchmarkError("the stream's tokens differ from those of an undisturbed one")
     victim.restart()
     return max(later - earlier for earlier, later in pairwise(times))

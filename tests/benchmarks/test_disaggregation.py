@@ -8,7 +8,7 @@ from tests.core.harness import DECODE, PREFILL
 from tests.support.fake_cell import fake_cell
 
 TRAFFIC = Traffic(
-    streams=2, stream_output_tokens=20, arrivals=2, arrival_seconds=0.01, arrival_prompt_tokens=100
+    streams=2, stream_output_tokens=20, arrivals=2, arrival_seconds=0.005, arrival_prompt_tokens=100
 )
 VOCABULARY = range(1000, 2000)
 

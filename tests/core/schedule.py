@@ -56,6 +56,7 @@ class Schedule:
             draft_limits=draft_limits(per_step=6),
             block_size=self._block_size,
             num_blocks=num_blocks,
+            staging_blocks=rng.choice([4, 100]),
             max_num_seqs=rng.randint(1, 8),
             max_num_batched_tokens=rng.choice([1, 3, 8, 64]),
         )

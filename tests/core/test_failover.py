@@ -39,6 +39,15 @@ def test_a_sequence_goes_only_where_it_fits_and_waits_until_there_is_such_a_work
     assert output(sequence) == list(range(6, 12))
 
 
+def test_a_worker_that_joins_takes_its_share_of_the_queue():
+    core = Harness(max_num_seqs=2)
+    for first in range(10):
+        core.add([first], 9)
+    core.plan()
+    core.join("b")
+    assert loads(core) == [5, 5]
+
+
 def test_a_lost_workers_sequence_goes_on_with_the_next_to_join():
     core = Harness()
     sequence = core.add([1], 5)
@@ -75,18 +84,30 @@ def test_progress_between_deaths_is_forgiven_but_not_for_ever():
     assert ended == [[]] * (MAX_WORKERS_LOST - 1) + [[sequence]]
 
 
-def test_a_draining_worker_hands_over_what_it_has_computed_and_passes_on_its_queue():
+def test_a_draining_worker_hands_over_what_it_has_computed_and_its_queue_goes_elsewhere():
     core = Harness(max_num_seqs=2, max_num_batched_tokens=6)
     decoding, prefilling, waiting = core.add([1], 9), core.add(range(100, 130), 3), core.add([200], 3)
     core.exchange("a")
     core.plan(), core.plan()
-    core.join("b")
     core.cell.drain_worker("a")
+    core.join("b", max_num_seqs=3)
     core.settle()
     assert [output(decoding), output(prefilling)] == [list(range(2, 11)), [130, 131, 132]]
     assert output(waiting) == [201, 202, 203]
     assert [replica.num_tokens_computed for replica in core.cell.replicas.values()] == [24, 9 + 32 + 3 - 24]
-    assert core.cell.totals.migrations == 3
+    assert core.cell.totals.migrations == 2
+
+
+def test_a_draining_worker_runs_a_stream_until_there_is_room_for_it_elsewhere():
+    core = two_workers(max_num_seqs=1)
+    moving, blocking = core.add([1], 30), core.add([100], 10)
+    core.exchange("a"), core.exchange("b")
+    core.cell.drain_worker("a")
+    while blocking.id not in core.finished:
+        core.exchange("a"), core.exchange("b")
+    assert len(output(moving)) == 10
+    core.settle()
+    assert (output(moving), core.cell.totals.handovers) == (list(range(2, 32)), 1)
 
 
 def test_the_last_worker_finishes_its_own_sequences_as_it_drains_and_takes_no_more():

@@ -50,6 +50,32 @@ def test_only_blocks_that_the_target_lacks_move():
     core.settle()
 
 
+def test_choices_of_one_prompt_move_it_once():
+    core = pair()
+    for _ in range(4):
+        core.add(range(17), 3)
+    offers = []
+    for _ in range(9):
+        offers += [len(command.blocks) for command in core.exchange("p") if isinstance(command, Offer)]
+        for command in core.exchange("d"):
+            if isinstance(command, Pull):
+                core.workers["d"].end_pull(command.transfer_id), core.receive("d")
+    assert offers == [5, 1, 1, 1]
+    core.settle()
+
+
+def test_offers_wait_for_staging_memory_in_a_line_for_each_pair():
+    core = pair(staging_blocks=12, staging_unit_blocks=2)
+    for first in range(3):
+        core.add([first] * 3, 3)
+    assert [type(command) for command in core.exchange("p")] == [Plan, Offer, Offer]
+    core.join("other", DECODE)
+    core.add([9] * 3, 3)
+    assert core.exchange("p")[-1].peer == "other"
+    core.settle()
+    assert (core.cell.totals.handovers, core.cell.totals.failed_transfers) == (4, 0)
+
+
 def test_a_target_that_has_every_block_needs_no_transfer():
     core = pair()
     core.add(range(8), 2)
@@ -126,12 +152,14 @@ def test_a_failed_offer_is_recomputed_on_the_target():
     assert computed(core) == {"p": 10, "d": 14}
 
 
-def test_cancelling_frees_the_lease_at_once_and_the_targets_blocks_only_with_its_answer():
+def test_cancelling_frees_the_lease_at_once_and_lets_the_pull_end():
     core, sequence, transfer_id = pulling()
     assert used(core) == {"p": 3, "d": 3}
     core.cell.cancel(sequence)
     assert used(core) == {"p": 0, "d": 3}
-    assert core.exchange("p") == core.exchange("d") == [EndTransfer(transfer_id, failed=True)]
+    assert core.exchange("p") == core.exchange("d") == []
+    core.workers["d"].end_pull(transfer_id), core.receive("d")
+    assert core.exchange("p") == [EndTransfer(transfer_id, failed=False)]
     assert used(core) == {"p": 0, "d": 0}
 
 

@@ -50,7 +50,7 @@ def test_a_pull_that_fails_or_is_never_answered_is_recomputed(pull_error):
 
 
 def test_the_first_token_does_not_wait_for_the_pull_and_cancelling_frees_both_sides():
-    with fake_cell(workers=PAIR, transfer_timeout=600) as cell:
+    with fake_cell(workers=PAIR, transfer_timeout=1) as cell:
         cell.workers[1].pull_error = None
         stream, first_tokens = open_stream(cell, **LONG)
         assert first_tokens == [200]

@@ -98,6 +98,16 @@ def test_workers_that_differ_never_serve_together(fields, named):
         assert cell.metric("tercet_workers_live") == 1
 
 
+def test_a_refused_worker_does_not_inherit_the_streams_of_the_last_good_one():
+    with fake_cell(workers=[{}, {"weights_fingerprint": "other"}], num_live=1, worker_wait_timeout=1) as cell:
+        (good,) = [fake for fake, seen in zip(cell.workers, cell.status().workers, strict=True) if seen.live]
+        good.step_seconds = 0.05
+        stream, _ = open_stream(cell, max_tokens=500)
+        cell.run(good.stop())
+        with pytest.raises(grpc.RpcError, match="no worker was live within 1 s"):
+            list(stream)
+
+
 @pytest.mark.parametrize(
     "tamper",
     [

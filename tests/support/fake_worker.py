@@ -32,6 +32,7 @@ def worker_info(*, num_blocks=4096, block_size=16, **fields):
         "max_num_batched_tokens": 512,
         "max_steps_in_flight": 2,
         "compilations": 7,
+        "staging_blocks": num_blocks,
         "block_pools": [worker_pb2.BlockPool(num_blocks=num_blocks)],
         "cache_groups": [worker_pb2.CacheGroup(block_size_tokens=block_size, dtype="float16")],
     }

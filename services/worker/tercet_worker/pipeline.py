@@ -8,14 +8,20 @@ from tercet_worker.drafting.drafters import Drafters
 from tercet_worker.inbox import Inbox
 from tercet_worker.results import Outcome, StepOutputs
 from tercet_worker.runner import StepRunner
+from tercet_worker.sampling_setup import needs_slot_state
 from tercet_worker.sequences import SequenceTable, Step
 from tercet_worker.watchdog import Watchdog
+
+_MAX_QUEUED_ADDITIONS = 4
 
 
 class Pipeline:
     """A step goes on the device behind the one before it, unless it needs that one's tokens on the host.
 
     It needs them to ask for drafts, and to learn its own positions if the one before it verified any.
+
+    JAX blocks its caller, and so the heartbeats, once 32 programs are queued. Scoring a prompt takes many,
+    as can setting up many sequences, so neither is queued behind a forward pass.
     """
 
     def __init__(
@@ -39,7 +45,10 @@ class Pipeline:
             self._last_step = step
             self._all_settled.clear()
             with self._watchdog.watching():
-                unsampled = self._runner.forward(step)
+                outputs = self._runner.forward(step)
+                if any(row.scores_prompt for row in step.rows):
+                    await asyncio.to_thread(outputs.hidden.block_until_ready)
+                unsampled = self._runner.select(outputs)
             if step.awaits_masks and step.may_have_drafts:
                 yield worker_pb2.Drafts(
                     step_id=step.id,
@@ -75,6 +84,8 @@ class Pipeline:
             await self._all_settled.wait()
         step = self._sequences.apply(plan)
         self._drafters.track(step)
+        if sum(needs_slot_state(sequence.params) for sequence in step.added) > _MAX_QUEUED_ADDITIONS:
+            await self._all_settled.wait()
         if step.may_have_drafts and self._drafters.is_any_idle:
             await self._all_settled.wait()
             return step.with_drafts(await self._drafters.propose(step))

@@ -73,6 +73,8 @@ class Replica:
                 )
             ],
             dtype=platform.dtype.name,
+            staging_blocks=capacity.staging_blocks,
+            staging_unit_blocks=capacity.piece_sizes[0],
             draft_limits=_draft_limits(capacity, platform),
         )
 

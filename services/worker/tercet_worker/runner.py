@@ -31,14 +31,16 @@ class StepRunner:
         self._capacity = capacity
         self._packings = {bucket: ForwardPacking(capacity, bucket) for bucket in capacity.token_buckets}
 
-    def forward(self, step: Step) -> Unsampled:
+    def forward(self, step: Step) -> StepOutputs:
         self._upload_slots(step)
         token_bucket = self._capacity.token_bucket(sum(row.num_tokens for row in step.rows))
         packed, offsets = inputs.forward_input(step.rows, self._packings[token_bucket])
-        hidden = self._device.forward(token_bucket, packed)
+        return StepOutputs(step, self._device.forward(token_bucket, packed), offsets, prompt_scores=[])
 
-        bucket = self._capacity.sample_bucket(token_bucket)
-        outputs = StepOutputs(step, hidden, offsets, prompt_scores=[])
+    def select(self, outputs: StepOutputs) -> Unsampled:
+        """Orders the logits that a step needs, and its prompts' scores."""
+        step, hidden, offsets = outputs.step, outputs.hidden, outputs.offsets
+        bucket = self._capacity.sample_bucket(len(hidden))
         for row, offset in zip(step.rows, offsets, strict=True):
             if prompt_scores := self._score_prompt(row, hidden, offset, bucket):
                 outputs.prompt_scores.append(prompt_scores)
@@ -78,7 +80,7 @@ class StepRunner:
     def _score_prompt(self, row: Row, hidden: jax.Array, offset: int, bucket: int) -> PromptScores | None:
         """Scores each prompt token that follows one of the row's, if the sequence asked."""
         sequence = row.sequence
-        if sequence.prompt_logprobs is None or row.start + 1 >= sequence.num_prompt_tokens:
+        if sequence.prompt_logprobs is None or not row.scores_prompt:
             return None
         targets = sequence.token_ids[row.start + 1 : min(row.end + 1, sequence.num_prompt_tokens)].tolist()
         pieces = []

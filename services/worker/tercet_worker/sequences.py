@@ -60,6 +60,10 @@ class Row(NamedTuple):
     def num_tokens(self) -> int:
         return self.end - self.start + len(self.drafts)
 
+    @property
+    def scores_prompt(self) -> bool:
+        return self.sequence.prompt_logprobs is not None and self.start + 1 < self.sequence.num_prompt_tokens
+
 
 class Step(NamedTuple):
     """A plan that has been checked and resolved. Later plans do not change it."""

@@ -207,6 +207,8 @@ class WorkerInfo(_message.Message):
     DRAFT_LIMITS_FIELD_NUMBER: _builtins.int
     QUANTIZATION_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
+    STAGING_BLOCKS_FIELD_NUMBER: _builtins.int
+    STAGING_UNIT_BLOCKS_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     weights_fingerprint: _builtins.str
     """The workers of a cell agree on both fingerprints, and the scheduler on the tokenizer's."""
@@ -229,6 +231,11 @@ class WorkerInfo(_message.Message):
     """Of the weights. Empty for none."""
     dtype: _builtins.str
     """What the forward pass computes in, as NumPy names it."""
+    staging_blocks: _builtins.int
+    """Room for blocks in transit, where each transfer takes a multiple of `staging_unit_blocks`.
+    One peer may use half of it. An Offer or a Pull that finds none is answered with an error.
+    """
+    staging_unit_blocks: _builtins.int
     @_builtins.property
     def block_pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockPool]:
         """One for each data rank."""
@@ -261,10 +268,12 @@ class WorkerInfo(_message.Message):
         draft_limits: Global___DraftLimits | None = ...,
         quantization: _builtins.str = ...,
         dtype: _builtins.str = ...,
+        staging_blocks: _builtins.int = ...,
+        staging_unit_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["draft_limits", b"draft_limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_pools", b"block_pools", "cache_groups", b"cache_groups", "compilations", b"compilations", "draft_limits", b"draft_limits", "dtype", b"dtype", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_steps_in_flight", b"max_steps_in_flight", "platform", b"platform", "protocol_version", b"protocol_version", "quantization", b"quantization", "role", b"role", "tokenizer_fingerprint", b"tokenizer_fingerprint", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_pools", b"block_pools", "cache_groups", b"cache_groups", "compilations", b"compilations", "draft_limits", b"draft_limits", "dtype", b"dtype", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_steps_in_flight", b"max_steps_in_flight", "platform", b"platform", "protocol_version", b"protocol_version", "quantization", b"quantization", "role", b"role", "staging_blocks", b"staging_blocks", "staging_unit_blocks", b"staging_unit_blocks", "tokenizer_fingerprint", b"tokenizer_fingerprint", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -859,7 +868,7 @@ class EndTransfer(_message.Message):
     FAILED_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.int
     failed: _builtins.bool
-    """The target did not report success. A source cannot see that, and gives the peer a new server."""
+    """A pull began and did not succeed. A source cannot see that, and gives the peer a new server."""
     def __init__(
         self,
         *,

@@ -56,7 +56,8 @@ class WorkerServiceServicer:
 
         A hand-over moves KV blocks between two workers, and never through the scheduler. It sends
         the source an Offer, and passes the address in Offered to the target in a Pull. After Pulled,
-        or to give up, it sends EndTransfer. None of these counts as a step, or delays one.
+        or to give up, it sends EndTransfer. None of these counts as a step, and no step waits for a peer.
+        At most 1,024 transfers, or four times `max_num_seqs` if that is more, may be open.
 
         The worker ends the call with:
         UNAVAILABLE          while it is loading, compiling or stopping, or while a step of an earlier

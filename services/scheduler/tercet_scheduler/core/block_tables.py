@@ -42,7 +42,11 @@ class BlockTables:
         """Holds blocks for all that a sequence will have once its rows on another worker are answered."""
         sequence = source.sequence
         prefix = self._find_prefix(sequence, source.num_confirmed_tokens)
-        return self._hold(sequence, prefix, len(sequence.token_ids) + source.num_pending_tokens)
+        return self._hold(sequence, prefix, source.num_known_tokens)
+
+    def has_room_like(self, source: Placement) -> bool:
+        """Errs towards no, as it counts on no prefix hit."""
+        return self._blocks_for(source.num_known_tokens) <= self._pool.num_free
 
     def grow(self, placement: Placement, num_tokens: int) -> bool:
         """Makes room for that many more computed tokens, if there are free blocks."""
@@ -78,10 +82,13 @@ class BlockTables:
             self._num_returning -= 1
             self._pool.release(placement.blocks)
 
-    def retire(self, placement: Placement) -> None:
-        placement.retired = True
+    def publish(self, placement: Placement) -> None:
         for block_hash, block in self._newly_full(placement):
             self._pool.publish(block, block_hash)
+
+    def retire(self, placement: Placement) -> None:
+        placement.retired = True
+        self.publish(placement)
         if placement.num_rows_in_flight:
             self._num_returning += 1
         else:

@@ -22,6 +22,8 @@ class Capacity:
     max_num_seqs: int
     max_num_batched_tokens: int
     max_steps_in_flight: int
+    staging_blocks: int
+    staging_unit_blocks: int
     draft_limits: DraftLimits | None = None  # None if the worker or the cell does not speculate.
 
     @property

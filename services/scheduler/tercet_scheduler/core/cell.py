@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from tercet_scheduler.core import routing
 from tercet_scheduler.core.capacity import Capacity, Role
 from tercet_scheduler.core.handovers import Handovers
+from tercet_scheduler.core.queue import by_rank
 from tercet_scheduler.core.replica import Replica
 from tercet_scheduler.core.sequence import Sequence
 from tercet_scheduler.core.step import Advance, Plan, RowResult
@@ -43,10 +44,16 @@ class Cell:
         return stirred
 
     def add_worker(self, worker: str, capacity: Capacity) -> None:
+        """Sequences that have not begun are routed again, so that it takes its share of them."""
         self._replicas[worker] = Replica(worker, capacity, self.totals, prefix_caching=self._prefix_caching)
         self._stirred.update(self._replicas)
-        for sequence in list(self._homeless.values()):
-            self.add(self._homeless.pop(sequence.id))
+        queued = [sequence for replica in self._replicas.values() for sequence in replica.waiting()]
+        unstarted = [sequence for sequence in queued if sequence not in self._handovers]
+        unstarted = sorted([*unstarted, *self._homeless.values()], key=by_rank)
+        for sequence in unstarted:
+            self.cancel(sequence)
+        for sequence in unstarted:
+            self.add(sequence)
 
     def drain_worker(self, worker: str) -> None:
         """It takes nothing new. Its sequences leave as others can take them, and run on it until then."""
@@ -60,8 +67,7 @@ class Cell:
             sequence.losses.total += 1
         for sequence in lost.stepping():
             sequence.losses.strikes += 1
-        moving = self._handovers.involving(lost)
-        self.totals.failed_transfers += len(moving)
+        moving = self._handovers.forget(lost)
         ended = []
         for sequence in dict.fromkeys(moving + lost.placed() + lost.waiting()):
             self.cancel(sequence)
@@ -70,7 +76,6 @@ class Cell:
             else:
                 self.totals.migrations += 1
                 self.add(sequence)
-        self._handovers.forget(lost)
         return ended
 
     def add(self, sequence: Sequence) -> None:
@@ -97,7 +102,7 @@ class Cell:
         replica = self._replicas[worker]
         self._send_off(replica)
         self._handovers.reserve(replica)
-        return self._handovers.next_command(worker) or replica.plan()
+        return self._handovers.next_command(replica) or replica.plan()
 
     def apply(self, worker: str, step_id: int, results: list[RowResult]) -> list[Advance]:
         advances = self._replicas[worker].apply(step_id, results)
@@ -111,11 +116,11 @@ class Cell:
 
     def offered(self, worker: str, transfer_id: int, address: str) -> bool:
         """An empty address means that the offer failed. Tells whether the hand-over was still wanted."""
-        return self._handovers.offered(worker, transfer_id, address)
+        return self._handovers.offered(self._replicas[worker], transfer_id, address)
 
     def pulled(self, worker: str, transfer_id: int, *, succeeded: bool) -> bool:
         """Tells whether the hand-over was still wanted."""
-        return self._handovers.pulled(worker, transfer_id, succeeded=succeeded)
+        return self._handovers.pulled(self._replicas[worker], transfer_id, succeeded=succeeded)
 
     def expire_lease(self, transfer_id: int) -> None:
         """Does nothing to a transfer that has ended."""
@@ -125,19 +130,19 @@ class Cell:
         """Starts moving whatever should not stay on a prefill worker or a draining one."""
         if source.capacity.role is not Role.PREFILL and not source.is_draining:
             return
+        replicas = self._replicas.values()
         for placement in source.running():
-            sequence = placement.sequence
             if (
                 placement.is_worth_moving
                 and (source.is_draining or placement.is_prefilled)
-                and (target := routing.choose_target(sequence, source, self._replicas.values()))
+                and (target := routing.choose_target(placement, source, replicas))
             ):
-                self._homes[sequence.id] = target
+                self._homes[placement.sequence.id] = target
                 self.totals.migrations += source.is_draining
                 self._handovers.start(source, placement, target)
         if source.is_draining:
             for sequence in source.waiting():
-                if routing.choose_target(sequence, source, self._replicas.values()):
+                if routing.choose_worker(sequence, replicas, self._min_handover_tokens):
                     self.cancel(sequence)
                     self.totals.migrations += 1
                     self.add(sequence)

@@ -8,16 +8,16 @@
 The first two usually happen once a prefill's last chunk is planned, so the copy is taken right behind it.
 """
 
-from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tercet_scheduler.core.placement import Placement
 from tercet_scheduler.core.replica import Replica
 from tercet_scheduler.core.sequence import Sequence
-from tercet_scheduler.core.step import ProtocolError
 from tercet_scheduler.core.totals import Totals
-from tercet_scheduler.core.transfer import EndTransfer, Offer, Pull, TransferCommand
+from tercet_scheduler.core.transfer import Transfer, TransferCommand, Transfers
+
+type _Block = tuple[Replica, bytes]  # A target, and the hash of a block that it lacks.
 
 
 @dataclass(eq=False, slots=True)
@@ -25,10 +25,12 @@ class Handover:
     source: Replica
     leased: Placement
     target: Replica
+    # One whose first block is already on its way follows the hand-over that brings it, outside the queue.
+    brings: _Block | None = None
+    followers: list["Handover"] = field(default_factory=list)
+    is_queued: bool = False
     reserved: Placement | None = None
-    moved: slice | None = None  # Of both block tables. None until an offer, and if the target lacks nothing.
-    transfer_id: int = 0
-    address: str | None = None  # None until the offer is answered, and empty if it failed.
+    transfer: Transfer | None = None  # None until it is reserved, and if the target lacks nothing.
 
     @property
     def sequence(self) -> Sequence:
@@ -41,20 +43,20 @@ class Handovers:
         self._totals = totals
         self._transfer_ids = transfer_ids
         self._stir = stir
+        self._transfers = Transfers(stir)
         self._live: dict[int, Handover] = {}  # By sequence id.
-        # Unanswered, by transfer id. Both outlive a hand-over that is given up, and a pull pins its blocks.
-        self._offers: dict[int, Handover] = {}
-        self._pulls: dict[int, Handover] = {}
-        self._commands: defaultdict[str, deque[TransferCommand]] = defaultdict(deque)
+        self._bringers: dict[_Block, Handover] = {}
 
-    def next_command(self, worker: str) -> TransferCommand | None:
-        commands = self._commands[worker]
-        return commands.popleft() if commands else None
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence.id in self._live
+
+    def next_command(self, replica: Replica) -> TransferCommand | None:
+        return self._transfers.next_command(replica)
 
     def start(self, source: Replica, placement: Placement, target: Replica) -> None:
         source.hold(placement)
-        target.add(placement.sequence, source=placement)
-        self._live[placement.sequence.id] = Handover(source, placement, target)
+        handover = self._live[placement.sequence.id] = Handover(source, placement, target)
+        self._enqueue(handover)
         self.reserve(target)
 
     def reserve(self, target: Replica) -> None:
@@ -63,13 +65,12 @@ class Handovers:
             handover = self._live[reserved.sequence.id]
             handover.reserved, leased = reserved, handover.leased
             size = target.capacity.block_size
-            moved = slice(reserved.num_computed_tokens // size, -(-leased.num_computed_tokens // size))
-            if blocks := leased.blocks[moved]:
-                handover.moved, handover.transfer_id = moved, next(self._transfer_ids)
-                self._offers[handover.transfer_id] = handover
-                self._send(
-                    handover.source, Offer(handover.transfer_id, leased.sequence.id, blocks, target.name)
+            first = reserved.num_computed_tokens // size
+            if blocks := leased.blocks[first : -(-leased.num_computed_tokens // size)]:
+                handover.transfer = Transfer(
+                    next(self._transfer_ids), handover.source, target, blocks, reserved, first
                 )
+                self._transfers.offer(handover.transfer)
             self.proceed(leased.sequence)
 
     def proceed(self, sequence: Sequence) -> None:
@@ -77,42 +78,26 @@ class Handovers:
         handover = self._live.get(sequence.id)
         if handover is None or handover.reserved is None or handover.leased.num_rows_in_flight:
             return
-        if handover.moved is None:
+        if (transfer := handover.transfer) is None:
             self._complete(handover, has_blocks=True)
-        elif handover.address:
-            handover.target.begin_pull(handover.reserved)
-            self._pulls[handover.transfer_id] = handover
-            blocks = handover.reserved.blocks[handover.moved]
-            self._send(handover.target, Pull(handover.transfer_id, handover.address, blocks))
-        elif handover.address is not None:
+        elif transfer.address:
+            self._transfers.pull(transfer, transfer.address)
+        elif transfer.address is not None:
             self._complete(handover, has_blocks=False)
 
-    def offered(self, worker: str, transfer_id: int, address: str) -> bool:
-        handover = self._offers.get(transfer_id)
-        if handover is None or handover.source.name != worker:
-            raise ProtocolError(f"it answered offer {transfer_id}, which was not due")
-        del self._offers[transfer_id]
-        handover.address = address
-        if is_live := self._is_live(handover):
+    def offered(self, source: Replica, transfer_id: int, address: str) -> bool:
+        if handover := self._owner_of(self._transfers.offered(source, transfer_id, address)):
             self.proceed(handover.sequence)
-        return is_live
+        return handover is not None
 
-    def pulled(self, worker: str, transfer_id: int, *, succeeded: bool) -> bool:
-        handover = self._pulls.get(transfer_id)
-        if handover is None or handover.target.name != worker:
-            raise ProtocolError(f"it answered pull {transfer_id}, which was not due")
-        del self._pulls[transfer_id]
-        assert handover.reserved is not None
-        handover.target.end_pull(handover.reserved)
-        self._stir(worker)
-        if is_live := self._is_live(handover):
+    def pulled(self, target: Replica, transfer_id: int, *, succeeded: bool) -> bool:
+        if handover := self._owner_of(self._transfers.pulled(target, transfer_id, succeeded=succeeded)):
             self._complete(handover, has_blocks=succeeded)
-        return is_live
+        return handover is not None
 
     def expire(self, transfer_id: int) -> None:
         """Ends the lease of a pull that is overdue. The target computes the sequence, in other blocks."""
-        handover = self._pulls.get(transfer_id)
-        if handover is not None and self._is_live(handover):
+        if (transfer := self._transfers.break_off(transfer_id)) and (handover := self._owner_of(transfer)):
             self._totals.failed_transfers += 1
             self.give_up(handover.sequence)
             handover.target.add(handover.sequence)
@@ -122,21 +107,30 @@ class Handovers:
         handover = self._live.get(sequence.id)
         if handover is None:
             return False
-        is_pulling = handover.transfer_id in self._pulls
-        self._end_lease(handover, failed=is_pulling)
-        handover.target.remove(sequence)
-        if is_pulling:
-            self._send(handover.target, EndTransfer(handover.transfer_id, failed=True))
+        if handover.is_queued:
+            handover.target.remove(sequence)
+        self._end(handover)
         return True
 
-    def involving(self, replica: Replica) -> list[Sequence]:
-        return [each.sequence for each in self._live.values() if replica in (each.source, each.target)]
+    def forget(self, lost: Replica) -> list[Sequence]:
+        """Ends a lost worker's transfers. Gives the sequences whose hand-overs must now be given up."""
+        self._totals.failed_transfers += sum(
+            bool(self._owner_of(each)) for each in self._transfers.forget(lost)
+        )
+        return [each.sequence for each in self._live.values() if lost in (each.source, each.target)]
 
-    def forget(self, lost: Replica) -> None:
-        """Stops expecting answers from a worker whose hand-overs have been given up."""
-        self._offers = {key: each for key, each in self._offers.items() if each.source is not lost}
-        self._pulls = {key: each for key, each in self._pulls.items() if each.target is not lost}
-        self._commands.pop(lost.name, None)
+    def _enqueue(self, handover: Handover) -> None:
+        sequence, target = handover.sequence, handover.target
+        size = target.capacity.block_size
+        first = (len(sequence.token_ids) - target.num_uncached_tokens(sequence)) // size
+        if target.caches_prefixes and first < handover.leased.num_confirmed_tokens // size:
+            block = target, sequence.block_hash(first, size)
+            if (bringer := self._bringers.setdefault(block, handover)) is not handover:
+                bringer.followers.append(handover)
+                return
+            handover.brings = block
+        handover.is_queued = True
+        target.add(sequence, source=handover.leased)
 
     def _complete(self, handover: Handover, *, has_blocks: bool) -> None:
         assert handover.reserved is not None
@@ -145,20 +139,22 @@ class Handovers:
             self._totals.handovers += 1
         else:
             self._totals.failed_transfers += 1
-        self._end_lease(handover, failed=not has_blocks)
         handover.target.resume(handover.reserved)
+        self._end(handover)
 
-    def _end_lease(self, handover: Handover, *, failed: bool) -> None:
+    def _end(self, handover: Handover) -> None:
         del self._live[handover.sequence.id]
+        if handover.transfer:
+            self._transfers.withdraw(handover.transfer)
         handover.source.remove(handover.sequence)
-        if handover.moved is not None:
-            self._send(handover.source, EndTransfer(handover.transfer_id, failed))
+        if handover.brings:
+            del self._bringers[handover.brings]
+        for follower in handover.followers:
+            if self._live.get(follower.sequence.id) is follower:
+                self._enqueue(follower)
         self._stir(handover.source.name)
         self._stir(handover.target.name)
 
-    def _is_live(self, handover: Handover) -> bool:
-        return self._live.get(handover.sequence.id) is handover
-
-    def _send(self, replica: Replica, command: TransferCommand) -> None:
-        self._commands[replica.name].append(command)
-        self._stir(replica.name)
+    def _owner_of(self, transfer: Transfer) -> Handover | None:
+        handover = self._live.get(transfer.reserved.sequence.id)
+        return handover if handover and handover.transfer is transfer else None

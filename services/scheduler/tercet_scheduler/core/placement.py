@@ -34,15 +34,18 @@ class Placement:
         return self.is_known_to_worker and self.num_tokens_left > 0
 
     @property
+    def num_known_tokens(self) -> int:
+        return len(self.sequence.token_ids) + self.num_pending_tokens
+
+    @property
     def num_uncomputed_tokens(self) -> int:
         """How far the computed tokens lag the known ones. The last token of all is never computed."""
-        num_known = len(self.sequence.token_ids) + self.num_pending_tokens
-        return min(num_known, self.sequence.max_len - 1) - self.num_computed_tokens
+        return min(self.num_known_tokens, self.sequence.max_len - 1) - self.num_computed_tokens
 
     @property
     def num_tokens_left(self) -> int:
         """How many more tokens may be sampled, after those of the steps in flight."""
-        return self.sequence.max_len - len(self.sequence.token_ids) - self.num_pending_tokens
+        return self.sequence.max_len - self.num_known_tokens
 
     @property
     def num_confirmed_tokens(self) -> int:

@@ -20,6 +20,7 @@ class Replica:
     def __init__(self, name: str, capacity: Capacity, totals: Totals, *, prefix_caching: bool) -> None:
         self.name = name
         self.capacity = capacity
+        self.caches_prefixes = prefix_caching
         self.is_draining = False
         self.num_tokens_computed = 0  # Drafts aside.
         self._totals = totals
@@ -62,6 +63,12 @@ class Replica:
 
     def num_uncached_tokens(self, sequence: Sequence) -> int:
         return len(sequence.token_ids) - self._tables.num_cached_tokens(sequence)
+
+    def has_room_for(self, source: Placement) -> bool:
+        """Whether a sequence from another worker would reserve its blocks here at once."""
+        is_next = not self._waiting or source.sequence.rank < self._waiting.first.rank
+        has_slot = len(self._placements) < self.capacity.max_num_seqs
+        return is_next and has_slot and self._tables.has_room_like(source)
 
     def running(self) -> list[Placement]:
         return [self._placements[sequence.id] for sequence in self._running]
@@ -116,6 +123,7 @@ class Replica:
 
     def resume(self, reserved: Placement) -> None:
         reserved.num_placed_tokens = len(reserved.sequence.token_ids)
+        self._tables.publish(reserved)
         self._held_ids.remove(reserved.sequence.id)
         insort(self._running, reserved.sequence, key=by_rank)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from tercet_scheduler.core.capacity import Role
+from tercet_scheduler.core.placement import Placement
 from tercet_scheduler.core.replica import Replica
 from tercet_scheduler.core.sequence import Sequence
 
@@ -23,10 +24,15 @@ def choose_worker(
     return _cheapest(sequence, prefillers, 1)
 
 
-def choose_target(sequence: Sequence, source: Replica, replicas: Iterable[Replica]) -> Replica | None:
-    """Hand-overs run from draining to prefill to decode workers, so they cannot wait in a ring."""
-    prefillers, decoders = _by_role(sequence, replicas)
-    return _cheapest(sequence, decoders or (prefillers if source.is_draining else []), _MOVED_TOKEN_COST)
+def choose_target(placement: Placement, source: Replica, replicas: Iterable[Replica]) -> Replica | None:
+    """Hand-overs run from draining to prefill to decode workers, so they cannot wait in a ring.
+
+    A draining worker has nothing better to do than to run a sequence, until a target has room for it.
+    """
+    prefillers, targets = _by_role(placement.sequence, replicas)
+    if source.is_draining:
+        targets = [target for target in targets or prefillers if target.has_room_for(placement)]
+    return _cheapest(placement.sequence, targets, _MOVED_TOKEN_COST)
 
 
 def _by_role(sequence: Sequence, replicas: Iterable[Replica]) -> tuple[list[Replica], list[Replica]]:

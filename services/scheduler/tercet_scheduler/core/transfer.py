@@ -1,6 +1,16 @@
-"""What the core asks of the two ends of a KV transfer. worker.proto has their rules."""
+"""The KV transfers that are under way, and what their two ends are told. worker.proto has the rules."""
 
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
+
+from tercet_scheduler.core.placement import Placement
+from tercet_scheduler.core.replica import Replica
+from tercet_scheduler.core.step import ProtocolError
+
+# Of the smaller staging memory. A worker allows a peer half, but frees it a moment after a transfer ends.
+_STAGING_SHARE = 1 / 3
 
 
 class Offer(NamedTuple):
@@ -22,3 +32,116 @@ class EndTransfer(NamedTuple):
 
 
 type TransferCommand = Offer | Pull | EndTransfer
+
+
+@dataclass(eq=False, slots=True)
+class Transfer:
+    id: int
+    source: Replica
+    target: Replica
+    source_blocks: list[int]
+    reserved: Placement
+    first_block: int  # Its place in both block tables.
+    address: str | None = None  # None until the offer is answered, and empty if it failed.
+
+    @property
+    def staging_blocks(self) -> int:
+        unit = self.source.capacity.staging_unit_blocks
+        return -(-len(self.source_blocks) // unit) * unit
+
+
+class Transfers:
+    """Each pair of workers has a line of its own, so a frozen peer holds up no other."""
+
+    def __init__(self, stir: Callable[[str], None]) -> None:
+        self._stir = stir
+        self._lines: defaultdict[tuple[Replica, Replica], deque[Transfer]] = defaultdict(deque)
+        # By id. An answer can come after the end, and an unanswered pull pins its blocks.
+        self._open: dict[int, Transfer] = {}  # Offered, and not ended.
+        self._unanswered_offers: dict[int, Transfer] = {}
+        self._unanswered_pulls: dict[int, Transfer] = {}
+        self._commands: defaultdict[Replica, deque[TransferCommand]] = defaultdict(deque)
+
+    def next_command(self, replica: Replica) -> TransferCommand | None:
+        commands = self._commands[replica]
+        return commands.popleft() if commands else None
+
+    def offer(self, transfer: Transfer) -> None:
+        """At once, or when the pair's earlier transfers have left staging memory for it."""
+        self._lines[transfer.source, transfer.target].append(transfer)
+        self._offer_next(transfer.source, transfer.target)
+
+    def offered(self, replica: Replica, transfer_id: int, address: str) -> Transfer:
+        transfer = self._unanswered_offers.get(transfer_id)
+        if transfer is None or transfer.source is not replica:
+            raise ProtocolError(f"it answered offer {transfer_id}, which was not due")
+        del self._unanswered_offers[transfer_id]
+        transfer.address = address
+        return transfer
+
+    def pull(self, transfer: Transfer, address: str) -> None:
+        self._unanswered_pulls[transfer.id] = transfer
+        transfer.target.begin_pull(transfer.reserved)
+        blocks = transfer.reserved.blocks[transfer.first_block :][: len(transfer.source_blocks)]
+        self._send(transfer.target, Pull(transfer.id, address, blocks))
+
+    def pulled(self, replica: Replica, transfer_id: int, *, succeeded: bool) -> Transfer:
+        transfer = self._unanswered_pulls.get(transfer_id)
+        if transfer is None or transfer.target is not replica:
+            raise ProtocolError(f"it answered pull {transfer_id}, which was not due")
+        del self._unanswered_pulls[transfer_id]
+        replica.end_pull(transfer.reserved)
+        self._stir(replica.name)
+        self._end(transfer, failed=not succeeded)
+        return transfer
+
+    def withdraw(self, transfer: Transfer) -> None:
+        """A pull that has begun is left to end: breaking one off costs the two workers their connection."""
+        if transfer in (line := self._lines.get((transfer.source, transfer.target), deque())):
+            line.remove(transfer)
+        elif transfer.id not in self._unanswered_pulls:
+            self._end(transfer, failed=False)
+
+    def break_off(self, transfer_id: int) -> Transfer | None:
+        """Gives the transfer, if it was being pulled."""
+        if transfer_id not in self._open or (transfer := self._unanswered_pulls.get(transfer_id)) is None:
+            return None
+        self._send(transfer.target, EndTransfer(transfer_id, failed=True))
+        self._end(transfer, failed=True)
+        return transfer
+
+    def forget(self, lost: Replica) -> list[Transfer]:
+        """Ends a lost worker's transfers, and gives those that had begun."""
+        for pair in [pair for pair in self._lines if lost in pair]:
+            del self._lines[pair]
+        begun = [each for each in self._open.values() if lost in (each.source, each.target)]
+        for transfer in begun:
+            if not self.break_off(transfer.id):
+                self._end(transfer, failed=False)
+        offers, pulls = self._unanswered_offers.items(), self._unanswered_pulls.items()
+        self._unanswered_offers = {key: each for key, each in offers if each.source is not lost}
+        self._unanswered_pulls = {key: each for key, each in pulls if each.target is not lost}
+        self._commands.pop(lost, None)
+        return begun
+
+    def _end(self, transfer: Transfer, *, failed: bool) -> None:
+        if self._open.pop(transfer.id, None):
+            self._send(transfer.source, EndTransfer(transfer.id, failed))
+            self._offer_next(transfer.source, transfer.target)
+
+    def _offer_next(self, source: Replica, target: Replica) -> None:
+        if not (line := self._lines.get((source, target))):
+            return
+        room = _STAGING_SHARE * min(source.capacity.staging_blocks, target.capacity.staging_blocks)
+        own = (each for each in self._open.values() if (each.source, each.target) == (source, target))
+        used = sum(each.staging_blocks for each in own)
+        while line and (not used or used + line[0].staging_blocks <= room):
+            transfer = line.popleft()
+            used += transfer.staging_blocks
+            self._open[transfer.id] = self._unanswered_offers[transfer.id] = transfer
+            sequence_id = transfer.reserved.sequence.id
+            self._send(source, Offer(transfer.id, sequence_id, transfer.source_blocks, target.name))
+
+    def _send(self, replica: Replica, command: TransferCommand) -> None:
+        self._commands[replica].append(command)
+        self._stir(replica.name)

@@ -51,11 +51,11 @@ class Roster:
         self._members: dict[str, Member] = {}
         self._compilations_of_departed = 0
         self.drafters = [Drafter(address) for address in drafters]
-        self._own_identity: dict[str, object] = {
+        # The first worker adds the rest, for good, or a stream could outlast an outage on other weights.
+        self._cell_identity: dict[str, object] = {
             "protocol version": PROTOCOL_VERSION,
             "tokenizer": tokenizer_fingerprint,
         }
-        self._cell_identity = self._own_identity  # Grows to that of the live workers, while there are any.
         self.model: ServedModel | None = None  # Kept when the last worker leaves.
 
     def __iter__(self) -> Iterator[Member]:
@@ -92,8 +92,6 @@ class Roster:
         elif was_live or (not expected and reason != member.detail):
             logger.warning("worker %s %s: %s", address, "was lost" if was_live else "cannot join", reason)
         member.detail, member.kv_cache_tokens = reason, 0
-        if not any(member.kv_cache_tokens for member in self):
-            self._cell_identity = self._own_identity
 
     def record(self, address: str, result: worker_pb2.Result) -> None:
         self._members[address].compilations = result.compilations

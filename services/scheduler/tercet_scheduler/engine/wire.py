@@ -42,9 +42,12 @@ def decode_capacity(info: worker_pb2.WorkerInfo, *, has_drafters: bool = False) 
         max_num_seqs=info.max_num_seqs,
         max_num_batched_tokens=info.max_num_batched_tokens,
         max_steps_in_flight=info.max_steps_in_flight,
+        staging_blocks=info.staging_blocks,
+        staging_unit_blocks=info.staging_unit_blocks or 1,
         draft_limits=draft_limits if has_drafters else None,
     )
-    if 0 in vars(capacity).values():
+    sizes = capacity.kv_cache_tokens, info.max_num_seqs, info.max_num_batched_tokens, info.max_steps_in_flight
+    if 0 in sizes:
         raise ProtocolError(f"it can run nothing: {capacity}")
     return capacity
 
