@@ -11,7 +11,7 @@ refuse() {
 
 case "$(uname -s) $(uname -m)" in
   "Linux x86_64" | "Linux aarch64") ;;
-  *) refuse "Tercet serves on Linux, x86-64 or arm64, and this is $(uname -s) $(uname -m). The client alone installs anywhere: pip install ." ;;
+  *) refuse "Tercet serves on Linux, x86-64 or arm64, and this is $(uname -s) $(uname -m). Use Compose instead: docker compose up. The client alone installs anywhere: pip install ." ;;
 esac
 command -v "${CXX:-c++}" >/dev/null ||
   refuse "Tercet builds its CPU kernels with a C++ compiler. Install one (Debian, Ubuntu: apt install g++), or set CXX."
