@@ -34,7 +34,7 @@ _OPTIONS: Sequence[dict[str, object]] = (
     {"temperature": 0},
     {"temperature": 0.9, "top_p": 0.9, "repetition_penalty": 1.1, "frequency_penalty": 0.3},
     {"temperature": 0.7, "structured_outputs": pb.StructuredOutputs(regex="[a-z ]+[0-9]{200}")},
-    {"temperature": 0.3, "min_p": 0.05, "presence_penalty": 0.2},
+    {"temperature": 0.3, "min_p": 0.05, "logit_bias": {1000: 20, 1001: 20}},
 )
 _REPLY_SECONDS = 1800  # Past this, a request counts as stuck.
 _EXIT_SECONDS = 120

@@ -35,13 +35,23 @@ class Role(ExitStack):
         self.address = self.command.wait_for(r"127\.0\.0\.1:\d+")[0]
 
 
-@pytest.fixture(scope="session")
-def verifying_worker():
+def _worker(role):
     """Has the bits of `cell`, and takes drafts of either kind. Call `wait_ready`, as with the drafters."""
     # The timeout is so long that a busy machine loses no drafts.
     flags = ["--speculative=eagle3", "--num-speculative-tokens=4", "--draft-timeout-ms=2000"]
     sizes = ["--max-num-batched-tokens=24", "--kv-cache-tokens=4096"]  # Two buckets, for a quick start.
-    with Role("worker", "--dtype=float32", *sizes, *flags) as worker:
+    return Role("worker", "--dtype=float32", f"--role={role}", *sizes, *flags)
+
+
+@pytest.fixture(scope="session")
+def verifying_worker():
+    with _worker("decode") as worker:
+        yield worker
+
+
+@pytest.fixture(scope="session")
+def prefill_worker():
+    with _worker("prefill") as worker:
         yield worker
 
 

@@ -124,23 +124,18 @@ def streamed_logprobs(messages):
     return [entry for message in messages for piece in message.choices for entry in piece.logprobs]
 
 
-def test_in_another_cell_on_ipv6_through_a_killed_worker_and_a_sigterm(alone):
-    flags = ["--host=::1", "--workers=2", "--max-num-batched-tokens=16", "--kv-cache-tokens=1024"]
-    with served(*flags) as cell:
+def test_in_a_pair_on_ipv6_through_a_killed_worker_and_a_sigterm(alone):
+    flags = ["--host=::1", "--prefill-workers=1", "--decode-workers=1", "--min-handover-tokens=8"]
+    with served(*flags, "--max-num-batched-tokens=16", "--kv-cache-tokens=1024") as cell:
         assert cell.grpc_address.startswith("[::1]:")
-        workers = [child for child in cell.command.descendants() if "worker" in child.cmdline()]
-        # Two streams go to a worker each, so the kill is sure to hit one.
-        requests = [pb.StreamGenerateRequest(request=probe(max_tokens=200))] * 2
-        streams = [cell.stub.StreamGenerate(request) for request in requests]
-        messages = [[next(stream)] for stream in streams]
-        wait_until(lambda: cell.metric("tercet_generation_tokens_total") >= 4)
-        workers[0].kill()
+        (decoder,) = [child for child in cell.command.descendants() if "--role=decode" in child.cmdline()]
+        stream = cell.stub.StreamGenerate(pb.StreamGenerateRequest(request=probe(max_tokens=200)))
+        wait_until(lambda: cell.metric("tercet_generation_tokens_total") >= 10)
+        assert cell.metric("tercet_handovers_total") == 1
+        decoder.kill()
         wait_until(lambda: cell.metric("tercet_migrations_total") == 1)
         cell.command.process.send_signal(signal.SIGTERM)
-        first, second = (
-            streamed_logprobs([*m, *stream]) for m, stream in zip(messages, streams, strict=True)
-        )
+        logprobs = streamed_logprobs(stream)
         assert cell.command.process.wait(60) == 0
-    assert len(first) == 200
-    assert first == second
-    assert first[:40] == list(alone.logprobs)
+    assert len(logprobs) == 200
+    assert logprobs[:40] == list(alone.logprobs)

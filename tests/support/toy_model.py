@@ -162,6 +162,7 @@ def _serve():
             time.sleep(600)
         model = toy_model(forwards[kind], vocab_size, settings.max_model_len)
         platform = ToyPlatform(1 << 28)
+        platform.doubling_tokens = 16  # So that a scheduler allows drafts to several streams.
         return Replica(model, platform, settings, weights_fingerprint="w", tokenizer_fingerprint=fingerprint)
 
     logging.basicConfig(level=logging.INFO)
