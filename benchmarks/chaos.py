@@ -117,7 +117,7 @@ class _Streams:
         whole = pb.Choice()
         text = ""
         try:
-            async for response in self._cluster.stub.StreamGenerate(message, timeout=_REPLY_SECONDS):  # type: ignore[attr-defined]
+            async for response in self._cluster.stub.StreamGenerate(message, timeout=_REPLY_SECONDS):
                 for piece in response.choices:
                     if cache_salt and piece.token_ids and not whole.token_ids:
                         self._pull_began.set()

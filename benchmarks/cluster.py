@@ -51,7 +51,7 @@ class Cluster:
         self._url = url
 
     async def status(self) -> pb.GetStatusResponse:
-        return await self.stub.GetStatus(pb.GetStatusRequest())  # type: ignore[misc]
+        return await self.stub.GetStatus(pb.GetStatusRequest())
 
     async def counters(self, *names: str) -> list[int]:
         async with connect(self._url) as server:

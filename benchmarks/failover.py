@@ -37,7 +37,7 @@ async def _pause(cluster: Cluster, vocabulary: Sequence[int]) -> float:
     times: list[float] = []
     token_ids: list[int] = []
     victim = None
-    async for response in cluster.stub.StreamGenerate(pb.StreamGenerateRequest(request=request)):  # type: ignore[attr-defined]
+    async for response in cluster.stub.StreamGenerate(pb.StreamGenerateRequest(request=request)):
         token_ids += [token_id for piece in response.choices for token_id in piece.token_ids]
         times += [time.perf_counter()] * (len(token_ids) - len(times))
         if victim is None and len(times) >= TOKENS_BEFORE:

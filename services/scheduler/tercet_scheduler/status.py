@@ -45,7 +45,7 @@ class Monitor(Collector):
     def collect(self) -> Iterator[Metric]:
         status, totals = self.status(), self._cell.totals
         workers = status.workers
-        gauges = [
+        gauges: list[tuple[str, str, float]] = [
             ("requests_running", "Sequences placed on a worker.", status.requests_running),
             ("requests_waiting", "Sequences in the queue.", status.requests_waiting),
             ("workers_live", "Workers with an open step stream.", sum(w.live for w in workers)),

@@ -81,7 +81,7 @@ class RpcServer:
         listen(host, port, "--grpc-port").close()
         self.address = join_address(host, self.server.add_insecure_port(join_address(host, port)))
         self._services = list(services)
-        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
         names = [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self.server)
