@@ -11,7 +11,8 @@ RUN python -m venv --without-pip /opt/tercet
 # Without bytecode, importing vLLM takes more than twice as long at every start.
 ENV VIRTUAL_ENV=/opt/tercet PATH=/opt/tercet/bin:$PATH \
     UV_CONSTRAINT=requirements.lock UV_BUILD_CONSTRAINT=requirements.lock UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1 \
-    HF_HOME=/models HF_HUB_DISABLE_PROGRESS_BARS=1 TERCET_HOST=0.0.0.0
+    HF_HOME=/models HF_HUB_DISABLE_PROGRESS_BARS=1 TERCET_HOST=0.0.0.0 \
+    TERCET_COMPILATION_CACHE_DIR=/models/compiled
 
 # With no compiler the wheel has no CPU kernels, which only a model needs.
 FROM base AS plain-wheel

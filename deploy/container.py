@@ -22,8 +22,13 @@ _OVERRIDES = {
 
 
 def volume_variables(service: Service, volume: Path) -> dict[str, str]:
-    """Those of a service's variables that name its mount point, made to name `volume` instead."""
-    return {key: str(volume) for key, value in service.environment.items() if value in service.mount_points}
+    """Those of a service's variables that name a path in its mount point, made to name it in `volume`."""
+    return {
+        key: str(volume / Path(value).relative_to(mount_point))
+        for key, value in service.environment.items()
+        for mount_point in service.mount_points
+        if Path(value).is_relative_to(mount_point)
+    }
 
 
 class Container:

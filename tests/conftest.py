@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 
@@ -13,6 +14,13 @@ os.environ.update(
     VLLM_HOST_IP="127.0.0.1",
     RAY_USAGE_STATS_ENABLED="0",
 )
+
+
+def pytest_configure(config):
+    """Every run begins with an empty compilation cache, and leaves the user's alone."""
+    cache = tempfile.TemporaryDirectory(prefix="tercet-tests-")
+    config.add_cleanup(cache.cleanup)
+    os.environ["TERCET_COMPILATION_CACHE_DIR"] = cache.name
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -11,6 +11,13 @@ from tercet_runtime.eagle3 import TargetShape
 
 type Weights = Any  # A pytree of arrays, in the platform's own packing.
 type KVCache = list[jax.Array]  # One array for each attention layer.
+
+
+class ModuleWeights(NamedTuple):
+    """The weights of a model that vLLM defines, by their names there."""
+
+    matrices: dict[str, Any]  # In the platform's packing.
+    tensors: dict[str, jax.Array]  # Norms, biases and tables.
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,7 @@ class WorkerSettings:
     dtype: str = "auto"
     kv_cache_dtype: str = "auto"
     load_format: str = "auto"
+    compilation_cache_dir: str | None = None
     speculative: str | None = None  # "ngram" or "eagle3".
     draft_model: str | None = None  # A worker reads only its configuration, for the layers that it wants.
     num_speculative_tokens: int | None = None
@@ -66,3 +67,4 @@ class DrafterSettings:
     max_num_seqs: int | None = None
     kv_cache_tokens: int | None = None
     dtype: str = "auto"
+    compilation_cache_dir: str | None = None

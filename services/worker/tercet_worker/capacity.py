@@ -5,6 +5,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
+from tercet_runtime.cache.programs import steady
 from tercet_runtime.model import Model
 from tercet_runtime.platforms import Platform
 from tercet_serving.errors import StartupError
@@ -104,7 +105,9 @@ def choose_capacity(model: Model, platform: Platform, settings: WorkerSettings) 
     share = platform.staging_share
     if settings.kv_cache_tokens is None:
         memory_bytes = platform.kv_memory_bytes(settings.gpu_memory_utilization)
-        num_blocks = min(_blocks_in(int(memory_bytes * (1 - share)), block_bytes), capacity.num_blocks)
+        num_blocks = min(
+            steady(_blocks_in(int(memory_bytes * (1 - share)), block_bytes)), capacity.num_blocks
+        )
     else:
         memory_bytes = platform.free_memory_bytes()
         num_blocks = min(settings.kv_cache_tokens // block_size, capacity.num_blocks)

@@ -1,14 +1,17 @@
 """The arrays that live on the device from step to step, and the calls that use them."""
 
 import asyncio
+import dataclasses
 from collections.abc import Sequence
+from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
 from tercet_kernels.sampling import SlotState, TokenScores
+from tercet_runtime.cache.entry import Entry
+from tercet_runtime.cache.programs import load_or_compile
 from tercet_runtime.model import Model
 from tercet_runtime.platforms import Platform
 from tercet_worker import weights
@@ -31,28 +34,32 @@ def is_ready(array: jax.Array) -> bool:
 class Device:
     """Calls return before their work is done. Each reads what the earlier ones wrote."""
 
-    def __init__(self, model: Model, platform: Platform, capacity: Capacity) -> None:
+    def __init__(self, model: Model, platform: Platform, capacity: Capacity, cache: Entry | None) -> None:
         self.jax_device: jax.Device = platform.mesh.devices.item()
         self.padded = capacity.padded
         self._capacity = capacity
-        self._programs = compile_programs(model, platform, capacity)
+        # The room for staging follows free memory, and shapes no program.
+        entry = cache and cache.under(dataclasses.replace(capacity, staging_blocks=0))
+        self._programs = load_or_compile(
+            entry, platform, partial(compile_programs, model, platform, capacity)
+        )
         self._weights = jax.tree.leaves(model.weights)
         self._head_weights = {
             tokens: weights.taken_by(self._programs["logits", tokens], self._weights)
             for tokens in capacity.token_buckets
         }
         shapes = DeviceShapes(model, platform, capacity)
-        self._cache, self._last_tokens, self._state = jax.tree.map(
-            lambda shape: jnp.zeros(shape.shape, shape.dtype, device=shape.sharding),
-            (shapes.cache(), shapes.last_tokens(), shapes.slot_state()),
-        )
+        self._cache, self._last_tokens, self._state = self._programs["allocate", 1]()
         self._free_bitmasks = {
             rows: jax.device_put(
                 ~np.zeros(shapes.bitmasks(rows).shape, np.uint32), shapes.bitmasks(rows).sharding
             )
             for rows in map(capacity.sample_bucket, capacity.token_buckets)
         }
-        self._piece_shapes = {size: shapes.piece(size) for size in capacity.piece_sizes}
+        self._piece_shapes = {
+            size: [shapes.array(each.shape, each.dtype) for each in self._programs["gather", size].out_info]
+            for size in capacity.piece_sizes
+        }
         self._last_copy: jax.Array | None = None
         self._num_queued_copies = 0  # At most; all have run once the last has.
         self.wait()

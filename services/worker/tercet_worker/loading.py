@@ -21,13 +21,14 @@ def load_replica(settings: WorkerSettings) -> "Replica":
     hidden_layer_ids = _hidden_layer_ids(settings, folder)
 
     logger.info("Importing JAX")
-    from tercet_runtime.adapter.loader import load_model
+    from tercet_runtime.cache.build import open_cache
+    from tercet_runtime.cache.models import load_model
     from tercet_runtime.platforms import select_platform
     from tercet_worker.replica import Replica
 
     platform = select_platform(dtype=settings.dtype, kv_cache_dtype=settings.kv_cache_dtype)
-    logger.info("Importing vLLM and loading the model onto %s", platform.description)
-    model = load_model(
+    model, cache = load_model(
+        open_cache(settings.compilation_cache_dir, platform),
         folder,
         platform,
         max_model_len=settings.max_model_len,
@@ -41,6 +42,7 @@ def load_replica(settings: WorkerSettings) -> "Replica":
         settings,
         weights_fingerprint=checkpoint.weights_fingerprint(folder, dummy=is_dummy),
         tokenizer_fingerprint=checkpoint.tokenizer_fingerprint(folder),
+        cache=cache,
     )
 
 

@@ -28,8 +28,10 @@ from tercet_worker.weights import FlatWeights
 
 logger = logging.getLogger(__name__)
 
-type ProgramName = Literal["forward", "logits", "greedy", "full", "score", "upload", "gather", "write"]
-# With the token bucket for `forward` and `logits`, one row for `upload`, the piece size for `gather`
+type ProgramName = Literal[
+    "allocate", "forward", "logits", "greedy", "full", "score", "upload", "gather", "write"
+]
+# With the token bucket for `forward` and `logits`, 1 for `allocate` and `upload`, the piece size for `gather`
 # and `write`, and the sample bucket for the rest.
 type ProgramKey = tuple[ProgramName, int]
 type Programs = Mapping[ProgramKey, Compiled]
@@ -57,6 +59,7 @@ def lower_programs(
     """Every program for every bucket, each lowered as it is asked for."""
     shapes = DeviceShapes(model, platform, capacity)
     flat_weights = jax.tree.leaves(model.weights)
+    yield ("allocate", 1), platform.lower_zeros((shapes.cache(), shapes.last_tokens(), shapes.slot_state()))
     yield ("upload", 1), _lower_upload(platform, shapes)
     for blocks in capacity.piece_sizes:
         yield from lower_transfer(platform, shapes, blocks)
@@ -108,6 +111,8 @@ def _lower_upload(platform: Platform, shapes: DeviceShapes) -> Lowered:
 
 
 def _jit(platform: Platform, function: Callable[..., Any], donate: str | None = None) -> Wrapped:
+    if isinstance(function, partial):  # A profile shows programs by name.
+        function.__name__ = function.func.__name__  # type: ignore[attr-defined]
     return jax.jit(function, donate_argnames=donate, compiler_options=dict(platform.compiler_options))
 
 

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tercet.v1 import drafter_pb2, worker_pb2
 from tercet_runtime import compilations
+from tercet_runtime.cache.entry import Entry
 from tercet_runtime.model import Model
 from tercet_runtime.platforms import Platform
 from tercet_serving.protocol import PROTOCOL_VERSION
@@ -34,10 +35,11 @@ class Replica:
         *,
         weights_fingerprint: str,
         tokenizer_fingerprint: str,
+        cache: Entry | None = None,
     ) -> None:
         self._transfer_host = configured_host(settings)
         self._capacity = capacity = choose_capacity(model, platform, settings)
-        self._device = Device(model, platform, capacity)
+        self._device = Device(model, platform, capacity, cache)
         self._runner = StepRunner(self._device, capacity)
         self._staging = Staging(capacity.staging_blocks)
         self._collector = ThreadPoolExecutor(1, "collector")

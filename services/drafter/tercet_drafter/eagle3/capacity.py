@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from tercet_runtime.cache.programs import steady
 from tercet_runtime.model import DraftHead
 from tercet_runtime.platforms import Platform
 from tercet_serving.errors import StartupError
@@ -36,7 +37,9 @@ def choose_capacity(head: DraftHead, platform: Platform, settings: DrafterSettin
     block_bytes = sum(layer.size * layer.dtype.itemsize for layer in one_block)
     if settings.kv_cache_tokens is None:
         affordable = int(platform.kv_memory_bytes(None) * _SHARE_OF_A_WORKERS_POOL) // block_bytes
-        num_blocks = max(1, min(affordable, max_num_seqs * math.ceil(head.max_model_len / block_size)))
+        num_blocks = max(
+            1, min(steady(affordable), max_num_seqs * math.ceil(head.max_model_len / block_size))
+        )
     else:
         num_blocks = settings.kv_cache_tokens // block_size
         most = platform.free_memory_bytes() // block_bytes

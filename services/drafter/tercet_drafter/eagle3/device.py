@@ -1,43 +1,31 @@
 """The head's cache on the device, and the calls that use it."""
 
-import logging
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
-import jax.numpy as jnp
 import numpy as np
 
 from tercet_drafter.eagle3 import programs
 from tercet_drafter.eagle3.capacity import Capacity
 from tercet_drafter.eagle3.packing import Row, StepPacking
 from tercet_drafter.eagle3.step import NO_DRAFT
+from tercet_runtime.cache.entry import Entry
+from tercet_runtime.cache.programs import load_or_compile
 from tercet_runtime.model import DraftHead
 from tercet_runtime.platforms import Platform
 
-logger = logging.getLogger(__name__)
-
 
 class Device:
-    def __init__(self, head: DraftHead, platform: Platform, capacity: Capacity) -> None:
+    def __init__(self, head: DraftHead, platform: Platform, capacity: Capacity, cache: Entry | None) -> None:
         self._capacity = capacity
         self._weights = programs.flat_weights(head)
         self._packings = {bucket: StepPacking(capacity, bucket) for bucket in capacity.token_buckets}
-        # One program compiles while this thread, which holds the GIL, traces the next.
-        with ThreadPoolExecutor(1, "compiler") as compiler:
-            pending = {}
-            for number, (bucket, packing) in enumerate(self._packings.items(), 1):
-                logger.info("Compiling %d/%d: steps of %d tokens", number, len(self._packings), bucket)
-                lowered = programs.lower_step(head, platform, capacity, packing)
-                pending[bucket] = compiler.submit(lowered.compile)
-            self._copy = programs.lower_copy(head, platform, capacity).compile()
-        self._steps = {bucket: compiled.result() for bucket, compiled in pending.items()}
-        self._cache = [
-            jnp.zeros(shape.shape, shape.dtype, device=shape.sharding)
-            for shape in programs.cache_shapes(head, platform, capacity)
-        ]
+        compile_all = partial(programs.compile_programs, head, platform, capacity)
+        self._programs = load_or_compile(cache and cache.under(capacity), platform, compile_all)
+        self._cache = self._programs["allocate"]()
 
     def copy_block(self, source: int, destination: int) -> None:
-        self._cache = self._copy(self._cache, np.array([source, destination], np.int32))
+        self._cache = self._programs["copy"](self._cache, np.array([source, destination], np.int32))
 
     def run(self, rows: Sequence[Row]) -> list[list[int]]:
         """Each row's drafts, in as many steps as the rows need."""
@@ -51,7 +39,7 @@ class Device:
         num_tokens = sum(len(row.token_ids) for row in rows)
         bucket = next(bucket for bucket in self._packings if bucket >= num_tokens)
         packed = self._packings[bucket].pack(rows)
-        drafts, self._cache = self._steps[bucket](self._weights, self._cache, packed)
+        drafts, self._cache = self._programs[bucket](self._weights, self._cache, packed)
         padded = np.asarray(drafts)[: len(rows)].tolist()
         return [[token_id for token_id in row if token_id != NO_DRAFT] for row in padded]
 

@@ -22,13 +22,14 @@ def load_method(settings: DrafterSettings) -> Method:
 
     logger.info("Importing JAX")
     from tercet_drafter.eagle3.method import Eagle3Method
-    from tercet_runtime.adapter.checkpoint import find_embedding
-    from tercet_runtime.adapter.loader import load_head
+    from tercet_runtime.cache.build import open_cache
+    from tercet_runtime.cache.models import load_head
+    from tercet_runtime.head_checkpoint import find_embedding
     from tercet_runtime.platforms import select_platform
 
     if find_embedding(head_folder) is None:
         target_folder = checkpoint.fetch(settings.source, weights=True)
     platform = select_platform(dtype=settings.dtype)
-    logger.info("Importing vLLM and loading the head onto %s", platform.description)
-    head = load_head(head_folder, target_folder, platform, max_model_len=settings.max_model_len)
-    return Eagle3Method(head, platform, settings)
+    cache = open_cache(settings.compilation_cache_dir, platform)
+    head, cache = load_head(cache, head_folder, target_folder, platform, max_model_len=settings.max_model_len)
+    return Eagle3Method(head, platform, settings, cache)

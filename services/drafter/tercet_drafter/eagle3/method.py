@@ -12,6 +12,7 @@ from tercet_drafter.eagle3.sequence import DraftSequence
 from tercet_drafter.eagle3.windows import Windows
 from tercet_drafter.method import TargetMismatchError
 from tercet_runtime import compilations
+from tercet_runtime.cache.entry import Entry
 from tercet_runtime.eagle3 import TargetShape
 from tercet_runtime.model import DraftHead
 from tercet_runtime.platforms import Platform
@@ -19,10 +20,12 @@ from tercet_serving.settings import DrafterSettings
 
 
 class Eagle3Method:
-    def __init__(self, head: DraftHead, platform: Platform, settings: DrafterSettings) -> None:
+    def __init__(
+        self, head: DraftHead, platform: Platform, settings: DrafterSettings, cache: Entry | None = None
+    ) -> None:
         capacity = choose_capacity(head, platform, settings)
         self._target = head.target
-        self._device = Device(head, platform, capacity)
+        self._device = Device(head, platform, capacity, cache)
         self._windows = Windows(capacity, self._device.copy_block)
         self.description = (
             f"EAGLE3 on {platform.description}, with a vocabulary of {head.draft_vocab_size:,}, a context of "

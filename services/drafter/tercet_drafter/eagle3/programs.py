@@ -4,17 +4,36 @@ Lowering needs only shapes: the head's weights may be abstract, and the device c
 """
 
 import dataclasses
+import logging
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
-from jax.stages import Lowered
+from jax.stages import Compiled, Lowered
 
 from tercet_drafter.eagle3.capacity import Capacity
 from tercet_drafter.eagle3.packing import StepPacking
 from tercet_drafter.eagle3.step import Step
 from tercet_runtime.model import DraftHead, KVCache
 from tercet_runtime.platforms import Platform
+
+logger = logging.getLogger(__name__)
+
+
+def compile_programs(head: DraftHead, platform: Platform, capacity: Capacity) -> dict[int | str, Compiled]:
+    """A step for each token bucket, "copy" and "allocate"."""
+    programs: dict[int | str, Compiled] = {}
+    # One program compiles while this thread, which holds the GIL, traces the next.
+    with ThreadPoolExecutor(1, "compiler") as compiler:
+        pending = {}
+        for number, bucket in enumerate(capacity.token_buckets, 1):
+            logger.info("Compiling %d/%d: steps of %d tokens", number, len(capacity.token_buckets), bucket)
+            lowered = lower_step(head, platform, capacity, StepPacking(capacity, bucket))
+            pending[bucket] = compiler.submit(lowered.compile)
+        programs["copy"] = lower_copy(head, platform, capacity).compile()
+        programs["allocate"] = platform.lower_zeros(cache_shapes(head, platform, capacity)).compile()
+    return programs | {bucket: compiled.result() for bucket, compiled in pending.items()}
 
 
 def flat_weights(head: DraftHead) -> list[jax.Array]:

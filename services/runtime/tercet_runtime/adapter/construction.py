@@ -25,8 +25,8 @@ from vllm.model_executor.models.interfaces import get_eagle_decoder, supports_ea
 from vllm.model_executor.models.registry import ModelRegistry
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from tercet_runtime.adapter.checkpoint import Checkpoint
 from tercet_runtime.adapter.errors import UnsupportedFeatureError, describe
+from tercet_runtime.checkpoint import Checkpoint
 from tercet_runtime.platforms import Platform
 from tercet_serving.errors import StartupError
 

@@ -13,11 +13,12 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from tercet_kernels.layout import TokenLayout
 from tercet_runtime.adapter import layers
+from tercet_runtime.adapter.arrays import as_array
 from tercet_runtime.adapter.construction import BuiltModel, matrix_layers
 from tercet_runtime.adapter.errors import UnsupportedFeatureError
 from tercet_runtime.adapter.rotary import tabulate_rotary_embeddings
-from tercet_runtime.adapter.tracing import ModuleWeights, TracedModule
-from tercet_runtime.model import AttentionSpec, KVCache, Model
+from tercet_runtime.adapter.tracing import TracedModule
+from tercet_runtime.model import AttentionSpec, KVCache, Model, ModuleWeights
 from tercet_runtime.platforms import Platform
 
 type Place = Callable[[np.ndarray[Any, Any]], Any]
@@ -117,6 +118,4 @@ def _take_tensors(module: torch.nn.Module, place: Place) -> dict[str, jax.Array]
 def _take(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
     """The tensor's memory as an array. The tensor is left empty, whoever else refers to it."""
     data, tensor.data = tensor.data, torch.empty(0, dtype=tensor.dtype)
-    if data.dtype == torch.bfloat16:  # NumPy has no type of its own for it.
-        return data.view(torch.int16).numpy().view(jnp.bfloat16)
-    return data.numpy()
+    return as_array(data)

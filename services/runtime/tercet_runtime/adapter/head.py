@@ -1,30 +1,24 @@
 """Builds, fills and converts vLLM's EAGLE3 head, with no target in the process."""
 
 import functools
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from safetensors import safe_open
 from vllm.config import VllmConfig
 
 from tercet_kernels.layout import TokenLayout
-from tercet_runtime.adapter import construction, conversion, weights
-from tercet_runtime.adapter.checkpoint import Checkpoint, find_embedding, tensor_files
+from tercet_runtime.adapter import construction, conversion
 from tercet_runtime.adapter.construction import BuiltModel
 from tercet_runtime.adapter.errors import UnsupportedFeatureError
-from tercet_runtime.adapter.tracing import ModuleWeights, TracedModule
+from tercet_runtime.adapter.tracing import TracedModule
+from tercet_runtime.checkpoint import Checkpoint
 from tercet_runtime.eagle3 import TargetShape
-from tercet_runtime.model import DraftHead, KVCache
+from tercet_runtime.model import DraftHead, KVCache, ModuleWeights
 from tercet_runtime.platforms import Platform
-from tercet_serving.errors import StartupError
-
-_OFFSETS = "d2t"
 
 
 def build_head(
@@ -55,41 +49,6 @@ def build_head(
     return built
 
 
-def fill_head(built: BuiltModel, head_folder: Path, target_folder: Path) -> None:
-    """A head with no embedding is given the target's, the only tensor that is read from there."""
-    files = tensor_files(head_folder)
-    sources = {name: (path, name) for name, path in files.items() if name != _OFFSETS}
-    if find_embedding(head_folder) is None:
-        if (shared := find_embedding(target_folder)) is None:
-            raise StartupError(f"The head has no token embedding, and none was found in {target_folder}.")
-        sources["embed_tokens.weight"] = shared
-    # One by one: the class reads all that it is given before it loads any, which would hide a bad one's name.
-    batches = ([(name, _read_tensor(*source))] for name, source in sources.items())
-    weights.fill_from_tensors(built.module, built.config, batches)
-
-
-def read_target_token_ids(head_folder: Path, draft_vocab_size: int, vocab_size: int) -> NDArray[np.int32]:
-    """Draft id i stands for the target's token i + d2t[i]."""
-    if path := tensor_files(head_folder).get(_OFFSETS):
-        offsets = _read_tensor(path, _OFFSETS)
-    elif draft_vocab_size == vocab_size:
-        offsets = torch.zeros(vocab_size, dtype=torch.int64)
-    else:
-        raise StartupError(f"The head is missing tensor {_OFFSETS!r}, which its smaller vocabulary needs.")
-    if offsets.shape != (draft_vocab_size,) or offsets.is_floating_point():
-        raise StartupError(
-            f"Tensor {_OFFSETS!r} is {offsets.dtype} {list(offsets.shape)}, "
-            f"but by config.json it must hold {draft_vocab_size} integers."
-        )
-    token_ids = np.arange(draft_vocab_size) + offsets.long().numpy()
-    if (outside := np.flatnonzero((token_ids < 0) | (token_ids >= vocab_size))).size:
-        raise StartupError(
-            f"Tensor {_OFFSETS!r} maps draft id {outside[0]} to token {token_ids[outside[0]]}, "
-            f"outside the target's vocabulary of {vocab_size}."
-        )
-    return token_ids.astype(np.int32)
-
-
 def draft_vocab_size(built: BuiltModel) -> int:
     return built.module.config.draft_vocab_size
 
@@ -113,11 +72,6 @@ def head_to_jax(
         forward=functools.partial(_forward, traced),
         logits=functools.partial(_logits, traced),
     )
-
-
-def _read_tensor(path: Path, name: str) -> torch.Tensor:
-    with safe_open(path, framework="pt") as file:
-        return file.get_tensor(name)
 
 
 def _combine(

@@ -4,7 +4,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,18 +17,11 @@ from tercet_kernels.layout import TokenLayout
 from tercet_runtime.adapter.call import Call, current_call
 from tercet_runtime.adapter.errors import describe
 from tercet_runtime.adapter.rounding import round_products
-from tercet_runtime.model import KVCache
+from tercet_runtime.model import KVCache, ModuleWeights
 from tercet_serving.errors import StartupError
 
 # A trace swaps tracers into the module and switches torchax's one environment on.
 _trace_lock = threading.Lock()
-
-
-class ModuleWeights(NamedTuple):
-    """Both by their names in the module."""
-
-    matrices: dict[str, Any]  # In the platform's packing.
-    tensors: dict[str, jax.Array]  # Norms, biases and tables.
 
 
 class TracedModule:

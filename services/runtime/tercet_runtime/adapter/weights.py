@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
-from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
@@ -19,26 +18,12 @@ _DUMMY_RANGE = 0.05
 _MAX_NAMES_SHOWN = 5
 
 
-def check_fit(module: torch.nn.Module, free_bytes: int) -> None:
-    needed = sum(parameter.nbytes for parameter in module.parameters())
-    if needed > free_bytes:
-        raise StartupError(
-            f"The model's weights need {needed / 2**30:.1f} GiB of memory, "
-            f"but only {free_bytes / 2**30:.1f} GiB is free."
-        )
-
-
 def fill_randomly(module: torch.nn.Module, seed: int) -> None:
     generator = torch.Generator().manual_seed(seed)
     for parameter in module.parameters():
         # vLLM marks a norm's scale with the value that makes it neutral.
         center = getattr(parameter, "dummy_weight_value", 0.0)
         parameter.data.uniform_(center - _DUMMY_RANGE, center + _DUMMY_RANGE, generator=generator)
-
-
-def fill_from_checkpoint(module: torch.nn.Module, config: VllmConfig) -> None:
-    tensors = DefaultModelLoader(config.load_config).get_all_weights(config.model_config, module)
-    fill_from_tensors(module, config, [tensors])
 
 
 def fill_from_tensors(module: torch.nn.Module, config: VllmConfig, batches: Iterable[NamedTensors]) -> None:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.stages import Lowered
 
 from tercet_runtime.model import AttentionSpec
 from tercet_serving.errors import StartupError
@@ -89,6 +90,26 @@ class Platform(ABC):
         `utilization` is the share of the device's memory that the worker may hold, weights included.
         None leaves the choice to the platform.
         """
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """All of it that a compiled program or a packed weight depends on."""
+        devices = [
+            (each.id, each.device_kind, each.client.platform_version) for each in self.mesh.devices.flat
+        ]
+        dtypes = self.dtype.name, self.kv_cache_dtype.name
+        return self.name, devices, dict(self.mesh.shape), dtypes, dict(self.compiler_options)
+
+    def place(self, array: np.ndarray[Any, Any]) -> jax.Array:
+        return jax.device_put(array, NamedSharding(self.mesh, PartitionSpec()))
+
+    def lower_zeros(self, shapes: Any) -> Lowered:
+        """A program that allocates a tree of arrays. It can be cached, where `jnp.zeros` would compile."""
+
+        def allocate() -> Any:
+            return jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype), shapes)
+
+        return jax.jit(allocate, out_shardings=jax.tree.map(lambda each: each.sharding, shapes)).lower()
 
     def cache_shapes(
         self, attention_layers: Sequence[AttentionSpec], num_blocks: int, block_size: int

@@ -1,5 +1,7 @@
 """The CPU: Tercet's native kernels, with float32 arithmetic."""
 
+import re
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
@@ -52,6 +54,15 @@ class CpuPlatform(Platform):
     def description(self) -> str:
         threads = cpu.num_threads()
         return f"cpu ({self._instruction_set}, {threads} thread{'s' if threads > 1 else ''})"
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        # XLA's own code uses whatever this processor has.
+        cpuinfo = Path("/proc/cpuinfo").read_text()
+        processor = sorted(
+            set(re.findall(r"^(?:model name|CPU part|flags|Features)\b.*", cpuinfo, re.MULTILINE))
+        )
+        return *super().identity, self._instruction_set, processor
 
     def weight_dtype(self, checkpoint_dtype: np.dtype[Any]) -> np.dtype[Any]:
         return checkpoint_dtype

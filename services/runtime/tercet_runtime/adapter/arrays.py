@@ -1,0 +1,19 @@
+"""A tensor's memory as an array, and the reverse. Neither library knows the other's bfloat16."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+
+def as_array(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
+    if tensor.dtype == torch.bfloat16:
+        return tensor.data.view(torch.int16).numpy().view(jnp.bfloat16)
+    return tensor.data.numpy()
+
+
+def as_tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:
+    if array.dtype == jnp.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)

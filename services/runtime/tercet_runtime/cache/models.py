@@ -1,0 +1,97 @@
+"""Loads a model or a head by its recipe, where the cache has one, and otherwise through vLLM."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from tercet_runtime.adapter import loader
+from tercet_runtime.cache.entry import Entry
+from tercet_runtime.checkpoint import Checkpoint, check_fit, read_checkpoint
+from tercet_runtime.config_file import read_config
+from tercet_runtime.eagle3 import fit_head
+from tercet_runtime.head_checkpoint import read_head_checkpoint, read_target_token_ids
+from tercet_runtime.model import DraftHead, Model
+from tercet_runtime.platforms import Platform
+from tercet_runtime.recipe import Recipe
+
+logger = logging.getLogger(__name__)
+
+_ARRAY_FIELDS = ("weights", "target_token_ids")
+
+
+def load_model(
+    cache: Entry, folder: Path, platform: Platform, *, load_format: str, **options: Any
+) -> tuple[Model, Entry]:
+    """Takes the loader's options. Also gives the entry under which the model's programs belong."""
+    has_weights = load_format != "dummy"
+    checkpoint = read_checkpoint(folder, with_weights=has_weights)
+    entry = cache.under(_outline(checkpoint), sorted(options.items()))
+    if saved := entry.read(tuple):
+        build = functools.partial(loader.abstract_model, folder, platform, with_weights=True, **options)
+        return Model(**_restore(*saved, checkpoint=checkpoint, platform=platform, build=build)), entry
+    logger.info("Importing vLLM and loading the model onto %s", platform.description)
+    save = functools.partial(_save, entry)
+    return loader.load_model(folder, platform, load_format=load_format, on_recipe=save, **options), entry
+
+
+def load_head(
+    cache: Entry, folder: Path, target_folder: Path, platform: Platform, *, max_model_len: int | None
+) -> tuple[DraftHead, Entry]:
+    target = fit_head(target_folder, folder)
+    checkpoint = read_head_checkpoint(folder, target_folder)
+    entry = cache.under(_outline(checkpoint), target, max_model_len)
+    arguments = folder, target_folder, platform
+    if saved := entry.read(tuple):
+        build = functools.partial(
+            loader.abstract_head, *arguments, max_model_len=max_model_len, with_weights=True
+        )
+        fields = _restore(*saved, checkpoint=checkpoint, platform=platform, build=build)
+        token_ids = read_target_token_ids(folder, fields["draft_vocab_size"], target.vocab_size)
+        return DraftHead(**fields, target_token_ids=platform.place(token_ids)), entry
+    logger.info("Importing vLLM and loading the head onto %s", platform.description)
+    save = functools.partial(_save, entry)
+    return loader.load_head(*arguments, max_model_len=max_model_len, on_recipe=save), entry
+
+
+def _outline(checkpoint: Checkpoint) -> object:
+    """All of a checkpoint but its place and its weights' values."""
+    shapes = sorted((name, each.dtype, each.shape) for name, each in checkpoint.tensors.items())
+    return checkpoint.architecture, read_config(checkpoint.folder), shapes
+
+
+def _save(entry: Entry, model: Model | DraftHead, recipe: Recipe) -> None:
+    fields = {field.name: getattr(model, field.name) for field in dataclasses.fields(model)}
+    functions = [name for name, value in fields.items() if callable(value)]
+    facts = {name: value for name, value in fields.items() if name not in (*functions, *_ARRAY_FIELDS)}
+    entry.write(lambda: (facts, functions, recipe))
+
+
+def _restore(
+    facts: dict[str, Any],
+    functions: list[str],
+    recipe: Recipe,
+    *,
+    checkpoint: Checkpoint,
+    platform: Platform,
+    build: Callable[[], Model | DraftHead],
+) -> dict[str, Any]:
+    """A model's fields. Its functions import vLLM when first traced, which cached programs never need."""
+    logger.info("Loading the weights onto %s", platform.description)
+    check_fit(recipe.nbytes, platform.free_memory_bytes())
+
+    @functools.cache
+    def built() -> Model | DraftHead:
+        logger.info("Importing vLLM")
+        with jax.ensure_compile_time_eval():  # What torchax sets up must outlast this trace.
+            return build()
+
+    def call(name: str, *arguments: Any) -> Any:
+        return getattr(built(), name)(*arguments)
+
+    lazy = {name: functools.partial(call, name) for name in functions}
+    return {**facts, **lazy, "weights": recipe.follow(checkpoint.tensors, platform)}

@@ -1,0 +1,40 @@
+"""Compiled programs, kept as the device's own code: loading one neither traces nor compiles."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
+from jax.stages import Compiled
+
+from tercet_runtime.cache.entry import Entry
+from tercet_runtime.platforms import Platform
+
+logger = logging.getLogger(__name__)
+
+
+def load_or_compile[Key](
+    entry: Entry | None, platform: Platform, compile_all: Callable[[], Mapping[Key, Compiled]]
+) -> Mapping[Key, Compiled]:
+    if entry is None:
+        return compile_all()
+    devices = list(platform.mesh.devices.flat)
+
+    def restore(saved: dict[Key, Any]) -> Mapping[Key, Compiled]:
+        return {
+            key: deserialize_and_load(*parts, backend=devices[0].client, execution_devices=devices)
+            for key, parts in saved.items()
+        }
+
+    if programs := entry.read(restore):
+        logger.info("Loaded %d compiled programs from %s", len(programs), entry.folder)
+        return programs
+    compiled = compile_all()
+    entry.write(lambda: {key: serialize(program) for key, program in compiled.items()})
+    return compiled
+
+
+def steady(num_blocks: int) -> int:
+    """Rounds a pool down by under 3.2%, so that a little more or less free memory needs no new programs."""
+    spare_bits = max(0, num_blocks.bit_length() - 6)
+    return num_blocks >> spare_bits << spare_bits

@@ -1,0 +1,65 @@
+"""What a checkpoint's folder says about itself, read before the slow import of vLLM."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from tercet_runtime.config_file import read_config
+from tercet_runtime.tensors import Tensors, list_tensors
+from tercet_serving.errors import StartupError
+
+_SAFETENSORS_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    architecture: str
+    dtype: np.dtype[Any]  # Holds every matrix without rounding.
+    tensors: Tensors  # Empty if it was read without weights.
+
+
+def read_checkpoint(folder: Path, *, with_weights: bool, architecture: str | None = None) -> Checkpoint:
+    """An `architecture` of None is the one that config.json names."""
+    config = read_config(folder)
+    match [architecture] if architecture else config.get("architectures"):
+        case [str(model_class), *_]:
+            pass
+        case _:
+            raise StartupError(f"{folder / 'config.json'} names no model class under `architectures`.")
+    if config.get("quantization_config") or config.get("compression_config"):
+        raise StartupError(f"{folder} holds a quantized checkpoint, which Tercet does not support.")
+    tensors = list_tensors(folder) if with_weights else {}
+    if with_weights and not tensors:
+        raise StartupError(
+            f"{folder} has no .safetensors files. "
+            "Tercet does not load .bin or .pt weights, as they are pickles and can run code."
+        )
+    # The tensors are the truth: a config may state another dtype, or none.
+    dtypes = (
+        _matrix_dtypes(tensors) if with_weights else {str(config.get("dtype", config.get("torch_dtype")))}
+    )
+    dtype = dtypes.pop() if dtypes in ({"bfloat16"}, {"float16"}) else "float32"
+    return Checkpoint(folder, model_class, jnp.dtype(dtype), tensors)
+
+
+def check_fit(weight_bytes: int, free_bytes: int) -> None:
+    if weight_bytes > free_bytes:
+        raise StartupError(
+            f"The model's weights need {weight_bytes / 2**30:.1f} GiB of memory, "
+            f"but only {free_bytes / 2**30:.1f} GiB is free."
+        )
+
+
+def _matrix_dtypes(tensors: Tensors) -> set[str]:
+    matrices = [each for each in tensors.values() if each.name.endswith("weight") and len(each.shape) == 2]
+    for matrix in matrices:
+        if matrix.dtype not in _SAFETENSORS_DTYPES:
+            raise StartupError(
+                f"Tensor {matrix.name!r} in {matrix.path} is {matrix.dtype}. Tercet supports bfloat16, "
+                "float16 and float32 weights, and no quantized checkpoints."
+            )
+    return {_SAFETENSORS_DTYPES[matrix.dtype] for matrix in matrices}

@@ -1,0 +1,143 @@
+"""Weights loaded by a cached recipe, against those that vLLM's loader gives."""
+
+import json
+import logging
+
+import jax
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tercet_runtime.adapter import loader
+from tercet_runtime.adapter.recording import Recorder
+from tercet_runtime.cache import models
+from tercet_runtime.cache.entry import Entry
+from tercet_runtime.platforms import select_platform
+from tercet_runtime.tensors import list_tensors
+from tercet_serving.errors import StartupError
+from tests.runtime.stepping import Stepper
+from tests.support.checkpoints import edit_config, edit_tensors, tiny_checkpoint
+from tests.support.heads import DRAFT_VOCAB_SIZE, TARGET_LAYERS, tiny_head
+
+UNGROUPED = {"head_dim": None, "num_key_value_heads": None}
+
+
+@pytest.fixture(scope="module")
+def platform():
+    return select_platform()
+
+
+@pytest.fixture
+def load(tmp_path, platform, caplog):
+    """Gives the model, and whether it came through vLLM."""
+    caplog.set_level(logging.INFO)
+    cache = Entry(tmp_path / "cache")
+
+    def load(folder, target=None, max_model_len=None):
+        caplog.clear()
+        if target:
+            model, _ = models.load_head(cache, folder, target, platform, max_model_len=max_model_len)
+        else:
+            model, _ = models.load_model(
+                cache, folder, platform, load_format="auto", max_model_len=max_model_len
+            )
+        return model, "Importing vLLM" in caplog.text
+
+    return load
+
+
+def bits(arrays):
+    return jax.tree.map(lambda array: (array.dtype, array.shape, np.asarray(array).tobytes()), arrays)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("llama", {}),
+        ("qwen2", {"dtype": "float16"}),
+        ("qwen3", {"tie_word_embeddings": True}),
+        ("gemma3_text", {}),
+        ("phi3", {}),
+        ("gpt_neox", UNGROUPED),
+        ("gpt2", {"dtype": "float32", **UNGROUPED}),
+    ],
+)
+def test_a_recipe_loads_other_weights_of_the_same_config(model_type, settings, tmp_path, platform, load):
+    first = tiny_checkpoint(tmp_path / "first", model_type, **settings)
+    tuned = tiny_checkpoint(tmp_path / "tuned", model_type, seed=1, **settings)
+    # Where values are all alike, they cannot show which tensor went where.
+    edit_tensors(first, {name: each * 0 for name, each in load_file(first / "model.safetensors").items()})
+    assert load(first)[1]
+
+    model, used_vllm = load(tuned)
+    assert not used_vllm
+    assert bits(model.weights) == bits(loader.load_model(tuned, platform).weights)
+
+
+def test_a_model_loaded_by_recipe_can_still_be_traced(tmp_path, platform, load):
+    folder = tiny_checkpoint(tmp_path, "llama")
+    edit_config(folder, dtype="float16")
+    cold, warm = (Stepper(load(folder)[0], platform).run(range(3, 9), [6], 8) for _ in range(2))
+    assert bits(warm) == bits(cold)
+
+
+def test_any_change_but_to_the_weights_values_goes_through_vllm(tmp_path, load):
+    folder = tiny_checkpoint(tmp_path, "llama")
+    load(folder)
+    assert load(folder, max_model_len=50)[1]
+    edit_config(folder, rms_norm_eps=0.1)
+    assert load(folder)[1]
+    edit_tensors(folder, {"model.norm.weight": torch.ones(64)})
+    assert load(folder)[1]
+    edit_tensors(folder, {"model.norm.weight": None})
+    with pytest.raises(StartupError, match="missing tensors"):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("fill", "has_recipe"),
+    [
+        (lambda module, tensor: module.weight.copy_(tensor.T), True),
+        (lambda module, tensor: module.weight.copy_(tensor * 1), False),
+        (lambda module, tensor: module.weight.copy_(tensor).add_(1), False),
+        (lambda module, tensor: (module.weight.copy_(tensor), module.table.add_(tensor)), False),
+        (lambda module, tensor: (module.weight.copy_(tensor), module.table.copy_(tensor)), False),
+    ],
+)
+def test_a_loader_that_does_more_than_copy_to_parameters_gets_no_recipe(fill, has_recipe, tmp_path):
+    values = torch.arange(4.0).reshape(2, 2)
+    save_file({"weight": values}, tmp_path / "model.safetensors")
+    module = torch.nn.Linear(2, 2, bias=False).requires_grad_(False)
+    module.register_buffer("table", values.clone())
+    with Recorder(module, list_tensors(tmp_path)) as recorder:
+        for _, tensor in recorder.read():
+            fill(module, tensor)
+    assert (recorder.assemblies() is not None) == has_recipe
+
+
+def test_a_head_keeps_its_own_vocabulary_and_borrowed_embedding(tmp_path, platform, load):
+    head = tiny_head(tmp_path / "head")
+    load(head, tiny_checkpoint(tmp_path / "first", "llama", num_hidden_layers=TARGET_LAYERS))
+    target = tiny_checkpoint(tmp_path / "tuned", "llama", seed=1, num_hidden_layers=TARGET_LAYERS)
+    edit_tensors(head, {"d2t": torch.full([DRAFT_VOCAB_SIZE], 5)})
+
+    loaded, used_vllm = load(head, target)
+    assert not used_vllm
+    assert bits(loaded.weights) == bits(loader.load_head(head, target, platform).weights)
+    np.testing.assert_array_equal(loaded.target_token_ids, np.arange(DRAFT_VOCAB_SIZE) + 5)
+
+
+def test_shards_are_read_in_order_and_files_outside_the_index_not_at_all(tmp_path, load):
+    folder = tiny_checkpoint(tmp_path, "llama")
+    expected = bits(load(folder)[0].weights)
+    tensors = load_file(folder / "model.safetensors")
+    files = {name: f"model-{index % 3}.safetensors" for index, name in enumerate(tensors)}
+    for file in set(files.values()):
+        save_file({name: tensors[name] for name in tensors if files[name] == file}, folder / file)
+    (folder / "model.safetensors").unlink()
+    save_file({"output.weight": torch.ones(2, 2)}, folder / "consolidated.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+
+    assert [each.path.name for each in list_tensors(folder).values()] == sorted(files.values())
+    assert bits(load(folder)[0].weights) == expected
