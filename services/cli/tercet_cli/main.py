@@ -32,6 +32,8 @@ COMMANDS = {
     "chat": Command("clients.chat:chat", "Hold a conversation with the model."),
     "status": Command("clients.status:status", "Show whether a cell is ready, and its workers and drafters."),
     "health": Command("clients.health:health", "Exit with 0 if a scheduler, worker or drafter is serving."),
+    "bench": Command("bench.command:bench", "Measure the latency and throughput of any running server."),
+    "profile": Command("clients.profile:profile", "Take a JAX profiler trace of a live worker."),
 }
 
 

@@ -2,14 +2,16 @@
 
 import asyncio
 import logging
+import threading
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
 import grpc
 
 from tercet.v1 import worker_pb2, worker_pb2_grpc
-from tercet_serving.protocol import PROTOCOL_VERSION
+from tercet_serving.protocol import MAX_PROFILE_MS, PROTOCOL_VERSION
 from tercet_worker.errors import DrainTimeoutError, ProtocolError, StepFailedError
+from tercet_worker.profiling import take_trace
 from tercet_worker.stream import StepStream
 
 if TYPE_CHECKING:
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _STOPPING = "the worker is stopping"
+_LOADING = "the worker is loading and compiling its model"
+_TRACE_PART_BYTES = 1 << 20
 
 
 class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
@@ -28,6 +32,7 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
         self._replica: Replica | None = None
         self._stream: StepStream | None = None
         self._is_stopping = False
+        self._tracing: asyncio.Future[bytes] | None = None
 
     @property
     def is_device_busy(self) -> bool:
@@ -70,6 +75,30 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
         context.set_code(status[0])
         context.set_details(status[1])
 
+    async def Profile(
+        self,
+        request: worker_pb2.ProfileRequest,
+        context: "grpc.aio.ServicerContext[worker_pb2.ProfileRequest, worker_pb2.ProfileResponse]",
+    ) -> AsyncIterator[worker_pb2.ProfileResponse]:
+        if not 1 <= request.duration_ms <= MAX_PROFILE_MS:
+            await context.abort(
+                grpc.StatusCode.INVALID_ARGUMENT, f"duration_ms must be from 1 to {MAX_PROFILE_MS}"
+            )
+        if self._is_stopping or self._replica is None:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, _STOPPING if self._is_stopping else _LOADING)
+        if self._tracing is not None and not self._tracing.done():
+            await context.abort(grpc.StatusCode.ALREADY_EXISTS, "another trace is being taken")
+        cancelled = threading.Event()
+        self._tracing = asyncio.create_task(
+            asyncio.to_thread(take_trace, request.duration_ms / 1000, cancelled)
+        )
+        try:
+            trace = await asyncio.shield(self._tracing)  # The profiler is busy until its thread has ended.
+        finally:
+            cancelled.set()
+        for start in range(0, len(trace), _TRACE_PART_BYTES):
+            yield worker_pb2.ProfileResponse(xspace=trace[start : start + _TRACE_PART_BYTES])
+
     async def _admit(self, first: worker_pb2.StepRequest, context: "_Context") -> "Replica":
         """Returns without yielding to the loop, so two callers cannot both be admitted."""
         if not first.HasField("hello"):
@@ -80,7 +109,7 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
         if self._is_stopping:
             await context.abort(grpc.StatusCode.UNAVAILABLE, _STOPPING)
         if self._replica is None:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "the worker is loading and compiling its model")
+            await context.abort(grpc.StatusCode.UNAVAILABLE, _LOADING)
         if self._stream is not None:
             await context.abort(grpc.StatusCode.ALREADY_EXISTS, "another scheduler is driving this worker")
         if not self._replica.is_idle:

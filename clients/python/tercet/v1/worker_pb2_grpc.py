@@ -40,6 +40,11 @@ class WorkerServiceStub:
                 request_serializer=tercet_dot_v1_dot_worker__pb2.StepRequest.SerializeToString,
                 response_deserializer=tercet_dot_v1_dot_worker__pb2.StepResponse.FromString,
                 _registered_method=True)
+        self.Profile = channel.unary_stream(
+                '/tercet.v1.WorkerService/Profile',
+                request_serializer=tercet_dot_v1_dot_worker__pb2.ProfileRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_worker__pb2.ProfileResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServiceServicer:
@@ -71,6 +76,17 @@ class WorkerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Profile(self, request, context):
+        """Traces the worker with JAX's profiler while it goes on serving, and then sends the trace in parts.
+        Anyone who can reach the worker may call it. Cancelling the call ends the trace. It fails with:
+        INVALID_ARGUMENT  for a duration out of range
+        UNAVAILABLE       while the worker is loading or stopping
+        ALREADY_EXISTS    while another trace is being taken
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -78,6 +94,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.Step,
                     request_deserializer=tercet_dot_v1_dot_worker__pb2.StepRequest.FromString,
                     response_serializer=tercet_dot_v1_dot_worker__pb2.StepResponse.SerializeToString,
+            ),
+            'Profile': grpc.unary_stream_rpc_method_handler(
+                    servicer.Profile,
+                    request_deserializer=tercet_dot_v1_dot_worker__pb2.ProfileRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_worker__pb2.ProfileResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -108,6 +129,33 @@ class WorkerService:
             '/tercet.v1.WorkerService/Step',
             tercet_dot_v1_dot_worker__pb2.StepRequest.SerializeToString,
             tercet_dot_v1_dot_worker__pb2.StepResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Profile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tercet.v1.WorkerService/Profile',
+            tercet_dot_v1_dot_worker__pb2.ProfileRequest.SerializeToString,
+            tercet_dot_v1_dot_worker__pb2.ProfileResponse.FromString,
             options,
             channel_credentials,
             insecure,

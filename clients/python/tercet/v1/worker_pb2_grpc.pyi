@@ -54,6 +54,13 @@ class WorkerServiceStub:
       INVALID_ARGUMENT     for a message that breaks the rules here; none of it has run
       INTERNAL             when a step failed on the device; the worker then exits
     """
+    Profile: _grpc.UnaryStreamMultiCallable[_worker_pb2.ProfileRequest, _worker_pb2.ProfileResponse]
+    """Traces the worker with JAX's profiler while it goes on serving, and then sends the trace in parts.
+    Anyone who can reach the worker may call it. Cancelling the call ends the trace. It fails with:
+      INVALID_ARGUMENT  for a duration out of range
+      UNAVAILABLE       while the worker is loading or stopping
+      ALREADY_EXISTS    while another trace is being taken
+    """
 
 @_typing.type_check_only
 class WorkerServiceAsyncStub(WorkerServiceStub):
@@ -80,6 +87,13 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
       FAILED_PRECONDITION  for another protocol version
       INVALID_ARGUMENT     for a message that breaks the rules here; none of it has run
       INTERNAL             when a step failed on the device; the worker then exits
+    """
+    Profile: _aio.UnaryStreamMultiCallable[_worker_pb2.ProfileRequest, _worker_pb2.ProfileResponse]  # type: ignore[assignment]
+    """Traces the worker with JAX's profiler while it goes on serving, and then sends the trace in parts.
+    Anyone who can reach the worker may call it. Cancelling the call ends the trace. It fails with:
+      INVALID_ARGUMENT  for a duration out of range
+      UNAVAILABLE       while the worker is loading or stopping
+      ALREADY_EXISTS    while another trace is being taken
     """
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -110,6 +124,19 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
           FAILED_PRECONDITION  for another protocol version
           INVALID_ARGUMENT     for a message that breaks the rules here; none of it has run
           INTERNAL             when a step failed on the device; the worker then exits
+        """
+
+    @_abc_1.abstractmethod
+    def Profile(
+        self,
+        request: _worker_pb2.ProfileRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.ProfileResponse], _abc.AsyncIterator[_worker_pb2.ProfileResponse]]:
+        """Traces the worker with JAX's profiler while it goes on serving, and then sends the trace in parts.
+        Anyone who can reach the worker may call it. Cancelling the call ends the trace. It fails with:
+          INVALID_ARGUMENT  for a duration out of range
+          UNAVAILABLE       while the worker is loading or stopping
+          ALREADY_EXISTS    while another trace is being taken
         """
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -16,7 +16,9 @@ GENERATE = frozenset({"generate"})
 CHAT = frozenset({"chat"})
 STATUS = frozenset({"status"})
 HEALTH = frozenset({"health"})
-CLIENTS = GENERATE | CHAT | STATUS | HEALTH
+PROFILE = frozenset({"profile"})
+CLIENTS = GENERATE | CHAT | STATUS | HEALTH | PROFILE
+BENCH = frozenset({"bench"})
 
 # The flags that were given, by `Flag.key`. Defaults belong to whatever the command calls.
 type Values = dict[str, Any]

@@ -7,6 +7,9 @@ import re
 from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
+from urllib.parse import urlsplit
+
+from tercet_serving.protocol import MAX_PROFILE_MS
 
 _MAX_INT32 = 2**31 - 1
 _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
@@ -40,6 +43,18 @@ def _with_suffix(value: str) -> int:
 def _is_address(value: str) -> bool:
     match = re.fullmatch(r"(?:[\w.-]+|\[[\w:.%]+\]):(\d{1,5})", value, re.ASCII)
     return match is not None and 0 < int(match[1]) <= 65535
+
+
+def _is_url(value: str) -> bool:
+    parts = urlsplit(value)
+    is_plain = not (parts.query or parts.fragment or "@" in parts.netloc)
+    return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0 and is_plain
+
+
+def secret(value: str) -> str:
+    if not re.fullmatch(r"[!-~]+", value):
+        raise ValueError("must be printable ASCII with no spaces")  # The value is not repeated.
+    return value
 
 
 def _without_brackets(value: str) -> str:
@@ -81,6 +96,11 @@ own_ip = _checked(
     lambda value: not ipaddress.ip_address(value).is_unspecified,
 )
 address = _checked(str, "HOST:PORT, such as 127.0.0.1:50051 or [::1]:50051", _is_address)
+url = _checked(
+    lambda value: value.rstrip("/").removesuffix("/v1"), "a URL such as http://127.0.0.1:8000", _is_url
+)
+rate = _checked(float, "a number from 0.001 to 1000000", lambda value: 1e-3 <= value <= 1e6)
+trace_seconds = _checked(float, "above 0 and at most 30", lambda value: 0 < value * 1000 <= MAX_PROFILE_MS)
 boolean = _checked(lambda value: _BOOLEANS[value.lower()], "true or false", lambda _: True)
 integer = _checked(int, "a whole number", lambda _: True)
 number = _checked(float, "a number", math.isfinite)

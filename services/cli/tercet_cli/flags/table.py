@@ -1,12 +1,13 @@
 """Every flag of every command. A role's flag has the name of a field in `tercet_serving.settings`."""
 
-from tercet_cli.flags import parsers, pools, speculation
+from tercet_cli.flags import bench, parsers, pools, speculation
 from tercet_cli.flags.fixed import FIXED_FLAGS
 from tercet_cli.flags.flag import (
     CHAT,
     CLIENTS,
     DRAFTER,
     GENERATE,
+    PROFILE,
     ROLES,
     SCHEDULER,
     SERVE,
@@ -22,6 +23,8 @@ from tercet_training.settings import TrainingSettings
 
 DEFAULT_ADDRESS = f"{SchedulerSettings.host}:{SchedulerSettings.grpc_port}"
 DEFAULT_CONCURRENCY = 64
+DEFAULT_PROFILE_DIR = "tercet-profile"
+DEFAULT_PROFILE_SECONDS = 2
 # For `status` and `health`, which must not wait for ever on a role that has frozen.
 PROBE_TIMEOUT = 10
 
@@ -101,6 +104,8 @@ _WORKER_FLAGS = (
          "DTYPE", "the same choices, for the KV pool (default: auto)"),
     Flag("--load-format", SERVE | WORKER, parsers.one_of("auto", "dummy", safetensors="auto"), "{auto,dummy}",
          "dummy makes up the weights instead of loading them (default: auto)"),
+    Flag("--compilation-cache-dir", SERVE | WORKER | DRAFTER, parsers.text, "FOLDER",
+         "where compiled programs are kept for the next start (default: ~/.cache/tercet/compiled)"),
 )
 
 _DRAFTING_FLAGS = (
@@ -152,6 +157,11 @@ _CLIENT_FLAGS = (
     Flag("--output", GENERATE, parsers.text, "FILE", "for the results of --input (default: standard output)"),
     Flag("--concurrency", GENERATE, parsers.integer_between(1, 1024), "N",
          f"requests of --input that run at once (default: {DEFAULT_CONCURRENCY})"),
+    Flag("--worker-address", PROFILE, parsers.address, "HOST:PORT",
+         "the worker to trace (default: the cell's only one)"),
+    Flag("--seconds", PROFILE, parsers.trace_seconds, "SECONDS",
+         f"how long to trace (default: {DEFAULT_PROFILE_SECONDS})"),
+    Flag("--output-dir", PROFILE, parsers.text, "FOLDER", f"for the trace (default: {DEFAULT_PROFILE_DIR})"),
 )
 
 # Each is the request field of its name, whose range the cell checks.
@@ -178,6 +188,7 @@ FLAGS = (
     *_TRAINING_FLAGS,
     *_CLIENT_FLAGS,
     *SAMPLING_FLAGS,
+    *bench.FLAGS,
     *FIXED_FLAGS,
 )
 VARIABLES = frozenset(flag.variable for flag in FLAGS)

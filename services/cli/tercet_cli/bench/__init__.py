@@ -1,0 +1,1 @@
+"""`tercet bench`: loads any server that has OpenAI's API, and times its streams."""
