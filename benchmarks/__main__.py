@@ -1,19 +1,24 @@
 """The command line: `python -m benchmarks COMMAND`."""
 
 import argparse
-import asyncio
 import sys
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import uvloop
+
 from benchmarks import chaos, failover
+from benchmarks.chart import draw_chart
 from benchmarks.cluster import TERCET, run_cluster
+from benchmarks.control import measure_control
 from benchmarks.disaggregation import Traffic, compare_disaggregation
 from benchmarks.errors import BenchmarkError
-from benchmarks.memory import kv_pool_bytes
+from benchmarks.machine import ModelCost
 from benchmarks.options import compare_options
 from benchmarks.peers import compare_peers
 from benchmarks.report import Report
+from benchmarks.scaling import Load, measure_scaling
 from benchmarks.speculation import compare_speculation
 from benchmarks.startup import measure_startup
 from benchmarks.texts import TEXT_WORKLOADS
@@ -76,6 +81,12 @@ def _build_parser() -> argparse.ArgumentParser:
     faults = commands.add_parser("chaos", parents=[common, model], help="start a cell; signal its roles")
     faults.add_argument("--faults", type=int, default=30, help="default: %(default)s")
     faults.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    control = commands.add_parser("control", parents=[timed, model], help="keep a sleeping worker busy")
+    control.add_argument("--streams", nargs="+", type=int, default=[128, 256], help="default: %(default)s")
+    commands.add_parser("scaling", parents=[timed, model], help="price a token under ten times the load")
+    chart = commands.add_parser("chart", help="draw the figures of `peers`")
+    chart.add_argument("figures", nargs="+", type=Path, metavar="JSON", help="one file for each model")
+    chart.add_argument("--output", type=Path, required=True, metavar="SVG")
     return parser
 
 
@@ -94,7 +105,15 @@ async def _run(arguments: argparse.Namespace) -> Report:
     vocabulary = read_vocabulary(folder)
     if arguments.command == "peers":
         workloads = [WORKLOADS[name] for name in arguments.workloads]
-        return await compare_peers(_by_name(arguments.servers), workloads, vocabulary, arguments.rounds)
+        urls = _by_name(arguments.servers)
+        report = await compare_peers(urls, workloads, vocabulary, arguments.rounds, _cost_of(folder))
+        return replace(report, figures={"model": arguments.model, **report.figures})
+    if arguments.command == "control":
+        sleeper = (sys.executable, "-m", "benchmarks.sleeping_worker", arguments.model)
+        async with run_cluster((*TERCET, "scheduler", arguments.model), {"worker": sleeper}) as cluster:
+            return await measure_control(cluster, arguments.streams, vocabulary, arguments.rounds)
+    if arguments.command == "scaling":
+        return await measure_scaling(folder, Load(), vocabulary, arguments.rounds)
     if arguments.command == "options":
         return await compare_options(arguments.url, vocabulary, arguments.rounds)
     if arguments.command == "disaggregation":
@@ -108,14 +127,23 @@ async def _run(arguments: argparse.Namespace) -> Report:
     if arguments.command == "chaos":
         return await _run_chaos(arguments.model, vocabulary, arguments.faults, arguments.seed)
     pool_tokens = arguments.kv_cache_tokens
-    pool_bytes = kv_pool_bytes(checkpoint.read_json(folder / "config.json"), pool_tokens)
+    pool_bytes = _cost_of(folder).cache_bytes(pool_tokens)
     tercet = Path(sys.executable).with_name("tercet")
     command = [str(tercet), "serve", arguments.model, "--kv-cache-tokens", str(pool_tokens)]
     return await measure_startup(command, vocabulary, pool_tokens, pool_bytes)
 
 
+def _cost_of(folder: Path) -> ModelCost:
+    try:
+        return ModelCost.of(checkpoint.read_json(folder / "config.json"))
+    except KeyError as error:
+        raise BenchmarkError(
+            f"the model's config.json has no {error}: it must be spelled as Llama's"
+        ) from None
+
+
 async def _run_chaos(model: str, vocabulary: list[int], num_faults: int, seed: int) -> Report:
-    # Small steps mean few programs, and so quick restarts.
+    # Small steps mean that a fault finds prompts half done.
     worker = (*TERCET, "worker", model, "--speculative=ngram", "--max-num-batched-tokens=32")
     async with run_cluster(
         (*TERCET, "scheduler", model, "--worker-wait-timeout=600"),
@@ -129,7 +157,10 @@ async def _run_chaos(model: str, vocabulary: list[int], num_faults: int, seed: i
 def main(argv: list[str]) -> None:
     arguments = _build_parser().parse_args(argv)
     try:
-        report = asyncio.run(_run(arguments))
+        if arguments.command == "chart":
+            draw_chart(arguments.figures, arguments.output)
+            return
+        report = uvloop.run(_run(arguments))
         print(report.to_markdown())
         if arguments.json:
             arguments.json.write_text(report.to_json() + "\n")

@@ -8,11 +8,11 @@ import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
 
+import aiohttp
 import grpc
 
 from benchmarks.errors import BenchmarkError
-from benchmarks.metrics import read_counters
-from benchmarks.server import connect
+from benchmarks.metrics import parse_counters
 from tercet.v1 import inference_pb2 as pb
 from tercet.v1.inference_pb2_grpc import InferenceServiceStub
 from tercet_serving.rpc import is_serving, open_channel
@@ -48,14 +48,14 @@ class Cluster:
     def __init__(self, members: dict[str, Member], channel: grpc.aio.Channel, url: str) -> None:
         self.members = members
         self.stub = InferenceServiceStub(channel)
-        self._url = url
+        self.url = url
 
     async def status(self) -> pb.GetStatusResponse:
         return await self.stub.GetStatus(pb.GetStatusRequest())
 
     async def counters(self, *names: str) -> list[int]:
-        async with connect(self._url) as server:
-            return await read_counters(server, *names)
+        async with aiohttp.ClientSession() as session, session.get(f"{self.url}/metrics") as response:
+            return parse_counters(await response.text(), self.url, names)
 
     async def wait_live(self, *names: str) -> None:
         """Until those members serve, and the scheduler has those of them that are workers."""

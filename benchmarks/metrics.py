@@ -1,6 +1,6 @@
 """Reads Tercet's counters."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 import openai
@@ -15,10 +15,13 @@ COMPILATIONS = "tercet_compilations_total"
 async def read_counters(server: Server, *names: str) -> list[int]:
     url = f"{server.url}/metrics"
     try:
-        families = text_string_to_metric_families(await server.client.get(url, cast_to=str))
+        return parse_counters(await server.client.get(url, cast_to=str), url, names)
     except openai.APIError as error:
         raise BenchmarkError(f"cannot read {url}: {error}") from error
-    samples = [sample for family in families for sample in family.samples]
+
+
+def parse_counters(metrics: str, url: str, names: Sequence[str]) -> list[int]:
+    samples = [sample for family in text_string_to_metric_families(metrics) for sample in family.samples]
     for name in names:
         if not any(sample.name == name for sample in samples):
             raise BenchmarkError(f"{url} has no {name}: is this server Tercet?")

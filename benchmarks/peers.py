@@ -2,43 +2,77 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
+from functools import partial
 from statistics import median
 
+from benchmarks.machine import Limits, ModelCost, limits_probe
 from benchmarks.report import Report, format_rates, summarize_rates
 from benchmarks.server import GREEDY, connect
 from benchmarks.turns import Contender, Rates, take_turns
-from benchmarks.workloads import Workload
+from benchmarks.workloads import PREFILL, SOLO, Workload
 
 
 async def compare_peers(
-    urls: Mapping[str, str], workloads: Sequence[Workload], vocabulary: Sequence[int], rounds: int
+    urls: Mapping[str, str],
+    workloads: Sequence[Workload],
+    vocabulary: Sequence[int],
+    rounds: int,
+    cost: ModelCost | None = None,
 ) -> Report:
-    """`urls` is by server name, with Tercet first."""
+    """`urls` is by server name, with Tercet first. With a `cost`, the machine's limits take turns too."""
+    limits: dict[Workload, list[Limits]] = {each: [] for each in (SOLO, PREFILL) if cost}
+
+    def measure_limits(workload: Workload) -> None:
+        if workload in limits:
+            limits[workload].append(probe())
+
     async with AsyncExitStack() as stack:
+        if cost:
+            probe = stack.enter_context(limits_probe(cost.weight_bytes))
         contenders = [
             Contender(name, await stack.enter_async_context(connect(url)), GREEDY)
             for name, url in urls.items()
         ]
         results = {
-            workload: await take_turns(contenders, workload, vocabulary, rounds) for workload in workloads
+            workload: await take_turns(
+                contenders, workload, vocabulary, rounds, partial(measure_limits, workload)
+            )
+            for workload in workloads
         }
 
     rows = []
     figures = {}
     for workload, rates in results.items():
         ratio = ratio_to_best_peer(rates)
+        share, shown_share = None, ""
+        if cost and workload in limits:
+            share, shown_share = share_of_limit(workload, next(iter(rates.values())), limits[workload], cost)
         shown_ratio = "no peer" if ratio is None else f"{ratio:.2f}×"
-        rows.append([workload.name, workload.counts, *map(format_rates, rates.values()), shown_ratio])
+        rows.append([workload.name, *map(format_rates, rates.values()), shown_ratio, shown_share])
         figures[workload.name] = {
             "tokens_per_second": {name: summarize_rates(each) for name, each in rates.items()},
             "ratio_to_best_peer": ratio,
+            "limits": [each._asdict() for each in limits.get(workload, ())],
+            "share_of_limit": share,
         }
     return Report(
         caption=f"Tokens per second: the median of {rounds} rounds, with the slowest and the fastest.",
-        header=["Workload", "Tokens counted", *urls, "Ratio to best peer"],
+        header=["Workload", *urls, "To best peer", "Of the machine's limit"],
         rows=rows,
         figures={"workloads": figures},
     )
+
+
+def share_of_limit(
+    workload: Workload, rates: Sequence[float], limits: Sequence[Limits], cost: ModelCost
+) -> tuple[float, str]:
+    """Memory limits one stream's output, and arithmetic a prompt. Gives the share, and it in words."""
+    bandwidth, flops = map(median, zip(*limits, strict=True))
+    if workload.counts == "output":
+        share = median(rates) * cost.bytes_per_output_token(workload) / bandwidth
+        return share, f"{share:.0%} of {bandwidth / 1e9:.1f} GB/s"
+    share = median(rates) * cost.flops_per_prompt_token(workload) / flops
+    return share, f"{share:.0%} of {flops / 1e9:.0f} GFLOP/s"
 
 
 def ratio_to_best_peer(rates: Rates) -> float | None:

@@ -2,7 +2,7 @@
 
 import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from benchmarks.server import Options, Server
@@ -20,7 +20,11 @@ class Contender:
 
 
 async def take_turns(
-    contenders: Sequence[Contender], workload: Workload, vocabulary: Sequence[int], rounds: int
+    contenders: Sequence[Contender],
+    workload: Workload,
+    vocabulary: Sequence[int],
+    rounds: int,
+    before_round: Callable[[], None] = lambda: None,
 ) -> Rates:
     warm_up = draw_round(workload.warm_up(), vocabulary)
     for contender in contenders:
@@ -28,6 +32,7 @@ async def take_turns(
 
     rates: Rates = {contender.name: [] for contender in contenders}
     for number, order in rotations(contenders, rounds):
+        before_round()
         round_ = draw_round(workload, vocabulary)
         for contender in order:
             rate = await contender.server.measure(round_, contender.options)

@@ -97,6 +97,7 @@ def test_command_line_measures_the_real_scheduler(server, tmp_path, capsys):
     table = capsys.readouterr().out
     assert r"| tercet | a\|b |" in table
     assert f"{solo['ratio_to_best_peer']:.2f}×" in table
+    assert [min(limits.values()) > 0 for limits in solo["limits"]] == [True] * 3
     assert written["processor"] in table
 
 

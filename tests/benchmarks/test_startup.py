@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from benchmarks.errors import BenchmarkError
-from benchmarks.memory import Resident, kv_pool_bytes, read_resident
+from benchmarks.memory import Resident, read_resident
 from benchmarks.startup import measure_startup, peak_less_pool
 from tests.benchmarks import fake_server
 
@@ -17,8 +17,8 @@ async def test_it_starts_weighs_and_stops_a_server():
     children = set(psutil.Process().children())
     report = await measure_startup([sys.executable, fake_server.__file__], VOCABULARY, 2048, pool_bytes=MB)
 
-    figures = report.figures
-    assert figures["peak_bytes"] >= figures["steady_bytes"] == figures["steady_bytes_less_pool"] + MB
+    for start in (report.figures["cold"], report.figures["warm"]):
+        assert start["peak_bytes_less_pool"] >= start["steady_bytes_less_pool"] > MB
     assert set(psutil.Process().children()) <= children
 
 
@@ -42,8 +42,3 @@ def test_pool_is_taken_only_from_a_peak_that_held_it():
     when_ready = Resident(bytes=50, peak_bytes=90)
     assert peak_less_pool(when_ready, Resident(bytes=70, peak_bytes=90), pool_bytes=20) == 90
     assert peak_less_pool(when_ready, Resident(bytes=120, peak_bytes=130), pool_bytes=20) == 110
-
-
-def test_pool_size_counts_keys_and_values_of_grouped_heads():
-    config = {"num_hidden_layers": 30, "hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}
-    assert kv_pool_bytes(config, tokens=10) == 230_400
