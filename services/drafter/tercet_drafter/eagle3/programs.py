@@ -54,7 +54,8 @@ def lower_step(head: DraftHead, platform: Platform, capacity: Capacity, packing:
         traced_head = dataclasses.replace(head, weights=weights, target_token_ids=token_ids)
         return Step(traced_head, packing.split(packed), platform.sampler_tile_rows).run(cache)
 
-    program = jax.jit(draft_step, donate_argnames="cache", compiler_options=dict(platform.compiler_options))
+    options = {**platform.compiler_options, **platform.loop_compiler_options}
+    program = jax.jit(draft_step, donate_argnames="cache", compiler_options=options)
     cache = cache_shapes(head, platform, capacity)
     return program.lower(flat_weights(head), cache, _words(platform, packing.size))
 

@@ -50,6 +50,8 @@ class Platform(ABC):
     staging_share: ClassVar[float] = 0
     # For every `jax.jit` whose results reach a client.
     compiler_options: ClassVar[Mapping[str, Any]] = MappingProxyType({})
+    # More, for one that reads the weights inside a loop.
+    loop_compiler_options: Mapping[str, Any] = MappingProxyType({})
 
     def __init__(self, device: jax.Device, kernels: Kernels, *, dtype: str, kv_cache_dtype: str) -> None:
         self.mesh = single_device_mesh(device)

@@ -38,6 +38,8 @@ class TpuPlatform(AcceleratorPlatform):
         if emulated_chip is None:
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
                 self._chip = pltpu.get_tpu_info()
+            # Or v7x would copy every weight into another tiling before the loop, on each call.
+            self.loop_compiler_options = {"xla_tpu_control_large_2nd_minor_layout_for_x16": False}
         else:
             self._chip = pltpu.get_tpu_info_for_chip(emulated_chip, 1)
         if self._chip.generation < _OLDEST_GENERATION:
