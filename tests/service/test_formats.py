@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 import re
+import signal
 
 import jsonschema
 import pytest
@@ -218,7 +219,17 @@ async def test_a_grammar_that_would_overflow_the_stack_is_refused_and_the_next_c
     assert (await bench.reply("ok", structured_outputs={"regex": "ok|no"})).text == "ok"
 
 
-async def test_a_grammar_that_compiles_for_ever_is_refused_while_others_are_served(tiny_folder):
+@pytest.fixture
+def sigprof_ignored():
+    """As a profiling library can leave it, for every child to inherit."""
+    previous = signal.signal(signal.SIGPROF, signal.SIG_IGN)
+    yield
+    signal.signal(signal.SIGPROF, previous or signal.SIG_DFL)
+
+
+async def test_a_grammar_that_compiles_for_ever_is_refused_while_others_are_served(
+    tiny_folder, sigprof_ignored
+):
     bench = Bench(tiny_folder)
     slow = asyncio.create_task(bench.start(**schema({"type": "array", "minItems": 10**9})))
     await asyncio.sleep(0)

@@ -85,6 +85,9 @@ def _answer(vocabulary: LLTokenizer, spec: GrammarSpec) -> str | GrammarError:
 
 def _serve(tokenizer_file: str, *eos_token_ids: str) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # A parent that ignores or blocks the timer's signal has passed that on.
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
     vocabulary = load_vocabulary(Path(tokenizer_file), [int(each) for each in eos_token_ids])
     threading.stack_size(_STACK_BYTES)
     with ThreadPoolExecutor(1) as small_stack, contextlib.suppress(EOFError, BrokenPipeError):
