@@ -15,7 +15,7 @@ serve: install
 	@exec .venv/bin/tercet serve $(MODEL) $(ARGS)
 
 test: .venv/.developing
-	.venv/bin/pytest $(ARGS)
+	.venv/bin/pytest --numprocesses=2 $(ARGS)
 
 lint: .venv/.developing
 	.venv/bin/ruff check

@@ -16,6 +16,24 @@ os.environ.update(
 )
 
 
+# The folders of a group run in one process. Those of the first share a real cell. Those of the second
+# share the import of vLLM, and libtpu, which only one process on a host may load.
+GROUPS = {
+    **dict.fromkeys(("cell", "client", "languages"), "cell"),
+    **dict.fromkeys(("drafter", "runtime", "training", "worker"), "runtime"),
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    items.sort(
+        key=lambda item: item.path.parent.name not in GROUPS
+    )  # Those take longest, so they start first.
+    for item in items:
+        folder = item.path.parent.name
+        item.add_marker(pytest.mark.xdist_group(GROUPS.get(folder, folder)))
+
+
 def pytest_configure(config):
     """Every run begins with an empty compilation cache, and leaves the user's alone."""
     cache = tempfile.TemporaryDirectory(prefix="tercet-tests-")

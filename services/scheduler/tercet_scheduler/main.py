@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import secrets
 from collections.abc import Callable
@@ -38,6 +39,8 @@ _FLUSH_SECONDS = 1.0  # For the last messages of streams to reach their clients.
 def run(settings: SchedulerSettings, on_listening: OnListening) -> None:
     """Serves until SIGTERM or SIGINT."""
     folder = checkpoint.fetch(settings.source, weights=False)
+
+    gc.freeze()  # A full collection would otherwise walk every library's objects between two steps.
 
     async def main() -> None:
         await serve(settings, folder, on_listening, stop_requested())

@@ -33,7 +33,8 @@ async def first_model(session: aiohttp.ClientSession, url: str) -> str:
 
 async def time_request(session: aiohttp.ClientSession, url: str, body: Body) -> Timing:
     route = "chat/completions" if "messages" in body else "completions"
-    times, usage, is_finished = [], None, False
+    times: list[float] = []
+    usage, is_finished = None, False
     started = time.perf_counter()
     with _as_failure():
         async with session.post(

@@ -20,7 +20,7 @@ def load_or_compile[Key](
         return compile_all()
     devices = list(platform.mesh.devices.flat)
 
-    def restore(saved: dict[Key, Any]) -> Mapping[Key, Compiled]:
+    def restore(saved: dict[Key, tuple[bytes, Any, Any]]) -> Mapping[Key, Compiled]:
         return {
             key: deserialize_and_load(*parts, backend=devices[0].client, execution_devices=devices)
             for key, parts in saved.items()

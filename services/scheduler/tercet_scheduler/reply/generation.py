@@ -10,6 +10,7 @@ from tercet_scheduler.engine.interface import Job, Listener, Progress, Runner
 from tercet_scheduler.intake.resuming import Resumed
 from tercet_scheduler.refusal import Reason, Refusal
 from tercet_scheduler.reply.choice import ChoiceBuilder
+from tercet_scheduler.reply.pacer import Pacer
 from tercet_scheduler.reply.piece import Piece
 from tercet_scheduler.text.tokenizer import Tokenizer
 
@@ -30,6 +31,7 @@ class Generation:
         self,
         runner: Runner,
         tokenizer: Tokenizer,
+        pacer: Pacer,
         *,
         request_id: str,
         model: str,
@@ -45,8 +47,11 @@ class Generation:
         self.token_text = tokenizer.token_text
         self._runner = runner
         self._tokenizer = tokenizer
+        self._pacer = pacer
+        self._is_streaming = False  # Its reader has taken a piece, and may be kept waiting for the next.
         self._n = n
         self._on_close: Callable[[], None] | None = on_close
+        self._is_collecting = False  # Its reader wants nothing until the end.
         self._choices: list[ChoiceBuilder] = []
         self._running: dict[int, int] = {}  # Sequence ids, by the index of their choice.
         self._unread: set[int] = set()
@@ -85,11 +90,13 @@ class Generation:
             self._changed.clear()
             # With no piece, it still yields once for a request whose choices had all finished before.
             if self._unread or not (self._running or self._failure):
+                self._is_streaming = True
                 yield await self._take_messages()
             if self._failure and not self._unread:
                 raise self._failure
 
     async def collect(self) -> pb.GenerateResponse:
+        self._is_collecting = True
         while self._running:
             await self._changed.wait()
             self._changed.clear()
@@ -121,7 +128,10 @@ class Generation:
             if not progress.finished:
                 self._runner.cancel(sequence_id)
         self._unread.add(index)
-        self._changed.set()
+        if self._is_streaming and not choice.finished:
+            self._pacer.wake(self._changed)
+        elif choice.finished or not self._is_collecting:
+            self._changed.set()
 
     def _fail(self, refusal: Refusal) -> None:
         self._failure = self._failure or refusal
