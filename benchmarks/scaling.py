@@ -24,6 +24,7 @@ from tercet_scheduler.engine.engine import Engine
 from tercet_scheduler.engine.masks import MaskMaker
 from tercet_scheduler.engine.roster import Roster
 from tercet_scheduler.service import Service
+from tercet_serving.garbage import tune_collector
 from tercet_serving.settings import ModelSource, SchedulerSettings
 
 _WORKER = "worker"
@@ -46,6 +47,7 @@ async def measure_scaling(folder: Path, base: Load, vocabulary: Sequence[int], r
     loads = {"base": base} | {
         f"10× {name}": replace(base, **{name: 10 * n}) for name, n in asdict(base).items()
     }
+    tune_collector()
     seconds: dict[str, list[float]] = {name: [] for name in loads}
     for _, order in rotations(list(loads), rounds):
         for name in order:

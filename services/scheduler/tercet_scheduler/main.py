@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import secrets
 from collections.abc import Callable
@@ -25,6 +24,7 @@ from tercet_scheduler.refusal import Reason, Refusal
 from tercet_scheduler.service import Service
 from tercet_scheduler.status import Monitor
 from tercet_serving import checkpoint
+from tercet_serving.garbage import tune_collector
 from tercet_serving.rpc import RpcServer, join_address, listen
 from tercet_serving.settings import SchedulerSettings
 from tercet_serving.signals import stop_requested
@@ -40,7 +40,7 @@ def run(settings: SchedulerSettings, on_listening: OnListening) -> None:
     """Serves until SIGTERM or SIGINT."""
     folder = checkpoint.fetch(settings.source, weights=False)
 
-    gc.freeze()  # A full collection would otherwise walk every library's objects between two steps.
+    tune_collector()
 
     async def main() -> None:
         await serve(settings, folder, on_listening, stop_requested())

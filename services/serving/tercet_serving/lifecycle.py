@@ -1,13 +1,13 @@
 """The life of a role that is slow to load: listen, load, serve, stop."""
 
 import asyncio
-import gc
 import logging
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
+from tercet_serving.garbage import tune_collector
 from tercet_serving.rpc import RpcServer
 from tercet_serving.signals import stop_requested
 
@@ -37,7 +37,7 @@ async def serving[T](
             logger.info("Stopped while loading")
             os._exit(0)  # An import or a compilation cannot be interrupted, and an orderly exit waits for it.
         on_loaded(loading.result())
-        gc.freeze()  # A full collection would otherwise walk all of torch and vLLM between two steps.
+        tune_collector()
         await rpc.set_serving(True)
         yield stop
     finally:

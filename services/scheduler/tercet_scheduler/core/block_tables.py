@@ -50,10 +50,10 @@ class BlockTables:
 
     def grow(self, placement: Placement, num_tokens: int) -> bool:
         """Makes room for that many more computed tokens, if there are free blocks."""
-        missing = self._blocks_for(placement.num_computed_tokens + num_tokens) - len(placement.blocks)
+        missing = placement.num_computed_tokens + num_tokens - len(placement.blocks) * self._block_size
         if missing <= 0:
             return True
-        blocks = self._pool.acquire(missing)
+        blocks = self._pool.acquire(self._blocks_for(missing))
         if blocks is None:
             return False
         placement.blocks += blocks
@@ -62,8 +62,10 @@ class BlockTables:
     def begin_row(self, placement: Placement) -> list[int]:
         """Pins the blocks of a row that was just planned, and gives those that the worker lacks."""
         placement.num_rows_in_flight += 1
-        self._filling.update(self._newly_full(placement))
-        return self.take_unsent(placement)
+        # Most rows add one token, which neither fills a block nor begins one.
+        if placement.num_computed_tokens // self._block_size > placement.num_published_blocks:
+            self._filling.update(self._newly_full(placement))
+        return self.take_unsent(placement) if len(placement.blocks) > placement.num_sent_blocks else []
 
     def take_unsent(self, placement: Placement) -> list[int]:
         new_blocks = placement.blocks[placement.num_sent_blocks :]

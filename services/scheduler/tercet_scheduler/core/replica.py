@@ -184,7 +184,8 @@ class Replica:
         # Preemption shortens the list from its end, which this loop has not reached.
         for sequence in self._running:
             placement = self._placements[sequence.id]
-            num_tokens = min(placement.num_uncomputed_tokens, budget)
+            lag = placement.num_uncomputed_tokens
+            num_tokens = min(lag, budget)
             if num_tokens == 0:
                 continue
             if not self._tables.grow(placement, num_tokens):
@@ -192,11 +193,11 @@ class Replica:
                 if not self._preempt_for(placement, num_tokens):
                     continue
             budget -= num_tokens
-            yield self._row(placement, num_tokens)
+            yield self._row(placement, num_tokens, num_tokens == lag)
         while budget and not short_of_blocks and (admitted := self._admit()):
             num_tokens = min(admitted.num_uncomputed_tokens, budget)
             budget -= num_tokens
-            yield self._row(admitted, num_tokens)
+            yield self._row(admitted, num_tokens, num_tokens == admitted.num_uncomputed_tokens)
 
     def _preempt_for(self, placement: Placement, num_tokens: int) -> bool:
         """Sends worse-ranked sequences back to the queue, and tells whether the placement now has room.
@@ -237,9 +238,8 @@ class Replica:
         self._placements[placement.sequence.id] = placement
         insort(self._running, placement.sequence, key=by_rank)
 
-    def _row(self, placement: Placement, num_tokens: int) -> Row:
+    def _row(self, placement: Placement, num_tokens: int, samples: bool) -> Row:
         start, admits = placement.num_computed_tokens, not placement.is_known_to_worker
-        samples = num_tokens == placement.num_uncomputed_tokens
         placement.num_computed_tokens += num_tokens
         placement.num_pending_tokens += samples
         return Row(placement, start, num_tokens, 0, self._tables.begin_row(placement), admits, samples)
@@ -248,7 +248,7 @@ class Replica:
         """Drafts get what is left of the budget and of the free blocks, so they never delay or preempt."""
         spare = self.capacity.max_num_batched_tokens - sum(row.num_tokens for row in rows)
         budget = min(spare, limits.max_drafts_per_step)
-        for index, row in enumerate(rows):
+        for row in rows:
             placement = row.placement
             if row.start < placement.num_placed_tokens:  # Only a row that reads a sampled token has drafts.
                 continue
@@ -258,5 +258,5 @@ class Replica:
                 budget -= count
                 placement.num_computed_tokens += count
                 placement.num_pending_tokens += count
-                new_blocks = row.new_blocks + self._tables.take_unsent(placement)
-                rows[index] = row._replace(max_drafts=count, new_blocks=new_blocks)
+                row.max_drafts = count
+                row.new_blocks += self._tables.take_unsent(placement)

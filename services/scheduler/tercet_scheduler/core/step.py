@@ -2,13 +2,14 @@
 
 from collections import abc
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from tercet_scheduler.core.placement import Placement
 from tercet_scheduler.core.sequence import Sequence
 
 
-class Row(NamedTuple):
+# These are made for every token, and a class with slots is the cheapest to make and to read.
+@dataclass(slots=True)
+class Row:
     placement: Placement
     start: int  # The position of its first token, if the drafts in flight are all kept.
     num_tokens: int
@@ -31,7 +32,8 @@ class Plan:
         return any(row.max_drafts for row in self.rows)
 
 
-class RowResult(NamedTuple):
+@dataclass(slots=True)
+class RowResult:
     sequence_id: int
     epoch: int
     token_ids: abc.Sequence[int]
@@ -40,13 +42,15 @@ class RowResult(NamedTuple):
     def answers(self, row: Row) -> bool:
         placement = row.placement
         return (
-            (self.sequence_id, self.epoch) == (placement.sequence.id, placement.epoch)
+            self.sequence_id == placement.sequence.id
+            and self.epoch == placement.epoch
             and self.num_drafted <= row.max_drafts
             and row.samples <= len(self.token_ids) <= row.samples + self.num_drafted
         )
 
 
-class Advance(NamedTuple):
+@dataclass(slots=True)
+class Advance:
     """A row's result that still counts. A prefill chunk has no tokens."""
 
     sequence: Sequence

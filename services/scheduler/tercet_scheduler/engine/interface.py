@@ -32,7 +32,8 @@ class Score(NamedTuple):
     top_logprobs: Sequence[float]
 
 
-class Progress(NamedTuple):
+@dataclass(slots=True)
+class Progress:
     """What one step added to a sequence's output."""
 
     token_ids: Sequence[int]  # Never empty.

@@ -56,8 +56,8 @@ class Jobs:
 
     def constrained(self, plan: Plan) -> list[Delivery]:
         """Those whose rows need masks."""
-        live = (row.placement for row in plan.rows if row.samples and not row.placement.retired)
-        deliveries = (self._deliveries[placement.sequence.id] for placement in live)
+        live = [row.placement for row in plan.rows if row.samples and not row.placement.retired]
+        deliveries = [self._deliveries[placement.sequence.id] for placement in live]
         return [delivery for delivery in deliveries if delivery.job.constraint is not None]
 
     def deliver(

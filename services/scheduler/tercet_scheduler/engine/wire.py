@@ -112,7 +112,7 @@ def decode_rows(result: worker_pb2.Result, vocab_size: int) -> list[RowResult]:
     num_drafted = result.num_drafted or [0] * num_rows
     if not len(result.epochs) == len(token_ids) == len(num_drafted) == num_rows:
         raise ProtocolError(f"the arrays of step {result.step_id} differ in length")
-    return list(map(RowResult, result.sequence_ids, result.epochs, token_ids, num_drafted))
+    return list(map(RowResult, result.sequence_ids[:], result.epochs[:], token_ids, num_drafted))
 
 
 def decode_drafts(drafts: worker_pb2.Drafts, plan: Plan | None, vocab_size: int) -> dict[int, list[int]]:
@@ -126,7 +126,8 @@ def decode_drafts(drafts: worker_pb2.Drafts, plan: Plan | None, vocab_size: int)
 
 
 def _split_tokens(packed: Sequence[int], counts: Sequence[int], vocab_size: int) -> list[list[int]]:
-    token_ids, bounds = list(packed), list(accumulate(counts, initial=0))
+    # Protobuf copies a slice several times as fast as it iterates.
+    token_ids, bounds = list(packed[:]), list(accumulate(counts[:], initial=0))
     if bounds[-1] != len(token_ids):
         raise ProtocolError("it sent token counts that do not add up to its tokens")
     if max(token_ids, default=0) >= vocab_size:
