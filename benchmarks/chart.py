@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.errors import BenchmarkError
 
-_COLOURS = ("#0072b2", "#e69f00", "#f0c870", "#009e73", "#999999", "#cc79a7")
+_COLOURS = ("#0072b2", "#56b4e9", "#e69f00", "#f0c870", "#009e73", "#999999", "#cc79a7")
 
 
 def draw_chart(figure_files: Sequence[Path], output: Path) -> None:

@@ -43,15 +43,15 @@ async def compare_peers(
     rows = []
     figures = {}
     for workload, rates in results.items():
-        ratio = ratio_to_best_peer(rates)
+        ratios = ratios_to_best_peer(rates)
         share, shown_share = None, ""
         if cost and workload in limits:
             share, shown_share = share_of_limit(workload, next(iter(rates.values())), limits[workload], cost)
-        shown_ratio = "no peer" if ratio is None else f"{ratio:.2f}×"
+        shown_ratio = ", ".join(f"{ratio:.2f}×" for ratio in ratios.values()) or "no peer"
         rows.append([workload.name, *map(format_rates, rates.values()), shown_ratio, shown_share])
         figures[workload.name] = {
             "tokens_per_second": {name: summarize_rates(each) for name, each in rates.items()},
-            "ratio_to_best_peer": ratio,
+            "ratios_to_best_peer": ratios,
             "limits": [each._asdict() for each in limits.get(workload, ())],
             "share_of_limit": share,
         }
@@ -75,6 +75,9 @@ def share_of_limit(
     return share, f"{share:.0%} of {flops / 1e9:.0f} GFLOP/s"
 
 
-def ratio_to_best_peer(rates: Rates) -> float | None:
-    ours, *peers = map(median, rates.values())
-    return ours / max(peers) if peers else None
+def ratios_to_best_peer(rates: Rates) -> dict[str, float]:
+    """For the first server, and for any whose name is the first's and more words: Tercet with other flags."""
+    first = next(iter(rates))
+    ours = {name: median(each) for name, each in rates.items() if f"{name} ".startswith(f"{first} ")}
+    peers = [median(each) for name, each in rates.items() if name not in ours]
+    return {name: rate / max(peers) for name, rate in ours.items() if peers}

@@ -5,7 +5,7 @@ import pytest
 from benchmarks.__main__ import main
 from benchmarks.errors import BenchmarkError
 from benchmarks.options import compare_options
-from benchmarks.peers import compare_peers, ratio_to_best_peer
+from benchmarks.peers import compare_peers, ratios_to_best_peer
 from benchmarks.workloads import BATCH, PREFILL, PREFIX, SOLO, read_vocabulary
 from tests.benchmarks.fake_server import fake_server
 from tests.support.endpoints import MODEL
@@ -57,7 +57,8 @@ async def test_a_miscounted_reply_fails_the_run(server, count):
 
 
 def test_ratio_is_of_medians_and_to_the_fastest_peer():
-    assert ratio_to_best_peer({"tercet": [30, 1, 900], "slow": [10, 10, 999], "fast": [20, 20, 2]}) == 1.5
+    rates = {"tercet": [30, 1, 900], "tercet bf16": [40], "slow": [10, 10, 999], "fast": [20, 20, 2]}
+    assert ratios_to_best_peer(rates) == {"tercet": 1.5, "tercet bf16": 2}
 
 
 def test_prefill_counts_its_prompt_and_the_rest_their_output():
@@ -96,7 +97,7 @@ def test_command_line_measures_the_real_scheduler(server, tmp_path, capsys):
     assert len(solo["tokens_per_second"]["tercet"]["rounds"]) == 3
     table = capsys.readouterr().out
     assert r"| tercet | a\|b |" in table
-    assert f"{solo['ratio_to_best_peer']:.2f}×" in table
+    assert f"{solo['ratios_to_best_peer']['tercet']:.2f}×" in table
     assert [min(limits.values()) > 0 for limits in solo["limits"]] == [True] * 3
     assert written["processor"] in table
 

@@ -14,8 +14,8 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def all_row_kernels(kernels, width, dtype=jnp.bfloat16):
-    packed = kernels.pack_weight(normal(101, width, seed=1).astype(dtype))
+def all_row_kernels(kernels, width, dtype=jnp.bfloat16, **packing):
+    packed = kernels.pack_weight(normal(101, width, seed=1).astype(dtype), **packing)
     weight, bias = normal(2, width, seed=2)
 
     @jax.jit
@@ -57,10 +57,24 @@ def test_every_16_bit_weight_is_widened_exactly(dtype):
     np.testing.assert_array_equal(embedded, weight.astype(np.float32))
 
 
-@pytest.mark.parametrize("dtype", WEIGHT_DTYPES)
-def test_a_rows_bits_do_not_depend_on_the_batch(dtype):
+@pytest.mark.parametrize(("rows", "outputs", "depth"), [(1, 1, 2), (13, 49, 34), (3, 5, 17), (130, 96, 1030)])
+def test_a_paired_weight_multiplies_rounded_inputs_where_the_processor_can(rows, outputs, depth):
+    x, weight = normal(rows, depth), normal(outputs, depth, seed=1).astype(jnp.bfloat16)
+    packed, ids = cpu.pack_weight(weight, paired=True), np.arange(outputs)[::-1]
+    product, embedded = jax.jit(lambda x, w: (cpu.matmul(x, w, rows), cpu.embed(w, ids)))(x, packed)
+
+    if cpu.multiplies_pairs() and depth % 2 == 0:
+        x = x.astype(jnp.bfloat16)
+    np.testing.assert_allclose(product, x.astype(np.float64) @ weight.astype(np.float64).T, atol=1e-6 * depth)
+    np.testing.assert_array_equal(embedded, weight[ids].astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "paired"), [*((each, False) for each in WEIGHT_DTYPES), (jnp.bfloat16, True)]
+)
+def test_a_rows_bits_do_not_depend_on_the_batch(dtype, paired):
     x = normal(200, 602)
-    run = all_row_kernels(cpu, 602, dtype)
+    run = all_row_kernels(cpu, 602, dtype, paired=paired)
     whole = run(x, 200)
     for count in [*range(27), 40]:
         rows = np.random.default_rng(count).choice(200, count)

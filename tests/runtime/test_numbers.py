@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+from tercet_kernels import cpu
 from tercet_runtime.adapter.loader import load_model
 from tercet_runtime.platforms import select_platform
 from tercet_runtime.platforms.gpu import GpuPlatform
@@ -53,6 +54,18 @@ def test_published_models_match_transformers_on_the_cpu(name):
     folder = published_checkpoint(name)
     _, logits = stepper_for(folder, select_platform(dtype="float32")).run(TOKENS, CHUNKS, BUCKET)
     np.testing.assert_allclose(logits, transformers_logits(folder, TOKENS), atol=1e-3, rtol=0)
+
+
+@pytest.mark.skipif(not cpu.multiplies_pairs(), reason="the processor has no bfloat16 dot products")
+def test_bfloat16_products_are_closer_to_float32_than_transformers_own_and_keep_their_bits(tmp_path):
+    folder = tiny_checkpoint(tmp_path, "llama")
+    platform = select_platform(dtype="bfloat16")
+    stepper = stepper_for(folder, platform)
+    _, logits = stepper.run(TOKENS, CHUNKS, BUCKET)
+    exact, theirs = (transformers_logits(folder, TOKENS, dtype) for dtype in ("float32", "bfloat16"))
+    assert 1e-3 < np.abs(logits - exact).mean() < np.abs(theirs - exact).mean()
+    np.testing.assert_array_equal(stepper.run(TOKENS, [4] * 10, 4)[1], logits)
+    assert platform.precision != select_platform().precision  # So a cell does not mix the two.
 
 
 @pytest.mark.parametrize("model_type", TINY_MODELS)

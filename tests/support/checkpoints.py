@@ -68,11 +68,11 @@ def edit_tensors(folder, changes):
     )
 
 
-def transformers_logits(folder, token_ids):
+def transformers_logits(folder, token_ids, dtype="float32"):
     """float32 [len(token_ids), vocabulary], in one pass with no cache."""
     import torch
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
     with torch.no_grad():
-        return model(torch.tensor(token_ids)[None]).logits[0].numpy()
+        return model(torch.tensor(token_ids)[None]).logits[0].float().numpy()

@@ -74,7 +74,7 @@ class Replica:
                     layout=_cache_layout(model, platform, capacity),
                 )
             ],
-            dtype=platform.dtype.name,
+            dtype=platform.precision,
             staging_blocks=capacity.staging_blocks,
             staging_unit_blocks=capacity.piece_sizes[0],
             draft_limits=_draft_limits(capacity, platform),

@@ -1,10 +1,10 @@
 """Native CPU kernels, with the signatures of `tercet_kernels.reference`.
 
-Arithmetic and results are float32. The bits of a row depend on that row and on the instruction
+Sums and results are float32. The bits of a row depend on that row and on the instruction
 set, never on the batch, the chunking of a prompt or the number of threads.
 """
 
-from tercet_kernels.cpu.library import KernelsUnavailableError, instruction_set, num_threads
+from tercet_kernels.cpu.library import KernelsUnavailableError, instruction_set, multiplies_pairs, num_threads
 from tercet_kernels.cpu.ops import (
     BLOCK_SIZE,
     cache_shape,
@@ -26,6 +26,7 @@ __all__ = [
     "instruction_set",
     "layer_norm",
     "matmul",
+    "multiplies_pairs",
     "num_threads",
     "pack_weight",
     "paged_attention",

@@ -23,6 +23,7 @@ class _Settings(NamedTuple):
     instruction_set: str
     num_threads: int
     panel_width: int
+    multiplies_pairs: bool
 
 
 def instruction_set() -> str:
@@ -38,6 +39,11 @@ def num_threads() -> int:
 def panel_width() -> int:
     """How many output columns a panel of a packed weight has."""
     return _load().panel_width
+
+
+def multiplies_pairs() -> bool:
+    """Whether the instruction set in use has bfloat16 dot products, as AVX512-BF16 does."""
+    return _load().multiplies_pairs
 
 
 def target(kernel: str) -> str:
@@ -71,7 +77,7 @@ def _load() -> _Settings:
     for kernel in _KERNELS:
         name = f"tercet_{kernel}"
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
-    return _Settings(isa, threads, width)
+    return _Settings(isa, threads, width, bool(library.tercet_multiplies_pairs()))
 
 
 def _choose_instruction_set() -> str:

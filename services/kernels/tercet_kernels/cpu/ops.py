@@ -20,7 +20,7 @@ def matmul(x: jax.Array, packed: PackedWeight, num_rows: jax.Array) -> jax.Array
 
 def embed(packed: PackedWeight, token_ids: jax.Array) -> jax.Array:
     """The weight's rows for token_ids [T]: [T, K]. Every id must be valid, padding included."""
-    call = jax.ffi.ffi_call(library.target("embed"), _result(token_ids.shape[0], packed.panels.shape[1]))
+    call = jax.ffi.ffi_call(library.target("embed"), _result(token_ids.shape[0], packed.depth))
     return call(packed.panels, _int32(token_ids), num_outputs=np.int64(packed.num_outputs))
 
 

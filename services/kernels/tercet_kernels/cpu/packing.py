@@ -20,14 +20,24 @@ class PackedWeight:
     A panel is two vectors wide, so the packing belongs to the instruction set in use.
     """
 
-    panels: jax.Array | np.ndarray  # [ceil(N / width), K, width]
+    panels: jax.Array | np.ndarray  # [ceil(N / width), K, width], or uint32 with K / 2 if paired
     num_outputs: int = dataclasses.field(metadata={"static": True})
 
+    @property
+    def depth(self) -> int:
+        return self.panels.shape[1] * (2 if self.panels.dtype == np.uint32 else 1)
 
-def pack_weight(weight: np.ndarray) -> PackedWeight:
-    """Packs a weight [N, K], keeping its dtype. The result is on the host, for the caller to place."""
+
+def pack_weight(weight: np.ndarray, *, paired: bool = False) -> PackedWeight:
+    """Packs a weight [N, K], keeping its values. The result is on the host, for the caller to place.
+
+    With `paired`, a bfloat16 weight of even depth is packed for the processor's bfloat16 dot products,
+    if it has them. A matmul with such a weight first rounds its input to bfloat16.
+    """
     if weight.dtype not in (jnp.bfloat16, np.float16, np.float32):
         raise ValueError(f"CPU weights must be bfloat16, float16 or float32, not {weight.dtype}")
+    if paired and library.multiplies_pairs() and weight.dtype == jnp.bfloat16 and weight.shape[1] % 2 == 0:
+        weight = np.ascontiguousarray(weight).view(np.uint32)
     num_outputs, depth = weight.shape
     width = library.panel_width()
     if padding := -num_outputs % width:

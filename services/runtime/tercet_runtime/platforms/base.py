@@ -94,12 +94,17 @@ class Platform(ABC):
         """
 
     @property
+    def precision(self) -> str:
+        """The dtype of what a matmul multiplies by the weights."""
+        return self.dtype.name
+
+    @property
     def identity(self) -> tuple[object, ...]:
         """All of it that a compiled program or a packed weight depends on."""
         devices = [
             (each.id, each.device_kind, each.client.platform_version) for each in self.mesh.devices.flat
         ]
-        dtypes = self.dtype.name, self.kv_cache_dtype.name
+        dtypes = self.precision, self.dtype.name, self.kv_cache_dtype.name
         return self.name, devices, dict(self.mesh.shape), dtypes, dict(self.compiler_options)
 
     def place(self, array: np.ndarray[Any, Any]) -> jax.Array:

@@ -1,5 +1,7 @@
-"""The CPU: Tercet's native kernels, with float32 arithmetic."""
+"""The CPU: Tercet's native kernels, with float32 activations and sums."""
 
+import dataclasses
+import functools
 import re
 from pathlib import Path
 from types import MappingProxyType
@@ -43,9 +45,11 @@ class CpuPlatform(Platform):
             self._instruction_set = cpu.instruction_set()
         except cpu.KernelsUnavailableError as error:
             raise StartupError(str(error)) from error
+        self._is_paired = precision == "bfloat16" and cpu.multiplies_pairs()
+        pack_weight = functools.partial(cpu.pack_weight, paired=self._is_paired)
         super().__init__(
             jax.devices("cpu")[0],
-            Kernels.from_module(cpu),
+            dataclasses.replace(Kernels.from_module(cpu), pack_weight=pack_weight),
             dtype="float32",
             kv_cache_dtype=choose_dtype("--kv-cache-dtype", kv_cache_dtype, "CPU", cache_dtypes),
         )
@@ -53,7 +57,12 @@ class CpuPlatform(Platform):
     @property
     def description(self) -> str:
         threads = cpu.num_threads()
-        return f"cpu ({self._instruction_set}, {threads} thread{'s' if threads > 1 else ''})"
+        kernels = self._instruction_set + (" with bfloat16 products" if self._is_paired else "")
+        return f"cpu ({kernels}, {threads} thread{'s' if threads > 1 else ''})"
+
+    @property
+    def precision(self) -> str:
+        return "bfloat16" if self._is_paired else "float32"
 
     @property
     def identity(self) -> tuple[object, ...]:

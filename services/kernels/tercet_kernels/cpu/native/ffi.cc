@@ -47,6 +47,14 @@ std::vector<const Kernels*> SupportedKernels() {
   return supported;
 }
 
+bool MultipliesPairs() {
+#if defined(__x86_64__)
+  return &backend->kernels == &kernels_avx512 && __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
 template <typename Buffer>
 bool HasShape(const Buffer& buffer, std::initializer_list<int64_t> shape) {
   const auto dimensions = buffer.dimensions();
@@ -68,10 +76,12 @@ std::optional<Dtype> DtypeOf(const AnyBuffer& buffer) {
 
 std::optional<Weight> WeightOf(const AnyBuffer& panels, int64_t num_outputs, int64_t depth) {
   const int64_t width = backend->kernels.panel_width;
-  const auto dtype = DtypeOf(panels);
+  const bool is_paired = panels.element_type() == ffi::U32 && depth % 2 == 0 && MultipliesPairs();
+  const auto dtype = is_paired ? Dtype::kBfloat16 : DtypeOf(panels);
+  if (is_paired) depth /= 2;
   if (!dtype || depth < 1 || !HasShape(panels, {CeilDiv(num_outputs, width), depth, width}))
     return std::nullopt;
-  return Weight{panels.untyped_data(), *dtype, depth, num_outputs};
+  return Weight{panels.untyped_data(), *dtype, depth, num_outputs, is_paired};
 }
 
 Error CheckRange(const char* name, int64_t value, int64_t low, int64_t high) {
@@ -223,6 +233,9 @@ extern "C" int tercet_configure(const char* instruction_set, int num_threads) {
   }
   return backend.value().kernels.panel_width;
 }
+
+// Whether the configured kernels take paired weights.
+extern "C" int tercet_multiplies_pairs() { return MultipliesPairs(); }
 
 // clang-format off
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_matmul, HandleMatmul, ffi::Ffi::Bind()

@@ -28,6 +28,9 @@ struct Weight {
   Dtype dtype;
   int64_t depth;
   int64_t num_outputs;
+  // Each 32-bit element is two bfloat16 values that are neighbours in a row, so `depth` is half of a row.
+  // Activations are rounded to such pairs too, and one instruction does both multiply-adds.
+  bool is_paired = false;
 };
 
 // Rows are dealt evenly into tiles, each of which fits the registers. A tile of activations is
@@ -71,6 +74,8 @@ struct Kernels {
   // Computes the outputs of a range of tiles for a range of panels.
   void (*multiply)(const MatmulJob& job, int64_t first_tile, int64_t end_tile, int64_t first_panel,
                    int64_t end_panel);
+  // Rounds a row to `depth` pairs, in lines that are `line_stride` floats apart.
+  void (*round_to_pairs)(const float* x, int64_t depth, float* lines, int64_t line_stride);
   void (*unpack_row)(const Weight& weight, int64_t row, float* out);
 
   void (*write_cache)(const CachedHead& head, int64_t position, const float* key, const float* value);

@@ -36,8 +36,13 @@ void Matmul(const Backend& backend, const float* x, int64_t num_rows, const Weig
   const int64_t row_size = RoundUp(weight.depth, kLineFloats), tile_size = kernels.max_tile_rows * row_size;
   float* tiles = scratch.Floats(num_rows * row_size);
   ForEachRow(backend.pool, num_tiles, tile_size, [&](int64_t tile) {
-    const int64_t row = starts[tile];
-    PackTile(x + row * weight.depth, starts[tile + 1] - row, weight.depth, tiles + row * row_size);
+    const int64_t row = starts[tile], count = starts[tile + 1] - row;
+    float* packed = tiles + row * row_size;
+    if (!weight.is_paired) return PackTile(x + row * weight.depth, count, weight.depth, packed);
+    for (int64_t i = 0; i < count; ++i) {
+      const float* values = x + (row + i) * 2 * weight.depth;
+      kernels.round_to_pairs(values, weight.depth, packed + i * kLineFloats, count * kLineFloats);
+    }
   });
 
   const MatmulJob job{tiles, starts.data(), weight, out};

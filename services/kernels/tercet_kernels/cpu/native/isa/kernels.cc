@@ -15,6 +15,7 @@ const Kernels TERCET_TABLE(TERCET_ISA) = {
     .panel_width = kPanelWidth,
     .max_tile_rows = kMaxTileRows,
     .multiply = Multiply,
+    .round_to_pairs = RoundToPairs,
     .unpack_row = UnpackRow,
     .write_cache = WriteCache,
     .attend_span = AttendSpan,

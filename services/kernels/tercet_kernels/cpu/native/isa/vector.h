@@ -44,6 +44,13 @@ TERCET_INLINE Halves ToFloat16(Vec x) {
   return Halves(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+// Adds both products of each lane's bfloat16 pairs to c. It is spelled out, as a compiler flag for
+// AVX512-BF16 would allow that extension in code which must run without it.
+TERCET_INLINE Vec FmaPairs(Vec a, Vec b, Vec c) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+}
+
 #elif defined(TERCET_ISA_avx2)
 
 TERCET_INLINE Vec Fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
