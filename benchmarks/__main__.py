@@ -85,7 +85,7 @@ def _build_parser() -> argparse.ArgumentParser:
     control.add_argument("--streams", nargs="+", type=int, default=[128, 256], help="default: %(default)s")
     commands.add_parser("scaling", parents=[timed, model], help="price a token under ten times the load")
     chart = commands.add_parser("chart", help="draw the figures of `peers`")
-    chart.add_argument("figures", nargs="+", type=Path, metavar="JSON", help="one file for each model")
+    chart.add_argument("figures", nargs="+", type=Path, metavar="JSON", help="what `peers --json` wrote")
     chart.add_argument("--output", type=Path, required=True, metavar="SVG")
     return parser
 

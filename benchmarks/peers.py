@@ -72,7 +72,7 @@ def share_of_limit(
         share = median(rates) * cost.bytes_per_output_token(workload) / bandwidth
         return share, f"{share:.0%} of {bandwidth / 1e9:.1f} GB/s"
     share = median(rates) * cost.flops_per_prompt_token(workload) / flops
-    return share, f"{share:.0%} of {flops / 1e9:.0f} GFLOP/s"
+    return share, f"{share:.0%} of {flops / 1e9:.0f} GFLOP/s in float32"
 
 
 def ratios_to_best_peer(rates: Rates) -> dict[str, float]:

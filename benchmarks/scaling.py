@@ -1,6 +1,7 @@
 """What a token costs the scheduler as its queue, its streams or their contexts grow tenfold.
 
 The scheduler's own parts run in this process, with no transport, and each plan is answered at once.
+Replies are not streamed, since many streams would share their messages and so look cheaper.
 """
 
 import asyncio
@@ -87,8 +88,7 @@ async def _serve(folder: Path, load: Load, vocabulary: Sequence[int], *, traced:
             prompts=[pb.Prompt(token_ids=prompt)], max_tokens=length, ignore_eos=True
         )
         with await service.generate(request) as generation:
-            async for choices in generation:
-                pb.StreamGenerateResponse(choices=choices).SerializeToString()
+            (await generation.collect()).SerializeToString()
             if generation.usage.completion_tokens != length:
                 raise BenchmarkError(f"a reply had {generation.usage.completion_tokens} tokens, not {length}")
 

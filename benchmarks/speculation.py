@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
+from itertools import batched, product
 from statistics import median
 
 from benchmarks.errors import BenchmarkError
@@ -61,10 +62,17 @@ async def compare_speculation(
 async def _take_turns(servers: Mapping[str, Server], workload: TextWorkload, rounds: int) -> dict[str, Tally]:
     plain = next(iter(servers))
     tallies = {name: Tally() for name in servers}
+    # Turns are as short as they can be, so that a change in the host's speed falls on all alike.
+    turns = [replace(workload, prompts=prompts) for prompts in batched(workload.prompts, workload.streams)]
     for number, order in rotations(list(servers), rounds):
-        replies = {}
+        replies: dict[str, Replies] = {name: [] for name in servers}
+        seconds = dict.fromkeys(servers, 0.0)
+        for turn, name in product(turns, order):
+            own, taken = await _time(servers[name], turn, tallies[name])
+            replies[name] += own
+            seconds[name] += taken
         for name in order:
-            replies[name] = await _time(servers[name], workload, tallies[name])
+            tallies[name].rates.append(sum(map(len, replies[name])) / seconds[name])
             log_turn(workload.name, number, rounds, name, tallies[name].rates[-1])
         if tallies[plain].drafted:
             raise BenchmarkError(f"{plain} verified drafts, but the first server must be the plain one")
@@ -75,26 +83,23 @@ async def _take_turns(servers: Mapping[str, Server], workload: TextWorkload, rou
     return tallies
 
 
-async def _time(server: Server, workload: TextWorkload, tally: Tally) -> Replies:
+async def _time(server: Server, workload: TextWorkload, tally: Tally) -> tuple[Replies, float]:
     before = await read_counters(server, *_COUNTERS)
     started = time.perf_counter()
     replies = await _answer(server, workload)
-    tally.rates.append(sum(map(len, replies)) / (time.perf_counter() - started))
+    seconds = time.perf_counter() - started
     after = await read_counters(server, *_COUNTERS)
     generated, drafted, accepted = (now - then for now, then in zip(after, before, strict=True))
     tally.generated += generated
     tally.drafted += drafted
     tally.accepted += accepted
-    return replies
+    return replies, seconds
 
 
 async def _answer(server: Server, workload: TextWorkload) -> Replies:
-    streams = asyncio.Semaphore(workload.streams)
-
     async def answer(prompt: str) -> list[int]:
-        async with streams:
-            # The text is the same in every round, so only a salt keeps it out of the prefix cache.
-            return await server.chat(prompt, workload.max_tokens, {**GREEDY, "cache_salt": uuid.uuid4().hex})
+        # The text is the same in every round, so only a salt keeps it out of the prefix cache.
+        return await server.chat(prompt, workload.max_tokens, {**GREEDY, "cache_salt": uuid.uuid4().hex})
 
     return await asyncio.gather(*map(answer, workload.prompts))
 

@@ -111,6 +111,7 @@ async def test_a_message_with_only_a_role_is_no_token():
     [
         (TEXT, "no finish reason"),
         (TEXT + END, "no usage"),
+        (b'data: {"choices": [{"index": 1}]}\n', "one choice"),
         (TEXT + b'data: {"error": {"message": "lost"}}\n\n', "failed.*lost"),
         (b"data: <html>\n", "not in OpenAI's format"),
         (b"data: [1]\n", "not in OpenAI's format"),

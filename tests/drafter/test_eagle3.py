@@ -288,6 +288,15 @@ def test_states_that_overflowed_harm_no_other_sequence(session, reference):
     assert propose(session, broken, sound.update()) == [[], sound.expected(reference)]
 
 
+@pytest.mark.parametrize("pool_tokens", [POOL_TOKENS, 2 * POOL_TOKENS])
+def test_a_second_start_compiles_only_for_another_pool(pool_tokens, method, settings, reference):
+    before = method.info().compilations
+    second = load_method(dataclasses.replace(settings, kv_cache_tokens=pool_tokens))
+    assert (second.info().compilations == before) == (pool_tokens == POOL_TOKENS)
+    with closing(second.open(drafter_pb2.Target(**TARGET))) as session:
+        assert_drafts_from(0, session, reference, Text(tokens(20, seed=1)))
+
+
 def test_nothing_compiles_once_it_is_ready(method, session):
     when_ready = method.info().compilations
     prompt = tokens(150, 22)

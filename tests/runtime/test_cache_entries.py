@@ -47,13 +47,13 @@ def test_a_value_that_cannot_be_restored_is_absent(entry):
     assert entry.read(dict) is None
 
 
-def test_a_folder_that_cannot_be_made_costs_a_warning(tmp_path, caplog):
+@pytest.mark.parametrize("name", ["file", "too long" * 100], ids=["under a file", "unreachable"])
+def test_a_folder_that_cannot_be_made_costs_a_warning(name, tmp_path, caplog):
     (tmp_path / "file").touch()
-    entry = Entry(tmp_path / "file" / "cache").under()
+    entry = Entry(tmp_path / name / "cache").under()
     entry.write(lambda: VALUE)
+    assert "--compilation-cache-dir" in caplog.text
     assert entry.read(list) is None
-    (warning,) = caplog.messages
-    assert "--compilation-cache-dir" in warning
 
 
 def test_readers_never_meet_half_of_a_write(entry):

@@ -81,11 +81,12 @@ def test_a_tpu_that_the_kernel_does_not_support_is_refused():
         tpu("TPU_V4")
 
 
-def test_the_cpus_default_pool_is_modest_and_utilization_counts_what_the_process_holds():
+def test_the_cpus_default_pool_is_modest_and_utilization_counts_the_weights():
     platform, total = select_platform(), host_memory().total_bytes
     assert 0 < platform.kv_memory_bytes(None) <= total / 16
     assert platform.kv_memory_bytes(MIB / total) == 0
     assert platform.kv_memory_bytes(None) < platform.kv_memory_bytes(1.0) < total
+    assert platform.kv_memory_bytes((2048 + 3) * MIB / total, MIB) == pytest.approx(2 * MIB, abs=1)
 
 
 def write_files(root, files):

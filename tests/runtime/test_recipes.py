@@ -116,6 +116,18 @@ def test_a_loader_that_does_more_than_copy_to_parameters_gets_no_recipe(fill, ha
     assert (recorder.assemblies() is not None) == has_recipe
 
 
+def test_a_stored_head_that_vllm_ties_by_its_values_is_not_tied_for_a_fine_tune(tmp_path, platform):
+    folder = tiny_checkpoint(tmp_path, "llama", tie_word_embeddings=True)
+    embedding = load_file(folder / "model.safetensors")["model.embed_tokens.weight"].clone()
+    entries = []
+    for scale in (1, 2, 2):
+        edit_tensors(folder, {"lm_head.weight": embedding * scale})
+        model, entry = models.load_model(Entry(tmp_path / "cache"), folder, platform, load_format="auto")
+        assert ("lm_head" in model.weights.matrices) == (scale != 1)
+        entries.append(entry)
+    assert entries[0] != entries[1] == entries[2]
+
+
 def test_a_head_keeps_its_own_vocabulary_and_borrowed_embedding(tmp_path, platform, load):
     head = tiny_head(tmp_path / "head")
     load(head, tiny_checkpoint(tmp_path / "first", "llama", num_hidden_layers=TARGET_LAYERS))

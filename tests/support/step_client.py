@@ -181,7 +181,7 @@ class StepClient:
         return [*results, await self.result()]
 
     async def wait_for_drafter(self, condition=lambda state: state.live):
-        """Runs steps of a spare sequence, since only a result reports on drafters."""
+        """Runs steps of a spare sequence, since these streams ask for no heartbeats."""
         async with asyncio.timeout(30):
             while 0 not in self.drafters or not condition(self.drafters[0]):
                 await asyncio.sleep(0.005)

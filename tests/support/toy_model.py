@@ -55,7 +55,7 @@ class ToyPlatform(Platform):
     def free_memory_bytes(self):
         return self._memory_bytes
 
-    def kv_memory_bytes(self, utilization):
+    def kv_memory_bytes(self, utilization, weight_bytes=0):
         return int(self._memory_bytes * (utilization or 0.5))
 
 

@@ -73,6 +73,14 @@ async def test_the_handshake_describes_the_target_and_its_answer_is_reported_onc
     assert not (await client.step({1: 1}, added=[new_sequence(1, [1])])).drafters
 
 
+async def test_heartbeats_report_on_a_drafter_before_any_step(speculating_replica, drafter):
+    async with serving(speculating_replica) as worker, asyncio.timeout(30):
+        client = await StepClient.connect_when_free(worker.channel, drafter_addresses=[drafter.address], heartbeat_interval_ms=10)
+        while not (state := (await client.call.read()).heartbeat.drafters[0]).live:
+            pass
+    assert (state.detail, state.compilations) == ("fake", 5)
+
+
 async def test_a_drafter_hears_nothing_until_drafts_are_wanted(client, drafter, decoding):
     await decoding.run(5, most=0)
     assert not drafter.batches

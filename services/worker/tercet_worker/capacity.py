@@ -5,6 +5,8 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
+import jax
+
 from tercet_runtime.cache.programs import steady
 from tercet_runtime.model import Model
 from tercet_runtime.platforms import Platform
@@ -104,7 +106,8 @@ def choose_capacity(model: Model, platform: Platform, settings: WorkerSettings) 
     block_bytes = sum(layer.size * layer.dtype.itemsize for layer in one_block)
     share = platform.staging_share
     if settings.kv_cache_tokens is None:
-        memory_bytes = platform.kv_memory_bytes(settings.gpu_memory_utilization)
+        weight_bytes = sum(each.size * each.dtype.itemsize for each in jax.tree.leaves(model.weights))
+        memory_bytes = platform.kv_memory_bytes(settings.gpu_memory_utilization, weight_bytes)
         num_blocks = min(
             steady(_blocks_in(int(memory_bytes * (1 - share)), block_bytes)), capacity.num_blocks
         )

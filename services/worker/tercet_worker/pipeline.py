@@ -38,6 +38,9 @@ class Pipeline:
     async def keep_drafters_linked(self) -> None:
         await self._drafters.keep_linked()
 
+    def drafter_states(self) -> list[worker_pb2.DrafterState]:
+        return self._drafters.states()
+
     async def run(self, inbox: Inbox) -> AsyncIterator[StepOutputs | worker_pb2.Drafts]:
         """Gives each step once it is wholly on the device, and before it any drafts that its masks need."""
         while True:

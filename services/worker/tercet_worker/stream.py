@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 type Send = Callable[[worker_pb2.StepResponse], Awaitable[None]]
 
-_HEARTBEAT = worker_pb2.StepResponse(heartbeat=worker_pb2.Heartbeat())
 _DRAINING = worker_pb2.StepResponse(heartbeat=worker_pb2.Heartbeat(draining=True))
 
 
@@ -96,7 +95,8 @@ class StepStream:
                 try:
                     await asyncio.wait_for(self._draining.wait(), self._heartbeat_seconds)
                 except TimeoutError:
-                    await send(_HEARTBEAT)
+                    heartbeat = worker_pb2.Heartbeat(drafters=self._pipeline.drafter_states())
+                    await send(worker_pb2.StepResponse(heartbeat=heartbeat))
             await send(_DRAINING)
             while self._heartbeat_seconds:
                 await asyncio.sleep(self._heartbeat_seconds)

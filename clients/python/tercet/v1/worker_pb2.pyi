@@ -209,18 +209,24 @@ class Heartbeat(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     DRAINING_FIELD_NUMBER: _builtins.int
+    DRAFTERS_FIELD_NUMBER: _builtins.int
     draining: _builtins.bool
     """The worker was told to stop, and says so at once. It runs all that it is sent until the scheduler,
     having moved or finished its sequences, closes the stream, or until its own time is up.
     """
+    @_builtins.property
+    def drafters(self) -> _containers.RepeatedCompositeFieldContainer[Global___DrafterState]:
+        """All of them, unless it is draining, so that a cell with no steps to run knows its drafters too."""
+
     def __init__(
         self,
         *,
         draining: _builtins.bool = ...,
+        drafters: _abc.Iterable[Global___DrafterState] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafters", b"drafters", "draining", b"draining"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

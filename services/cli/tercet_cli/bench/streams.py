@@ -49,6 +49,8 @@ async def time_request(session: aiohttp.ClientSession, url: str, body: Body) -> 
                     raise RequestFailedError(f"the stream failed: {_excerpt(data)}")
                 usage = event.get("usage") or usage
                 choices = event.get("choices") or ()
+                if any(choice.get("index") for choice in choices):
+                    raise RequestFailedError("a request must have one choice, for its times to mean anything")
                 is_finished |= any(choice.get("finish_reason") for choice in choices)
                 if any(map(_has_output, choices)) or (is_finished and not times):
                     times.append(time.perf_counter() - started)

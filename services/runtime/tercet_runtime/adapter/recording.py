@@ -64,7 +64,10 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             or name not in self._buffers
             or not torch.equal(buffer, self._buffers[name])
         }
-        if computed := parameters.keys() - exact | changed_buffers:
+        # vLLM drops an LM head that equals the embedding, and another checkpoint's need not.
+        kept = set(map(_address, parameters.values()))
+        dropped = {copy.tensor for address in self._copies.keys() - kept for copy in self._copies[address]}
+        if computed := parameters.keys() - exact | changed_buffers | dropped:
             logger.info("vLLM does more than copy to load %s, so every start will import it", min(computed))
             return None
         named = self._module.named_parameters(remove_duplicate=False)

@@ -77,7 +77,7 @@ class Entry:
         return digest.digest()
 
     def _remove_idle_entries(self) -> None:
-        for path in self.folder.glob(f"*{_SUFFIX}"):
-            with suppress(OSError):
+        with suppress(OSError):  # The folder is closed to us, or another process is doing the same.
+            for path in self.folder.glob(f"*{_SUFFIX}"):
                 if time.time() - path.stat().st_mtime > _MAX_IDLE_SECONDS:
                     path.unlink()

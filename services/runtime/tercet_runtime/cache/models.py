@@ -33,10 +33,13 @@ def load_model(
     entry = cache.under(_outline(checkpoint), sorted(options.items()))
     if saved := entry.read(tuple):
         build = functools.partial(loader.abstract_model, folder, platform, with_weights=True, **options)
-        return Model(**_restore(*saved, checkpoint=checkpoint, platform=platform, build=build)), entry
-    logger.info("Importing vLLM and loading the model onto %s", platform.description)
-    save = functools.partial(_save, entry)
-    return loader.load_model(folder, platform, load_format=load_format, on_recipe=save, **options), entry
+        model = Model(**_restore(*saved, checkpoint=checkpoint, platform=platform, build=build))
+    else:
+        logger.info("Importing vLLM and loading the model onto %s", platform.description)
+        save = functools.partial(_save, entry)
+        model = loader.load_model(folder, platform, load_format=load_format, on_recipe=save, **options)
+    # Whether the LM head is a matrix of its own can depend on its values.
+    return model, entry.under(sorted(model.weights.matrices))
 
 
 def load_head(

@@ -30,7 +30,7 @@ class AcceleratorPlatform(Platform):
     def free_memory_bytes(self) -> int:
         return self._memory().free_bytes
 
-    def kv_memory_bytes(self, utilization: float | None) -> int:
+    def kv_memory_bytes(self, utilization: float | None, weight_bytes: int = 0) -> int:
         total, free = self._memory()
         share = _DEFAULT_UTILIZATION if utilization is None else utilization
         return max(0, int(total * share) - (total - free))

@@ -86,10 +86,10 @@ class Platform(ABC):
         """The most that could be allocated now."""
 
     @abstractmethod
-    def kv_memory_bytes(self, utilization: float | None) -> int:
+    def kv_memory_bytes(self, utilization: float | None, weight_bytes: int = 0) -> int:
         """Memory for the KV pool; ask once the weights are loaded.
 
-        `utilization` is the share of the device's memory that the worker may hold, weights included.
+        `utilization` is the share of the device's memory that the worker may hold, with `weight_bytes`.
         None leaves the choice to the platform.
         """
 

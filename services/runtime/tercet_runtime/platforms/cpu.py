@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import psutil
 
 from tercet_kernels import cpu
 from tercet_runtime.platforms.base import Kernels, Platform, choose_dtype, geometric_buckets
@@ -19,6 +18,8 @@ from tercet_serving.errors import StartupError
 # Workers share the host with each other and with everything else, so the default pool is modest.
 _DEFAULT_KV_SHARE = 1 / 16
 _MAX_DEFAULT_KV_BYTES = 8 << 30
+# Libraries and programs after a cold start. A warm one holds less, but must arrive at the same pool.
+_OVERHEAD_BYTES = 2 << 30
 
 
 class CpuPlatform(Platform):
@@ -86,10 +87,10 @@ class CpuPlatform(Platform):
     def free_memory_bytes(self) -> int:
         return host_memory().free_bytes
 
-    def kv_memory_bytes(self, utilization: float | None) -> int:
+    def kv_memory_bytes(self, utilization: float | None, weight_bytes: int = 0) -> int:
         memory = host_memory()
         if utilization is None:
             share = int(memory.total_bytes * _DEFAULT_KV_SHARE)
             return min(share, _MAX_DEFAULT_KV_BYTES, memory.free_bytes // 2)
-        allowance = int(memory.total_bytes * utilization) - psutil.Process().memory_info().rss
+        allowance = int(memory.total_bytes * utilization) - weight_bytes - _OVERHEAD_BYTES
         return max(0, min(allowance, memory.free_bytes))

@@ -6,15 +6,16 @@ token costs (`doubling_tokens` + n) / n. A draft costs 1 and yields a token if i
 
 from dataclasses import dataclass
 
-# As shares of an empty step: waiting for the drafter at all, and its work on each further draft.
-_WAIT_COST = 0.1
+# As shares of an empty step: waiting for the drafter at all, which also keeps the step's dispatch from
+# overlapping the step before, and the drafter's work on each further draft.
+_WAIT_COST = 0.25
 _DRAFT_COST = 0.08
 
 _MEMORY = 0.9  # Of the estimates, from one row to the next.
 
 # A sequence whose drafts have stopped paying is tried again at such steps, since text changes.
 # All sequences share them, so that the steps between never wait for a drafter.
-PROBE_PERIOD = 16
+PROBE_PERIOD = 32
 
 
 @dataclass(frozen=True, kw_only=True)

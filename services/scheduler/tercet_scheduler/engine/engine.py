@@ -129,6 +129,7 @@ class Engine:
             case "pulled":
                 self._receive_pulled(worker, response.pulled)
             case "heartbeat":
+                self._roster.record_drafters(response.heartbeat.drafters)
                 if response.heartbeat.draining and not self._cell.replicas[worker].is_draining:
                     logger.info("worker %s is draining", worker)
                     self._cell.drain_worker(worker)

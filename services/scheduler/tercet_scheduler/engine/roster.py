@@ -95,7 +95,10 @@ class Roster:
 
     def record(self, address: str, result: worker_pb2.Result) -> None:
         self._members[address].compilations = result.compilations
-        for state in result.drafters:
+        self.record_drafters(result.drafters)
+
+    def record_drafters(self, states: Iterable[worker_pb2.DrafterState]) -> None:
+        for state in states:
             if state.drafter >= len(self.drafters):
                 raise ProtocolError(f"it reported on drafter {state.drafter}, which the cell does not have")
             known = self.drafters[state.drafter]

@@ -5,7 +5,7 @@ from collections import OrderedDict
 
 _TURN_SECONDS = 0.002
 _MIN_STREAMS_PER_TURN = 16
-_MAX_TURNS_PER_ROUND = 12
+_SHARE_PER_TURN = 1 / 12  # Of the streams that wait, if that is more.
 
 
 class Pacer:
@@ -25,7 +25,7 @@ class Pacer:
 
     def _take_turn(self) -> None:
         waiting = self._waiting
-        count = max(_MIN_STREAMS_PER_TURN, len(waiting) // _MAX_TURNS_PER_ROUND)
+        count = max(_MIN_STREAMS_PER_TURN, int(len(waiting) * _SHARE_PER_TURN))
         for _ in range(min(count, len(waiting))):
             waiting.popitem(last=False)[0].set()
         if waiting:

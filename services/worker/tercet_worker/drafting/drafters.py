@@ -24,7 +24,7 @@ class Drafters:
         self._output_ids: dict[Sequence, list[int]] = {}
         self._leaving: dict[Sequence, Step] = {}  # Each until that step is recorded.
         self._removed: dict[int, Sequence] = {}  # Those of them that a plan has removed, by id.
-        self._reported: dict[int, tuple[bool, str, int]] = {}
+        self._reported: dict[int, worker_pb2.DrafterState] = {}
 
     async def keep_linked(self) -> None:
         await asyncio.gather(*(link.keep_open() for link in self._links))
@@ -86,12 +86,22 @@ class Drafters:
         in_time, _ = await asyncio.wait(answers, timeout=self._timeout_seconds)
         return {key: drafts for answer in in_time for key, drafts in answer.result().items()}
 
+    def states(self) -> list[worker_pb2.DrafterState]:
+        return [
+            worker_pb2.DrafterState(
+                drafter=index,
+                live=link.session is not None,
+                detail=link.detail,
+                compilations=link.session.compilations if link.session else 0,
+            )
+            for index, link in enumerate(self._links)
+        ]
+
     def report_changes(self, result: worker_pb2.Result) -> None:
-        for index, link in enumerate(self._links):
-            live, compilations = (True, link.session.compilations) if link.session else (False, 0)
-            if self._reported.get(index) != (state := (live, link.detail, compilations)):
-                self._reported[index] = state
-                result.drafters.add(drafter=index, live=live, detail=link.detail, compilations=compilations)
+        for state in self.states():
+            if self._reported.get(state.drafter) != state:
+                self._reported[state.drafter] = state
+                result.drafters.append(state)
 
     def _send_last_update(self, sequence: Sequence) -> None:
         if (session := self._session_of(sequence)) and session.needs_hidden_states:
