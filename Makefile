@@ -14,8 +14,8 @@ install: .venv/.installed-$(EXTRAS)
 serve: install
 	@exec .venv/bin/tercet serve $(MODEL) $(ARGS)
 
-test: .venv/.developing
-	.venv/bin/pytest --numprocesses=2 $(ARGS)
+test: .venv/.compiling-for-tpu
+	.venv/bin/pytest --numprocesses=2 -rfEs $(ARGS)
 
 lint: .venv/.developing
 	.venv/bin/ruff check
@@ -39,5 +39,9 @@ lock: .venv/.developing
 	@touch $@
 
 .venv/.developing: $(BUILD_INPUTS)
-	@scripts/install.sh '.[serve,tpu]' --group dev
+	@scripts/install.sh '.[serve]' --group dev
 	@touch $@
+
+# It is asked for again on each run until it has been had.
+.venv/.compiling-for-tpu: .venv/.developing
+	@scripts/install_tpu_compiler.sh $@

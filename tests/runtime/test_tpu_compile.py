@@ -15,7 +15,7 @@ from tercet_worker.capacity import Capacity
 from tercet_worker.programs import compile_programs, lower_programs
 from tests.support.checkpoints import SMOLLM2, published_checkpoint
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is only for x86-64")
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is not installed")
 
 BUCKET = 16
 POOL_TOKENS = 131072

@@ -11,6 +11,7 @@ from tercet_worker.drafting.hidden_states import MAX_POSITIONS, HiddenStates
 from tests.support.step_client import StepClient, new_sequence
 from tests.support.toy_model import VOCAB_SIZE, reference_inputs
 from tests.worker.cases import OPTIONS, PROMPT, expected_output, following, sequence_with, tokens_of
+from tests.worker.conftest import serving
 
 SEEDED = OPTIONS[4] | {"seed": 2**63, "choice": 2}
 TRUTH = PROMPT + expected_output(PROMPT, 50, SEEDED)
@@ -75,7 +76,9 @@ async def test_the_handshake_describes_the_target_and_its_answer_is_reported_onc
 
 async def test_heartbeats_report_on_a_drafter_before_any_step(speculating_replica, drafter):
     async with serving(speculating_replica) as worker, asyncio.timeout(30):
-        client = await StepClient.connect_when_free(worker.channel, drafter_addresses=[drafter.address], heartbeat_interval_ms=10)
+        client = await StepClient.connect_when_free(
+            worker.channel, drafter_addresses=[drafter.address], heartbeat_interval_ms=10
+        )
         while not (state := (await client.call.read()).heartbeat.drafters[0]).live:
             pass
     assert (state.detail, state.compilations) == ("fake", 5)

@@ -15,7 +15,7 @@ from tercet_worker.shapes import DeviceShapes
 from tercet_worker.transfer.pieces import split
 from tests.support.toy_model import toy_model
 
-NEEDS_LIBTPU = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is only for x86-64")
+NEEDS_LIBTPU = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is not installed")
 
 
 @pytest.fixture(params=["cpu", pytest.param("v6e", marks=NEEDS_LIBTPU)])
