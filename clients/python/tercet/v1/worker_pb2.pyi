@@ -255,6 +255,7 @@ class WorkerInfo(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     STAGING_BLOCKS_FIELD_NUMBER: _builtins.int
     STAGING_UNIT_BLOCKS_FIELD_NUMBER: _builtins.int
+    PIPELINE_STAGES_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     weights_fingerprint: _builtins.str
     """The workers of a cell agree on both fingerprints, and the scheduler on the tokenizer's."""
@@ -267,9 +268,9 @@ class WorkerInfo(_message.Message):
     """The width of a row of logits. The tokenizer may have fewer tokens."""
     max_model_len: _builtins.int
     max_num_seqs: _builtins.int
-    """The most sequences that may be added and not yet removed."""
+    """The most sequences that may be added to one data rank and not yet removed."""
     max_num_batched_tokens: _builtins.int
-    """The most tokens in one plan."""
+    """The most tokens that one plan may give one data rank."""
     max_steps_in_flight: _builtins.int
     compilations: _builtins.int
     """Since the process started."""
@@ -282,9 +283,13 @@ class WorkerInfo(_message.Message):
     One peer may use half of it. An Offer or a Pull that finds none is answered with an error.
     """
     staging_unit_blocks: _builtins.int
+    pipeline_stages: _builtins.int
+    """With more than one, so many steps run at once, each on its own part of the model. A row that computes a
+    sampled token may then be planned only once the step that sampled it has been answered.
+    """
     @_builtins.property
     def block_pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockPool]:
-        """One for each data rank."""
+        """One for each data rank, all of one size. The ranks run their rows of a step side by side."""
 
     @_builtins.property
     def cache_groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheGroup]:
@@ -316,10 +321,11 @@ class WorkerInfo(_message.Message):
         dtype: _builtins.str = ...,
         staging_blocks: _builtins.int = ...,
         staging_unit_blocks: _builtins.int = ...,
+        pipeline_stages: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["draft_limits", b"draft_limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_pools", b"block_pools", "cache_groups", b"cache_groups", "compilations", b"compilations", "draft_limits", b"draft_limits", "dtype", b"dtype", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_steps_in_flight", b"max_steps_in_flight", "platform", b"platform", "protocol_version", b"protocol_version", "quantization", b"quantization", "role", b"role", "staging_blocks", b"staging_blocks", "staging_unit_blocks", b"staging_unit_blocks", "tokenizer_fingerprint", b"tokenizer_fingerprint", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_pools", b"block_pools", "cache_groups", b"cache_groups", "compilations", b"compilations", "draft_limits", b"draft_limits", "dtype", b"dtype", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_steps_in_flight", b"max_steps_in_flight", "pipeline_stages", b"pipeline_stages", "platform", b"platform", "protocol_version", b"protocol_version", "quantization", b"quantization", "role", b"role", "staging_blocks", b"staging_blocks", "staging_unit_blocks", b"staging_unit_blocks", "tokenizer_fingerprint", b"tokenizer_fingerprint", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -334,6 +340,7 @@ class DraftLimits(_message.Message):
     DOUBLING_TOKENS_FIELD_NUMBER: _builtins.int
     max_drafts_per_row: _builtins.int
     max_drafts_per_step: _builtins.int
+    """For each data rank."""
     doubling_tokens: _builtins.int
     """So many tokens double the time of a step that has none. It tells the scheduler what a draft costs."""
     def __init__(
@@ -511,6 +518,7 @@ class NewSequence(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     DRAFTER_FIELD_NUMBER: _builtins.int
     CACHE_SCOPE_FIELD_NUMBER: _builtins.int
+    DATA_RANK_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     epoch: _builtins.int
     """Rises each time that the sequence is added again, as after a preemption. Results repeat it."""
@@ -521,6 +529,8 @@ class NewSequence(_message.Message):
     """An index into Hello's `drafter_addresses`. Unset, the sequence's rows have no drafts."""
     cache_scope: _builtins.bytes
     """For DraftOptions."""
+    data_rank: _builtins.int
+    """An index into WorkerInfo's `block_pools`: the pool that all of its block ids are of."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt, then any output so far."""
@@ -538,10 +548,11 @@ class NewSequence(_message.Message):
         sampling: Global___SamplingParams | None = ...,
         drafter: _builtins.int | None = ...,
         cache_scope: _builtins.bytes = ...,
+        data_rank: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_drafter", b"_drafter", "drafter", b"drafter", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drafter", b"_drafter", "cache_scope", b"cache_scope", "drafter", b"drafter", "epoch", b"epoch", "num_computed_tokens", b"num_computed_tokens", "num_prompt_tokens", b"num_prompt_tokens", "sampling", b"sampling", "sequence_id", b"sequence_id", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drafter", b"_drafter", "cache_scope", b"cache_scope", "data_rank", b"data_rank", "drafter", b"drafter", "epoch", b"epoch", "num_computed_tokens", b"num_computed_tokens", "num_prompt_tokens", b"num_prompt_tokens", "sampling", b"sampling", "sequence_id", b"sequence_id", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__drafter: _TypeAlias = _typing.Literal["drafter"]  # noqa: Y015
     _WhichOneofArgType__drafter: _TypeAlias = _typing.Literal["_drafter", b"_drafter"]  # noqa: Y015
@@ -784,12 +795,15 @@ class Offer(_message.Message):
     SEQUENCE_ID_FIELD_NUMBER: _builtins.int
     BLOCK_IDS_FIELD_NUMBER: _builtins.int
     PEER_FIELD_NUMBER: _builtins.int
+    DATA_RANK_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.int
     """Not used again, by this scheduler or another."""
     sequence_id: _builtins.int
     """The sequence that is leaving. It has had its last row here, and is removed only after this."""
     peer: _builtins.str
     """Names the target, so that one which freezes can be kept from holding up the others."""
+    data_rank: _builtins.int
+    """Whose pool the blocks are of."""
     @_builtins.property
     def block_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """At least one, and no more than a sequence can have."""
@@ -801,10 +815,11 @@ class Offer(_message.Message):
         sequence_id: _builtins.int = ...,
         block_ids: _abc.Iterable[_builtins.int] | None = ...,
         peer: _builtins.str = ...,
+        data_rank: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_ids", b"block_ids", "peer", b"peer", "sequence_id", b"sequence_id", "transfer_id", b"transfer_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_ids", b"block_ids", "data_rank", b"data_rank", "peer", b"peer", "sequence_id", b"sequence_id", "transfer_id", b"transfer_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -851,10 +866,13 @@ class Pull(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     BLOCK_IDS_FIELD_NUMBER: _builtins.int
     TIMEOUT_MS_FIELD_NUMBER: _builtins.int
+    DATA_RANK_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.int
     address: _builtins.str
     """From Offered."""
     timeout_ms: _builtins.int
+    data_rank: _builtins.int
+    """Whose pool the blocks are of."""
     @_builtins.property
     def block_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """One for each offered block, in its order. No plan names them before Pulled."""
@@ -866,10 +884,11 @@ class Pull(_message.Message):
         address: _builtins.str = ...,
         block_ids: _abc.Iterable[_builtins.int] | None = ...,
         timeout_ms: _builtins.int = ...,
+        data_rank: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_ids", b"block_ids", "timeout_ms", b"timeout_ms", "transfer_id", b"transfer_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_ids", b"block_ids", "data_rank", b"data_rank", "timeout_ms", b"timeout_ms", "transfer_id", b"transfer_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

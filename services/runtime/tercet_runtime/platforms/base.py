@@ -1,10 +1,9 @@
 """The interface between a kind of device and the rest of Tercet."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
-from types import MappingProxyType, ModuleType
-from typing import Any, ClassVar, Self
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,27 +12,10 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jax.stages import Lowered
 
 from tercet_runtime.model import AttentionSpec
+from tercet_runtime.platforms.kernels import Kernels
 from tercet_serving.errors import StartupError
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
-
-
-@dataclass(frozen=True)
-class Kernels:
-    """What a model's layers compute with. `tercet_kernels.reference` defines each function."""
-
-    pack_weight: Callable[[np.ndarray], Any]
-    matmul: Callable[..., jax.Array]
-    embed: Callable[..., jax.Array]
-    cache_shape: Callable[[int, int, int, int], tuple[int, ...]]
-    paged_attention: Callable[..., tuple[jax.Array, jax.Array]]
-    rms_norm: Callable[..., jax.Array]
-    layer_norm: Callable[..., jax.Array]
-    silu_and_mul: Callable[..., jax.Array]
-
-    @classmethod
-    def from_module(cls, module: ModuleType) -> Self:
-        return cls(**{field.name: getattr(module, field.name) for field in fields(cls)})
 
 
 class Platform(ABC):

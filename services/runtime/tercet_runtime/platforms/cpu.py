@@ -11,8 +11,9 @@ import jax
 import numpy as np
 
 from tercet_kernels import cpu
-from tercet_runtime.platforms.base import Kernels, Platform, choose_dtype, geometric_buckets
+from tercet_runtime.platforms.base import Platform, choose_dtype, geometric_buckets
 from tercet_runtime.platforms.host_memory import host_memory
+from tercet_runtime.platforms.kernels import Kernels
 from tercet_serving.errors import StartupError
 
 # Workers share the host with each other and with everything else, so the default pool is modest.

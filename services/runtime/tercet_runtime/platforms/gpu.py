@@ -4,7 +4,8 @@ import jax
 
 from tercet_kernels import reference
 from tercet_runtime.platforms.accelerator import AcceleratorPlatform
-from tercet_runtime.platforms.base import Kernels, choose_dtype
+from tercet_runtime.platforms.base import choose_dtype
+from tercet_runtime.platforms.kernels import Kernels
 
 _DTYPES = ("bfloat16", "float16", "float32")
 

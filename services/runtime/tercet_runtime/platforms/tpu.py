@@ -9,7 +9,8 @@ from jax.experimental.pallas import tpu as pltpu
 
 from tercet_kernels import reference, tpu
 from tercet_runtime.platforms.accelerator import AcceleratorPlatform
-from tercet_runtime.platforms.base import Kernels, choose_dtype, single_device_mesh
+from tercet_runtime.platforms.base import choose_dtype, single_device_mesh
+from tercet_runtime.platforms.kernels import Kernels
 from tercet_serving.errors import StartupError
 
 _OLDEST_GENERATION = 5  # That the attention kernel supports.

@@ -1,0 +1,27 @@
+"""The functions that a platform gives a model's layers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from types import ModuleType
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """What a model's layers compute with. `tercet_kernels.reference` defines each function."""
+
+    pack_weight: Callable[[np.ndarray], Any]
+    matmul: Callable[..., jax.Array]
+    embed: Callable[..., jax.Array]
+    cache_shape: Callable[[int, int, int, int], tuple[int, ...]]
+    paged_attention: Callable[..., tuple[jax.Array, jax.Array]]
+    rms_norm: Callable[..., jax.Array]
+    layer_norm: Callable[..., jax.Array]
+    silu_and_mul: Callable[..., jax.Array]
+
+    @classmethod
+    def from_module(cls, module: ModuleType) -> Self:
+        return cls(**{field.name: getattr(module, field.name) for field in fields(cls)})
