@@ -10,9 +10,9 @@ from tercet_scheduler.core.cell import Cell
 from tercet_scheduler.core.sequence import Sequence
 from tercet_scheduler.core.step import Plan
 from tercet_scheduler.engine import wire
-from tests.support.fake_device import FakeDevice, count_up
+from tests.support.fake_device import count_up
 from tests.support.fake_transfers import FakeTransfers
-from tests.support.fake_worker import worker_info
+from tests.support.fake_worker import FakeReplica, worker_info
 
 PREFILL, DECODE, BOTH = (
     worker_pb2.WorkerRole.Value(f"WORKER_ROLE_{name}") for name in ("PREFILL", "DECODE", "BOTH")
@@ -26,12 +26,14 @@ class SimulatedWorker:
         self.transfers = FakeTransfers(name, device, network)
         self.inbox, self.outbox = deque(), deque()
         self.in_flight = deque()  # Plans whose results the core has not seen.
+        self.last_answered = {}  # For each plan in the inbox, the last step that the core had seen.
 
     def work(self):
         """Takes one message. A pull stays open until `end_pull`."""
         request = self.inbox.popleft()
         if request.HasField("plan"):
-            result = self.device.finish(request.plan, self.device.begin(request.plan))
+            drafts = self.device.begin(request.plan, self.last_answered.pop(request.plan.step_id))
+            result = self.device.finish(request.plan, drafts)
             self.device.check_all_contexts()
             self.outbox.append(worker_pb2.StepResponse(result=result))
         elif response := self.transfers.take(request):
@@ -63,7 +65,7 @@ class Harness:
     def join(self, name, role=BOTH, **changes):
         info = worker_info(role=role, **self._info | changes)
         self.cell.add_worker(name, wire.decode_capacity(info, has_drafters=bool(self.drafter)))
-        self.workers[name] = SimulatedWorker(name, FakeDevice(info, self.script, self.drafter), self.network)
+        self.workers[name] = SimulatedWorker(name, FakeReplica(info, self.script, self.drafter), self.network)
 
     def kill(self, name):
         self.workers.pop(name).transfers.close()
@@ -81,6 +83,7 @@ class Harness:
         if isinstance(command, Plan):
             worker.inbox.append(wire.encode_plan(command, lambda _: _SAMPLING, awaits_masks=False))
             worker.in_flight.append(command)
+            worker.last_answered[command.step_id] = worker.in_flight[0].step_id - 1
         elif command is not None:
             worker.inbox.append(wire.encode_transfer(command, 1))
         return command
@@ -142,7 +145,7 @@ class Harness:
         assert not self.network, "an offer was never ended"
         for replica in self.cell.replicas.values():
             assert (replica.num_running, replica.num_waiting, replica.num_blocks_used) == (0, 0, 0)
-            assert replica.num_backlog_tokens == 0
+            assert not any(each.num_backlog_tokens for each in replica.data_ranks)
 
 
 def output(sequence):

@@ -4,6 +4,7 @@ Every token depends on its whole context, which the fake devices read through th
 """
 
 import dataclasses
+import itertools
 import random
 import zlib
 from collections import Counter
@@ -39,12 +40,18 @@ def fallible_drafter(rng):
     return draft
 
 
+def _blocks(row):
+    return [(row.placement.data_rank, block) for block in row.placement.blocks]
+
+
 class Schedule:
     """Each public method but `run` is one kind of event, at a worker that may have nothing to do for it."""
 
-    def __init__(self, seed, roles, *, speculating, pool_blocks):
+    def __init__(self, seed, roles, *, speculating, pool_blocks, shapes=({},)):
+        """Each worker has one of `shapes`, which are arguments of `worker_info`."""
         self._rng = rng = random.Random(seed)
         self._roles = roles
+        self._shapes = itertools.islice(itertools.cycle(shapes), seed % len(shapes), None)
         self._block_size, num_blocks = rng.choice([1, 2, 4]), rng.choice(pool_blocks)
         self._pool_tokens = self._block_size * num_blocks
         self._core = Harness(
@@ -52,7 +59,7 @@ class Schedule:
             drafter=fallible_drafter(rng) if speculating else None,
             prefix_caching=rng.random() < 0.85,
             min_handover_tokens=rng.choice([1, 1, 4]),
-            workers={f"first {number}": role for number, role in enumerate(roles)},
+            workers={},
             draft_limits=draft_limits(per_step=6),
             block_size=self._block_size,
             num_blocks=num_blocks,
@@ -60,6 +67,8 @@ class Schedule:
             max_num_seqs=rng.randint(1, 8),
             max_num_batched_tokens=rng.choice([1, 3, 8, 64]),
         )
+        for number, role in enumerate(roles):
+            self._core.join(f"first {number}", role, **next(self._shapes))
         self._stems = [rng.choices(range(VOCAB_SIZE), k=self._pool_tokens) for _ in range(3)]
         self._expected = {}
         self._cut_short = set()
@@ -153,7 +162,7 @@ class Schedule:
         """Often under the name of a worker that has gone, as a restart gives."""
         name = f"first {self._rng.randrange(4)}"
         if name not in self._core.workers:
-            self._core.join(name, self._rng.choice(self._roles))
+            self._core.join(name, self._rng.choice(self._roles), **next(self._shapes))
 
     def drain(self, name):
         self._core.cell.drain_worker(name)
@@ -181,17 +190,17 @@ class Schedule:
         for plan in worker.in_flight:
             for row in plan.rows:
                 end = row.start + row.num_tokens + row.max_drafts
-                for block in row.placement.blocks[row.start // size : -(-end // size)]:
+                for block in _blocks(row)[row.start // size : -(-end // size)]:
                     assert writes.get(block, (row.placement,))[0] is row.placement, "a block has two writers"
                     writes[block] = row.placement, plan.step_id
         named = set()
         for plan in worker.in_flight:
             for row in plan.rows:
-                named.update(row.placement.blocks)
-                for block in row.placement.blocks:
+                named.update(blocks := _blocks(row))
+                for block in blocks:
                     writer, step_id = writes.get(block, (row.placement, None))
                     assert writer is row.placement or step_id < plan.step_id, "a block was reused too early"
         pulls = [*worker.transfers.pulls.values(), *(request.pull for request in worker.inbox)]
-        pulled = [block for pull in pulls for block in pull.block_ids]
+        pulled = [(pull.data_rank, block) for pull in pulls for block in pull.block_ids]
         assert len(named.union(pulled)) == len(named) + len(pulled), "a pull shares a block"
         assert self._core.cell.replicas[name].num_blocks_used >= len(named) + len(pulled)

@@ -14,6 +14,12 @@ LAYOUTS = [
     (PREFILL, PREFILL, BOTH),
     (BOTH, BOTH),
 ]
+SHAPES = [{"data_ranks": 2}, {"pipeline_stages": 2}, {"data_ranks": 3, "pipeline_stages": 3}, {}]
+
+# The weights of events.
+CALM = {"arrive": 5, "cancel": 2, "send": 50, "work": 30, "receive": 30, "hurry": 10}
+STORMY = {"arrive": 6, "cancel": 1, "send": 10, "work": 6, "receive": 6, "hurry": 50, "end_pull": 8}
+STORMY |= {"expire_lease": 2, "toggle_offers": 0.3, "die": 1, "notice": 8, "drain": 0.5, "join": 2.5}
 
 
 def assert_exercised(seen, events, at_least):
@@ -23,23 +29,20 @@ def assert_exercised(seen, events, at_least):
 
 @pytest.mark.parametrize("speculating", [False, True])
 def test_arrivals_cancellations_and_preemptions_with_two_steps_in_flight(speculating):
-    weights = {"arrive": 5, "cancel": 2, "send": 50, "work": 30, "receive": 30, "hurry": 10}
     schedules = (
         Schedule(seed, (BOTH,), speculating=speculating, pool_blocks=range(6, 21)) for seed in range(500)
     )
-    seen = sum((schedule.run(weights, 400) for schedule in schedules), Counter())
+    seen = sum((schedule.run(CALM, 400) for schedule in schedules), Counter())
     drafts = ["accepted_draft_tokens", "rejected_draft_tokens"] * speculating
     assert_exercised(seen, ["arrivals", "cancellations", "preemptions", "cached_tokens", *drafts], 1000)
 
 
 def test_10000_schedules_of_hand_overs_deaths_drains_late_messages_and_expired_leases():
-    weights = {"arrive": 6, "cancel": 1, "send": 10, "work": 6, "receive": 6, "hurry": 50, "end_pull": 8}
-    weights |= {"expire_lease": 2, "toggle_offers": 0.3, "die": 1, "notice": 8, "drain": 0.5, "join": 2.5}
     schedules = (
         Schedule(seed, LAYOUTS[seed % len(LAYOUTS)], speculating=seed % 3 == 0, pool_blocks=range(3, 8))
         for seed in range(10_000)
     )
-    seen = sum((schedule.run(weights, 70) for schedule in schedules), Counter())
+    seen = sum((schedule.run(STORMY, 70) for schedule in schedules), Counter())
     events = [
         "handovers",
         "failed_transfers",
@@ -50,3 +53,30 @@ def test_10000_schedules_of_hand_overs_deaths_drains_late_messages_and_expired_l
         "cancellations",
     ]
     assert_exercised(seen, [*events, "preemptions", "accepted_draft_tokens"], 500)
+
+
+def test_arrivals_cancellations_and_preemptions_over_ranks_and_stages():
+    schedules = (
+        Schedule(seed, (BOTH,), speculating=seed % 2, pool_blocks=range(6, 13), shapes=SHAPES[:3])
+        for seed in range(150)
+    )
+    seen = sum((schedule.run(CALM | {"arrive": 12}, 300) for schedule in schedules), Counter())
+    assert_exercised(seen, ["cancellations", "preemptions", "cached_tokens", "accepted_draft_tokens"], 200)
+
+
+def test_hand_overs_deaths_and_drains_among_workers_of_different_ranks_and_stages():
+    schedules = (
+        Schedule(seed, LAYOUTS[seed % 5], speculating=seed % 3 == 0, pool_blocks=range(3, 8), shapes=SHAPES)
+        for seed in range(600)
+    )
+    seen = sum((schedule.run(STORMY | {"arrive": 14}, 90) for schedule in schedules), Counter())
+    events = [
+        "handovers",
+        "failed_transfers",
+        "expired_leases",
+        "deaths",
+        "drains",
+        "migrations",
+        "preemptions",
+    ]
+    assert_exercised(seen, events, 50)

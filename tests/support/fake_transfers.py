@@ -1,4 +1,4 @@
-"""A worker's half of hand-over, for a FakeDevice. All workers share `network`, the open offers."""
+"""A worker's half of hand-over, for a FakeReplica. All workers share `network`, the open offers."""
 
 from tercet.v1 import worker_pb2
 
@@ -34,7 +34,7 @@ class FakeTransfers:
         else:
             address, blocks = self._network[transfer_id]
             assert address == pull.address
-            self._device.write_blocks(pull.block_ids, blocks)
+            self._device.write_blocks(self._device.cache_blocks(pull.data_rank, pull.block_ids), blocks)
             pulled.size_bytes = BLOCK_BYTES * len(blocks)
         return worker_pb2.StepResponse(pulled=pulled)
 
@@ -45,10 +45,11 @@ class FakeTransfers:
     def _offer(self, offer):
         assert offer.transfer_id not in self._network
         assert offer.block_ids
-        assert set(offer.block_ids) <= set(self._device.sequences[offer.sequence_id].blocks)
+        block_ids = self._device.cache_blocks(offer.data_rank, offer.block_ids)
+        assert set(block_ids) <= set(self._device.sequences[offer.sequence_id].blocks)
         if self.address:
             self._offer_ids.add(offer.transfer_id)
-            self._network[offer.transfer_id] = self.address, self._device.read_blocks(offer.block_ids)
+            self._network[offer.transfer_id] = self.address, self._device.read_blocks(block_ids)
         error = "" if self.address else "it has no address"
         offered = worker_pb2.Offered(transfer_id=offer.transfer_id, address=self.address, error=error)
         return worker_pb2.StepResponse(offered=offered)

@@ -1,7 +1,8 @@
 """A FakeDevice behind the real step stream."""
 
 import asyncio
-from itertools import chain
+from collections import Counter
+from itertools import chain, repeat, zip_longest
 
 import grpc
 
@@ -20,7 +21,7 @@ def draft_limits(per_row=4, per_step=16, doubling_tokens=8):
     )
 
 
-def worker_info(*, num_blocks=4096, block_size=16, **fields):
+def worker_info(*, num_blocks=4096, block_size=16, data_ranks=1, **fields):
     defaults = {
         "protocol_version": PROTOCOL_VERSION,
         "role": worker_pb2.WORKER_ROLE_BOTH,
@@ -30,13 +31,70 @@ def worker_info(*, num_blocks=4096, block_size=16, **fields):
         "max_model_len": 8192,
         "max_num_seqs": 64,
         "max_num_batched_tokens": 512,
-        "max_steps_in_flight": 2,
+        "max_steps_in_flight": fields.get("pipeline_stages", 1) + 1,
         "compilations": 7,
         "staging_blocks": num_blocks,
-        "block_pools": [worker_pb2.BlockPool(num_blocks=num_blocks)],
+        "block_pools": [worker_pb2.BlockPool(num_blocks=num_blocks)] * data_ranks,
         "cache_groups": [worker_pb2.CacheGroup(block_size_tokens=block_size, dtype="float16")],
     }
     return worker_pb2.WorkerInfo(**defaults | fields)
+
+
+class FakeReplica(FakeDevice):
+    """Adds the rules of data ranks and pipeline stages. The ranks' pools lie end to end in one cache."""
+
+    def __init__(self, info, script=count_up, drafter=None):
+        self._limits = info
+        whole, num_ranks = worker_pb2.WorkerInfo(), len(info.block_pools)
+        whole.CopyFrom(info)
+        whole.max_num_seqs *= num_ranks
+        whole.max_num_batched_tokens *= num_ranks
+        whole.draft_limits.max_drafts_per_step *= num_ranks
+        whole.block_pools[0].num_blocks *= num_ranks
+        super().__init__(whole, script, drafter)
+        self._data_ranks = {}  # By sequence id.
+        self._sampled_in = {}  # The step of each sequence's last sample, by its id.
+
+    def cache_blocks(self, data_rank, block_ids):
+        size = self._limits.block_pools[data_rank].num_blocks
+        assert all(block < size for block in block_ids)
+        return [data_rank * size + block for block in block_ids]
+
+    def begin(self, plan, last_answered):
+        """`last_answered` is the last step of which the scheduler can have known when it made the plan."""
+        for sequence_id in plan.removed_sequence_ids:
+            del self._data_ranks[sequence_id], self._sampled_in[sequence_id]
+        for added in plan.added:
+            assert added.data_rank < len(self._limits.block_pools)
+            self._data_ranks[added.sequence_id], self._sampled_in[added.sequence_id] = added.data_rank, 0
+        if self._limits.pipeline_stages > 1:
+            sampled_in = max(self._sampled_in[sequence_id] for sequence_id in plan.sequence_ids)
+            assert sampled_in <= last_answered, "a row reads a token that is still in the pipeline"
+        return super().begin(self._join_ranks(plan) if len(self._limits.block_pools) > 1 else plan)
+
+    def finish(self, plan, drafts, masks=None):
+        result = super().finish(plan, drafts, masks)
+        if self._limits.pipeline_stages > 1:
+            rows = zip(result.sequence_ids, result.num_sampled, strict=True)
+            self._sampled_in.update({sequence_id: plan.step_id for sequence_id, count in rows if count})
+        return result
+
+    def _join_ranks(self, plan):
+        ranks = [self._data_ranks[sequence_id] for sequence_id in plan.sequence_ids]
+        tokens, drafts = Counter(), Counter()
+        for rank, num_tokens, max_drafts in zip_longest(ranks, plan.num_tokens, plan.max_drafts, fillvalue=0):
+            tokens[rank] += num_tokens + max_drafts
+            drafts[rank] += max_drafts
+        assert max(tokens.values()) <= self._limits.max_num_batched_tokens
+        assert max(drafts.values()) <= self._limits.draft_limits.max_drafts_per_step
+        assert max(Counter(self._data_ranks.values()).values()) <= self._limits.max_num_seqs
+        joined = worker_pb2.Plan()
+        joined.CopyFrom(plan)
+        (new_blocks,) = joined.new_blocks
+        owners = chain.from_iterable(map(repeat, ranks, new_blocks.counts))
+        blocks = zip(owners, new_blocks.block_ids, strict=True)
+        new_blocks.block_ids[:] = [self.cache_blocks(rank, [block])[0] for rank, block in blocks]
+        return joined
 
 
 class StandIn(worker_pb2_grpc.WorkerServiceServicer):
@@ -74,14 +132,16 @@ class FakeWorker(StandIn):
         self.plans = []
         self.num_answered = 0
         self.num_streams_closed = 0  # By the scheduler, in good order.
+        self._last_answered = 0  # The id of a step of the open stream.
 
     async def Step(self, requests, context):
         hello = (await context.read()).hello
         await context.write(worker_pb2.StepResponse(info=self.info))
-        device = FakeDevice(
+        device = FakeReplica(
             self.info, lambda sequence: self.script(sequence), lambda *row: self.drafter(*row)
         )
         transfers = FakeTransfers(self.address, device, _NETWORK)
+        self._last_answered = 0
         inbox, masks, outbox = asyncio.Queue(), asyncio.Queue(), asyncio.Queue()
         work = [
             self._work(device, transfers, inbox, masks, outbox),
@@ -93,7 +153,10 @@ class FakeWorker(StandIn):
             while (request := await context.read()) is not grpc.aio.EOF:
                 if request.HasField("plan"):
                     self.plans.append(request.plan)
-                (masks if request.HasField("masks") else inbox).put_nowait(request)
+                if request.HasField("masks"):
+                    masks.put_nowait(request)
+                else:
+                    inbox.put_nowait((request, self._last_answered))
             self.num_streams_closed += 1
         finally:
             transfers.close()
@@ -115,9 +178,9 @@ class FakeWorker(StandIn):
     async def _work(self, device, transfers, inbox, masks, outbox):
         try:
             while True:
-                request = await inbox.get()
+                request, last_answered = await inbox.get()
                 if request.HasField("plan"):
-                    await self._step(request.plan, device, masks, outbox)
+                    await self._step(request.plan, last_answered, device, masks, outbox)
                 elif response := transfers.take(request):
                     outbox.put_nowait(response)
                 elif request.HasField("pull") and self.pull_error is not None:
@@ -125,12 +188,12 @@ class FakeWorker(StandIn):
         except Exception as error:
             outbox.put_nowait(error)
 
-    async def _step(self, plan, device, masks, outbox):
+    async def _step(self, plan, last_answered, device, masks, outbox):
         await asyncio.sleep(self.step_seconds)
         while self.paused:  # noqa: ASYNC110 (set from other threads, so it cannot be an asyncio.Event)
             await asyncio.sleep(0.005)
         assert self.plans[-1].step_id - plan.step_id < self.info.max_steps_in_flight
-        drafts = device.begin(plan)
+        drafts = device.begin(plan, last_answered)
         if plan.awaits_masks and plan.max_drafts:
             report = worker_pb2.Drafts(
                 step_id=plan.step_id, counts=map(len, drafts), token_ids=chain(*drafts)
@@ -140,4 +203,5 @@ class FakeWorker(StandIn):
         if self.tamper:
             self.tamper(result)
         self.num_answered += 1
+        self._last_answered = plan.step_id
         outbox.put_nowait(worker_pb2.StepResponse(result=result))

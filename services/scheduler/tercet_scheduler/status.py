@@ -91,10 +91,19 @@ class Monitor(Collector):
             requests_running=replica.num_running,
             requests_waiting=replica.num_waiting,
             block_size_tokens=replica.capacity.block_size,
-            kv_blocks_total=replica.capacity.num_blocks,
+            kv_blocks_total=replica.capacity.num_blocks * len(replica.data_ranks),
             kv_blocks_used=replica.num_blocks_used,
             compilations=member.compilations,
             role=replica.capacity.role.value,
             draining=replica.is_draining,
             tokens_computed=replica.num_tokens_computed,
+            data_ranks=[
+                inference_pb2.DataRankStatus(
+                    requests_running=each.num_running,
+                    requests_waiting=each.num_waiting,
+                    kv_blocks_used=each.num_blocks_used,
+                )
+                for each in replica.data_ranks
+            ],
+            pipeline_stages=replica.capacity.num_stages,
         )

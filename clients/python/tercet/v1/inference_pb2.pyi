@@ -1115,6 +1115,8 @@ class WorkerStatus(_message.Message):
     ROLE_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
     TOKENS_COMPUTED_FIELD_NUMBER: _builtins.int
+    DATA_RANKS_FIELD_NUMBER: _builtins.int
+    PIPELINE_STAGES_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     live: _builtins.bool
     detail: _builtins.str
@@ -1133,6 +1135,12 @@ class WorkerStatus(_message.Message):
     """It was told to stop, and its sequences are moving to other workers."""
     tokens_computed: _builtins.int
     """Tokens that it has run through the model since it joined, drafts aside."""
+    pipeline_stages: _builtins.int
+    """At least 1 while it is live."""
+    @_builtins.property
+    def data_ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___DataRankStatus]:
+        """At least one while it is live. The counts above are their sums."""
+
     def __init__(
         self,
         *,
@@ -1148,11 +1156,40 @@ class WorkerStatus(_message.Message):
         role: _builtins.str = ...,
         draining: _builtins.bool = ...,
         tokens_computed: _builtins.int = ...,
+        data_ranks: _abc.Iterable[Global___DataRankStatus] | None = ...,
+        pipeline_stages: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size_tokens", b"block_size_tokens", "compilations", b"compilations", "detail", b"detail", "draining", b"draining", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "live", b"live", "requests_running", b"requests_running", "requests_waiting", b"requests_waiting", "role", b"role", "tokens_computed", b"tokens_computed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size_tokens", b"block_size_tokens", "compilations", b"compilations", "data_ranks", b"data_ranks", "detail", b"detail", "draining", b"draining", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "live", b"live", "pipeline_stages", b"pipeline_stages", "requests_running", b"requests_running", "requests_waiting", b"requests_waiting", "role", b"role", "tokens_computed", b"tokens_computed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
+
+@_typing.final
+class DataRankStatus(_message.Message):
+    """A part of a worker with its own sequences and an equal share of `kv_blocks_total`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUESTS_RUNNING_FIELD_NUMBER: _builtins.int
+    REQUESTS_WAITING_FIELD_NUMBER: _builtins.int
+    KV_BLOCKS_USED_FIELD_NUMBER: _builtins.int
+    requests_running: _builtins.int
+    requests_waiting: _builtins.int
+    kv_blocks_used: _builtins.int
+    def __init__(
+        self,
+        *,
+        requests_running: _builtins.int = ...,
+        requests_waiting: _builtins.int = ...,
+        kv_blocks_used: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kv_blocks_used", b"kv_blocks_used", "requests_running", b"requests_running", "requests_waiting", b"requests_waiting"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DataRankStatus: _TypeAlias = DataRankStatus  # noqa: Y015

@@ -18,7 +18,8 @@ def status(values: Values) -> int:
 def _describe(cell: pb.GetStatusResponse) -> list[str]:
     state = "ready" if cell.ready else "not ready"
     summary = f"{cell.model}: {state}, {_load(cell)} (tercet {cell.version})"
-    lines = [summary, *map(_describe_worker, cell.workers), *map(_describe_drafter, cell.drafters)]
+    workers = [line for each in cell.workers for line in (_describe_worker(each), *_describe_ranks(each))]
+    lines = [summary, *workers, *map(_describe_drafter, cell.drafters)]
     return [*lines, _describe_acceptance(cell)] if cell.drafters else lines
 
 
@@ -28,7 +29,20 @@ def _describe_worker(worker: pb.WorkerStatus) -> str:
     blocks = f"{worker.kv_blocks_used} of {worker.kv_blocks_total} KV blocks used"
     role = "prefill and decode" if worker.role == "both" else worker.role
     state = "draining" if worker.draining else "live"
-    return f"  worker {worker.address}: {state} on {worker.detail} for {role}, {_load(worker)}, {blocks}"
+    stages = f" in {worker.pipeline_stages} pipeline stages" if worker.pipeline_stages > 1 else ""
+    return (
+        f"  worker {worker.address}: {state} on {worker.detail}{stages} for {role}, {_load(worker)}, {blocks}"
+    )
+
+
+def _describe_ranks(worker: pb.WorkerStatus) -> list[str]:
+    if len(worker.data_ranks) < 2:
+        return []
+    pool = worker.kv_blocks_total // len(worker.data_ranks)
+    return [
+        f"    data rank {index}: {_load(rank)}, {rank.kv_blocks_used} of {pool} KV blocks used"
+        for index, rank in enumerate(worker.data_ranks)
+    ]
 
 
 def _describe_drafter(drafter: pb.DrafterStatus) -> str:
@@ -43,5 +57,5 @@ def _describe_acceptance(cell: pb.GetStatusResponse) -> str:
     return f"  drafts: {cell.draft_tokens_accepted} of {cell.draft_tokens} accepted ({share:.0%})"
 
 
-def _load(status: pb.GetStatusResponse | pb.WorkerStatus) -> str:
+def _load(status: pb.GetStatusResponse | pb.WorkerStatus | pb.DataRankStatus) -> str:
     return f"{status.requests_running} running, {status.requests_waiting} waiting"

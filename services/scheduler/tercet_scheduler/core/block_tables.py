@@ -6,7 +6,8 @@ from tercet_scheduler.core.sequence import Sequence
 
 
 class BlockTables:
-    def __init__(self, num_blocks: int, block_size: int, *, prefix_caching: bool) -> None:
+    def __init__(self, data_rank: int, num_blocks: int, block_size: int, *, prefix_caching: bool) -> None:
+        self._data_rank = data_rank
         self._pool = BlockPool(num_blocks)
         self._block_size = block_size
         self._prefix_caching = prefix_caching
@@ -44,9 +45,8 @@ class BlockTables:
         prefix = self._find_prefix(sequence, source.num_confirmed_tokens)
         return self._hold(sequence, prefix, source.num_known_tokens)
 
-    def has_room_like(self, source: Placement) -> bool:
-        """Errs towards no, as it counts on no prefix hit."""
-        return self._blocks_for(source.num_known_tokens) <= self._pool.num_free
+    def has_room_for(self, num_tokens: int) -> bool:
+        return self._blocks_for(num_tokens) <= self._pool.num_free
 
     def grow(self, placement: Placement, num_tokens: int) -> bool:
         """Makes room for that many more computed tokens, if there are free blocks."""
@@ -108,6 +108,7 @@ class BlockTables:
         return Placement(
             sequence,
             sequence.epoch,
+            self._data_rank,
             blocks,
             num_placed_tokens=len(sequence.token_ids),
             num_computed_tokens=len(prefix) * self._block_size,

@@ -16,7 +16,11 @@ class Role(enum.Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Capacity:
+    """Blocks, sequences, tokens and drafts are counted for each data rank."""
+
     role: Role
+    num_data_ranks: int
+    num_stages: int
     num_blocks: int
     block_size: int
     max_num_seqs: int
@@ -28,4 +32,5 @@ class Capacity:
 
     @property
     def kv_cache_tokens(self) -> int:
+        """Of one pool, and so the most that a sequence can have."""
         return self.num_blocks * self.block_size

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from tercet_scheduler.core import routing
 from tercet_scheduler.core.capacity import Capacity, Role
+from tercet_scheduler.core.data_rank import DataRank
 from tercet_scheduler.core.handovers import Handovers
 from tercet_scheduler.core.queue import by_rank
 from tercet_scheduler.core.replica import Replica
@@ -23,7 +24,7 @@ class Cell:
         self._min_handover_tokens = min_handover_tokens
         self._replicas: dict[str, Replica] = {}
         # A sequence that has not ended is in one of these, by its id. One being handed over is the target's.
-        self._homes: dict[int, Replica] = {}
+        self._homes: dict[int, DataRank] = {}
         self._homeless: dict[int, Sequence] = {}
         self._stirred: set[str] = set()
         self._handovers = Handovers(self.totals, itertools.count(first_transfer_id), self._stirred.add)
@@ -67,7 +68,7 @@ class Cell:
             sequence.losses.total += 1
         for sequence in lost.stepping():
             sequence.losses.strikes += 1
-        moving = self._handovers.forget(lost)
+        moving = self._handovers.forget(worker)
         ended = []
         for sequence in dict.fromkeys(moving + lost.placed() + lost.waiting()):
             self.cancel(sequence)
@@ -79,13 +80,11 @@ class Cell:
         return ended
 
     def add(self, sequence: Sequence) -> None:
-        replica = routing.choose_worker(sequence, self._replicas.values(), self._min_handover_tokens)
-        if replica is None:
+        home = routing.choose_home(sequence, self._replicas.values(), self._min_handover_tokens)
+        if home is None:
             self._homeless[sequence.id] = sequence
         else:
-            replica.add(sequence)
-            self._homes[sequence.id] = replica
-            self._stirred.add(replica.name)
+            self._enqueue(sequence, home)
 
     def cancel(self, sequence: Sequence) -> bool:
         """Ends a sequence, and tells whether it had yet to end."""
@@ -94,15 +93,19 @@ class Cell:
             return self._homeless.pop(sequence.id, None) is not None
         if not self._handovers.give_up(sequence):
             home.remove(sequence)
-        self._stirred.add(home.name)
+        self._stirred.add(home.worker)
         return True
 
     def next_command(self, worker: str) -> Plan | TransferCommand | None:
         """What to send a worker next, in this order. None if there is nothing until another event."""
         replica = self._replicas[worker]
         self._send_off(replica)
-        self._handovers.reserve(replica)
-        return self._handovers.next_command(replica) or replica.plan()
+        for data_rank in replica.data_ranks:
+            self._handovers.reserve(data_rank)
+        for sequence, home in routing.reroutes(replica.data_ranks):
+            self.cancel(sequence)
+            self._enqueue(sequence, home)
+        return self._handovers.next_command(worker) or replica.plan()
 
     def apply(self, worker: str, step_id: int, results: list[RowResult]) -> list[Advance]:
         advances = self._replicas[worker].apply(step_id, results)
@@ -116,22 +119,27 @@ class Cell:
 
     def offered(self, worker: str, transfer_id: int, address: str) -> bool:
         """An empty address means that the offer failed. Tells whether the hand-over was still wanted."""
-        return self._handovers.offered(self._replicas[worker], transfer_id, address)
+        return self._handovers.offered(worker, transfer_id, address)
 
     def pulled(self, worker: str, transfer_id: int, *, succeeded: bool) -> bool:
         """Tells whether the hand-over was still wanted."""
-        return self._handovers.pulled(self._replicas[worker], transfer_id, succeeded=succeeded)
+        return self._handovers.pulled(worker, transfer_id, succeeded=succeeded)
 
     def expire_lease(self, transfer_id: int) -> None:
         """Does nothing to a transfer that has ended."""
         self._handovers.expire(transfer_id)
+
+    def _enqueue(self, sequence: Sequence, home: DataRank) -> None:
+        home.add(sequence)
+        self._homes[sequence.id] = home
+        self._stirred.add(home.worker)
 
     def _send_off(self, source: Replica) -> None:
         """Starts moving whatever should not stay on a prefill worker or a draining one."""
         if source.capacity.role is not Role.PREFILL and not source.is_draining:
             return
         replicas = self._replicas.values()
-        for placement in source.running():
+        for placement in [each for data_rank in source.data_ranks for each in data_rank.running()]:
             if (
                 placement.is_worth_moving
                 and (source.is_draining or placement.is_prefilled)
@@ -139,10 +147,10 @@ class Cell:
             ):
                 self._homes[placement.sequence.id] = target
                 self.totals.migrations += source.is_draining
-                self._handovers.start(source, placement, target)
+                self._handovers.start(source.data_ranks[placement.data_rank], placement, target)
         if source.is_draining:
             for sequence in source.waiting():
-                if routing.choose_worker(sequence, replicas, self._min_handover_tokens):
+                if routing.choose_home(sequence, replicas, self._min_handover_tokens):
                     self.cancel(sequence)
                     self.totals.migrations += 1
                     self.add(sequence)

@@ -11,20 +11,20 @@ The first two usually happen once a prefill's last chunk is planned, so the copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from tercet_scheduler.core.data_rank import DataRank
 from tercet_scheduler.core.placement import Placement
-from tercet_scheduler.core.replica import Replica
 from tercet_scheduler.core.sequence import Sequence
 from tercet_scheduler.core.totals import Totals
 from tercet_scheduler.core.transfer import Transfer, TransferCommand, Transfers
 
-type _Block = tuple[Replica, bytes]  # A target, and the hash of a block that it lacks.
+type _Block = tuple[DataRank, bytes]  # A target, and the hash of a block that it lacks.
 
 
 @dataclass(eq=False, slots=True)
 class Handover:
-    source: Replica
+    source: DataRank
     leased: Placement
-    target: Replica
+    target: DataRank
     # One whose first block is already on its way follows the hand-over that brings it, outside the queue.
     brings: _Block | None = None
     followers: list["Handover"] = field(default_factory=list)
@@ -50,16 +50,16 @@ class Handovers:
     def __contains__(self, sequence: Sequence) -> bool:
         return sequence.id in self._live
 
-    def next_command(self, replica: Replica) -> TransferCommand | None:
-        return self._transfers.next_command(replica)
+    def next_command(self, worker: str) -> TransferCommand | None:
+        return self._transfers.next_command(worker)
 
-    def start(self, source: Replica, placement: Placement, target: Replica) -> None:
+    def start(self, source: DataRank, placement: Placement, target: DataRank) -> None:
         source.hold(placement)
         handover = self._live[placement.sequence.id] = Handover(source, placement, target)
         self._enqueue(handover)
         self.reserve(target)
 
-    def reserve(self, target: Replica) -> None:
+    def reserve(self, target: DataRank) -> None:
         """Takes on the hand-overs at the head of a target's queue, as far as it has room."""
         while reserved := target.reserve():
             handover = self._live[reserved.sequence.id]
@@ -85,12 +85,12 @@ class Handovers:
         elif transfer.address is not None:
             self._complete(handover, has_blocks=False)
 
-    def offered(self, source: Replica, transfer_id: int, address: str) -> bool:
+    def offered(self, source: str, transfer_id: int, address: str) -> bool:
         if handover := self._owner_of(self._transfers.offered(source, transfer_id, address)):
             self.proceed(handover.sequence)
         return handover is not None
 
-    def pulled(self, target: Replica, transfer_id: int, *, succeeded: bool) -> bool:
+    def pulled(self, target: str, transfer_id: int, *, succeeded: bool) -> bool:
         if handover := self._owner_of(self._transfers.pulled(target, transfer_id, succeeded=succeeded)):
             self._complete(handover, has_blocks=succeeded)
         return handover is not None
@@ -112,12 +112,14 @@ class Handovers:
         self._end(handover)
         return True
 
-    def forget(self, lost: Replica) -> list[Sequence]:
+    def forget(self, lost: str) -> list[Sequence]:
         """Ends a lost worker's transfers. Gives the sequences whose hand-overs must now be given up."""
         self._totals.failed_transfers += sum(
             bool(self._owner_of(each)) for each in self._transfers.forget(lost)
         )
-        return [each.sequence for each in self._live.values() if lost in (each.source, each.target)]
+        return [
+            each.sequence for each in self._live.values() if lost in (each.source.worker, each.target.worker)
+        ]
 
     def _enqueue(self, handover: Handover) -> None:
         sequence, target = handover.sequence, handover.target
@@ -152,8 +154,8 @@ class Handovers:
         for follower in handover.followers:
             if self._live.get(follower.sequence.id) is follower:
                 self._enqueue(follower)
-        self._stir(handover.source.name)
-        self._stir(handover.target.name)
+        self._stir(handover.source.worker)
+        self._stir(handover.target.worker)
 
     def _owner_of(self, transfer: Transfer) -> Handover | None:
         handover = self._live.get(transfer.reserved.sequence.id)

@@ -11,6 +11,7 @@ class Placement:
 
     sequence: Sequence
     epoch: int
+    data_rank: int  # Whose pool its blocks are of.
     blocks: list[int]
     num_placed_tokens: int  # The length of the sequence at its admission.
     num_computed_tokens: int

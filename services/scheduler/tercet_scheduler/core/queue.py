@@ -1,4 +1,4 @@
-"""The sequences that wait for one worker's blocks, in order of rank."""
+"""The sequences that wait for one data rank's blocks, in order of rank."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator

@@ -1,8 +1,9 @@
-"""Chooses a sequence's worker, weighing the prefix that each has cached against the work that it has."""
+"""Chooses a sequence's worker and data rank, weighing the prefix that each has cached against its work."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from tercet_scheduler.core.capacity import Role
+from tercet_scheduler.core.data_rank import DataRank
 from tercet_scheduler.core.placement import Placement
 from tercet_scheduler.core.replica import Replica
 from tercet_scheduler.core.sequence import Sequence
@@ -13,9 +14,7 @@ _STREAM_COST = 64
 _MOVED_TOKEN_COST = 1 / 8
 
 
-def choose_worker(
-    sequence: Sequence, replicas: Iterable[Replica], min_handover_tokens: int
-) -> Replica | None:
+def choose_home(sequence: Sequence, replicas: Iterable[Replica], min_handover_tokens: int) -> DataRank | None:
     """For a sequence whose blocks are held nowhere."""
     prefillers, decoders = _by_role(sequence, replicas)
     decoder = _cheapest(sequence, decoders, 1)
@@ -24,31 +23,49 @@ def choose_worker(
     return _cheapest(sequence, prefillers, 1)
 
 
-def choose_target(placement: Placement, source: Replica, replicas: Iterable[Replica]) -> Replica | None:
+def choose_target(placement: Placement, source: Replica, replicas: Iterable[Replica]) -> DataRank | None:
     """Hand-overs run from draining to prefill to decode workers, so they cannot wait in a ring.
 
     A draining worker has nothing better to do than to run a sequence, until a target has room for it.
     """
-    prefillers, targets = _by_role(placement.sequence, replicas)
+    sequence = placement.sequence
+    prefillers, targets = _by_role(sequence, replicas)
     if source.is_draining:
-        targets = [target for target in targets or prefillers if target.has_room_for(placement)]
-    return _cheapest(placement.sequence, targets, _MOVED_TOKEN_COST)
+        num_tokens = placement.num_known_tokens  # Errs towards waiting, as it counts on no prefix hit.
+        targets = [target for target in targets or prefillers if target.has_room_for(sequence, num_tokens)]
+    return _cheapest(sequence, targets, _MOVED_TOKEN_COST)
 
 
-def _by_role(sequence: Sequence, replicas: Iterable[Replica]) -> tuple[list[Replica], list[Replica]]:
-    prefillers: list[Replica] = []
-    decoders: list[Replica] = []
+def reroutes(data_ranks: list[DataRank]) -> Iterator[tuple[Sequence, DataRank]]:
+    """Queued sequences that cannot start where they are, each with a rank of the same worker where it can.
+
+    A rank with no rows takes as long over a step as the others, so its time would be lost.
+    """
+    idle = [each for each in data_ranks if not each.num_waiting]
+    for data_rank in data_ranks:
+        while idle and (sequence := data_rank.blocked):
+            roomy = [each for each in idle if each.has_room_for(sequence, len(sequence.token_ids))]
+            if (target := _cheapest(sequence, roomy, 1)) is None:
+                break
+            idle.remove(target)
+            yield sequence, target
+
+
+def _by_role(sequence: Sequence, replicas: Iterable[Replica]) -> tuple[list[DataRank], list[DataRank]]:
+    prefillers: list[DataRank] = []
+    decoders: list[DataRank] = []
     for replica in replicas:
         if not replica.is_draining and sequence.max_len <= replica.capacity.kv_cache_tokens:
-            (prefillers if replica.capacity.role is Role.PREFILL else decoders).append(replica)
+            (prefillers if replica.capacity.role is Role.PREFILL else decoders).extend(replica.data_ranks)
     return prefillers, decoders
 
 
-def _cheapest(sequence: Sequence, replicas: list[Replica], token_cost: float) -> Replica | None:
-    def cost(replica: Replica) -> float:
-        load = replica.num_backlog_tokens + _STREAM_COST * (replica.num_running + replica.num_waiting)
-        return load + token_cost * replica.num_uncached_tokens(sequence)
+def _cheapest(sequence: Sequence, data_ranks: list[DataRank], token_cost: float) -> DataRank | None:
+    def cost(each: DataRank) -> tuple[float, int]:
+        """A tie goes to another worker before another rank, which would share its steps."""
+        load = each.num_backlog_tokens + _STREAM_COST * (each.num_running + each.num_waiting)
+        return load + token_cost * each.num_uncached_tokens(sequence), each.index
 
-    if len(replicas) == 1:
-        return replicas[0]
-    return min(replicas, key=cost, default=None)
+    if len(data_ranks) == 1:
+        return data_ranks[0]
+    return min(data_ranks, key=cost, default=None)

@@ -18,6 +18,11 @@ class Row:
     admits: bool  # The worker has yet to be told of this placement.
     samples: bool
 
+    @property
+    def decodes(self) -> bool:
+        """It computes a token that this worker sampled."""
+        return self.start >= self.placement.num_placed_tokens
+
 
 @dataclass(frozen=True)
 class Plan:

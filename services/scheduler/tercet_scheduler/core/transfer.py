@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tercet_scheduler.core.data_rank import DataRank
 from tercet_scheduler.core.placement import Placement
-from tercet_scheduler.core.replica import Replica
 from tercet_scheduler.core.step import ProtocolError
 
 # Of the smaller staging memory. A worker allows a peer half, but frees it a moment after a transfer ends.
@@ -16,6 +16,7 @@ _STAGING_SHARE = 1 / 3
 class Offer(NamedTuple):
     transfer_id: int
     sequence_id: int
+    data_rank: int
     blocks: list[int]
     peer: str
 
@@ -23,6 +24,7 @@ class Offer(NamedTuple):
 class Pull(NamedTuple):
     transfer_id: int
     address: str
+    data_rank: int
     blocks: list[int]
 
 
@@ -32,17 +34,22 @@ class EndTransfer(NamedTuple):
 
 
 type TransferCommand = Offer | Pull | EndTransfer
+type _Pair = tuple[str, str]  # The source's worker and the target's.
 
 
 @dataclass(eq=False, slots=True)
 class Transfer:
     id: int
-    source: Replica
-    target: Replica
+    source: DataRank
+    target: DataRank
     source_blocks: list[int]
     reserved: Placement
     first_block: int  # Its place in both block tables.
     address: str | None = None  # None until the offer is answered, and empty if it failed.
+
+    @property
+    def pair(self) -> _Pair:
+        return self.source.worker, self.target.worker
 
     @property
     def staging_blocks(self) -> int:
@@ -55,25 +62,25 @@ class Transfers:
 
     def __init__(self, stir: Callable[[str], None]) -> None:
         self._stir = stir
-        self._lines: defaultdict[tuple[Replica, Replica], deque[Transfer]] = defaultdict(deque)
+        self._lines: defaultdict[_Pair, deque[Transfer]] = defaultdict(deque)
         # By id. An answer can come after the end, and an unanswered pull pins its blocks.
         self._open: dict[int, Transfer] = {}  # Offered, and not ended.
         self._unanswered_offers: dict[int, Transfer] = {}
         self._unanswered_pulls: dict[int, Transfer] = {}
-        self._commands: defaultdict[Replica, deque[TransferCommand]] = defaultdict(deque)
+        self._commands: defaultdict[str, deque[TransferCommand]] = defaultdict(deque)
 
-    def next_command(self, replica: Replica) -> TransferCommand | None:
-        commands = self._commands[replica]
+    def next_command(self, worker: str) -> TransferCommand | None:
+        commands = self._commands[worker]
         return commands.popleft() if commands else None
 
     def offer(self, transfer: Transfer) -> None:
         """At once, or when the pair's earlier transfers have left staging memory for it."""
-        self._lines[transfer.source, transfer.target].append(transfer)
-        self._offer_next(transfer.source, transfer.target)
+        self._lines[transfer.pair].append(transfer)
+        self._offer_next(transfer.pair)
 
-    def offered(self, replica: Replica, transfer_id: int, address: str) -> Transfer:
+    def offered(self, worker: str, transfer_id: int, address: str) -> Transfer:
         transfer = self._unanswered_offers.get(transfer_id)
-        if transfer is None or transfer.source is not replica:
+        if transfer is None or transfer.source.worker != worker:
             raise ProtocolError(f"it answered offer {transfer_id}, which was not due")
         del self._unanswered_offers[transfer_id]
         transfer.address = address
@@ -83,21 +90,21 @@ class Transfers:
         self._unanswered_pulls[transfer.id] = transfer
         transfer.target.begin_pull(transfer.reserved)
         blocks = transfer.reserved.blocks[transfer.first_block :][: len(transfer.source_blocks)]
-        self._send(transfer.target, Pull(transfer.id, address, blocks))
+        self._send(transfer.target.worker, Pull(transfer.id, address, transfer.target.index, blocks))
 
-    def pulled(self, replica: Replica, transfer_id: int, *, succeeded: bool) -> Transfer:
+    def pulled(self, worker: str, transfer_id: int, *, succeeded: bool) -> Transfer:
         transfer = self._unanswered_pulls.get(transfer_id)
-        if transfer is None or transfer.target is not replica:
+        if transfer is None or transfer.target.worker != worker:
             raise ProtocolError(f"it answered pull {transfer_id}, which was not due")
         del self._unanswered_pulls[transfer_id]
-        replica.end_pull(transfer.reserved)
-        self._stir(replica.name)
+        transfer.target.end_pull(transfer.reserved)
+        self._stir(worker)
         self._end(transfer, failed=not succeeded)
         return transfer
 
     def withdraw(self, transfer: Transfer) -> None:
         """A pull that has begun is left to end: breaking one off costs the two workers their connection."""
-        if transfer in (line := self._lines.get((transfer.source, transfer.target), deque())):
+        if transfer in (line := self._lines.get(transfer.pair, deque())):
             line.remove(transfer)
         elif transfer.id not in self._unanswered_pulls:
             self._end(transfer, failed=False)
@@ -106,42 +113,42 @@ class Transfers:
         """Gives the transfer, if it was being pulled."""
         if transfer_id not in self._open or (transfer := self._unanswered_pulls.get(transfer_id)) is None:
             return None
-        self._send(transfer.target, EndTransfer(transfer_id, failed=True))
+        self._send(transfer.target.worker, EndTransfer(transfer_id, failed=True))
         self._end(transfer, failed=True)
         return transfer
 
-    def forget(self, lost: Replica) -> list[Transfer]:
+    def forget(self, lost: str) -> list[Transfer]:
         """Ends a lost worker's transfers, and gives those that had begun."""
         for pair in [pair for pair in self._lines if lost in pair]:
             del self._lines[pair]
-        begun = [each for each in self._open.values() if lost in (each.source, each.target)]
+        begun = [each for each in self._open.values() if lost in each.pair]
         for transfer in begun:
             if not self.break_off(transfer.id):
                 self._end(transfer, failed=False)
         offers, pulls = self._unanswered_offers.items(), self._unanswered_pulls.items()
-        self._unanswered_offers = {key: each for key, each in offers if each.source is not lost}
-        self._unanswered_pulls = {key: each for key, each in pulls if each.target is not lost}
+        self._unanswered_offers = {key: each for key, each in offers if each.source.worker != lost}
+        self._unanswered_pulls = {key: each for key, each in pulls if each.target.worker != lost}
         self._commands.pop(lost, None)
         return begun
 
     def _end(self, transfer: Transfer, *, failed: bool) -> None:
         if self._open.pop(transfer.id, None):
-            self._send(transfer.source, EndTransfer(transfer.id, failed))
-            self._offer_next(transfer.source, transfer.target)
+            self._send(transfer.source.worker, EndTransfer(transfer.id, failed))
+            self._offer_next(transfer.pair)
 
-    def _offer_next(self, source: Replica, target: Replica) -> None:
-        if not (line := self._lines.get((source, target))):
+    def _offer_next(self, pair: _Pair) -> None:
+        if not (line := self._lines.get(pair)):
             return
-        room = _STAGING_SHARE * min(source.capacity.staging_blocks, target.capacity.staging_blocks)
-        own = (each for each in self._open.values() if (each.source, each.target) == (source, target))
-        used = sum(each.staging_blocks for each in own)
+        source, target = pair
+        room = _STAGING_SHARE * min(end.capacity.staging_blocks for end in (line[0].source, line[0].target))
+        used = sum(each.staging_blocks for each in self._open.values() if each.pair == pair)
         while line and (not used or used + line[0].staging_blocks <= room):
             transfer = line.popleft()
             used += transfer.staging_blocks
             self._open[transfer.id] = self._unanswered_offers[transfer.id] = transfer
-            sequence_id = transfer.reserved.sequence.id
-            self._send(source, Offer(transfer.id, sequence_id, transfer.source_blocks, target.name))
+            sequence_id, data_rank = transfer.reserved.sequence.id, transfer.source.index
+            self._send(source, Offer(transfer.id, sequence_id, data_rank, transfer.source_blocks, target))
 
-    def _send(self, replica: Replica, command: TransferCommand) -> None:
-        self._commands[replica].append(command)
-        self._stir(replica.name)
+    def _send(self, worker: str, command: TransferCommand) -> None:
+        self._commands[worker].append(command)
+        self._stir(worker)

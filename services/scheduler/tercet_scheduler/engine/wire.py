@@ -24,8 +24,10 @@ def milliseconds(seconds: float) -> int:
 
 
 def decode_capacity(info: worker_pb2.WorkerInfo, *, has_drafters: bool = False) -> Capacity:
-    if len(info.block_pools) != 1 or len(info.cache_groups) != 1:
-        raise ProtocolError("this scheduler drives only workers with one block pool and one cache group")
+    if len(info.cache_groups) != 1:
+        raise ProtocolError("this scheduler drives only workers with one cache group")
+    if len({pool.num_blocks for pool in info.block_pools}) != 1:
+        raise ProtocolError("it must have a block pool for each data rank, all of one size")
     if info.role not in _ROLES:
         raise ProtocolError(f"it has role {info.role}, which this scheduler does not know")
     if has_drafters and not info.HasField("draft_limits"):
@@ -37,6 +39,8 @@ def decode_capacity(info: worker_pb2.WorkerInfo, *, has_drafters: bool = False) 
     )
     capacity = Capacity(
         role=_ROLES[info.role],
+        num_data_ranks=len(info.block_pools),
+        num_stages=info.pipeline_stages or 1,
         num_blocks=info.block_pools[0].num_blocks,
         block_size=info.cache_groups[0].block_size_tokens,
         max_num_seqs=info.max_num_seqs,
@@ -49,6 +53,8 @@ def decode_capacity(info: worker_pb2.WorkerInfo, *, has_drafters: bool = False) 
     sizes = capacity.kv_cache_tokens, info.max_num_seqs, info.max_num_batched_tokens, info.max_steps_in_flight
     if 0 in sizes:
         raise ProtocolError(f"it can run nothing: {capacity}")
+    if capacity.max_steps_in_flight < capacity.num_stages:
+        raise ProtocolError("it allows fewer steps in flight than it has pipeline stages")
     return capacity
 
 
@@ -78,6 +84,7 @@ def encode_plan(
             message.added.add(
                 sequence_id=sequence.id,
                 epoch=row.placement.epoch,
+                data_rank=row.placement.data_rank,
                 token_ids=sequence.token_ids,
                 num_prompt_tokens=sequence.num_prompt_tokens,
                 num_computed_tokens=row.start,
@@ -90,15 +97,23 @@ def encode_plan(
 
 def encode_transfer(command: TransferCommand, timeout_seconds: float) -> worker_pb2.StepRequest:
     match command:
-        case Offer(transfer_id, sequence_id, blocks, peer):
+        case Offer(transfer_id, sequence_id, data_rank, blocks, peer):
             offer = worker_pb2.Offer(
-                transfer_id=transfer_id, sequence_id=sequence_id, block_ids=blocks, peer=peer
+                transfer_id=transfer_id,
+                sequence_id=sequence_id,
+                data_rank=data_rank,
+                block_ids=blocks,
+                peer=peer,
             )
             return worker_pb2.StepRequest(offer=offer)
-        case Pull(transfer_id, address, blocks):
+        case Pull(transfer_id, address, data_rank, blocks):
             timeout_ms = milliseconds(timeout_seconds)
             pull = worker_pb2.Pull(
-                transfer_id=transfer_id, address=address, block_ids=blocks, timeout_ms=timeout_ms
+                transfer_id=transfer_id,
+                address=address,
+                data_rank=data_rank,
+                block_ids=blocks,
+                timeout_ms=timeout_ms,
             )
             return worker_pb2.StepRequest(pull=pull)
         case EndTransfer(transfer_id, failed):

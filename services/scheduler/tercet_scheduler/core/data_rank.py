@@ -1,0 +1,248 @@
+"""Plans the rows of one KV pool: under a token budget, computed tokens catch up with known tokens."""
+
+from bisect import bisect_left, insort
+from collections.abc import Callable, Iterator, Set
+from operator import attrgetter
+
+from tercet_scheduler.core.block_tables import BlockTables
+from tercet_scheduler.core.capacity import Capacity
+from tercet_scheduler.core.drafting import DraftLimits, draft_length
+from tercet_scheduler.core.pipeline import Pipeline
+from tercet_scheduler.core.placement import Placement
+from tercet_scheduler.core.queue import Queue
+from tercet_scheduler.core.sequence import Sequence
+from tercet_scheduler.core.step import Advance, Row, RowResult
+from tercet_scheduler.core.totals import Totals
+
+_by_rank = attrgetter("sequence.rank")
+
+
+class DataRank:
+    """The best-ranked running sequence is never preempted and fits the pool alone, so all of them end."""
+
+    def __init__(
+        self,
+        worker: str,
+        index: int,
+        capacity: Capacity,
+        totals: Totals,
+        worker_runs_suspect: Callable[[], bool],
+        *,
+        prefix_caching: bool,
+    ) -> None:
+        self.worker = worker
+        self.index = index
+        self.capacity = capacity
+        self.caches_prefixes = prefix_caching
+        self._totals = totals
+        self._worker_runs_suspect = worker_runs_suspect
+        self._tables = BlockTables(
+            index, capacity.num_blocks, capacity.block_size, prefix_caching=prefix_caching
+        )
+        # A sequence here is either waiting or placed. One that is placed runs, unless a hand-over holds it.
+        self._waiting = Queue()
+        self._placements: dict[int, Placement] = {}  # By sequence id.
+        self._running: list[Placement] = []  # In order of rank.
+        self._held_ids: set[int] = set()
+        self._removed_ids: list[int] = []  # Retired since the last plan.
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._waiting)
+
+    @property
+    def num_running(self) -> int:
+        """A sequence that is being handed over counts once, at its target."""
+        arriving = sum(not self._placements[held].is_known_to_worker for held in self._held_ids)
+        return len(self._running) + arriving
+
+    @property
+    def num_blocks_used(self) -> int:
+        return self._tables.num_used
+
+    @property
+    def num_backlog_tokens(self) -> int:
+        return self._waiting.num_tokens + sum(each.num_uncomputed_tokens for each in self._running)
+
+    @property
+    def blocked(self) -> Sequence | None:
+        """The head of the queue, if it lacks a slot or blocks and is not being handed over."""
+        if not self._waiting or self._waiting.source_of(first := self._waiting.first):
+            return None
+        return None if self.has_room_for(first, self.num_uncached_tokens(first)) else first
+
+    def num_uncached_tokens(self, sequence: Sequence) -> int:
+        return len(sequence.token_ids) - self._tables.num_cached_tokens(sequence)
+
+    def has_room_for(self, sequence: Sequence, num_tokens: int) -> bool:
+        """Whether it would get a slot and new blocks for so many tokens at once."""
+        is_next = not self._waiting or sequence.rank <= self._waiting.first.rank
+        has_slot = len(self._placements) < self.capacity.max_num_seqs
+        return is_next and has_slot and self._tables.has_room_for(num_tokens)
+
+    def running(self) -> list[Placement]:
+        return self._running.copy()
+
+    def placed(self) -> list[Sequence]:
+        return [placement.sequence for placement in self._placements.values()]
+
+    def waiting(self) -> list[Sequence]:
+        return list(self._waiting)
+
+    def add(self, sequence: Sequence, source: Placement | None = None) -> None:
+        """With a `source`, it waits for `reserve` and not for a plan."""
+        self._waiting.add(sequence, source)
+
+    def remove(self, sequence: Sequence) -> None:
+        placement = self._placements.get(sequence.id)
+        if placement is None:
+            self._waiting.remove(sequence)
+            return
+        if sequence.id not in self._held_ids:
+            self.hold(placement)
+        self._held_ids.remove(sequence.id)
+        del self._placements[sequence.id]
+        if placement.is_known_to_worker:
+            self._removed_ids.append(sequence.id)
+        self._tables.retire(placement)
+
+    def hold(self, placement: Placement) -> None:
+        """Stops planning a running sequence, and cannot preempt it. Its rows in flight still count."""
+        del self._running[bisect_left(self._running, placement.sequence.rank, key=_by_rank)]
+        self._held_ids.add(placement.sequence.id)
+
+    def reserve(self) -> Placement | None:
+        """Places and holds the head of the queue, if it is being handed over and there is room."""
+        source = self._waiting.source_of(self._waiting.first) if self._can_admit() else None
+        placement = self._tables.place_like(source) if source else None
+        if placement is not None:
+            self._enter(placement)
+            self.hold(placement)
+        return placement
+
+    def begin_pull(self, reserved: Placement) -> None:
+        reserved.num_rows_in_flight += 1
+
+    def end_pull(self, reserved: Placement) -> None:
+        self._tables.end_row(reserved)
+
+    def resume(self, reserved: Placement) -> None:
+        reserved.num_placed_tokens = len(reserved.sequence.token_ids)
+        self._tables.publish(reserved)
+        self._held_ids.remove(reserved.sequence.id)
+        insort(self._running, reserved, key=_by_rank)
+
+    def plan_rows(self, step_id: int, pipeline: Pipeline) -> list[Row]:
+        """Its part of the next step, which must be sent unless no data rank has any."""
+        rows = list(self._catch_up(pipeline.held_back(self._running)))
+        if limits := self.capacity.draft_limits:
+            self._add_drafts(rows, limits, step_id)
+        self._tables.end_plan()
+        return rows
+
+    def take_removed(self) -> list[int]:
+        """The ids of the sequences that the worker has yet to be told to forget."""
+        removed, self._removed_ids = self._removed_ids, []
+        return removed
+
+    def end_row(self, row: Row, result: RowResult) -> Advance | None:
+        """Gives None if the result no longer counts."""
+        placement, sequence = row.placement, row.placement.sequence
+        self._tables.end_row(placement)
+        if placement.retired:
+            return None
+        if row.max_drafts:
+            num_accepted = len(result.token_ids) - 1
+            placement.num_computed_tokens -= row.max_drafts - num_accepted
+            sequence.acceptance.record(result.num_drafted, num_accepted)
+            self._totals.draft_tokens += result.num_drafted
+            self._totals.accepted_draft_tokens += num_accepted
+        placement.num_pending_tokens -= row.samples + row.max_drafts
+        for count, token_id in enumerate(result.token_ids, 1):
+            self._totals.generated_tokens += 1
+            if sequence.append(token_id):
+                return Advance(sequence, result.token_ids[:count], finished=True)
+        return Advance(sequence, result.token_ids, finished=False)
+
+    def _catch_up(self, held_back: Set[Placement]) -> Iterator[Row]:
+        budget = self.capacity.max_num_batched_tokens
+        short_of_blocks = False
+        # Preemption shortens the list from its end, which this loop has not reached.
+        for placement in self._running:
+            lag = placement.num_uncomputed_tokens
+            num_tokens = min(lag, budget)
+            if num_tokens == 0:
+                continue
+            # One that is held back gets its block too, or a newcomer would take it and then be preempted.
+            if not self._tables.grow(placement, num_tokens):
+                short_of_blocks = True
+                if not self._preempt_for(placement, num_tokens):
+                    continue
+            if placement not in held_back:
+                budget -= num_tokens
+                yield self._row(placement, num_tokens, num_tokens == lag)
+        while budget and not short_of_blocks and (admitted := self._admit()):
+            num_tokens = min(admitted.num_uncomputed_tokens, budget)
+            budget -= num_tokens
+            yield self._row(admitted, num_tokens, num_tokens == admitted.num_uncomputed_tokens)
+
+    def _preempt_for(self, placement: Placement, num_tokens: int) -> bool:
+        """Sends worse-ranked sequences back to the queue, and tells whether the placement now has room.
+
+        Blocks that a step in flight still names come back with its result. Preempting more
+        sequences in the meantime would throw away their work for nothing.
+        """
+        while not self._tables.blocks_are_returning and self._running[-1] is not placement:
+            victim = self._running[-1].sequence
+            self.remove(victim)
+            self.add(victim)
+            self._totals.preemptions += 1
+            if self._tables.grow(placement, num_tokens):
+                return True
+        return False
+
+    def _can_admit(self) -> bool:
+        if not self._waiting or len(self._placements) == self.capacity.max_num_seqs:
+            return False
+        return not (self._waiting.first.losses.is_suspect and self._worker_runs_suspect())
+
+    def _admit(self) -> Placement | None:
+        if not self._can_admit() or self._waiting.source_of(sequence := self._waiting.first):
+            return None
+        placement = self._tables.place(sequence)
+        if placement is None:
+            return None
+        self._enter(placement)
+        if placement.epoch == 1:
+            sequence.num_cached_tokens = min(placement.num_computed_tokens, sequence.num_prompt_tokens)
+            self._totals.prompt_tokens += sequence.num_prompt_tokens
+            self._totals.cached_tokens += sequence.num_cached_tokens
+        return placement
+
+    def _enter(self, placement: Placement) -> None:
+        self._waiting.remove(placement.sequence)
+        self._placements[placement.sequence.id] = placement
+        insort(self._running, placement, key=_by_rank)
+
+    def _row(self, placement: Placement, num_tokens: int, samples: bool) -> Row:
+        start, admits = placement.num_computed_tokens, not placement.is_known_to_worker
+        placement.num_computed_tokens += num_tokens
+        placement.num_pending_tokens += samples
+        return Row(placement, start, num_tokens, 0, self._tables.begin_row(placement), admits, samples)
+
+    def _add_drafts(self, rows: list[Row], limits: DraftLimits, step_id: int) -> None:
+        """Drafts get what is left of the budget and of the free blocks, so they never delay or preempt."""
+        spare = self.capacity.max_num_batched_tokens - sum(row.num_tokens for row in rows)
+        budget = min(spare, limits.max_drafts_per_step)
+        for row in rows:
+            placement = row.placement
+            if not row.decodes:
+                continue
+            wanted = draft_length(placement.sequence.acceptance, limits, len(rows), step_id)
+            count = min(wanted, budget, placement.num_tokens_left)
+            if count and self._tables.grow(placement, count):
+                budget -= count
+                placement.num_computed_tokens += count
+                placement.num_pending_tokens += count
+                row.max_drafts = count
+                row.new_blocks += self._tables.take_unsent(placement)
