@@ -1,6 +1,7 @@
 """The clock that the core does without."""
 
 import asyncio
+import time
 from collections.abc import Callable, Set
 
 
@@ -13,8 +14,8 @@ class Timers:
         self._handles: dict[int, tuple[float, asyncio.Handle]] = {}  # With the time at which each began.
 
     def start(self, key: int) -> None:
-        loop = asyncio.get_running_loop()
-        self._handles[key] = loop.time(), loop.call_later(self.seconds, self._expire, key)
+        handle = asyncio.get_running_loop().call_later(self.seconds, self._expire, key)
+        self._handles[key] = time.monotonic(), handle  # The loop's own clock counts whole milliseconds.
 
     def stop(self, key: int) -> float:
         """Gives the seconds for which it ran, or 0 if it was not running."""
@@ -22,7 +23,7 @@ class Timers:
             return 0
         began, handle = self._handles.pop(key)
         handle.cancel()
-        return asyncio.get_running_loop().time() - began
+        return time.monotonic() - began
 
     def run_only(self, keys: Set[int]) -> None:
         """Those that are already running keep their time."""
