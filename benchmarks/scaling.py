@@ -2,6 +2,7 @@
 
 The scheduler's own parts run in this process, with no transport, and each plan is answered at once.
 Replies are not streamed, since many streams would share their messages and so look cheaper.
+One scheduler serves all the loads, so that what it sets up once does not make the smallest look dear.
 """
 
 import asyncio
@@ -9,8 +10,7 @@ import gc
 import random
 import time
 import tracemalloc
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import median
@@ -20,6 +20,7 @@ from benchmarks.report import Report
 from benchmarks.sleeping_worker import Answers, worker_info
 from benchmarks.turns import rotations
 from tercet.v1 import inference_pb2 as pb
+from tercet.v1 import worker_pb2
 from tercet_scheduler.core.cell import Cell
 from tercet_scheduler.engine.engine import Engine
 from tercet_scheduler.engine.masks import MaskMaker
@@ -48,15 +49,16 @@ async def measure_scaling(folder: Path, base: Load, vocabulary: Sequence[int], r
     loads = {"base": base} | {
         f"10× {name}": replace(base, **{name: 10 * n}) for name, n in asdict(base).items()
     }
+    scheduler = _Scheduler(folder, vocabulary)
+    await scheduler.warm_up()
     tune_collector()
     seconds: dict[str, list[float]] = {name: [] for name in loads}
     for _, order in rotations(list(loads), rounds):
         for name in order:
-            seconds[name].append((await _serve(folder, loads[name], vocabulary, traced=False))[0])
+            seconds[name].append((await scheduler.serve(loads[name], traced=False))[0])
     microseconds = {name: 1e6 * median(seconds[name]) / load.num_tokens for name, load in loads.items()}
     memory = {
-        name: (await _serve(folder, load, vocabulary, traced=True))[1] / load.num_tokens
-        for name, load in loads.items()
+        name: (await scheduler.serve(load, traced=True))[1] / load.num_tokens for name, load in loads.items()
     }
     return Report(
         caption=f"For each prompt or output token. Time is a median of {rounds} rounds, and memory a peak.",
@@ -76,47 +78,52 @@ async def measure_scaling(folder: Path, base: Load, vocabulary: Sequence[int], r
     )
 
 
-async def _serve(folder: Path, load: Load, vocabulary: Sequence[int], *, traced: bool) -> tuple[float, int]:
-    """The CPU seconds that the load takes and, if traced, the most that it adds to Python's heap."""
-    length = load.context // 2
-    prompts = [
-        pb.TokenIds(ids=random.choices(vocabulary, k=length)) for _ in range(load.streams + load.queue)
-    ]
+class _Scheduler:
+    def __init__(self, folder: Path, vocabulary: Sequence[int]) -> None:
+        settings = SchedulerSettings(source=ModelSource(model=str(folder)), worker_addresses=())
+        self._info = worker_info(folder, max_num_seqs=1)
+        self._vocabulary = vocabulary
+        self._engine = Engine(Cell(), Roster((), self._info.tokenizer_fingerprint), MaskMaker(), settings)
+        self._service = Service(self._engine, folder, settings)
 
-    async def read(prompt: pb.TokenIds) -> None:
+    async def warm_up(self) -> None:
+        """Generates every token once, since the tokenizer keeps the bytes of those that it has seen."""
+        length = 128
+        streams = -(-len(self._vocabulary) // length)
+        await self.serve(Load(queue=0, streams=streams, context=2 * length), traced=False)
+
+    async def serve(self, load: Load, *, traced: bool) -> tuple[float, int]:
+        """The CPU seconds that the load takes and, if traced, the most that it adds to Python's heap."""
+        length, count = load.context // 2, load.streams + load.queue
+        prompts = [pb.TokenIds(ids=random.choices(self._vocabulary, k=length)) for _ in range(count)]
+        self._info.max_num_seqs = load.streams
+        self._engine.attach(_WORKER, self._info)  # Anew, so that its prefix index is empty.
+        async with asyncio.TaskGroup() as tasks:
+            worker = tasks.create_task(self._answer_plans())
+            gc.collect()
+            if traced:
+                tracemalloc.start()
+            started = time.process_time()
+            await asyncio.gather(*(self._read(prompt, length) for prompt in prompts))
+            seconds, (_, peak_bytes) = time.process_time() - started, tracemalloc.get_traced_memory()
+            tracemalloc.stop()
+            self._engine.receive(
+                _WORKER, worker_pb2.StepResponse(heartbeat=worker_pb2.Heartbeat(draining=True))
+            )
+            await worker
+        self._engine.detach(_WORKER, "its load has ended", may_be_starting=False)
+        return seconds, peak_bytes
+
+    async def _read(self, prompt: pb.TokenIds, length: int) -> None:
         request = pb.GenerateRequest(
             prompts=[pb.Prompt(token_ids=prompt)], max_tokens=length, ignore_eos=True
         )
-        with await service.generate(request) as generation:
+        with await self._service.generate(request) as generation:
             (await generation.collect()).SerializeToString()
             if generation.usage.completion_tokens != length:
                 raise BenchmarkError(f"a reply had {generation.usage.completion_tokens} tokens, not {length}")
 
-    async with _scheduler(folder, load.streams, vocabulary) as service:
-        gc.collect()
-        if traced:
-            tracemalloc.start()
-        started = time.process_time()
-        await asyncio.gather(*map(read, prompts))
-        seconds, (_, peak_bytes) = time.process_time() - started, tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-    return seconds, peak_bytes
-
-
-@asynccontextmanager
-async def _scheduler(folder: Path, streams: int, vocabulary: Sequence[int]) -> AsyncIterator[Service]:
-    settings = SchedulerSettings(source=ModelSource(model=str(folder)), worker_addresses=())
-    info = worker_info(folder, streams)
-    engine = Engine(Cell(), Roster((), info.tokenizer_fingerprint), MaskMaker(), settings)
-    service = Service(engine, folder, settings)
-    engine.attach(_WORKER, info)
-
-    async def answer_plans() -> None:
-        answers, loop = Answers(vocabulary), asyncio.get_running_loop()
-        async for request in engine.outgoing(_WORKER):
-            loop.call_soon(engine.receive, _WORKER, answers.to(request.plan))
-
-    async with asyncio.TaskGroup() as tasks:
-        worker = tasks.create_task(answer_plans())
-        yield service
-        worker.cancel()
+    async def _answer_plans(self) -> None:
+        answers, loop = Answers(self._vocabulary), asyncio.get_running_loop()
+        async for request in self._engine.outgoing(_WORKER):
+            loop.call_soon(self._engine.receive, _WORKER, answers.to(request.plan))
