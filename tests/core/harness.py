@@ -89,7 +89,7 @@ class Harness:
         return command
 
     def receive(self, name):
-        """Gives the core a worker's next message. For a result, gives its advances."""
+        """Gives the core a worker's next message. For a result, gives the sequences that it advanced."""
         worker = self.workers[name]
         response = worker.outbox.popleft()
         if response.HasField("offered"):
@@ -98,10 +98,10 @@ class Harness:
             self.cell.pulled(name, response.pulled.transfer_id, succeeded=not response.pulled.error)
         else:
             worker.in_flight.popleft()
-            rows = wire.decode_rows(response.result, worker.device.info.vocab_size)
-            advances = self.cell.apply(name, response.result.step_id, rows)
-            self.finished.update(advance.sequence.id for advance in advances if advance.finished)
-            return advances
+            result = wire.decode_result(response.result, worker.device.info.vocab_size)
+            advanced = self.cell.apply(name, result)
+            self.finished.update(sequence.id for sequence in advanced if sequence.finished)
+            return advanced
         return None
 
     def plan(self, name="a"):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tercet_scheduler.core.step import ProtocolError, RowResult
+from tercet_scheduler.core.step import ProtocolError, Result
 from tests.core.harness import Harness, output
 
 
@@ -111,14 +111,22 @@ def test_only_the_worst_ranked_is_preempted_and_it_loses_no_token():
 
 
 @pytest.mark.parametrize(
-    ("step_id", "results"),
-    [(2, [(1, 1, [2])]), (1, []), (1, [(2, 1, [2])]), (1, [(1, 2, [2])]), (1, [(1, 1, [])])],
+    "result",
+    [
+        Result(2, [1], [1], [[2]], [0]),
+        Result(1, [], [], [], []),
+        Result(1, [2], [1], [[2]], [0]),
+        Result(1, [1], [2], [[2]], [0]),
+        Result(1, [1], [1], [[]], [0]),
+        Result(1, [1], [1], [[2, 3]], [0]),
+        Result(1, [1], [1], [[2, 3]], [1]),
+    ],
 )
-def test_a_result_that_was_not_planned_changes_nothing(step_id, results):
+def test_a_result_that_was_not_planned_changes_nothing(result):
     core = Harness()
     sequence = core.add([1], 2)
     core.plan()
     with pytest.raises(ProtocolError):
-        core.cell.apply("a", step_id, [RowResult(*result) for result in results])
+        core.cell.apply("a", result)
     core.settle()
     assert output(sequence) == [2, 3]

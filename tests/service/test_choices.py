@@ -123,7 +123,7 @@ async def test_pieces_join_to_the_unary_reply_however_they_are_coalesced(any_ben
         for _ in range(rng.randint(0, 3)):
             output.insert(rng.randrange(len(output)), rng.randrange(VOCAB_SIZE))
         fields = {
-            "prompt": rng.choice(["Hello", chat(tools=[{"name": "f"}]), chat(think=True)]),
+            "prompt": rng.choice(["Hello", chat(), chat(tools=[{"name": "f"}]), chat(think=True)]),
             "stop": rng.sample(["e t", "🧪🧪", "\nOne", "o한"], rng.randint(0, 2)),
             "max_tokens": len(output),
             "logprobs": rng.choice([None, 1]),

@@ -81,3 +81,13 @@ def test_hidden_and_padding_tokens_add_nothing_even_inside_a_character(tokenizer
     *start, last = encode(tokenizer, "Hello🧪")
     output = [*start, BOS, tokenizer.vocab_size + 5, last]
     assert detokenize(tokenizer, [BOS], output, tokenizer.special_ids).endswith("Hello🧪")
+
+
+def test_tokens_pushed_together_give_what_they_give_one_by_one(tokenizer):
+    rng, token_ids = random.Random(0), encode(tokenizer, TEXT)
+    for _ in range(300):
+        prompt, output = rng.choices(token_ids, k=2), rng.choices(token_ids, k=5)
+        hidden_ids = frozenset(rng.sample(token_ids, 2))
+        together, apart = (Detokenizer(tokenizer, prompt, hidden_ids) for _ in range(2))
+        assert together.push(*output) == "".join(map(apart.push, output))
+        assert together.flush() == apart.flush()

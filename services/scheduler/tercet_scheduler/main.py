@@ -8,7 +8,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import uvloop
 from prometheus_client import CollectorRegistry
 
 from tercet_scheduler.core.cell import Cell
@@ -20,6 +19,7 @@ from tercet_scheduler.engine.roster import Roster
 from tercet_scheduler.fronts.http.server import HttpServer
 from tercet_scheduler.fronts.rpc import SERVICE_NAME, RpcFront
 from tercet_scheduler.limits import MAX_REQUEST_BYTES
+from tercet_scheduler.loop import Loop
 from tercet_scheduler.refusal import Reason, Refusal
 from tercet_scheduler.service import Service
 from tercet_scheduler.status import Monitor
@@ -45,7 +45,7 @@ def run(settings: SchedulerSettings, on_listening: OnListening) -> None:
     async def main() -> None:
         await serve(settings, folder, on_listening, stop_requested())
 
-    uvloop.run(main())
+    asyncio.run(main(), loop_factory=Loop)
 
 
 async def serve(

@@ -21,7 +21,6 @@ from tercet_scheduler.quoting import quoted
 from tercet_scheduler.refusal import Reason, Refusal
 from tercet_scheduler.reply.choice import ChoiceBuilder
 from tercet_scheduler.reply.generation import Generation
-from tercet_scheduler.reply.pacer import Pacer
 from tercet_scheduler.reply.replay import Replayer
 from tercet_scheduler.text.chat_template import load_chat_template
 from tercet_scheduler.text.tokenizer import Tokenizer
@@ -50,7 +49,6 @@ class Service:
         self._text_threads = BoundedThreads("tokenizing", _NUM_TEXT_THREADS, limits.MAX_BACKLOG_BYTES)
         self._grammars = GrammarCompiler(self._tokenizer.file, self._eos_token_ids)
         self._replayer = Replayer()
-        self._pacer = Pacer()
 
     async def generate(self, request: pb.GenerateRequest) -> Generation:
         """If this raises or is cancelled, nothing of the request is left running."""
@@ -61,7 +59,6 @@ class Service:
         generation = Generation(
             self._runner,
             self._tokenizer,
-            self._pacer,
             request_id=request.request_id or uuid.uuid4().hex,
             model=self.served_model_names[0],
             seed=options.seed,

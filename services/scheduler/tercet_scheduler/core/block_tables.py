@@ -62,10 +62,12 @@ class BlockTables:
     def begin_row(self, placement: Placement) -> list[int]:
         """Pins the blocks of a row that was just planned, and gives those that the worker lacks."""
         placement.num_rows_in_flight += 1
-        # Most rows add one token, which neither fills a block nor begins one.
-        if placement.num_computed_tokens // self._block_size > placement.num_published_blocks:
-            self._filling.update(self._newly_full(placement))
-        return self.take_unsent(placement) if len(placement.blocks) > placement.num_sent_blocks else []
+        self._filling.update(self._newly_full(placement))
+        size = self._block_size
+        end = min(len(placement.blocks) * size, placement.sequence.max_len - 1)
+        fills_at = (placement.num_published_blocks + 1) * size - 1
+        placement.steady_until = min(end, fills_at) if self._prefix_caching else end
+        return self.take_unsent(placement)
 
     def take_unsent(self, placement: Placement) -> list[int]:
         new_blocks = placement.blocks[placement.num_sent_blocks :]
@@ -111,6 +113,7 @@ class BlockTables:
             self._data_rank,
             blocks,
             num_placed_tokens=len(sequence.token_ids),
+            num_known_tokens=len(sequence.token_ids),
             num_computed_tokens=len(prefix) * self._block_size,
             num_published_blocks=len(prefix),
         )

@@ -10,7 +10,7 @@ from tercet_scheduler.core.handovers import Handovers
 from tercet_scheduler.core.queue import by_rank
 from tercet_scheduler.core.replica import Replica
 from tercet_scheduler.core.sequence import Sequence
-from tercet_scheduler.core.step import Advance, Plan, RowResult
+from tercet_scheduler.core.step import Plan, Result
 from tercet_scheduler.core.totals import Totals
 from tercet_scheduler.core.transfer import TransferCommand
 
@@ -49,7 +49,7 @@ class Cell:
         self._replicas[worker] = Replica(worker, capacity, self.totals, prefix_caching=self._prefix_caching)
         self._stirred.update(self._replicas)
         queued = [sequence for replica in self._replicas.values() for sequence in replica.waiting()]
-        unstarted = [sequence for sequence in queued if sequence not in self._handovers]
+        unstarted = [sequence for sequence in queued if sequence.id not in self._handovers.sequence_ids]
         unstarted = sorted([*unstarted, *self._homeless.values()], key=by_rank)
         for sequence in unstarted:
             self.cancel(sequence)
@@ -107,15 +107,17 @@ class Cell:
             self._enqueue(sequence, home)
         return self._handovers.next_command(worker) or replica.plan()
 
-    def apply(self, worker: str, step_id: int, results: list[RowResult]) -> list[Advance]:
-        advances = self._replicas[worker].apply(step_id, results)
+    def apply(self, worker: str, result: Result) -> list[Sequence]:
+        """Gives the sequences that the step has advanced, if only by a chunk of their prompt."""
+        advanced = self._replicas[worker].apply(result)
         self._stirred.add(worker)
-        for advance in advances:
-            if advance.finished:
-                self.cancel(advance.sequence)
-            else:
-                self._handovers.proceed(advance.sequence)
-        return advances
+        handed_over = self._handovers.sequence_ids
+        for sequence in advanced:
+            if sequence.finished:
+                self.cancel(sequence)
+            elif sequence.id in handed_over:
+                self._handovers.proceed(sequence)
+        return advanced
 
     def offered(self, worker: str, transfer_id: int, address: str) -> bool:
         """An empty address means that the offer failed. Tells whether the hand-over was still wanted."""

@@ -1,6 +1,7 @@
 """Plans the rows of one KV pool: under a token budget, computed tokens catch up with known tokens."""
 
 from bisect import bisect_left, insort
+from collections import abc
 from collections.abc import Callable, Iterator, Set
 from operator import attrgetter
 
@@ -11,7 +12,7 @@ from tercet_scheduler.core.pipeline import Pipeline
 from tercet_scheduler.core.placement import Placement
 from tercet_scheduler.core.queue import Queue
 from tercet_scheduler.core.sequence import Sequence
-from tercet_scheduler.core.step import Advance, Row, RowResult
+from tercet_scheduler.core.step import Row
 from tercet_scheduler.core.totals import Totals
 
 _by_rank = attrgetter("sequence.rank")
@@ -127,7 +128,7 @@ class DataRank:
         self._tables.end_row(reserved)
 
     def resume(self, reserved: Placement) -> None:
-        reserved.num_placed_tokens = len(reserved.sequence.token_ids)
+        reserved.num_placed_tokens = reserved.num_known_tokens = len(reserved.sequence.token_ids)
         self._tables.publish(reserved)
         self._held_ids.remove(reserved.sequence.id)
         insort(self._running, reserved, key=_by_rank)
@@ -145,30 +146,42 @@ class DataRank:
         removed, self._removed_ids = self._removed_ids, []
         return removed
 
-    def end_row(self, row: Row, result: RowResult) -> Advance | None:
-        """Gives None if the result no longer counts."""
-        placement, sequence = row.placement, row.placement.sequence
-        self._tables.end_row(placement)
+    def end_row(self, row: Row, token_ids: abc.Sequence[int], num_drafted: int) -> bool:
+        """Tells whether the result still counts."""
+        placement = row.placement
         if placement.retired:
-            return None
+            self._tables.end_row(placement)
+            return False
+        placement.num_rows_in_flight -= 1
         if row.max_drafts:
-            num_accepted = len(result.token_ids) - 1
-            placement.num_computed_tokens -= row.max_drafts - num_accepted
-            sequence.acceptance.record(result.num_drafted, num_accepted)
-            self._totals.draft_tokens += result.num_drafted
-            self._totals.accepted_draft_tokens += num_accepted
-        placement.num_pending_tokens -= row.samples + row.max_drafts
-        for count, token_id in enumerate(result.token_ids, 1):
-            self._totals.generated_tokens += 1
-            if sequence.append(token_id):
-                return Advance(sequence, result.token_ids[:count], finished=True)
-        return Advance(sequence, result.token_ids, finished=False)
+            self._settle_drafts(row, num_drafted, len(token_ids) - 1)
+        self._totals.generated_tokens += placement.sequence.extend(token_ids)
+        return True
+
+    def _settle_drafts(self, row: Row, num_drafted: int, num_accepted: int) -> None:
+        placement = row.placement
+        placement.num_computed_tokens -= row.max_drafts - num_accepted
+        placement.num_known_tokens -= row.max_drafts - num_accepted
+        placement.sequence.acceptance.record(num_drafted, num_accepted)
+        self._totals.draft_tokens += num_drafted
+        self._totals.accepted_draft_tokens += num_accepted
 
     def _catch_up(self, held_back: Set[Placement]) -> Iterator[Row]:
         budget = self.capacity.max_num_batched_tokens
         short_of_blocks = False
         # Preemption shortens the list from its end, which this loop has not reached.
         for placement in self._running:
+            start = placement.num_computed_tokens
+            is_steady = start < placement.steady_until and start + 1 == placement.num_known_tokens
+            if (
+                is_steady and budget and placement not in held_back
+            ):  # Most rows, and they need no block table.
+                budget -= 1
+                placement.num_computed_tokens += 1
+                placement.num_known_tokens += 1
+                placement.num_rows_in_flight += 1
+                yield Row(placement, start, 1, 0, [], False, True)
+                continue
             lag = placement.num_uncomputed_tokens
             num_tokens = min(lag, budget)
             if num_tokens == 0:
@@ -227,7 +240,7 @@ class DataRank:
     def _row(self, placement: Placement, num_tokens: int, samples: bool) -> Row:
         start, admits = placement.num_computed_tokens, not placement.is_known_to_worker
         placement.num_computed_tokens += num_tokens
-        placement.num_pending_tokens += samples
+        placement.num_known_tokens += samples
         return Row(placement, start, num_tokens, 0, self._tables.begin_row(placement), admits, samples)
 
     def _add_drafts(self, rows: list[Row], limits: DraftLimits, step_id: int) -> None:
@@ -243,6 +256,6 @@ class DataRank:
             if count and self._tables.grow(placement, count):
                 budget -= count
                 placement.num_computed_tokens += count
-                placement.num_pending_tokens += count
+                placement.num_known_tokens += count
                 row.max_drafts = count
                 row.new_blocks += self._tables.take_unsent(placement)

@@ -8,7 +8,7 @@
 The first two usually happen once a prefill's last chunk is planned, so the copy is taken right behind it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 
 from tercet_scheduler.core.data_rank import DataRank
@@ -47,8 +47,9 @@ class Handovers:
         self._live: dict[int, Handover] = {}  # By sequence id.
         self._bringers: dict[_Block, Handover] = {}
 
-    def __contains__(self, sequence: Sequence) -> bool:
-        return sequence.id in self._live
+    @property
+    def sequence_ids(self) -> Container[int]:
+        return self._live
 
     def next_command(self, worker: str) -> TransferCommand | None:
         return self._transfers.next_command(worker)

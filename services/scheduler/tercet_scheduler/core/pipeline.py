@@ -29,7 +29,7 @@ class Pipeline:
         if self._num_stages == 1:
             return frozenset()
         decoding = [placement for placement in running if placement.is_prefilled]
-        ready = [placement for placement in decoding if not placement.num_pending_tokens]
+        ready = [placement for placement in decoding if not placement.awaits_sample]
         return set(decoding).difference(ready[: self._batch_size(len(decoding), len(ready))])
 
     def _batch_size(self, num_decoding: int, num_ready: int) -> int:

@@ -14,10 +14,12 @@ class Placement:
     data_rank: int  # Whose pool its blocks are of.
     blocks: list[int]
     num_placed_tokens: int  # The length of the sequence at its admission.
+    num_known_tokens: int  # To the worker, so with those that steps in flight sample.
     num_computed_tokens: int
     num_published_blocks: int  # Leading blocks that have been offered to the prefix index.
     num_sent_blocks: int = 0
-    num_pending_tokens: int = 0  # Sampled by steps in flight: the worker knows them, the scheduler not yet.
+    # A row of one token before this position is not the last, and neither needs a block nor fills one.
+    steady_until: int = 0
     num_rows_in_flight: int = 0  # A pull into its blocks counts as one.
     retired: bool = False  # Finished, cancelled, preempted or handed over. Results that follow are dropped.
 
@@ -35,8 +37,8 @@ class Placement:
         return self.is_known_to_worker and self.num_tokens_left > 0
 
     @property
-    def num_known_tokens(self) -> int:
-        return len(self.sequence.token_ids) + self.num_pending_tokens
+    def awaits_sample(self) -> bool:
+        return self.num_known_tokens > len(self.sequence.token_ids)
 
     @property
     def num_uncomputed_tokens(self) -> int:

@@ -7,7 +7,7 @@ from tercet_scheduler.core.capacity import Capacity
 from tercet_scheduler.core.data_rank import DataRank
 from tercet_scheduler.core.pipeline import Pipeline
 from tercet_scheduler.core.sequence import Sequence
-from tercet_scheduler.core.step import Advance, Plan, ProtocolError, Row, RowResult
+from tercet_scheduler.core.step import Plan, ProtocolError, Result, Row
 from tercet_scheduler.core.totals import Totals
 
 
@@ -69,32 +69,34 @@ class Replica:
         if not rows:
             return None
         self._last_step_id = step_id
-        plan = Plan(
-            step_id, [each for data_rank in self.data_ranks for each in data_rank.take_removed()], rows
-        )
+        removed_ids = [each for data_rank in self.data_ranks for each in data_rank.take_removed()]
+        has_drafts = self.capacity.draft_limits is not None and any(row.max_drafts for row in rows)
+        plan = Plan(step_id, removed_ids, rows, [row.placement.sequence.id for row in rows], has_drafts)
         self._in_flight.append(plan)
         self._pipeline.begin(plan)
         return plan
 
-    def apply(self, step_id: int, results: list[RowResult]) -> list[Advance]:
+    def apply(self, result: Result) -> list[Sequence]:
         """Takes the result of the oldest step in flight. On a ProtocolError nothing has changed.
 
-        The caller removes the sequences that have finished.
+        Gives the sequences whose rows still count. The caller removes those that have finished.
         """
         plan = self.oldest_plan
-        if plan is None or plan.step_id != step_id:
-            raise ProtocolError(f"the result of step {step_id} was not the one due")
-        if len(results) != len(plan.rows) or not all(map(RowResult.answers, results, plan.rows)):
-            raise ProtocolError(f"the result of step {step_id} does not match its plan")
+        if plan is None or plan.step_id != result.step_id:
+            raise ProtocolError(f"the result of step {result.step_id} was not the one due")
+        if not result.answers(plan):
+            raise ProtocolError(f"the result of step {result.step_id} does not match its plan")
         self._in_flight.popleft()
         self._pipeline.end(plan)
         self._totals.steps += 1
-        advances = []
-        for row, result in zip(plan.rows, results, strict=True):
-            self.num_tokens_computed += row.num_tokens
-            if advance := self.data_ranks[row.placement.data_rank].end_row(row, result):
-                advances.append(advance)
-        return advances
+        self.num_tokens_computed += sum([row.num_tokens for row in plan.rows])
+        return [
+            row.placement.sequence
+            for row, token_ids, num_drafted in zip(
+                plan.rows, result.token_ids, result.num_drafted, strict=True
+            )
+            if self.data_ranks[row.placement.data_rank].end_row(row, token_ids, num_drafted)
+        ]
 
     def _runs_suspect(self) -> bool:
         return any(each.sequence.losses.is_suspect for rank in self.data_ranks for each in rank.running())

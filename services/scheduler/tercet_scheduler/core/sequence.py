@@ -27,6 +27,7 @@ class Sequence:
         self.num_prompt_tokens = len(self.token_ids)
         self.token_ids.extend(resumed)
         self.max_len = self.num_prompt_tokens + max_tokens
+        self.finished = False  # It has a stop token, or `max_len` tokens.
         self.epoch = 0  # How many times it has been placed on a worker.
         self.num_cached_tokens = 0  # The prefix hit of its first placement.
         self.losses = Losses()
@@ -47,11 +48,17 @@ class Sequence:
             return 0
         return len(self.token_ids) - 1
 
-    def append(self, token_id: int) -> bool:
-        """Confirms a sampled token, and tells whether it is the last."""
-        self.token_ids.append(token_id)
-        self.losses.strikes = 0
-        return token_id in self._stop_token_ids or len(self.token_ids) == self.max_len
+    def extend(self, token_ids: Iterable[int]) -> int:
+        """Confirms sampled tokens up to the one that finishes it, and tells how many those were."""
+        count = 0
+        for token_id in token_ids:
+            count += 1
+            self.token_ids.append(token_id)
+            self.losses.strikes = 0
+            if token_id in self._stop_token_ids or len(self.token_ids) == self.max_len:
+                self.finished = True
+                break
+        return count
 
     def block_hash(self, index: int, block_size: int) -> bytes:
         """Names a full block by the salt and every token up to its end. A cell has one block size.

@@ -4,10 +4,9 @@ from collections import abc
 from dataclasses import dataclass
 
 from tercet_scheduler.core.placement import Placement
-from tercet_scheduler.core.sequence import Sequence
 
 
-# These are made for every token, and a class with slots is the cheapest to make and to read.
+# One is made for every token, and a class with slots is the cheapest to make and to read.
 @dataclass(slots=True)
 class Row:
     placement: Placement
@@ -31,36 +30,31 @@ class Plan:
     step_id: int
     removed_sequence_ids: list[int]
     rows: list[Row]
-
-    @property
-    def has_drafts(self) -> bool:
-        return any(row.max_drafts for row in self.rows)
+    sequence_ids: list[int]  # Of the rows.
+    has_drafts: bool
 
 
-@dataclass(slots=True)
-class RowResult:
-    sequence_id: int
-    epoch: int
-    token_ids: abc.Sequence[int]
-    num_drafted: int = 0
+@dataclass(frozen=True)
+class Result:
+    """Lists of one length, with an entry for each row."""
 
-    def answers(self, row: Row) -> bool:
-        placement = row.placement
-        return (
-            self.sequence_id == placement.sequence.id
-            and self.epoch == placement.epoch
-            and self.num_drafted <= row.max_drafts
-            and row.samples <= len(self.token_ids) <= row.samples + self.num_drafted
+    step_id: int
+    sequence_ids: list[int]
+    epochs: list[int]
+    token_ids: abc.Sequence[abc.Sequence[int]]
+    num_drafted: list[int]
+
+    def answers(self, plan: Plan) -> bool:
+        rows = plan.rows
+        if self.sequence_ids != plan.sequence_ids or self.epochs != [row.placement.epoch for row in rows]:
+            return False
+        counts = list(map(len, self.token_ids))
+        if not any(self.num_drafted):
+            return counts == [row.samples for row in rows]
+        return all(
+            num_drafted <= row.max_drafts and row.samples <= count <= row.samples + num_drafted
+            for row, count, num_drafted in zip(rows, counts, self.num_drafted, strict=True)
         )
-
-
-@dataclass(slots=True)
-class Advance:
-    """A row's result that still counts. A prefill chunk has no tokens."""
-
-    sequence: Sequence
-    token_ids: abc.Sequence[int]
-    finished: bool
 
 
 class ProtocolError(Exception):

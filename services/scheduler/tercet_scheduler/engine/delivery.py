@@ -2,7 +2,6 @@
 
 from tercet.v1 import worker_pb2
 from tercet_scheduler.core.sequence import Sequence
-from tercet_scheduler.core.step import Advance
 from tercet_scheduler.engine.interface import Job, Progress, Score
 
 
@@ -19,6 +18,9 @@ class Delivery:
             cache_salt=job.cache_salt,
             scores_prompt=job.sampling.HasField("prompt_logprobs"),
         )
+        self.has_begun = False  # The listener has heard of a token.
+        self._num_delivered_tokens = len(self.sequence.token_ids)
+        self._scores: list[Score] = []  # Of the tokens after those.
         self._prompt_scores: list[Score] = []  # Held until the first token.
         self._num_masked_tokens = self.sequence.num_prompt_tokens  # Touched only by the mask thread.
 
@@ -35,16 +37,22 @@ class Delivery:
         # A prefill that was preempted starts over, and so do its scores. Position 0 has none.
         self._prompt_scores[first_position - 1 :] = scores
 
-    def deliver(self, advance: Advance, scores: list[Score]) -> None:
+    def add_scores(self, scores: list[Score]) -> None:
+        self._scores += scores
+
+    def deliver(self) -> None:
+        """Tells the listener of the tokens that the sequence has gained since the last call, if any."""
+        sequence = self.sequence
+        token_ids = sequence.token_ids[self._num_delivered_tokens :].tolist()
+        if not token_ids:
+            return
+        self.has_begun = True
+        self._num_delivered_tokens += len(token_ids)
+        # Drafts can be kept past the token that ends a sequence.
+        scores, self._scores = self._scores[: len(token_ids)], []
         prompt_scores, self._prompt_scores = self._prompt_scores, []
         self.job.listener.on_progress(
-            Progress(
-                advance.token_ids,
-                scores[: len(advance.token_ids)],  # Drafts can be kept past the token that ends a sequence.
-                prompt_scores,
-                self.sequence.num_cached_tokens,
-                advance.finished,
-            )
+            Progress(token_ids, scores, prompt_scores, sequence.num_cached_tokens, sequence.finished)
         )
 
     def next_masks(self, length: int, drafts: list[int]) -> list[bytes]:

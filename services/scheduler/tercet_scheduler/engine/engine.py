@@ -138,18 +138,16 @@ class Engine:
         self._wake()
 
     def _receive_result(self, worker: str, result: worker_pb2.Result) -> None:
-        rows = wire.decode_rows(result, self.served_model().vocab_size)
+        decoded = wire.decode_result(result, self.served_model().vocab_size)
         scores = {entry.sequence_id: wire.decode_scores(entry) for entry in result.logprobs}
         prompt_scores = {
             entry.sequence_id: (entry.first_position, wire.decode_scores(entry))
             for entry in result.prompt_logprobs
         }
         self._roster.record(worker, result)
-        advances = self._cell.apply(worker, result.step_id, rows)
+        advanced = self._cell.apply(worker, decoded)
         self._streams[worker].drafts = None
-        for advance in advances:
-            sequence_id = advance.sequence.id
-            self._jobs.deliver(advance, scores.get(sequence_id, []), prompt_scores.get(sequence_id))
+        self._jobs.advance(advanced, scores, prompt_scores)
 
     def _receive_offered(self, worker: str, offered: worker_pb2.Offered) -> None:
         if self._cell.offered(worker, offered.transfer_id, offered.address) and not offered.address:

@@ -34,7 +34,7 @@ class Score(NamedTuple):
 
 @dataclass(slots=True)
 class Progress:
-    """What one step added to a sequence's output."""
+    """What one step or several have added to a sequence's output."""
 
     token_ids: Sequence[int]  # Never empty.
     scores: Sequence[Score]  # One for each token, if the sequence asked for logprobs.

@@ -2,12 +2,15 @@
 
 import itertools
 import logging
+from collections.abc import Mapping
 
 from tercet.v1 import worker_pb2
 from tercet_scheduler.core.cell import Cell
-from tercet_scheduler.core.step import Advance, Plan
+from tercet_scheduler.core.sequence import Sequence
+from tercet_scheduler.core.step import Plan
 from tercet_scheduler.engine.delivery import Delivery
 from tercet_scheduler.engine.interface import Job, Score
+from tercet_scheduler.engine.pacer import Pacer
 from tercet_scheduler.engine.timers import Timers
 from tercet_scheduler.refusal import Reason, Refusal, internal
 
@@ -19,12 +22,16 @@ class Jobs:
         self._cell = cell
         self._sequence_ids = itertools.count(1)
         self._deliveries: dict[int, Delivery] = {}
+        self._constrained: dict[int, Delivery] = {}  # Those of them that have a grammar.
+        self._pacer = Pacer(self._deliver)
         self._waits = Timers(worker_wait_seconds, self._stop_waiting)  # Of the cell's homeless sequences.
 
     def submit(self, job: Job) -> int:
         delivery = Delivery(next(self._sequence_ids), job)
         sequence = delivery.sequence
         self._deliveries[sequence.id] = delivery
+        if job.constraint is not None:
+            self._constrained[sequence.id] = delivery
         self._cell.add(sequence)
         if sequence.id in self._cell.homeless:
             self._waits.start(sequence.id)
@@ -32,16 +39,14 @@ class Jobs:
 
     def cancel(self, sequence_id: int) -> None:
         if delivery := self._deliveries.pop(sequence_id, None):
+            self._constrained.pop(sequence_id, None)
             self._cell.cancel(delivery.sequence)
             self._waits.stop(sequence_id)
 
     def fail(self, sequence_id: int, error: Exception) -> None:
-        if not isinstance(error, Refusal):
-            logger.error("sequence %d failed", sequence_id, exc_info=error)
-            error = internal()
-        if delivery := self._deliveries.get(sequence_id):
-            self.cancel(sequence_id)
-            delivery.job.listener.on_failure(error)
+        """The tokens that wait for their turn come first, and may end the job instead."""
+        self._deliver(sequence_id)
+        self._fail(sequence_id, error)
 
     def fail_all(self, refusal: Refusal) -> None:
         for sequence_id in list(self._deliveries):
@@ -56,28 +61,53 @@ class Jobs:
 
     def constrained(self, plan: Plan) -> list[Delivery]:
         """Those whose rows need masks."""
-        live = [row.placement for row in plan.rows if row.samples and not row.placement.retired]
-        deliveries = [self._deliveries[placement.sequence.id] for placement in live]
-        return [delivery for delivery in deliveries if delivery.job.constraint is not None]
+        if not self._constrained:
+            return []
+        live = [row.placement.sequence.id for row in plan.rows if row.samples and not row.placement.retired]
+        return [self._constrained[sequence_id] for sequence_id in live if sequence_id in self._constrained]
 
-    def deliver(
-        self, advance: Advance, scores: list[Score], prompt_scores: tuple[int, list[Score]] | None
+    def advance(
+        self,
+        sequences: list[Sequence],
+        scores: Mapping[int, list[Score]],
+        prompt_scores: Mapping[int, tuple[int, list[Score]]],
     ) -> None:
-        """`prompt_scores` come with the position of their first."""
-        sequence_id = advance.sequence.id
-        delivery = self._deliveries.get(sequence_id)
-        if delivery is None:  # An earlier listener of this step cancelled it.
-            return
-        if prompt_scores:
-            delivery.add_prompt_scores(*prompt_scores)
-        if not advance.token_ids:
+        """Takes a step's outcome. Scores are by sequence id, a prompt's with the position of their first.
+
+        A first token and an ending are delivered at once, and other tokens when it is their turn.
+        """
+        paced = []
+        for sequence in sequences:
+            delivery = self._deliveries.get(sequence.id)
+            if delivery is None:  # An earlier listener of this step cancelled it.
+                continue
+            if sequence.id in scores:
+                delivery.add_scores(scores[sequence.id])
+            if sequence.id in prompt_scores:
+                delivery.add_prompt_scores(*prompt_scores[sequence.id])
+            if delivery.has_begun and not sequence.finished:
+                paced.append(sequence.id)
+            else:
+                self._deliver(sequence.id)
+        self._pacer.add(paced)
+
+    def _deliver(self, sequence_id: int) -> None:
+        if (delivery := self._deliveries.get(sequence_id)) is None:
             return
         try:
-            delivery.deliver(advance, scores)
+            delivery.deliver()
         except Exception as error:  # One reply's fault must not end the worker's stream.
-            self.fail(sequence_id, error)
-        if advance.finished:
-            self._deliveries.pop(sequence_id, None)
+            self._fail(sequence_id, error)
+        if delivery.sequence.finished:
+            self.cancel(sequence_id)
+
+    def _fail(self, sequence_id: int, error: Exception) -> None:
+        if not isinstance(error, Refusal):
+            logger.error("sequence %d failed", sequence_id, exc_info=error)
+            error = internal()
+        if delivery := self._deliveries.get(sequence_id):
+            self.cancel(sequence_id)
+            delivery.job.listener.on_failure(error)
 
     def _stop_waiting(self, sequence_id: int) -> None:
         serving = any(not replica.is_draining for replica in self._cell.replicas.values())

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from tercet.v1 import worker_pb2
 from tercet_scheduler.core.capacity import Capacity, Role
 from tercet_scheduler.core.drafting import DraftLimits
-from tercet_scheduler.core.step import Plan, ProtocolError, RowResult
+from tercet_scheduler.core.step import Plan, ProtocolError, Result
 from tercet_scheduler.core.transfer import EndTransfer, Offer, Pull, TransferCommand
 from tercet_scheduler.engine.interface import Score
 
@@ -70,7 +70,7 @@ def encode_plan(
     message.step_id = plan.step_id
     message.awaits_masks = awaits_masks
     message.removed_sequence_ids.extend(plan.removed_sequence_ids)
-    message.sequence_ids.extend([row.placement.sequence.id for row in plan.rows])
+    message.sequence_ids.extend(plan.sequence_ids)
     message.num_tokens.extend([row.num_tokens for row in plan.rows])
     if plan.has_drafts:
         message.max_drafts.extend([row.max_drafts for row in plan.rows])
@@ -121,13 +121,15 @@ def encode_transfer(command: TransferCommand, timeout_seconds: float) -> worker_
             return worker_pb2.StepRequest(end_transfer=end)
 
 
-def decode_rows(result: worker_pb2.Result, vocab_size: int) -> list[RowResult]:
+def decode_result(result: worker_pb2.Result, vocab_size: int) -> Result:
     num_rows = len(result.sequence_ids)
     token_ids = _split_tokens(result.token_ids, result.num_sampled, vocab_size)
-    num_drafted = result.num_drafted or [0] * num_rows
+    num_drafted = list(result.num_drafted[:]) or [0] * num_rows
     if not len(result.epochs) == len(token_ids) == len(num_drafted) == num_rows:
         raise ProtocolError(f"the arrays of step {result.step_id} differ in length")
-    return list(map(RowResult, result.sequence_ids[:], result.epochs[:], token_ids, num_drafted))
+    return Result(
+        result.step_id, list(result.sequence_ids[:]), list(result.epochs[:]), token_ids, num_drafted
+    )
 
 
 def decode_drafts(drafts: worker_pb2.Drafts, plan: Plan | None, vocab_size: int) -> dict[int, list[int]]:
@@ -137,7 +139,7 @@ def decode_drafts(drafts: worker_pb2.Drafts, plan: Plan | None, vocab_size: int)
     if any(count > row.max_drafts for count, row in zip(drafts.counts, plan.rows, strict=True)):
         raise ProtocolError(f"step {drafts.step_id} has more drafts than were planned")
     token_ids = _split_tokens(drafts.token_ids, drafts.counts, vocab_size)
-    return {row.placement.sequence.id: ids for row, ids in zip(plan.rows, token_ids, strict=True)}
+    return dict(zip(plan.sequence_ids, token_ids, strict=True))
 
 
 def _split_tokens(packed: Sequence[int], counts: Sequence[int], vocab_size: int) -> list[list[int]]:

@@ -23,6 +23,11 @@ class ChatParser:
     def has_calls(self) -> bool:
         return self._calls is not None and self._calls.num_calls > 0
 
+    @property
+    def only_answers(self) -> bool:
+        """From here on, all text is content as it stands."""
+        return self._calls is None and (self._reasoning is None or self._reasoning.is_answering)
+
     def push(self, text: str, piece: Piece) -> None:
         reasoning, answer = self._reasoning.push(text) if self._reasoning else ("", text)
         self._add(reasoning, answer, piece)

@@ -1,5 +1,7 @@
 """Builds one choice from its sequence's tokens, and decides where and why it ends."""
 
+from collections.abc import Sequence
+
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler.engine.interface import Progress
 from tercet_scheduler.intake.options import Options
@@ -12,7 +14,7 @@ from tercet_scheduler.text.tokenizer import Tokenizer
 
 
 class ChoiceBuilder:
-    """Works token by token, so the choice does not depend on how tokens arrive or when pieces are taken.
+    """The choice does not depend on how tokens arrive or when pieces are taken.
 
     Resuming rests on that: what some tokens have released can be worked out again from them alone.
     """
@@ -64,19 +66,29 @@ class ChoiceBuilder:
         if not self._options.max_tokens:
             self._finish(pb.FINISH_REASON_LENGTH)
             return
-        for position, token_id in enumerate(progress.token_ids):
-            piece.token_ids.append(token_id)
-            if progress.scores:
-                piece.scores.append(progress.scores[position])
-            self._add_token(token_id)
-            if self.finished:
-                return
-        if progress.finished:
+        count = self._add_tokens(progress.token_ids)
+        piece.token_ids += progress.token_ids[:count]
+        if progress.scores:
+            piece.scores += progress.scores[:count]
+        if progress.finished and not self.finished:
             self._finish(pb.FINISH_REASON_LENGTH)
 
     def take_piece(self) -> Piece:
         piece, self._piece = self._piece, Piece(self._piece.index)
         return piece
+
+    def _add_tokens(self, token_ids: Sequence[int]) -> int:
+        """Tells how many it took. Where nothing looks at their text, they are decoded together."""
+        is_watched = self._options.stop or (self._chat and not self._chat.only_answers)
+        if not is_watched and self._end_token_ids.isdisjoint(token_ids):
+            self.num_output_tokens += len(token_ids)
+            self._piece.text.append(self._detokenizer.push(*token_ids))
+            return len(token_ids)
+        for count, token_id in enumerate(token_ids, 1):
+            self._add_token(token_id)
+            if self.finished:
+                return count
+        return len(token_ids)
 
     def _add_token(self, token_id: int) -> None:
         self.num_output_tokens += 1

@@ -10,7 +10,6 @@ from tercet_scheduler.engine.interface import Job, Listener, Progress, Runner
 from tercet_scheduler.intake.resuming import Resumed
 from tercet_scheduler.refusal import Reason, Refusal
 from tercet_scheduler.reply.choice import ChoiceBuilder
-from tercet_scheduler.reply.pacer import Pacer
 from tercet_scheduler.reply.piece import Piece
 from tercet_scheduler.text.tokenizer import Tokenizer
 
@@ -31,7 +30,6 @@ class Generation:
         self,
         runner: Runner,
         tokenizer: Tokenizer,
-        pacer: Pacer,
         *,
         request_id: str,
         model: str,
@@ -47,8 +45,6 @@ class Generation:
         self.token_text = tokenizer.token_text
         self._runner = runner
         self._tokenizer = tokenizer
-        self._pacer = pacer
-        self._is_streaming = False  # Its reader has taken a piece, and may be kept waiting for the next.
         self._n = n
         self._on_close: Callable[[], None] | None = on_close
         self._is_collecting = False  # Its reader wants nothing until the end.
@@ -90,7 +86,6 @@ class Generation:
             self._changed.clear()
             # With no piece, it still yields once for a request whose choices had all finished before.
             if self._unread or not (self._running or self._failure):
-                self._is_streaming = True
                 yield await self._take_messages()
             if self._failure and not self._unread:
                 raise self._failure
@@ -128,9 +123,7 @@ class Generation:
             if not progress.finished:
                 self._runner.cancel(sequence_id)
         self._unread.add(index)
-        if self._is_streaming and not choice.finished:
-            self._pacer.wake(self._changed)
-        elif choice.finished or not self._is_collecting:
+        if choice.finished or not self._is_collecting:
             self._changed.set()
 
     def _fail(self, refusal: Refusal) -> None:

@@ -21,6 +21,10 @@ class ReasoningSplitter:
         self._phase = _Phase.THINKING if thinking else _Phase.START
         self._held = ""
 
+    @property
+    def is_answering(self) -> bool:
+        return self._phase is _Phase.ANSWER
+
     def push(self, text: str) -> tuple[str, str]:
         """Gives the new reasoning and the new answer."""
         if self._phase is _Phase.ANSWER:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from tercet_scheduler.text.tokenizer import Tokenizer
 
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 _REPLACEMENT = "\ufffd"
 _MAX_UNFINISHED_BYTES = 3
 
@@ -19,20 +18,21 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], hidden_ids: frozenset[int]) -> None:
         self._token_bytes = tokenizer.token_bytes
         self._hidden_ids = hidden_ids
-        self._decoder = _Utf8Decoder(errors="replace")
-        self._decoder.decode(b"".join(map(self._token_bytes, prompt[-_MAX_UNFINISHED_BYTES:])))
-        self.holds_prompt_bytes = bool(self._decoder.getstate()[0])
+        tail = b"".join(map(self._token_bytes, prompt[-_MAX_UNFINISHED_BYTES:]))
+        self._unfinished = tail[codecs.utf_8_decode(tail, "replace")[1] :]  # The start of a character.
+        self.holds_prompt_bytes = bool(self._unfinished)
 
-    def push(self, token_id: int) -> str:
-        """Gives the characters that the token completes."""
-        if token_id in self._hidden_ids:
-            return ""
-        text = self._decoder.decode(self._token_bytes(token_id))
+    def push(self, *token_ids: int) -> str:
+        """Gives the characters that the tokens complete."""
+        shown = [self._token_bytes(each) for each in token_ids if each not in self._hidden_ids]
+        utf8 = self._unfinished + b"".join(shown)
+        text, size = codecs.utf_8_decode(utf8, "replace")
+        self._unfinished = utf8[size:]
         return self._without_prompt_bytes(text) if self.holds_prompt_bytes else text
 
     def flush(self) -> str:
         """Gives U+FFFD if the output ends inside a character."""
-        text = self._decoder.decode(b"", final=True)
+        text, self._unfinished = self._unfinished.decode(errors="replace"), b""
         return self._without_prompt_bytes(text) if self.holds_prompt_bytes else text
 
     def _without_prompt_bytes(self, text: str) -> str:

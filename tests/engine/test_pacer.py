@@ -1,0 +1,68 @@
+"""Tokens that wait for their turn: in what order they are served, and that waiting changes no reply."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from tercet.v1 import worker_pb2
+from tercet_scheduler.engine.interface import Job
+from tercet_scheduler.engine.jobs import Jobs
+from tercet_scheduler.engine.pacer import Pacer
+from tercet_scheduler.refusal import Reason, Refusal
+from tests.core.harness import Harness
+from tests.engine.requests import request
+from tests.support.fake_cell import fake_cell
+
+
+async def test_a_few_streams_wait_for_no_timer():
+    served = []
+    pacer = Pacer(served.append)
+    for _ in range(2):
+        pacer.add(range(16))
+        await asyncio.sleep(0)
+    assert served == [*range(16)] * 2
+
+
+async def test_many_streams_take_turns_and_keep_their_order_from_step_to_step():
+    served = asyncio.Queue()
+    pacer = Pacer(served.put_nowait)
+    pacer.add(range(100))
+    await asyncio.sleep(0)
+    assert served.qsize() == 16
+    pacer.add(range(99, -1, -1))
+    assert [await served.get() for _ in range(116)] == [*range(100), *range(16)]
+
+
+@pytest.mark.parametrize(
+    ("max_tokens", "expected"), [(4, [[2], [3, 4, 5]]), (9, [[2], [3, 4, 5], "it was stopped"])]
+)
+async def test_a_first_token_does_not_wait_and_an_ending_or_a_failure_brings_all_before_it(
+    max_tokens, expected
+):
+    core, heard = Harness(), []
+    jobs = Jobs(core.cell, worker_wait_seconds=0)
+    listener = SimpleNamespace(
+        on_progress=lambda progress: heard.append(progress.token_ids),
+        on_failure=lambda refusal: heard.append(refusal.message),
+    )
+    options = {"stop_token_ids": frozenset(), "priority": 0, "cache_salt": "", "constraint": None}
+    sampling = worker_pb2.SamplingParams()
+    jobs.submit(Job(prompt=[1], max_tokens=max_tokens, sampling=sampling, listener=listener, **options))
+    for _ in range(4):
+        core.plan()
+        jobs.advance(core.answer(), {}, {})
+    jobs.fail_all(Refusal(Reason.UNAVAILABLE, "it was stopped"))
+    await asyncio.sleep(0)
+    assert heard == expected
+
+
+def test_a_choice_among_many_has_the_text_stop_and_logprobs_that_it_has_alone():
+    with fake_cell() as cell:
+        cell.say("One naïve 🧪 test, and then 한국어 and some more words that nobody will read")
+        for options in ({}, {"stop": ["국어 a"]}):
+            (alone,) = cell.stub.Generate(request(logprobs=1, **options)).choices
+            for choice in cell.stub.Generate(request(n=60, logprobs=1, **options)).choices:
+                choice.index = 0
+                assert choice == alone
+        cell.wait_idle()
