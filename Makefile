@@ -2,6 +2,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # On a TPU host: make serve EXTRAS=serve,tpu
 EXTRAS ?= serve
 
+# Without bytecode, importing vLLM takes more than twice as long. Tests write it for what they import.
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 BUILD_INPUTS := pyproject.toml requirements.lock scripts/install.sh services/kernels/build_hook.py \
@@ -15,7 +17,7 @@ serve: install
 	@exec .venv/bin/tercet serve $(MODEL) $(ARGS)
 
 test: .venv/.compiling-for-tpu
-	.venv/bin/pytest --numprocesses=2 -rfEs $(ARGS)
+	.venv/bin/pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder -rfEs $(ARGS)
 
 lint: .venv/.developing
 	.venv/bin/ruff check
@@ -35,11 +37,11 @@ lock: .venv/.developing
 		--no-header --no-annotate --quiet --output-file requirements.lock $(ARGS)
 
 .venv/.installed-%: $(BUILD_INPUTS)
-	@scripts/install.sh '.[$*]'
+	@scripts/install.sh '.[$*]' --compile-bytecode
 	@touch $@
 
 .venv/.developing: $(BUILD_INPUTS)
-	@scripts/install.sh '.[serve]' --group dev
+	@scripts/install.sh '.[serve,ray]' --group dev
 	@touch $@
 
 # It is asked for again on each run until it has been had.

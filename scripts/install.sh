@@ -33,6 +33,5 @@ if [ ! -x .venv/bin/uv ]; then
 fi
 
 echo "Installing into .venv; the first time, this takes a few minutes and about 10 GB"
-# Without bytecode, importing vLLM takes more than twice as long at every start.
-.venv/bin/uv pip install --python .venv/bin/python --constraint requirements.lock --compile-bytecode \
+.venv/bin/uv pip install --python .venv/bin/python --constraint requirements.lock \
   --reinstall-package tercet --editable "$@"

@@ -1,3 +1,4 @@
+import importlib
 import os
 import tempfile
 
@@ -15,6 +16,9 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
 )
 
+
+# For the tests of parallelism. A variable would reach child processes, which must ask for their own.
+importlib.import_module("jax").config.update("jax_num_cpu_devices", 8)
 
 # The folders of a group run in one process. Those of the first share a real cell. Those of the second
 # share the import of vLLM, and libtpu, which only one process on a host may load.

@@ -50,7 +50,8 @@ def verifying_worker():
 
 
 @pytest.fixture(scope="session")
-def prefill_worker():
+def prefill_worker(verifying_worker):
+    verifying_worker.wait_ready()  # It then finds its programs in the cache.
     with _worker("prefill") as worker:
         yield worker
 

@@ -75,8 +75,9 @@ def test_no_child_survives_sigkill():
     wait_until(lambda: all(map(gone, children)))
 
 
-def test_too_little_memory_is_one_message_and_a_failure():
-    flags = ["--load-format=dummy", "--kv-cache-tokens=2000000000", "--max-num-seqs=4096"]
+def test_too_little_memory_is_one_message_and_a_failure(cell):
+    """After `cell`, it loads its weights without vLLM."""
+    flags = ["--dtype=float32", "--kv-cache-tokens=2000000000", "--max-num-seqs=4096"]
     with tercet("serve", MODEL, "--port=0", "--grpc-port=0", *flags) as command:
         assert command.process.wait(START_SECONDS) != 0
         assert "--kv-cache-tokens" in command.output

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tercet_kernels.layout import TokenLayout
+from tercet_runtime.meshes import BY_DEVICE, WHOLE, specs_of
 
 MAX_SEQS = 4
 
@@ -19,8 +20,12 @@ class Stepper:
         self._tables = np.random.default_rng(0).permutation(np.arange(1, num_blocks)).reshape(MAX_SEQS, -1)
         self._shapes = platform.cache_shapes(model.attention_layers, num_blocks, block_size)
         options = dict(platform.compiler_options)
-        self._forward = jax.jit(model.forward, donate_argnums=1, compiler_options=options)
-        self._logits = jax.jit(model.logits, compiler_options=options)
+        per_device, weights = platform.meshes.per_device, specs_of(model.weights)
+        forward = per_device(model.forward, (weights, BY_DEVICE, WHOLE, WHOLE), (WHOLE, BY_DEVICE))
+        self._forward = jax.jit(forward, donate_argnums=1, compiler_options=options)
+        self._logits = jax.jit(
+            per_device(model.logits, (weights, WHOLE, WHOLE), WHOLE), compiler_options=options
+        )
         self.reset()
 
     def reset(self, fill=0.0):

@@ -99,6 +99,10 @@ def test_any_change_but_to_the_weights_values_goes_through_vllm(tmp_path, load):
     ("fill", "has_recipe"),
     [
         (lambda module, tensor: module.weight.copy_(tensor.T), True),
+        (lambda module, tensor: (module.weight[:1].copy_(tensor[1:]), module.weight[1:].fill_(0)), True),
+        (lambda module, tensor: (module.weight.copy_(tensor), module.weight[1:].fill_(0)), False),
+        (lambda module, tensor: module.weight.copy_(tensor[0]), False),
+        (lambda module, tensor: setattr(module.weight, "data", tensor), False),
         (lambda module, tensor: module.weight.copy_(tensor * 1), False),
         (lambda module, tensor: module.weight.copy_(tensor).add_(1), False),
         (lambda module, tensor: (module.weight.copy_(tensor), module.table.add_(tensor)), False),

@@ -12,7 +12,7 @@ from tercet_drafter.eagle3.capacity import Capacity as DraftCapacity
 from tercet_drafter.eagle3.packing import StepPacking
 from tercet_runtime.adapter.loader import abstract_head, abstract_model
 from tercet_worker.capacity import Capacity
-from tercet_worker.programs import compile_programs, lower_programs
+from tercet_worker.programs import Key, compile_programs, lower_programs
 from tests.support.checkpoints import SMOLLM2, published_checkpoint
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is not installed")
@@ -102,9 +102,9 @@ def test_every_program_compiles_at_llama_8bs_shapes_with_drafts_to_verify(platfo
 
     programs = compile_programs(model, platform, capacity)
 
-    assert {"forward", "logits", "greedy", "full"} <= {name for name, _ in programs}
-    assert programs["forward", BUCKET].out_info[0].shape == (BUCKET, 4 * model.hidden_size)
-    assert_pallas_updates_the_cache_in_place(programs["forward", BUCKET], model, platform, capacity)
+    assert {"forward", "logits", "greedy", "full"} <= {key.name for key in programs}
+    assert programs[Key("forward", BUCKET, 0)].out_info[0].shape == (BUCKET, 4 * model.hidden_size)
+    assert_pallas_updates_the_cache_in_place(programs[Key("forward", BUCKET, 0)], model, platform, capacity)
 
 
 def test_the_draft_step_compiles_at_the_shapes_of_a_head_for_llama_8b(platform, tmp_path):
@@ -133,9 +133,9 @@ def test_smollm2s_own_programs_compile(platform):
     capacity = capacity_for(model, platform)
 
     programs = {
-        name: lowered.compile()
-        for (name, _), lowered in lower_programs(model, platform, capacity)
-        if name in ("forward", "logits")
+        key.name: lowered.compile()
+        for key, lowered in lower_programs(model, platform, capacity)
+        if key.name in ("forward", "logits")
     }
 
     assert programs["logits"].out_info.shape == (BUCKET, model.vocab_size)

@@ -24,6 +24,7 @@ def new_sequence(
     num_prompt_tokens=None,
     num_computed_tokens=0,
     drafter=None,
+    data_rank=0,
     **sampling,
 ):
     return worker_pb2.NewSequence(
@@ -33,6 +34,7 @@ def new_sequence(
         num_prompt_tokens=len(token_ids) if num_prompt_tokens is None else num_prompt_tokens,
         num_computed_tokens=num_computed_tokens,
         drafter=drafter,
+        data_rank=data_rank,
         sampling=worker_pb2.SamplingParams(**{"top_p": 1, "repetition_penalty": 1, **sampling}),
     )
 
@@ -131,7 +133,7 @@ class StepClient:
     def take_blocks(self, count):
         return [self._free_blocks.pop() for _ in range(count)]
 
-    async def offer(self, sequence_id, block_ids=None, peer="peer"):
+    async def offer(self, sequence_id, block_ids=None, peer="peer", data_rank=0):
         """Gives the Offered."""
         block_ids = block_ids or self.blocks[sequence_id]
         await self.write(
@@ -140,22 +142,24 @@ class StepClient:
                 "sequence_id": sequence_id,
                 "block_ids": block_ids,
                 "peer": peer,
+                "data_rank": data_rank,
             }
         )
         return await self.read("offered")
 
-    async def send_pull(self, offered, block_ids, timeout_ms=60_000):
+    async def send_pull(self, offered, block_ids, timeout_ms=60_000, data_rank=0):
         await self.write(
             pull={
                 "transfer_id": offered.transfer_id,
                 "address": offered.address,
                 "block_ids": block_ids,
                 "timeout_ms": timeout_ms,
+                "data_rank": data_rank,
             }
         )
 
-    async def pull(self, offered, block_ids, timeout_ms=60_000):
-        await self.send_pull(offered, block_ids, timeout_ms)
+    async def pull(self, offered, block_ids, timeout_ms=60_000, data_rank=0):
+        await self.send_pull(offered, block_ids, timeout_ms, data_rank)
         return await self.read("pulled")
 
     async def end(self, offered, failed=False):

@@ -8,6 +8,7 @@ import argparse
 import dataclasses
 import functools
 import logging
+import os
 import time
 
 import jax
@@ -15,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tercet_kernels import reference
+from tercet_runtime.cache.build import open_cache
 from tercet_runtime.model import AttentionSpec, Model
 from tercet_runtime.platforms import Kernels, Platform
 from tercet_serving.settings import ModelSource, WorkerSettings
@@ -163,7 +165,15 @@ def _serve():
         model = toy_model(forwards[kind], vocab_size, settings.max_model_len)
         platform = ToyPlatform(1 << 28)
         platform.doubling_tokens = 16  # So that a scheduler allows drafts to several streams.
-        return Replica(model, platform, settings, weights_fingerprint="w", tokenizer_fingerprint=fingerprint)
+        cache = open_cache(os.environ["TERCET_COMPILATION_CACHE_DIR"], platform).under(kind)
+        return Replica(
+            model,
+            platform,
+            settings,
+            weights_fingerprint="w",
+            tokenizer_fingerprint=fingerprint,
+            cache=None if kind == "failing" else cache,
+        )
 
     logging.basicConfig(level=logging.INFO)
     main.run(toy_settings(**flags), lambda address: print(address, flush=True), load)

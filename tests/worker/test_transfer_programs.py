@@ -10,7 +10,7 @@ from jax.experimental import topologies
 from tercet_runtime.model import AttentionSpec
 from tercet_runtime.platforms.cpu import CpuPlatform
 from tercet_worker.capacity import Capacity
-from tercet_worker.programs import lower_transfer
+from tercet_worker.programs.copies import lower_copies
 from tercet_worker.shapes import DeviceShapes
 from tercet_worker.transfer.pieces import split
 from tests.support.toy_model import toy_model
@@ -42,14 +42,13 @@ def test_neither_program_copies_the_cache(platform):
         num_blocks=1024,
     )
     shapes = DeviceShapes(model, platform, capacity)
-    layer_bytes = [layer.size * layer.dtype.itemsize for layer in shapes.cache()]
-    for blocks in capacity.piece_sizes:
-        for (name, _), lowered in lower_transfer(platform, shapes, blocks):
-            program = lowered.compile()
-            memory = program.memory_analysis()
-            assert memory.alias_size_in_bytes == (sum(layer_bytes) if name == "write" else 0)
-            assert memory.temp_size_in_bytes < min(layer_bytes)
-            assert not re.search(r"\[1024,[\d,]+\]\S* copy\(", program.as_text())
+    layer_bytes = [layer.size * layer.dtype.itemsize for layer in shapes.cache(0)]
+    for key, lowered in lower_copies(platform, capacity, shapes, 0):
+        program = lowered.compile()
+        memory = program.memory_analysis()
+        assert memory.alias_size_in_bytes == (sum(layer_bytes) if key.name == "write" else 0)
+        assert memory.temp_size_in_bytes < min(layer_bytes)
+        assert not re.search(r"\[1024,[\d,]+\]\S* copy\(", program.as_text())
 
 
 @pytest.mark.parametrize(

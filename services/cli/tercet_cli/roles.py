@@ -35,10 +35,14 @@ def scheduler(values: Values) -> int:
 def worker(values: Values) -> int:
     source = model_source(values)
     require_extra("worker")
-    from tercet_worker.main import run
+    from tercet_worker import loading, main
+    from tercet_worker.hosts import leader
 
     settings = WorkerSettings(source=source, **fields_of(WorkerSettings, values))
-    run(settings, lambda grpc: print_addresses(grpc=grpc))
+    if settings.nnodes > 1:
+        require_extra("ray")
+    load = leader.load_replica if settings.nnodes > 1 else loading.load_replica
+    main.run(settings, lambda grpc: print_addresses(grpc=grpc), load)
     return 0
 
 

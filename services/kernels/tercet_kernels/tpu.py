@@ -54,6 +54,8 @@ def paged_attention(
     # which chip it is for, where tokamax would check the process's default device.
     whole = PartitionSpec()
     with tokamax.config.cross_compile(True):
+        if jax.sharding.get_abstract_mesh().manual_axes:  # The whole program already does.
+            return attend(q, k, v, cache, layout)
         return jax.shard_map(attend, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)(
             q, k, v, cache, layout
         )

@@ -10,6 +10,7 @@ from tercet_kernels.layout import TokenLayout
 from tercet_runtime.eagle3 import TargetShape
 
 type Weights = Any  # A pytree of arrays, in the platform's own packing.
+type FlatWeights = list[Any]  # Its leaves, with None for each that is not at hand.
 type KVCache = list[jax.Array]  # One array for each attention layer.
 
 
@@ -22,16 +23,21 @@ class ModuleWeights(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """The shape of one attention layer, which decides the shape of its cache."""
+    """The shape of one tensor shard of an attention layer, which decides the shape of its cache."""
 
     num_heads: int
     num_kv_heads: int
     head_dim: int
+    stage: int = 0
+    kv_copies: int = 1  # Where shards outnumber key/value heads, so many in a row hold the same one.
 
 
 @dataclass(frozen=True)
 class Model:
-    """Neither function is jitted. Rows of padding come back with unspecified values."""
+    """Neither function is jitted, and each is for one device: it takes that device's part of every array.
+
+    Rows of padding come back with unspecified values.
+    """
 
     architecture: str
     vocab_size: int
@@ -45,6 +51,12 @@ class Model:
     forward: Callable[[Weights, KVCache, jax.Array, TokenLayout], tuple[jax.Array, KVCache]]
     # (weights, R rows of hidden, number of real rows []) -> float32 [R, vocab_size]
     logits: Callable[[Weights, jax.Array, jax.Array], jax.Array]
+    # What each pipeline stage holds of `weights`. Both ends hold an embedding that is also the LM head.
+    stage_weights: tuple[FlatWeights, ...] = ()
+
+    @property
+    def weights_by_stage(self) -> tuple[FlatWeights, ...]:
+        return self.stage_weights if len(self.stage_weights) > 1 else (jax.tree.leaves(self.weights),)
 
 
 @dataclass(frozen=True)

@@ -3,20 +3,19 @@
 A recipe holds no value of the checkpoint's, and serves any other with the same config and tensors' shapes.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from tercet_runtime.model import ModuleWeights
+from tercet_runtime.checkpoint import check_fit
+from tercet_runtime.placement import HostArray, Placed, Placement
 from tercet_runtime.platforms import Platform
 from tercet_runtime.tensors import Tensors, read_tensors
-
-type HostArray = np.ndarray[Any, Any]
 
 
 class View(NamedTuple):
@@ -25,6 +24,14 @@ class View(NamedTuple):
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+
+    @property
+    def end(self) -> int:
+        return (
+            self.offset
+            + 1
+            + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        )
 
     def of(self, array: HostArray) -> HostArray:
         size = array.itemsize
@@ -50,25 +57,25 @@ class Assembly(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
-    """Each by its name in `ModuleWeights`."""
+    """Weights go by their names in `ModuleWeights`."""
 
-    matrices: Mapping[str, Assembly]
-    tensors: Mapping[str, Assembly]
+    assemblies: Mapping[str, Assembly]
     tables: Mapping[str, HostArray]  # Such as rotary angles, which follow from the config alone.
+    placement: Placement
 
-    @property
-    def nbytes(self) -> int:
-        assemblies = [*self.matrices.values(), *self.tensors.values()]
-        return sum(math.prod(each.shape) * each.dtype.itemsize for each in assemblies)
+    def follow(self, tensors: Tensors, platform: Platform) -> Placed:
+        check_fit(platform.footprint(self._device_bytes(platform)), platform.free_memory_bytes())
+        return self.placement.place(
+            itertools.chain(self.tables.items(), assemble(self.assemblies, tensors)), platform
+        )
 
-    def follow(self, tensors: Tensors, platform: Platform) -> ModuleWeights:
-        weights = ModuleWeights({}, {name: platform.place(table) for name, table in self.tables.items()})
-        for name, array in assemble({**self.matrices, **self.tensors}, tensors):
-            if name in self.matrices:
-                weights.matrices[name] = jax.tree.map(platform.place, platform.kernels.pack_weight(array))
-            else:
-                weights.tensors[name] = platform.place(array)
-        return weights
+    def _device_bytes(self, platform: Platform) -> list[int]:
+        totals = [0] * len(platform.meshes.stages)
+        for name, each in self.assemblies.items():
+            shards = platform.meshes.parallelism.shards if name in self.placement.cuts else 1
+            for stage in self.placement.stages.get(name, (0,)):
+                totals[stage] += math.prod(each.shape) * each.dtype.itemsize // shards
+        return totals
 
 
 def assemble(assemblies: Mapping[str, Assembly], tensors: Tensors) -> Iterator[tuple[str, HostArray]]:

@@ -1,5 +1,6 @@
 """Finds a host's TPU chips and shares them among workers, without importing JAX."""
 
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +11,8 @@ _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GOOGLE_VENDOR_ID = "0x1ae0"
 # v2 and v3, v4, v5p, v5e, v6e, 7x, 8t, 8i. Google's disks and network cards share the vendor id.
 _TPU_DEVICE_IDS = {"0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076", "0x007c", "0x0083"}
+# The shapes of so many neighbouring chips.
+_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}
 
 
 def usable_chips(environ: Mapping[str, str] = os.environ, pci_devices: Path = _PCI_DEVICES) -> list[str]:
@@ -31,17 +34,30 @@ def usable_chips(environ: Mapping[str, str] = os.environ, pci_devices: Path = _P
 
 
 def worker_environments(
-    num_workers: int, environ: Mapping[str, str] = os.environ, pci_devices: Path = _PCI_DEVICES
+    num_workers: int,
+    environ: Mapping[str, str] = os.environ,
+    pci_devices: Path = _PCI_DEVICES,
+    *,
+    devices_each: int = 1,
 ) -> list[dict[str, str]]:
-    """The variables that give each worker a chip of its own; none off a TPU host."""
+    """The variables that give each worker chips of its own; none off a TPU host."""
     chips = usable_chips(environ, pci_devices)
     if not chips:
         return [{} for _ in range(num_workers)]
-    if num_workers > len(chips):
+    devices_on_chip = sum(map(_is_tpu, pci_devices.iterdir())) // sum(map(_is_tpu, pci_devices.glob("*.0")))
+    each = math.ceil(devices_each / devices_on_chip)
+    if num_workers * each > len(chips):
         raise StartupError(
-            f"{num_workers} workers need a TPU chip each, but only chips {','.join(chips)} are available."
+            f"{num_workers} workers need {'a TPU chip' if each == 1 else f'{each} TPU chips'} each, "
+            f"but only chips {','.join(chips)} are available."
         )
-    return [_single_chip_environment(chip) for chip in chips[:num_workers]]
+    if num_workers == 1 and each == len(chips) > 1:
+        return [{}]  # The host's own variables describe it, and any slice that it is part of.
+    if each not in _BOUNDS:
+        raise StartupError(
+            f"A worker can have 1, 2 or 4 of a host's TPU chips, or all of them, but not {each}."
+        )
+    return [_own_slice(chips[index * each : (index + 1) * each]) for index in range(num_workers)]
 
 
 def _is_tpu(device: Path) -> bool:
@@ -49,13 +65,13 @@ def _is_tpu(device: Path) -> bool:
     return vendor_id == _GOOGLE_VENDOR_ID and device_id in _TPU_DEVICE_IDS
 
 
-def _single_chip_environment(chip: str) -> dict[str, str]:
+def _own_slice(chips: list[str]) -> dict[str, str]:
     # Each worker is a slice of its own. libtpu knows the bounds by two names, and GKE presets the
     # HOST ones to the whole slice.
     return {
-        "TPU_VISIBLE_CHIPS": chip,
-        "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1",
+        "TPU_VISIBLE_CHIPS": ",".join(chips),
+        "TPU_CHIPS_PER_PROCESS_BOUNDS": _BOUNDS[len(chips)],
         "TPU_PROCESS_BOUNDS": "1,1,1",
-        "TPU_CHIPS_PER_HOST_BOUNDS": "1,1,1",
+        "TPU_CHIPS_PER_HOST_BOUNDS": _BOUNDS[len(chips)],
         "TPU_HOST_BOUNDS": "1,1,1",
     }

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from tercet_serving.parallelism import Parallelism
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSource:
@@ -52,6 +54,20 @@ class WorkerSettings:
     num_speculative_tokens: int | None = None
     draft_timeout_ms: float = 20.0  # The longest that a step waits for drafts.
     shutdown_timeout: float = 30.0
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    data_parallel_size: int = 1
+    nnodes: int = 1  # The hosts that share those devices, this one among them.
+    ray_address: str | None = None
+    master_addr: str | None = None  # The IP address at which the others reach this one.
+
+    @property
+    def parallelism(self) -> Parallelism:
+        return Parallelism(
+            ranks=self.data_parallel_size,
+            stages=self.pipeline_parallel_size,
+            shards=self.tensor_parallel_size,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,3 +84,4 @@ class DrafterSettings:
     kv_cache_tokens: int | None = None
     dtype: str = "auto"
     compilation_cache_dir: str | None = None
+    tensor_parallel_size: int = 1

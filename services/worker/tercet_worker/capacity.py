@@ -5,17 +5,13 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-import jax
-
 from tercet_runtime.cache.programs import steady
+from tercet_runtime.meshes import device_bytes
 from tercet_runtime.model import Model
 from tercet_runtime.platforms import Platform
 from tercet_serving.errors import StartupError
 from tercet_serving.protocol import MAX_SPECULATIVE_TOKENS
 from tercet_serving.settings import WorkerSettings
-
-# One step runs while the next waits behind it, so the device never waits for the scheduler.
-MAX_STEPS_IN_FLIGHT = 2
 
 _SAMPLER_BYTES_PER_TOKEN = 12  # A count for penalties, and a logit for each step in flight.
 
@@ -34,6 +30,8 @@ _SMALL_PIECES_IN_LARGE = 8
 
 @dataclass(frozen=True, kw_only=True)
 class Capacity:
+    """Sequences, tokens, drafts and blocks are counted for one data rank."""
+
     vocab_size: int
     max_model_len: int
     max_num_seqs: int
@@ -44,6 +42,13 @@ class Capacity:
     max_drafts_per_row: int = 0
     max_drafts_per_step: int = 0
     staging_blocks: int = 0  # The most that may be in transit, padding included.
+    num_ranks: int = 1
+    num_stages: int = 1
+
+    @property
+    def max_steps_in_flight(self) -> int:
+        """One runs on each stage while the next waits behind them, so no device waits for the scheduler."""
+        return self.num_stages + 1
 
     @property
     def blocks_per_sequence(self) -> int:
@@ -63,7 +68,7 @@ class Capacity:
 
     @property
     def max_open_transfers(self) -> int:
-        return max(1024, 4 * self.max_num_seqs)
+        return max(1024, 4 * self.max_num_seqs * self.num_ranks)
 
     def padded(self, num_blocks: int) -> int:
         """The blocks that a transfer of so many moves."""
@@ -82,31 +87,14 @@ class Capacity:
 
 
 def choose_capacity(model: Model, platform: Platform, settings: WorkerSettings) -> Capacity:
-    """Fills in what the settings leave open. Call it once the weights are on the device."""
-    max_num_seqs = settings.max_num_seqs or platform.default_max_num_seqs
-    max_num_batched_tokens = settings.max_num_batched_tokens or platform.default_max_num_batched_tokens
-    drafts_per_row = _drafts_per_row(settings)
-    drafts_per_step = min(
-        max_num_seqs * drafts_per_row, _MAX_DOUBLINGS * platform.doubling_tokens, _MAX_DRAFTS_PER_STEP
-    )
-    _check_sampler_fits(max_num_seqs, drafts_per_step, model.vocab_size, platform.free_memory_bytes())
-    block_size = platform.block_size(model.max_model_len, max_num_seqs)
-    capacity = Capacity(
-        vocab_size=model.vocab_size,
-        max_model_len=model.max_model_len,
-        max_num_seqs=max_num_seqs,
-        max_num_batched_tokens=max_num_batched_tokens,
-        token_buckets=platform.token_buckets(max_num_batched_tokens),
-        block_size=block_size,
-        num_blocks=max_num_seqs * math.ceil(model.max_model_len / block_size),
-        max_drafts_per_row=drafts_per_row,
-        max_drafts_per_step=drafts_per_step,
-    )
-    one_block = platform.cache_shapes(model.attention_layers, 1, block_size)
-    block_bytes = sum(layer.size * layer.dtype.itemsize for layer in one_block)
+    """Fills in what the settings leave open. Call it once the weights are on the devices."""
+    capacity = largest_capacity(model, platform, settings)
+    _check_sampler_fits(capacity, platform)
+    block_size = capacity.block_size
+    block_bytes = platform.footprint(block_bytes_by_stage(model, platform, block_size))
     share = platform.staging_share
     if settings.kv_cache_tokens is None:
-        weight_bytes = sum(each.size * each.dtype.itemsize for each in jax.tree.leaves(model.weights))
+        weight_bytes = platform.footprint(list(map(device_bytes, model.weights_by_stage)))
         memory_bytes = platform.kv_memory_bytes(settings.gpu_memory_utilization, weight_bytes)
         num_blocks = min(
             steady(_blocks_in(int(memory_bytes * (1 - share)), block_bytes)), capacity.num_blocks
@@ -117,9 +105,49 @@ def choose_capacity(model: Model, platform: Platform, settings: WorkerSettings) 
         _check_requested_pool(num_blocks, block_size, block_bytes, memory_bytes)
     staging_blocks = capacity.padded(num_blocks)
     if share:
-        spare_blocks = memory_bytes // block_bytes - num_blocks
-        staging_blocks = min(staging_blocks, spare_blocks, int(memory_bytes * share) // block_bytes)
+        staging_bytes = min(memory_bytes - num_blocks * block_bytes, int(memory_bytes * share))
+        staging_blocks = min(staging_blocks, staging_bytes // _whole_block_bytes(model, platform, block_size))
     return dataclasses.replace(capacity, num_blocks=num_blocks, staging_blocks=staging_blocks)
+
+
+def largest_capacity(model: Model, platform: Platform, settings: WorkerSettings) -> Capacity:
+    """With all the blocks that its sequences could use, whatever memory there is."""
+    max_num_seqs = settings.max_num_seqs or platform.default_max_num_seqs
+    max_num_batched_tokens = settings.max_num_batched_tokens or platform.default_max_num_batched_tokens
+    drafts_per_row = _drafts_per_row(settings)
+    block_size = platform.block_size(model.max_model_len, max_num_seqs)
+    return Capacity(
+        vocab_size=model.vocab_size,
+        max_model_len=model.max_model_len,
+        max_num_seqs=max_num_seqs,
+        max_num_batched_tokens=max_num_batched_tokens,
+        token_buckets=platform.token_buckets(max_num_batched_tokens),
+        block_size=block_size,
+        num_blocks=max_num_seqs * math.ceil(model.max_model_len / block_size),
+        max_drafts_per_row=drafts_per_row,
+        max_drafts_per_step=min(
+            max_num_seqs * drafts_per_row, _MAX_DOUBLINGS * platform.doubling_tokens, _MAX_DRAFTS_PER_STEP
+        ),
+        num_ranks=platform.meshes.parallelism.ranks,
+        num_stages=platform.meshes.parallelism.stages,
+    )
+
+
+def block_bytes_by_stage(model: Model, platform: Platform, block_size: int) -> list[int]:
+    """What one block takes on each device of each stage."""
+    totals = [0] * len(platform.meshes.stages)
+    for layer in model.attention_layers:
+        totals[layer.stage] += device_bytes(platform.cache_shapes([layer], 1, block_size))
+    return totals
+
+
+def _whole_block_bytes(model: Model, platform: Platform, block_size: int) -> int:
+    """A block in transit is on one device, with all of its heads and layers."""
+    shards = platform.meshes.parallelism.shards
+    return sum(
+        device_bytes(platform.cache_shapes([layer], 1, block_size)) * shards // layer.kv_copies
+        for layer in model.attention_layers
+    )
 
 
 def _drafts_per_row(settings: WorkerSettings) -> int:
@@ -132,8 +160,10 @@ def _drafts_per_row(settings: WorkerSettings) -> int:
     return count
 
 
-def _check_sampler_fits(max_num_seqs: int, max_drafts: int, vocab_size: int, free_bytes: int) -> None:
-    needed = (max_num_seqs + max_drafts) * vocab_size * _SAMPLER_BYTES_PER_TOKEN
+def _check_sampler_fits(capacity: Capacity, platform: Platform) -> None:
+    max_num_seqs, free_bytes = capacity.max_num_seqs, platform.free_memory_bytes()
+    rows = max_num_seqs + capacity.max_drafts_per_step
+    needed = platform.footprint([rows * capacity.vocab_size * _SAMPLER_BYTES_PER_TOKEN])
     if needed > free_bytes:
         raise StartupError(
             f"Sampling for {max_num_seqs} sequences needs {_mebibytes(needed)} of memory, but only "

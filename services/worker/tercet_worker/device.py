@@ -1,12 +1,14 @@
-"""The arrays that live on the device from step to step, and the calls that use them."""
+"""The arrays that live on a replica's devices from step to step, and the calls that use them."""
 
 import asyncio
 import dataclasses
-from collections.abc import Sequence
-from functools import partial
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate
 
 import jax
 import numpy as np
+from jax.sharding import make_single_device_sharding
 from numpy.typing import NDArray
 
 from tercet_kernels.sampling import SlotState, TokenScores
@@ -14,10 +16,10 @@ from tercet_runtime.cache.entry import Entry
 from tercet_runtime.cache.programs import load_or_compile
 from tercet_runtime.model import Model
 from tercet_runtime.platforms import Platform
-from tercet_worker import weights
 from tercet_worker.capacity import Capacity
 from tercet_worker.packing import Int32Array
-from tercet_worker.programs import compile_programs
+from tercet_worker.programs import Key, compile_programs
+from tercet_worker.programs.forward import weights_taken
 from tercet_worker.shapes import DeviceShapes
 from tercet_worker.transfer.pieces import Piece, split
 
@@ -25,88 +27,133 @@ from tercet_worker.transfer.pieces import Piece, split
 _MAX_QUEUED_COPIES = 16
 _POLL_SECONDS = 0.001
 
+type Mirror = Callable[[str, tuple[Any, ...]], None]  # Takes a method's name and its arguments.
+
 
 def is_ready(array: jax.Array) -> bool:
     """Whether it has been computed, or has failed."""
     return array.is_ready()  # type: ignore[attr-defined]  # The stubs lack it.
 
 
+def _on_every_host[**P, R](
+    method: Callable[Concatenate["Device", P], R],
+) -> Callable[Concatenate["Device", P], R]:
+    """The hosts of a replica must all run the same programs, in the same order."""
+
+    @functools.wraps(method)
+    def call(device: "Device", /, *arguments: P.args, **keywords: P.kwargs) -> R:
+        if device.mirror:
+            arguments = jax.device_get(arguments)
+            device.mirror(method.__name__, arguments)
+        return method(device, *arguments, **keywords)
+
+    return call
+
+
 class Device:
-    """Calls return before their work is done. Each reads what the earlier ones wrote."""
+    """Calls return before their work is done. Each reads what the earlier ones wrote.
+
+    An array of rows has each data rank's bucket of them, one rank after another.
+    """
 
     def __init__(self, model: Model, platform: Platform, capacity: Capacity, cache: Entry | None) -> None:
-        self.jax_device: jax.Device = platform.mesh.devices.item()
+        self.mirror: Mirror | None = None
+        self.jax_device = platform.meshes.local_devices[0]  # Where blocks arrive.
         self.padded = capacity.padded
+        self._meshes = platform.meshes
         self._capacity = capacity
+        self._stages = range(capacity.num_stages)
         # The room for staging follows free memory, and shapes no program.
         entry = cache and cache.under(dataclasses.replace(capacity, staging_blocks=0))
-        self._programs = load_or_compile(
-            entry, platform, partial(compile_programs, model, platform, capacity)
-        )
-        self._weights = jax.tree.leaves(model.weights)
+        compile_all = functools.partial(compile_programs, model, platform, capacity)
+        self._programs = programs = load_or_compile(entry, platform, compile_all, lambda key: key.stage)
+        self._weights = model.weights_by_stage
         self._head_weights = {
-            tokens: weights.taken_by(self._programs["logits", tokens], self._weights)
+            tokens: weights_taken(programs[Key("logits", tokens)], self._weights[-1])
             for tokens in capacity.token_buckets
         }
+        self._caches = [programs[Key("allocate", stage=stage)]() for stage in self._stages]
+        self._last_tokens, self._state = programs[Key("allocate")]()
         shapes = DeviceShapes(model, platform, capacity)
-        self._cache, self._last_tokens, self._state = self._programs["allocate", 1]()
         self._free_bitmasks = {
-            rows: jax.device_put(
-                ~np.zeros(shapes.bitmasks(rows).shape, np.uint32), shapes.bitmasks(rows).sharding
-            )
+            rows: self._meshes.place(~np.zeros(shapes.bitmasks(rows).shape, np.uint32))
             for rows in map(capacity.sample_bucket, capacity.token_buckets)
         }
         self._piece_shapes = {
-            size: [shapes.array(each.shape, each.dtype) for each in self._programs["gather", size].out_info]
+            size: [
+                jax.ShapeDtypeStruct(
+                    each.shape, each.dtype, sharding=make_single_device_sharding(self.jax_device)
+                )
+                for stage in self._stages
+                for each in programs[Key("gather", size, stage)].out_info
+            ]
             for size in capacity.piece_sizes
         }
+        # What the latest calls made, for those that follow. A call then needs only the host's arrays.
+        self._token_bucket = self._sample_bucket = 0
+        self._hidden = self._logits = self._tokens = self._last_tokens
         self._last_copy: jax.Array | None = None
         self._num_queued_copies = 0  # At most; all have run once the last has.
         self.wait()
 
     @property
+    def block_shapes(self) -> list[tuple[int, ...]]:
+        """Of one block, as it travels."""
+        return [each.shape[1:] for each in self.piece_shapes(1)[0]]
+
+    @property
     def is_idle(self) -> bool:
-        return is_ready(self._cache[0]) and is_ready(self._last_tokens)
+        return all(is_ready(cache[0]) for cache in self._caches) and is_ready(self._last_tokens)
 
     def wait(self) -> None:
-        jax.block_until_ready((self._cache, self._last_tokens, self._state))
+        jax.block_until_ready((self._caches, self._last_tokens, self._state))
 
-    def upload(self, slot: int, row: SlotState) -> None:
-        self._state = self._programs["upload", 1](self._state, np.int32(slot), row)
+    @_on_every_host
+    def upload(self, rank: int, slot: int, row: SlotState) -> None:
+        self._state = self._programs[Key("upload")](self._state, np.array([rank, slot], np.int32), row)
 
+    @_on_every_host
     def forward(self, token_bucket: int, packed: Int32Array) -> jax.Array:
         """The hidden states of a step's tokens."""
-        program = self._programs["forward", token_bucket]
-        hidden, self._cache = program(self._weights, self._cache, self._last_tokens, packed)
-        return hidden
+        passed: Any = self._last_tokens if len(self._stages) == 1 else []
+        for stage in self._stages:
+            if stage:
+                passed = [self._meshes.pass_on(each, stage - 1) for each in passed]
+            program = self._programs[Key("forward", token_bucket, stage)]
+            passed, self._caches[stage] = program(self._weights[stage], self._caches[stage], passed, packed)
+        self._hidden, self._token_bucket = passed, token_bucket
+        self._sample_bucket = self._capacity.sample_bucket(token_bucket)
+        return self._hidden
 
-    def logits(self, hidden: jax.Array, token_indices: Int32Array) -> jax.Array:
-        token_bucket = hidden.shape[0]
-        return self._programs["logits", token_bucket](self._head_weights[token_bucket], hidden, token_indices)
+    @_on_every_host
+    def logits(self, token_indices: Int32Array) -> jax.Array:
+        """Of the latest step. An index counts from its own rank's first token."""
+        program = self._programs[Key("logits", self._token_bucket)]
+        self._logits = program(self._head_weights[self._token_bucket], self._hidden, token_indices)
+        return self._logits
 
-    def sample_greedy(
-        self, logits: jax.Array, bitmasks: NDArray[np.uint32] | None, places: Int32Array
-    ) -> jax.Array:
-        rows = len(places)
-        masks = self._free_bitmasks[rows] if bitmasks is None else bitmasks
-        tokens, self._last_tokens = self._programs["greedy", rows](logits, masks, self._last_tokens, places)
-        return tokens
-
-    def sample_full(
-        self, logits: jax.Array, bitmasks: NDArray[np.uint32] | None, options: Int32Array
-    ) -> jax.Array:
-        rows = len(options)
-        masks = self._free_bitmasks[rows] if bitmasks is None else bitmasks
-        program = self._programs["full", rows]
-        tokens, self._last_tokens, self._state = program(
-            logits, masks, self._last_tokens, options, self._state
+    @_on_every_host
+    def sample_greedy(self, bitmasks: NDArray[np.uint32] | None, places: Int32Array) -> jax.Array:
+        """From the latest logits, as are the two below."""
+        program = self._programs[Key("greedy", self._sample_bucket)]
+        self._tokens, self._last_tokens = program(
+            self._logits, self._masks(bitmasks), self._last_tokens, places
         )
-        return tokens
+        return self._tokens
 
-    def score(
-        self, logits: jax.Array, token_ids: jax.Array | Int32Array, num_alternatives: Int32Array
-    ) -> TokenScores:
-        return self._programs["score", len(num_alternatives)](logits, token_ids, num_alternatives)
+    @_on_every_host
+    def sample_full(self, bitmasks: NDArray[np.uint32] | None, options: Int32Array) -> jax.Array:
+        program = self._programs[Key("full", self._sample_bucket)]
+        self._tokens, self._last_tokens, self._state = program(
+            self._logits, self._masks(bitmasks), self._last_tokens, options, self._state
+        )
+        return self._tokens
+
+    @_on_every_host
+    def score(self, token_ids: Int32Array | None, num_alternatives: Int32Array) -> TokenScores:
+        """None stands for the tokens that were just sampled."""
+        scored = self._tokens if token_ids is None else token_ids
+        return self._programs[Key("score", self._sample_bucket)](self._logits, scored, num_alternatives)
 
     async def room_to_copy(self, num_blocks: int) -> None:
         """Waits for earlier gathers and writes, if many are queued behind a step."""
@@ -117,13 +164,20 @@ class Device:
             await asyncio.sleep(_POLL_SECONDS)
         self._num_queued_copies = 0
 
-    def gather_blocks(self, block_ids: Sequence[int]) -> list[Piece]:
+    @_on_every_host
+    def gather_blocks(self, rank: int, block_ids: Sequence[int]) -> list[Piece]:
         """A copy. Its padding repeats a block of its own, so that no other sequence's leaves the worker."""
         pieces = [
-            self._programs["gather", len(ids)](self._cache, ids)
+            [
+                array.addressable_data(0)
+                for stage in self._stages
+                for array in self._programs[Key("gather", len(ids), stage)](
+                    self._caches[stage], np.int32(rank), ids
+                )
+            ]
             for ids in split(block_ids, self._capacity.piece_sizes, block_ids[-1])
         ]
-        self._note_copies(len(pieces), pieces[-1][0])
+        self._note_copies(len(pieces), pieces[-1][-1])
         return pieces
 
     def piece_shapes(self, num_blocks: int) -> list[list[jax.ShapeDtypeStruct]]:
@@ -132,13 +186,22 @@ class Device:
             self._piece_shapes[len(ids)] for ids in split(range(num_blocks), self._capacity.piece_sizes, 0)
         ]
 
-    def write_blocks(self, block_ids: Sequence[int], pieces: list[Piece]) -> jax.Array:
-        """Gives an array that is ready once the pieces are no longer needed."""
-        all_ids = split(block_ids, self._capacity.piece_sizes, -1)
-        for ids, piece in zip(all_ids, pieces, strict=True):
-            self._cache, done = self._programs["write", len(ids)](self._cache, ids, piece)
-        self._note_copies(len(pieces), done)
-        return done
+    @_on_every_host
+    def write_blocks(self, rank: int, block_ids: Sequence[int], pieces: list[Piece]) -> list[jax.Array]:
+        """Gives arrays that are ready once the pieces are no longer needed."""
+        done: dict[int, jax.Array] = {}
+        for ids, piece in zip(split(block_ids, self._capacity.piece_sizes, -1), pieces, strict=True):
+            arrays = iter(piece)
+            for stage in self._stages:
+                program = self._programs[Key("write", len(ids), stage)]
+                (*_, expected), _ = program.args_info
+                own = [self._meshes.place(next(arrays), stage) for _ in expected]
+                self._caches[stage], done[stage] = program(self._caches[stage], np.int32(rank), ids, own)
+        self._note_copies(len(pieces), done[self._stages[-1]])
+        return list(done.values())
+
+    def _masks(self, bitmasks: NDArray[np.uint32] | None) -> NDArray[np.uint32] | jax.Array:
+        return self._free_bitmasks[self._sample_bucket] if bitmasks is None else bitmasks
 
     def _note_copies(self, count: int, last: jax.Array) -> None:
         self._num_queued_copies += count

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tercet.v1 import worker_pb2
 from tercet_kernels.sampling import NO_TOKEN, RowOptions
 from tercet_worker.errors import ProtocolError
-from tercet_worker.packing import NO_ROW, ForwardPacking, Int32Array
+from tercet_worker.packing import NO_ROW, ForwardInputs, ForwardPacking, Int32Array
 from tercet_worker.sampling_setup import row_options
 from tercet_worker.sequences import Row, Sequence
 
@@ -27,24 +27,37 @@ class Sample(NamedTuple):
     sequence: Sequence
     position: int  # Where the sampled token will stand.
     draft: int  # The draft just before it, or NO_TOKEN.
-    token_index: int  # Of the token just before it, in the step.
+    token_index: int  # Of the token just before it, among its data rank's in the step.
 
 
-def forward_input(rows: list[Row], packing: ForwardPacking) -> tuple[Int32Array, list[int]]:
-    """The packed input, and for each of `rows` the index of its first token in the step."""
-    packed = np.zeros(packing.size, np.int32)
-    token_ids, positions, query_starts, kv_lens, counts, block_tables = packing.split(packed)
-    offsets = [0] * len(rows)
+class Samples(NamedTuple):
+    """A step's samples, in the order of its rows."""
+
+    each: list[Sample]
+    places: list[int]  # Which row of the sampler's arrays each is.
+    num_places: int
+
+
+def forward_input(ranks: list[list[Row]], packing: ForwardPacking) -> tuple[Int32Array, dict[Sequence, int]]:
+    """The packed input for these data ranks' rows, and where each row's tokens begin among its rank's."""
+    packed = np.zeros((len(ranks), packing.size), np.int32)
+    offsets: dict[Sequence, int] = {}
+    for rows, own in zip(ranks, packed, strict=True):
+        offsets |= _fill(packing.split(own), rows)
+    return packed.reshape(-1), offsets
+
+
+def _fill(inputs: ForwardInputs[Int32Array], rows: list[Row]) -> dict[Sequence, int]:
+    token_ids, positions, query_starts, kv_lens, counts, block_tables = inputs
+    offsets = {}
     offset = num_decodes = 0
     # Attention kernels want rows of a single token first.
-    order = sorted(range(len(rows)), key=lambda index: rows[index].num_tokens > 1)
-    for place, index in enumerate(order):
-        row = rows[index]
+    for place, row in enumerate(sorted(rows, key=lambda row: row.num_tokens > 1)):
         sequence, start, count = row.sequence, row.start, row.num_tokens
         if start < len(sequence.token_ids):
             token_ids[offset : offset + count] = sequence.token_ids[start : row.end]
         else:
-            token_ids[offset] = ~sequence.slot
+            token_ids[offset] = ~sequence.slot if row.sampled_token is None else row.sampled_token
         if row.drafts:
             token_ids[offset + 1 : offset + count] = row.drafts
         if count == 1:
@@ -52,56 +65,57 @@ def forward_input(rows: list[Row], packing: ForwardPacking) -> tuple[Int32Array,
             num_decodes += 1
         else:
             positions[offset : offset + count] = np.arange(start, start + count)
-        offsets[index] = query_starts[place] = offset
+        offsets[sequence] = query_starts[place] = offset
         kv_lens[place] = start + count
         block_tables[place, : len(row.block_ids)] = row.block_ids
         offset += count
     query_starts[len(rows) :] = offset
     counts[:] = len(rows), num_decodes, offset
-    return packed, offsets
+    return offsets
 
 
-def samples_of(rows: list[Row], offsets: list[int]) -> list[Sample]:
+def samples_of(rows: list[Row], offsets: dict[Sequence, int], bucket: int, num_ranks: int) -> Samples:
     """For each row that samples: after its last known token, and then after each draft."""
-    return [
-        Sample(row.sequence, row.end + depth, draft, offset + row.end - row.start - 1 + depth)
-        for row, offset in zip(rows, offsets, strict=True)
+    samples = [
+        Sample(row.sequence, row.end + depth, draft, offsets[row.sequence] + row.end - row.start - 1 + depth)
+        for row in rows
         if row.samples
         for depth, draft in enumerate((NO_TOKEN, *row.drafts))
     ]
+    places = [itertools.count(rank * bucket) for rank in range(num_ranks)]
+    return Samples(samples, [next(places[sample.sequence.rank]) for sample in samples], num_ranks * bucket)
 
 
-def places_input(samples: list[Sample], bucket: int) -> Int32Array:
+def places_input(samples: Samples) -> Int32Array:
     """All that the greedy sampler is told: each row's slot and draft."""
-    packed = np.full((bucket, 2), (NO_ROW, NO_TOKEN), np.int32)
-    packed[: len(samples)] = [(sample.sequence.slot, sample.draft) for sample in samples]
+    packed = np.full((samples.num_places, 2), (NO_ROW, NO_TOKEN), np.int32)
+    packed[samples.places] = [(sample.sequence.slot, sample.draft) for sample in samples.each]
     return packed
 
 
-def options_input(samples: list[Sample], bucket: int) -> Int32Array:
-    packed = np.empty((bucket, len(RowOptions._fields)), np.int32)
-    packed[: len(samples)] = [sample.sequence.options for sample in samples]
-    packed[: len(samples), _POSITION_COLUMN] = [sample.position for sample in samples]
-    packed[: len(samples), _DRAFT_COLUMN] = [sample.draft for sample in samples]
-    packed[len(samples) :] = _PADDING_OPTIONS
+def options_input(samples: Samples) -> Int32Array:
+    packed = np.tile(_PADDING_OPTIONS, (samples.num_places, 1))
+    packed[samples.places] = [sample.sequence.options for sample in samples.each]
+    packed[samples.places, _POSITION_COLUMN] = [sample.position for sample in samples.each]
+    packed[samples.places, _DRAFT_COLUMN] = [sample.draft for sample in samples.each]
     return packed
 
 
 def bitmasks_input(
-    masks: worker_pb2.Masks, rows: list[Row], samples: list[Sample], shape: tuple[int, int]
-) -> tuple[NDArray[np.uint32], list[Sample]]:
+    masks: worker_pb2.Masks, rows: list[Row], samples: Samples, words: int
+) -> tuple[NDArray[np.uint32], Samples]:
     """A mask for each sample, and the samples again: one past its row's last mask cannot be kept."""
-    given = {key: iter(own) for key, own in _masks_by_sequence(masks, rows, shape[1]).items()}
-    packed, limited = np.zeros(shape, np.uint32), list(samples)
-    for index, sample in enumerate(samples):
+    given = {key: iter(own) for key, own in _masks_by_sequence(masks, rows, words).items()}
+    packed, limited = np.zeros((samples.num_places, words), np.uint32), list(samples.each)
+    for index, (sample, place) in enumerate(zip(samples.each, samples.places, strict=True)):
         if sample.sequence.id not in given:
-            packed[index] = _ALL_ALLOWED
+            packed[place] = _ALL_ALLOWED
         elif (mask := next(given[sample.sequence.id], None)) is not None:
-            packed[index] = mask
+            packed[place] = mask
         else:
-            packed[index] = _ALL_ALLOWED
+            packed[place] = _ALL_ALLOWED
             limited[index] = sample._replace(draft=_NEVER_SAMPLED)
-    return packed, limited
+    return packed, samples._replace(each=limited)
 
 
 def _masks_by_sequence(masks: worker_pb2.Masks, rows: list[Row], words: int) -> dict[int, NDArray[np.uint32]]:

@@ -2,19 +2,44 @@
 
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from tercet_runtime import eagle3
 from tercet_serving import checkpoint
 from tercet_serving.settings import ModelSource, WorkerSettings
 
 if TYPE_CHECKING:
+    from tercet_runtime.cache.entry import Entry
+    from tercet_runtime.model import Model
+    from tercet_runtime.platforms import Platform
     from tercet_worker.replica import Replica
 
 logger = logging.getLogger(__name__)
 
 
+class Loaded(NamedTuple):
+    """One host's part of a model."""
+
+    model: "Model"
+    platform: "Platform"
+    cache: "Entry"
+    weights_fingerprint: str
+    tokenizer_fingerprint: str
+
+    @property
+    def fingerprint(self) -> tuple[str, str]:
+        """What the hosts of a replica must agree on: the weights, and all that programs depend on."""
+        return self.weights_fingerprint, self.cache.key
+
+
 def load_replica(settings: WorkerSettings) -> "Replica":
+    loaded = load_part(settings)
+    from tercet_worker.replica import Replica
+
+    return Replica(settings=settings, **loaded._asdict())
+
+
+def load_part(settings: WorkerSettings) -> Loaded:
     is_dummy = settings.load_format == "dummy"
     logger.info("Fetching %s", settings.source.model)
     folder = checkpoint.fetch(settings.source, weights=not is_dummy)
@@ -24,9 +49,10 @@ def load_replica(settings: WorkerSettings) -> "Replica":
     from tercet_runtime.cache.build import open_cache
     from tercet_runtime.cache.models import load_model
     from tercet_runtime.platforms import select_platform
-    from tercet_worker.replica import Replica
 
-    platform = select_platform(dtype=settings.dtype, kv_cache_dtype=settings.kv_cache_dtype)
+    platform = select_platform(
+        dtype=settings.dtype, kv_cache_dtype=settings.kv_cache_dtype, parallelism=settings.parallelism
+    )
     model, cache = load_model(
         open_cache(settings.compilation_cache_dir, platform),
         folder,
@@ -36,14 +62,11 @@ def load_replica(settings: WorkerSettings) -> "Replica":
         max_num_batched_tokens=settings.max_num_batched_tokens,
         hidden_layer_ids=hidden_layer_ids,
     )
-    return Replica(
-        model,
-        platform,
-        settings,
-        weights_fingerprint=checkpoint.weights_fingerprint(folder, dummy=is_dummy),
-        tokenizer_fingerprint=checkpoint.tokenizer_fingerprint(folder),
-        cache=cache,
+    fingerprints = (
+        checkpoint.weights_fingerprint(folder, dummy=is_dummy),
+        checkpoint.tokenizer_fingerprint(folder),
     )
+    return Loaded(model, platform, cache, *fingerprints)
 
 
 def _hidden_layer_ids(settings: WorkerSettings, folder: Path) -> tuple[int, ...]:

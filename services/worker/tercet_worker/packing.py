@@ -39,9 +39,10 @@ class ForwardInputs[Array](NamedTuple):
 
 
 class ForwardPacking:
-    """Where each part lies in the input for one token bucket."""
+    """Where each part lies in one data rank's input, for one token bucket."""
 
     def __init__(self, capacity: Capacity, token_bucket: int) -> None:
+        self.token_bucket = token_bucket
         self._num_rows = rows = capacity.row_bucket(token_bucket)
         sizes = ForwardInputs(
             token_bucket, token_bucket, rows + 1, rows, 3, rows * capacity.blocks_per_sequence
@@ -56,8 +57,14 @@ class ForwardPacking:
         return ForwardInputs(*parts)
 
 
-def pad_rows(values: Sequence[int], row_bucket: int) -> Int32Array:
-    return np.array([*values, *[NO_ROW] * (row_bucket - len(values))], np.int32)
+def pad_rows(values: Sequence[int], places: Sequence[int], num_rows: int) -> Int32Array:
+    padded = np.full(num_rows, NO_ROW, np.int32)
+    padded[places] = values
+    return padded
+
+
+def count_rows(values: jax.Array) -> jax.Array:
+    return (values != NO_ROW).sum()
 
 
 def options_record(**options: float) -> Int32Array:

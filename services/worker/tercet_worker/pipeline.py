@@ -48,10 +48,10 @@ class Pipeline:
             self._last_step = step
             self._all_settled.clear()
             with self._watchdog.watching():
-                outputs = self._runner.forward(step)
+                unsampled = self._runner.forward(step)
                 if any(row.scores_prompt for row in step.rows):
-                    await asyncio.to_thread(outputs.hidden.block_until_ready)
-                unsampled = self._runner.select(outputs)
+                    await asyncio.to_thread(unsampled.outputs.hidden.block_until_ready)
+                self._runner.select(unsampled)
             if step.awaits_masks and step.may_have_drafts:
                 yield worker_pb2.Drafts(
                     step_id=step.id,
@@ -75,7 +75,7 @@ class Pipeline:
 
     def settle(self, outcome: Outcome) -> worker_pb2.StepResponse:
         """Takes each step's outcome, in order, and gives its answer."""
-        self._sequences.keep_drafts(outcome.step, outcome.kept)
+        self._sequences.record(outcome.step, outcome.kept)
         self._drafters.record(outcome)
         self._drafters.report_changes(outcome.response.result)
         if outcome.step is self._last_step:

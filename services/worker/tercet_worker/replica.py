@@ -1,6 +1,6 @@
 """A model made ready to serve: sized, compiled and with its cache allocated."""
 
-import itertools
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from tercet.v1 import drafter_pb2, worker_pb2
@@ -10,7 +10,7 @@ from tercet_runtime.model import Model
 from tercet_runtime.platforms import Platform
 from tercet_serving.protocol import PROTOCOL_VERSION
 from tercet_serving.settings import WorkerSettings
-from tercet_worker.capacity import MAX_STEPS_IN_FLIGHT, Capacity, choose_capacity
+from tercet_worker.capacity import Capacity, choose_capacity
 from tercet_worker.device import Device
 from tercet_worker.drafting.drafters import Drafters
 from tercet_worker.inbox import Inbox
@@ -36,10 +36,11 @@ class Replica:
         weights_fingerprint: str,
         tokenizer_fingerprint: str,
         cache: Entry | None = None,
+        make_device: Callable[[Capacity], Device] | None = None,
     ) -> None:
         self._transfer_host = configured_host(settings)
         self._capacity = capacity = choose_capacity(model, platform, settings)
-        self._device = Device(model, platform, capacity, cache)
+        self._device = make_device(capacity) if make_device else Device(model, platform, capacity, cache)
         self._runner = StepRunner(self._device, capacity)
         self._staging = Staging(capacity.staging_blocks)
         self._collector = ThreadPoolExecutor(1, "collector")
@@ -60,18 +61,19 @@ class Replica:
             tokenizer_fingerprint=tokenizer_fingerprint,
             role=worker_pb2.WorkerRole.Value(f"WORKER_ROLE_{settings.role.upper()}"),
             architecture=model.architecture,
-            platform=platform.description,
+            platform=" ".join([platform.description, *platform.meshes.parallelism.flags]),
             vocab_size=capacity.vocab_size,
             max_model_len=capacity.max_model_len,
             max_num_seqs=capacity.max_num_seqs,
             max_num_batched_tokens=capacity.max_num_batched_tokens,
-            max_steps_in_flight=MAX_STEPS_IN_FLIGHT,
-            block_pools=[worker_pb2.BlockPool(num_blocks=capacity.num_blocks)],
+            max_steps_in_flight=capacity.max_steps_in_flight,
+            pipeline_stages=capacity.num_stages,
+            block_pools=[worker_pb2.BlockPool(num_blocks=capacity.num_blocks)] * capacity.num_ranks,
             cache_groups=[
                 worker_pb2.CacheGroup(
                     block_size_tokens=capacity.block_size,
                     dtype=platform.kv_cache_dtype.name,
-                    layout=_cache_layout(model, platform, capacity),
+                    layout=_cache_layout(self._device, platform, capacity),
                 )
             ],
             dtype=platform.precision,
@@ -82,7 +84,7 @@ class Replica:
 
     @property
     def description(self) -> str:
-        pool_tokens = self._capacity.num_blocks * self._capacity.block_size
+        pool_tokens = self._capacity.num_ranks * self._capacity.num_blocks * self._capacity.block_size
         return (
             f"{self._info.architecture} on {self._info.platform}, with a KV cache of {pool_tokens:,} tokens"
         )
@@ -103,7 +105,7 @@ class Replica:
         addresses = hello.drafter_addresses if capacity.max_drafts_per_row else ()
         drafters = Drafters(addresses, self._target, self._draft_timeout_seconds)
         pipeline = Pipeline(SequenceTable(capacity, len(addresses)), self._runner, drafters, self._watchdog)
-        inbox = Inbox(MAX_STEPS_IN_FLIGHT, capacity.max_open_transfers)
+        inbox = Inbox(capacity.max_steps_in_flight, capacity.max_open_transfers)
         source, target = Source(self._device, self._staging, host), Target(self._device, self._staging, host)
         transfers = Transfers(source, target, self._staging, capacity, inbox, pipeline.hand_over)
         return StepStream(inbox, pipeline, transfers, self._collector, self.info(), hello)
@@ -114,11 +116,9 @@ class Replica:
             self._collector.submit(self._watchdog.watching()(self._device.wait))
 
 
-def _cache_layout(model: Model, platform: Platform, capacity: Capacity) -> str:
+def _cache_layout(device: Device, platform: Platform, capacity: Capacity) -> str:
     """It names the platform, whose kernels give a block's axes their meaning."""
-    layers = platform.cache_shapes(model.attention_layers, 1, capacity.block_size)
-    runs = itertools.groupby(list(layer.shape[1:]) for layer in layers)
-    shapes = ", ".join(f"{len(list(run))} x {shape}" for shape, run in runs)
+    shapes = ", ".join(f"{layers} x {shape}" for layers, *shape in device.block_shapes)
     return f"{platform.name}: {shapes}, in pieces of {list(capacity.piece_sizes)}"
 
 

@@ -1,6 +1,7 @@
 """Waits for a step's outputs and turns them into its Result."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,9 +19,8 @@ class PromptScores(NamedTuple):
 
     sequence_id: int
     first_position: int
-    num_tokens: int
     num_alternatives: int
-    pieces: list[TokenScores]
+    pieces: list[tuple[TokenScores, range]]  # Each with its rows that count.
 
 
 class Outcome(NamedTuple):
@@ -35,11 +35,12 @@ class Outcome(NamedTuple):
 
 @dataclass(slots=True)
 class StepOutputs:
-    """Arrays that the device may still be computing. `tokens` and `scores` have a row for each sample."""
+    """Arrays that the device may still be computing."""
 
     step: Step
     hidden: jax.Array
     offsets: list[int]
+    places: list[int]  # For each sample, its row in `tokens` and `scores`.
     prompt_scores: list[PromptScores]
     tokens: jax.Array | None = None
     scores: TokenScores | None = None
@@ -64,7 +65,7 @@ class StepOutputs:
         result.num_sampled.extend([len(own) for own in kept])
         result.token_ids.extend([token for own in kept for token in own])
         if self.scores is not None:
-            self._add_logprobs(result, jax.device_get(self.scores), bounds)
+            self._add_logprobs(result, _fetch(self.scores, self.places), bounds)
         self._add_prompt_logprobs(result)
         result.compilations = compilations.count()
         return Outcome(self.step, self.hidden, self.offsets, kept, response)
@@ -73,7 +74,7 @@ class StepOutputs:
         if self.tokens is None:
             self.hidden.block_until_ready()
             return []
-        return np.asarray(self.tokens).tolist()
+        return np.asarray(self.tokens)[self.places].tolist()
 
     def _add_logprobs(self, result: worker_pb2.Result, scores: TokenScores, bounds: list[int]) -> None:
         for row, first, count in zip(self.step.rows, bounds, result.num_sampled, strict=False):
@@ -86,8 +87,14 @@ class StepOutputs:
             entry = result.prompt_logprobs.add(
                 sequence_id=prompt.sequence_id, first_position=prompt.first_position
             )
-            scores = jax.tree.map(lambda *pieces: np.concatenate(pieces), *prompt.pieces)
-            _fill(entry, scores, slice(prompt.num_tokens), prompt.num_alternatives)
+            scores = jax.tree.map(
+                lambda *pieces: np.concatenate(pieces), *itertools.starmap(_fetch, prompt.pieces)
+            )
+            _fill(entry, scores, slice(None), prompt.num_alternatives)
+
+
+def _fetch(scores: TokenScores, rows: Sequence[int]) -> TokenScores:
+    return jax.tree.map(lambda each: each[rows], jax.device_get(scores))
 
 
 def _fill(entry: worker_pb2.Logprobs, scores: TokenScores, rows: slice, num_alternatives: int) -> None:

@@ -12,7 +12,7 @@ from tercet_worker import sampling_setup
 from tercet_worker.capacity import Capacity
 from tercet_worker.errors import ProtocolError
 from tercet_worker.packing import Int32Array
-from tercet_worker.validation import check_new_sequence, check_plan
+from tercet_worker.validation import check_budget, check_new_sequence, check_plan
 
 type Drafts = dict[int, list[int]]  # By sequence id.
 
@@ -23,7 +23,8 @@ class Sequence:
     def __init__(self, new: worker_pb2.NewSequence, slot: int) -> None:
         self.id = new.sequence_id
         self.epoch = new.epoch
-        self.slot = slot
+        self.rank = new.data_rank
+        self.slot = slot  # Among its rank's.
         # Tokens sampled since then stay on the device, where only the last is needed.
         self.token_ids: Int32Array = np.array(new.token_ids, np.int32)
         self.num_prompt_tokens = new.num_prompt_tokens
@@ -55,6 +56,7 @@ class Row(NamedTuple):
     samples: bool
     max_drafts: int
     drafts: abc.Sequence[int] = ()
+    sampled_token: int | None = None  # The one that it computes, in a pipeline.
 
     @property
     def num_tokens(self) -> int:
@@ -89,6 +91,7 @@ class _Progress:
     num_computed_tokens: int
     num_known_tokens: int
     block_ids: Int32Array  # Replaced when it grows, since rows share it.
+    sampled_token: int | None = None  # Its last known token, once a pipeline has answered with it.
 
 
 class SequenceTable:
@@ -97,7 +100,7 @@ class SequenceTable:
         self._num_drafters = num_drafters
         self._progress: dict[int, _Progress] = {}
         # A slot is free at once: steps run in order, so its old owner's steps end before the new one's begin.
-        self._free_slots = list(range(capacity.max_num_seqs))
+        self._free_slots = [list(range(capacity.max_num_seqs)) for _ in range(capacity.num_ranks)]
         self._last_step_id = 0
 
     def apply(self, plan: worker_pb2.Plan) -> Step:
@@ -106,6 +109,7 @@ class SequenceTable:
         self._last_step_id = plan.step_id
         removed = [self._remove(sequence_id) for sequence_id in plan.removed_sequence_ids]
         added = [self._add(new) for new in plan.added]
+        self._check_budgets(plan)
 
         rows = []
         new_blocks = plan.new_blocks[0]
@@ -120,21 +124,41 @@ class SequenceTable:
             rows.append(self._advance(progress, num_tokens, max_drafts))
         return Step(plan.step_id, removed, added, rows, plan.awaits_masks, bool(plan.max_drafts))
 
-    def keep_drafts(self, step: Step, kept: list[list[int]]) -> None:
+    def record(self, step: Step, kept: list[list[int]]) -> None:
+        """Takes the tokens that a step kept."""
+        if step.has_drafts:
+            self._keep_drafts(step, kept)
+        # A pipeline's sampler is on other devices than its first layer, so tokens go back through the host.
+        if self._capacity.num_stages > 1:
+            for row, token_ids in zip(step.rows, kept, strict=True):
+                progress = self._progress.get(row.sequence.id)
+                if token_ids and progress and progress.sequence is row.sequence:
+                    progress.sampled_token = token_ids[-1]
+
+    def sequence(self, sequence_id: int) -> Sequence:
+        return self._find(sequence_id).sequence
+
+    def _keep_drafts(self, step: Step, kept: list[list[int]]) -> None:
         """Moves the table past the drafts that a step kept. No plan may be applied between the two.
 
         A rejected draft needs no undoing: its place in the cache is written again before it is read.
         """
-        if not step.has_drafts:
-            return
         for row, token_ids in zip(step.rows, kept, strict=True):
             if row.drafts:
                 progress = self._progress[row.sequence.id]
                 progress.num_computed_tokens += len(token_ids) - 1
                 progress.num_known_tokens += len(token_ids) - 1
 
-    def sequence(self, sequence_id: int) -> Sequence:
-        return self._find(sequence_id).sequence
+    def _check_budgets(self, plan: worker_pb2.Plan) -> None:
+        totals = [[0, 0] for _ in self._free_slots]
+        for sequence_id, num_tokens, max_drafts in itertools.zip_longest(
+            plan.sequence_ids, plan.num_tokens, plan.max_drafts, fillvalue=0
+        ):
+            total = totals[self.sequence(sequence_id).rank]
+            total[0] += num_tokens
+            total[1] += max_drafts
+        for num_tokens, max_drafts in totals:
+            check_budget(num_tokens, max_drafts, self._capacity)
 
     def _find(self, sequence_id: int) -> _Progress:
         if (progress := self._progress.get(sequence_id)) is None:
@@ -144,18 +168,18 @@ class SequenceTable:
     def _remove(self, sequence_id: int) -> Sequence:
         sequence = self._find(sequence_id).sequence
         del self._progress[sequence_id]
-        self._free_slots.append(sequence.slot)
+        self._free_slots[sequence.rank].append(sequence.slot)
         return sequence
 
     def _add(self, new: worker_pb2.NewSequence) -> Sequence:
         if new.sequence_id in self._progress:
             raise ProtocolError(f"sequence {new.sequence_id} was already added")
-        if not self._free_slots:
+        check_new_sequence(new, self._capacity, self._num_drafters)
+        if not (free_slots := self._free_slots[new.data_rank]):
             raise ProtocolError(
                 f"sequence {new.sequence_id} is past max_num_seqs, {self._capacity.max_num_seqs}"
             )
-        check_new_sequence(new, self._capacity, self._num_drafters)
-        sequence = Sequence(new, self._free_slots.pop())
+        sequence = Sequence(new, free_slots.pop())
         no_blocks = np.zeros(0, np.int32)
         self._progress[sequence.id] = _Progress(
             sequence, new.num_computed_tokens, len(new.token_ids), no_blocks
@@ -185,7 +209,10 @@ class SequenceTable:
             )
         if reach > len(progress.block_ids) * self._capacity.block_size:
             raise ProtocolError(f"sequence {sequence.id} has too few blocks for {reach} tokens")
+        sampled_token, progress.sampled_token = progress.sampled_token, None
+        if self._capacity.num_stages > 1 and start >= len(sequence.token_ids) and sampled_token is None:
+            raise ProtocolError(f"sequence {sequence.id}: the step that sampled its token is unanswered")
         samples = end == progress.num_known_tokens
         progress.num_computed_tokens = end
         progress.num_known_tokens += samples
-        return Row(sequence, start, end, progress.block_ids, samples, max_drafts)
+        return Row(sequence, start, end, progress.block_ids, samples, max_drafts, (), sampled_token)

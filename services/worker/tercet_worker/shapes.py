@@ -4,53 +4,61 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from tercet_kernels.sampling import SlotState
-from tercet_runtime.model import Model
+from tercet_runtime.meshes import BY_RANK, WHOLE
+from tercet_runtime.model import AttentionSpec, Model
 from tercet_runtime.platforms import Platform
 from tercet_serving.protocol import MAX_BIAS_ENTRIES, MAX_STOP_TOKEN_IDS
 from tercet_worker.capacity import Capacity
-from tercet_worker.transfer import pieces
 
 
 class DeviceShapes:
-    """Each is placed on the platform's mesh."""
+    """Sizes are for one data rank. What the host sends has all ranks' rows, and is whole on each device."""
 
     def __init__(self, model: Model, platform: Platform, capacity: Capacity) -> None:
+        self._attention_layers = model.attention_layers
+        self._platform = platform
         self._capacity = capacity
-        self._sharding = NamedSharding(platform.mesh, PartitionSpec())
-        self._cache = platform.cache_shapes(model.attention_layers, capacity.num_blocks, capacity.block_size)
 
-    def array(self, shape: tuple[int, ...], dtype: DTypeLike) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=self._sharding)
+    def array(
+        self, shape: tuple[int, ...], dtype: DTypeLike, spec: PartitionSpec = WHOLE, stage: int = -1
+    ) -> jax.ShapeDtypeStruct:
+        return self._platform.meshes.describe(jax.ShapeDtypeStruct(shape, dtype), spec, stage)
 
-    def ints(self, *shape: int) -> jax.ShapeDtypeStruct:
-        return self.array(shape, jnp.int32)
+    def sent_rows(self, rows: int, *row: int, stage: int = -1) -> jax.ShapeDtypeStruct:
+        return self.array((self._capacity.num_ranks * rows, *row), jnp.int32, stage=stage)
 
-    def cache(self) -> list[jax.ShapeDtypeStruct]:
-        return self._cache
+    def layers(self, stage: int) -> list[AttentionSpec]:
+        return [layer for layer in self._attention_layers if layer.stage == stage]
 
-    def piece(self, num_blocks: int) -> list[jax.ShapeDtypeStruct]:
-        arrays = jax.eval_shape(pieces.gather, self._cache, self.ints(num_blocks))
-        return [self.array(array.shape, array.dtype) for array in arrays]
+    def cache(self, stage: int) -> list[jax.ShapeDtypeStruct]:
+        return self._platform.cache_shapes(
+            self.layers(stage), self._capacity.num_blocks, self._capacity.block_size
+        )
 
     def last_tokens(self) -> jax.ShapeDtypeStruct:
-        return self.ints(self._capacity.max_num_seqs)
+        return self.array((self._capacity.max_num_seqs,), jnp.int32, BY_RANK)
 
     def logits(self, rows: int) -> jax.ShapeDtypeStruct:
-        return self.array((rows, self._capacity.vocab_size), jnp.float32)
+        return self.array((rows, self._capacity.vocab_size), jnp.float32, BY_RANK)
 
     def bitmasks(self, rows: int) -> jax.ShapeDtypeStruct:
-        return self.array((rows, self._capacity.mask_words), jnp.uint32)
+        return self.array((self._capacity.num_ranks * rows, self._capacity.mask_words), jnp.uint32)
 
-    def slot_state(self, slots: int | None = None) -> SlotState:
-        slots = slots or self._capacity.max_num_seqs
+    def slot_state(self) -> SlotState:
+        return self._slots(self._capacity.max_num_seqs, BY_RANK)
+
+    def one_slot(self) -> SlotState:
+        return self._slots(1, WHOLE)
+
+    def _slots(self, slots: int, spec: PartitionSpec) -> SlotState:
         shapes: tuple[Any, ...] = (
-            self.ints(slots, self._capacity.vocab_size),
-            self.ints(slots, MAX_BIAS_ENTRIES),
-            self.array((slots, MAX_BIAS_ENTRIES), jnp.float32),
-            self.ints(slots, MAX_STOP_TOKEN_IDS),
+            self.array((slots, self._capacity.vocab_size), jnp.int32, spec),
+            self.array((slots, MAX_BIAS_ENTRIES), jnp.int32, spec),
+            self.array((slots, MAX_BIAS_ENTRIES), jnp.float32, spec),
+            self.array((slots, MAX_STOP_TOKEN_IDS), jnp.int32, spec),
         )
         return SlotState(*shapes)

@@ -38,7 +38,12 @@ def check_plan(plan: worker_pb2.Plan, step_id: int, capacity: Capacity) -> None:
         raise ProtocolError("counts must add up to the number of block_ids")
     if plan.max_drafts:
         _check_max_drafts(plan.max_drafts, num_rows, capacity)
-    if sum(plan.num_tokens) + sum(plan.max_drafts) > capacity.max_num_batched_tokens:
+
+
+def check_budget(num_tokens: int, max_drafts: int, capacity: Capacity) -> None:
+    """Of one data rank's rows in a plan."""
+    _check_range("the sum of max_drafts", max_drafts, 0, capacity.max_drafts_per_step)
+    if num_tokens + max_drafts > capacity.max_num_batched_tokens:
         raise ProtocolError(f"the plan is past max_num_batched_tokens, {capacity.max_num_batched_tokens}")
 
 
@@ -46,7 +51,6 @@ def _check_max_drafts(max_drafts: Sequence[int], num_rows: int, capacity: Capaci
     if len(max_drafts) != num_rows:
         raise ProtocolError("max_drafts must be empty, or have an entry for each row")
     _check_range("each of max_drafts", max(max_drafts), 0, capacity.max_drafts_per_row)
-    _check_range("the sum of max_drafts", sum(max_drafts), 0, capacity.max_drafts_per_step)
 
 
 def check_new_sequence(new: worker_pb2.NewSequence, capacity: Capacity, num_drafters: int) -> None:
@@ -54,6 +58,7 @@ def check_new_sequence(new: worker_pb2.NewSequence, capacity: Capacity, num_draf
         _check_range("the number of token_ids", len(new.token_ids), 1, capacity.max_model_len)
         _check_range("num_prompt_tokens", new.num_prompt_tokens, 1, len(new.token_ids))
         _check_range("num_computed_tokens", new.num_computed_tokens, 0, len(new.token_ids) - 1)
+        _check_range("data_rank", new.data_rank, 0, capacity.num_ranks - 1)
         _check_token_ids("token_ids", new.token_ids, capacity.vocab_size)
         _check_sampling(new.sampling, capacity.vocab_size)
         if new.HasField("drafter") and new.drafter >= num_drafters:
@@ -62,8 +67,11 @@ def check_new_sequence(new: worker_pb2.NewSequence, capacity: Capacity, num_draf
         raise ProtocolError(f"sequence {new.sequence_id}: {error}") from None
 
 
-def check_transfer_blocks(transfer_id: int, block_ids: Sequence[int], capacity: Capacity) -> None:
-    name = f"transfer {transfer_id}'s block_ids"
+def check_transfer_blocks(transfer: worker_pb2.Offer | worker_pb2.Pull, capacity: Capacity) -> None:
+    _check_range(
+        f"transfer {transfer.transfer_id}'s data_rank", transfer.data_rank, 0, capacity.num_ranks - 1
+    )
+    name, block_ids = f"transfer {transfer.transfer_id}'s block_ids", transfer.block_ids
     _check_range(f"the number of {name}", len(block_ids), 1, capacity.blocks_per_sequence)
     _check_range(f"each of {name}", max(block_ids), 0, capacity.num_blocks - 1)
     if len(set(block_ids)) != len(block_ids):

@@ -8,6 +8,7 @@ from dataclasses import replace
 from tercet_cli.cell.child import Launch
 from tercet_cli.cell.cores import Share, host_shares
 from tercet_cli.flags.flag import Values
+from tercet_cli.flags.parallelism import num_devices
 from tercet_cli.flags.pools import worker_roles
 from tercet_cli.flags.table import VARIABLES, flags_of
 from tercet_runtime.tpu_host import worker_environments
@@ -19,7 +20,9 @@ _THREADS = "TERCET_CPU_THREADS"
 
 def worker_launches(values: Values, environ: Mapping[str, str]) -> list[Launch]:
     roles = worker_roles(values)
-    chips = worker_environments(len(roles), environ)
+    chips = worker_environments(
+        len(roles), environ, devices_each=num_devices(values) // values.get("nnodes", 1)
+    )
     launches = []
     numbers: Counter[str] = Counter()
     for role, chip in zip(roles, chips, strict=True):
@@ -32,8 +35,8 @@ def worker_launches(values: Values, environ: Mapping[str, str]) -> list[Launch]:
 
 
 def drafter_launch(values: Values, environ: Mapping[str, str]) -> Launch:
-    # The pool and the dtype are the target's, and n-gram lookup has no model to size.
-    withheld = {"kv_cache_tokens", "dtype"}
+    # The pool, the dtype and the shards are the target's, and n-gram lookup has no model to size.
+    withheld = {"kv_cache_tokens", "dtype", "tensor_parallel_size"}
     if values["speculative"] == "ngram":
         withheld |= {"max_model_len", "max_num_seqs"}
     own = {key: value for key, value in values.items() if key not in withheld}
@@ -62,7 +65,7 @@ def _confined(launch: Launch, share: Share) -> Launch:
 
 
 def _launch(role: str, values: Values, environ: Mapping[str, str]) -> Launch:
-    flags = flags_of(role)
+    flags = [flag for flag in flags_of(role) if flag.help]  # The rest set nothing.
     arguments = [
         argument for flag in flags if flag.key in values for argument in flag.arguments(values[flag.key])
     ]

@@ -3,24 +3,27 @@
 from collections.abc import Callable
 
 from tercet_cli.flags import parsers
-from tercet_cli.flags.flag import CLIENTS, ROLES, Arity, Flag
+from tercet_cli.flags.flag import CLIENTS, DRAFTER, ROLES, SCHEDULER, Arity, Flag
 
 _THINK_PARSERS = ("deepseek_r1", "deepseek_v3", "glm45", "glm47", "olmo3", "qwen3", "step3")
 
 _NO_LORA = "adapters are not loaded; merge one into the model's weights"
-_ONE_DEVICE = "a worker has one device; use --workers for more replicas"
 
 
 def _refusal(reason: str, subject: str = "") -> ValueError:
     return ValueError(f"{subject}is not supported by this version: {reason}")
 
 
-def _only(name: str, accepted: tuple[str, ...], reason: str, short: str | None = None) -> Flag:
+def _one_of(accepted: tuple[str, ...], reason: str) -> Callable[[str], None]:
     def parse(value: str) -> None:
         if value not in accepted:
             raise _refusal(reason, f"{value!r} ")
 
-    return Flag(name, ROLES, parse, short=short)
+    return parse
+
+
+def _only(name: str, accepted: tuple[str, ...], reason: str, short: str | None = None) -> Flag:
+    return Flag(name, ROLES, _one_of(accepted, reason), short=short)
 
 
 def _switch(name: str, accepted: bool, reason: str, short: str | None = None) -> Flag:
@@ -62,10 +65,18 @@ FIXED_FLAGS = (
     _only("--chat-template-content-format", ("auto", "string"), "a template gets content as a string"),
     _only("--swap-space", ("0",), "a preempted sequence is recomputed; see --kv-cache-tokens"),
     _only("--cpu-offload-gb", ("0",), "weights stay on the device"),
-    _only("--tensor-parallel-size", ("1",), _ONE_DEVICE, "-tp"),
-    _only("--pipeline-parallel-size", ("1",), _ONE_DEVICE, "-pp"),
-    _only("--data-parallel-size", ("1",), _ONE_DEVICE, "-dp"),
-    _switch("--enable-expert-parallel", False, _ONE_DEVICE, "-ep"),
+    Flag("--tensor-parallel-size", SCHEDULER, _one_of(("1",), "it is a flag of each worker"), short="-tp"),
+    *(
+        Flag(
+            f"--{kind}-parallel-size",
+            SCHEDULER | DRAFTER,
+            _one_of(("1",), "it is a flag of each worker"),
+            short=short,
+        )
+        for kind, short in (("pipeline", "-pp"), ("data", "-dp"))
+    ),
+    _only("--distributed-executor-backend", ("ray", "mp"), "one process has a host's devices; see --nnodes"),
+    _switch("--enable-expert-parallel", False, "mixtures of experts are not served", "-ep"),
     _never(
         "--kv-transfer-config",
         "hand-over needs no connector; give `serve` --prefill-workers and --decode-workers, "

@@ -83,6 +83,8 @@ def _misfits(command: str, values: Values) -> Iterator[str]:
         case "ngram":
             sizes = _MODEL_SIZES if command == "drafter" else ()
             yield from only_with(("draft_model", *sizes), "--speculative eagle3")
+            if command == "drafter" and values.get("tensor_parallel_size", 1) > 1:
+                yield "--tensor-parallel-size applies only with --speculative eagle3"
             low, high = map(values.get, _NGRAM_ONLY)
             if low and high and low > high:
                 yield f"--prompt-lookup-min {low} is above --prompt-lookup-max {high}"

@@ -1,6 +1,6 @@
 """Every flag of every command. A role's flag has the name of a field in `tercet_serving.settings`."""
 
-from tercet_cli.flags import bench, parsers, pools, speculation
+from tercet_cli.flags import bench, parallelism, parsers, pools, speculation
 from tercet_cli.flags.fixed import FIXED_FLAGS
 from tercet_cli.flags.flag import (
     CHAT,
@@ -184,6 +184,7 @@ FLAGS = (
     *_LISTENING_FLAGS,
     *_SCHEDULER_FLAGS,
     *_WORKER_FLAGS,
+    *parallelism.FLAGS,
     *_DRAFTING_FLAGS,
     *_TRAINING_FLAGS,
     *_CLIENT_FLAGS,

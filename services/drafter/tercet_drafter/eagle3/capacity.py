@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from tercet_runtime.cache.programs import steady
+from tercet_runtime.meshes import device_bytes
 from tercet_runtime.model import DraftHead
 from tercet_runtime.platforms import Platform
 from tercet_serving.errors import StartupError
@@ -34,7 +35,7 @@ def choose_capacity(head: DraftHead, platform: Platform, settings: DrafterSettin
     max_num_seqs = settings.max_num_seqs or platform.default_max_num_seqs
     block_size = platform.block_size(head.max_model_len, max_num_seqs)
     one_block = platform.cache_shapes(head.attention_layers, 1, block_size)
-    block_bytes = sum(layer.size * layer.dtype.itemsize for layer in one_block)
+    block_bytes = platform.footprint([device_bytes(one_block)])
     if settings.kv_cache_tokens is None:
         affordable = int(platform.kv_memory_bytes(None) * _SHARE_OF_A_WORKERS_POOL) // block_bytes
         num_blocks = max(

@@ -6,6 +6,7 @@ from tercet_drafter.method import Method
 from tercet_runtime.eagle3 import fit_head
 from tercet_serving import checkpoint
 from tercet_serving.errors import StartupError
+from tercet_serving.parallelism import Parallelism
 from tercet_serving.settings import DrafterSettings, ModelSource
 
 logger = logging.getLogger(__name__)
@@ -29,7 +30,9 @@ def load_method(settings: DrafterSettings) -> Method:
 
     if find_embedding(head_folder) is None:
         target_folder = checkpoint.fetch(settings.source, weights=True)
-    platform = select_platform(dtype=settings.dtype)
+    platform = select_platform(
+        dtype=settings.dtype, parallelism=Parallelism(shards=settings.tensor_parallel_size)
+    )
     cache = open_cache(settings.compilation_cache_dir, platform)
     head, cache = load_head(cache, head_folder, target_folder, platform, max_model_len=settings.max_model_len)
     return Eagle3Method(head, platform, settings, cache)

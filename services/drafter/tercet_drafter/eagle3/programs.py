@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
 from jax.stages import Compiled, Lowered
 
 from tercet_drafter.eagle3.capacity import Capacity
 from tercet_drafter.eagle3.packing import StepPacking
 from tercet_drafter.eagle3.step import Step
+from tercet_runtime.meshes import BY_DEVICE, WHOLE, specs_of
 from tercet_runtime.model import DraftHead, KVCache
 from tercet_runtime.platforms import Platform
 
@@ -55,9 +55,11 @@ def lower_step(head: DraftHead, platform: Platform, capacity: Capacity, packing:
         return Step(traced_head, packing.split(packed), platform.sampler_tile_rows).run(cache)
 
     options = {**platform.compiler_options, **platform.loop_compiler_options}
-    program = jax.jit(draft_step, donate_argnames="cache", compiler_options=options)
-    cache = cache_shapes(head, platform, capacity)
-    return program.lower(flat_weights(head), cache, _words(platform, packing.size))
+    weights, cache = flat_weights(head), cache_shapes(head, platform, capacity)
+    step = platform.meshes.per_device(draft_step, (specs_of(weights), BY_DEVICE, WHOLE), (WHOLE, BY_DEVICE))
+    return jax.jit(step, donate_argnums=1, compiler_options=options).lower(
+        weights, cache, _words(platform, packing.size)
+    )
 
 
 def lower_copy(head: DraftHead, platform: Platform, capacity: Capacity) -> Lowered:
@@ -67,9 +69,9 @@ def lower_copy(head: DraftHead, platform: Platform, capacity: Capacity) -> Lower
         source, destination = block_ids
         return [jax.lax.dynamic_update_index_in_dim(layer, layer[source], destination, 0) for layer in cache]
 
-    program = jax.jit(copy_block, donate_argnames="cache")
+    program = jax.jit(platform.meshes.per_device(copy_block, (BY_DEVICE, WHOLE), BY_DEVICE), donate_argnums=0)
     return program.lower(cache_shapes(head, platform, capacity), _words(platform, 2))
 
 
 def _words(platform: Platform, size: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((size,), jnp.int32, sharding=NamedSharding(platform.mesh, PartitionSpec()))
+    return jax.ShapeDtypeStruct((size,), jnp.int32, sharding=platform.meshes.sharding())

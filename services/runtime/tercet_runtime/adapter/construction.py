@@ -25,10 +25,12 @@ from vllm.model_executor.models.interfaces import get_eagle_decoder, supports_ea
 from vllm.model_executor.models.registry import ModelRegistry
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from tercet_runtime.adapter import sharding
 from tercet_runtime.adapter.errors import UnsupportedFeatureError, describe
 from tercet_runtime.checkpoint import Checkpoint
 from tercet_runtime.platforms import Platform
 from tercet_serving.errors import StartupError
+from tercet_serving.parallelism import tensor_parallel_sizes
 
 
 class BuiltModel(NamedTuple):
@@ -36,9 +38,18 @@ class BuiltModel(NamedTuple):
     module: torch.nn.Module
     config: VllmConfig
 
+    @property
+    def num_shards(self) -> int:
+        """The module is one of so many tensor shards."""
+        return self.config.parallel_config.tensor_parallel_size
+
 
 def build_model(
-    checkpoint: Checkpoint, platform: Platform, max_model_len: int | None, max_num_batched_tokens: int | None
+    checkpoint: Checkpoint,
+    platform: Platform,
+    max_model_len: int | None,
+    max_num_batched_tokens: int | None,
+    num_shards: int,
 ) -> BuiltModel:
     def configure() -> VllmConfig:
         model_config = read_model_config(checkpoint, platform.dtype, overrides={})
@@ -46,21 +57,30 @@ def build_model(
             _limit_context(model_config, max_model_len)
         return vllm_config(model_config, max_num_batched_tokens or platform.default_max_num_batched_tokens)
 
-    return build(checkpoint, platform, configure)
+    return build(checkpoint, platform, configure, num_shards)
 
 
-def build(checkpoint: Checkpoint, platform: Platform, configure: Callable[[], VllmConfig]) -> BuiltModel:
+def build(
+    checkpoint: Checkpoint, platform: Platform, configure: Callable[[], VllmConfig], num_shards: int
+) -> BuiltModel:
     """Parameters are reserved but untouched, so they take no memory until they are filled."""
     _import_model_class(checkpoint.architecture)
     try:
         config = configure()
+        _check_shards(config.model_config, checkpoint.architecture, num_shards)
+        # Given to the constructor, it would have vLLM look for so many GPUs.
+        config.parallel_config.tensor_parallel_size = num_shards
         with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
             _join_group_of_one()
-            module = initialize_model(config).eval().requires_grad_(False)
+            with sharding.group_of(num_shards):
+                module = initialize_model(config).eval().requires_grad_(False)
     except StartupError:
         raise
     except Exception as error:  # A bad config.json can fail anywhere in vLLM or transformers.
-        raise StartupError(f"Cannot build the model in {checkpoint.folder}: {describe(error)}") from error
+        shards = f" as {num_shards} tensor shards" if num_shards > 1 else ""
+        raise StartupError(
+            f"Cannot build the model in {checkpoint.folder}{shards}: {describe(error)}"
+        ) from error
     finally:
         # vLLM would hand these modules to the next model too, after this one has given up their tables.
         rotary_embedding._ROPE_DICT.clear()
@@ -133,6 +153,15 @@ def read_model_config(checkpoint: Checkpoint, dtype: np.dtype[Any], overrides: d
         if is_used:
             raise UnsupportedFeatureError(checkpoint.architecture, feature)
     return config
+
+
+def _check_shards(config: ModelConfig, architecture: str, num_shards: int) -> None:
+    heads, kv_heads = config.model_arch_config.total_num_attention_heads, config.get_total_num_kv_heads()
+    if num_shards not in (sizes := tensor_parallel_sizes(heads, kv_heads)):
+        raise sharding.ShardingError(
+            architecture,
+            f"its {heads} heads and {kv_heads} key/value heads allow {', '.join(map(str, sizes))}",
+        )
 
 
 def _limit_context(config: ModelConfig, max_model_len: int) -> None:

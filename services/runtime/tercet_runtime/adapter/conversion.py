@@ -1,58 +1,103 @@
-"""Turns a built vLLM model into JAX arrays and plain functions of them."""
+"""Turns a built vLLM model into host arrays, and plain JAX functions of them."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Container
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import torch
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from tercet_kernels.layout import TokenLayout
-from tercet_runtime.adapter import layers
+from tercet_runtime.adapter import layers, pipelining, sharding
 from tercet_runtime.adapter.arrays import as_array
 from tercet_runtime.adapter.construction import BuiltModel, matrix_layers
 from tercet_runtime.adapter.errors import UnsupportedFeatureError
 from tercet_runtime.adapter.rotary import tabulate_rotary_embeddings
 from tercet_runtime.adapter.tracing import TracedModule
 from tercet_runtime.model import AttentionSpec, KVCache, Model, ModuleWeights
+from tercet_runtime.placement import HostArray, Placement
 from tercet_runtime.platforms import Platform
 
-type Place = Callable[[np.ndarray[Any, Any]], Any]
+
+class Converted(NamedTuple):
+    built: BuiltModel
+    traced: TracedModule
+    arrays: dict[str, HostArray]  # What the module held, by the names in `ModuleWeights`.
+    placement: Placement
+    attention_layers: tuple[AttentionSpec, ...]
 
 
-def convert(
-    built: BuiltModel, platform: Platform, place: Place
-) -> tuple[TracedModule, ModuleWeights, tuple[AttentionSpec, ...]]:
-    """Moves each weight out of the module, through `place`, and frees torch's copy."""
+def convert(built: BuiltModel, platform: Platform) -> Converted:
+    """Leaves the module with no weights of its own."""
     architecture, module, config = built
     model_config = config.model_config
     _refuse_layers_without_kernels(module, architecture)
+    cuts = sharding.find_cuts(module, architecture) if built.num_shards > 1 else {}
     tabulate_rotary_embeddings(module, architecture, model_config.max_model_len, model_config.dtype)
     layers.route_row_operations(module, platform.kernels)
-    attention_layers = layers.route_attention(module, platform.kernels)
-    weights = ModuleWeights(_take_matrices(module, platform, place), _take_tensors(module, place))
-    traced = TracedModule(module, architecture, is_batch_invariant=platform.is_batch_invariant)
-    return traced, weights, attention_layers
+    attention_layers = tuple(
+        dataclasses.replace(
+            spec, stage=stage, kv_copies=max(1, built.num_shards // model_config.get_total_num_kv_heads())
+        )
+        for spec, stage in zip(
+            layers.route_attention(module, platform.kernels),
+            pipelining.mark_stages(module, platform.meshes.parallelism.stages),
+            strict=True,
+        )
+    )
+    matrices = _take_matrices(module, platform)
+    sharding.route_shards(module)
+    arrays = matrices | {
+        name: _take(each) for name, each in (*module.named_parameters(), *module.named_buffers())
+    }
+    own_cuts = {name: cut for name in arrays if (cut := cuts.get(parameter_name(name, matrices)))}
+    traced = TracedModule(
+        module, architecture, built.num_shards, is_batch_invariant=platform.is_batch_invariant
+    )
+    return Converted(built, traced, arrays, Placement(frozenset(matrices), own_cuts), attention_layers)
 
 
-def to_jax(built: BuiltModel, platform: Platform, place: Place, hidden_layer_ids: tuple[int, ...]) -> Model:
-    traced, weights, attention_layers = convert(built, platform, place)
-    model_config = built.config.model_config
+def parameter_name(name: str, matrices: Container[str]) -> str:
+    """A matrix goes by the name of its layer."""
+    return f"{name}.weight" if name in matrices else name
+
+
+def tie_like(shard: BuiltModel, whole: BuiltModel) -> None:
+    """vLLM may tie an LM head to the embedding, or part them, once it has seen their values."""
+    weights: dict[torch.nn.Parameter, torch.nn.Parameter] = {}
+    for name, layer in matrix_layers(shard.module):
+        own = torch.nn.Parameter(layer.weight.data, requires_grad=False)
+        layer.weight = weights.setdefault(whole.module.get_submodule(name).weight, own)
+
+
+def check_cuts(shard: Converted, whole: Converted) -> None:
+    """Holds the table to the shapes that vLLM gives one shard and the whole."""
+    for name, part in shard.arrays.items():
+        shape = list(part.shape)
+        if cut := shard.placement.cuts.get(name):
+            shape[cut.axis] = cut.whole_size
+        if name not in whole.arrays or list(whole.arrays[name].shape) != shape:
+            raise sharding.ShardingError(shard.built.architecture, f"it has its own way to shard {name}")
+
+
+def to_jax(converted: Converted, hidden_layer_ids: tuple[int, ...]) -> Model:
+    """The model, as yet without weights."""
+    model_config = converted.built.config.model_config
     hidden_size = model_config.get_hidden_size()
     return Model(
-        architecture=built.architecture,
+        architecture=converted.built.architecture,
         vocab_size=model_config.get_vocab_size(),
         hidden_size=hidden_size,
         hidden_layer_ids=hidden_layer_ids,
         max_model_len=model_config.max_model_len,
-        attention_layers=attention_layers,
-        weights=weights,
-        forward=functools.partial(_forward, traced, hidden_layer_ids),
-        logits=functools.partial(_logits, traced, len(hidden_layer_ids) * hidden_size),
+        attention_layers=converted.attention_layers,
+        weights=None,
+        forward=functools.partial(_forward, converted.traced, hidden_layer_ids),
+        logits=functools.partial(_logits, converted.traced, len(hidden_layer_ids) * hidden_size),
     )
 
 
@@ -92,7 +137,7 @@ def _refuse_layers_without_kernels(module: torch.nn.Module, architecture: str) -
             raise UnsupportedFeatureError(architecture, f"a kind of {type(layer).__name__} layer")
 
 
-def _take_matrices(module: torch.nn.Module, platform: Platform, place: Place) -> dict[str, Any]:
+def _take_matrices(module: torch.nn.Module, platform: Platform) -> dict[str, HostArray]:
     """Tied layers share one matrix, under the name of the first."""
     users: dict[torch.nn.Parameter, list[tuple[str, torch.nn.Module]]] = {}
     for name, layer in matrix_layers(module):
@@ -100,7 +145,7 @@ def _take_matrices(module: torch.nn.Module, platform: Platform, place: Place) ->
     matrices = {}
     for weight, named_layers in users.items():
         name = named_layers[0][0]
-        matrices[name] = jax.tree.map(place, platform.kernels.pack_weight(_take(weight)))
+        matrices[name] = _take(weight)
         for _, layer in named_layers:
             # Some layers read their weight's dtype, to learn that of the activations.
             del layer.weight
@@ -109,13 +154,7 @@ def _take_matrices(module: torch.nn.Module, platform: Platform, place: Place) ->
     return matrices
 
 
-def _take_tensors(module: torch.nn.Module, place: Place) -> dict[str, jax.Array]:
-    return {
-        name: place(_take(tensor)) for name, tensor in (*module.named_parameters(), *module.named_buffers())
-    }
-
-
-def _take(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
+def _take(tensor: torch.Tensor) -> HostArray:
     """The tensor's memory as an array. The tensor is left empty, whoever else refers to it."""
     data, tensor.data = tensor.data, torch.empty(0, dtype=tensor.dtype)
     return as_array(data)

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
 from vllm.config import VllmConfig
 
 from tercet_kernels.layout import TokenLayout
@@ -22,7 +21,11 @@ from tercet_runtime.platforms import Platform
 
 
 def build_head(
-    checkpoint: Checkpoint, target: TargetShape, platform: Platform, max_model_len: int | None
+    checkpoint: Checkpoint,
+    target: TargetShape,
+    platform: Platform,
+    max_model_len: int | None,
+    num_shards: int,
 ) -> BuiltModel:
     def configure() -> VllmConfig:
         # Published heads name several classes, and some keep the target's word on tying.
@@ -40,7 +43,7 @@ def build_head(
         )
         return config
 
-    built = construction.build(checkpoint, platform, configure)
+    built = construction.build(checkpoint, platform, configure, num_shards)
     if not built.module.model.use_aux_hidden_state:
         raise UnsupportedFeatureError(built.architecture, "only the target's final hidden state")
     # vLLM would scatter the logits over the target's vocabulary. Ours stay in the head's.
@@ -54,20 +57,20 @@ def draft_vocab_size(built: BuiltModel) -> int:
 
 
 def head_to_jax(
-    built: BuiltModel,
+    converted: conversion.Converted,
     target: TargetShape,
-    target_token_ids: NDArray[np.int32],
+    weights: ModuleWeights,
+    target_token_ids: Any,
     platform: Platform,
-    place: conversion.Place,
 ) -> DraftHead:
-    traced, head_weights, attention_layers = conversion.convert(built, platform, place)
+    traced = converted.traced
     return DraftHead(
         target=target,
         draft_vocab_size=len(target_token_ids),
-        max_model_len=built.config.model_config.max_model_len,
-        attention_layers=attention_layers,
-        weights=head_weights,
-        target_token_ids=place(target_token_ids),
+        max_model_len=converted.built.config.model_config.max_model_len,
+        attention_layers=converted.attention_layers,
+        weights=weights,
+        target_token_ids=target_token_ids,
         combine=functools.partial(_combine, traced, platform.dtype),
         forward=functools.partial(_forward, traced),
         logits=functools.partial(_logits, traced),

@@ -1,16 +1,15 @@
 """Loads a checkpoint as a `Model` or a `DraftHead`. Importing this does not yet import vLLM."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
 from tercet_runtime.adapter import plugin
-from tercet_runtime.checkpoint import Checkpoint, check_fit, read_checkpoint
+from tercet_runtime.checkpoint import Checkpoint, read_checkpoint
 from tercet_runtime.eagle3 import fit_head
 from tercet_runtime.head_checkpoint import HEAD_ARCHITECTURE, read_head_checkpoint, read_target_token_ids
 from tercet_runtime.model import DraftHead, Model
@@ -38,7 +37,7 @@ def load_model(
     hidden_layer_ids: tuple[int, ...] = (),
     on_recipe: OnRecipe[Model] | None = None,
 ) -> Model:
-    """The checkpoint in `folder`, with its weights on the platform's device.
+    """The checkpoint in `folder`, with its weights on the platform's devices.
 
     A `max_model_len` of None is the model's own. `seed` decides the weights of the "dummy" format.
     """
@@ -48,16 +47,18 @@ def load_model(
         )
     checkpoint = read_checkpoint(folder, with_weights=load_format != "dummy")
     plugin.activate()
-    from tercet_runtime.adapter import construction, conversion, weights
+    from tercet_runtime.adapter import conversion, filling
 
-    built = construction.build_model(checkpoint, platform, max_model_len, max_num_batched_tokens)
-    construction.request_hidden_states(built, hidden_layer_ids)
-    _check_fit(built, platform)
-    convert = functools.partial(conversion.to_jax, built, platform, platform.place, hidden_layer_ids)
-    if load_format == "dummy":
-        weights.fill_randomly(built.module, seed)
-        return convert()
-    return _fill_and_convert(built, checkpoint, convert, on_recipe, one_by_one=False)
+    build = functools.partial(
+        _build, checkpoint, platform, max_model_len, max_num_batched_tokens, hidden_layer_ids
+    )
+    shard, source = filling.prepare(build, checkpoint, platform, seed=seed)
+    model = conversion.to_jax(shard, hidden_layer_ids)
+    source = source.placed_by(filling.staged(shard, model, platform))
+    model = dataclasses.replace(model, **source.load(checkpoint, platform)._asdict())
+    if on_recipe and source.recipe:
+        on_recipe(model, source.recipe)
+    return model
 
 
 def abstract_model(
@@ -71,15 +72,18 @@ def abstract_model(
 ) -> Model:
     """The model of `folder`'s config.json, with a ShapeDtypeStruct for each weight.
 
-    Its functions can be lowered for a compile-only device. `with_weights` reads the tensors' dtypes.
+    Its functions can be lowered for compile-only devices. `with_weights` reads the tensors' dtypes.
     """
     checkpoint = read_checkpoint(folder, with_weights=with_weights)
     plugin.activate()
-    from tercet_runtime.adapter import construction, conversion
+    from tercet_runtime.adapter import conversion, filling
 
-    built = construction.build_model(checkpoint, platform, max_model_len, max_num_batched_tokens)
-    construction.request_hidden_states(built, hidden_layer_ids)
-    return conversion.to_jax(built, platform, functools.partial(_describe, platform), hidden_layer_ids)
+    shards = platform.meshes.parallelism.shards
+    built = _build(checkpoint, platform, max_model_len, max_num_batched_tokens, hidden_layer_ids, shards)
+    shard = conversion.convert(built, platform)
+    model = conversion.to_jax(shard, hidden_layer_ids)
+    placed = filling.staged(shard, model, platform).describe(shard.arrays.items(), platform)
+    return dataclasses.replace(model, **placed._asdict())
 
 
 def load_head(
@@ -97,14 +101,17 @@ def load_head(
     target = fit_head(target_folder, folder)
     checkpoint = read_head_checkpoint(folder, target_folder)
     plugin.activate()
-    from tercet_runtime.adapter import head
+    from tercet_runtime.adapter import filling, head
 
-    built = head.build_head(checkpoint, target, platform, max_model_len)
-    _check_fit(built, platform)
-    token_ids = read_target_token_ids(folder, head.draft_vocab_size(built), target.vocab_size)
-    convert = functools.partial(head.head_to_jax, built, target, token_ids, platform, platform.place)
+    build = functools.partial(head.build_head, checkpoint, target, platform, max_model_len)
     # The class reads all that it is given before it loads any, which would hide a bad tensor's name.
-    return _fill_and_convert(built, checkpoint, convert, on_recipe, one_by_one=True)
+    shard, source = filling.prepare(build, checkpoint, platform, one_by_one=True)
+    token_ids = read_target_token_ids(folder, head.draft_vocab_size(shard.built), target.vocab_size)
+    weights = source.load(checkpoint, platform).weights
+    loaded = head.head_to_jax(shard, target, weights, platform.meshes.place(token_ids), platform)
+    if on_recipe and source.recipe:
+        on_recipe(loaded, source.recipe)
+    return loaded
 
 
 def abstract_head(
@@ -119,38 +126,25 @@ def abstract_head(
     target = fit_head(target_folder, folder)
     checkpoint = read_checkpoint(folder, with_weights=with_weights, architecture=HEAD_ARCHITECTURE)
     plugin.activate()
-    from tercet_runtime.adapter import head
+    from tercet_runtime.adapter import conversion, head
 
-    built = head.build_head(checkpoint, target, platform, max_model_len)
-    token_ids = np.empty(head.draft_vocab_size(built), np.int32)
-    return head.head_to_jax(built, target, token_ids, platform, functools.partial(_describe, platform))
-
-
-def _check_fit(built: "BuiltModel", platform: Platform) -> None:
-    check_fit(sum(each.nbytes for each in built.module.parameters()), platform.free_memory_bytes())
+    built = head.build_head(checkpoint, target, platform, max_model_len, platform.meshes.parallelism.shards)
+    shard = conversion.convert(built, platform)
+    weights = shard.placement.describe(shard.arrays.items(), platform).weights
+    token_ids = platform.meshes.describe(np.empty(head.draft_vocab_size(built), np.int32))
+    return head.head_to_jax(shard, target, weights, token_ids, platform)
 
 
-def _fill_and_convert[M: (Model, DraftHead)](
-    built: "BuiltModel",
+def _build(
     checkpoint: Checkpoint,
-    convert: Callable[[], M],
-    on_recipe: OnRecipe[M] | None,
-    *,
-    one_by_one: bool,
-) -> M:
-    from tercet_runtime.adapter import recording, weights
+    platform: Platform,
+    max_model_len: int | None,
+    max_num_batched_tokens: int | None,
+    hidden_layer_ids: tuple[int, ...],
+    num_shards: int,
+) -> "BuiltModel":
+    from tercet_runtime.adapter import construction
 
-    with recording.Recorder(built.module, checkpoint.tensors) as recorder:
-        tensors = recorder.read()
-        batches = ([each] for each in tensors) if one_by_one else [tensors]
-        weights.fill_from_tensors(built.module, built.config, batches)
-    assemblies = recorder.assemblies() if on_recipe else None
-    model = convert()
-    if on_recipe and assemblies:
-        on_recipe(model, recording.write_recipe(assemblies, model.weights))
-    return model
-
-
-def _describe(platform: Platform, array: np.ndarray[Any, Any]) -> jax.ShapeDtypeStruct:
-    sharding = NamedSharding(platform.mesh, PartitionSpec())
-    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+    built = construction.build_model(checkpoint, platform, max_model_len, max_num_batched_tokens, num_shards)
+    construction.request_hidden_states(built, hidden_layer_ids)
+    return built

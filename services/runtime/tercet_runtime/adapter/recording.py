@@ -1,4 +1,7 @@
-"""Watches vLLM's loader fill a module, and writes what it did as a recipe."""
+"""Runs vLLM's loader on tensors with no values, and notes what it would copy where.
+
+The weights can then go to their devices one by one, and the host never holds the whole model.
+"""
 
 import logging
 import weakref
@@ -6,81 +9,107 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from tercet_runtime.adapter.arrays import as_array, as_tensor
-from tercet_runtime.model import ModuleWeights
-from tercet_runtime.recipe import Assembly, Copy, HostArray, Recipe, View, assemble
-from tercet_runtime.tensors import Tensors, read_tensors
+from tercet_runtime.adapter.arrays import as_array
+from tercet_runtime.recipe import Assembly, Copy, View
+from tercet_runtime.tensors import Tensors
 
 logger = logging.getLogger(__name__)
 
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_aten = torch.ops.aten
+
+
+class _NeedsValuesError(Exception):
+    pass
+
 
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
-    """While it is entered, it notes every copy from a tensor that `read` gave."""
+    """While it is entered, a copy from a tensor that `read` gave to a parameter is noted, and not made.
+
+    Any other use of either's values ends the block early, and leaves the module unfit for use.
+    """
 
     def __init__(self, module: torch.nn.Module, tensors: Tensors) -> None:
         super().__init__()
         self._module = module
         self._tensors = tensors
         self._buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
+        self._obstacle: str | None = None
         # Both by the address of a tensor's storage.
         self._sources: dict[int, tuple[str, weakref.ref[torch.UntypedStorage]]] = {}
         self._copies: dict[int, list[Copy]] = defaultdict(list)
+        self._parameters = {_address(each): name for name, each in module.named_parameters()}
+
+    def __exit__(self, *failure: Any) -> bool:
+        super().__exit__(*failure)
+        return self._obstacle is not None
 
     def read(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for name, array in read_tensors(self._tensors):
-            tensor = as_tensor(array)
+        """Their memory is reserved and never touched."""
+        for name, stored in self._tensors.items():
+            tensor = torch.empty(stored.shape, dtype=_DTYPES.get(stored.dtype, torch.int8))
             self._sources[_address(tensor)] = name, weakref.ref(tensor.untyped_storage())
             yield name, tensor
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.copy_.default:
-            destination, source = args[:2]
-            if known := self._sources.get(_address(source)):
-                name, storage = known
-                if storage() is not None:  # Or another tensor has been given its address.
-                    self._copies[_address(destination)].append(Copy(name, _view(source), _view(destination)))
+        if func is _aten.copy_.default and self._note_copy(*args[:2]):
+            return args[0]
+        if (func is _aten.zero_.default or (func is _aten.fill_.Scalar and args[1] == 0)) and self._is_blank(
+            args[0]
+        ):
+            return args[0]
+        for operand in () if func.is_view else tree_leaves((args, kwargs)):
+            if isinstance(operand, torch.Tensor) and (name := self._name_of(operand)):
+                self._obstacle = name
+                raise _NeedsValuesError(name)
         return func(*args, **kwargs or {})
 
     def assemblies(self) -> dict[str, Assembly] | None:
-        """By the names of the filled module's parameters. None unless they give each one bit for bit."""
-        parameters = dict(self._module.named_parameters())
-        assemblies = {
-            name: Assembly(tuple(each.shape), as_array(each).dtype, self._copies[_address(each)])
-            for name, each in parameters.items()
-        }
-        exact = {
-            name
-            for name, array in assemble(assemblies, self._tensors)
-            if _have_same_bits(array, as_array(parameters[name]))
-        }
-        changed_buffers = {
+        """By every name of each parameter. None unless copies alone fill them all."""
+        named = dict(self._module.named_parameters(remove_duplicate=False))
+        uncopied = (name for name, each in named.items() if not self._copies.get(_address(each)))
+        changed_buffers = (
             name
             for name, buffer in self._module.named_buffers()
-            if self._copies.get(_address(buffer))
-            or name not in self._buffers
+            if name not in self._buffers
+            or self._source_of(buffer)
             or not torch.equal(buffer, self._buffers[name])
-        }
-        # vLLM drops an LM head that equals the embedding, and another checkpoint's need not.
-        kept = set(map(_address, parameters.values()))
-        dropped = {copy.tensor for address in self._copies.keys() - kept for copy in self._copies[address]}
-        if computed := parameters.keys() - exact | changed_buffers | dropped:
-            logger.info("vLLM does more than copy to load %s, so every start will import it", min(computed))
+        )
+        if obstacle := self._obstacle or next(uncopied, None) or next(changed_buffers, None):
+            logger.info(
+                "vLLM does more than copy to load %s, so every start imports it and loads the model whole",
+                obstacle,
+            )
             return None
-        named = self._module.named_parameters(remove_duplicate=False)
-        by_parameter = dict(zip(parameters.values(), assemblies.values(), strict=True))
-        return {name: by_parameter[parameter] for name, parameter in named}
+        return {
+            name: Assembly(tuple(each.shape), as_array(each).dtype, self._copies[_address(each)])
+            for name, each in named.items()
+        }
 
+    def _note_copy(self, destination: torch.Tensor, source: torch.Tensor) -> bool:
+        name = self._source_of(source)
+        if not name or source.dtype != _DTYPES.get(self._tensors[name].dtype):
+            return False
+        if _address(destination) not in self._parameters or source.shape != destination.shape:
+            return False
+        self._copies[_address(destination)].append(Copy(name, _view(source), _view(destination)))
+        return True
 
-def write_recipe(assemblies: dict[str, Assembly], weights: ModuleWeights) -> Recipe:
-    return Recipe(
-        matrices={name: assemblies[f"{name}.weight"] for name in weights.matrices},
-        tensors={name: assemblies[name] for name in weights.tensors if name in assemblies},
-        tables={name: np.asarray(table) for name, table in weights.tensors.items() if name not in assemblies},
-    )
+    def _is_blank(self, part: torch.Tensor) -> bool:
+        """Whether it is of a parameter, and past all that was copied to it, as a vocabulary's padding is."""
+        ends = (copy.destination.end for copy in self._copies.get(_address(part), ()))
+        return _address(part) in self._parameters and part.storage_offset() >= max(ends, default=0)
+
+    def _name_of(self, tensor: torch.Tensor) -> str | None:
+        return self._source_of(tensor) or self._parameters.get(_address(tensor)) if tensor.numel() else None
+
+    def _source_of(self, tensor: torch.Tensor) -> str | None:
+        name, storage = self._sources.get(_address(tensor), (None, lambda: None))
+        return name if storage() is not None else None  # Or another tensor has been given its address.
 
 
 def _address(tensor: torch.Tensor) -> int:
@@ -89,8 +118,3 @@ def _address(tensor: torch.Tensor) -> int:
 
 def _view(tensor: torch.Tensor) -> View:
     return View(tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
-
-
-def _have_same_bits(first: HostArray, second: HostArray) -> bool:
-    words = f"u{first.itemsize}"
-    return np.array_equal(first.view(words), second.view(words))

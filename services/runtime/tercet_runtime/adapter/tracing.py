@@ -17,6 +17,7 @@ from tercet_kernels.layout import TokenLayout
 from tercet_runtime.adapter.call import Call, current_call
 from tercet_runtime.adapter.errors import describe
 from tercet_runtime.adapter.rounding import round_products
+from tercet_runtime.adapter.sharding import group_of
 from tercet_runtime.model import KVCache, ModuleWeights
 from tercet_serving.errors import StartupError
 
@@ -27,9 +28,12 @@ _trace_lock = threading.Lock()
 class TracedModule:
     """A module's methods as functions of explicit arrays."""
 
-    def __init__(self, module: torch.nn.Module, architecture: str, *, is_batch_invariant: bool) -> None:
+    def __init__(
+        self, module: torch.nn.Module, architecture: str, num_shards: int, *, is_batch_invariant: bool
+    ) -> None:
         self._caller = _MethodCaller(module)
         self._architecture = architecture
+        self._num_shards = num_shards
         self._is_batch_invariant = is_batch_invariant
         round_products(torchax.default_env())
 
@@ -53,7 +57,7 @@ class TracedModule:
 
     def _trace(self, method: str, tensors: dict[str, jax.Array], call: Call, *args: jax.Array) -> Any:
         try:
-            with _tracing(call):
+            with _tracing(call), group_of(self._num_shards):
                 state = {f"inner.{name}": torch_view(array) for name, array in tensors.items()}
                 inputs = [torch_view(jnp.asarray(array)) for array in args]
                 return jax_view(torch.func.functional_call(self._caller, state, (method, *inputs)))

@@ -12,7 +12,8 @@ from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 from tercet_runtime.adapter.errors import describe
 from tercet_serving.errors import StartupError
 
-type NamedTensors = Iterable[tuple[str, torch.Tensor]]
+type NamedTensor = tuple[str, torch.Tensor]
+type NamedTensors = Iterable[NamedTensor]
 
 _DUMMY_RANGE = 0.05
 _MAX_NAMES_SHOWN = 5

@@ -4,24 +4,24 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from tercet_runtime.adapter import loader
 from tercet_runtime.cache.entry import Entry
-from tercet_runtime.checkpoint import Checkpoint, check_fit, read_checkpoint
+from tercet_runtime.checkpoint import Checkpoint, read_checkpoint
 from tercet_runtime.config_file import read_config
 from tercet_runtime.eagle3 import fit_head
 from tercet_runtime.head_checkpoint import read_head_checkpoint, read_target_token_ids
 from tercet_runtime.model import DraftHead, Model
+from tercet_runtime.placement import Placed
 from tercet_runtime.platforms import Platform
 from tercet_runtime.recipe import Recipe
 
 logger = logging.getLogger(__name__)
 
-_ARRAY_FIELDS = ("weights", "target_token_ids")
+_ARRAY_FIELDS = ("weights", "stage_weights", "target_token_ids")
 
 
 def load_model(
@@ -33,7 +33,8 @@ def load_model(
     entry = cache.under(_outline(checkpoint), sorted(options.items()))
     if saved := entry.read(tuple):
         build = functools.partial(loader.abstract_model, folder, platform, with_weights=True, **options)
-        model = Model(**_restore(*saved, checkpoint=checkpoint, platform=platform, build=build))
+        fields, placed = _restore(*saved, checkpoint=checkpoint, platform=platform, build=build)
+        model = Model(**fields, **placed._asdict())
     else:
         logger.info("Importing vLLM and loading the model onto %s", platform.description)
         save = functools.partial(_save, entry)
@@ -53,9 +54,11 @@ def load_head(
         build = functools.partial(
             loader.abstract_head, *arguments, max_model_len=max_model_len, with_weights=True
         )
-        fields = _restore(*saved, checkpoint=checkpoint, platform=platform, build=build)
+        fields, placed = _restore(*saved, checkpoint=checkpoint, platform=platform, build=build)
         token_ids = read_target_token_ids(folder, fields["draft_vocab_size"], target.vocab_size)
-        return DraftHead(**fields, target_token_ids=platform.place(token_ids)), entry
+        return DraftHead(
+            **fields, weights=placed.weights, target_token_ids=platform.meshes.place(token_ids)
+        ), entry
     logger.info("Importing vLLM and loading the head onto %s", platform.description)
     save = functools.partial(_save, entry)
     return loader.load_head(*arguments, max_model_len=max_model_len, on_recipe=save), entry
@@ -82,19 +85,19 @@ def _restore(
     checkpoint: Checkpoint,
     platform: Platform,
     build: Callable[[], Model | DraftHead],
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], Placed]:
     """A model's fields. Its functions import vLLM when first traced, which cached programs never need."""
     logger.info("Loading the weights onto %s", platform.description)
-    check_fit(recipe.nbytes, platform.free_memory_bytes())
 
     @functools.cache
     def built() -> Model | DraftHead:
         logger.info("Importing vLLM")
-        with jax.ensure_compile_time_eval():  # What torchax sets up must outlast this trace.
-            return build()
+        # On a thread of its own, it is outside this trace, which what torchax sets up must outlast.
+        with ThreadPoolExecutor(1, "builder") as builder:
+            return builder.submit(build).result()
 
     def call(name: str, *arguments: Any) -> Any:
         return getattr(built(), name)(*arguments)
 
     lazy = {name: functools.partial(call, name) for name in functions}
-    return {**facts, **lazy, "weights": recipe.follow(checkpoint.tensors, platform)}
+    return facts | lazy, recipe.follow(checkpoint.tensors, platform)

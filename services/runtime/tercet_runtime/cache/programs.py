@@ -14,15 +14,20 @@ logger = logging.getLogger(__name__)
 
 
 def load_or_compile[Key](
-    entry: Entry | None, platform: Platform, compile_all: Callable[[], Mapping[Key, Compiled]]
+    entry: Entry | None,
+    platform: Platform,
+    compile_all: Callable[[], Mapping[Key, Compiled]],
+    stage_of: Callable[[Key], int] = lambda _: -1,
 ) -> Mapping[Key, Compiled]:
     if entry is None:
         return compile_all()
-    devices = list(platform.mesh.devices.flat)
+    stages = [list(mesh.devices.flat) for mesh in platform.meshes.stages]
 
     def restore(saved: dict[Key, tuple[bytes, Any, Any]]) -> Mapping[Key, Compiled]:
         return {
-            key: deserialize_and_load(*parts, backend=devices[0].client, execution_devices=devices)
+            key: deserialize_and_load(
+                *parts, backend=stages[0][0].client, execution_devices=stages[stage_of(key)]
+            )
             for key, parts in saved.items()
         }
 

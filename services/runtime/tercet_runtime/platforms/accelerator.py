@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from tercet_runtime.platforms.base import Platform, geometric_buckets
@@ -18,7 +17,7 @@ class AcceleratorPlatform(Platform):
 
     @property
     def description(self) -> str:
-        return f"{self.name} ({self._device.device_kind})"
+        return f"{self.name} ({self.meshes.stages[0].devices.flat[0].device_kind})"
 
     def weight_dtype(self, checkpoint_dtype: np.dtype[Any]) -> np.dtype[Any]:
         return self.dtype
@@ -36,11 +35,11 @@ class AcceleratorPlatform(Platform):
         return max(0, int(total * share) - (total - free))
 
     def _memory(self) -> Memory:
-        stats = self._device.memory_stats()
-        if stats is None:  # The CPU is standing in for the accelerator.
+        """Of the device that has the least free."""
+        all_stats = [device.memory_stats() for device in self.meshes.local_devices]
+        if None in all_stats:  # The CPU is standing in for the accelerator.
             return host_memory()
-        return Memory(stats["bytes_limit"], stats["bytes_limit"] - stats["bytes_in_use"])
-
-    @property
-    def _device(self) -> jax.Device:
-        return self.mesh.devices.item()
+        each = (
+            Memory(stats["bytes_limit"], stats["bytes_limit"] - stats["bytes_in_use"]) for stats in all_stats
+        )
+        return min(each, key=lambda memory: memory.free_bytes)

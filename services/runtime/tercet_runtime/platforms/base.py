@@ -1,25 +1,27 @@
 """The interface between a kind of device and the rest of Tercet."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jax.stages import Lowered
 
+from tercet_runtime.meshes import BY_DEVICE, Meshes
 from tercet_runtime.model import AttentionSpec
 from tercet_runtime.platforms.kernels import Kernels
 from tercet_serving.errors import StartupError
+from tercet_serving.parallelism import Parallelism
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
 class Platform(ABC):
-    """One device, with the kernels, dtypes and sizes that suit it."""
+    """A kind of device, with the kernels, dtypes and sizes that suit it. It begins on one device."""
 
     name: ClassVar[str]
     default_max_num_batched_tokens: ClassVar[int]
@@ -31,15 +33,21 @@ class Platform(ABC):
     # The share of KV memory that is set aside for blocks in transit. The host's is taken as needed.
     staging_share: ClassVar[float] = 0
     # For every `jax.jit` whose results reach a client.
-    compiler_options: ClassVar[Mapping[str, Any]] = MappingProxyType({})
+    compiler_options: Mapping[str, Any] = MappingProxyType({})
     # More, for one that reads the weights inside a loop.
     loop_compiler_options: Mapping[str, Any] = MappingProxyType({})
 
     def __init__(self, device: jax.Device, kernels: Kernels, *, dtype: str, kv_cache_dtype: str) -> None:
-        self.mesh = single_device_mesh(device)
+        self.meshes = Meshes([device])
         self.kernels = kernels
         self.dtype: np.dtype[Any] = jnp.dtype(dtype)  # Of activations.
         self.kv_cache_dtype: np.dtype[Any] = jnp.dtype(kv_cache_dtype)
+
+    def across(self, devices: Sequence[jax.Device], parallelism: Parallelism) -> Self:
+        """The same platform, on as many devices as `parallelism` takes."""
+        spread = copy.copy(self)
+        spread.meshes = Meshes(devices, parallelism)
+        return spread
 
     @property
     @abstractmethod
@@ -65,7 +73,7 @@ class Platform(ABC):
 
     @abstractmethod
     def free_memory_bytes(self) -> int:
-        """The most that could be allocated now."""
+        """The most that could be allocated now on each device."""
 
     @abstractmethod
     def kv_memory_bytes(self, utilization: float | None, weight_bytes: int = 0) -> int:
@@ -84,13 +92,18 @@ class Platform(ABC):
     def identity(self) -> tuple[object, ...]:
         """All of it that a compiled program or a packed weight depends on."""
         devices = [
-            (each.id, each.device_kind, each.client.platform_version) for each in self.mesh.devices.flat
+            (each.id, each.device_kind, each.client.platform_version)
+            for mesh in self.meshes.stages
+            for each in mesh.devices.flat
         ]
         dtypes = self.precision, self.dtype.name, self.kv_cache_dtype.name
-        return self.name, devices, dict(self.mesh.shape), dtypes, dict(self.compiler_options)
+        return self.name, devices, self.meshes.parallelism, dtypes, dict(self.compiler_options)
 
-    def place(self, array: np.ndarray[Any, Any]) -> jax.Array:
-        return jax.device_put(array, NamedSharding(self.mesh, PartitionSpec()))
+    def footprint(self, device_bytes: Sequence[int]) -> int:
+        """What it takes of `free_memory_bytes` for each device of each stage to hold so many."""
+        if self.meshes.local_devices[0].platform != "cpu":
+            return max(device_bytes)
+        return sum(device_bytes) * len(self.meshes.stages[0].local_devices)  # They share the host's memory.
 
     def lower_zeros(self, shapes: Any) -> Lowered:
         """A program that allocates a tree of arrays. It can be cached, where `jnp.zeros` would compile."""
@@ -103,19 +116,18 @@ class Platform(ABC):
     def cache_shapes(
         self, attention_layers: Sequence[AttentionSpec], num_blocks: int, block_size: int
     ) -> list[jax.ShapeDtypeStruct]:
-        """One cache array for each layer."""
+        """One cache array for each layer, of which each device of its stage has `num_blocks`."""
         return [
-            jax.ShapeDtypeStruct(
-                self.kernels.cache_shape(num_blocks, block_size, layer.num_kv_heads, layer.head_dim),
-                self.kv_cache_dtype,
-                sharding=NamedSharding(self.mesh, PartitionSpec()),
+            self.meshes.describe(
+                jax.ShapeDtypeStruct(
+                    self.kernels.cache_shape(num_blocks, block_size, layer.num_kv_heads, layer.head_dim),
+                    self.kv_cache_dtype,
+                ),
+                BY_DEVICE,
+                layer.stage,
             )
             for layer in attention_layers
         ]
-
-
-def single_device_mesh(device: jax.Device) -> Mesh:
-    return Mesh(np.array([[device]]), ("data", "model"), axis_types=(AxisType.Auto, AxisType.Auto))
 
 
 def choose_dtype(flag: str, value: str, platform: str, supported: Sequence[str]) -> str:

@@ -7,18 +7,23 @@ import jax
 
 from tercet_runtime import tpu_host
 from tercet_runtime.platforms.base import Platform
+from tercet_runtime.platforms.devices import open_devices
 from tercet_serving.errors import StartupError
+from tercet_serving.parallelism import ONE_DEVICE, Parallelism
 
 
-def select_platform(*, dtype: str = "auto", kv_cache_dtype: str = "auto") -> Platform:
+def select_platform(
+    *, dtype: str = "auto", kv_cache_dtype: str = "auto", parallelism: Parallelism = ONE_DEVICE
+) -> Platform:
     """The platform of JAX's default device: a TPU or GPU if there is one, unless JAX_PLATFORMS differs."""
     if tpu_host.usable_chips():
         require_tpu_extra()
-    try:
-        device = jax.local_devices()[0]
-    except RuntimeError as error:
-        raise StartupError(f"JAX could not open its device: {error}") from error
+    devices = open_devices(parallelism)
+    platform = _platform_of(devices[0], dtype, kv_cache_dtype)
+    return platform.across(devices, parallelism)
 
+
+def _platform_of(device: jax.Device, dtype: str, kv_cache_dtype: str) -> Platform:
     # Each platform imports kernels that another's host may not have.
     match device.platform:
         case "cpu":

@@ -3,18 +3,27 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
+from typing import Self
 
 import jax
 from jax.experimental.pallas import tpu as pltpu
 
 from tercet_kernels import reference, tpu
+from tercet_runtime.meshes import Meshes
 from tercet_runtime.platforms.accelerator import AcceleratorPlatform
-from tercet_runtime.platforms.base import choose_dtype, single_device_mesh
+from tercet_runtime.platforms.base import choose_dtype
 from tercet_runtime.platforms.kernels import Kernels
 from tercet_serving.errors import StartupError
+from tercet_serving.parallelism import Parallelism
 
 _OLDEST_GENERATION = 5  # That the attention kernel supports.
 _BLOCK_ID_BYTES = 4
+# They let the compiler run a collective in parts, beside the matmul that feeds or follows it.
+_OVERLAP_OPTIONS = {
+    "xla_tpu_all_gather_collective_matmul_mode": "post_spmd_conservative",
+    "xla_tpu_reduce_scatter_collective_matmul_mode": "post_spmd_conservative",
+}
 
 
 class TpuPlatform(AcceleratorPlatform):
@@ -35,7 +44,7 @@ class TpuPlatform(AcceleratorPlatform):
         With `emulated_chip` it may be any device: everything is as on that chip, except that the
         Pallas kernel gives way to its upstream reference.
         """
-        mesh = single_device_mesh(device)
+        (mesh,) = Meshes([device]).stages
         if emulated_chip is None:
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
                 self._chip = pltpu.get_tpu_info()
@@ -60,6 +69,12 @@ class TpuPlatform(AcceleratorPlatform):
             dtype=choose_dtype("--dtype", dtype, "TPU", ("bfloat16",)),
             kv_cache_dtype=choose_dtype("--kv-cache-dtype", kv_cache_dtype, "TPU", ("bfloat16",)),
         )
+
+    def across(self, devices: Sequence[jax.Device], parallelism: Parallelism) -> Self:
+        spread = super().across(devices, parallelism)
+        if parallelism.shards > 1 and devices[0].platform == "tpu":
+            spread.compiler_options = _OVERLAP_OPTIONS
+        return spread
 
     @property
     def doubling_tokens(self) -> int:

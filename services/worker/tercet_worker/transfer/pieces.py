@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tercet_runtime.meshes import Shaped
 from tercet_runtime.model import KVCache
 from tercet_worker.packing import Int32Array
 
-# [blocks, layers, ...] for each shape of layer. The transfer library has a cost for each array.
+# [blocks, layers, ...] for each stage and shape of layer.
+# The transfer library has a cost for each array.
 type Piece = list[jax.Array]
 
 
@@ -36,7 +38,7 @@ def gather(cache: KVCache, block_ids: jax.Array) -> Piece:
                     for index in group
                 ]
             )
-            for group in _layers_by_shape(cache)
+            for group in layers_by_shape(cache)
         ]
 
     return jax.lax.map(read_one, block_ids)
@@ -47,7 +49,7 @@ def write(cache: KVCache, block_ids: jax.Array, piece: Piece) -> tuple[KVCache, 
 
     def write_one(place: jax.Array, cache: KVCache) -> KVCache:
         cache, block_id = list(cache), block_ids[place]
-        for group, blocks in zip(_layers_by_shape(cache), piece, strict=True):
+        for group, blocks in zip(layers_by_shape(cache), piece, strict=True):
             for index, block in zip(group, jnp.split(blocks[place], len(group)), strict=True):
                 cache[index] = jax.lax.dynamic_update_slice_in_dim(
                     cache[index], block, block_id, 0, allow_negative_indices=False
@@ -58,7 +60,7 @@ def write(cache: KVCache, block_ids: jax.Array, piece: Piece) -> tuple[KVCache, 
     return jax.lax.fori_loop(0, num_blocks, write_one, cache), num_blocks
 
 
-def _layers_by_shape(cache: KVCache) -> list[list[int]]:
+def layers_by_shape(cache: Sequence[Shaped]) -> list[list[int]]:
     groups = defaultdict(list)
     for index, layer in enumerate(cache):
         groups[layer.shape].append(index)

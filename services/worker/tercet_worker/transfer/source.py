@@ -37,7 +37,7 @@ class Source:
             server = self._servers.get(offer.peer) or self._servers.add(
                 offer.peer, start_server(self._device.jax_device, self._host, SENDING_BUFFERS)
             )
-            arrays = jax.tree.leaves(self._device.gather_blocks(offer.block_ids))
+            arrays = jax.tree.leaves(self._device.gather_blocks(offer.data_rank, list(offer.block_ids)))
             server.await_pull(offer.transfer_id, arrays)
         except (JaxRuntimeError, TransferError) as error:
             self._staging.release(reservation, [])

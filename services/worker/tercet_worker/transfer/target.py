@@ -56,7 +56,7 @@ class Target:
             size_bytes = (
                 sum(array.nbytes for array in awaited) // reservation.num_blocks * len(pull.block_ids)
             )
-            awaited = [self._device.write_blocks(pull.block_ids, pieces)]
+            awaited = self._device.write_blocks(pull.data_rank, list(pull.block_ids), pieces)
             return size_bytes
         finally:
             self._staging.release(reservation, awaited)

@@ -88,7 +88,7 @@ class Transfers:
             raise ProtocolError(f"transfer {message.transfer_id} was already begun")
         if max(len(self._offered_ids), self._num_unanswered) == self._capacity.max_open_transfers:
             raise ProtocolError(f"{self._capacity.max_open_transfers} transfers are already open")
-        check_transfer_blocks(message.transfer_id, message.block_ids, self._capacity)
+        check_transfer_blocks(message, self._capacity)
         self._num_unanswered += 1
         self._used_ids[message.transfer_id] = None
         if len(self._used_ids) > _REMEMBERED_IDS:

@@ -1,0 +1,45 @@
+"""What makes the hosts of a replica one JAX runtime."""
+
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+# The hosts must compile the same programs, and sum in the same way.
+_SHARED_PREFIXES = ("JAX_", "LIBTPU_INIT_ARGS", "TERCET_CPU_ISA", "TOKAMAX_", "TPU_", "XLA_FLAGS")
+# These say which host of a slice, or which of its chips, a process has.
+_OWN_VARIABLES = ("TPU_WORKER_ID", "TPU_VISIBLE_CHIPS", "TPU_PROCESS_PORT")
+
+JOIN_SECONDS = 300
+
+
+class Invitation(NamedTuple):
+    coordinator: str
+    num_hosts: int
+    environment: Mapping[str, str]
+
+
+def shared_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if _is_shared(name)}
+
+
+def join(invitation: Invitation, host: int) -> None:
+    """Returns once all have joined. Call it before JAX is imported, which reads its variables then."""
+    for name in shared_environment():
+        if not name.startswith("TPU_"):  # Those describe the host's own chips, unless the first host differs.
+            del os.environ[name]
+    os.environ.update(invitation.environment)
+    import jax
+
+    jax.config.update("jax_enable_preemption_service", False)  # It would take over SIGTERM.
+    jax.distributed.initialize(
+        invitation.coordinator,
+        invitation.num_hosts,
+        host,
+        cluster_detection_method="deactivate",
+        initialization_timeout=JOIN_SECONDS,
+        coordinator_bind_address=invitation.coordinator,
+    )
+
+
+def _is_shared(name: str) -> bool:
+    return name.startswith(_SHARED_PREFIXES) and name not in _OWN_VARIABLES

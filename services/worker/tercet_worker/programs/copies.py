@@ -1,0 +1,109 @@
+"""The programs that copy blocks out of a stage's cache, and into it.
+
+A piece has each key/value head once, in order, so replicas of any tensor sizes can trade blocks.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.stages import Lowered
+
+from tercet_runtime.meshes import BY_DEVICE, DATA_AXIS, MODEL_AXIS, WHOLE
+from tercet_runtime.model import AttentionSpec, KVCache
+from tercet_runtime.platforms import Platform
+from tercet_serving.errors import StartupError
+from tercet_worker.capacity import Capacity
+from tercet_worker.programs.lowering import Key, lower
+from tercet_worker.shapes import DeviceShapes
+from tercet_worker.transfer import pieces
+from tercet_worker.transfer.pieces import Piece
+
+
+class _Heads(NamedTuple):
+    """How the shards' parts of one of a piece's arrays go together."""
+
+    axis: int
+    copies: int
+
+
+def lower_copies(
+    platform: Platform, capacity: Capacity, shapes: DeviceShapes, stage: int
+) -> Iterator[tuple[Key, Lowered]]:
+    cache, layers = shapes.cache(stage), shapes.layers(stage)
+    heads = [
+        _find_heads(platform, layers[group[0]], capacity.block_size)
+        for group in pieces.layers_by_shape(cache)
+    ]
+    for blocks in capacity.piece_sizes:
+        inputs = (
+            cache,
+            shapes.array((), jnp.int32, stage=stage),
+            shapes.array((blocks,), jnp.int32, stage=stage),
+        )
+        specs = BY_DEVICE, WHOLE, WHOLE
+        key, gather = lower(
+            platform, Key("gather", blocks, stage), partial(_gather, platform, heads), inputs, (specs, WHOLE)
+        )
+        yield key, gather
+        piece = [shapes.array(each.shape, each.dtype, stage=stage) for each in gather.out_info]
+        yield lower(
+            platform,
+            Key("write", blocks, stage),
+            partial(_write, platform, heads),
+            (*inputs, piece),
+            ((*specs, WHOLE), (BY_DEVICE, WHOLE)),
+            donate=0,
+        )
+
+
+def _find_heads(platform: Platform, layer: AttentionSpec, block_size: int) -> _Heads | None:
+    """None where there is one shard."""
+    if (shards := platform.meshes.parallelism.shards) == 1:
+        return None
+    count = shards // layer.kv_copies
+    own, whole, more = (
+        platform.kernels.cache_shape(1, block_size, times * layer.num_kv_heads, layer.head_dim)
+        for times in (1, count, 2 * count)
+    )
+    axis = next(axis for axis, size in enumerate(whole) if more[axis] != size)
+    if whole != (*own[:axis], count * own[axis], *own[axis + 1 :]):
+        raise StartupError(
+            f"The cache of the {platform.name} platform cannot be divided by head among {shards} shards."
+        )
+    return _Heads(axis + 1, layer.kv_copies)  # A piece has an axis of layers after that of blocks.
+
+
+def _gather(
+    platform: Platform, heads: list[_Heads | None], cache: KVCache, rank: jax.Array, block_ids: jax.Array
+) -> Piece:
+    def join(part: jax.Array, heads: _Heads | None) -> jax.Array:
+        if platform.meshes.parallelism.ranks > 1:
+            part = jax.lax.all_gather(part, DATA_AXIS)[rank]
+        if heads is None:
+            return part
+        return jnp.concatenate(list(jax.lax.all_gather(part, MODEL_AXIS)[:: heads.copies]), heads.axis)
+
+    return list(map(join, pieces.gather(cache, block_ids), heads))
+
+
+def _write(
+    platform: Platform,
+    heads: list[_Heads | None],
+    cache: KVCache,
+    rank: jax.Array,
+    block_ids: jax.Array,
+    piece: Piece,
+) -> tuple[KVCache, jax.Array]:
+    def own_part(whole: jax.Array, heads: _Heads | None) -> jax.Array:
+        if heads is None:
+            return whole
+        size = whole.shape[heads.axis] * heads.copies // jax.lax.axis_size(MODEL_AXIS)
+        return jax.lax.dynamic_slice_in_dim(
+            whole, jax.lax.axis_index(MODEL_AXIS) // heads.copies * size, size, heads.axis
+        )
+
+    own_ids = jnp.where(platform.meshes.is_rank(rank), block_ids, -1)
+    return pieces.write(cache, own_ids, list(map(own_part, piece, heads)))

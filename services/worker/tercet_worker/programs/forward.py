@@ -1,0 +1,145 @@
+"""The programs that run the model: its forward pass, whole or in pipeline stages, and its logits.
+
+They take weights as a flat list, with None for each array that they do not read. Dispatch pays for every
+node and array among a call's arguments, read or not, and it pays on every step.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.stages import Compiled, Lowered
+
+from tercet_kernels.layout import TokenLayout
+from tercet_runtime import stages
+from tercet_runtime.meshes import BY_DEVICE, BY_RANK, WHOLE, part_of, specs_of
+from tercet_runtime.model import FlatWeights, KVCache, Model
+from tercet_runtime.platforms import Platform
+from tercet_worker.capacity import Capacity
+from tercet_worker.packing import ForwardPacking, count_rows
+from tercet_worker.programs.lowering import Key, lower
+from tercet_worker.shapes import DeviceShapes
+
+
+def weights_taken(program: Compiled, flat: FlatWeights) -> FlatWeights:
+    """Keeps the weights that a program was compiled to take, as its first argument."""
+    (expected, *_), _ = program.args_info
+    return [None if info is None else leaf for leaf, info in zip(flat, expected, strict=True)]
+
+
+class ForwardPass:
+    """A stage is (weights, cache, received, packed input) -> (sent, cache). The last sends hidden states.
+
+    A lone stage receives the tokens that were sampled last. The first of several receives nothing.
+    """
+
+    def __init__(self, model: Model, platform: Platform, capacity: Capacity, shapes: DeviceShapes) -> None:
+        self._model = model
+        self._platform = platform
+        self._capacity = capacity
+        self._shapes = shapes
+        self._weights = model.weights_by_stage
+        self._weight_parts, self._structure = jax.tree.flatten(jax.tree.map(part_of, model.weights))
+        # A drafter is sent the hidden states of any rank, from one host.
+        self._hidden_spec = WHOLE if model.hidden_layer_ids else BY_RANK
+
+    def lower(self, tokens: int) -> Iterator[tuple[Key, Lowered]]:
+        packing = ForwardPacking(self._capacity, tokens)
+        steps = self._lone_stage(packing) if self._capacity.num_stages == 1 else self._pipeline(packing)
+        for stage, (function, received) in enumerate(steps):
+            weights, cache = self._weights[stage], self._shapes.cache(stage)
+            sent_spec = self._hidden_spec if stage == len(steps) - 1 else BY_DEVICE
+            key, lowered = lower(
+                self._platform,
+                Key("forward", tokens, stage),
+                function,
+                (weights, cache, received, self._shapes.sent_rows(packing.size, stage=stage)),
+                ((specs_of(weights), BY_DEVICE, specs_of(received), BY_RANK), (sent_spec, BY_DEVICE)),
+                donate=1,
+            )
+            yield key, lowered
+        hidden, _ = lowered.out_info
+        yield self._lower_logits(tokens, hidden.shape[1], hidden.dtype)
+
+    def _lone_stage(self, packing: ForwardPacking) -> list[tuple[Any, Any]]:
+        def forward(
+            flat: FlatWeights, cache: KVCache, last_tokens: jax.Array, packed: jax.Array
+        ) -> tuple[jax.Array, KVCache]:
+            token_ids, layout = _unpack(packing, packed)
+            token_ids = jnp.where(token_ids < 0, last_tokens[jnp.maximum(~token_ids, 0)], token_ids)
+            hidden, cache = self._forward(flat, cache, token_ids, layout)
+            return self._publish(hidden), cache
+
+        return [(forward, self._shapes.last_tokens())]
+
+    def _pipeline(self, packing: ForwardPacking) -> list[tuple[Any, Any]]:
+        caches = [self._shapes.cache(stage) for stage in range(self._capacity.num_stages)]
+        cache_parts = [part_of(layer) for cache in caches for layer in cache]
+        inputs = jax.eval_shape(partial(_unpack, packing), jax.ShapeDtypeStruct((packing.size,), jnp.int32))
+        parts = self._platform.meshes.as_one_device(
+            lambda: stages.split(self._forward, self._weight_parts, cache_parts, *inputs)
+        )
+
+        def forward(
+            index: int, flat: FlatWeights, cache: KVCache, received: list[jax.Array], packed: jax.Array
+        ) -> tuple[Any, KVCache]:
+            before, after = (sum(map(len, others)) for others in (caches[:index], caches[index + 1 :]))
+            all_layers = [*[None] * before, *cache, *[None] * after]
+            arguments = [*flat, *all_layers, *jax.tree.leaves(_unpack(packing, packed))]
+            results, sent = parts[index].run(arguments, [each[0] for each in received])
+            if index < len(parts) - 1:
+                return [each[None] for each in sent], results
+            return self._publish(results[0]), results[1:]
+
+        return [
+            (
+                partial(forward, index),
+                [
+                    self._shapes.array((1, *each.shape), each.dtype, BY_DEVICE, index)
+                    for each in part.received
+                ],
+            )
+            for index, part in enumerate(parts)
+        ]
+
+    def _lower_logits(self, tokens: int, width: int, dtype: Any) -> tuple[Key, Lowered]:
+        rows = self._capacity.sample_bucket(tokens)
+        parts = jax.ShapeDtypeStruct((tokens, width), dtype), jax.ShapeDtypeStruct((rows,), jnp.int32)
+        (traced,) = self._platform.meshes.as_one_device(
+            lambda: stages.split(self._logits, self._weight_parts, *parts)
+        )
+        read = set(traced.arguments)
+        weights = [leaf if index in read else None for index, leaf in enumerate(self._weights[-1])]
+        copies = self._capacity.num_ranks if self._hidden_spec == WHOLE else 1
+        hidden = self._shapes.array((copies * tokens, width), dtype, self._hidden_spec)
+        return lower(
+            self._platform,
+            Key("logits", tokens),
+            lambda flat, *inputs: traced.run([*flat, *inputs], [])[0][0],
+            (weights, hidden, self._shapes.sent_rows(rows)),
+            ((specs_of(weights), BY_RANK, BY_RANK), BY_RANK),
+        )
+
+    def _forward(
+        self, flat: FlatWeights, cache: KVCache, token_ids: jax.Array, layout: TokenLayout
+    ) -> tuple[jax.Array, KVCache]:
+        return self._model.forward(jax.tree.unflatten(self._structure, flat), cache, token_ids, layout)
+
+    def _logits(self, flat: FlatWeights, hidden: jax.Array, token_indices: jax.Array) -> jax.Array:
+        chosen = hidden[jnp.maximum(token_indices, 0)]
+        return self._model.logits(
+            jax.tree.unflatten(self._structure, flat), chosen, count_rows(token_indices)
+        )
+
+    def _publish(self, hidden: jax.Array) -> jax.Array:
+        return self._platform.meshes.join_ranks(hidden) if self._hidden_spec == WHOLE else hidden
+
+
+def _unpack(packing: ForwardPacking, packed: jax.Array) -> tuple[jax.Array, TokenLayout]:
+    inputs = packing.split(packed)
+    layout = TokenLayout(
+        inputs.positions, inputs.query_starts, inputs.kv_lens, inputs.block_tables, *inputs.counts
+    )
+    return inputs.token_ids, layout

@@ -1,0 +1,108 @@
+"""The programs that turn logits into tokens and scores. Each data rank samples its own rows."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax.stages import Lowered
+
+from tercet_kernels import sampling
+from tercet_kernels.sampling import RowOptions, SlotState
+from tercet_runtime.meshes import BY_RANK, WHOLE
+from tercet_runtime.platforms import Platform
+from tercet_serving.protocol import MAX_LOGPROBS
+from tercet_worker.packing import NO_ROW, count_rows, unpack_options
+from tercet_worker.programs.lowering import Key, lower
+from tercet_worker.shapes import DeviceShapes
+
+
+def lower_samplers(
+    platform: Platform, shapes: DeviceShapes, rows: int, max_drafts: int
+) -> Iterator[tuple[Key, Lowered]]:
+    logits, per_row = shapes.logits(rows), shapes.sent_rows(rows)
+    common = (logits, shapes.bitmasks(rows), shapes.last_tokens())
+    yield lower(
+        platform,
+        Key("full", rows),
+        partial(_full, platform, max_drafts),
+        (*common, shapes.sent_rows(rows, len(RowOptions._fields)), shapes.slot_state()),
+        (BY_RANK, (WHOLE, BY_RANK, BY_RANK)),
+        donate=4,
+    )
+    yield lower(
+        platform, Key("score", rows), partial(_score, platform), (logits, per_row, per_row), (BY_RANK, WHOLE)
+    )
+    yield lower(
+        platform,
+        Key("greedy", rows),
+        partial(_greedy, platform),
+        (*common, shapes.sent_rows(rows, 2)),
+        (BY_RANK, (WHOLE, BY_RANK)),
+    )
+
+
+def lower_upload(platform: Platform, shapes: DeviceShapes) -> tuple[Key, Lowered]:
+    arguments = shapes.slot_state(), shapes.array((2,), jnp.int32), shapes.one_slot()
+    specs = (BY_RANK, WHOLE, WHOLE), BY_RANK
+    return lower(platform, Key("upload"), partial(_upload, platform), arguments, specs, donate=0)
+
+
+def _greedy(
+    platform: Platform, logits: jax.Array, bitmasks: jax.Array, last_tokens: jax.Array, places: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    slots, drafts = places.T
+    tokens = sampling.sample_greedy(logits, bitmasks, count_rows(slots), tile_rows=platform.sampler_tile_rows)
+    kept = sampling.keep_agreeing(tokens, drafts)
+    return platform.meshes.join_ranks(kept), _remember(last_tokens, slots, drafts, kept)
+
+
+def _full(
+    platform: Platform,
+    max_drafts: int,
+    logits: jax.Array,
+    bitmasks: jax.Array,
+    last_tokens: jax.Array,
+    packed_options: jax.Array,
+    state: SlotState,
+) -> tuple[jax.Array, jax.Array, SlotState]:
+    options = unpack_options(packed_options)
+    num_rows = count_rows(options.slot)
+    kept, state = sampling.sample_full(
+        logits,
+        bitmasks,
+        options,
+        state,
+        num_rows,
+        tile_rows=platform.sampler_tile_rows,
+        max_drafts=max_drafts,
+    )
+    return platform.meshes.join_ranks(kept), _remember(last_tokens, options.slot, options.draft, kept), state
+
+
+def _score(
+    platform: Platform, logits: jax.Array, token_ids: jax.Array, num_alternatives: jax.Array
+) -> sampling.TokenScores:
+    scores = sampling.score_tokens(
+        logits,
+        token_ids,
+        num_alternatives,
+        max_alternatives=MAX_LOGPROBS,
+        tile_rows=platform.sampler_tile_rows,
+    )
+    return platform.meshes.join_ranks(scores)
+
+
+def _upload(platform: Platform, state: SlotState, place: jax.Array, row: SlotState) -> SlotState:
+    rank, slot = place
+
+    def put(whole: jax.Array, part: jax.Array) -> jax.Array:
+        part = jnp.where(platform.meshes.is_rank(rank), part, jax.lax.dynamic_slice_in_dim(whole, slot, 1))
+        return jax.lax.dynamic_update_slice_in_dim(whole, part, slot, 0)
+
+    return jax.tree.map(put, state, row)
+
+
+def _remember(last_tokens: jax.Array, slots: jax.Array, drafts: jax.Array, kept: jax.Array) -> jax.Array:
+    slots = jnp.where(sampling.is_last_kept(kept, drafts), slots, NO_ROW)
+    return last_tokens.at[slots].set(kept, mode="drop", wrap_negative_indices=False)

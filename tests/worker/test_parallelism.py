@@ -1,0 +1,210 @@
+"""Replicas on several virtual devices, against the same model on one."""
+
+import contextlib
+import functools
+from collections import Counter
+
+import grpc
+import jax
+import numpy as np
+import pytest
+
+from tercet_runtime import compilations
+from tercet_runtime.cache import models
+from tercet_runtime.cache.entry import Entry
+from tercet_runtime.platforms import select_platform
+from tercet_serving.parallelism import ONE_DEVICE, Parallelism
+from tercet_worker.device import Device
+from tercet_worker.replica import Replica
+from tests.support.checkpoints import tiny_checkpoint, transformers_logits
+from tests.support.step_client import StepClient, new_sequence
+from tests.support.toy_model import toy_settings
+from tests.worker.cases import OPTIONS, sequence_with, tokens_of
+from tests.worker.conftest import serving
+
+BUCKET = 24
+PROMPTS = [np.random.default_rng(length).integers(0, 300, length).tolist() for length in (21, 9, 14)]
+TENSOR_2, TENSOR_4 = Parallelism(shards=2), Parallelism(shards=4)
+DATA, PIPELINE = Parallelism(ranks=2), Parallelism(stages=3)
+MIXED = Parallelism(ranks=2, stages=2, shards=2)
+
+
+class RecordingDevice(Device):
+    def logits(self, token_indices):
+        self.latest = super().logits(token_indices), token_indices
+        return self.latest[0]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Its LM head is its embedding, which both ends of a pipeline need."""
+    settings = {"num_hidden_layers": 3, "tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}
+    # Each shard's matrices are whole panels of the CPU's kernels, so none is padded.
+    sizes = {"vocab_size": 330, "head_dim": 32, "intermediate_size": 128}
+    return tiny_checkpoint(tmp_path_factory.mktemp("model"), "llama", **settings, **sizes)
+
+
+@pytest.fixture(scope="module")
+def start(folder, tmp_path_factory):
+    cache = Entry(tmp_path_factory.mktemp("cache"))
+
+    def start(parallelism):
+        """Gives the replica, its device and its model."""
+        platform = select_platform(dtype="float32", parallelism=parallelism)
+        platform.token_buckets = lambda _: (BUCKET,)
+        platform.compiler_options = platform.compiler_options | {"xla_backend_optimization_level": 0}
+        model, entry = models.load_model(cache.under(parallelism), folder, platform, load_format="auto")
+        made = []
+
+        def make_device(capacity):
+            made.append(RecordingDevice(model, platform, capacity, entry))
+            return made[0]
+
+        settings = toy_settings(max_num_seqs=3, max_num_batched_tokens=BUCKET)
+        fingerprints = {"weights_fingerprint": "w", "tokenizer_fingerprint": "t"}
+        return Replica(model, platform, settings, **fingerprints, make_device=make_device), made[0], model
+
+    return start
+
+
+@pytest.fixture(scope="module")
+def started(start):
+    return functools.cache(start)
+
+
+@contextlib.asynccontextmanager
+async def connected(replica):
+    async with serving(replica) as worker:
+        client = await StepClient.connect_when_free(worker.channel)
+        yield client
+        await client.close()
+
+
+async def converse(replica, device):
+    """Three sequences with their own options, in chunks. Gives their tokens, logprobs and logits."""
+    async with connected(replica) as client:
+        num_ranks = len(client.info.block_pools)
+        added = [
+            sequence_with(
+                key,
+                prompt,
+                OPTIONS[key + 2] | {"logprobs": 2, "prompt_logprobs": 1},
+                data_rank=key % num_ranks,
+            )
+            for key, prompt in enumerate(PROMPTS)
+        ]
+        # The second is alone on its rank, where there are two, and so uses the block that the first does.
+        prefixes = {0: [0], 1: [0 if num_ranks > 1 else 1], 2: [2]}
+        client._free_blocks = [block for block in client._free_blocks if block > 2]
+        results = [await client.step({0: 10, 1: 4, 2: 10}, added=added, prefixes=prefixes)]
+        logits = []
+        for rows in [{0: 11, 1: 5, 2: 4}, {0: 1, 1: 1, 2: 1}, {1: 1}, {0: 1, 2: 1}]:
+            results.append(await client.step(rows))
+            values, token_indices = device.latest
+            by_rank = sorted(rows, key=lambda key: key % num_ranks)
+            logits += sorted(
+                zip(by_rank, np.asarray(values)[token_indices >= 0], strict=True), key=lambda pair: pair[0]
+            )
+    logprobs = [
+        each
+        for result in results
+        for entry in (*result.logprobs, *result.prompt_logprobs)
+        for each in entry.logprobs
+    ]
+    return tokens_of(results), np.array(logprobs), np.array([row for _, row in logits])
+
+
+async def test_one_device_matches_transformers(started, folder):
+    _, _, logits = await converse(*started(ONE_DEVICE)[:2])
+    expected = [transformers_logits(folder, prompt)[-1] for prompt in PROMPTS]
+    np.testing.assert_allclose(logits[:3], expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("parallelism", [TENSOR_2, TENSOR_4, DATA, PIPELINE, MIXED], ids=str)
+async def test_logits_tokens_and_scores_are_those_of_one_device(started, parallelism):
+    expected_tokens, *expected = await converse(*started(ONE_DEVICE)[:2])
+    replica, device, _ = started(parallelism)
+    before = compilations.count()
+
+    tokens, *numbers = await converse(replica, device)
+
+    assert compilations.count() == before
+    assert tokens == expected_tokens
+    for own, single in zip(numbers, expected, strict=True):
+        # Only tensor shards change the order of a sum.
+        np.testing.assert_allclose(own, single, atol=1e-4 if parallelism.shards > 1 else 0, rtol=0)
+
+
+async def test_a_warm_start_compiles_nothing_and_gives_the_same_bits(start, started):
+    cold = await converse(*started(MIXED)[:2])
+    before = compilations.count()
+    warm = await converse(*start(MIXED)[:2])
+    assert compilations.count() == before
+    np.testing.assert_array_equal(warm[2], cold[2])
+
+
+@pytest.mark.parametrize(
+    ("parallelism", "share"),
+    # Four shards hold each of the two key/value heads twice, and the embedding is on two stages.
+    [(TENSOR_2, 1 / 2), (TENSOR_4, 2 / 7), (DATA, 1), (PIPELINE, 3 / 7), (MIXED, 5 / 14)],
+    ids=str,
+)
+def test_each_device_holds_only_its_share_of_the_matrices(started, parallelism, share):
+    def bytes_by_device(model):
+        matrices = len(jax.tree.leaves(model.weights.matrices))
+        held = Counter()
+        for array in jax.tree.leaves([own[:matrices] for own in model.weights_by_stage]):
+            held.update({shard.device: shard.data.nbytes for shard in array.addressable_shards})
+        return held
+
+    (whole,) = bytes_by_device(started(ONE_DEVICE)[2]).values()
+    held = bytes_by_device(started(parallelism)[2])
+    assert len(held) == parallelism.num_devices
+    assert max(held.values()) == pytest.approx(share * whole)
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [(TENSOR_2, TENSOR_4), (TENSOR_4, DATA), (DATA, TENSOR_2), (MIXED, MIXED)],
+    ids=str,
+)
+async def test_blocks_move_between_replicas_of_other_shapes(start, started, folder, source, target):
+    prompt = PROMPTS[0]
+    replica, device, _ = start(target) if source == target else started(target)
+    async with connected(started(source)[0]) as first, connected(replica) as second:
+        assert first.info.cache_groups == second.info.cache_groups
+        from_rank, to_rank = source.ranks - 1, target.ranks - 1
+        await first.step({1: len(prompt)}, added=[new_sequence(1, prompt, data_rank=from_rank)])
+        offered = await first.offer(1, data_rank=from_rank)
+        pulled = await second.pull(offered, block_ids := second.take_blocks(2), data_rank=to_rank)
+        assert not offered.error + pulled.error
+        moved = new_sequence(1, [*prompt, 7], num_computed_tokens=len(prompt), data_rank=to_rank)
+        await second.step({1: 1}, added=[moved], prefixes={1: block_ids})
+    logits, token_indices = device.latest
+    expected = transformers_logits(folder, [*prompt, 7])[-1:]
+    np.testing.assert_allclose(np.asarray(logits)[token_indices >= 0], expected, atol=1e-4, rtol=0)
+
+
+async def test_a_pipeline_takes_a_step_for_each_stage_and_one_more(started):
+    async with connected(started(PIPELINE)[0]) as client:
+        assert (client.info.pipeline_stages, client.info.max_steps_in_flight) == (3, 4)
+        await client.send({0: 10}, added=[new_sequence(0, PROMPTS[0])])
+        await client.send({0: 11})
+        for key in (1, 2):
+            await client.send({key: len(PROMPTS[key])}, added=[new_sequence(key, PROMPTS[key])])
+        tokens = tokens_of([await client.result() for _ in range(4)])
+    async with connected(started(ONE_DEVICE)[0]) as client:
+        for key, prompt in enumerate(PROMPTS):
+            alone = await client.step({key: len(prompt)}, added=[new_sequence(key, prompt)])
+            assert alone.token_ids == tokens[key]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "lengths", "message"),
+    [([0, 2], [1, 1], "data_rank must be from 0 to 1"), ([1, 1], [21, 9], "past max_num_batched_tokens")],
+)
+async def test_a_plan_is_held_to_each_ranks_limits(started, ranks, lengths, message):
+    async with connected(started(DATA)[0]) as client:
+        added = [new_sequence(key, PROMPTS[key], data_rank=rank) for key, rank in enumerate(ranks)]
+        with pytest.raises(grpc.aio.AioRpcError, match=message):
+            await client.step(dict(enumerate(lengths)), added=added)
