@@ -28,6 +28,21 @@ def problems(line, **environ):
     return list(caught.value.problems)
 
 
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("-tp 2 --nnodes 2", "needs --master-addr"),
+        ("-tp 3 -pp 2 --nnodes 2 --master-addr 10.0.0.1", "must divide"),
+        ("-tp 2 --nnodes 2 --master-addr 10.0.0.1 --workers 2", "to one worker"),
+        ("-tp 2 --ray-address 10.0.0.1:6379", "only with --nnodes"),
+        ("-tp 4096 -dp 2", "8192 devices"),
+    ],
+)
+def test_parallel_sizes_must_fit_the_hosts(flags, cause):
+    (problem,) = problems(f"serve m {flags}")
+    assert cause in problem
+
+
 def test_a_vllm_command_line():
     assert read(
         "serve --model org/m --served-model-name a b --gpu_memory_utilization=0.8 --download_dir /x_y -tp 1 "
@@ -38,6 +53,7 @@ def test_a_vllm_command_line():
         "served_model_name": ("a", "b"),
         "gpu_memory_utilization": 0.8,
         "download_dir": "/x_y",
+        "tensor_parallel_size": 1,
         "dtype": "float16",
         "generation_config": "vllm",
         "enable_prefix_caching": False,
@@ -66,7 +82,7 @@ def test_token_counts_are_read_as_vllm_reads_them(text, count):
         "--generation-config ./folder",
         "--tool-call-parser mistral",
         "--reasoning-parser granite",
-        "--tensor-parallel-size 2",
+        "--tensor-parallel-size 0",
         "--prefill-workers -1",
         "--min-handover-tokens 0",
         "--transfer-timeout 0",

@@ -131,6 +131,12 @@ def assert_every_block_is_free(session, reference):
     propose(session, removed=texts)
 
 
+def test_a_head_on_two_tensor_shards_gives_the_same_drafts(settings, reference):
+    sharded = load_method(dataclasses.replace(settings, tensor_parallel_size=2, max_num_seqs=1))
+    with closing(sharded.open(drafter_pb2.Target(**TARGET))) as session:
+        assert_drafts_from(0, session, reference, Text(tokens(13, 3), temperature=0.8, seed=5))
+
+
 def test_batches_of_accepted_and_rejected_drafts_greedy_and_sampled(session, reference):
     texts = [
         Text(tokens(2, 1)),

@@ -103,7 +103,7 @@ def test_every_program_compiles_at_llama_8bs_shapes_with_drafts_to_verify(platfo
     programs = compile_programs(model, platform, capacity)
 
     assert {"forward", "logits", "greedy", "full"} <= {key.name for key in programs}
-    assert programs[Key("forward", BUCKET, 0)].out_info[0].shape == (BUCKET, 4 * model.hidden_size)
+    assert programs[Key("forward", BUCKET, 0)].out_info[0][0].shape == (BUCKET, 4 * model.hidden_size)
     assert_pallas_updates_the_cache_in_place(programs[Key("forward", BUCKET, 0)], model, platform, capacity)
 
 
@@ -138,5 +138,5 @@ def test_smollm2s_own_programs_compile(platform):
         if key.name in ("forward", "logits")
     }
 
-    assert programs["logits"].out_info.shape == (BUCKET, model.vocab_size)
+    assert programs["logits"].out_info[0].shape == (BUCKET, model.vocab_size)
     assert_pallas_updates_the_cache_in_place(programs["forward"], model, platform, capacity)

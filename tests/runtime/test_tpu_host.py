@@ -39,6 +39,17 @@ def test_each_worker_is_a_slice_of_one_chip(four_chips):
         assert environment["TPU_CHIPS_PER_PROCESS_BOUNDS"] == environment["TPU_PROCESS_BOUNDS"] == "1,1,1"
 
 
+def test_workers_take_as_many_chips_as_their_devices_need(four_chips):
+    halves = worker_environments(2, {}, four_chips, devices_each=4)  # Each of these chips is two devices.
+    assert [(each["TPU_VISIBLE_CHIPS"], each["TPU_CHIPS_PER_PROCESS_BOUNDS"]) for each in halves] == [
+        ("0,1", "1,2,1"),
+        ("2,3", "1,2,1"),
+    ]
+    assert worker_environments(1, {}, four_chips, devices_each=8) == [{}]
+    with pytest.raises(StartupError, match="but not 3"):
+        worker_environments(1, {}, four_chips, devices_each=6)
+
+
 def test_workers_stay_within_the_visible_chips(four_chips):
     environments = worker_environments(
         2, {"TPU_VISIBLE_CHIPS": "3, 1", "JAX_PLATFORMS": "tpu,cpu"}, four_chips

@@ -32,7 +32,7 @@ async def test_the_command_saves_a_trace_of_steps_that_go_on_unchanged(worker, c
     assert command.returncode == 0
     saved = ProfileData.from_file((await command.stdout.read()).decode().strip())
     names = {event.name for plane in saved.planes for line in plane.lines for event in line.events}
-    assert {"PjitFunction(jit(_forward))", "PjitFunction(jit(_greedy))"} <= names
+    assert {"PjitFunction(jit(forward))", "PjitFunction(jit(greedy))"} <= names
 
 
 @pytest.mark.parametrize("duration_ms", [0, 30_001])

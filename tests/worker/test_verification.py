@@ -170,9 +170,8 @@ async def test_masks_must_match_the_drafts(client, drafter, listed):
 async def test_bad_max_drafts_are_refused(worker, rows, max_drafts, cause):
     client = await StepClient.connect(worker.channel)
     nearly_full = new_sequence(2, [1] * (MAX_MODEL_LEN - 2), num_computed_tokens=MAX_MODEL_LEN - 3)
-    await client.step(
-        {1: 1, 2: 1, 3: 1}, added=[new_sequence(1, [1]), nearly_full, new_sequence(3, [1] * 30)]
-    )
+    added = [new_sequence(0, [1]), new_sequence(1, [1]), nearly_full, new_sequence(3, [1] * 30)]
+    await client.step(dict.fromkeys(range(4), 1), added=added)
     plan = {"step_id": 2, "sequence_ids": rows.keys(), "num_tokens": rows.values(), "max_drafts": max_drafts}
     await client.call.write(StepRequest(plan=plan | {"new_blocks": [NewBlocks(counts=[0] * len(rows))]}))
     await assert_refused(client, cause)

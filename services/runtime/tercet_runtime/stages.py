@@ -58,8 +58,9 @@ def split(function: Callable[..., Any], *arguments: Any) -> list[Stage]:
             eqns=run,
             debug_info=jaxpr.debug_info.with_unknown_names(),
         )
-        shapes = tuple(jax.ShapeDtypeStruct(each.aval.shape, each.aval.dtype) for each in received)
-        function = core.jaxpr_as_fun(core.ClosedJaxpr(part, traced.consts))
+        types: list[Any] = [each.aval for each in received]
+        shapes = tuple(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in types)
+        function = core.jaxpr_as_fun(core.ClosedJaxpr(part, traced.consts))  # type: ignore[attr-defined]
         stages.append(Stage(own_arguments, own_results, shapes, function))
         received = sent
     return stages

@@ -74,6 +74,11 @@ class Device:
         }
         self._caches = [programs[Key("allocate", stage=stage)]() for stage in self._stages]
         self._last_tokens, self._state = programs[Key("allocate")]()
+        # Each program on a stage waits for the turn that the one before it gives.
+        self._turns = [
+            self._meshes.place(np.zeros((), np.int32), stage) if self._meshes.needs_turns else None
+            for stage in self._stages
+        ]
         shapes = DeviceShapes(model, platform, capacity)
         self._free_bitmasks = {
             rows: self._meshes.place(~np.zeros(shapes.bitmasks(rows).shape, np.uint32))
@@ -85,7 +90,7 @@ class Device:
                     each.shape, each.dtype, sharding=make_single_device_sharding(self.jax_device)
                 )
                 for stage in self._stages
-                for each in programs[Key("gather", size, stage)].out_info
+                for each in programs[Key("gather", size, stage)].out_info[0]
             ]
             for size in capacity.piece_sizes
         }
@@ -110,7 +115,7 @@ class Device:
 
     @_on_every_host
     def upload(self, rank: int, slot: int, row: SlotState) -> None:
-        self._state = self._programs[Key("upload")](self._state, np.array([rank, slot], np.int32), row)
+        self._state = self._run(Key("upload"), self._state, np.array([rank, slot], np.int32), row)
 
     @_on_every_host
     def forward(self, token_bucket: int, packed: Int32Array) -> jax.Array:
@@ -119,8 +124,10 @@ class Device:
         for stage in self._stages:
             if stage:
                 passed = [self._meshes.pass_on(each, stage - 1) for each in passed]
-            program = self._programs[Key("forward", token_bucket, stage)]
-            passed, self._caches[stage] = program(self._weights[stage], self._caches[stage], passed, packed)
+            key = Key("forward", token_bucket, stage)
+            passed, self._caches[stage] = self._run(
+                key, self._weights[stage], self._caches[stage], passed, packed
+            )
         self._hidden, self._token_bucket = passed, token_bucket
         self._sample_bucket = self._capacity.sample_bucket(token_bucket)
         return self._hidden
@@ -128,32 +135,31 @@ class Device:
     @_on_every_host
     def logits(self, token_indices: Int32Array) -> jax.Array:
         """Of the latest step. An index counts from its own rank's first token."""
-        program = self._programs[Key("logits", self._token_bucket)]
-        self._logits = program(self._head_weights[self._token_bucket], self._hidden, token_indices)
+        bucket = self._token_bucket
+        self._logits = self._run(
+            Key("logits", bucket), self._head_weights[bucket], self._hidden, token_indices
+        )
         return self._logits
 
     @_on_every_host
     def sample_greedy(self, bitmasks: NDArray[np.uint32] | None, places: Int32Array) -> jax.Array:
         """From the latest logits, as are the two below."""
-        program = self._programs[Key("greedy", self._sample_bucket)]
-        self._tokens, self._last_tokens = program(
-            self._logits, self._masks(bitmasks), self._last_tokens, places
+        self._tokens, self._last_tokens = self._run(
+            Key("greedy", self._sample_bucket), self._logits, self._masks(bitmasks), self._last_tokens, places
         )
         return self._tokens
 
     @_on_every_host
     def sample_full(self, bitmasks: NDArray[np.uint32] | None, options: Int32Array) -> jax.Array:
-        program = self._programs[Key("full", self._sample_bucket)]
-        self._tokens, self._last_tokens, self._state = program(
-            self._logits, self._masks(bitmasks), self._last_tokens, options, self._state
-        )
+        inputs = self._logits, self._masks(bitmasks), self._last_tokens, options, self._state
+        self._tokens, self._last_tokens, self._state = self._run(Key("full", self._sample_bucket), *inputs)
         return self._tokens
 
     @_on_every_host
     def score(self, token_ids: Int32Array | None, num_alternatives: Int32Array) -> TokenScores:
         """None stands for the tokens that were just sampled."""
         scored = self._tokens if token_ids is None else token_ids
-        return self._programs[Key("score", self._sample_bucket)](self._logits, scored, num_alternatives)
+        return self._run(Key("score", self._sample_bucket), self._logits, scored, num_alternatives)
 
     async def room_to_copy(self, num_blocks: int) -> None:
         """Waits for earlier gathers and writes, if many are queued behind a step."""
@@ -171,8 +177,8 @@ class Device:
             [
                 array.addressable_data(0)
                 for stage in self._stages
-                for array in self._programs[Key("gather", len(ids), stage)](
-                    self._caches[stage], np.int32(rank), ids
+                for array in self._run(
+                    Key("gather", len(ids), stage), self._caches[stage], np.int32(rank), ids
                 )
             ]
             for ids in split(block_ids, self._capacity.piece_sizes, block_ids[-1])
@@ -193,12 +199,18 @@ class Device:
         for ids, piece in zip(split(block_ids, self._capacity.piece_sizes, -1), pieces, strict=True):
             arrays = iter(piece)
             for stage in self._stages:
-                program = self._programs[Key("write", len(ids), stage)]
-                (*_, expected), _ = program.args_info
+                key = Key("write", len(ids), stage)
+                (*_, expected, _), _ = self._programs[key].args_info
                 own = [self._meshes.place(next(arrays), stage) for _ in expected]
-                self._caches[stage], done[stage] = program(self._caches[stage], np.int32(rank), ids, own)
+                self._caches[stage], done[stage] = self._run(
+                    key, self._caches[stage], np.int32(rank), ids, own
+                )
         self._note_copies(len(pieces), done[self._stages[-1]])
         return list(done.values())
+
+    def _run(self, key: Key, *arguments: Any) -> Any:
+        result, self._turns[key.stage] = self._programs[key](*arguments, self._turns[key.stage])
+        return result
 
     def _masks(self, bitmasks: NDArray[np.uint32] | None) -> NDArray[np.uint32] | jax.Array:
         return self._free_bitmasks[self._sample_bucket] if bitmasks is None else bitmasks

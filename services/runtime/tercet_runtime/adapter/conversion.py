@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import torch
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from tercet_kernels.layout import TokenLayout
 from tercet_runtime.adapter import layers, pipelining, sharding
@@ -66,22 +67,25 @@ def parameter_name(name: str, matrices: Container[str]) -> str:
     return f"{name}.weight" if name in matrices else name
 
 
-def tie_like(shard: BuiltModel, whole: BuiltModel) -> None:
-    """vLLM may tie an LM head to the embedding, or part them, once it has seen their values."""
+def follow_loader(shard: BuiltModel, whole: BuiltModel) -> None:
+    """As it loads the whole, vLLM may tie the LM head to the embedding, part them, or give it a bias."""
     weights: dict[torch.nn.Parameter, torch.nn.Parameter] = {}
     for name, layer in matrix_layers(shard.module):
         own = torch.nn.Parameter(layer.weight.data, requires_grad=False)
-        layer.weight = weights.setdefault(whole.module.get_submodule(name).weight, own)
+        loaded = whole.module.get_submodule(name)
+        layer.weight = weights.setdefault(loaded.weight, own)
+        if isinstance(layer, ParallelLMHead) and layer.bias is None and loaded.bias is not None:
+            layer._register_bias()
 
 
 def check_cuts(shard: Converted, whole: Converted) -> None:
     """Holds the table to the shapes that vLLM gives one shard and the whole."""
-    for name, part in shard.arrays.items():
-        shape = list(part.shape)
-        if cut := shard.placement.cuts.get(name):
-            shape[cut.axis] = cut.whole_size
-        if name not in whole.arrays or list(whole.arrays[name].shape) != shape:
-            raise sharding.ShardingError(shard.built.architecture, f"it has its own way to shard {name}")
+    implied = {name: list(part.shape) for name, part in shard.arrays.items()}
+    for name, cut in shard.placement.cuts.items():
+        implied[name][cut.axis] = cut.whole_size
+    actual = {name: list(array.shape) for name, array in whole.arrays.items()}
+    if others := [name for name in implied | actual if implied.get(name) != actual.get(name)]:
+        raise sharding.ShardingError(shard.built.architecture, f"it has its own way to shard {others[0]}")
 
 
 def to_jax(converted: Converted, hidden_layer_ids: tuple[int, ...]) -> Model:

@@ -48,7 +48,7 @@ def prepare(
     built = build(num_shards) if num_shards > 1 else None  # First, since it may be refused.
     filled, assemblies = _fill(build, checkpoint, platform, seed, one_by_one)
     if built:
-        conversion.tie_like(built, filled)
+        conversion.follow_loader(built, filled)
     shard = whole = conversion.convert(filled, platform)
     if built:
         conversion.check_cuts(shard := conversion.convert(built, platform), whole)

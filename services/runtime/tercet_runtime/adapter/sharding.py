@@ -73,7 +73,7 @@ _TABLE: dict[type, Callable[[Any], Cuts]] = {
 
 def find_cuts(module: torch.nn.Module, architecture: str) -> dict[str, Cut]:
     """By the names of the module's parameters."""
-    cuts = {}
+    cuts: dict[str, Cut] = {}
     for name, layer in module.named_modules():
         rule = next((_TABLE[kind] for kind in type(layer).__mro__ if kind in _TABLE), None)
         if rule and layer.tp_size > 1:

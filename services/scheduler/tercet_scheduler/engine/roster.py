@@ -79,6 +79,7 @@ class Roster:
         if differences:
             raise ProtocolError("; ".join(differences))
         self._cell_identity = identity
+        self._keep_if_restarted(self._members[address].compilations, info.compilations)
         self._members[address] = Member(address, info.platform, kv_cache_tokens, info.compilations)
         largest_pool = max(member.kv_cache_tokens for member in self)
         self.model = ServedModel(info.architecture, info.vocab_size, info.max_model_len, largest_pool)
@@ -103,9 +104,15 @@ class Roster:
                 raise ProtocolError(f"it reported on drafter {state.drafter}, which the cell does not have")
             known = self.drafters[state.drafter]
             compilations = state.compilations if state.live else known.compilations
+            self._keep_if_restarted(known.compilations, compilations)
             self.drafters[state.drafter] = Drafter(known.address, state.live, state.detail, compilations)
 
     @property
     def compilations(self) -> int:
         of_workers = self._compilations_of_departed + sum(member.compilations for member in self)
         return of_workers + sum(each.compilations for each in self.drafters)
+
+    def _keep_if_restarted(self, count_before: int, count: int) -> None:
+        """A new process counts from zero, and the cell's total must never fall."""
+        if count < count_before:
+            self._compilations_of_departed += count_before

@@ -48,7 +48,7 @@ def lower_copies(
             platform, Key("gather", blocks, stage), partial(_gather, platform, heads), inputs, (specs, WHOLE)
         )
         yield key, gather
-        piece = [shapes.array(each.shape, each.dtype, stage=stage) for each in gather.out_info]
+        piece = [shapes.array(each.shape, each.dtype, stage=stage) for each in gather.out_info[0]]
         yield lower(
             platform,
             Key("write", blocks, stage),

@@ -60,7 +60,7 @@ class ForwardPass:
                 donate=1,
             )
             yield key, lowered
-        hidden, _ = lowered.out_info
+        (hidden, _), _ = lowered.out_info
         yield self._lower_logits(tokens, hidden.shape[1], hidden.dtype)
 
     def _lone_stage(self, packing: ForwardPacking) -> list[tuple[Any, Any]]:

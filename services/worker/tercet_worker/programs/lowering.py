@@ -1,10 +1,10 @@
 """How a function for one device becomes a program for all of a stage's."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import jax
+import numpy as np
 from jax.stages import Lowered
 
 from tercet_runtime.platforms import Platform
@@ -26,8 +26,17 @@ def lower(
     specs: tuple[Any, Any],
     donate: int | None = None,
 ) -> tuple[Key, Lowered]:
-    """`specs` say what part of each argument a device takes, and of each result it gives."""
-    program = partial(platform.meshes.per_device(function, *specs, key.stage))
-    program.__name__ = key.name  # type: ignore[attr-defined]  # A profile shows programs by name.
+    """`specs` say what part of each argument a device takes, and of each result it gives.
+
+    The program also takes a `turn` last, and gives (the function's result, the next turn).
+    """
+    meshes = platform.meshes
+
+    def program(*given: Any) -> tuple[Any, jax.Array | None]:
+        *inputs, turn = given
+        return meshes.per_device(function, *specs, key.stage)(*inputs), None if turn is None else turn + 1
+
+    program.__name__ = key.name  # A profile shows programs by name.
+    turn = meshes.describe(np.int32(0), stage=key.stage) if meshes.needs_turns else None
     options = dict(platform.compiler_options)
-    return key, jax.jit(program, donate_argnums=donate, compiler_options=options).lower(*arguments)
+    return key, jax.jit(program, donate_argnums=donate, compiler_options=options).lower(*arguments, turn)

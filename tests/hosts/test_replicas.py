@@ -1,0 +1,93 @@
+"""A prefill replica and a decode replica, each on two Ray nodes. Run it with `make test-hosts`."""
+
+import secrets
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+
+from deploy.network import Network
+from tercet.v1 import inference_pb2 as pb
+from tests.hosts.nodes import RAY_PORT, Node
+from tests.support.checkpoints import tiny_checkpoint, transformers_logits
+from tests.support.endpoints import Endpoints, wait_until
+from tests.support.processes import START_SECONDS, TERCET, tercet
+from tests.support.tiny_tokenizers import write_folder
+
+PROMPT = np.random.default_rng(0).integers(3, 300, 40).tolist()
+# A sum of two shards has no order, so the second has the first's bits on each of its ranks.
+MESHES = {"prefill": ["-tp", "2"], "decode": ["-tp", "2", "-dp", "2"]}
+
+
+@pytest.fixture
+def model(tmp_path):
+    folder = tmp_path / "model"
+    folder.mkdir()
+    vocab_size = write_folder(folder).get_vocab_size()
+    return tiny_checkpoint(folder, "llama", vocab_size=vocab_size, max_position_embeddings=1024)
+
+
+def request(max_tokens):
+    options = {"temperature": 1, "seed": 3, "ignore_eos": True, "logprobs": 1}
+    return pb.GenerateRequest(prompts=[{"token_ids": {"ids": PROMPT}}], max_tokens=max_tokens, **options)
+
+
+def test_two_hosts_hand_over_to_two_hosts_and_a_lost_node_moves_its_stream(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
+    monkeypatch.setenv("RAY_worker_niceness", "0")
+    network = Network(tmp_path)
+    with ExitStack() as stack:
+        workers, nodes = {}, {}
+        for role, mesh in MESHES.items():
+            head = stack.enter_context(Node(network, f"{role}-0", tmp_path))
+            nodes[role] = head, stack.enter_context(Node(network, f"{role}-1", tmp_path, head))
+            hosts = ["--nnodes=2", f"--master-addr={head.ip}", f"--ray-address={head.ip}:{RAY_PORT}"]
+            sizes = ["--dtype=float32", "--max-num-batched-tokens=4", "--max-num-seqs=2"]
+            workers[role] = head.start(
+                "worker",
+                *TERCET,
+                "worker",
+                model,
+                f"--host={head.ip}",
+                f"--role={role}",
+                *mesh,
+                *hosts,
+                *sizes,
+            )
+        for worker in workers.values():
+            worker.wait_for("Ready")
+        addresses = [f"{head.ip}:50061" for head, _ in nodes.values()]
+        flags = [
+            "--min-handover-tokens=8",
+            "--heartbeat-timeout=30",
+            "--step-timeout=40",
+            "--worker-addresses",
+            *addresses,
+        ]
+        stack.enter_context(tercet("scheduler", model, *flags)).wait_for("gRPC")
+        cell = Endpoints("127.0.0.1:8000", "127.0.0.1:50051")
+        wait_until(lambda: len(cell.status().workers) == 2, START_SECONDS)
+
+        (whole,) = cell.stub.Generate(request(600)).choices
+        assert cell.metric("tercet_handovers_total") == 1
+        assert [each.tokens_computed for each in cell.status().workers if each.address == addresses[1]] == [
+            599
+        ]
+        tokens = list(whole.token_ids)
+        expected = log_softmax(transformers_logits(model, PROMPT + tokens)[len(PROMPT) - 1 : -1], axis=1)
+        logprobs = [entry.logprob for entry in whole.logprobs]
+        np.testing.assert_allclose(logprobs, expected[np.arange(600), tokens], atol=1e-3, rtol=0)
+
+        stream = cell.stub.StreamGenerate(pb.StreamGenerateRequest(request=request(600)))
+        wait_until(lambda: cell.metric("tercet_generation_tokens_total") >= 610)
+        nodes["decode"][1].kill()
+        assert [entry for message in stream for piece in message.choices for entry in piece.logprobs] == list(
+            whole.logprobs
+        )
+        assert cell.metric("tercet_migrations_total") == 1
+        assert workers["decode"].process.wait(180) != 0
+
+        workers["prefill"].process.terminate()
+        assert workers["prefill"].process.wait(60) == 0, workers["prefill"].output
