@@ -1,7 +1,6 @@
 """The worker's and the drafter's programs, through the real TPU compiler. No TPU is needed or runs them."""
 
 import importlib.util
-import json
 import re
 
 import pytest
@@ -14,6 +13,7 @@ from tercet_runtime.adapter.loader import abstract_head, abstract_model
 from tercet_worker.capacity import Capacity
 from tercet_worker.programs import Key, compile_programs, lower_programs
 from tests.support.checkpoints import SMOLLM2, published_checkpoint
+from tests.support.published_configs import LLAMA_8B, folder_of
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is not installed")
 
@@ -23,26 +23,7 @@ POOL_TOKENS = 131072
 # Topology and accelerator type.
 CHIPS = {"v5e": ("v5e:2x2", "v5litepod-4"), "v6e": ("v6e:2x2", "v6e-4"), "v7x": ("tpu7x:2x2x1", "tpu7x-8")}
 
-LLAMA_8B_CUT_SHORT = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "dtype": "bfloat16",
-    "num_hidden_layers": 2,
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-    "rope_theta": 500000.0,
-    "rope_scaling": {
-        "rope_type": "llama3",
-        "factor": 8.0,
-        "low_freq_factor": 1.0,
-        "high_freq_factor": 4.0,
-        "original_max_position_embeddings": 8192,
-    },
-}
+LLAMA_8B_CUT_SHORT = LLAMA_8B | {"num_hidden_layers": 2}
 LAYER_IDS = (0, 1, 1)  # Three, as a head takes, of the layers that are left.
 LLAMA_8B_HEAD = LLAMA_8B_CUT_SHORT | {
     "num_hidden_layers": 1,
@@ -59,12 +40,6 @@ def platform(request, monkeypatch):
     monkeypatch.setenv("TPU_ACCELERATOR_TYPE", accelerator_type)
     monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "localhost")
     return TpuPlatform(topologies.get_topology_desc(topology, "tpu").devices[0])
-
-
-def folder_of(config, folder):
-    folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
 
 
 def capacity_for(model, platform, **drafts):

@@ -107,6 +107,11 @@ class Device:
         return [each.shape[1:] for each in self.piece_shapes(1)[0]]
 
     @property
+    def program_fingerprints(self) -> dict[Key, bytes]:
+        executables: dict[Key, Any] = {key: each.runtime_executable() for key, each in self._programs.items()}
+        return {key: executable.fingerprint for key, executable in executables.items()}
+
+    @property
     def is_idle(self) -> bool:
         return all(is_ready(cache[0]) for cache in self._caches) and is_ready(self._last_tokens)
 

@@ -4,21 +4,21 @@ import math
 from collections.abc import Iterator
 
 from tercet_cli.flags import parsers
-from tercet_cli.flags.flag import DRAFTER, SERVE, WORKER, Flag, Values
+from tercet_cli.flags.flag import DRAFTER, PLAN, SERVE, WORKER, Flag, Values
 from tercet_cli.flags.pools import worker_roles
 
-_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
 _MAX_DEVICES = 4096
 
 _size = parsers.integer_between(1, _MAX_DEVICES)
 
 # fmt: off
 FLAGS = (
-    Flag("--tensor-parallel-size", SERVE | WORKER | DRAFTER, _size, "N",
+    Flag("--tensor-parallel-size", SERVE | WORKER | PLAN | DRAFTER, _size, "N",
          "devices that share each layer (default: 1)", short="-tp"),
-    Flag("--pipeline-parallel-size", SERVE | WORKER, _size, "N",
+    Flag("--pipeline-parallel-size", SERVE | WORKER | PLAN, _size, "N",
          "stages, each with a run of the layers (default: 1)", short="-pp"),
-    Flag("--data-parallel-size", SERVE | WORKER, _size, "N",
+    Flag("--data-parallel-size", SERVE | WORKER | PLAN, _size, "N",
          "copies of the model in one worker, each with a KV pool (default: 1)", short="-dp"),
     Flag("--nnodes", SERVE | WORKER, _size, "N", "Ray nodes that share those devices (default: 1)"),
     Flag("--master-addr", SERVE | WORKER, parsers.own_ip, "IP",
@@ -31,7 +31,7 @@ FLAGS = (
 
 def num_devices(values: Values) -> int:
     """Of one replica."""
-    return math.prod(values.get(key, 1) for key in _SIZES)
+    return math.prod(values.get(key, 1) for key in SIZES)
 
 
 def misfits(values: Values) -> Iterator[str]:

@@ -8,7 +8,7 @@ from tercet_runtime.platforms.base import Platform, geometric_buckets
 from tercet_runtime.platforms.host_memory import Memory, host_memory
 
 # The rest holds activations and compiled programs.
-_DEFAULT_UTILIZATION = 0.9
+DEFAULT_UTILIZATION = 0.9
 _SMALLEST_BUCKET = 16
 
 
@@ -31,7 +31,7 @@ class AcceleratorPlatform(Platform):
 
     def kv_memory_bytes(self, utilization: float | None, weight_bytes: int = 0) -> int:
         total, free = self._memory()
-        share = _DEFAULT_UTILIZATION if utilization is None else utilization
+        share = DEFAULT_UTILIZATION if utilization is None else utilization
         return max(0, int(total * share) - (total - free))
 
     def _memory(self) -> Memory:

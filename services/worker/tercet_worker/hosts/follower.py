@@ -24,7 +24,7 @@ class Follower:
         threading.Thread(target=self._run, args=(settings, invitation, host), daemon=True).start()
 
     def send(self, subject: Any, details: Any) -> None:
-        """First the capacity and the fingerprint; then each call's method of `Device`, and arguments."""
+        """The capacity and the model's fingerprint, the programs', and then each call of `Device`."""
         self._messages.put((subject, details))
 
     def report(self) -> tuple[bool, str | None]:
@@ -43,6 +43,8 @@ class Follower:
                     "its weights, its processor, or its build of Tercet differ from the first host's"
                 )
             device = Device(loaded.model, loaded.platform, capacity, loaded.cache)
+            if self._messages.get() != ("programs", device.program_fingerprints):
+                raise StartupError("it compiled other programs than the first host, so they would never meet")
             self._is_ready = True
             while True:
                 method, arguments = self._messages.get()

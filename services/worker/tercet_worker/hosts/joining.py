@@ -31,6 +31,8 @@ def join(invitation: Invitation, host: int) -> None:
     import jax
 
     jax.config.update("jax_enable_preemption_service", False)  # It would take over SIGTERM.
+    # Collectives meet by their program's fingerprint, which would cover each host's own call stack.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     jax.distributed.initialize(
         invitation.coordinator,
         invitation.num_hosts,

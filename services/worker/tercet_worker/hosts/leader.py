@@ -58,6 +58,7 @@ class _Followers:
 
         self._send(capacity, loaded.fingerprint)
         device = Device(loaded.model, loaded.platform, capacity, loaded.cache)
+        self._send("programs", device.program_fingerprints)
         self._all_ready.wait()
         device.mirror = self._send
         return device

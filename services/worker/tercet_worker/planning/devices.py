@@ -1,0 +1,44 @@
+"""Devices that stand for a slice's: the TPU compiler's own, or virtual ones where it is not installed."""
+
+import importlib.util
+import os
+
+import jax
+from jax.experimental import topologies
+from jax.experimental.pallas import tpu as pltpu
+
+from tercet_runtime.platforms import Platform
+from tercet_runtime.platforms.devices import open_devices
+from tercet_runtime.platforms.tpu import TpuPlatform
+from tercet_serving.parallelism import Parallelism
+from tercet_serving.settings import WorkerSettings
+from tercet_worker.planning.slices import Chip, Slice
+
+
+def has_tpu_compiler() -> bool:
+    return importlib.util.find_spec("libtpu") is not None
+
+
+def memory_bytes(chip: Chip) -> int:
+    """Of one device."""
+    return pltpu.get_tpu_info_for_chip(pltpu.ChipVersion(chip.version), 1).hbm_capacity_bytes
+
+
+def open_slice(target: Slice, settings: WorkerSettings) -> tuple[Platform, list[jax.Device]]:
+    """The platform on the first device, and all of them. Nothing can be run on either."""
+    jax.config.update("jax_platforms", "cpu")  # A TPU that this host has may be another process's.
+    emulated_chip = None
+    if has_tpu_compiler():
+        os.environ.update(
+            TPU_SKIP_MDS_QUERY="1",
+            TPU_ACCELERATOR_TYPE=target.chip.accelerator_type,
+            TPU_WORKER_HOSTNAMES="localhost",
+        )
+        devices = topologies.get_topology_desc(target.topology, "tpu").devices
+    else:
+        devices = open_devices(Parallelism(shards=target.num_devices))
+        emulated_chip = pltpu.ChipVersion(target.chip.version)
+    platform = TpuPlatform(
+        devices[0], dtype=settings.dtype, kv_cache_dtype=settings.kv_cache_dtype, emulated_chip=emulated_chip
+    )
+    return platform, devices

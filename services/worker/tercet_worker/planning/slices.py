@@ -1,0 +1,56 @@
+"""The TPU slices that can be planned for, by the names that they are rented under."""
+
+from typing import NamedTuple
+
+from tercet_serving.errors import StartupError
+
+
+class Chip(NamedTuple):
+    name: str  # As a slice's name begins.
+    version: str  # As Pallas knows it.
+    topology_prefix: str  # As the compiler knows it.
+    accelerator_type: str  # Of one host, which the compiler wants in its environment.
+    devices_on_host: int  # In a slice of several hosts.
+    topologies: dict[int, str]  # By the number of devices. The smallest also stands for a part of itself.
+
+
+_FLAT = {1: "2x2", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
+_CUBIC = {8: "2x2x1", 16: "2x2x2", 32: "2x2x4", 64: "2x4x4", 128: "4x4x4"}
+CHIPS = (
+    Chip("v5e", "v5e", "v5e", "v5litepod-4", 4, _FLAT),
+    Chip("v6e", "v6e", "v6e", "v6e-4", 4, _FLAT),
+    Chip("v7x", "7x", "tpu7x", "tpu7x-8", 8, _CUBIC),
+)
+_OTHER_NAMES = {"v5litepod": "v5e", "tpu7x": "v7x"}
+_MOST_DEVICES_ON_A_LONE_HOST = 8
+
+
+class Slice(NamedTuple):
+    chip: Chip
+    num_devices: int  # A v7x chip is two devices, each with half of its memory.
+
+    @property
+    def name(self) -> str:
+        return f"{self.chip.name}-{self.num_devices}"
+
+    @property
+    def topology(self) -> str:
+        return f"{self.chip.topology_prefix}:{self.chip.topologies[self.num_devices]}"
+
+    @property
+    def num_hosts(self) -> int:
+        is_lone = self.num_devices <= _MOST_DEVICES_ON_A_LONE_HOST
+        return 1 if is_lone else self.num_devices // self.chip.devices_on_host
+
+
+def slices_of(chip: Chip) -> list[Slice]:
+    """From the smallest."""
+    return [Slice(chip, num_devices) for num_devices in chip.topologies]
+
+
+def find_slice(name: str) -> Slice:
+    kind, _, size = name.lower().partition("-")
+    known = {each.name: each for chip in CHIPS for each in slices_of(chip)}
+    if found := known.get(f"{_OTHER_NAMES.get(kind, kind)}-{size}"):
+        return found
+    raise StartupError(f"--target {name!r} is not a slice that can be planned for: {', '.join(known)}.")

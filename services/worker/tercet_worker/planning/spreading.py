@@ -1,0 +1,45 @@
+"""Chooses how to spread a model over a slice, from its size on one device."""
+
+import math
+from typing import NamedTuple, Self
+
+from tercet_runtime.model import Model
+from tercet_serving.parallelism import Parallelism, tensor_parallel_sizes
+from tercet_worker.planning.sizes import Sizes
+from tercet_worker.planning.slices import Slice
+
+
+class WholeModel(NamedTuple):
+    sizes: Sizes
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+
+    @classmethod
+    def of(cls, model: Model, sizes: Sizes) -> Self:
+        first = model.attention_layers[0]
+        return cls(sizes, len(model.attention_layers), first.num_heads, first.num_kv_heads)
+
+    def spreads(self, target: Slice) -> list[Parallelism]:
+        """Those that use the whole slice, with as many tensor shards as can be, from the fewest stages."""
+        devices = target.num_devices
+        allowed = tensor_parallel_sizes(self.num_heads, self.num_kv_heads)
+        # A shard past the key/value heads holds a copy of one, and so adds no room for streams.
+        shards = max(size for size in allowed if devices % size == 0 and size <= self.num_kv_heads)
+        on_host, left = devices // target.num_hosts, devices // shards
+        spreads = [
+            Parallelism(ranks=left // stages, stages=stages, shards=shards)
+            for stages in range(1, self.num_layers + 1)
+            if left % stages == on_host % stages == 0
+        ]
+        widest = max(size for size in allowed if devices % size == 0)
+        if widest > shards:
+            spreads.insert(1, Parallelism(ranks=devices // widest, shards=widest))
+        return spreads
+
+    def estimate(self, parallelism: Parallelism) -> Sizes:
+        share = math.ceil(self.num_layers / parallelism.stages) / self.num_layers
+        return Sizes(
+            weights=int(self.sizes.weights * share / parallelism.shards),
+            block=int(self.sizes.block * share / min(parallelism.shards, self.num_kv_heads)),
+        )

@@ -1,0 +1,111 @@
+"""`tercet plan`. Its verdicts are checked from shapes alone, and again by the TPU compiler if it is here."""
+
+import json
+
+import jax
+import pytest
+
+from tercet_cli.flags.reader import read_values
+from tercet_cli.main import main
+from tercet_runtime.adapter.loader import abstract_model
+from tercet_runtime.platforms.gpu import GpuPlatform
+from tercet_serving.parallelism import Parallelism
+from tercet_worker.capacity import largest_capacity
+from tercet_worker.planning import devices, sizes
+from tests.support.checkpoints import tiny_config
+from tests.support.published_configs import LLAMA_8B, LLAMA_70B, folder_of
+from tests.support.toy_model import toy_settings
+
+EIGHT_STREAMS = ["--max-num-seqs=8", "--max-model-len=4096"]
+# From the models' cards, at two bytes each.
+LLAMA_8B_BYTES, LLAMA_70B_BYTES = 2 * 8.03e9, 2 * 70.55e9
+
+
+@pytest.fixture
+def plan(tmp_path, capsys):
+    def run(config, *flags):
+        assert main(["plan", str(folder_of(config, tmp_path)), *flags]) == 0
+        output = capsys.readouterr().out
+        return json.loads(output) if "--json" in flags else output
+
+    return run
+
+
+@pytest.fixture
+def no_compiler(monkeypatch):
+    monkeypatch.setattr(devices, "has_tpu_compiler", lambda: False)
+
+
+@pytest.mark.usefixtures("no_compiler")
+def test_llama_8b_fits_one_v6e_chip(plan):
+    made = plan(LLAMA_8B, "--target=v6e-1", *EIGHT_STREAMS, "--json")
+    assert (made["fits"], made["compiled"], made["scratch_bytes"]) == (True, False, None)
+    assert made["weight_bytes"] == pytest.approx(LLAMA_8B_BYTES, rel=0.002)
+    assert made["kv_cache_bytes"] == made["kv_cache_tokens"] * 32 * 8 * 128 * 2 * 2
+    assert made["streams"] == made["kv_cache_tokens"] // 4096 >= 8
+    assert made["weight_bytes"] + made["kv_cache_bytes"] < 0.9 * made["memory_bytes"]
+
+
+@pytest.mark.usefixtures("no_compiler")
+def test_llama_70b_fits_eight_v6e_chips_with_flags_that_serve_takes(plan):
+    made = plan(LLAMA_70B, "--target=v6e-8", *EIGHT_STREAMS, "--json")
+    assert made["fits"]
+    assert made["weight_bytes"] == pytest.approx(LLAMA_70B_BYTES / 8, rel=0.002)
+    assert read_values("serve", "", " ".join(made["flags"]).split(), {}) == {
+        "tensor_parallel_size": 8,
+        "max_model_len": 4096,
+        "max_num_seqs": 8,
+        "kv_cache_tokens": made["kv_cache_tokens"],
+    }
+
+
+def test_llama_70b_does_not_fit_four_v5e_chips_and_is_told_what_would(plan):
+    report = plan(LLAMA_70B, "--target=v5litepod-4", *EIGHT_STREAMS)
+    assert "does not fit a v5e-4" in report
+    assert "v5e-16, v6e-8, v7x-8" in report
+
+
+@pytest.mark.usefixtures("no_compiler")
+def test_the_context_that_is_advised_fits(plan):
+    small = LLAMA_8B | {"num_hidden_layers": 2}
+    flags = "--target=v5e-4", "-tp=2", "-dp=2", "--max-num-seqs=255", "--json"
+    refused = plan(small, *flags)
+    assert (refused["fits"], refused["flags"]) == (False, [])
+    advised = plan(small, *flags, f"--max-model-len={refused['longest_context_tokens']}")
+    assert advised["fits"]
+    assert advised["streams"] < 1.1 * 255
+    assert "--max-num-seqs 128" in advised["flags"]
+
+
+@pytest.mark.skipif(not devices.has_tpu_compiler(), reason="libtpu is not installed")
+def test_the_tpu_compilers_figures_agree_with_the_shapes(plan):
+    config = LLAMA_70B | {"num_hidden_layers": 2}
+    made = plan(config, "--target=v6e-8", *EIGHT_STREAMS, "--max-num-batched-tokens=16", "--json")
+    assert (made["fits"], made["compiled"]) == (True, True)
+    assert made["weight_bytes"] == pytest.approx(2 * (2 * 855.6e6 + 2 * 128256 * 8192) / 8, rel=0.01)
+    assert made["kv_cache_bytes"] == made["kv_cache_tokens"] * 2 * 128 * 2 * 2
+    assert 0 < made["scratch_bytes"] < 2**30
+
+
+def test_a_compilers_analysis_finds_each_stages_weights_and_blocks(tmp_path):
+    tiny_config("llama", tie_word_embeddings=False).save_pretrained(tmp_path)
+    platform = GpuPlatform(jax.devices()[0]).across(jax.devices()[:4], Parallelism(stages=2, shards=2))
+    model = abstract_model(tmp_path, platform)
+    capacity = largest_capacity(model, platform, toy_settings(max_num_seqs=1, max_num_batched_tokens=16))
+    expected, measured = (by(model, platform, capacity) for by in (sizes.by_shapes, sizes.by_compiler))
+    assert measured.block == expected.block
+    assert expected.weights <= measured.weights < 1.1 * expected.weights
+    assert measured.scratch > 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "cause"),
+    [
+        ([], 2, "--target is missing"),
+        (["--target=v6e-3"], 3, "v6e-4"),
+        (["--target=v6e-4", "-tp=8"], 3, "has 4"),
+    ],
+)
+def test_a_bad_target_is_refused(flags, code, cause, capsys, caplog):
+    assert main(["plan", "any", *flags]) == code
+    assert cause in capsys.readouterr().err + caplog.text
