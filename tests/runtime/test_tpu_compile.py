@@ -10,10 +10,12 @@ from tercet_drafter.eagle3 import programs as draft_programs
 from tercet_drafter.eagle3.capacity import Capacity as DraftCapacity
 from tercet_drafter.eagle3.packing import StepPacking
 from tercet_runtime.adapter.loader import abstract_head, abstract_model
+from tercet_serving.parallelism import Parallelism
 from tercet_worker.capacity import Capacity
 from tercet_worker.programs import Key, compile_programs, lower_programs
 from tests.support.checkpoints import SMOLLM2, published_checkpoint
 from tests.support.published_configs import LLAMA_8B, folder_of
+from tests.support.steps import assert_only_activations_are_reduced
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is not installed")
 
@@ -33,13 +35,18 @@ LLAMA_8B_HEAD = LLAMA_8B_CUT_SHORT | {
 
 
 @pytest.fixture(params=CHIPS)
-def platform(request, monkeypatch):
-    from tercet_runtime.platforms.tpu import TpuPlatform
-
+def devices(request, monkeypatch):
     topology, accelerator_type = CHIPS[request.param]
     monkeypatch.setenv("TPU_ACCELERATOR_TYPE", accelerator_type)
     monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "localhost")
-    return TpuPlatform(topologies.get_topology_desc(topology, "tpu").devices[0])
+    return topologies.get_topology_desc(topology, "tpu").devices
+
+
+@pytest.fixture
+def platform(devices):
+    from tercet_runtime.platforms.tpu import TpuPlatform
+
+    return TpuPlatform(devices[0])
 
 
 def capacity_for(model, platform, **drafts):
@@ -80,6 +87,14 @@ def test_every_program_compiles_at_llama_8bs_shapes_with_drafts_to_verify(platfo
     assert {"forward", "logits", "greedy", "full"} <= {key.name for key in programs}
     assert programs[Key("forward", BUCKET, 0)].out_info[0][0].shape == (BUCKET, 4 * model.hidden_size)
     assert_pallas_updates_the_cache_in_place(programs[Key("forward", BUCKET, 0)], model, platform, capacity)
+
+
+def test_a_step_in_four_shards_has_two_all_reduces_a_layer(platform, devices, tmp_path):
+    platform = platform.across(devices[:4], Parallelism(shards=4))
+    model = abstract_model(folder_of(LLAMA_8B_CUT_SHORT, tmp_path), platform)
+    programs = dict(lower_programs(model, platform, capacity_for(model, platform)))
+
+    assert_only_activations_are_reduced(programs[Key("forward", BUCKET, 0)].compile(), model, BUCKET)
 
 
 def test_the_draft_step_compiles_at_the_shapes_of_a_head_for_llama_8b(platform, tmp_path):
