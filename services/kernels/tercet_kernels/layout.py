@@ -10,6 +10,10 @@ class TokenLayout(NamedTuple):
 
     T is the step's token bucket, S its sequence bucket, and every array is int32. Entries past
     `num_seqs` are zero, except that `query_starts` repeats its last real value.
+
+    A table is indexed by position // block size. Entries before a row's window may be any valid
+    block id, and kernels never read them. A model may be given a table for each cache group, as
+    [G, S, B]; kernels take the layout of one group.
     """
 
     positions: jax.Array  # [T]
@@ -19,3 +23,9 @@ class TokenLayout(NamedTuple):
     num_seqs: jax.Array  # []
     num_decodes: jax.Array  # []; this many leading sequences have one new token each
     num_tokens: jax.Array  # []; equals query_starts[num_seqs]
+
+    def of_group(self, group: int) -> "TokenLayout":
+        """The layout for the layers of one cache group. Tables of shape [S, B] serve every group."""
+        if self.block_tables.ndim == 2:
+            return self
+        return self._replace(block_tables=self.block_tables[group])

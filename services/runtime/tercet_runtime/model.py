@@ -1,6 +1,6 @@
 """A loaded model as the rest of Tercet sees it: plain JAX functions of explicit arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -30,6 +30,13 @@ class AttentionSpec:
     head_dim: int
     stage: int = 0
     kv_copies: int = 1  # Where shards outnumber key/value heads, so many in a row hold the same one.
+    window: int | None = None  # A token at position p attends to positions p - window + 1 to p.
+
+
+def cache_groups(attention_layers: Iterable[AttentionSpec]) -> tuple[int | None, ...]:
+    """The distinct windows: full attention first, then the widest. A layer's group is its window's index."""
+    windows = {layer.window for layer in attention_layers}
+    return tuple(sorted(windows, key=lambda window: (window is not None, -(window or 0))))
 
 
 @dataclass(frozen=True)
