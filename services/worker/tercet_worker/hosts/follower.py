@@ -7,7 +7,7 @@ from typing import Any
 
 from tercet_serving.errors import StartupError
 from tercet_serving.settings import WorkerSettings
-from tercet_worker.hosts.joining import Invitation, join
+from tercet_worker.hosts.joining import Invitation, join, leave
 from tercet_worker.loading import load_part
 
 logger = logging.getLogger(__name__)
@@ -26,6 +26,9 @@ class Follower:
     def send(self, subject: Any, details: Any) -> None:
         """The capacity and the model's fingerprint, the programs', and then each call of `Device`."""
         self._messages.put((subject, details))
+
+    def stop(self) -> None:
+        leave()
 
     def report(self) -> tuple[bool, str | None]:
         """Whether it is ready, and why it has failed."""

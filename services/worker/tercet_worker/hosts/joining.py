@@ -43,5 +43,12 @@ def join(invitation: Invitation, host: int) -> None:
     )
 
 
+def leave() -> None:
+    """The first host's process does the same as it exits, and waits there for all the others."""
+    import jax
+
+    jax.distributed.shutdown()
+
+
 def _is_shared(name: str) -> bool:
     return name.startswith(_SHARED_PREFIXES) and name not in _OWN_VARIABLES

@@ -1,5 +1,6 @@
 """The first host's side: it starts the others, tells them its calls, and ends if one is lost."""
 
+import atexit
 import functools
 import logging
 import os
@@ -52,6 +53,8 @@ class _Followers:
         self._all_ready = threading.Event()
         threading.Thread(target=self._watch, name="hosts", daemon=True).start()
         join(invitation, 0)
+        for actor in self._actors:
+            atexit.register(actor.stop.remote)  # Later than JAX's own, and so before it.
 
     def make_device(self, loaded: Loaded, capacity: "Capacity") -> "Device":
         from tercet_worker.device import Device
