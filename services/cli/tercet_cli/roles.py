@@ -1,6 +1,7 @@
 """`tercet scheduler`, `tercet worker` and `tercet drafter`: one role, in this process."""
 
 import dataclasses
+from contextlib import nullcontext
 from typing import Any
 
 from tercet_cli.addresses import print_addresses
@@ -41,8 +42,8 @@ def worker(values: Values) -> int:
     settings = WorkerSettings(source=source, **fields_of(WorkerSettings, values))
     if settings.nnodes > 1:
         require_extra("ray")
-    load = leader.load_replica if settings.nnodes > 1 else loading.load_replica
-    main.run(settings, lambda grpc: print_addresses(grpc=grpc), load)
+    with leader.leading() if settings.nnodes > 1 else nullcontext(loading.load_replica) as load:
+        main.run(settings, lambda grpc: print_addresses(grpc=grpc), load)
     return 0
 
 

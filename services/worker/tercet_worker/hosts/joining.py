@@ -44,7 +44,7 @@ def join(invitation: Invitation, host: int) -> None:
 
 
 def leave() -> None:
-    """The first host's process does the same as it exits, and waits there for all the others."""
+    """Returns once all have left. Otherwise JAX would wait for that as the process exits."""
     import jax
 
     jax.distributed.shutdown()

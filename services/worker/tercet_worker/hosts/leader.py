@@ -1,17 +1,17 @@
 """The first host's side: it starts the others, tells them its calls, and ends if one is lost."""
 
-import atexit
 import functools
 import logging
 import os
 import threading
-import time
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
 
 from tercet_serving.rpc import join_address, listen
 from tercet_serving.settings import WorkerSettings
 from tercet_worker.hosts.follower import Follower
-from tercet_worker.hosts.joining import Invitation, join, shared_environment
+from tercet_worker.hosts.joining import Invitation, join, leave, shared_environment
 from tercet_worker.hosts.placing import reserve_hosts
 from tercet_worker.loading import Loaded, load_part
 
@@ -27,14 +27,21 @@ _POLL_SECONDS = 0.5
 _SILENCE_SECONDS = 120
 
 
-def load_replica(settings: WorkerSettings) -> "Replica":
-    followers = _Followers(settings)
-    loaded = load_part(settings)
-    from tercet_worker.replica import Replica
+@contextmanager
+def leading() -> Iterator[Callable[[WorkerSettings], "Replica"]]:
+    """Gives the way to load a replica on several hosts, which part again when the block ends."""
+    with ExitStack() as stack:
 
-    return Replica(
-        settings=settings, **loaded._asdict(), make_device=functools.partial(followers.make_device, loaded)
-    )
+        def load_replica(settings: WorkerSettings) -> "Replica":
+            followers = _Followers(settings)
+            stack.callback(followers.dismiss)
+            loaded = load_part(settings)
+            from tercet_worker.replica import Replica
+
+            make_device = functools.partial(followers.make_device, loaded)
+            return Replica(settings=settings, **loaded._asdict(), make_device=make_device)
+
+        yield load_replica
 
 
 class _Followers:
@@ -51,10 +58,17 @@ class _Followers:
             for host, placement in enumerate(placements, 1)
         ]
         self._all_ready = threading.Event()
-        threading.Thread(target=self._watch, name="hosts", daemon=True).start()
+        self._is_dismissed = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="hosts", daemon=True)
+        self._watcher.start()
         join(invitation, 0)
+
+    def dismiss(self) -> None:
         for actor in self._actors:
-            atexit.register(actor.stop.remote)  # Later than JAX's own, and so before it.
+            actor.stop.remote()
+        leave()  # A lost host never leaves, and the watcher then ends the process.
+        self._is_dismissed.set()
+        self._watcher.join()
 
     def make_device(self, loaded: Loaded, capacity: "Capacity") -> "Device":
         from tercet_worker.device import Device
@@ -71,10 +85,10 @@ class _Followers:
         for actor in self._actors:
             actor.send.remote(subject, details)
 
-    def _watch(self) -> NoReturn:
+    def _watch(self) -> None:
         import ray
 
-        while True:
+        while not self._is_dismissed.wait(_POLL_SECONDS):
             calls = [actor.report.remote() for actor in self._actors]
             num_ready = 0
             for host, call in enumerate(calls, 1):
@@ -91,4 +105,3 @@ class _Followers:
                 num_ready += is_ready
             if num_ready == len(calls):
                 self._all_ready.set()
-            time.sleep(_POLL_SECONDS)
