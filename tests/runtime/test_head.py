@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from tercet_runtime.adapter.loader import load_head
+from tercet_runtime.conformance.stepping import Stepper
 from tercet_runtime.eagle3 import hidden_layer_ids
 from tercet_runtime.platforms import select_platform
 from tercet_serving.errors import StartupError
-from tests.runtime.stepping import Stepper
 from tests.support.checkpoints import edit_config, edit_tensors, tiny_checkpoint
 from tests.support.heads import DRAFT_VOCAB_SIZE, HIDDEN_SIZE, TARGET_LAYERS, ReferenceHead, tiny_head
 

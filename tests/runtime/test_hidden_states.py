@@ -6,9 +6,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tercet_runtime.adapter.loader import abstract_model, load_model
+from tercet_runtime.conformance.stepping import Stepper
 from tercet_runtime.platforms import select_platform
 from tercet_serving.errors import StartupError
-from tests.runtime.stepping import Stepper
 from tests.support.checkpoints import tiny_checkpoint, tiny_config
 
 TOKENS = np.arange(3, 23)

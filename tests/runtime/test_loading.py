@@ -13,10 +13,10 @@ import torch
 from safetensors.torch import load_file
 
 from tercet_runtime.adapter.loader import abstract_model, load_model
+from tercet_runtime.conformance.stepping import Stepper
 from tercet_runtime.model import AttentionSpec
 from tercet_runtime.platforms import select_platform
 from tercet_serving.errors import StartupError
-from tests.runtime.stepping import Stepper
 from tests.support.checkpoints import (
     edit_config,
     edit_tensors,

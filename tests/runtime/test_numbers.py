@@ -1,14 +1,13 @@
-"""Each platform's logits against transformers', through chunked prefill and then decoding."""
+"""Logits against transformers', through chunked prefill and then decoding."""
 
-import jax
 import numpy as np
 import pytest
 
 from tercet_kernels import cpu
 from tercet_runtime.adapter.loader import load_model
+from tercet_runtime.conformance.stepping import Stepper
 from tercet_runtime.platforms import select_platform
-from tercet_runtime.platforms.gpu import GpuPlatform
-from tests.runtime.stepping import Stepper
+from tests.runtime.accelerators import tpu
 from tests.support.checkpoints import (
     DISTILGPT2,
     SMOLLM2,
@@ -77,22 +76,9 @@ def test_architectures_match_transformers_with_the_same_bits_in_another_bucket(m
     np.testing.assert_array_equal(stepper.run(TOKENS, [4] * 10, 4)[1], logits)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float16", 0.05)])
-def test_the_gpu_platform_matches_transformers(dtype, tolerance, tmp_path):
-    folder = tiny_checkpoint(tmp_path, "qwen3")
-    _, logits = stepper_for(folder, GpuPlatform(jax.devices()[0], dtype=dtype)).run(TOKENS, CHUNKS, BUCKET)
-    np.testing.assert_allclose(logits, transformers_logits(folder, TOKENS), atol=tolerance, rtol=0)
-
-
-@pytest.mark.parametrize("model_type", ["llama", "qwen3"])
-def test_the_tpu_platform_matches_transformers_with_the_kernels_upstream_reference(model_type, tmp_path):
-    pytest.importorskip("tokamax")
-    from jax.experimental.pallas.tpu import ChipVersion
-
-    from tercet_runtime.platforms.tpu import TpuPlatform
-
-    folder = tiny_checkpoint(tmp_path, model_type, max_position_embeddings=256)
-    platform = TpuPlatform(jax.devices()[0], emulated_chip=ChipVersion.TPU_V5E)
+def test_the_tpu_platform_matches_transformers_with_the_kernels_upstream_reference(tmp_path):
+    folder = tiny_checkpoint(tmp_path, "qwen3", max_position_embeddings=256)
+    platform = tpu("TPU_V5E")
     stepper = Stepper(load_model(folder, platform), platform, context=256)
     long, short = np.random.default_rng(1).integers(0, 300, 140), TOKENS[:12]
     # The long sequence crosses a block's edge in a step that begins with a decode.

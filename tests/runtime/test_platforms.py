@@ -1,28 +1,15 @@
-"""Dtypes, buckets, block sizes and memory."""
+"""Dtypes, block sizes and memory."""
 
-import jax
 import pytest
 
+from tercet_platform import Memory
 from tercet_runtime.model import AttentionSpec
 from tercet_runtime.platforms import select_platform
-from tercet_runtime.platforms.gpu import GpuPlatform
-from tercet_runtime.platforms.host_memory import Memory, host_memory
+from tercet_runtime.platforms.host_memory import host_memory
 from tercet_serving.errors import StartupError
+from tests.runtime.accelerators import gpu, tpu
 
 MIB = 1 << 20
-
-
-def tpu(chip="TPU_V6E", **dtypes):
-    pytest.importorskip("tokamax")
-    from jax.experimental.pallas.tpu import ChipVersion
-
-    from tercet_runtime.platforms.tpu import TpuPlatform
-
-    return TpuPlatform(jax.devices()[0], emulated_chip=ChipVersion[chip], **dtypes)
-
-
-def gpu(**dtypes):
-    return GpuPlatform(jax.devices()[0], **dtypes)
 
 
 @pytest.mark.parametrize(
@@ -50,6 +37,7 @@ def test_dtypes(make, dtype, kv_cache_dtype, expected):
     [
         (select_platform, {"dtype": "int8"}, "--dtype 'int8' .* CPU.*auto, float16, bfloat16, float32"),
         (select_platform, {"kv_cache_dtype": "fp8"}, "--kv-cache-dtype 'fp8' .*auto, float16, float32"),
+        (select_platform, {"quantization": "int8"}, "--quantization 'int8' .* CPU.* 16 or 32 bits"),
         (tpu, {"dtype": "float32"}, "--dtype 'float32' .* TPU.*auto, bfloat16"),
         (gpu, {"kv_cache_dtype": "fp8"}, "--kv-cache-dtype 'fp8' .* GPU"),
     ],
@@ -57,15 +45,6 @@ def test_dtypes(make, dtype, kv_cache_dtype, expected):
 def test_a_dtype_that_cannot_run_is_refused_with_those_that_can(make, dtypes, message):
     with pytest.raises(StartupError, match=message):
         make(**dtypes)
-
-
-@pytest.mark.parametrize("make", [select_platform, tpu])
-@pytest.mark.parametrize("budget", [1, 4, 17, 512, 8191])
-def test_buckets_ascend_and_only_the_last_holds_the_budget(make, budget):
-    *smaller, last = make().token_buckets(budget)
-    assert smaller == sorted(set(smaller))
-    assert all(bucket < budget for bucket in smaller)
-    assert budget <= last < budget + 16
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,10 @@ from tercet_runtime.adapter import loader
 from tercet_runtime.adapter.recording import Recorder
 from tercet_runtime.cache import models
 from tercet_runtime.cache.entry import Entry
+from tercet_runtime.conformance.stepping import Stepper
 from tercet_runtime.platforms import select_platform
 from tercet_runtime.tensors import list_tensors
 from tercet_serving.errors import StartupError
-from tests.runtime.stepping import Stepper
 from tests.support.checkpoints import edit_config, edit_tensors, tiny_checkpoint
 from tests.support.heads import DRAFT_VOCAB_SIZE, TARGET_LAYERS, tiny_head
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tercet_runtime.adapter.loader import load_model
+from tercet_runtime.conformance.stepping import Stepper
 from tercet_runtime.platforms import select_platform
-from tests.runtime.stepping import Stepper
 from tests.support.checkpoints import DISTILGPT2, SMOLLM2, published_checkpoint, tiny_checkpoint
 
 TOKENS, OTHERS = np.split(np.random.default_rng(2).integers(0, 300, 120), [36])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tercet_runtime.adapter.loader import abstract_model, load_model
+from tercet_runtime.conformance.stepping import Stepper
 from tercet_runtime.platforms import select_platform
 from tercet_runtime.platforms.gpu import GpuPlatform
 from tercet_serving.errors import StartupError
@@ -14,7 +15,6 @@ from tercet_serving.parallelism import Parallelism
 from tercet_worker.capacity import largest_capacity
 from tercet_worker.programs.forward import ForwardPass
 from tercet_worker.shapes import DeviceShapes
-from tests.runtime.stepping import Stepper
 from tests.runtime.test_numbers import BUCKET, CHUNKS, TINY_MODELS, TOKENS, UNGROUPED
 from tests.support.checkpoints import (
     SMOLLM2,

@@ -53,8 +53,8 @@ def tercet(*arguments):
 
 
 @contextmanager
-def served(*flags):
-    with tercet("serve", MODEL, "--port=0", "--grpc-port=0", *flags) as command:
+def served(*flags, model=MODEL):
+    with tercet("serve", model, "--port=0", "--grpc-port=0", *flags) as command:
         address = r"((?:[\d.]+|\[[:\w]+\]):\d+)"
         command.wait_for(r"tercet\S* generate")
         cell = Endpoints(command.wait_for(f"http://{address}")[1], command.wait_for(f"gRPC.*?{address}")[1])

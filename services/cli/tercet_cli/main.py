@@ -29,6 +29,7 @@ COMMANDS = {
     "drafter": Command("roles:drafter", "Run one drafter alone."),
     "train-drafter": Command("training:train_drafter", "Train an EAGLE3 head for a model."),
     "plan": Command("planning:plan", "Work out whether a model fits a TPU slice, with no TPU."),
+    "check-platform": Command("conformance:check_platform", "Run the conformance tests on a platform."),
     "generate": Command("clients.generate:generate", "Answer a prompt, or a file of requests."),
     "chat": Command("clients.chat:chat", "Hold a conversation with the model."),
     "status": Command("clients.status:status", "Show whether a cell is ready, and its workers and drafters."),

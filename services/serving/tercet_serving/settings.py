@@ -45,8 +45,10 @@ class WorkerSettings:
     max_num_batched_tokens: int | None = None
     kv_cache_tokens: int | None = None
     gpu_memory_utilization: float | None = None
+    platform: str = "auto"
     dtype: str = "auto"
     kv_cache_dtype: str = "auto"
+    quantization: str | None = None
     load_format: str = "auto"
     compilation_cache_dir: str | None = None
     speculative: str | None = None  # "ngram" or "eagle3".
@@ -82,6 +84,7 @@ class DrafterSettings:
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     kv_cache_tokens: int | None = None
+    platform: str = "auto"
     dtype: str = "auto"
     compilation_cache_dir: str | None = None
     tensor_parallel_size: int = 1

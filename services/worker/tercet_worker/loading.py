@@ -51,7 +51,11 @@ def load_part(settings: WorkerSettings) -> Loaded:
     from tercet_runtime.platforms import select_platform
 
     platform = select_platform(
-        dtype=settings.dtype, kv_cache_dtype=settings.kv_cache_dtype, parallelism=settings.parallelism
+        settings.platform,
+        dtype=settings.dtype,
+        kv_cache_dtype=settings.kv_cache_dtype,
+        quantization=settings.quantization,
+        parallelism=settings.parallelism,
     )
     model, cache = load_model(
         open_cache(settings.compilation_cache_dir, platform),

@@ -77,6 +77,7 @@ class Replica:
                 )
             ],
             dtype=platform.precision,
+            quantization=platform.quantization or "",
             staging_blocks=capacity.staging_blocks,
             staging_unit_blocks=capacity.piece_sizes[0],
             draft_limits=_draft_limits(capacity, platform),

@@ -20,9 +20,11 @@ _THREADS = "TERCET_CPU_THREADS"
 
 def worker_launches(values: Values, environ: Mapping[str, str]) -> list[Launch]:
     roles = worker_roles(values)
-    chips = worker_environments(
-        len(roles), environ, devices_each=num_devices(values) // values.get("nnodes", 1)
-    )
+    devices_each = num_devices(values) // values.get("nnodes", 1)
+    if values.get("platform", "tpu") == "tpu":
+        chips = worker_environments(len(roles), environ, devices_each=devices_each)
+    else:
+        chips = [{} for _ in roles]
     launches = []
     numbers: Counter[str] = Counter()
     for role, chip in zip(roles, chips, strict=True):
@@ -35,8 +37,8 @@ def worker_launches(values: Values, environ: Mapping[str, str]) -> list[Launch]:
 
 
 def drafter_launch(values: Values, environ: Mapping[str, str]) -> Launch:
-    # The pool, the dtype and the shards are the target's, and n-gram lookup has no model to size.
-    withheld = {"kv_cache_tokens", "dtype", "tensor_parallel_size"}
+    # The pool, platform, dtype and shards are the target's, and n-gram lookup has no model to size.
+    withheld = {"kv_cache_tokens", "platform", "dtype", "tensor_parallel_size"}
     if values["speculative"] == "ngram":
         withheld |= {"max_model_len", "max_num_seqs"}
     own = {key: value for key, value in values.items() if key not in withheld}

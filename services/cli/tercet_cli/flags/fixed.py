@@ -86,9 +86,6 @@ FIXED_FLAGS = (
     Flag("--lora-modules", ROLES, _refuse(_NO_LORA), arity=Arity.MANY),
     _never("--max-loras", _NO_LORA),
     _never("--max-lora-rank", _NO_LORA),
-    _only(
-        "--quantization", ("None",), "weights are served as the checkpoint has them, in 16 or 32 bits", "-q"
-    ),
     Flag(
         "--api-key",
         ROLES | CLIENTS,
@@ -102,5 +99,5 @@ FIXED_FLAGS = (
     _never("--block-size", "the platform chooses it"),
     _never("--num-gpu-blocks-override", "use --kv-cache-tokens"),
     _never("--kv-cache-memory-bytes", "use --kv-cache-tokens"),
-    _never("--device", "set JAX_PLATFORMS"),
+    _never("--device", "use --platform"),
 )

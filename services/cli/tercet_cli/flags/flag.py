@@ -13,6 +13,7 @@ ROLES = SERVE | SCHEDULER | WORKER | DRAFTER
 TRAIN = frozenset({"train-drafter"})
 PLAN = frozenset({"plan"})
 WITH_MODEL = ROLES | TRAIN | PLAN
+CHECK = frozenset({"check-platform"})
 GENERATE = frozenset({"generate"})
 CHAT = frozenset({"chat"})
 STATUS = frozenset({"status"})

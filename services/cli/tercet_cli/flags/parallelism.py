@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from tercet_cli.flags import parsers
-from tercet_cli.flags.flag import DRAFTER, PLAN, SERVE, WORKER, Flag, Values
+from tercet_cli.flags.flag import CHECK, DRAFTER, PLAN, SERVE, WORKER, Flag, Values
 from tercet_cli.flags.pools import worker_roles
 
 SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
@@ -14,7 +14,7 @@ _size = parsers.integer_between(1, _MAX_DEVICES)
 
 # fmt: off
 FLAGS = (
-    Flag("--tensor-parallel-size", SERVE | WORKER | PLAN | DRAFTER, _size, "N",
+    Flag("--tensor-parallel-size", SERVE | WORKER | PLAN | DRAFTER | CHECK, _size, "N",
          "devices that share each layer (default: 1)", short="-tp"),
     Flag("--pipeline-parallel-size", SERVE | WORKER | PLAN, _size, "N",
          "stages, each with a run of the layers (default: 1)", short="-pp"),

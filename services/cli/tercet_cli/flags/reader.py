@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from tercet_cli.errors import UsageError
-from tercet_cli.flags import parallelism, pools, speculation
+from tercet_cli.flags import parallelism, platforms, pools, speculation
 from tercet_cli.flags.flag import ROLES, WITH_MODEL, Arity, Flag, Values
 from tercet_cli.flags.table import FLAGS, VARIABLES, flags_of
 
@@ -55,7 +55,7 @@ def read_values(command: str, summary: str, arguments: Sequence[str], environ: M
     # A flag that was refused would look missing, so combinations are judged only without one.
     if not problems and command in ROLES:
         values, problems = speculation.settle(command, values)
-        problems += [*pools.misfits(values), *parallelism.misfits(values)]
+        problems += [*pools.misfits(values), *parallelism.misfits(values), *platforms.misfits(values)]
     if problems:
         raise UsageError(*problems)
     _warn_of_misspelt_variables(command, environ)

@@ -81,8 +81,8 @@ def _misfits(command: str, values: Values) -> Iterator[str]:
         case None:
             yield from only_with(_DRAFTING, "--speculative")
         case "ngram":
-            sizes = _MODEL_SIZES if command == "drafter" else ()
-            yield from only_with(("draft_model", *sizes), "--speculative eagle3")
+            of_a_model = (*_MODEL_SIZES, "platform") if command == "drafter" else ()
+            yield from only_with(("draft_model", *of_a_model), "--speculative eagle3")
             if command == "drafter" and values.get("tensor_parallel_size", 1) > 1:
                 yield "--tensor-parallel-size applies only with --speculative eagle3"
             low, high = map(values.get, _NGRAM_ONLY)

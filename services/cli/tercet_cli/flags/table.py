@@ -1,9 +1,10 @@
 """Every flag of every command. A role's flag has the name of a field in `tercet_serving.settings`."""
 
-from tercet_cli.flags import bench, parallelism, parsers, pools, speculation
+from tercet_cli.flags import bench, parallelism, parsers, platforms, pools, speculation
 from tercet_cli.flags.fixed import FIXED_FLAGS
 from tercet_cli.flags.flag import (
     CHAT,
+    CHECK,
     CLIENTS,
     DRAFTER,
     GENERATE,
@@ -98,11 +99,12 @@ _WORKER_FLAGS = (
          "the size of a worker's KV pool (default: from its memory)"),
     Flag("--gpu-memory-utilization", SERVE | WORKER | PLAN, parsers.share, "SHARE",
          "how much of its device's memory a worker may fill, on any platform"),
-    Flag("--dtype", SERVE | WORKER | DRAFTER | PLAN,
+    Flag("--dtype", SERVE | WORKER | DRAFTER | PLAN | CHECK,
          parsers.one_of("auto", "bfloat16", "float16", "float32", half="float16", float="float32"), "DTYPE",
          "auto, bfloat16, float16 or float32 (default: auto)"),
-    Flag("--kv-cache-dtype", SERVE | WORKER | PLAN, parsers.one_of("auto", "bfloat16", "float16", "float32"),
-         "DTYPE", "the same choices, for the KV pool (default: auto)"),
+    Flag("--kv-cache-dtype", SERVE | WORKER | PLAN | CHECK,
+         parsers.one_of("auto", "bfloat16", "float16", "float32"), "DTYPE",
+         "the same choices, for the KV pool (default: auto)"),
     Flag("--load-format", SERVE | WORKER, parsers.one_of("auto", "dummy", safetensors="auto"), "{auto,dummy}",
          "dummy makes up the weights instead of loading them (default: auto)"),
     Flag("--compilation-cache-dir", SERVE | WORKER | DRAFTER, parsers.text, "FOLDER",
@@ -191,6 +193,7 @@ FLAGS = (
     *_LISTENING_FLAGS,
     *_SCHEDULER_FLAGS,
     *_WORKER_FLAGS,
+    *platforms.FLAGS,
     *parallelism.FLAGS,
     *_DRAFTING_FLAGS,
     *_TRAINING_FLAGS,

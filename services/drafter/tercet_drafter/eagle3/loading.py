@@ -31,7 +31,7 @@ def load_method(settings: DrafterSettings) -> Method:
     if find_embedding(head_folder) is None:
         target_folder = checkpoint.fetch(settings.source, weights=True)
     platform = select_platform(
-        dtype=settings.dtype, parallelism=Parallelism(shards=settings.tensor_parallel_size)
+        settings.platform, dtype=settings.dtype, parallelism=Parallelism(shards=settings.tensor_parallel_size)
     )
     cache = open_cache(settings.compilation_cache_dir, platform)
     head, cache = load_head(cache, head_folder, target_folder, platform, max_model_len=settings.max_model_len)

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from tercet_platform import Memory
 from tercet_runtime.platforms.base import Platform, geometric_buckets
-from tercet_runtime.platforms.host_memory import Memory, host_memory
+from tercet_runtime.platforms.host_memory import host_memory
 
 # The rest holds activations and compiled programs.
 DEFAULT_UTILIZATION = 0.9

@@ -23,9 +23,11 @@ _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 class Platform(ABC):
     """A kind of device, with the kernels, dtypes and sizes that suit it. It begins on one device."""
 
-    name: ClassVar[str]
-    default_max_num_batched_tokens: ClassVar[int]
-    default_max_num_seqs: ClassVar[int]
+    name: str
+    default_max_num_batched_tokens: int
+    default_max_num_seqs: int
+    # What `pack_weight` does to the weights, by the name that --quantization gives it.
+    quantization: str | None = None
     # Whether a row has the same bits in any batch, bucket and chunking.
     is_batch_invariant: ClassVar[bool] = False
     # Rows that the sampler takes at a time; None is all at once.

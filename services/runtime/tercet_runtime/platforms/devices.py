@@ -9,8 +9,14 @@ from tercet_serving.errors import StartupError
 from tercet_serving.parallelism import Parallelism
 
 
-def open_devices(parallelism: Parallelism) -> list[jax.Device]:
-    """An equal share from each host. The CPU is divided into as many virtual devices as that takes."""
+def open_devices(parallelism: Parallelism, backend: str | None = None) -> list[jax.Device]:
+    """An equal share from each host, of JAX's default back end unless one is named.
+
+    The CPU is divided into as many virtual devices as that takes.
+    """
+    # Or JAX would take every other accelerator too. "gpu" stands for several back ends, not all present.
+    if backend not in (None, "gpu") and not jax.config.jax_platforms:
+        jax.config.update("jax_platforms", backend if backend == "cpu" else f"{backend},cpu")
     if "proxy" in (jax.config.jax_platforms or ""):
         _join_pathways()
     num_hosts = distributed.global_state.num_processes  # `jax.process_count` would open the devices.
@@ -18,7 +24,7 @@ def open_devices(parallelism: Parallelism) -> list[jax.Device]:
     if each > max(1, jax.config.jax_num_cpu_devices):
         jax.config.update("jax_num_cpu_devices", each)
     try:
-        by_host = [jax.local_devices(host) for host in range(num_hosts)]
+        by_host = [jax.local_devices(host, backend) for host in range(num_hosts)]
     except RuntimeError as error:
         raise StartupError(f"JAX could not open its device: {error}") from error
     if (fewest := min(map(len, by_host))) < each:

@@ -6,10 +6,7 @@ from typing import NamedTuple
 
 import psutil
 
-
-class Memory(NamedTuple):
-    total_bytes: int
-    free_bytes: int
+from tercet_platform import Memory
 
 
 class _Controller(NamedTuple):
