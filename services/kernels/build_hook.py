@@ -24,7 +24,7 @@ _SOURCES = _KERNELS_ROOT / "tercet_kernels/cpu/native"
 
 # Without -ffp-contract=off the compiler may fuse a multiply and an add in one tile shape and not another.
 _FLAGS = ["-std=c++20", "-O2", "-DNDEBUG", "-ffp-contract=off", "-fPIC", "-fvisibility=hidden", "-pthread"]
-_AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c"]
+_AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]
 _INSTRUCTION_SETS: dict[str, dict[str, list[str]]] = {
     "x86_64": {"avx2": _AVX2_FLAGS, "avx512": [*_AVX2_FLAGS, "-mavx512f"]},
     "aarch64": {"neon": []},

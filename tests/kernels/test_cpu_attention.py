@@ -38,6 +38,31 @@ def test_a_tokens_bits_do_not_depend_on_chunks_or_company(heads):
         assert np.concatenate(chunked).tobytes() == np.concatenate(whole).tobytes()
 
 
+@pytest.mark.parametrize("heads", [(3, 1, 16), (18, 9, 8)])  # Few tiles, and many.
+def test_a_tokens_bits_do_not_depend_on_who_shares_its_prefix(heads):
+    # They part within a span, at its edge, and not at all; some have yet to reach the edge.
+    shared = [0, 512, 512, 496, 256, 240, 0, 512]
+    sequences = cases.random_sequences([530, 540, 520, 530, 270, 262, 280, 780], *heads)
+    for index, num_tokens in enumerate(shared):
+        cases.share_prefix(sequences, 0, index, num_tokens)
+    ends = [len(sequence.q) for sequence in sequences]
+    alone = [[(index, 0, end)] for index, end in enumerate(ends)]
+    expected, _ = cases.run_steps(cpu, sequences, alone, 780, np.float16)
+
+    done = [end - 24 for end in ends]
+    steps = [[(index, 0, start)] for index, start in enumerate(done)]
+    rng = np.random.default_rng(0)
+    while waiting := [index for index in rng.permutation(len(ends)) if done[index] < ends[index]]:
+        steps.append(
+            [(each, done[each], min(done[each] + rng.integers(1, 4), ends[each])) for each in waiting]
+        )
+        for index, _, end in steps[-1]:
+            done[index] = end
+    outputs, _ = cases.run_steps(cpu, sequences, steps, 780, np.float16)
+    assert np.isfinite(np.concatenate(outputs)).all()
+    assert np.concatenate(outputs).tobytes() == np.concatenate(expected).tobytes()
+
+
 def test_a_nan_reaches_only_the_tokens_that_see_it():
     sequences = cases.random_sequences([12], 1, 1, 16)
     (clean,), _ = cases.run_steps(cpu, sequences, [[(0, 0, 12)]], 12, np.float16)
@@ -60,6 +85,31 @@ def test_the_cache_rounds_to_nearest_even_and_saturates(kernels, dtype):
 
     limit = float(jnp.finfo(dtype).max)
     np.testing.assert_array_equal(output.ravel(), values.clip(-limit, limit).astype(dtype).astype(np.float32))
+
+
+@pytest.mark.parametrize("kernels", [cpu, reference])
+@pytest.mark.parametrize("heads", [(9, 3, 64), (2, 2, 38)])
+def test_rotary_attention_is_rotation_and_then_attention(kernels, heads):
+    sequences = cases.random_sequences([41, 1], *heads)
+    unturned, turned, layout = cases.rotary_inputs(sequences, [(1, 0, 1), (0, 0, 41)], 48)
+    empty = cases.nan_cache(kernels, sequences, np.float32)
+    out, cache = kernels.rotary_attention(*unturned, empty, layout, num_heads=heads[0], scale=cases.SCALE)
+    expected, expected_cache = kernels.paged_attention(*turned, empty, layout, scale=cases.SCALE)
+
+    assert np.isfinite(out[:42]).all()
+    np.testing.assert_array_equal(out[:42], expected[:42])
+    assert np.asarray(cache).tobytes() == np.asarray(expected_cache).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("num_heads", "width", "message"), [(3, 16, "heads do not divide"), (2, 8, "cos and sin do not fit")]
+)
+def test_a_bad_rotation_is_refused(num_heads, width, message):
+    sequences = cases.random_sequences([5], 2, 1, 16)
+    (qkv, cos, sin), _, layout = cases.rotary_inputs(sequences, [(0, 0, 5)], 8)
+    inputs = qkv, cos[:, :width], sin, cases.nan_cache(cpu, sequences, np.float16), layout
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        jax.block_until_ready(cpu.rotary_attention(*inputs, num_heads=num_heads, scale=1))
 
 
 def test_a_donated_cache_is_updated_in_place():

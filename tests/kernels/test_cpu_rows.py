@@ -1,5 +1,7 @@
 """The native kernels that work row by row."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,12 +18,16 @@ def normal(*shape, seed=0):
 
 def all_row_kernels(kernels, width, dtype=jnp.bfloat16, **packing):
     packed = kernels.pack_weight(normal(101, width, seed=1).astype(dtype), **packing)
+    gates = kernels.pack_weight(normal(64, width, seed=3).astype(dtype), **packing)
     weight, bias = normal(2, width, seed=2)
 
     @jax.jit
     def run(x, packed, num_rows):
         return [
             kernels.matmul(x, packed, num_rows),
+            kernels.matmul(
+                x, gates, num_rows, norm=(weight, 0.01), gated=True, addend=x[:, :1].repeat(32, 1)
+            ),
             kernels.rms_norm(x, weight, 0.01, num_rows),
             kernels.layer_norm(x, weight, bias, 0.01, num_rows),
             kernels.silu_and_mul(x, num_rows),
@@ -84,6 +90,21 @@ def test_a_rows_bits_do_not_depend_on_the_batch(dtype, paired):
             assert result.tobytes() == wanted[rows].tobytes()
 
 
+@pytest.mark.parametrize(("dtype", "paired"), [(np.float16, False), (jnp.bfloat16, True)])
+@pytest.mark.parametrize(("rows", "outputs", "depth"), [(1, 64, 2), (17, 38, 34), (130, 192, 1030)])
+def test_a_matmuls_options_give_the_bits_of_separate_kernels(dtype, paired, rows, outputs, depth):
+    x, weight, addend = normal(rows, depth), normal(depth, seed=2), normal(rows, outputs, seed=3)
+    packed = cpu.pack_weight(normal(outputs, depth, seed=1).astype(dtype), paired=paired)
+    for has_norm, gated, has_addend in itertools.product([False, True], repeat=3):
+        expected = cpu.matmul(cpu.rms_norm(x, weight, 0.1, rows) if has_norm else x, packed, rows)
+        expected = np.asarray(cpu.silu_and_mul(expected, rows) if gated else expected)
+        added = addend[:, : expected.shape[1]] if has_addend else None
+        result = cpu.matmul(
+            x, packed, rows, norm=(weight, 0.1) if has_norm else None, gated=gated, addend=added
+        )
+        assert np.asarray(result).tobytes() == (expected + added if has_addend else expected).tobytes()
+
+
 def test_silu_is_accurate_over_the_whole_range():
     gate = np.concatenate([np.linspace(-100, 100, 4001), [-1e30, 1e30, np.nan]]).astype(np.float32)
     result = cpu.silu_and_mul(np.concatenate([gate, np.ones_like(gate)])[None], 1)[0]
@@ -96,6 +117,9 @@ def test_silu_is_accurate_over_the_whole_range():
     [
         (lambda x, w: cpu.matmul(x, w, 4), "num_rows is 4, outside 0..3"),
         (lambda x, w: cpu.matmul(x[:, :4], w, 3), "weight does not fit"),
+        (lambda x, w: cpu.matmul(x, w, 3, norm=(x[0, :4], 0.1)), "norm's weight does not fit"),
+        (lambda x, w: cpu.matmul(x, w, 3, addend=x), "addend does not fit"),
+        (lambda x, w: cpu.matmul(x, w, 3, gated=True), "width is odd"),
         (lambda x, w: cpu.embed(w, np.array([0, 7])), "token id is 7, outside 0..6"),
         (lambda x, w: cpu.embed(w, np.array([-1])), "token id is -1"),
         (lambda x, w: cpu.rms_norm(x, x[0], 0.1, -1), "num_rows is -1"),

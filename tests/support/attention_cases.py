@@ -32,6 +32,14 @@ def random_sequences(lengths, num_heads, num_kv_heads, head_dim):
     ]
 
 
+def share_prefix(sequences, source, target, num_tokens):
+    """Gives one sequence another's first tokens, and their blocks, as a prefix-cache hit does."""
+    for theirs, ours in zip(sequences[source][:3], sequences[target][:3], strict=True):
+        ours[:num_tokens] = theirs[:num_tokens]
+    num_blocks = num_tokens // BLOCK_SIZE
+    sequences[target].blocks[:num_blocks] = sequences[source].blocks[:num_blocks]
+
+
 def nan_cache(kernels, sequences, dtype):
     num_blocks = 1 + sum(len(sequence.blocks) for sequence in sequences)
     shape = kernels.cache_shape(num_blocks, BLOCK_SIZE, *sequences[0].k.shape[1:])
@@ -55,6 +63,16 @@ def step_inputs(sequences, chunks, bucket):
         tables[slot, : len(sequence.blocks)] = sequence.blocks
     counts = np.int32(len(chunks)), np.int32(0), starts[-1]
     return *qkv, TokenLayout(positions, starts, kv_lens, tables, *counts)
+
+
+def rotary_inputs(sequences, chunks, bucket):
+    """The qkv, cos and sin of `rotary_attention`, the q, k and v that they stand for, and the layout."""
+    q, k, v, layout = step_inputs(sequences, chunks, bucket)
+    half = q.shape[2] // 2
+    cos, sin = np.random.default_rng(1).uniform(-1, 1, (2, bucket, 2 * half)).astype(np.float32)
+    signed = sin * np.repeat(np.float32([-1, 1]), half)
+    turned = [x * cos[:, None] + np.roll(x, half, axis=2) * signed[:, None] for x in (q, k)]
+    return (np.concatenate([q, k, v], axis=1), cos, sin), (*turned, v), layout
 
 
 @functools.cache

@@ -28,9 +28,26 @@ def pack_weight(weight: np.ndarray) -> PackedWeight:
     return PackedWeight(weight)
 
 
-def matmul(x: jax.Array, packed: PackedWeight, num_rows: jax.Array) -> jax.Array:
-    """x [T, K] times the transposed weight: [T, N]."""
-    return _einsum("tk,nk->tn", x, jnp.asarray(packed.matrix, x.dtype)).astype(x.dtype)
+def matmul(
+    x: jax.Array,
+    packed: PackedWeight,
+    num_rows: jax.Array,
+    *,
+    norm: tuple[jax.Array, float] | None = None,
+    gated: bool = False,
+    addend: jax.Array | None = None,
+) -> jax.Array:
+    """x [T, K] times the transposed weight: [T, N].
+
+    With a `norm`'s weight and eps, `rms_norm` comes first. If `gated`, `silu_and_mul` follows. An `addend`
+    is added last.
+    """
+    if norm:
+        x = rms_norm(x, *norm, num_rows)
+    result = _einsum("tk,nk->tn", x, jnp.asarray(packed.matrix, x.dtype)).astype(x.dtype)
+    if gated:
+        result = silu_and_mul(result, num_rows)
+    return result if addend is None else result + addend
 
 
 def embed(packed: PackedWeight, token_ids: jax.Array) -> jax.Array:
@@ -83,6 +100,30 @@ def paged_attention(
 
     num_keys = jnp.where(is_real, layout.positions + 1, 0)
     return _attend(q, cache, tables, seqs, num_keys, scale), cache
+
+
+def rotary_attention(
+    qkv: jax.Array,
+    cos: jax.Array,
+    sin: jax.Array,
+    cache: jax.Array,
+    layout: TokenLayout,
+    *,
+    num_heads: int,
+    scale: float,
+) -> tuple[jax.Array, jax.Array]:
+    """`paged_attention` on qkv [T, H + 2 Hkv, D], once q and k have been turned by cos and sin [T, D].
+
+    Dimension d of a head turns with d + D / 2.
+    """
+    num_kv_heads = (qkv.shape[1] - num_heads) // 2
+    q, k, v = jnp.split(qkv, [num_heads, num_heads + num_kv_heads], axis=1)
+
+    def rotate(x: jax.Array) -> jax.Array:
+        first, second = jnp.split(x, 2, axis=-1)
+        return x * cos[:, None] + jnp.concatenate([-second, first], axis=-1) * sin[:, None]
+
+    return paged_attention(rotate(q), rotate(k), v, cache, layout, scale=scale)
 
 
 def _attend(

@@ -13,6 +13,7 @@ from tercet_kernels.cpu.ops import (
     matmul,
     paged_attention,
     rms_norm,
+    rotary_attention,
     silu_and_mul,
 )
 from tercet_kernels.cpu.packing import PackedWeight, pack_weight
@@ -31,5 +32,6 @@ __all__ = [
     "pack_weight",
     "paged_attention",
     "rms_norm",
+    "rotary_attention",
     "silu_and_mul",
 ]

@@ -12,10 +12,24 @@ from tercet_kernels.layout import TokenLayout
 BLOCK_SIZE = 16  # kBlockSize in native/kernels.h
 
 
-def matmul(x: jax.Array, packed: PackedWeight, num_rows: jax.Array) -> jax.Array:
-    """x [T, K] times the transposed weight: [T, N]."""
-    call = jax.ffi.ffi_call(library.target("matmul"), _result(x.shape[0], packed.num_outputs))
-    return call(_float32(x), packed.panels, _int32(num_rows))
+def matmul(
+    x: jax.Array,
+    packed: PackedWeight,
+    num_rows: jax.Array,
+    *,
+    norm: tuple[jax.Array, float] | None = None,
+    gated: bool = False,
+    addend: jax.Array | None = None,
+) -> jax.Array:
+    """x [T, K] times the transposed weight: [T, N]. The options give the bits of separate kernels."""
+    if gated and packed.num_outputs % (2 * library.panel_width()):
+        result = silu_and_mul(matmul(x, packed, num_rows, norm=norm), num_rows)
+        return result if addend is None else result + addend
+    norm_weight, eps = norm or (np.empty(0), 0)
+    width = packed.num_outputs // 2 if gated else packed.num_outputs
+    call = jax.ffi.ffi_call(library.target("matmul"), _result(x.shape[0], width))
+    extras = map(_float32, (norm_weight, np.empty((0, 0)) if addend is None else addend))
+    return call(_float32(x), packed.panels, _int32(num_rows), *extras, norm_eps=np.float32(eps), gated=gated)
 
 
 def embed(packed: PackedWeight, token_ids: jax.Array) -> jax.Array:
@@ -58,13 +72,39 @@ def paged_attention(
 
     Returns the output [T, H, D] and the cache, which is updated in place if it was donated.
     """
+    return _attend("paged_attention", (q, k, v), q.shape, cache, layout, scale)
+
+
+def rotary_attention(
+    qkv: jax.Array,
+    cos: jax.Array,
+    sin: jax.Array,
+    cache: jax.Array,
+    layout: TokenLayout,
+    *,
+    num_heads: int,
+    scale: float,
+) -> tuple[jax.Array, jax.Array]:
+    """`paged_attention` on qkv [T, H + 2 Hkv, D], once q and k have been turned by cos and sin [T, D]."""
+    shape = (len(qkv), num_heads, qkv.shape[2])
+    return _attend("rotary_attention", (qkv, cos, sin), shape, cache, layout, scale)
+
+
+def _attend(
+    kernel: str,
+    inputs: tuple[jax.Array, ...],
+    shape: tuple[int, ...],
+    cache: jax.Array,
+    layout: TokenLayout,
+    scale: float,
+) -> tuple[jax.Array, jax.Array]:
     call = jax.ffi.ffi_call(
-        library.target("paged_attention"),
-        (_result(*q.shape), jax.ShapeDtypeStruct(cache.shape, cache.dtype)),
-        input_output_aliases={3: 1},
+        library.target(kernel),
+        (_result(*shape), jax.ShapeDtypeStruct(cache.shape, cache.dtype)),
+        input_output_aliases={len(inputs): 1},
     )
     indices = (layout.query_starts, layout.kv_lens, layout.block_tables, layout.num_seqs)
-    out, cache = call(*map(_float32, (q, k, v)), cache, *map(_int32, indices), scale=np.float32(scale))
+    out, cache = call(*map(_float32, inputs), cache, *map(_int32, indices), scale=np.float32(scale))
     return out, cache
 
 

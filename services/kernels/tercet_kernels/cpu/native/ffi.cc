@@ -103,12 +103,29 @@ Error MapRows(Floats<2> x, Ints<0> num_rows, Floats<2> out, Body body) {
   return Error::Success();
 }
 
-Error HandleMatmul(Floats<2> x, AnyBuffer panels, Ints<0> num_rows, Result<Floats<2>> out) {
-  const auto weight = WeightOf(panels, out->dimensions()[1], x.dimensions()[1]);
+// A norm's weight or an addend with no elements is absent.
+Error HandleMatmul(Floats<2> x, AnyBuffer panels, Ints<0> num_rows, Floats<1> norm_weight, Floats<2> addend,
+                   float norm_eps, bool gated, Result<Floats<2>> out) {
+  const int64_t depth = x.dimensions()[1], height = out->dimensions()[0], width = out->dimensions()[1];
+  const auto weight = WeightOf(panels, gated ? 2 * width : width, depth);
   if (!weight) return Error::InvalidArgument("matmul: the packed weight does not fit the input");
+  const bool has_norm = norm_weight.element_count() > 0, has_addend = addend.element_count() > 0;
+  if (has_norm && !HasShape(norm_weight, {depth})) {
+    return Error::InvalidArgument("matmul: the norm's weight does not fit the input");
+  }
+  if (has_addend && !HasShape(addend, {height, width})) {
+    return Error::InvalidArgument("matmul: the addend does not fit the output");
+  }
+  if (gated && width % backend->kernels.panel_width != 0) {
+    return Error::InvalidArgument("matmul: a gated weight's halves are not whole panels");
+  }
   const int64_t count = *num_rows.typed_data();
-  TERCET_CHECK_RANGE("num_rows", count, 0, std::min(x.dimensions()[0], out->dimensions()[0]));
-  Matmul(*backend, x.typed_data(), count, *weight, out->typed_data());
+  TERCET_CHECK_RANGE("num_rows", count, 0, std::min(x.dimensions()[0], height));
+  const Fusion fusion{.norm_weight = has_norm ? norm_weight.typed_data() : nullptr,
+                      .norm_eps = norm_eps,
+                      .is_gated = gated,
+                      .addend = has_addend ? addend.typed_data() : nullptr};
+  Matmul(*backend, x.typed_data(), count, *weight, fusion, out->typed_data());
   return Error::Success();
 }
 
@@ -170,44 +187,80 @@ Error CheckLayout(const AttentionJob& job, int64_t max_seqs, int64_t max_tokens,
   return Error::Success();
 }
 
-// The cache is read through its result, which XLA has aliased to the argument.
+// Completes a job that has its inputs. The cache is read through its result, which XLA has aliased to the
+// argument.
+Error Attend(AttentionJob job, Ints<1> query_starts, Ints<1> kv_lens, Ints<2> block_tables, Ints<0> num_seqs,
+             Floats<3> out, AnyBuffer cache) {
+  const auto dtype = DtypeOf(cache);
+  const int64_t num_blocks = cache.dimensions().size() > 0 ? cache.dimensions()[0] : 0;
+  if (!dtype || !HasShape(cache, {num_blocks, job.num_kv_heads, 2, kBlockSize * job.head_dim})) {
+    return Error::InvalidArgument("paged_attention: the cache has the wrong shape or dtype");
+  }
+  const int64_t seqs = block_tables.dimensions()[0];
+  if (!HasShape(query_starts, {seqs + 1}) || !HasShape(kv_lens, {seqs})) {
+    return Error::InvalidArgument("paged_attention: the layout's arrays do not fit together");
+  }
+  job.out = out.typed_data();
+  job.cache = cache.untyped_data();
+  job.cache_dtype = *dtype;
+  job.num_seqs = *num_seqs.typed_data();
+  job.query_starts = query_starts.typed_data();
+  job.kv_lens = kv_lens.typed_data();
+  job.block_tables = block_tables.typed_data();
+  job.table_width = block_tables.dimensions()[1];
+  if (Error error = CheckLayout(job, seqs, out.dimensions()[0], num_blocks); error.failure()) return error;
+  PagedAttention(*backend, job);
+  return Error::Success();
+}
+
 Error HandlePagedAttention(Floats<3> q, Floats<3> k, Floats<3> v, AnyBuffer, Ints<1> query_starts,
                            Ints<1> kv_lens, Ints<2> block_tables, Ints<0> num_seqs, float scale,
                            Result<Floats<3>> out, Result<AnyBuffer> cache) {
   const int64_t tokens = q.dimensions()[0], heads = q.dimensions()[1], head_dim = q.dimensions()[2];
-  const int64_t kv_heads = k.dimensions()[1], seqs = block_tables.dimensions()[0];
+  const int64_t kv_heads = k.dimensions()[1];
   if (kv_heads < 1 || heads % kv_heads != 0 || !HasShape(k, {tokens, kv_heads, head_dim}) ||
       !HasShape(v, {tokens, kv_heads, head_dim}) || !HasShape(*out, {tokens, heads, head_dim})) {
     return Error::InvalidArgument("paged_attention: the shapes of q, k and v do not fit together");
-  }
-  const auto dtype = DtypeOf(*cache);
-  const int64_t num_blocks = cache->dimensions().size() > 0 ? cache->dimensions()[0] : 0;
-  if (!dtype || !HasShape(*cache, {num_blocks, kv_heads, 2, kBlockSize * head_dim})) {
-    return Error::InvalidArgument("paged_attention: the cache has the wrong shape or dtype");
-  }
-  if (!HasShape(query_starts, {seqs + 1}) || !HasShape(kv_lens, {seqs})) {
-    return Error::InvalidArgument("paged_attention: the layout's arrays do not fit together");
   }
   const AttentionJob job{
       .q = q.typed_data(),
       .k = k.typed_data(),
       .v = v.typed_data(),
-      .out = out->typed_data(),
-      .cache = cache->untyped_data(),
-      .cache_dtype = *dtype,
+      .q_stride = heads * head_dim,
+      .kv_stride = kv_heads * head_dim,
       .num_heads = heads,
       .num_kv_heads = kv_heads,
       .head_dim = head_dim,
       .scale = scale,
-      .num_seqs = *num_seqs.typed_data(),
-      .query_starts = query_starts.typed_data(),
-      .kv_lens = kv_lens.typed_data(),
-      .block_tables = block_tables.typed_data(),
-      .table_width = block_tables.dimensions()[1],
   };
-  if (Error error = CheckLayout(job, seqs, tokens, num_blocks); error.failure()) return error;
-  PagedAttention(*backend, job);
-  return Error::Success();
+  return Attend(job, query_starts, kv_lens, block_tables, num_seqs, *out, *cache);
+}
+
+Error HandleRotaryAttention(Floats<3> qkv, Floats<2> cos, Floats<2> sin, AnyBuffer, Ints<1> query_starts,
+                            Ints<1> kv_lens, Ints<2> block_tables, Ints<0> num_seqs, float scale,
+                            Result<Floats<3>> out, Result<AnyBuffer> cache) {
+  const int64_t tokens = out->dimensions()[0], heads = out->dimensions()[1], head_dim = out->dimensions()[2];
+  const int64_t all_heads = qkv.dimensions()[1], kv_heads = (all_heads - heads) / 2;
+  if (kv_heads < 1 || heads % kv_heads != 0 || !HasShape(qkv, {tokens, heads + 2 * kv_heads, head_dim})) {
+    return Error::InvalidArgument("rotary_attention: the heads do not divide into q, k and v");
+  }
+  if (head_dim % 2 != 0 || !HasShape(cos, {tokens, head_dim}) || !HasShape(sin, {tokens, head_dim})) {
+    return Error::InvalidArgument("rotary_attention: cos and sin do not fit the heads");
+  }
+  const AttentionJob job{
+      .q = qkv.typed_data(),
+      .k = qkv.typed_data() + heads * head_dim,
+      .v = qkv.typed_data() + (heads + kv_heads) * head_dim,
+      .q_stride = all_heads * head_dim,
+      .kv_stride = all_heads * head_dim,
+      .cos = cos.typed_data(),
+      .sin = sin.typed_data(),
+      .num_heads = heads,
+      .num_kv_heads = kv_heads,
+      .head_dim = head_dim,
+      .scale = scale,
+  };
+  return Attend(job, query_starts, kv_lens, block_tables, num_seqs, *out, *cache);
 }
 
 }  // namespace
@@ -239,7 +292,8 @@ extern "C" int tercet_multiplies_pairs() { return MultipliesPairs(); }
 
 // clang-format off
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_matmul, HandleMatmul, ffi::Ffi::Bind()
-    .Arg<Floats<2>>().Arg<AnyBuffer>().Arg<Ints<0>>().Ret<Floats<2>>());
+    .Arg<Floats<2>>().Arg<AnyBuffer>().Arg<Ints<0>>().Arg<Floats<1>>().Arg<Floats<2>>()
+    .Attr<float>("norm_eps").Attr<bool>("gated").Ret<Floats<2>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_embed, HandleEmbed, ffi::Ffi::Bind()
     .Arg<AnyBuffer>().Arg<Ints<1>>().Attr<int64_t>("num_outputs").Ret<Floats<2>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_rms_norm, HandleRmsNorm, ffi::Ffi::Bind()
@@ -250,6 +304,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_silu_and_mul, HandleSiluAndMul, ffi::Ffi::B
     .Arg<Floats<2>>().Arg<Ints<0>>().Ret<Floats<2>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_paged_attention, HandlePagedAttention, ffi::Ffi::Bind()
     .Arg<Floats<3>>().Arg<Floats<3>>().Arg<Floats<3>>().Arg<AnyBuffer>()
+    .Arg<Ints<1>>().Arg<Ints<1>>().Arg<Ints<2>>().Arg<Ints<0>>().Attr<float>("scale")
+    .Ret<Floats<3>>().Ret<AnyBuffer>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_rotary_attention, HandleRotaryAttention, ffi::Ffi::Bind()
+    .Arg<Floats<3>>().Arg<Floats<2>>().Arg<Floats<2>>().Arg<AnyBuffer>()
     .Arg<Ints<1>>().Arg<Ints<1>>().Arg<Ints<2>>().Arg<Ints<0>>().Attr<float>("scale")
     .Ret<Floats<3>>().Ret<AnyBuffer>());
 // clang-format on

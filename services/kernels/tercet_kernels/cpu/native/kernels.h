@@ -13,7 +13,6 @@ constexpr int64_t kLineFloats = 16;  // No vector is wider.
 // Softmax is taken within spans of keys, which are then merged in order. Spans begin at multiples
 // of this, so the order of a sum depends on nothing but the query's position.
 constexpr int64_t kSpanKeys = 256;
-constexpr int64_t kMaxTileQueries = 48;
 
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
@@ -33,13 +32,27 @@ struct Weight {
   bool is_paired = false;
 };
 
+// What a matmul does on the way, to save passes over its rows. The bits are those of separate kernels.
+struct Fusion {
+  const float* norm_weight;  // If not null, each row of the input is first given an RMS norm.
+  float norm_eps;
+  // The result is SiLU of the product's left half, times its right half. Each half is whole panels.
+  bool is_gated;
+  const float* addend;  // If not null, it is added to the result.
+};
+
 // Rows are dealt evenly into tiles, each of which fits the registers. A tile of activations is
 // stored as [depth / kLineFloats, its rows, kLineFloats]: one stream, whatever the depth.
 struct MatmulJob {
-  const float* tiles;
-  const int64_t* tile_starts;  // Tile t has rows tile_starts[t]:tile_starts[t + 1].
   Weight weight;
+  Fusion fusion;
+  const float* x;
+  int64_t num_rows, num_tiles;
   float* out;
+
+  constexpr int64_t FirstRow(int64_t tile) const { return tile * num_rows / num_tiles; }
+  constexpr int64_t PackedRowSize() const { return RoundUp(weight.depth, kLineFloats); }
+  constexpr int64_t OutWidth() const { return weight.num_outputs / (fusion.is_gated ? 2 : 1); }
 };
 
 // One key/value head of one sequence. In a block it has values [slot, head_dim], then keys
@@ -52,16 +65,18 @@ struct CachedHead {
   const int32_t* block_table;
 };
 
-// Queries that read the same cached head, in order of position.
-struct QueryTile {
+constexpr int64_t QuerySize(int64_t head_dim) { return RoundUp(head_dim, kLineFloats); }
+
+// Queries that read the same blocks in a span. None sees less of that span than the one before.
+struct Queries {
   CachedHead head;
-  int64_t num_queries;
-  const float* queries;  // [num_queries, head_dim], already scaled.
-  int64_t num_keys[kMaxTileQueries];
+  int64_t count;
+  const float* prepared;    // [count, QuerySize]
+  const int64_t* num_keys;  // [count]
 };
 
 // One query's attention over some keys is PartialSize floats: the weighted sum of values, padded to
-// whole lines, then a line that holds the largest score and the sum of the weights.
+// whole lines, then a line that holds the largest score, in units of ln 2, and the sum of the weights.
 constexpr int64_t PeakIndex(int64_t head_dim) { return RoundUp(head_dim, kLineFloats); }
 constexpr int64_t TotalIndex(int64_t head_dim) { return PeakIndex(head_dim) + 1; }
 constexpr int64_t PartialSize(int64_t head_dim) { return PeakIndex(head_dim) + kLineFloats; }
@@ -71,22 +86,25 @@ struct Kernels {
   int64_t panel_width;
   int64_t max_tile_rows;
 
-  // Computes the outputs of a range of tiles for a range of panels.
-  void (*multiply)(const MatmulJob& job, int64_t first_tile, int64_t end_tile, int64_t first_panel,
-                   int64_t end_panel);
-  // Rounds a row to `depth` pairs, in lines that are `line_stride` floats apart.
-  void (*round_to_pairs)(const float* x, int64_t depth, float* lines, int64_t line_stride);
+  // Writes one tile of the input to its place among `tiles`.
+  void (*pack_tile)(const MatmulJob& job, int64_t tile, float* tiles);
+  // Computes the results of a range of tiles, in a range of columns that begins on a panel.
+  void (*multiply)(const MatmulJob& job, const float* tiles, int64_t first_tile, int64_t end_tile,
+                   int64_t first_column, int64_t end_column);
   void (*unpack_row)(const Weight& weight, int64_t row, float* out);
 
   void (*write_cache)(const CachedHead& head, int64_t position, const float* key, const float* value);
+  // Scales a query so that its scores are in units of ln 2, and pads it to QuerySize.
+  void (*prepare_query)(const float* query, int64_t head_dim, float scale, float* out);
   // Writes one partial for each query. That of a query which sees none of the span is unspecified.
-  void (*attend_span)(const QueryTile& tile, int64_t span, float* partials);
+  void (*attend_span)(const Queries& queries, int64_t span, float* partials);
   void (*merge_partial)(float* into, const float* later, int64_t head_dim);
   void (*finish_partial)(const float* partial, int64_t head_dim, float* out);
 
   void (*rms_norm)(const float* x, const float* weight, float eps, int64_t size, float* out);
   void (*layer_norm)(const float* x, const float* weight, const float* bias, float eps, int64_t size,
                      float* out);
+  void (*rotate)(const float* x, const float* cos, const float* sin, int64_t size, float* out);
   void (*silu_and_mul)(const float* gate, const float* up, int64_t size, float* out);
 };
 

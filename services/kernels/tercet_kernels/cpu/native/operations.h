@@ -25,13 +25,17 @@ void ForEachRow(ThreadPool& pool, int64_t num_rows, int64_t row_size, const Body
   });
 }
 
-void Matmul(const Backend& backend, const float* x, int64_t num_rows, const Weight& weight, float* out);
+void Matmul(const Backend& backend, const float* x, int64_t num_rows, const Weight& weight,
+            const Fusion& fusion, float* out);
 
 struct AttentionJob {
-  const float* q;  // [tokens, num_heads, head_dim], as is `out`.
-  const float* k;  // [tokens, num_kv_heads, head_dim], as is `v`.
+  const float* q;  // A token has [num_heads, head_dim].
+  const float* k;  // A token has [num_kv_heads, head_dim], as in `v`.
   const float* v;
-  float* out;
+  int64_t q_stride, kv_stride;  // From one token to the next.
+  const float* cos;             // [tokens, head_dim], as is `sin`. If not null, they turn q and k.
+  const float* sin;
+  float* out;   // [tokens, num_heads, head_dim]
   void* cache;  // [blocks, num_kv_heads, 2, kBlockSize * head_dim]
   Dtype cache_dtype;
   int64_t num_heads, num_kv_heads, head_dim;

@@ -48,6 +48,12 @@ void WriteCache(const CachedHead& head, int64_t position, const float* key, cons
   });
 }
 
+void PrepareQuery(const float* query, int64_t head_dim, float scale, float* out) {
+  for (int64_t d = 0; d < head_dim; d += kLanes) {
+    Store(out + d, LoadUpTo(query + d, head_dim - d) * (scale * kLog2E));
+  }
+}
+
 // Scores kVectors vectors of keys from `first_key` on. Scores from `end_key` on are unspecified.
 // With kPrefetch it also asks for those keys' values and for the keys that come next, since the
 // processor cannot guess where a block is.
@@ -62,34 +68,39 @@ __attribute__((noinline)) void Score(const CachedHead& head, const float* querie
     next_keys[v] = KeysOf<T>(head, next_key < end_key ? next_key : first_key);
     TERCET_UNROLL for (int q = 0; q < kQueries; ++q) sums[q][v] = Vec{};
   }
-  const int64_t head_dim = head.head_dim;
-  for (int64_t d = 0; d < head_dim; ++d) {
+  const int64_t depth = head.head_dim, stride = QuerySize(head.head_dim);
+  for (int64_t d = 0; d < depth; ++d) {
     if constexpr (kPrefetch) {
       TERCET_UNROLL for (int v = 0; v < kVectors; v += kBlockSize / kLanes) {
-        __builtin_prefetch(keys[v] + (d - head_dim) * kBlockSize);
+        __builtin_prefetch(keys[v] + (d - depth) * kBlockSize);
         __builtin_prefetch(next_keys[v] + d * kBlockSize);
       }
     }
-    AddOuterProduct(sums, queries + d, head_dim, [&](int v) { return Load(keys[v] + d * kBlockSize); });
+    AddOuterProduct(sums, queries + d, stride, [&](int v) { return Load(keys[v] + d * kBlockSize); });
   }
   TERCET_UNROLL for (int q = 0; q < kQueries; ++q) {
     TERCET_UNROLL for (int v = 0; v < kVectors; ++v) Store(scores + q * kSpanKeys + v * kLanes, sums[q][v]);
   }
 }
 
-// Turns a query's `count` scores into weights, and notes their peak and total in its partial.
-void Exponentiate(float* scores, int64_t count, int64_t head_dim, float* partial) {
-  for (int64_t i = count; i % kLanes != 0; ++i) scores[i] = -kInfinity;
-  Vec peaks = Splat(-kInfinity), totals = {};
-  for (int64_t i = 0; i < count; i += kLanes) peaks = Max(peaks, Load(scores + i));
-  const float peak = MaxOfLanes(peaks);
+// The largest of a query's `count` scores. It pads them to whole vectors with scores that weigh nothing.
+TERCET_INLINE float FindPeak(float* scores, int64_t count) {
+  const int64_t last = (count - 1) / kLanes * kLanes;
+  Vec peaks = LaneNumbers() < float(count - last) ? Load(scores + last) : Splat(-kInfinity);
+  Store(scores + last, peaks);
+  for (int64_t i = 0; i < last; i += kLanes) peaks = Max(peaks, Load(scores + i));
+  return MaxOfLanes(peaks);
+}
+
+// Turns scores into weights, in place, and returns their total.
+TERCET_INLINE float Exponentiate(float* scores, int64_t count, float peak) {
+  Vec totals = {};
   for (int64_t i = 0; i < count; i += kLanes) {
-    const Vec weights = ExpOfNegative(Load(scores + i) - peak);
+    const Vec weights = Exp2OfNegative(Load(scores + i) - peak);
     Store(scores + i, weights);
     totals += weights;
   }
-  partial[PeakIndex(head_dim)] = peak;
-  partial[TotalIndex(head_dim)] = SumOfLanes(totals);
+  return SumOfLanes(totals);
 }
 
 // Sums weighted values over the first counts[q] keys of a span, for kVectors vectors from `first_dim` on.
@@ -122,24 +133,30 @@ __attribute__((noinline)) void Weigh(const CachedHead& head, const float* weight
 }
 
 template <int kQueries, typename T>
-void AttendQueries(const QueryTile& tile, int64_t first_query, int64_t first_key, float* partials) {
-  const CachedHead& head = tile.head;
+void AttendQueries(const Queries& all, int64_t first_query, int64_t first_key, float* partials) {
+  const CachedHead& head = all.head;
   int64_t counts[kQueries];
-  for (int q = 0; q < kQueries; ++q) counts[q] = Least(tile.num_keys[first_query + q] - first_key, kSpanKeys);
-  const float* queries = tile.queries + first_query * head.head_dim;
-  partials += first_query * PartialSize(head.head_dim);
+  for (int q = 0; q < kQueries; ++q) counts[q] = Least(all.num_keys[first_query + q] - first_key, kSpanKeys);
+  const float* queries = all.prepared + first_query * QuerySize(head.head_dim);
+  const int64_t partial_size = PartialSize(head.head_dim);
+  partials += first_query * partial_size;
 
   alignas(kLineBytes) float scores[kQueries * kSpanKeys];
   constexpr int kVectors = VectorsFor(kQueries);
-  const int64_t longest = counts[kQueries - 1], end_key = tile.num_keys[first_query + kQueries - 1];
-  // The first queries of a tile bring the span into the processor's cache for the rest.
+  const int64_t longest = counts[kQueries - 1], end_key = all.num_keys[first_query + kQueries - 1];
+  // The first queries bring the span into the processor's cache for the rest.
   const auto score =
       first_query == 0 ? Score<kQueries, kVectors, true, T> : Score<kQueries, kVectors, false, T>;
   for (int64_t key = 0; key < longest; key += kVectors * kLanes) {
     score(head, queries, first_key + key, end_key, scores + key);
   }
+  // All the peaks come first, so that the processor can overlap their long chains.
+  float peaks[kQueries];
+  for (int q = 0; q < kQueries; ++q) peaks[q] = FindPeak(scores + q * kSpanKeys, counts[q]);
   for (int q = 0; q < kQueries; ++q) {
-    Exponentiate(scores + q * kSpanKeys, counts[q], head.head_dim, partials + q * PartialSize(head.head_dim));
+    float* partial = partials + q * partial_size;
+    partial[PeakIndex(head.head_dim)] = peaks[q];
+    partial[TotalIndex(head.head_dim)] = Exponentiate(scores + q * kSpanKeys, counts[q], peaks[q]);
   }
   for (int64_t d = 0; d < head.head_dim; d += kVectors * kLanes) {
     WithCount<kVectors>(CeilDiv(head.head_dim - d, kLanes), [&](auto vectors) {
@@ -148,15 +165,14 @@ void AttendQueries(const QueryTile& tile, int64_t first_query, int64_t first_key
   }
 }
 
-void AttendSpan(const QueryTile& tile, int64_t span, float* partials) {
+void AttendSpan(const Queries& all, int64_t span, float* partials) {
   const int64_t first_key = span * kSpanKeys;
   int64_t query = 0;
-  while (query < tile.num_queries && tile.num_keys[query] <= first_key) ++query;
-  WithType(tile.head.dtype, [&](auto type) {
-    for (; query < tile.num_queries; query += kMaxQueries) {
-      WithCount<kMaxQueries>(tile.num_queries - query, [&](auto queries) {
-        AttendQueries<queries(), decltype(type)>(tile, query, first_key, partials);
-      });
+  while (query < all.count && all.num_keys[query] <= first_key) ++query;
+  WithType(all.head.dtype, [&]<typename T>(T) {
+    for (; query < all.count; query += kMaxQueries) {
+      WithCount<kMaxQueries>(all.count - query,
+                             [&](auto count) { AttendQueries<count(), T>(all, query, first_key, partials); });
     }
   });
 }
@@ -164,8 +180,8 @@ void AttendSpan(const QueryTile& tile, int64_t span, float* partials) {
 void MergePartial(float* into, const float* later, int64_t head_dim) {
   const int64_t peak_at = PeakIndex(head_dim), total_at = TotalIndex(head_dim);
   const Vec peak = Max(Splat(into[peak_at]), Splat(later[peak_at]));
-  const Vec into_share = ExpOfNegative(into[peak_at] - peak);
-  const Vec later_share = ExpOfNegative(later[peak_at] - peak);
+  const Vec into_share = Exp2OfNegative(into[peak_at] - peak);
+  const Vec later_share = Exp2OfNegative(later[peak_at] - peak);
   for (int64_t d = 0; d < head_dim; d += kLanes) {
     Store(into + d, Fma(Load(later + d), later_share, Load(into + d) * into_share));
   }

@@ -14,15 +14,17 @@ const Kernels TERCET_TABLE(TERCET_ISA) = {
     .name = TERCET_NAME(TERCET_ISA),
     .panel_width = kPanelWidth,
     .max_tile_rows = kMaxTileRows,
+    .pack_tile = PackTile,
     .multiply = Multiply,
-    .round_to_pairs = RoundToPairs,
     .unpack_row = UnpackRow,
     .write_cache = WriteCache,
+    .prepare_query = PrepareQuery,
     .attend_span = AttendSpan,
     .merge_partial = MergePartial,
     .finish_partial = FinishPartial,
     .rms_norm = RmsNorm,
     .layer_norm = LayerNorm,
+    .rotate = Rotate,
     .silu_and_mul = SiluAndMul,
 };
 

@@ -2,7 +2,7 @@
 // the same in a tile of any shape.
 #pragma once
 
-#include "elements.h"
+#include "rowwise.h"
 
 namespace tercet {
 namespace {
@@ -12,6 +12,47 @@ constexpr int kMaxTileRows = kAccumulators / 2;
 
 // How far a tile that is bound by memory reads ahead of itself.
 constexpr int64_t kStreamAheadBytes = 4096;
+
+enum class Pair : uint32_t {};  // Two bfloat16 values that are neighbours in a sum. It is never widened.
+
+template <typename T>
+constexpr int kValuesIn = std::is_same_v<T, Pair> ? 2 : 1;
+
+// Calls `body` with a value of the type of a weight's elements.
+template <typename Body>
+TERCET_INLINE void WithElement(Dtype dtype, [[maybe_unused]] bool is_paired, Body body) {
+#if defined(TERCET_ISA_avx512)
+  if (is_paired) return body(Pair{});
+#endif
+  WithType(dtype, body);
+}
+
+// Adds to `sum` the products of `factors`, from StoreFactors, and a vector that was loaded from T.
+template <typename T>
+TERCET_INLINE Vec Accumulate(Vec factors, Vec loaded, Vec sum) {
+  return Fma(factors, loaded, sum);
+}
+
+// Stores values `index` onwards of a row that is to be multiplied by elements of T.
+template <typename T>
+TERCET_INLINE void StoreFactors(float* row, int64_t index, Vec x) {
+  Store(row + index, x);
+}
+
+#if defined(TERCET_ISA_avx512)
+TERCET_INLINE Vec Load(const Pair* from) { return LoadBits<Vec>(from); }
+
+template <>
+TERCET_INLINE Vec Accumulate<Pair>(Vec factors, Vec loaded, Vec sum) {
+  return FmaPairs(factors, loaded, sum);
+}
+
+template <>
+TERCET_INLINE void StoreFactors<Pair>(float* row, int64_t index, Vec x) {
+  const Halves pairs = ToBfloat16(x);
+  std::memcpy(row + index / 2, &pairs, sizeof pairs);
+}
+#endif
 
 struct PanelRow {
   Vec left, right;
@@ -27,33 +68,23 @@ TERCET_INLINE PanelRow LoadPanelRow(const Bfloat16* from) {
   return {Vec(pairs << 16), Vec(pairs & 0xffff0000)};
 }
 
-template <typename T>
-TERCET_INLINE Vec Accumulate(const T*, Vec input, Vec weights, Vec sum) {
-  return Fma(input, weights, sum);
-}
-
-#if defined(TERCET_ISA_avx512)
-enum class Pair : uint32_t {};
-
-TERCET_INLINE PanelRow LoadPanelRow(const Pair* from) { return {LoadBits<Vec>(from), LoadBits<Vec>(from + kLanes)}; }
-TERCET_INLINE Vec Accumulate(const Pair*, Vec input, Vec weights, Vec sum) { return FmaPairs(input, weights, sum); }
-#endif
-
-// Calls `body` with a value of the type of the weight's elements.
-template <typename Body>
-TERCET_INLINE void WithElement(const Weight& weight, Body body) {
-#if defined(TERCET_ISA_avx512)
-  if (weight.is_paired) return body(Pair{});
-#endif
-  WithType(weight.dtype, body);
-}
-
-void RoundToPairs(const float* x, int64_t depth, float* lines, int64_t line_stride) {
-  constexpr int64_t kLineValues = 2 * kLineFloats;
-  for (int64_t i = 0; i < 2 * depth; i += kLanes) {
-    auto* line = reinterpret_cast<Bfloat16*>(lines + i / kLineValues * line_stride);
-    Store(line + i % kLineValues, LoadUpTo(x + i, 2 * depth - i));
-  }
+void PackTile(const MatmulJob& job, int64_t tile, float* tiles) {
+  const int64_t first_row = job.FirstRow(tile), num_rows = job.FirstRow(tile + 1) - first_row;
+  const float* const norm_weight = job.fusion.norm_weight;
+  WithElement(job.weight.dtype, job.weight.is_paired, [&]<typename T>(T) {
+    constexpr uint64_t kLineValues = kLineFloats * kValuesIn<T>;
+    const int64_t size = job.weight.depth * kValuesIn<T>;
+    for (int64_t row = 0; row < num_rows; ++row) {
+      const float* x = job.x + (first_row + row) * size;
+      float* lines = tiles + first_row * job.PackedRowSize() + row * kLineFloats;
+      const float scale = norm_weight ? InverseRms(x, size, job.fusion.norm_eps) : 1;
+      for (int64_t i = 0; i < size; i += kLanes) {
+        Vec values = LoadUpTo(x + i, size - i);
+        if (norm_weight) values = values * scale * LoadUpTo(norm_weight + i, size - i);
+        StoreFactors<T>(lines + i / kLineValues * num_rows * kLineFloats, i % kLineValues, values);
+      }
+    }
+  });
 }
 
 // Weights that a tile asks the cache for while it works, `stride` bytes further at each depth.
@@ -64,7 +95,7 @@ struct Prefetch {
 
 template <int kRows, typename T>
 __attribute__((noinline)) void MultiplyTile(const float* x, const T* panel, int64_t depth, Prefetch prefetch,
-                                            float* out, int64_t out_stride, int64_t num_columns) {
+                                            PanelRow* sums) {
   Vec left[kRows], right[kRows];
   TERCET_UNROLL for (int r = 0; r < kRows; ++r) left[r] = right[r] = Vec{};
   for (int64_t line = 0; line < depth; line += kLineFloats, x += kRows * kLineFloats) {
@@ -77,15 +108,12 @@ __attribute__((noinline)) void MultiplyTile(const float* x, const T* panel, int6
       const PanelRow weights = LoadPanelRow(panel);
       TERCET_UNROLL for (int r = 0; r < kRows; ++r) {
         const Vec input = Splat(x[r * kLineFloats + k]);
-        left[r] = Accumulate(panel, input, weights.left, left[r]);
-        right[r] = Accumulate(panel, input, weights.right, right[r]);
+        left[r] = Accumulate<T>(input, weights.left, left[r]);
+        right[r] = Accumulate<T>(input, weights.right, right[r]);
       }
     }
   }
-  TERCET_UNROLL for (int r = 0; r < kRows; ++r) {
-    StoreUpTo(out + r * out_stride, left[r], num_columns);
-    StoreUpTo(out + r * out_stride + kLanes, right[r], num_columns - kLanes);
-  }
+  TERCET_UNROLL for (int r = 0; r < kRows; ++r) sums[r] = {left[r], right[r]};
 }
 
 // Only the first tile would miss the cache, so the tiles share the fetching of the next panel.
@@ -98,21 +126,51 @@ Prefetch PlanPrefetch(const T* panel, int64_t depth, int64_t tile, int64_t num_t
   return {address + depth * (kRowBytes + tile * stride), stride};
 }
 
-void Multiply(const MatmulJob& job, int64_t first_tile, int64_t end_tile, int64_t first_panel,
-              int64_t end_panel) {
-  const int64_t depth = job.weight.depth, width = job.weight.num_outputs;
-  WithElement(job.weight, [&](auto type) {
-    for (int64_t column = first_panel * kPanelWidth; column < end_panel * kPanelWidth;
-         column += kPanelWidth) {
-      const auto* panel = static_cast<const decltype(type)*>(job.weight.panels) + column * depth;
-      for (int64_t tile = first_tile; tile < end_tile; ++tile) {
-        const int64_t row = job.tile_starts[tile];
-        const Prefetch prefetch = PlanPrefetch(panel, depth, tile - first_tile, end_tile - first_tile);
-        WithCount<kMaxTileRows>(job.tile_starts[tile + 1] - row, [&](auto rows) {
-          MultiplyTile<rows()>(job.tiles + row * RoundUp(depth, kLineFloats), panel, depth, prefetch,
-                               job.out + row * width + column, width, width - column);
-        });
+// Multiplies a range of tiles by the panel that begins at `weight_column`. What lands at an index
+// of the result, from `column` on, is finish(sums, that index, how many columns are left).
+template <typename T, typename Finish>
+void MultiplyPanel(const MatmulJob& job, const float* tiles, int64_t first_tile, int64_t end_tile,
+                   int64_t weight_column, int64_t column, Finish finish) {
+  const int64_t depth = job.weight.depth, width = job.OutWidth(), left = width - column;
+  const T* panel = static_cast<const T*>(job.weight.panels) + weight_column * depth;
+  for (int64_t tile = first_tile; tile < end_tile; ++tile) {
+    const int64_t first_row = job.FirstRow(tile), num_rows = job.FirstRow(tile + 1) - first_row;
+    const int64_t start = first_row * width + column;
+    // These lines are often in another core's cache.
+    for (int64_t row = 0; row < num_rows; ++row) {
+      for (int64_t i = 0; i < kPanelWidth; i += kLineFloats) {
+        __builtin_prefetch(job.out + start + row * width + i, /*for writing*/ 1);
+        if (job.fusion.addend) __builtin_prefetch(job.fusion.addend + start + row * width + i);
       }
+    }
+    PanelRow sums[kMaxTileRows];
+    const Prefetch prefetch = PlanPrefetch(panel, depth, tile - first_tile, end_tile - first_tile);
+    WithCount<kMaxTileRows>(num_rows, [&](auto rows) {
+      MultiplyTile<rows()>(tiles + first_row * job.PackedRowSize(), panel, depth, prefetch, sums);
+    });
+    for (int64_t row = 0, index = start; row < num_rows; ++row, index += width) {
+      StoreUpTo(job.out + index, finish(sums[row].left, index, left), left);
+      if (left <= kLanes) continue;
+      StoreUpTo(job.out + index + kLanes, finish(sums[row].right, index + kLanes, left - kLanes),
+                left - kLanes);
+    }
+  }
+}
+
+void Multiply(const MatmulJob& job, const float* tiles, int64_t first_tile, int64_t end_tile,
+              int64_t first_column, int64_t end_column) {
+  const Fusion fusion = job.fusion;
+  const auto activate = [](Vec sums, int64_t, int64_t) { return Silu(sums); };
+  const auto finish = [&](Vec sums, int64_t index, int64_t count) {
+    if (fusion.is_gated) sums *= Load(job.out + index);
+    return fusion.addend ? sums + LoadUpTo(fusion.addend + index, count) : sums;
+  };
+  WithElement(job.weight.dtype, job.weight.is_paired, [&]<typename T>(T) {
+    for (int64_t column = first_column; column < end_column; column += kPanelWidth) {
+      // The gates wait in the result until their other halves are ready.
+      if (fusion.is_gated) MultiplyPanel<T>(job, tiles, first_tile, end_tile, column, column, activate);
+      const int64_t weight_column = column + (fusion.is_gated ? job.OutWidth() : 0);
+      MultiplyPanel<T>(job, tiles, first_tile, end_tile, weight_column, column, finish);
     }
   });
 }

@@ -1,4 +1,4 @@
-// Norms and activations of one row.
+// Norms, rotation and activations of one row.
 #pragma once
 
 #include "math.h"
@@ -36,14 +36,26 @@ void LayerNorm(const float* x, const float* weight, const float* bias, float eps
   }
 }
 
+void Rotate(const float* x, const float* cos, const float* sin, int64_t size, float* out) {
+  const int64_t half = size / 2;
+  for (int64_t i = 0, j = half; i < half; i += kLanes, j += kLanes) {
+    const int64_t left = half - i;
+    const Vec first = LoadUpTo(x + i, left), second = LoadUpTo(x + j, left);
+    StoreUpTo(out + i, first * LoadUpTo(cos + i, left) - second * LoadUpTo(sin + i, left), left);
+    StoreUpTo(out + j, second * LoadUpTo(cos + j, left) + first * LoadUpTo(sin + j, left), left);
+  }
+}
+
+TERCET_INLINE Vec Silu(Vec x) {
+  // The sigmoid is written in terms of e^-|x|, which cannot overflow.
+  const Vec small = ExpOfNegative(x < 0 ? x : -x);
+  return (x < 0 ? x * small : x) / (1.0f + small);
+}
+
 void SiluAndMul(const float* gate, const float* up, int64_t size, float* out) {
   for (int64_t i = 0; i < size; i += kLanes) {
     const int64_t left = size - i;
-    const Vec x = LoadUpTo(gate + i, left);
-    // The sigmoid is written in terms of e^-|x|, which cannot overflow.
-    const Vec small = ExpOfNegative(x < 0 ? x : -x);
-    const Vec silu = (x < 0 ? x * small : x) / (1.0f + small);
-    StoreUpTo(out + i, silu * LoadUpTo(up + i, left), left);
+    StoreUpTo(out + i, Silu(LoadUpTo(gate + i, left)) * LoadUpTo(up + i, left), left);
   }
 }
 

@@ -36,6 +36,12 @@ using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 // Subtracting zero changes no value, so the compiler emits only the broadcast.
 TERCET_INLINE Vec Splat(float x) { return x - Vec{}; }
 
+TERCET_INLINE Vec LaneNumbers() {
+  Vec numbers;
+  TERCET_UNROLL for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
 #if defined(TERCET_ISA_avx512)
 
 TERCET_INLINE Vec Fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
@@ -49,6 +55,13 @@ TERCET_INLINE Halves ToFloat16(Vec x) {
 TERCET_INLINE Vec FmaPairs(Vec a, Vec b, Vec c) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
   return c;
+}
+
+// Rounds to nearest even. It too needs AVX512-BF16.
+TERCET_INLINE Halves ToBfloat16(Vec x) {
+  Halves narrow;
+  asm("vcvtneps2bf16 %1, %0" : "=x"(narrow) : "v"(x));
+  return narrow;
 }
 
 #elif defined(TERCET_ISA_avx2)
