@@ -1,12 +1,24 @@
 """On the CPU, a row's hidden states and logits do not depend on what surrounds the row."""
 
+import collections
+import dataclasses
+import re
+
+import jax
 import numpy as np
 import pytest
 
+from tercet_kernels import cpu
 from tercet_runtime.adapter.loader import load_model
 from tercet_runtime.conformance.stepping import Stepper
 from tercet_runtime.platforms import select_platform
-from tests.support.checkpoints import DISTILGPT2, SMOLLM2, published_checkpoint, tiny_checkpoint
+from tests.support.checkpoints import (
+    DISTILGPT2,
+    SMOLLM2,
+    published_checkpoint,
+    tiny_checkpoint,
+    transformers_logits,
+)
 
 TOKENS, OTHERS = np.split(np.random.default_rng(2).integers(0, 300, 120), [36])
 
@@ -62,3 +74,40 @@ def test_among_other_sequences_in_uneven_chunks(stepper, alone):
 def test_in_a_pool_whose_unused_slots_hold_nan(stepper, alone):
     stepper.reset(np.nan)
     assert_same_bits(stepper.run(TOKENS, [21, 1, 14], 24), alone)
+
+
+def kernel_calls(model, platform):
+    """How often a compiled step calls each native kernel, and how many loops of XLA's own it has."""
+    stepper = Stepper(model, platform)
+    inputs = model.weights, stepper.cache, *stepper.inputs({0: TOKENS[:3]}, 24)
+    step = jax.jit(model.forward, donate_argnums=1, compiler_options=dict(platform.compiler_options))
+    text = step.lower(*inputs).compile().as_text()
+    return collections.Counter(re.findall(r'target="tercet_(\w+)', text)), text.count(" fusion(")
+
+
+def separate_matmul(x, packed, num_rows, *, norm=None, gated=False, addend=None):
+    result = cpu.matmul(cpu.rms_norm(x, *norm, num_rows) if norm else x, packed, num_rows)
+    result = cpu.silu_and_mul(result, num_rows) if gated else result
+    return result if addend is None else result + addend
+
+
+@pytest.mark.parametrize(("model_type", "num_head_norms"), [("llama", 0), ("qwen3", 6)])
+def test_whether_or_not_kernels_take_over_their_neighbours(model_type, num_head_norms, platform, tmp_path):
+    folder = tiny_checkpoint(tmp_path, model_type, num_hidden_layers=3)
+    plain = select_platform()
+    plain.kernels = dataclasses.replace(plain.kernels, matmul=separate_matmul, rotary_attention=None)
+    model = load_model(folder, platform)
+    expected = Stepper(load_model(folder, plain), plain).run(TOKENS, [21, 15], 24)
+    assert_same_bits(Stepper(model, platform).run(TOKENS, [21, 15], 24), expected)
+
+    calls, num_loops = kernel_calls(model, platform)
+    assert calls == {"embed": 1, "matmul": 12, "rotary_attention": 3, "rms_norm": 1 + num_head_norms}
+    assert num_head_norms or num_loops < 3  # No layer has one.
+
+
+def test_a_rotation_of_another_kind_is_left_to_the_model(platform, tmp_path):
+    folder = tiny_checkpoint(tmp_path, "ernie4_5")  # It turns neighbours.
+    model = load_model(folder, platform)
+    _, logits = Stepper(model, platform).run(TOKENS, [21, 15], 24)
+    np.testing.assert_allclose(logits, transformers_logits(folder, TOKENS), atol=0.02)
+    assert "rotary_attention" not in kernel_calls(model, platform)[0]

@@ -1,25 +1,43 @@
 """Routes a model's layers to the platform's kernels.
 
-What is not routed (residual sums, rotation, most activations) works on one element at a time, and
-torchax lowers it to XLA.
+What is not routed (most activations, scaling) works on one element at a time, and torchax lowers it to XLA.
+
+A matmul takes over the RMS norm before it, and the gate or the residual sum after it, and attention takes
+over the rotation. For that, a result remembers its origin, and its user starts again from there with one
+larger call. XLA drops what is then unused. Whatever else a model does to a result leaves it with no origin.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+import torchax
 from torchax.interop import jax_view, torch_view
+from torchax.ops import ops_registry
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, LayerNorm, RMSNorm
 
 from tercet_runtime.adapter.call import current_call
+from tercet_runtime.adapter.rotary import Rotated, watch_rotation
 from tercet_runtime.model import AttentionSpec
 from tercet_runtime.platforms import Kernels
+
+type RowKernel = Callable[..., jax.Array]  # (rows, number of real rows, **options)
+
+
+class _Normed(NamedTuple):
+    x: jax.Array
+    norm: tuple[jax.Array, float]
+
+
+class _Product(NamedTuple):
+    x: jax.Array
+    matmul: RowKernel
 
 
 class KernelMatrix:
@@ -34,7 +52,12 @@ class KernelMatrix:
         self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
         packed = current_call.get().matrices[self._name]
-        product = _by_rows(x, lambda rows, num_rows: self._kernels.matmul(rows, packed, num_rows))
+        source, norm = _origin(x, _Normed) or (jax_view(x), None)
+
+        def matmul(rows: jax.Array, num_rows: jax.Array, **options: Any) -> jax.Array:
+            return self._kernels.matmul(rows, packed, num_rows, norm=norm, **options)
+
+        product = _remember(_by_rows(source, matmul), _Product(source, matmul))
         return product if bias is None else product + bias
 
     def embedding(self, layer: torch.nn.Module, token_ids: torch.Tensor) -> torch.Tensor:
@@ -44,13 +67,19 @@ class KernelMatrix:
 
 def route_row_operations(module: torch.nn.Module, kernels: Kernels) -> None:
     """Norms sum along a row, and XLA would pick the order of that sum by the size of the batch."""
+    env = torchax.default_env()
+    env.override_op_definition(torch.ops.aten.add.Tensor, functools.partial(_add, env))
+    env.override_op_definition(torch.ops.aten.view.default, _view)
+    env.override_op_definition(torch.ops.aten.transpose.int, _transpose)
     for layer in module.modules():
         if isinstance(layer, RMSNorm | GemmaRMSNorm) and not getattr(layer, "variance_size_override", None):
             layer.forward = functools.partial(_rms_norm, kernels, layer)
         elif type(layer) in (LayerNorm, torch.nn.LayerNorm) and len(layer.normalized_shape) == 1:
             layer.forward = functools.partial(_layer_norm, kernels, layer)
         elif type(layer) is SiluAndMul:
-            layer.forward = functools.partial(_by_rows, kernel=kernels.silu_and_mul)
+            layer.forward = functools.partial(_silu_and_mul, kernels)
+        elif kernels.rotary_attention:
+            watch_rotation(layer, _remember)
 
 
 def route_attention(module: torch.nn.Module, kernels: Kernels) -> tuple[AttentionSpec, ...]:
@@ -73,10 +102,32 @@ def _attention(
     value: torch.Tensor,
 ) -> torch.Tensor:
     call = current_call.get()
-    q = jax_view(query).reshape(call.bucket, spec.num_heads, spec.head_dim)
-    k, v = (jax_view(x).reshape(call.bucket, spec.num_kv_heads, spec.head_dim) for x in (key, value))
-    out, call.cache[index] = kernels.paged_attention(q, k, v, call.cache[index], call.layout, scale=scale)
+    cache = call.cache[index]
+    if kernels.rotary_attention and (unturned := _unturned(query, key, value, spec.head_dim)):
+        out, call.cache[index] = kernels.rotary_attention(
+            *unturned, cache, call.layout, num_heads=spec.num_heads, scale=scale
+        )
+    else:
+        q = jax_view(query).reshape(call.bucket, spec.num_heads, spec.head_dim)
+        k, v = (jax_view(x).reshape(call.bucket, spec.num_kv_heads, spec.head_dim) for x in (key, value))
+        out, call.cache[index] = kernels.paged_attention(q, k, v, cache, call.layout, scale=scale)
     return torch_view(out.reshape(call.bucket, -1))
+
+
+def _unturned(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, head_dim: int
+) -> tuple[jax.Array, ...] | None:
+    """The qkv, cos and sin of `rotary_attention`, if the query and key come straight from one rotation."""
+    q, k = _origin(query, Rotated), _origin(key, Rotated)
+    if not (q and k and q.is_by_token and k.is_by_token and q.angles is k.angles):
+        return None
+    *leading, width = q.angles.cos.shape
+    if width != head_dim:
+        return None
+    # Joined in the shape in which they were split, they are the projection itself, and XLA copies nothing.
+    qkv = jnp.concatenate([x.reshape(*leading, -1) for x in (q.x, k.x, jax_view(value))], axis=-1)
+    cos, sin = (table.reshape(-1, head_dim) for table in q.angles)
+    return qkv.reshape(len(cos), -1, head_dim), cos, sin
 
 
 def _rms_norm(
@@ -86,23 +137,71 @@ def _rms_norm(
         weight = jax_view(layer.weight).astype(jnp.float32) + 1
     else:
         weight = jax_view(layer.weight) if layer.has_weight else jnp.ones(x.shape[-1])
-    total = x if residual is None else x + residual
-    out = _by_rows(
-        total, lambda rows, num_rows: kernels.rms_norm(rows, weight, layer.variance_epsilon, num_rows)
-    )
+    total = x if residual is None else residual + x
+    norm = weight, layer.variance_epsilon
+    out = _by_rows(jax_view(total), lambda rows, num_rows: kernels.rms_norm(rows, *norm, num_rows))
+    _remember(out, _Normed(jax_view(total), norm))
     return out if residual is None else (out, total)
 
 
 def _layer_norm(kernels: Kernels, layer: LayerNorm | torch.nn.LayerNorm, x: torch.Tensor) -> torch.Tensor:
     weight = jnp.ones(x.shape[-1]) if layer.weight is None else jax_view(layer.weight)
     bias = jnp.zeros(x.shape[-1]) if layer.bias is None else jax_view(layer.bias)
-    return _by_rows(x, lambda rows, num_rows: kernels.layer_norm(rows, weight, bias, layer.eps, num_rows))
+    return _by_rows(
+        jax_view(x), lambda rows, num_rows: kernels.layer_norm(rows, weight, bias, layer.eps, num_rows)
+    )
 
 
-def _by_rows(x: torch.Tensor, kernel: Callable[[jax.Array, jax.Array], jax.Array]) -> torch.Tensor:
+def _silu_and_mul(kernels: Kernels, x: torch.Tensor) -> torch.Tensor:
+    if product := _origin(x, _Product):
+        return _by_rows(product.x, functools.partial(product.matmul, gated=True))
+    return _by_rows(jax_view(x), kernels.silu_and_mul)
+
+
+def _add(env: torchax.tensor.Environment, left: Any, right: Any, **options: Any) -> torch.Tensor:
+    # Only the right side is looked at: a product on the left may be the residual, which has other users.
+    product = _origin(right, _Product)
+    is_plain_sum = isinstance(left, torchax.tensor.Tensor) and not options
+    if product and is_plain_sum and (left.shape, left.dtype) == (right.shape, right.dtype):
+        addend = jax_view(left).reshape(-1, left.shape[-1])
+        return _by_rows(product.x, functools.partial(product.matmul, addend=addend))
+    lowering = ops_registry.all_aten_ops[torch.ops.aten.add.Tensor].func
+    return env.j2t_iso(lowering(*env.t2j_iso((left, right)), **options))
+
+
+def _view(x: torch.Tensor, shape: list[int]) -> torch.Tensor:
+    """vLLM's linear layers fold leading axes and unfold them, which must not hide an origin."""
+    result = torch_view(jax_view(x).reshape(shape))
+    origin = _origin(x, _Normed) or _origin(x, _Product)
+    if origin and result.shape[-1:] == x.shape[-1:]:
+        _remember(result, origin._replace(x=origin.x.reshape(*result.shape[:-1], -1)))
+    elif (rotated := _origin(x, Rotated)) and rotated.is_by_token:
+        _remember(result, rotated)
+    return result
+
+
+def _transpose(x: torch.Tensor, first: int, second: int) -> torch.Tensor:
+    result = torch_view(jax_view(x).swapaxes(first, second) if x.ndim else jax_view(x))
+    if (rotated := _origin(x, Rotated)) and not rotated.is_by_token and {first, second} == {1, 2}:
+        _remember(result, rotated._replace(x=rotated.x.swapaxes(1, 2), is_by_token=True))
+    return result
+
+
+def _remember(result: torch.Tensor, origin: _Normed | _Product | Rotated) -> torch.Tensor:
+    result.tercet_origin = jax_view(result), origin
+    return result
+
+
+def _origin[Origin](x: Any, kind: type[Origin]) -> Origin | None:
+    """What made x, if that is of this kind and x has not been changed in place since."""
+    array, origin = getattr(x, "tercet_origin", (None, None))
+    return origin if isinstance(origin, kind) and jax_view(x) is array else None
+
+
+def _by_rows(x: jax.Array, kernel: RowKernel) -> torch.Tensor:
     """Applies kernel(rows, number of real rows) along the last axis of x."""
     call = current_call.get()
-    rows = jax_view(x).reshape(-1, x.shape[-1])
+    rows = x.reshape(-1, x.shape[-1])
     # With a row for each head, the model may have put heads before tokens, and padding anywhere.
     num_rows = call.num_rows if len(rows) == call.bucket else jnp.int32(len(rows))
     return torch_view(kernel(rows, num_rows).reshape(*x.shape[:-1], -1))

@@ -51,7 +51,9 @@ class CpuPlatform(Platform):
         pack_weight = functools.partial(cpu.pack_weight, paired=self._is_paired)
         super().__init__(
             jax.devices("cpu")[0],
-            dataclasses.replace(Kernels.from_module(cpu), pack_weight=pack_weight),
+            dataclasses.replace(
+                Kernels.from_module(cpu), pack_weight=pack_weight, rotary_attention=cpu.rotary_attention
+            ),
             dtype="float32",
             kv_cache_dtype=choose_dtype("--kv-cache-dtype", kv_cache_dtype, "CPU", cache_dtypes),
         )

@@ -1,7 +1,7 @@
 """The functions that a platform gives a model's layers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from types import ModuleType
 from typing import Any, Self
 
@@ -21,7 +21,11 @@ class Kernels:
     rms_norm: Callable[..., jax.Array]
     layer_norm: Callable[..., jax.Array]
     silu_and_mul: Callable[..., jax.Array]
+    # Used, where it can be, in place of a model's own rotation and `paged_attention`. They share a cache.
+    rotary_attention: Callable[..., tuple[jax.Array, jax.Array]] | None = None
 
     @classmethod
     def from_module(cls, module: ModuleType) -> Self:
-        return cls(**{field.name: getattr(module, field.name) for field in fields(cls)})
+        """Leaves the optional ones out."""
+        required = (field.name for field in fields(cls) if field.default is MISSING)
+        return cls(**{name: getattr(module, name) for name in required})
