@@ -84,6 +84,7 @@ def _build_parser() -> argparse.ArgumentParser:
     control = commands.add_parser("control", parents=[timed, model], help="keep a sleeping worker busy")
     control.add_argument("--streams", nargs="+", type=int, default=[128, 256], help="default: %(default)s")
     commands.add_parser("scaling", parents=[timed, model], help="price a token under ten times the load")
+    commands.add_parser("attention", parents=[timed, model], help="price attention by length and by limit")
     chart = commands.add_parser("chart", help="draw the figures of `peers`")
     chart.add_argument("figures", nargs="+", type=Path, metavar="JSON", help="what `peers --json` wrote")
     chart.add_argument("--output", type=Path, required=True, metavar="SVG")
@@ -102,6 +103,10 @@ async def _run(arguments: argparse.Namespace) -> Report:
         return await compare_speculation(_by_name(arguments.servers), texts, arguments.rounds)
     # The weights are fetched here so that start-up is timed without their download.
     folder = checkpoint.fetch(ModelSource(model=arguments.model), weights=arguments.command == "startup")
+    if arguments.command == "attention":
+        from benchmarks.attention import measure_attention  # No other command needs JAX.
+
+        return measure_attention(checkpoint.read_json(folder / "config.json"), arguments.rounds)
     vocabulary = read_vocabulary(folder)
     if arguments.command == "peers":
         workloads = [WORKLOADS[name] for name in arguments.workloads]
