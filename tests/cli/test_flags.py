@@ -43,6 +43,13 @@ def test_parallel_sizes_must_fit_the_hosts(flags, cause):
     assert cause in problem
 
 
+def test_only_the_scheduler_is_told_the_format_of_tool_calls():
+    flags = "--tool-call-parser openai --reasoning-parser openai_gptoss"
+    launch = scheduler_launch(read(f"serve m {flags}"), {}, ["a:1"], [])
+    assert read_launch(launch)["tool_call_parser"] == "openai"
+    assert read(f"worker m {flags}") == {"model": "m"}
+
+
 def test_a_vllm_command_line():
     assert read(
         "serve --model org/m --served-model-name a b --gpu_memory_utilization=0.8 --download_dir /x_y -tp 1 "
@@ -54,6 +61,7 @@ def test_a_vllm_command_line():
         "gpu_memory_utilization": 0.8,
         "download_dir": "/x_y",
         "tensor_parallel_size": 1,
+        "tool_call_parser": "hermes",
         "dtype": "float16",
         "generation_config": "vllm",
         "enable_prefix_caching": False,
@@ -80,7 +88,7 @@ def test_token_counts_are_read_as_vllm_reads_them(text, count):
         "--shutdown-timeout inf",
         "--kv-cache-dtype fp8",
         "--generation-config ./folder",
-        "--tool-call-parser mistral",
+        "--tool-call-parser pythonic",
         "--reasoning-parser granite",
         "--tensor-parallel-size 0",
         "--prefill-workers -1",

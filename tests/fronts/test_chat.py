@@ -6,6 +6,8 @@ import openai
 import pydantic
 import pytest
 
+from tercet.v1 import inference_pb2 as pb
+from tests.support.dialects import ANALYSIS, FAMILIES, NEXT
 from tests.support.fake_cell import fake_cell
 
 MODEL = "org/fake"
@@ -92,6 +94,25 @@ def test_a_tool_call_and_its_result(fake, chat, tool_choice):
 def test_how_many_calls_are_read(fake, chat, options, count):
     fake.say(f"{CALL}\n{CALL}")
     assert len(chat(tools=TOOLS, **options).message.tool_calls or ()) == count
+
+
+def test_harmony_on_both_fronts(tmp_path):
+    harmony, arguments = FAMILIES["harmony"], '{"city": "Oslo"}'
+    (tmp_path / "config.json").write_text("{}")
+    with (
+        fake_cell(model=str(harmony.write(tmp_path))) as cell,
+        openai.OpenAI(base_url=f"{cell.http_url}/v1", api_key="unused") as client,
+    ):
+        cell.say(f"{ANALYSIS}Hmm.{NEXT}{harmony.calls(('weather', arguments))}")
+        with client.chat.completions.stream(model="", messages=HI, tools=TOOLS) as stream:
+            (choice,) = stream.get_final_completion().choices
+        prompt = {"chat": {"messages": HI, "tools": [{"name": "weather"}]}}
+        (rpc_choice,) = cell.stub.Generate(pb.GenerateRequest(prompts=[prompt])).choices
+    message = choice.message
+    assert (choice.finish_reason, message.reasoning, message.content or "") == ("tool_calls", "Hmm.", "")
+    assert [call.function.arguments for call in message.tool_calls] == [arguments]
+    assert (rpc_choice.finish_reason, rpc_choice.reasoning) == (pb.FINISH_REASON_TOOL_CALLS, "Hmm.")
+    assert [(call.name, call.arguments_json) for call in rpc_choice.tool_calls] == [("weather", arguments)]
 
 
 def test_a_schema_as_response_format(fake, chat):

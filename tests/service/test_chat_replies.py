@@ -9,40 +9,11 @@ import pytest
 from tercet.v1 import inference_pb2 as pb
 from tests.support.fake_runner import chat
 from tests.support.tiny_tokenizers import EOS
-
-PARAMETERS = {
-    "weather": {
-        "type": "object",
-        "properties": {"city": {"$ref": "#/$defs/place"}},
-        "required": ["city"],
-        "additionalProperties": False,
-        "$defs": {"place": {"type": "string", "maxLength": 20}},
-    },
-    # The same name in `$defs` with another meaning, and no "type".
-    "weather_at": {
-        "properties": {"zone": {"$ref": "#/$defs/place"}},
-        "required": ["zone"],
-        "additionalProperties": False,
-        "$defs": {"place": {"enum": [1, 2]}},
-    },
-    "now": None,
-}
-TOOLS = [
-    pb.Tool(name=name, parameters_json=value and json.dumps(value)) for name, value in PARAMETERS.items()
-]
-OSLO = '{"city": "Oslo"}'
+from tests.support.tools import OSLO, PARAMETERS, TOOLS, calls_of, required
 
 
 def call(name="weather", arguments=OSLO):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
-
-
-def calls_of(choice):
-    return [(each.name, each.arguments_json) for each in choice.tool_calls]
-
-
-def required(**fields):
-    return chat(tools=TOOLS, tool_choice=pb.TOOL_CHOICE_REQUIRED, **fields)
 
 
 @pytest.mark.parametrize(

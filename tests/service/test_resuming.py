@@ -1,7 +1,6 @@
 """Streams that break, and the requests that continue them."""
 
 import asyncio
-import itertools
 import json
 import random
 
@@ -12,6 +11,7 @@ from tercet_scheduler import limits
 from tercet_scheduler.engine.interface import ServedModel
 from tercet_scheduler.refusal import Reason
 from tests.support.fake_runner import CONTEXT, VOCAB_SIZE, Bench, chat
+from tests.support.resuming import check_every_break
 from tests.support.tiny_tokenizers import END_OF_TURN, EOS
 
 TOOLS = [pb.Tool(name="f", parameters_json='{"properties": {"a": {"type": "string"}}}')]
@@ -29,31 +29,6 @@ FRAGMENTS = [
     "<",
     "<s>",
 ]
-
-
-def without_call_ids(pieces):
-    """Ids are drawn at random, so only their places can be compared."""
-    for call in itertools.chain.from_iterable(piece.tool_calls for piece in pieces):
-        call.id = call.id and "id"
-    return pieces
-
-
-async def check_every_break(bench, output, prompt, **fields):
-    fields["seed"] = 7
-    unbroken = without_call_ids(await bench.stream(output, prompt, **fields))
-    token_ids = [each for piece in unbroken for each in piece.token_ids]
-    assert len(token_ids) == len(unbroken)
-    for count in range(1, len(unbroken)):
-        rest = await bench.stream(token_ids[count:], prompt, resume_token_ids=token_ids[:count], **fields)
-        assert without_call_ids(rest) == unbroken[count:], (output, fields, count)
-
-    num_jobs, last = len(bench.runner.jobs), unbroken[-1]
-    with await bench.start(prompt, resume_token_ids=token_ids, **fields) as generation:
-        reply = await generation.collect()
-    rule = {name: getattr(last, name) for name in [last.WhichOneof("stop_reason")] if name}
-    assert list(reply.choices) == [pb.Choice(finish_reason=last.finish_reason, **rule)]
-    assert (reply.usage.completion_tokens, len(bench.runner.jobs)) == (len(token_ids), num_jobs)
-    return last
 
 
 @pytest.mark.parametrize(

@@ -69,8 +69,8 @@ def _scores(sampling, field, token_ids):
 
 
 class Bench:
-    def __init__(self, folder, *, vocab_size=VOCAB_SIZE, kv_cache_tokens=CONTEXT, **settings):
-        self.runner = FakeRunner(ServedModel("Tiny", vocab_size, CONTEXT, kv_cache_tokens))
+    def __init__(self, folder, *, vocab_size=VOCAB_SIZE, context=CONTEXT, kv_cache_tokens=None, **settings):
+        self.runner = FakeRunner(ServedModel("Tiny", vocab_size, context, kv_cache_tokens or context))
         settings = SchedulerSettings(source=ModelSource(model="tiny"), worker_addresses=(), **settings)
         self.service = Service(self.runner, folder, settings)
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))

@@ -55,12 +55,18 @@ def sentencepiece():
     return tokenizer
 
 
-def write_folder(folder, kind=byte_level, *, tags=None, generation_config=None, **tokenizer_config):
-    """`tags` is "special" or "added" to make <think> and the like into tokens. Gives the tokenizer."""
+def write_folder(
+    folder, kind=byte_level, *, tags=None, markers=(), generation_config=None, **tokenizer_config
+):
+    """`tags` is "special" or "added" to make <think> and the like into tokens. Gives the tokenizer.
+
+    `markers` become special tokens.
+    """
     tokenizer = kind()
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
     if tags:
         tokenizer.add_tokens([AddedToken(tag, special=tags == "special", normalized=False) for tag in TAGS])
+    tokenizer.add_special_tokens(list(markers))
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE} | tokenizer_config
     (folder / "tokenizer_config.json").write_text(json.dumps(config))

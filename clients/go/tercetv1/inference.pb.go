@@ -27,7 +27,7 @@ const (
 	ToolChoice_TOOL_CHOICE_UNSPECIFIED ToolChoice = 0
 	// The reply is text.
 	ToolChoice_TOOL_CHOICE_NONE ToolChoice = 1
-	// The model decides; calls are read from its text in the Hermes format.
+	// The model decides; calls are read from its text, in the model's own format.
 	ToolChoice_TOOL_CHOICE_AUTO ToolChoice = 2
 	// A grammar makes the reply consist of calls.
 	ToolChoice_TOOL_CHOICE_REQUIRED ToolChoice = 3
@@ -1365,7 +1365,7 @@ type Choice struct {
 	TokenIds []int32 `protobuf:"varint,3,rep,packed,name=token_ids,json=tokenIds,proto3" json:"token_ids,omitempty"`
 	// One for each of `token_ids`, when the request sets `logprobs`.
 	Logprobs []*TokenLogprob `protobuf:"bytes,4,rep,name=logprobs,proto3" json:"logprobs,omitempty"`
-	// What a chat model wrote between <think> and </think>.
+	// What a chat model wrote between <think> and </think>, or in harmony's analysis channel.
 	Reasoning string      `protobuf:"bytes,5,opt,name=reasoning,proto3" json:"reasoning,omitempty"`
 	ToolCalls []*ToolCall `protobuf:"bytes,6,rep,name=tool_calls,json=toolCalls,proto3" json:"tool_calls,omitempty"`
 	// Set in the last piece only.

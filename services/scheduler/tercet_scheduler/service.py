@@ -23,6 +23,7 @@ from tercet_scheduler.reply.choice import ChoiceBuilder
 from tercet_scheduler.reply.generation import Generation
 from tercet_scheduler.reply.replay import Replayer
 from tercet_scheduler.text.chat_template import load_chat_template
+from tercet_scheduler.text.dialect import choose_dialect
 from tercet_scheduler.text.tokenizer import Tokenizer
 from tercet_scheduler.threads import BoundedThreads
 from tercet_serving.settings import SchedulerSettings
@@ -42,9 +43,11 @@ class Service:
         self._tokenizer = Tokenizer(folder)
         template = load_chat_template(folder, settings.chat_template)
         self._has_chat_template = template is not None
-        self._prompts = PromptReader(self._tokenizer, template)
+        source = template.tools_source if template else ""
+        dialect = choose_dialect(settings.tool_call_parser, source, self._tokenizer)
+        self._prompts = PromptReader(self._tokenizer, template, dialect)
         self._defaults = load_defaults(folder, settings.generation_config)
-        self._eos_token_ids = load_eos_token_ids(folder, self._tokenizer)
+        self._eos_token_ids = load_eos_token_ids(folder, self._tokenizer, dialect)
         self._quota = SequenceQuota(settings.max_queued_sequences)
         self._text_threads = BoundedThreads("tokenizing", _NUM_TEXT_THREADS, limits.MAX_BACKLOG_BYTES)
         self._grammars = GrammarCompiler(self._tokenizer.file, self._eos_token_ids)

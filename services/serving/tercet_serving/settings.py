@@ -22,6 +22,7 @@ class SchedulerSettings:
     grpc_port: int = 50051
     served_model_name: tuple[str, ...] = ()
     chat_template: str | None = None  # A file, or the template itself.
+    tool_call_parser: str | None = None
     generation_config: str = "auto"  # Or a folder to take sampling defaults from, or "vllm" for none.
     enable_prefix_caching: bool = True
     max_queued_sequences: int = 4096

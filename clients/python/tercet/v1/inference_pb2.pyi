@@ -29,7 +29,7 @@ class _ToolChoiceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ToolChoice
     TOOL_CHOICE_NONE: _ToolChoice.ValueType  # 1
     """The reply is text."""
     TOOL_CHOICE_AUTO: _ToolChoice.ValueType  # 2
-    """The model decides; calls are read from its text in the Hermes format."""
+    """The model decides; calls are read from its text, in the model's own format."""
     TOOL_CHOICE_REQUIRED: _ToolChoice.ValueType  # 3
     """A grammar makes the reply consist of calls."""
 
@@ -39,7 +39,7 @@ TOOL_CHOICE_UNSPECIFIED: ToolChoice.ValueType  # 0
 TOOL_CHOICE_NONE: ToolChoice.ValueType  # 1
 """The reply is text."""
 TOOL_CHOICE_AUTO: ToolChoice.ValueType  # 2
-"""The model decides; calls are read from its text in the Hermes format."""
+"""The model decides; calls are read from its text, in the model's own format."""
 TOOL_CHOICE_REQUIRED: ToolChoice.ValueType  # 3
 """A grammar makes the reply consist of calls."""
 Global___ToolChoice: _TypeAlias = ToolChoice  # noqa: Y015
@@ -733,7 +733,7 @@ class Choice(_message.Message):
     text: _builtins.str
     """For a chat, thinking and tool calls are taken out of it."""
     reasoning: _builtins.str
-    """What a chat model wrote between <think> and </think>."""
+    """What a chat model wrote between <think> and </think>, or in harmony's analysis channel."""
     finish_reason: Global___FinishReason.ValueType
     """Set in the last piece only."""
     stop_string: _builtins.str

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 from tercet_cli.flags import parsers
-from tercet_cli.flags.flag import CLIENTS, DRAFTER, ROLES, SCHEDULER, Arity, Flag
+from tercet_cli.flags.flag import CLIENTS, DRAFTER, ROLES, SCHEDULER, WORKER, Arity, Flag
 
+TOOL_CALL_PARSERS = ("hermes", "llama3_json", "llama4_json", "mistral", "openai")
 _THINK_PARSERS = ("deepseek_r1", "deepseek_v3", "glm45", "glm47", "olmo3", "qwen3", "step3")
 
 _NO_LORA = "adapters are not loaded; merge one into the model's weights"
@@ -47,9 +48,11 @@ def _never(name: str, reason: str, short: str | None = None) -> Flag:
 
 FIXED_FLAGS = (
     _switch("--enable-auto-tool-choice", True, 'send tool_choice "none" in a request'),
-    _only("--tool-call-parser", ("hermes",), "tool calls are read in the format hermes"),
+    Flag("--tool-call-parser", WORKER | DRAFTER, _one_of(TOOL_CALL_PARSERS, "it is a flag of the scheduler")),
     _only(
-        "--reasoning-parser", _THINK_PARSERS, f"thinking is read from <think>: {', '.join(_THINK_PARSERS)}"
+        "--reasoning-parser",
+        (*_THINK_PARSERS, "openai_gptoss"),
+        f"thinking is read from <think> ({', '.join(_THINK_PARSERS)}) or harmony's channels (openai_gptoss)",
     ),
     _switch("--enable-chunked-prefill", True, "prefill is always chunked; see --max-num-batched-tokens"),
     _switch("--async-scheduling", True, "two steps are always in flight"),

@@ -1,7 +1,7 @@
 """Every flag of every command. A role's flag has the name of a field in `tercet_serving.settings`."""
 
 from tercet_cli.flags import bench, parallelism, parsers, platforms, pools, speculation
-from tercet_cli.flags.fixed import FIXED_FLAGS
+from tercet_cli.flags.fixed import FIXED_FLAGS, TOOL_CALL_PARSERS
 from tercet_cli.flags.flag import (
     CHAT,
     CHECK,
@@ -61,6 +61,8 @@ _SCHEDULER_FLAGS = (
          "names that requests may use; replies give the first (default: MODEL)", Arity.MANY),
     Flag("--chat-template", SERVE | SCHEDULER, parsers.text, "TEMPLATE",
          "a Jinja template, or a file that holds one (default: the model's)"),
+    Flag("--tool-call-parser", SERVE | SCHEDULER, parsers.one_of(*TOOL_CALL_PARSERS), "FORMAT",
+         f"{', '.join(TOOL_CALL_PARSERS)} (default: the model's, or else hermes)"),
     Flag("--generation-config", SERVE | SCHEDULER, parsers.one_of("auto", "vllm"), "{auto,vllm}",
          "auto takes sampling defaults from the model, and vllm does not (default: auto)"),
     Flag("--enable-prefix-caching", SERVE | SCHEDULER, parsers.boolean, None,

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from tercet_scheduler.grammar.definition import TAGS, define
+from tercet_scheduler.grammar.definition import define
 from tercet_scheduler.grammar.spec import GrammarError, GrammarSpec
+from tercet_scheduler.text.markers import THINK_CLOSE
 
 # Sets of tokens that llguidance allows whole when it can, in place of trying each token. Its own have only
 # the lengths 10 and 30, so most masks within a string that has a `maxLength` would try thousands more.
@@ -35,10 +36,13 @@ def load_vocabulary(tokenizer_file: Path, eos_token_ids: Collection[int]) -> LLT
 
 
 def define_for(vocabulary: LLTokenizer, spec: GrammarSpec) -> str:
-    tokenized = {tag: vocabulary.tokenize_str(tag, parse_special=True) for tag in TAGS}
-    return define(
-        spec, {tag: ids[0] for tag, ids in tokenized.items() if vocabulary.is_special_token(ids[0])}
-    )
+    """llguidance takes some added tokens for special that the tokenizer does not."""
+    marker_ids = dict(spec.dialect.marker_tokens)
+    for marker in (THINK_CLOSE, *spec.dialect.spelled_markers):
+        first, *_ = vocabulary.tokenize_str(marker, parse_special=True)
+        if vocabulary.is_special_token(first):
+            marker_ids[marker] = first
+    return define(spec, marker_ids)
 
 
 def make_matcher(vocabulary: LLTokenizer, definition: str) -> LLMatcher:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from tercet_scheduler.text.dialect import HERMES, Dialect, Position
+
 
 class Format(NamedTuple):
     kind: Literal["json", "regex", "choice", "grammar"]
@@ -19,8 +21,9 @@ class GrammarSpec:
     """With both a format and calls, the model picks one of the two."""
 
     format: Format | None
-    calls: Calls | None
-    after_thinking: bool
+    calls: Calls | None = None
+    position: Position = Position.ANSWER
+    dialect: Dialect = HERMES
 
     @property
     def num_chars(self) -> int:

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler import limits
 from tercet_scheduler.intake.checks import check_size, parse_json_object
+from tercet_scheduler.intake.history import THINKING_KEYS, fit_history
 from tercet_scheduler.intake.tools import ToolUse, read_functions, read_tool_use
 from tercet_scheduler.quoting import quoted
 from tercet_scheduler.refusal import Refusal, invalid
 from tercet_scheduler.text.chat_template import ChatTemplate, JsonObject, RenderError
-from tercet_scheduler.text.markers import THINK_CLOSE, THINK_OPEN
+from tercet_scheduler.text.dialect import Dialect, Family, Position
+from tercet_scheduler.text.markers import CHANNEL, MESSAGE, THINK_CLOSE, THINK_OPEN
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _RESERVED_VARIABLES = (
@@ -25,11 +27,14 @@ _RESERVED_VARIABLES = (
 class Turn:
     """The assistant's turn, as the prompt leaves it."""
 
-    thinking: bool  # The prompt ends inside a <think> block.
+    dialect: Dialect
+    position: Position
     tool_use: ToolUse | None
 
 
-def render_chat(field: str, chat: pb.Chat, template: ChatTemplate | None) -> tuple[str, Turn]:
+def render_chat(
+    field: str, chat: pb.Chat, template: ChatTemplate | None, dialect: Dialect
+) -> tuple[str, Turn]:
     if template is None:
         raise invalid(field, "the model has no chat template: start the server with --chat-template")
     if not chat.messages:
@@ -39,19 +44,19 @@ def render_chat(field: str, chat: pb.Chat, template: ChatTemplate | None) -> tup
         _message(f"{field}.messages[{index}]", message, template.knows_developer_role)
         for index, message in enumerate(chat.messages)
     ]
-    functions = read_functions(field, chat)
+    functions = read_functions(field, chat, dialect)
     tool_use = read_tool_use(field, chat, functions)
     try:
         text = template.render(
-            messages,
-            [function.for_template() for function in functions],
+            fit_history(messages, dialect),
+            [function.for_template(dialect) for function in functions],
             _variables(f"{field}.chat_template_kwargs_json", chat.chat_template_kwargs_json),
             add_generation_prompt=_adds_generation_prompt(field, chat),
             continue_final_message=chat.continue_final_message,
         )
     except RenderError as error:
         raise invalid(field, f"the chat template fails on {field}: {quoted(str(error))}") from error
-    return text, Turn(thinking=_ends_thinking(text, chat), tool_use=tool_use)
+    return text, Turn(dialect=dialect, position=_position(text, chat, dialect), tool_use=tool_use)
 
 
 def _adds_generation_prompt(field: str, chat: pb.Chat) -> bool:
@@ -63,6 +68,14 @@ def _adds_generation_prompt(field: str, chat: pb.Chat) -> bool:
     if chat.HasField("add_generation_prompt"):
         return chat.add_generation_prompt
     return not chat.continue_final_message
+
+
+def _position(text: str, chat: pb.Chat, dialect: Dialect) -> Position:
+    if dialect.family is not Family.HARMONY:
+        return Position.THINKING if _ends_thinking(text, chat) else Position.ANSWER
+    if text.endswith(f"{CHANNEL}analysis{MESSAGE}"):
+        return Position.THINKING
+    return Position.ANSWER if chat.continue_final_message or text.endswith(MESSAGE) else Position.HEADER
 
 
 def _ends_thinking(text: str, chat: pb.Chat) -> bool:
@@ -91,8 +104,7 @@ def _message(field: str, message: pb.Message, knows_developer_role: bool) -> Jso
         "name": message.name,
         "tool_call_id": message.tool_call_id,
         "tool_calls": [_past_call(call) for call in message.tool_calls],
-        # Templates read the thinking under any of these names.
-        **dict.fromkeys(("reasoning", "reasoning_content", "thinking"), message.reasoning),
+        **dict.fromkeys(THINKING_KEYS, message.reasoning),
     }
     return {
         "role": "system" if role == "developer" and not knows_developer_role else role,

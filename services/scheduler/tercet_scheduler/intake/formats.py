@@ -31,7 +31,7 @@ def read_format(outputs: pb.StructuredOutputs) -> Confinement | None:
         format = _choice(field, outputs.choice)
     else:
         format = _written_format(field, kind, getattr(outputs, kind))
-    return Confinement(GrammarSpec(format=format, calls=None, after_thinking=False), field)
+    return Confinement(GrammarSpec(format=format), field)
 
 
 def confine_turn(field: str, turn: Turn, requested: Confinement | None) -> Confinement | None:
@@ -40,13 +40,15 @@ def confine_turn(field: str, turn: Turn, requested: Confinement | None) -> Confi
     if tool_use and tool_use.required:
         if requested:
             raise invalid(requested.field, f"{requested.field} cannot apply: {field} requires a tool call")
-        spec = GrammarSpec(format=None, calls=_calls(tools_field, tool_use), after_thinking=turn.thinking)
-        return Confinement(spec, tools_field)
-    if not requested:
+    elif not requested:
         return None
-    calls = _calls(tools_field, tool_use) if tool_use else None
-    spec = GrammarSpec(format=requested.spec.format, calls=calls, after_thinking=turn.thinking)
-    return Confinement(spec, requested.field)
+    spec = GrammarSpec(
+        format=requested.spec.format if requested else None,
+        calls=_calls(tools_field, tool_use) if tool_use else None,
+        position=turn.position,
+        dialect=turn.dialect,
+    )
+    return Confinement(spec, requested.field if requested else tools_field)
 
 
 def _written_format(field: str, kind: Literal["json", "regex", "grammar"], text: str) -> Format:

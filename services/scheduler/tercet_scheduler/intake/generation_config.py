@@ -7,6 +7,8 @@ from tercet_scheduler import limits
 from tercet_scheduler.intake.options import Defaults
 from tercet_scheduler.refusal import Refusal
 from tercet_scheduler.text.chat_template import read_special_tokens
+from tercet_scheduler.text.dialect import Dialect, Family
+from tercet_scheduler.text.markers import END
 from tercet_scheduler.text.tokenizer import Tokenizer
 from tercet_serving.checkpoint import read_json
 from tercet_serving.errors import StartupError
@@ -51,15 +53,18 @@ def load_defaults(folder: Path, source: str) -> Defaults:
     return defaults
 
 
-def load_eos_token_ids(folder: Path, tokenizer: Tokenizer) -> frozenset[int]:
-    """The tokenizer's end token and those that the checkpoint lists, whatever --generation-config says."""
+def load_eos_token_ids(folder: Path, tokenizer: Tokenizer, dialect: Dialect) -> frozenset[int]:
+    """The end tokens of the tokenizer, the checkpoint and the dialect, whatever --generation-config says."""
     path = folder / _FILE if (folder / _FILE).is_file() else folder / "config.json"
     listed = read_json(path).get("eos_token_id")
     token_ids: list[Any] = [] if listed is None else listed if isinstance(listed, list) else [listed]
-    if len(token_ids) >= limits.MAX_STOP_TOKEN_IDS or any(type(each) is not int for each in token_ids):
+    limit = limits.MAX_STOP_TOKEN_IDS - len(dialect.end_tokens)
+    if len(token_ids) >= limit or any(type(each) is not int for each in token_ids):
         raise StartupError(
-            f"in {path}, eos_token_id is {listed!r}, "
-            f"but must be a token id or a list of fewer than {limits.MAX_STOP_TOKEN_IDS}"
+            f"in {path}, eos_token_id is {listed!r}, but must be a token id or a list of fewer than {limit}"
         )
     token_ids.append(tokenizer.token_id(read_special_tokens(folder).get("eos_token", "")))
+    token_ids += map(tokenizer.token_id, dialect.end_tokens)
+    if dialect.family is Family.HARMONY:  # This token ends the thinking too, so the reply goes on.
+        token_ids = [each for each in token_ids if each != tokenizer.token_id(END)]
     return frozenset(each for each in token_ids if each is not None and 0 <= each < tokenizer.vocab_size)

@@ -10,6 +10,7 @@ from tercet_scheduler.intake.checks import check_size, check_token_ids
 from tercet_scheduler.intake.formats import Confinement, confine_turn, read_format
 from tercet_scheduler.refusal import Refusal, invalid
 from tercet_scheduler.text.chat_template import ChatTemplate
+from tercet_scheduler.text.dialect import Dialect
 from tercet_scheduler.text.tokenizer import Tokenizer
 
 
@@ -25,9 +26,10 @@ class Prompt:
 class PromptReader:
     """Safe to use from several threads."""
 
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate | None, dialect: Dialect) -> None:
         self._tokenizer = tokenizer
         self._template = template
+        self._dialect = dialect
 
     def read_all(self, request: pb.GenerateRequest, n: int, model: ServedModel) -> list[Prompt]:
         keep = _num_tokens_to_keep(request, model)
@@ -74,7 +76,7 @@ class PromptReader:
 
     def _text(self, field: str, source: pb.Prompt) -> tuple[str, Turn | None]:
         return (
-            render_chat(field, source.chat, self._template)
+            render_chat(field, source.chat, self._template, self._dialect)
             if source.HasField("chat")
             else (source.text, None)
         )

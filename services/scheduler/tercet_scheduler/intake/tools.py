@@ -8,6 +8,7 @@ from tercet_scheduler import limits
 from tercet_scheduler.intake.checks import check_size, parse_json_object
 from tercet_scheduler.quoting import quoted
 from tercet_scheduler.refusal import invalid
+from tercet_scheduler.text.dialect import UNQUOTED_NAME, Dialect, Family
 
 
 @dataclass(frozen=True)
@@ -16,9 +17,11 @@ class Function:
     description: str
     parameters: dict[str, Any] | None
 
-    def for_template(self) -> dict[str, Any]:
+    def for_template(self, dialect: Dialect) -> dict[str, Any]:
         """OpenAI's shape, which templates are written for."""
         function = {key: value for key, value in vars(self).items() if value not in ("", None)}
+        if dialect.family is Family.HARMONY:  # gpt-oss's template fails on a tool that has none.
+            function.setdefault("description", "")
         return {"type": "function", "function": function}
 
 
@@ -31,7 +34,7 @@ class ToolUse:
     parallel: bool
 
 
-def read_functions(field: str, chat: pb.Chat) -> tuple[Function, ...]:
+def read_functions(field: str, chat: pb.Chat, dialect: Dialect) -> tuple[Function, ...]:
     check_size(f"{field}.tools", len(chat.tools), limits.MAX_TOOLS, "entries")
     functions: dict[str, Function] = {}
     for index, tool in enumerate(chat.tools):
@@ -40,6 +43,12 @@ def read_functions(field: str, chat: pb.Chat) -> tuple[Function, ...]:
         if not tool.name or tool.name in functions:
             raise invalid(
                 name_field, f"{name_field} is {quoted(tool.name)}, but each tool needs its own name"
+            )
+        if not (dialect.quotes_names or UNQUOTED_NAME.fullmatch(tool.name)):
+            raise invalid(
+                name_field,
+                f"{name_field} is {quoted(tool.name)}, "
+                "but this model cannot call a name with a blank, a double quote or a bracket",
             )
         parameters = None
         if tool.parameters_json:

@@ -93,7 +93,14 @@ class ChoiceBuilder:
     def _add_token(self, token_id: int) -> None:
         self.num_output_tokens += 1
         ends = token_id in self._end_token_ids
-        if not ends or self._options.include_stop:
+        has_text = not ends or self._options.include_stop
+        if self._chat and (marker := self._chat.markers.get(token_id)):
+            self._show_held()  # Neither a stop string nor a character spans a marker.
+            shown = marker if has_text and not self._options.skip_special_tokens else ""
+            self._chat.mark(marker, shown, self._piece)
+        elif self._chat and self._chat.in_header:
+            self._show(self._stops.flush() + self._detokenizer.push(token_id))
+        elif has_text:
             text = self._detokenizer.push(token_id)
             self._show(self._stops.push(text, may_stop=self.num_output_tokens > self._min_tokens))
         if self._stops.found is not None:
@@ -110,9 +117,12 @@ class ChoiceBuilder:
         else:
             self._piece.text.append(text)
 
+    def _show_held(self) -> None:
+        self._show(self._stops.flush() + self._detokenizer.flush())
+
     def _finish(self, reason: pb.FinishReason.ValueType) -> None:
         if self._stops.found is None:
-            self._show(self._stops.flush() + self._detokenizer.flush())
+            self._show_held()
         if self._chat:
             self._chat.flush(self._piece)
             if self._chat.has_calls and reason == pb.FINISH_REASON_STOP:

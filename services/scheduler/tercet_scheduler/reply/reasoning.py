@@ -25,6 +25,10 @@ class ReasoningSplitter:
     def is_answering(self) -> bool:
         return self._phase is _Phase.ANSWER
 
+    @property
+    def is_thinking(self) -> bool:
+        return self._phase is _Phase.THINKING
+
     def push(self, text: str) -> tuple[str, str]:
         """Gives the new reasoning and the new answer."""
         if self._phase is _Phase.ANSWER:
@@ -43,9 +47,11 @@ class ReasoningSplitter:
             text = self._skip_gap(text)
         return reasoning, text
 
-    def flush(self) -> tuple[str, str]:
-        held, self._held = self._held, ""
-        return (held if self._phase is _Phase.THINKING else "", held if self._phase is _Phase.START else "")
+    def finish(self) -> tuple[str, str]:
+        """Gives what is held back. All later text is the answer's."""
+        phase, held = self._phase, self._held
+        self._phase, self._held = _Phase.ANSWER, ""
+        return (held if phase is _Phase.THINKING else "", held if phase is _Phase.START else "")
 
     def _find_opening(self, text: str) -> str:
         start = text[:_MAX_LEADING_BLANKS].lstrip() + text[_MAX_LEADING_BLANKS:]

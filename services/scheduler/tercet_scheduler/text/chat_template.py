@@ -29,9 +29,10 @@ class RenderError(Exception):
 class ChatTemplate:
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
         """`sources` has a template named "default", and may have one named "tool_use"."""
+        self.tools_source = sources.get("tool_use", sources["default"])
         environment = _environment()
         self._plain = environment.from_string(sources["default"])
-        self._for_tools = environment.from_string(sources.get("tool_use", sources["default"]))
+        self._for_tools = environment.from_string(self.tools_source)
         self._special_tokens = special_tokens
         self.knows_developer_role = any(role in sources["default"] for role in ("'developer'", '"developer"'))
 

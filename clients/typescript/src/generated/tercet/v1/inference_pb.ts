@@ -718,7 +718,7 @@ export type Choice = Message$1<"tercet.v1.Choice"> & {
   logprobs: TokenLogprob[];
 
   /**
-   * What a chat model wrote between <think> and </think>.
+   * What a chat model wrote between <think> and </think>, or in harmony's analysis channel.
    *
    * @generated from field: string reasoning = 5;
    */
@@ -1275,7 +1275,7 @@ export enum ToolChoice {
   NONE = 1,
 
   /**
-   * The model decides; calls are read from its text in the Hermes format.
+   * The model decides; calls are read from its text, in the model's own format.
    *
    * @generated from enum value: TOOL_CHOICE_AUTO = 2;
    */
