@@ -9,7 +9,9 @@ import random
 import zlib
 from collections import Counter
 
+from tercet_paging.groups import window_blocks
 from tests.core.harness import Harness, output
+from tests.support.fake_transfers import blocks_of
 from tests.support.fake_worker import draft_limits
 
 VOCAB_SIZE = 5  # Small, so that prefixes collide and stop tokens come up.
@@ -40,20 +42,37 @@ def fallible_drafter(rng):
     return draft
 
 
-def _blocks(row):
-    return [(row.placement.data_rank, block) for block in row.placement.blocks]
+def _random_groups(rng, block_size, num_blocks, chunk):
+    """One or two windows, often beside full attention, with pools that hold little more than a stream."""
+    windows = sorted(rng.sample(range(1, block_size * num_blocks // 2 + 2), rng.randint(1, 2)), reverse=True)
+    groups = {None: num_blocks} if rng.random() < 0.7 else {}
+    for window in windows:
+        least = min(window_blocks(window, block_size, chunk), num_blocks)
+        groups[window] = least + rng.choice([0, 1, 3, num_blocks])
+    return groups
+
+
+def _blocks(placement, start=0, end=None):
+    """Those that it holds, between two indices."""
+    return [
+        (placement.data_rank, group, block)
+        for group, table in enumerate(placement.tables)
+        for block in table.blocks[max(0, start - table.first) : end and max(0, end - table.first)]
+    ]
 
 
 class Schedule:
     """Each public method but `run` is one kind of event, at a worker that may have nothing to do for it."""
 
     def __init__(self, seed, roles, *, speculating, pool_blocks, shapes=({},)):
-        """Each worker has one of `shapes`, which are arguments of `worker_info`."""
+        """Each worker has one of `shapes`, which are arguments of `worker_info`. Half have windows."""
         self._rng = rng = random.Random(seed)
         self._roles = roles
         self._shapes = itertools.islice(itertools.cycle(shapes), seed % len(shapes), None)
         self._block_size, num_blocks = rng.choice([1, 2, 4]), rng.choice(pool_blocks)
         self._pool_tokens = self._block_size * num_blocks
+        self._chunk = rng.choice([1, 3, 8, 64])
+        self._has_windows = rng.random() < 0.5
         self._core = Harness(
             script=lambda sequence: next_token(sequence.token_ids),
             drafter=fallible_drafter(rng) if speculating else None,
@@ -65,7 +84,10 @@ class Schedule:
             num_blocks=num_blocks,
             staging_blocks=rng.choice([4, 100]),
             max_num_seqs=rng.randint(1, 8),
-            max_num_batched_tokens=rng.choice([1, 3, 8, 64]),
+            max_num_batched_tokens=self._chunk,
+            groups=_random_groups(rng, self._block_size, num_blocks, self._chunk)
+            if self._has_windows
+            else None,
         )
         for number, role in enumerate(roles):
             self._core.join(f"first {number}", role, **next(self._shapes))
@@ -76,7 +98,7 @@ class Schedule:
         self._seen = Counter()
 
     def run(self, weights, num_events):
-        """Gives counts of what happened."""
+        """Gives counts of what happened, by its name and whether the model has windows."""
         core, rng = self._core, self._rng
         for event in rng.choices(list(weights), weights.values(), k=num_events):
             if core.workers:
@@ -97,7 +119,8 @@ class Schedule:
             )
         totals = dataclasses.asdict(core.cell.totals)
         rejected = totals["draft_tokens"] - totals["accepted_draft_tokens"]
-        return self._seen + Counter(totals, arrivals=len(self._expected), rejected_draft_tokens=rejected)
+        seen = self._seen + Counter(totals, arrivals=len(self._expected), rejected_draft_tokens=rejected)
+        return Counter({(event, self._has_windows): count for event, count in seen.items()})
 
     def arrive(self, _):
         rng = self._rng
@@ -184,23 +207,26 @@ class Schedule:
         self._cut_short.update(sequence.id for sequence in self._core.kill(name))
 
     def _check_blocks(self, name):
-        """Of the rows in flight, one placement writes a block, and others name it only in later steps."""
+        """Of the rows in flight, one placement writes a block, and others name it only in later steps.
+
+        A block that has left a window is no longer named. The device checks that it lasted long enough.
+        """
         size, worker = self._block_size, self._core.workers[name]
         writes = {}  # Block: its writer, and the last step in flight that writes it.
         for plan in worker.in_flight:
             for row in plan.rows:
                 end = row.start + row.num_tokens + row.max_drafts
-                for block in _blocks(row)[row.start // size : -(-end // size)]:
+                for block in _blocks(row.placement, row.start // size, -(-end // size)):
                     assert writes.get(block, (row.placement,))[0] is row.placement, "a block has two writers"
                     writes[block] = row.placement, plan.step_id
         named = set()
         for plan in worker.in_flight:
             for row in plan.rows:
-                named.update(blocks := _blocks(row))
+                named.update(blocks := _blocks(row.placement))
                 for block in blocks:
                     writer, step_id = writes.get(block, (row.placement, None))
                     assert writer is row.placement or step_id < plan.step_id, "a block was reused too early"
         pulls = [*worker.transfers.pulls.values(), *(request.pull for request in worker.inbox)]
-        pulled = [(pull.data_rank, block) for pull in pulls for block in pull.block_ids]
+        pulled = [(pull.data_rank, *block) for pull in pulls for block in blocks_of(pull)]
         assert len(named.union(pulled)) == len(named) + len(pulled), "a pull shares a block"
         assert self._core.cell.replicas[name].num_blocks_used >= len(named) + len(pulled)

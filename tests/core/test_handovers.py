@@ -34,7 +34,7 @@ def test_the_copy_follows_the_last_chunk_and_nothing_is_computed_twice(length, n
     sequence = core.add(range(length), 5)
     commands = core.exchange("p")
     assert list(map(type, commands)) == [Plan, Plan, Offer]
-    assert len(commands[-1].blocks) == num_blocks
+    assert len(commands[-1].blocks[0]) == num_blocks
     assert output(sequence) == [length]  # Before any pull.
     core.settle()
     assert output(sequence) == list(range(length, length + 5))
@@ -46,7 +46,7 @@ def test_only_blocks_that_the_target_lacks_move():
     core.add(range(9), 2)
     core.settle()
     core.add([*range(8), 50, 51, 52, 53, 54], 2)
-    assert len(core.exchange("p")[-1].blocks) == 2
+    assert len(core.exchange("p")[-1].blocks[0]) == 2
     core.settle()
 
 
@@ -56,7 +56,7 @@ def test_choices_of_one_prompt_move_it_once():
         core.add(range(17), 3)
     offers = []
     for _ in range(9):
-        offers += [len(command.blocks) for command in core.exchange("p") if isinstance(command, Offer)]
+        offers += [len(command.blocks[0]) for command in core.exchange("p") if isinstance(command, Offer)]
         for command in core.exchange("d"):
             if isinstance(command, Pull):
                 core.workers["d"].end_pull(command.transfer_id), core.receive("d")

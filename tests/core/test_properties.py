@@ -1,5 +1,6 @@
 """Seeded random schedules: no wrong token, no stuck sequence and no leaked block."""
 
+import itertools
 from collections import Counter
 
 import pytest
@@ -23,8 +24,9 @@ STORMY |= {"expire_lease": 2, "toggle_offers": 0.3, "die": 1, "notice": 8, "drai
 
 
 def assert_exercised(seen, events, at_least):
-    for event in events:
-        assert seen[event] >= at_least, f"the schedules hardly exercise {event}: {seen}"
+    """So often with windows, and so often without."""
+    for key in itertools.product(events, (False, True)):
+        assert seen[key] >= at_least, f"the schedules hardly exercise {key}: {seen}"
 
 
 @pytest.mark.parametrize("speculating", [False, True])
@@ -34,7 +36,7 @@ def test_arrivals_cancellations_and_preemptions_with_two_steps_in_flight(specula
     )
     seen = sum((schedule.run(CALM, 400) for schedule in schedules), Counter())
     drafts = ["accepted_draft_tokens", "rejected_draft_tokens"] * speculating
-    assert_exercised(seen, ["arrivals", "cancellations", "preemptions", "cached_tokens", *drafts], 1000)
+    assert_exercised(seen, ["arrivals", "cancellations", "preemptions", "cached_tokens", *drafts], 300)
 
 
 def test_10000_schedules_of_hand_overs_deaths_drains_late_messages_and_expired_leases():
@@ -52,7 +54,7 @@ def test_10000_schedules_of_hand_overs_deaths_drains_late_messages_and_expired_l
         "migrations",
         "cancellations",
     ]
-    assert_exercised(seen, [*events, "preemptions", "accepted_draft_tokens"], 500)
+    assert_exercised(seen, [*events, "preemptions", "accepted_draft_tokens"], 200)
 
 
 def test_arrivals_cancellations_and_preemptions_over_ranks_and_stages():
@@ -61,7 +63,7 @@ def test_arrivals_cancellations_and_preemptions_over_ranks_and_stages():
         for seed in range(150)
     )
     seen = sum((schedule.run(CALM | {"arrive": 12}, 300) for schedule in schedules), Counter())
-    assert_exercised(seen, ["cancellations", "preemptions", "cached_tokens", "accepted_draft_tokens"], 200)
+    assert_exercised(seen, ["cancellations", "preemptions", "cached_tokens", "accepted_draft_tokens"], 70)
 
 
 def test_hand_overs_deaths_and_drains_among_workers_of_different_ranks_and_stages():
@@ -79,4 +81,4 @@ def test_hand_overs_deaths_and_drains_among_workers_of_different_ranks_and_stage
         "migrations",
         "preemptions",
     ]
-    assert_exercised(seen, events, 50)
+    assert_exercised(seen, events, 20)

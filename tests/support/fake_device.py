@@ -2,11 +2,12 @@
 
 Each cache slot holds a digest of every token up to its own. A row reads its context through its block
 table, so a wrong, stale or overwritten block shows up as an assertion or as a wrong token.
+A block is named by its cache group and its id.
 """
 
 import zlib
-from dataclasses import dataclass, field
-from itertools import zip_longest
+from dataclasses import dataclass
+from itertools import accumulate, zip_longest
 
 from tercet.v1 import worker_pb2
 
@@ -27,8 +28,9 @@ class FakeSequence:
     num_prompt_tokens: int
     num_computed_tokens: int
     sampling: worker_pb2.SamplingParams
-    blocks: list = field(default_factory=list)
-    digest: int = 0  # Of the computed tokens.
+    tables: list  # For each cache group, with None for a block that was skipped.
+    digests: list  # Of each computed token, and all before it.
+    row_start: int = 0  # Of its row in the latest step, or else of its next.
 
     @property
     def prompt(self):
@@ -43,6 +45,10 @@ def _extend_digest(digest, token_id):
     return zlib.crc32(token_id.to_bytes(4), digest)
 
 
+def pool_sizes(pool):
+    return [pool.num_blocks, *pool.later_num_blocks]
+
+
 class FakeDevice:
     """`script(sequence)` gives the next token. Under a mask, the next allowed id is taken."""
 
@@ -52,7 +58,8 @@ class FakeDevice:
         self.drafter = drafter  # (sequence, most drafts) -> drafts
         self.sequences = {}
         self._block_size = info.cache_groups[0].block_size_tokens
-        self._cache = {}
+        self._windows = [group.window_tokens for group in info.cache_groups]
+        self._cache = {}  # Each block's slots.
         self._last_step_id = 0
 
     def begin(self, plan):
@@ -64,6 +71,8 @@ class FakeDevice:
         assert len(set(plan.sequence_ids)) == len(plan.sequence_ids)
         self._last_step_id = plan.step_id
         self._update_sequences(plan)
+        for sequence in self.sequences.values():
+            sequence.row_start = sequence.num_computed_tokens
         # Prefixes are read before any row writes, since a kernel need not order one step's rows.
         for added in plan.added:
             self._check_context(self.sequences[added.sequence_id])
@@ -99,16 +108,20 @@ class FakeDevice:
         return result
 
     def check_all_contexts(self):
-        """Right after a step, whose plan removed every sequence that had given up its blocks."""
+        """Right after a step, whose plan removed every sequence that had given up its blocks.
+
+        What its rows read must have outlasted what they wrote.
+        """
         for sequence in self.sequences.values():
             self._check_context(sequence)
 
-    def read_blocks(self, block_ids):
-        return [[self._cache.get((block, at)) for at in range(self._block_size)] for block in block_ids]
+    def read_blocks(self, blocks):
+        return [(block[0], self._slots(block).copy()) for block in blocks]
 
-    def write_blocks(self, block_ids, blocks):
-        for block, contents in zip(block_ids, blocks, strict=True):
-            self._cache.update({(block, at): digest for at, digest in enumerate(contents)})
+    def write_blocks(self, blocks, copies):
+        for block, (group, slots) in zip(blocks, copies, strict=True):
+            assert block[0] == group
+            self._cache[block] = slots.copy()
 
     def _update_sequences(self, plan):
         for sequence_id in plan.removed_sequence_ids:
@@ -122,30 +135,41 @@ class FakeDevice:
                 added.num_prompt_tokens,
                 added.num_computed_tokens,
                 added.sampling,
+                [[None] * count for count in added.skipped_blocks],
+                list(accumulate(added.token_ids[: added.num_computed_tokens], _extend_digest, initial=0))[1:],
             )
         assert len(self.sequences) <= self.info.max_num_seqs
-        (new_blocks,) = plan.new_blocks
-        assert all(block < self.info.block_pools[0].num_blocks for block in new_blocks.block_ids)
-        block_ids = iter(new_blocks.block_ids)
-        for sequence_id, count in zip(plan.sequence_ids, new_blocks.counts, strict=True):
-            self.sequences[sequence_id].blocks += [next(block_ids) for _ in range(count)]
+        sizes = pool_sizes(self.info.block_pools[0])
+        for group, (new_blocks, size) in enumerate(zip(plan.new_blocks, sizes, strict=True)):
+            assert all(block < size for block in new_blocks.block_ids)
+            block_ids = iter(new_blocks.block_ids)
+            for sequence_id, count in zip(plan.sequence_ids, new_blocks.counts, strict=True):
+                self.sequences[sequence_id].tables[group] += [(group, next(block_ids)) for _ in range(count)]
 
-    def _slot(self, sequence, position):
-        return sequence.blocks[position // self._block_size], position % self._block_size
+    def _slots(self, block):
+        return self._cache.setdefault(block, [None] * self._block_size)
+
+    def _write(self, sequence, position, contents):
+        index, at = divmod(position, self._block_size)
+        for table in sequence.tables:
+            self._slots(table[index])[at] = contents
 
     def _check_context(self, sequence):
-        digest = 0
-        for position in range(sequence.num_computed_tokens):
-            digest = _extend_digest(digest, sequence.token_ids[position])
-            assert self._cache.get(self._slot(sequence, position)) == digest, "a block lost its contents"
-        sequence.digest = digest
+        size, end = self._block_size, sequence.num_computed_tokens
+        for table, window in zip(sequence.tables, self._windows, strict=True):
+            start = max(0, sequence.row_start - window + 1) if window else 0
+            slots = [slot for block in table[start // size : -(-end // size)] for slot in self._cache[block]]
+            assert slots[start % size :][: end - start] == sequence.digests[start:], (
+                "a block lost its contents"
+            )
 
     def _compute(self, sequence_id, sequence, num_tokens, result):
         start, end = sequence.num_computed_tokens, sequence.num_computed_tokens + num_tokens
         assert start < end <= len(sequence.token_ids)
         for position in range(start, end):
-            sequence.digest = _extend_digest(sequence.digest, sequence.token_ids[position])
-            self._cache[self._slot(sequence, position)] = sequence.digest
+            before = sequence.digests[-1] if position else 0
+            sequence.digests.append(_extend_digest(before, sequence.token_ids[position]))
+            self._write(sequence, position, sequence.digests[-1])
         sequence.num_computed_tokens = end
         scored = range(start + 1, min(end + 1, sequence.num_prompt_tokens))
         if scored and sequence.sampling.HasField("prompt_logprobs"):
@@ -165,7 +189,7 @@ class FakeDevice:
         start = len(sequence.token_ids)
         assert start + len(drafts) < self.info.max_model_len
         for position in range(start, start + len(drafts)):
-            self._cache[self._slot(sequence, position)] = "a rejected draft"
+            self._write(sequence, position, "a rejected draft")
         allowed = iter(masks)
         self._sample(sequence, next(allowed, None))
         for draft in drafts[: len(masks) - 1] if masks else drafts:

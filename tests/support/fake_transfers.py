@@ -5,6 +5,12 @@ from tercet.v1 import worker_pb2
 BLOCK_BYTES = 1000
 
 
+def blocks_of(transfer):
+    """The cache group and the id of each block in an Offer or a Pull."""
+    groups = [group for group, count in enumerate(transfer.group_counts) for _ in range(count)]
+    return list(zip(groups, transfer.block_ids, strict=True))
+
+
 class FakeTransfers:
     def __init__(self, address, device, network):
         self.address = address  # Empty makes every offer fail.
@@ -34,7 +40,7 @@ class FakeTransfers:
         else:
             address, blocks = self._network[transfer_id]
             assert address == pull.address
-            self._device.write_blocks(self._device.cache_blocks(pull.data_rank, pull.block_ids), blocks)
+            self._device.write_blocks(self._device.cache_blocks(pull.data_rank, blocks_of(pull)), blocks)
             pulled.size_bytes = BLOCK_BYTES * len(blocks)
         return worker_pb2.StepResponse(pulled=pulled)
 
@@ -45,11 +51,11 @@ class FakeTransfers:
     def _offer(self, offer):
         assert offer.transfer_id not in self._network
         assert offer.block_ids
-        block_ids = self._device.cache_blocks(offer.data_rank, offer.block_ids)
-        assert set(block_ids) <= set(self._device.sequences[offer.sequence_id].blocks)
+        blocks = self._device.cache_blocks(offer.data_rank, blocks_of(offer))
+        assert all(block in self._device.sequences[offer.sequence_id].tables[block[0]] for block in blocks)
         if self.address:
             self._offer_ids.add(offer.transfer_id)
-            self._network[offer.transfer_id] = self.address, self._device.read_blocks(block_ids)
+            self._network[offer.transfer_id] = self.address, self._device.read_blocks(blocks)
         error = "" if self.address else "it has no address"
         offered = worker_pb2.Offered(transfer_id=offer.transfer_id, address=self.address, error=error)
         return worker_pb2.StepResponse(offered=offered)

@@ -9,7 +9,7 @@ import grpc
 from tercet.v1 import worker_pb2, worker_pb2_grpc
 from tercet_serving.protocol import PROTOCOL_VERSION
 from tercet_serving.rpc import UNLIMITED, RpcServer
-from tests.support.fake_device import FakeDevice, count_up
+from tests.support.fake_device import FakeDevice, count_up, pool_sizes
 from tests.support.fake_transfers import FakeTransfers
 
 _NETWORK = {}  # Transfer ids are unique across cells.
@@ -21,7 +21,10 @@ def draft_limits(per_row=4, per_step=16, doubling_tokens=8):
     )
 
 
-def worker_info(*, num_blocks=4096, block_size=16, data_ranks=1, **fields):
+def worker_info(*, num_blocks=4096, block_size=16, data_ranks=1, groups=None, **fields):
+    """`groups` has each cache group's number of blocks by its window, or by None."""
+    groups = groups or {None: num_blocks}
+    first, *later = groups.values()
     defaults = {
         "protocol_version": PROTOCOL_VERSION,
         "role": worker_pb2.WORKER_ROLE_BOTH,
@@ -34,8 +37,11 @@ def worker_info(*, num_blocks=4096, block_size=16, data_ranks=1, **fields):
         "max_steps_in_flight": fields.get("pipeline_stages", 1) + 1,
         "compilations": 7,
         "staging_blocks": num_blocks,
-        "block_pools": [worker_pb2.BlockPool(num_blocks=num_blocks)] * data_ranks,
-        "cache_groups": [worker_pb2.CacheGroup(block_size_tokens=block_size, dtype="float16")],
+        "block_pools": [worker_pb2.BlockPool(num_blocks=first, later_num_blocks=later)] * data_ranks,
+        "cache_groups": [
+            worker_pb2.CacheGroup(block_size_tokens=block_size, dtype="float16", window_tokens=window)
+            for window in groups
+        ],
     }
     return worker_pb2.WorkerInfo(**defaults | fields)
 
@@ -50,15 +56,16 @@ class FakeReplica(FakeDevice):
         whole.max_num_seqs *= num_ranks
         whole.max_num_batched_tokens *= num_ranks
         whole.draft_limits.max_drafts_per_step *= num_ranks
-        whole.block_pools[0].num_blocks *= num_ranks
+        self._sizes, pool = pool_sizes(info.block_pools[0]), whole.block_pools[0]
+        pool.num_blocks, *pool.later_num_blocks[:] = (size * num_ranks for size in self._sizes)
         super().__init__(whole, script, drafter)
         self._data_ranks = {}  # By sequence id.
         self._sampled_in = {}  # The step of each sequence's last sample, by its id.
 
-    def cache_blocks(self, data_rank, block_ids):
-        size = self._limits.block_pools[data_rank].num_blocks
-        assert all(block < size for block in block_ids)
-        return [data_rank * size + block for block in block_ids]
+    def cache_blocks(self, data_rank, blocks):
+        assert data_rank < len(self._limits.block_pools)
+        assert all(block < self._sizes[group] for group, block in blocks)
+        return [(group, data_rank * self._sizes[group] + block) for group, block in blocks]
 
     def begin(self, plan, last_answered):
         """`last_answered` is the last step of which the scheduler can have known when it made the plan."""
@@ -90,10 +97,11 @@ class FakeReplica(FakeDevice):
         assert max(Counter(self._data_ranks.values()).values()) <= self._limits.max_num_seqs
         joined = worker_pb2.Plan()
         joined.CopyFrom(plan)
-        (new_blocks,) = joined.new_blocks
-        owners = chain.from_iterable(map(repeat, ranks, new_blocks.counts))
-        blocks = zip(owners, new_blocks.block_ids, strict=True)
-        new_blocks.block_ids[:] = [self.cache_blocks(rank, [block])[0] for rank, block in blocks]
+        for size, new_blocks in zip(self._sizes, joined.new_blocks, strict=True):
+            assert all(block < size for block in new_blocks.block_ids)
+            owners = chain.from_iterable(map(repeat, ranks, new_blocks.counts))
+            blocks = zip(owners, new_blocks.block_ids, strict=True)
+            new_blocks.block_ids[:] = [rank * size + block for rank, block in blocks]
         return joined
 
 

@@ -16,8 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from tercet_kernels import reference
+from tercet_runtime import stages
 from tercet_runtime.cache.build import open_cache
-from tercet_runtime.model import AttentionSpec, Model
+from tercet_runtime.model import AttentionSpec, Model, cache_groups
 from tercet_runtime.platforms import Kernels, Platform
 from tercet_serving.settings import ModelSource, WorkerSettings
 from tercet_worker import main
@@ -106,8 +107,64 @@ def toy_model(forward=_forward, vocab_size=VOCAB_SIZE, max_model_len=MAX_MODEL_L
     )
 
 
+def _windowed_attention(q, k, v, cache, layout, window):
+    """For one head. It reads exactly the window, so a block that was given back too early shows."""
+    tokens = jnp.arange(len(q))
+    seqs = jnp.searchsorted(layout.query_starts[1:], tokens, side="right")
+    positions = layout.positions[:, None] - jnp.arange(window)  # The token's own comes first.
+    seen = jnp.maximum(positions, 0)
+    blocks = layout.block_tables.at[seqs[:, None], seen // BLOCK_SIZE].get(mode="clip")
+    written = jnp.where(tokens < layout.num_tokens, blocks[:, 0], len(cache))
+    cache = cache.at[written, seen[:, 0] % BLOCK_SIZE, 0].set(jnp.stack([k, v], 1), mode="drop")
+    keys, values = jnp.unstack(cache[blocks, seen % BLOCK_SIZE, 0], axis=2)
+    shares = jax.nn.softmax(jnp.einsum("td,twd->tw", q, keys) * _SCALE, where=positions >= 0)
+    return jnp.einsum("tw,twd->td", shares, values), cache
+
+
+def windowed_toy_model(windows, platform):
+    """A layer for each window, or None for full attention, spread evenly over the platform's stages."""
+    num_stages = platform.meshes.parallelism.stages
+    layers = tuple(
+        AttentionSpec(1, 1, _WIDTH, stage=index * num_stages // len(windows), window=window)
+        for index, window in enumerate(windows)
+    )
+
+    def forward(weights, cache, token_ids, layout):
+        x, cache = weights["tokens"][token_ids] + weights["positions"][layout.positions], list(cache)
+        for index, layer in enumerate(layers):
+            if index and layer.stage != layers[index - 1].stage:
+                stages.begin_next_stage(x)
+            own = layout.of_group(cache_groups(layers).index(layer.window))
+            attended, cache[index] = _windowed_attention(
+                *x @ weights["qkv"], cache[index], own, layer.window or MAX_MODEL_LEN
+            )
+            x = x + attended
+        return jnp.sin(x), cache
+
+    placed = [
+        {name: platform.meshes.place(weight, stage) for name, weight in _WEIGHTS.items()}
+        for stage in range(num_stages)
+    ]
+    return dataclasses.replace(
+        toy_model(forward),
+        attention_layers=layers,
+        weights=placed[0],
+        stage_weights=tuple(map(jax.tree.leaves, placed)),
+    )
+
+
+def windowed_reference_logits(token_ids, windows):
+    """As `reference_logits`."""
+    x = reference_inputs(token_ids).astype(np.float64)
+    for window in windows:
+        q, k, v = x @ _WEIGHTS["qkv"]
+        shares = np.triu(np.tril(np.exp(q @ k.T * _SCALE)), 1 - (window or MAX_MODEL_LEN))
+        x = x + shares @ v / shares.sum(-1, keepdims=True)
+    return np.sin(x) @ _WEIGHTS["head"]
+
+
 def reference_inputs(token_ids):
-    """float32 [tokens, width]: what enters the one layer."""
+    """float32 [tokens, width]: what enters the first layer."""
     return _WEIGHTS["tokens"][token_ids] + _WEIGHTS["positions"][: len(token_ids)]
 
 

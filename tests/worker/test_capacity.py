@@ -3,7 +3,7 @@ import pytest
 from tercet_runtime.platforms.accelerator import AcceleratorPlatform
 from tercet_serving.errors import StartupError
 from tercet_worker.capacity import choose_capacity
-from tests.support.toy_model import BLOCK_BYTES, ToyPlatform, toy_model, toy_settings
+from tests.support.toy_model import BLOCK_BYTES, ToyPlatform, toy_model, toy_settings, windowed_toy_model
 
 
 def capacity_in(blocks_of_memory, **settings):
@@ -60,3 +60,24 @@ def test_what_cannot_be_had_is_refused(blocks_of_memory, settings, message):
 def test_a_lone_sequence_has_logits_for_all_its_drafts(settings, per_row, most_samples):
     capacity = capacity_in(100, max_num_seqs=1, **settings)
     assert (capacity.max_drafts_per_row, capacity.sample_bucket(24)) == (per_row, most_samples)
+
+
+@pytest.mark.parametrize(
+    ("windows", "blocks_of_memory", "settings", "pools"),
+    # A stream's context is 16 blocks, a window of 8 takes 3, and two chunks take 2.
+    [
+        ((None, 8), 1000, {}, (64, 14)),  # All that four streams can use.
+        ((None, 8), 80, {}, (26, 14)),  # Without the window, 20 each.
+        ((None, 8), 40, {}, (10, 10)),
+        ((None, 8, 8, 8), 144, {}, (36, 12)),  # As many bytes for each group.
+        ((None, *[8] * 7), 102, {}, (16, 5)),  # One stream of the whole context. Without the window, 6 each.
+        ((None, 8), 1000, {"kv_cache_tokens": 8}, (2, 2)),
+        ((None, 8), 1000, {"speculative": "ngram", "num_speculative_tokens": 1}, (64, 18)),
+        ((8,), 1000, {}, (14,)),
+        ((4, None, 8), 1000, {}, (64, 14, 10)),
+    ],
+)
+def test_a_window_takes_only_what_its_streams_use(windows, blocks_of_memory, settings, pools):
+    platform = ToyPlatform(blocks_of_memory * BLOCK_BYTES)
+    settings = toy_settings(max_num_batched_tokens=4, **settings)
+    assert choose_capacity(windowed_toy_model(windows, platform), platform, settings).blocks_by_group == pools

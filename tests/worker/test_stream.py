@@ -10,7 +10,7 @@ from tercet.v1 import worker_pb2, worker_pb2_grpc
 from tercet.v1.worker_pb2 import Hello, NewBlocks, StepRequest
 from tercet_serving.protocol import PROTOCOL_VERSION
 from tests.support.step_client import HELLO, StepClient, new_sequence
-from tests.support.toy_model import BLOCK_SIZE, MAX_MODEL_LEN, VOCAB_SIZE, reference_logits
+from tests.support.toy_model import BLOCK_BYTES, BLOCK_SIZE, MAX_MODEL_LEN, VOCAB_SIZE, reference_logits
 
 INVALID, UNAVAILABLE = grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.UNAVAILABLE
 
@@ -38,7 +38,10 @@ async def test_the_handshake_gives_the_limits(client):
     assert (info.vocab_size, info.max_model_len, info.max_steps_in_flight) == (VOCAB_SIZE, MAX_MODEL_LEN, 2)
     assert [pool.num_blocks for pool in info.block_pools] == [info.max_num_seqs * MAX_MODEL_LEN // BLOCK_SIZE]
     group = worker_pb2.CacheGroup(
-        block_size_tokens=BLOCK_SIZE, dtype="float32", layout="toy: 1 x [4, 1, 2, 32], in pieces of [2, 8]"
+        block_size_tokens=BLOCK_SIZE,
+        block_size_bytes=BLOCK_BYTES,
+        dtype="float32",
+        layout="toy: 1 x [4, 1, 2, 32], in pieces of [2, 8]",
     )
     assert (info.cache_groups, info.dtype, info.quantization) == ([group], "float32", "")
     assert not info.HasField("draft_limits")

@@ -49,6 +49,8 @@ def _report(made: "Plan", model: str) -> Iterator[str]:
     yield f"  weights   {_gibibytes(made.weight_bytes)}"
     yield f"  scratch   {'not known' if made.scratch_bytes is None else _gibibytes(made.scratch_bytes)}"
     yield f"  KV cache  {_gibibytes(made.kv_cache_bytes)}, or {made.kv_cache_tokens:,} tokens"
+    for window, tokens in made.window_cache_tokens.items():
+        yield f"            layers with a window of {window:,} hold {tokens:,} tokens"
     yield f"Streams that fit: {made.streams:,}"
     if made.fits:
         yield f"Serve it with: tercet serve {shlex.quote(model)} {' '.join(made.flags)}"

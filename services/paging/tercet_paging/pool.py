@@ -34,10 +34,15 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
+    def has_room(self, num_new: int, prefix: Sequence[int] = ()) -> bool:
+        return num_new + sum(block in self._free for block in prefix) <= len(self._free)
+
     def acquire(self, num_new: int, prefix: Sequence[int] = ()) -> list[int] | None:
         """Holds a found prefix and that many new blocks after it, or nothing if too few are free."""
-        if num_new + sum(block in self._free for block in prefix) > len(self._free):
-            return None
+        return self.take(num_new, prefix) if self.has_room(num_new, prefix) else None
+
+    def take(self, num_new: int, prefix: Sequence[int] = ()) -> list[int]:
+        """As `acquire`, for a caller that has found room."""
         for block in prefix:
             self._free.pop(block, None)
         blocks = [*prefix, *(self._evict() for _ in range(num_new))]

@@ -91,7 +91,8 @@ class Monitor(Collector):
             requests_running=replica.num_running,
             requests_waiting=replica.num_waiting,
             block_size_tokens=replica.capacity.block_size,
-            kv_blocks_total=replica.capacity.num_blocks * len(replica.data_ranks),
+            kv_blocks_total=sum(each.num_blocks for each in replica.capacity.groups)
+            * len(replica.data_ranks),
             kv_blocks_used=replica.num_blocks_used,
             compilations=member.compilations,
             role=replica.capacity.role.value,

@@ -3,15 +3,19 @@
 import bisect
 import dataclasses
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+from tercet_paging.groups import staged_blocks
 from tercet_runtime.cache.programs import steady
 from tercet_runtime.meshes import device_bytes
-from tercet_runtime.model import Model
+from tercet_runtime.model import AttentionSpec, Model, cache_groups
 from tercet_runtime.platforms import Platform
 from tercet_serving.errors import StartupError
 from tercet_serving.protocol import MAX_SPECULATIVE_TOKENS
 from tercet_serving.settings import WorkerSettings
+from tercet_worker.pools import CacheGroup, PoolSizes, bytes_of, most_within
 
 _SAMPLER_BYTES_PER_TOKEN = 12  # A count for penalties, and a logit for each step in flight.
 
@@ -38,7 +42,8 @@ class Capacity:
     max_num_batched_tokens: int
     token_buckets: tuple[int, ...]
     block_size: int
-    num_blocks: int
+    num_blocks: int  # Of the first cache group. The others' follow from it.
+    groups: tuple[CacheGroup, ...] = (CacheGroup(window=None, block_bytes=1),)
     max_drafts_per_row: int = 0
     max_drafts_per_step: int = 0
     staging_blocks: int = 0  # The most that may be in transit, padding included.
@@ -53,6 +58,22 @@ class Capacity:
     @property
     def blocks_per_sequence(self) -> int:
         return math.ceil(self.max_model_len / self.block_size)
+
+    @cached_property
+    def pool_sizes(self) -> PoolSizes:
+        drafts = self.max_drafts_per_row
+        return PoolSizes(
+            groups=self.groups,
+            block_size=self.block_size,
+            max_model_len=self.max_model_len,
+            max_num_seqs=self.max_num_seqs,
+            chunk_tokens=self.max_num_batched_tokens,
+            decode_tokens=self.max_steps_in_flight * (1 + drafts) if drafts else 1,
+        )
+
+    @cached_property
+    def blocks_by_group(self) -> tuple[int, ...]:
+        return self.pool_sizes.given(self.num_blocks)
 
     @property
     def mask_words(self) -> int:
@@ -70,9 +91,13 @@ class Capacity:
     def max_open_transfers(self) -> int:
         return max(1024, 4 * self.max_num_seqs * self.num_ranks)
 
-    def padded(self, num_blocks: int) -> int:
-        """The blocks that a transfer of so many moves."""
-        return num_blocks + -num_blocks % self.piece_sizes[0]
+    def group_of(self, layer: AttentionSpec) -> int:
+        """A lone group serves every layer."""
+        return [group.window for group in self.groups].index(layer.window) if len(self.groups) > 1 else 0
+
+    def staged(self, counts: Sequence[int]) -> int:
+        """What a transfer of so many blocks of each group takes of `staging_blocks`."""
+        return staged_blocks(counts, [group.block_bytes for group in self.groups], self.piece_sizes[0])
 
     def token_bucket(self, num_tokens: int) -> int:
         return self.token_buckets[bisect.bisect_left(self.token_buckets, num_tokens)]
@@ -90,23 +115,28 @@ def choose_capacity(model: Model, platform: Platform, settings: WorkerSettings) 
     """Fills in what the settings leave open. Call it once the weights are on the devices."""
     capacity = largest_capacity(model, platform, settings)
     _check_sampler_fits(capacity, platform)
-    block_size = capacity.block_size
-    block_bytes = platform.footprint(block_bytes_by_stage(model, platform, block_size))
+    block_size, sizes = capacity.block_size, capacity.pool_sizes
+    block_bytes = block_bytes_by_stage(model, platform, block_size)
+
+    def cache_bytes(num_blocks: int) -> int:
+        return platform.footprint([bytes_of(sizes.given(num_blocks), stage) for stage in block_bytes])
+
     share = platform.staging_share
     if settings.kv_cache_tokens is None:
         weight_bytes = platform.footprint(list(map(device_bytes, model.weights_by_stage)))
         memory_bytes = platform.kv_memory_bytes(settings.gpu_memory_utilization, weight_bytes)
         num_blocks = min(
-            steady(_blocks_in(int(memory_bytes * (1 - share)), block_bytes)), capacity.num_blocks
+            steady(_blocks_in(int(memory_bytes * (1 - share)), cache_bytes)), capacity.num_blocks
         )
     else:
         memory_bytes = platform.free_memory_bytes()
         num_blocks = min(settings.kv_cache_tokens // block_size, capacity.num_blocks)
-        _check_requested_pool(num_blocks, block_size, block_bytes, memory_bytes)
-    staging_blocks = capacity.padded(num_blocks)
+        _check_requested_pool(num_blocks, block_size, cache_bytes, memory_bytes)
+    staging_blocks = capacity.staged(sizes.given(num_blocks))
     if share:
-        staging_bytes = min(memory_bytes - num_blocks * block_bytes, int(memory_bytes * share))
-        staging_blocks = min(staging_blocks, staging_bytes // _whole_block_bytes(model, platform, block_size))
+        staging_bytes = min(memory_bytes - cache_bytes(num_blocks), int(memory_bytes * share))
+        whole_block_bytes = sum(group.block_bytes for group in capacity.groups)
+        staging_blocks = min(staging_blocks, staging_bytes // whole_block_bytes)
     return dataclasses.replace(capacity, num_blocks=num_blocks, staging_blocks=staging_blocks)
 
 
@@ -116,14 +146,18 @@ def largest_capacity(model: Model, platform: Platform, settings: WorkerSettings)
     max_num_batched_tokens = settings.max_num_batched_tokens or platform.default_max_num_batched_tokens
     drafts_per_row = _drafts_per_row(settings)
     block_size = platform.block_size(model.max_model_len, max_num_seqs)
-    return Capacity(
+    capacity = Capacity(
         vocab_size=model.vocab_size,
         max_model_len=model.max_model_len,
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_num_batched_tokens,
         token_buckets=platform.token_buckets(max_num_batched_tokens),
         block_size=block_size,
-        num_blocks=max_num_seqs * math.ceil(model.max_model_len / block_size),
+        num_blocks=0,
+        groups=tuple(
+            CacheGroup(window=window, block_bytes=_whole_block_bytes(model, platform, block_size, window))
+            for window in cache_groups(model.attention_layers)
+        ),
         max_drafts_per_row=drafts_per_row,
         max_drafts_per_step=min(
             max_num_seqs * drafts_per_row, _MAX_DOUBLINGS * platform.doubling_tokens, _MAX_DRAFTS_PER_STEP
@@ -131,22 +165,26 @@ def largest_capacity(model: Model, platform: Platform, settings: WorkerSettings)
         num_ranks=platform.meshes.parallelism.ranks,
         num_stages=platform.meshes.parallelism.stages,
     )
+    return dataclasses.replace(capacity, num_blocks=capacity.pool_sizes.needed(max_num_seqs)[0])
 
 
-def block_bytes_by_stage(model: Model, platform: Platform, block_size: int) -> list[int]:
-    """What one block takes on each device of each stage."""
-    totals = [0] * len(platform.meshes.stages)
+def block_bytes_by_stage(model: Model, platform: Platform, block_size: int) -> list[list[int]]:
+    """What one block of each cache group takes on each device of each stage."""
+    windows = cache_groups(model.attention_layers)
+    totals = [[0] * len(windows) for _ in platform.meshes.stages]
     for layer in model.attention_layers:
-        totals[layer.stage] += device_bytes(platform.cache_shapes([layer], 1, block_size))
+        size = device_bytes(platform.cache_shapes([layer], 1, block_size))
+        totals[layer.stage][windows.index(layer.window)] += size
     return totals
 
 
-def _whole_block_bytes(model: Model, platform: Platform, block_size: int) -> int:
-    """A block in transit is on one device, with all of its heads and layers."""
+def _whole_block_bytes(model: Model, platform: Platform, block_size: int, window: int | None) -> int:
+    """A block in transit is on one device, with all of its heads and its group's layers."""
     shards = platform.meshes.parallelism.shards
     return sum(
         device_bytes(platform.cache_shapes([layer], 1, block_size)) * shards // layer.kv_copies
         for layer in model.attention_layers
+        if layer.window == window
     )
 
 
@@ -171,22 +209,25 @@ def _check_sampler_fits(capacity: Capacity, platform: Platform) -> None:
         )
 
 
-def _blocks_in(memory_bytes: int, block_bytes: int) -> int:
-    if memory_bytes < block_bytes:
+def _blocks_in(memory_bytes: int, cache_bytes: Callable[[int], int]) -> int:
+    if memory_bytes < cache_bytes(1):
         raise StartupError(
             f"Too little memory is left for the KV cache: {_mebibytes(memory_bytes)}, and one block takes "
-            f"{_mebibytes(block_bytes)}. Raise --gpu-memory-utilization, or serve a smaller model."
+            f"{_mebibytes(cache_bytes(1))}. Raise --gpu-memory-utilization, or serve a smaller model."
         )
-    return memory_bytes // block_bytes
+    return most_within(memory_bytes, cache_bytes)
 
 
-def _check_requested_pool(num_blocks: int, block_size: int, block_bytes: int, free_bytes: int) -> None:
+def _check_requested_pool(
+    num_blocks: int, block_size: int, cache_bytes: Callable[[int], int], free_bytes: int
+) -> None:
     if num_blocks < 1:
         raise StartupError(f"--kv-cache-tokens must be at least one block, which is {block_size} tokens.")
-    if num_blocks * block_bytes > free_bytes:
+    if cache_bytes(num_blocks) > free_bytes:
         raise StartupError(
-            f"--kv-cache-tokens needs {_mebibytes(num_blocks * block_bytes)} of memory, but only "
-            f"{_mebibytes(free_bytes)} is free: enough for {free_bytes // block_bytes * block_size} tokens."
+            f"--kv-cache-tokens needs {_mebibytes(cache_bytes(num_blocks))} of memory, but only "
+            f"{_mebibytes(free_bytes)} is free: enough for "
+            f"{most_within(free_bytes, cache_bytes) * block_size} tokens."
         )
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, Concatenate
 
 import jax
@@ -14,14 +14,15 @@ from numpy.typing import NDArray
 from tercet_kernels.sampling import SlotState, TokenScores
 from tercet_runtime.cache.entry import Entry
 from tercet_runtime.cache.programs import load_or_compile
-from tercet_runtime.model import Model
+from tercet_runtime.model import KVCache, Model
 from tercet_runtime.platforms import Platform
 from tercet_worker.capacity import Capacity
 from tercet_worker.packing import Int32Array
+from tercet_worker.pools import bytes_of
 from tercet_worker.programs import Key, compile_programs
 from tercet_worker.programs.forward import weights_taken
 from tercet_worker.shapes import DeviceShapes
-from tercet_worker.transfer.pieces import Piece, split
+from tercet_worker.transfer.pieces import BlocksByGroup, Piece, split
 
 # JAX blocks the caller once 32 programs are queued, which would stop the heartbeats. Steps take the rest.
 _MAX_QUEUED_COPIES = 16
@@ -59,7 +60,7 @@ class Device:
     def __init__(self, model: Model, platform: Platform, capacity: Capacity, cache: Entry | None) -> None:
         self.mirror: Mirror | None = None
         self.jax_device = platform.meshes.local_devices[0]  # Where blocks arrive.
-        self.padded = capacity.padded
+        self.staged = capacity.staged
         self._meshes = platform.meshes
         self._capacity = capacity
         self._stages = range(capacity.num_stages)
@@ -84,14 +85,20 @@ class Device:
             rows: self._meshes.place(~np.zeros(shapes.bitmasks(rows).shape, np.uint32))
             for rows in map(capacity.sample_bucket, capacity.token_buckets)
         }
+        # For each group, the stages that have layers of it, and where those are in the stage's cache.
+        self._layers: list[dict[int, list[int]]] = [{} for _ in capacity.groups]
+        for stage in self._stages:
+            for group, places in shapes.layers_by_group(stage).items():
+                self._layers[group][stage] = places
         self._piece_shapes = {
-            size: [
+            (group, size): [
                 jax.ShapeDtypeStruct(
                     each.shape, each.dtype, sharding=make_single_device_sharding(self.jax_device)
                 )
-                for stage in self._stages
-                for each in programs[Key("gather", size, stage)].out_info[0]
+                for stage in stages
+                for each in programs[Key("gather", size, stage, group)].out_info[0]
             ]
+            for group, stages in enumerate(self._layers)
             for size in capacity.piece_sizes
         }
         # What the latest calls made, for those that follow. A call then needs only the host's arrays.
@@ -101,10 +108,9 @@ class Device:
         self._num_queued_copies = 0  # At most; all have run once the last has.
         self.wait()
 
-    @property
-    def block_shapes(self) -> list[tuple[int, ...]]:
+    def block_shapes(self, group: int) -> list[tuple[int, ...]]:
         """Of one block, as it travels."""
-        return [each.shape[1:] for each in self.piece_shapes(1)[0]]
+        return [each.shape[1:] for each in self._piece_shapes[group, self._capacity.piece_sizes[0]]]
 
     @property
     def program_fingerprints(self) -> dict[Key, bytes]:
@@ -113,7 +119,9 @@ class Device:
 
     @property
     def is_idle(self) -> bool:
-        return all(is_ready(cache[0]) for cache in self._caches) and is_ready(self._last_tokens)
+        return all(is_ready(layer) for cache in self._caches for layer in cache) and is_ready(
+            self._last_tokens
+        )
 
     def wait(self) -> None:
         jax.block_until_ready((self._caches, self._last_tokens, self._state))
@@ -166,9 +174,9 @@ class Device:
         scored = self._tokens if token_ids is None else token_ids
         return self._run(Key("score", self._sample_bucket), self._logits, scored, num_alternatives)
 
-    async def room_to_copy(self, num_blocks: int) -> None:
+    async def room_to_copy(self, block_ids: BlocksByGroup) -> None:
         """Waits for earlier gathers and writes, if many are queued behind a step."""
-        num_pieces = len(self.piece_shapes(num_blocks))
+        num_pieces = len(self.piece_shapes(block_ids))
         while (last := self._last_copy) is not None and not last.is_deleted() and not is_ready(last):
             if self._num_queued_copies + num_pieces <= _MAX_QUEUED_COPIES:
                 return
@@ -176,42 +184,59 @@ class Device:
         self._num_queued_copies = 0
 
     @_on_every_host
-    def gather_blocks(self, rank: int, block_ids: Sequence[int]) -> list[Piece]:
+    def gather_blocks(self, rank: int, block_ids: BlocksByGroup) -> list[Piece]:
         """A copy. Its padding repeats a block of its own, so that no other sequence's leaves the worker."""
         pieces = [
             [
                 array.addressable_data(0)
-                for stage in self._stages
+                for stage in self._layers[group]
                 for array in self._run(
-                    Key("gather", len(ids), stage), self._caches[stage], np.int32(rank), ids
+                    Key("gather", len(ids), stage, group),
+                    self._cache_of(stage, group),
+                    np.int32(rank),
+                    np.where(ids < 0, ids[0], ids),
                 )
             ]
-            for ids in split(block_ids, self._capacity.piece_sizes, block_ids[-1])
+            for group, ids in self._split(block_ids)
         ]
         self._note_copies(len(pieces), pieces[-1][-1])
         return pieces
 
-    def piece_shapes(self, num_blocks: int) -> list[list[jax.ShapeDtypeStruct]]:
+    def piece_shapes(self, block_ids: BlocksByGroup) -> list[list[jax.ShapeDtypeStruct]]:
         """Of what `gather_blocks` gives for so many."""
-        return [
-            self._piece_shapes[len(ids)] for ids in split(range(num_blocks), self._capacity.piece_sizes, 0)
-        ]
+        return [self._piece_shapes[group, len(ids)] for group, ids in self._split(block_ids)]
+
+    def transfer_bytes(self, block_ids: BlocksByGroup) -> int:
+        """Padding aside."""
+        return bytes_of(list(map(len, block_ids)), [group.block_bytes for group in self._capacity.groups])
 
     @_on_every_host
-    def write_blocks(self, rank: int, block_ids: Sequence[int], pieces: list[Piece]) -> list[jax.Array]:
+    def write_blocks(self, rank: int, block_ids: BlocksByGroup, pieces: list[Piece]) -> list[jax.Array]:
         """Gives arrays that are ready once the pieces are no longer needed."""
-        done: dict[int, jax.Array] = {}
-        for ids, piece in zip(split(block_ids, self._capacity.piece_sizes, -1), pieces, strict=True):
+        done: dict[tuple[int, int], jax.Array] = {}
+        for (group, ids), piece in zip(self._split(block_ids), pieces, strict=True):
             arrays = iter(piece)
-            for stage in self._stages:
-                key = Key("write", len(ids), stage)
+            for stage, places in self._layers[group].items():
+                key = Key("write", len(ids), stage, group)
                 (*_, expected, _), _ = self._programs[key].args_info
                 own = [self._meshes.place(next(arrays), stage) for _ in expected]
-                self._caches[stage], done[stage] = self._run(
-                    key, self._caches[stage], np.int32(rank), ids, own
+                written, done[group, stage] = self._run(
+                    key, self._cache_of(stage, group), np.int32(rank), ids, own
                 )
-        self._note_copies(len(pieces), done[self._stages[-1]])
-        return list(done.values())
+                for place, layer in zip(places, written, strict=True):
+                    self._caches[stage][place] = layer
+        awaited = list(done.values())
+        self._note_copies(len(pieces), awaited[-1])
+        return awaited
+
+    def _split(self, block_ids: BlocksByGroup) -> Iterator[tuple[int, Int32Array]]:
+        """Each piece's group and block ids, with -1 for padding."""
+        for group, own in enumerate(block_ids):
+            for ids in split(own, self._capacity.piece_sizes, -1):
+                yield group, ids
+
+    def _cache_of(self, stage: int, group: int) -> KVCache:
+        return [self._caches[stage][place] for place in self._layers[group][stage]]
 
     def _run(self, key: Key, *arguments: Any) -> Any:
         result, self._turns[key.stage] = self._programs[key](*arguments, self._turns[key.stage])

@@ -67,7 +67,8 @@ def _fill(inputs: ForwardInputs[Int32Array], rows: list[Row]) -> dict[Sequence, 
             positions[offset : offset + count] = np.arange(start, start + count)
         offsets[sequence] = query_starts[place] = offset
         kv_lens[place] = start + count
-        block_tables[place, : len(row.block_ids)] = row.block_ids
+        for group, table in enumerate(row.block_tables):
+            block_tables[group, place, : len(table)] = table
         offset += count
     query_starts[len(rows) :] = offset
     counts[:] = len(rows), num_decodes, offset

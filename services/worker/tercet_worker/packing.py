@@ -1,6 +1,7 @@
 """How a step's inputs travel to the device. Each transfer has a fixed cost, so a program gets one array."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -35,7 +36,7 @@ class ForwardInputs[Array](NamedTuple):
     query_starts: Array  # [S + 1]
     kv_lens: Array  # [S]
     counts: Array  # [3]; num_seqs, num_decodes and num_tokens
-    block_tables: Array  # [S, blocks per sequence]
+    block_tables: Array  # [cache groups, S, blocks per sequence]
 
 
 class ForwardPacking:
@@ -43,17 +44,16 @@ class ForwardPacking:
 
     def __init__(self, capacity: Capacity, token_bucket: int) -> None:
         self.token_bucket = token_bucket
-        self._num_rows = rows = capacity.row_bucket(token_bucket)
-        sizes = ForwardInputs(
-            token_bucket, token_bucket, rows + 1, rows, 3, rows * capacity.blocks_per_sequence
-        )
+        rows = capacity.row_bucket(token_bucket)
+        self._tables_shape = len(capacity.groups), rows, capacity.blocks_per_sequence
+        sizes = ForwardInputs(token_bucket, token_bucket, rows + 1, rows, 3, math.prod(self._tables_shape))
         self.size = sum(sizes)
         self._spans = [slice(*span) for span in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
 
     def split[Array: (Int32Array, jax.Array)](self, packed: Array) -> ForwardInputs[Array]:
         """On the host the parts are views, through which the input is filled in."""
         parts: list[Any] = [packed[span] for span in self._spans]
-        parts[-1] = parts[-1].reshape(self._num_rows, -1)
+        parts[-1] = parts[-1].reshape(self._tables_shape)
         return ForwardInputs(*parts)
 
 

@@ -55,6 +55,9 @@ class Replica:
             max_model_len=capacity.max_model_len,
             max_num_seqs=capacity.max_num_seqs,
         )
+        pool = worker_pb2.BlockPool(
+            num_blocks=capacity.num_blocks, later_num_blocks=capacity.blocks_by_group[1:]
+        )
         self._info = worker_pb2.WorkerInfo(
             protocol_version=PROTOCOL_VERSION,
             weights_fingerprint=weights_fingerprint,
@@ -68,13 +71,16 @@ class Replica:
             max_num_batched_tokens=capacity.max_num_batched_tokens,
             max_steps_in_flight=capacity.max_steps_in_flight,
             pipeline_stages=capacity.num_stages,
-            block_pools=[worker_pb2.BlockPool(num_blocks=capacity.num_blocks)] * capacity.num_ranks,
+            block_pools=[pool] * capacity.num_ranks,
             cache_groups=[
                 worker_pb2.CacheGroup(
                     block_size_tokens=capacity.block_size,
                     dtype=platform.kv_cache_dtype.name,
-                    layout=_cache_layout(self._device, platform, capacity),
+                    layout=_cache_layout(self._device.block_shapes(index), platform, capacity),
+                    window_tokens=group.window or 0,
+                    block_size_bytes=group.block_bytes,
                 )
+                for index, group in enumerate(capacity.groups)
             ],
             dtype=platform.precision,
             quantization=platform.quantization or "",
@@ -85,10 +91,13 @@ class Replica:
 
     @property
     def description(self) -> str:
-        pool_tokens = self._capacity.num_ranks * self._capacity.num_blocks * self._capacity.block_size
-        return (
-            f"{self._info.architecture} on {self._info.platform}, with a KV cache of {pool_tokens:,} tokens"
+        capacity = self._capacity
+        pools = " and ".join(
+            f"{capacity.num_ranks * num_blocks * capacity.block_size:,} tokens"
+            + (f" for layers with a window of {group.window:,}" if group.window else "")
+            for group, num_blocks in zip(capacity.groups, capacity.blocks_by_group, strict=True)
         )
+        return f"{self._info.architecture} on {self._info.platform}, with a KV cache of {pools}"
 
     def info(self) -> worker_pb2.WorkerInfo:
         info = worker_pb2.WorkerInfo(compilations=compilations.count())
@@ -117,9 +126,9 @@ class Replica:
             self._collector.submit(self._watchdog.watching()(self._device.wait))
 
 
-def _cache_layout(device: Device, platform: Platform, capacity: Capacity) -> str:
+def _cache_layout(block_shapes: list[tuple[int, ...]], platform: Platform, capacity: Capacity) -> str:
     """It names the platform, whose kernels give a block's axes their meaning."""
-    shapes = ", ".join(f"{layers} x {shape}" for layers, *shape in device.block_shapes)
+    shapes = ", ".join(f"{layers} x {shape}" for layers, *shape in block_shapes)
     return f"{platform.name}: {shapes}, in pieces of {list(capacity.piece_sizes)}"
 
 

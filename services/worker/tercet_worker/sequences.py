@@ -52,7 +52,7 @@ class Row(NamedTuple):
     sequence: Sequence
     start: int
     end: int
-    block_ids: Int32Array
+    block_tables: tuple[Int32Array, ...]  # For each cache group.
     samples: bool
     max_drafts: int
     drafts: abc.Sequence[int] = ()
@@ -90,7 +90,9 @@ class _Progress:
     sequence: Sequence
     num_computed_tokens: int
     num_known_tokens: int
-    block_ids: Int32Array  # Replaced when it grows, since rows share it.
+    # Replaced when one grows, since rows share them. Entries behind a window are stale.
+    block_tables: tuple[Int32Array, ...]
+    num_slots: int = 0  # The position that all of them reach.
     sampled_token: int | None = None  # Its last known token, once a pipeline has answered with it.
 
 
@@ -111,17 +113,18 @@ class SequenceTable:
         added = [self._add(new) for new in plan.added]
         self._check_budgets(plan)
 
-        rows = []
-        new_blocks = plan.new_blocks[0]
-        block_ids, taken = new_blocks.block_ids, 0
-        for sequence_id, num_tokens, count, max_drafts in itertools.zip_longest(
-            plan.sequence_ids, plan.num_tokens, new_blocks.counts, plan.max_drafts, fillvalue=0
-        ):
-            progress = self._find(sequence_id)
-            if count:
-                self._append_blocks(progress, block_ids[taken : taken + count])
-                taken += count
-            rows.append(self._advance(progress, num_tokens, max_drafts))
+        for group, new_blocks in enumerate(plan.new_blocks):
+            block_ids, taken = new_blocks.block_ids, 0
+            for sequence_id, count in zip(plan.sequence_ids, new_blocks.counts, strict=True):
+                if count:
+                    self._append_blocks(self._find(sequence_id), group, block_ids[taken : taken + count])
+                    taken += count
+        rows = [
+            self._advance(self._find(sequence_id), num_tokens, max_drafts)
+            for sequence_id, num_tokens, max_drafts in itertools.zip_longest(
+                plan.sequence_ids, plan.num_tokens, plan.max_drafts, fillvalue=0
+            )
+        ]
         return Step(plan.step_id, removed, added, rows, plan.awaits_masks, bool(plan.max_drafts))
 
     def record(self, step: Step, kept: list[list[int]]) -> None:
@@ -180,18 +183,18 @@ class SequenceTable:
                 f"sequence {new.sequence_id} is past max_num_seqs, {self._capacity.max_num_seqs}"
             )
         sequence = Sequence(new, free_slots.pop())
-        no_blocks = np.zeros(0, np.int32)
-        self._progress[sequence.id] = _Progress(
-            sequence, new.num_computed_tokens, len(new.token_ids), no_blocks
-        )
+        skipped = new.skipped_blocks or [0] * len(self._capacity.groups)
+        tables = tuple(np.zeros(count, np.int32) for count in skipped)
+        self._progress[sequence.id] = _Progress(sequence, new.num_computed_tokens, len(new.token_ids), tables)
         return sequence
 
-    def _append_blocks(self, progress: _Progress, block_ids: list[int]) -> None:
-        if max(block_ids) >= self._capacity.num_blocks:
-            raise ProtocolError(f"block {max(block_ids)} is outside the pool of {self._capacity.num_blocks}")
-        if len(progress.block_ids) + len(block_ids) > self._capacity.blocks_per_sequence:
+    def _append_blocks(self, progress: _Progress, group: int, block_ids: list[int]) -> None:
+        tables = list(progress.block_tables)
+        if len(tables[group]) + len(block_ids) > self._capacity.blocks_per_sequence:
             raise ProtocolError(f"sequence {progress.sequence.id} has more blocks than max_model_len needs")
-        progress.block_ids = np.concatenate([progress.block_ids, block_ids], dtype=np.int32)
+        tables[group] = np.concatenate([tables[group], block_ids], dtype=np.int32)
+        progress.block_tables = tuple(tables)
+        progress.num_slots = min(map(len, tables)) * self._capacity.block_size
 
     def _advance(self, progress: _Progress, num_tokens: int, max_drafts: int) -> Row:
         sequence, start = progress.sequence, progress.num_computed_tokens
@@ -207,7 +210,7 @@ class SequenceTable:
             raise ProtocolError(
                 f"sequence {sequence.id} is past max_model_len, {self._capacity.max_model_len}"
             )
-        if reach > len(progress.block_ids) * self._capacity.block_size:
+        if reach > progress.num_slots:
             raise ProtocolError(f"sequence {sequence.id} has too few blocks for {reach} tokens")
         sampled_token, progress.sampled_token = progress.sampled_token, None
         if self._capacity.num_stages > 1 and start >= len(sequence.token_ids) and sampled_token is None:
@@ -215,4 +218,4 @@ class SequenceTable:
         samples = end == progress.num_known_tokens
         progress.num_computed_tokens = end
         progress.num_known_tokens += samples
-        return Row(sequence, start, end, progress.block_ids, samples, max_drafts, (), sampled_token)
+        return Row(sequence, start, end, progress.block_tables, samples, max_drafts, (), sampled_token)

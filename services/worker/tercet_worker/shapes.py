@@ -35,9 +35,21 @@ class DeviceShapes:
         return [layer for layer in self._attention_layers if layer.stage == stage]
 
     def cache(self, stage: int) -> list[jax.ShapeDtypeStruct]:
-        return self._platform.cache_shapes(
-            self.layers(stage), self._capacity.num_blocks, self._capacity.block_size
-        )
+        capacity = self._capacity
+        return [
+            shape
+            for layer in self.layers(stage)
+            for shape in self._platform.cache_shapes(
+                [layer], capacity.blocks_by_group[capacity.group_of(layer)], capacity.block_size
+            )
+        ]
+
+    def layers_by_group(self, stage: int) -> dict[int, list[int]]:
+        """For each cache group that a stage has, the places of its layers in the stage's cache."""
+        places: dict[int, list[int]] = {}
+        for place, layer in enumerate(self.layers(stage)):
+            places.setdefault(self._capacity.group_of(layer), []).append(place)
+        return places
 
     def last_tokens(self) -> jax.ShapeDtypeStruct:
         return self.array((self._capacity.max_num_seqs,), jnp.int32, BY_RANK)

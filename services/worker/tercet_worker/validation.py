@@ -1,5 +1,6 @@
 """Checks that need only the message. JAX clamps a bad index silently, so none may reach the device."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -25,17 +26,21 @@ _MAX_BIAS = 100
 def check_plan(plan: worker_pb2.Plan, step_id: int, capacity: Capacity) -> None:
     if plan.step_id != step_id:
         raise ProtocolError(f"step_id must be {step_id}, not {plan.step_id}")
-    if len(plan.new_blocks) != 1:
+    if len(plan.new_blocks) != len(capacity.groups):
         raise ProtocolError(
-            f"new_blocks must have one entry for the one cache group, not {len(plan.new_blocks)}"
+            f"new_blocks must have an entry for each cache group: {len(capacity.groups)}, "
+            f"not {len(plan.new_blocks)}"
         )
-    new_blocks, num_rows = plan.new_blocks[0], len(plan.sequence_ids)
-    if not 0 < num_rows == len(plan.num_tokens) == len(new_blocks.counts):
-        raise ProtocolError("sequence_ids, num_tokens and counts must have the same length, above 0")
+    num_rows = len(plan.sequence_ids)
+    for new_blocks, num_blocks in zip(plan.new_blocks, capacity.blocks_by_group, strict=True):
+        if not 0 < num_rows == len(plan.num_tokens) == len(new_blocks.counts):
+            raise ProtocolError("sequence_ids, num_tokens and counts must have the same length, above 0")
+        if sum(new_blocks.counts) != len(new_blocks.block_ids):
+            raise ProtocolError("counts must add up to the number of block_ids")
+        if (block_id := max(new_blocks.block_ids, default=0)) >= num_blocks:
+            raise ProtocolError(f"block {block_id} is outside the pool of {num_blocks}")
     if len(set(plan.sequence_ids)) != num_rows:
         raise ProtocolError("a sequence has two rows")
-    if sum(new_blocks.counts) != len(new_blocks.block_ids):
-        raise ProtocolError("counts must add up to the number of block_ids")
     if plan.max_drafts:
         _check_max_drafts(plan.max_drafts, num_rows, capacity)
 
@@ -59,6 +64,7 @@ def check_new_sequence(new: worker_pb2.NewSequence, capacity: Capacity, num_draf
         _check_range("num_prompt_tokens", new.num_prompt_tokens, 1, len(new.token_ids))
         _check_range("num_computed_tokens", new.num_computed_tokens, 0, len(new.token_ids) - 1)
         _check_range("data_rank", new.data_rank, 0, capacity.num_ranks - 1)
+        _check_skipped_blocks(new, capacity)
         _check_token_ids("token_ids", new.token_ids, capacity.vocab_size)
         _check_sampling(new.sampling, capacity.vocab_size)
         if new.HasField("drafter") and new.drafter >= num_drafters:
@@ -67,15 +73,29 @@ def check_new_sequence(new: worker_pb2.NewSequence, capacity: Capacity, num_draf
         raise ProtocolError(f"sequence {new.sequence_id}: {error}") from None
 
 
-def check_transfer_blocks(transfer: worker_pb2.Offer | worker_pb2.Pull, capacity: Capacity) -> None:
-    _check_range(
-        f"transfer {transfer.transfer_id}'s data_rank", transfer.data_rank, 0, capacity.num_ranks - 1
-    )
-    name, block_ids = f"transfer {transfer.transfer_id}'s block_ids", transfer.block_ids
-    _check_range(f"the number of {name}", len(block_ids), 1, capacity.blocks_per_sequence)
-    _check_range(f"each of {name}", max(block_ids), 0, capacity.num_blocks - 1)
-    if len(set(block_ids)) != len(block_ids):
-        raise ProtocolError(f"{name} must be distinct")
+def transfer_blocks(transfer: worker_pb2.Offer | worker_pb2.Pull, capacity: Capacity) -> list[list[int]]:
+    """Gives its blocks for each cache group, once they are checked."""
+    owner, total = f"transfer {transfer.transfer_id}'s", len(transfer.block_ids)
+    _check_range(f"{owner} data_rank", transfer.data_rank, 0, capacity.num_ranks - 1)
+    counts = transfer.group_counts or [total]
+    if (len(counts), sum(counts)) != (len(capacity.groups), total):
+        raise ProtocolError(f"{owner} group_counts must divide its block_ids among the cache groups")
+    name, left = f"{owner} block_ids", iter(transfer.block_ids)
+    _check_range(f"the number of {name}", max(counts), 1, capacity.blocks_per_sequence)
+    by_group = [list(itertools.islice(left, count)) for count in counts]
+    for block_ids, num_blocks in zip(by_group, capacity.blocks_by_group, strict=True):
+        _check_range(f"each of {name}", max(block_ids, default=0), 0, num_blocks - 1)
+        if len(set(block_ids)) != len(block_ids):
+            raise ProtocolError(f"{name} must be distinct")
+    return by_group
+
+
+def _check_skipped_blocks(new: worker_pb2.NewSequence, capacity: Capacity) -> None:
+    if len(new.skipped_blocks) not in (0, len(capacity.groups)):
+        raise ProtocolError("skipped_blocks must be empty, or have an entry for each cache group")
+    for count, group in zip(new.skipped_blocks, capacity.groups, strict=False):
+        num_unread = max(0, new.num_computed_tokens + 1 - group.window) if group.window else 0
+        _check_range("each of skipped_blocks", count, 0, num_unread // capacity.block_size)
 
 
 def _check_sampling(params: worker_pb2.SamplingParams, vocab_size: int) -> None:

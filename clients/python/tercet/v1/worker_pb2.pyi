@@ -279,7 +279,8 @@ class WorkerInfo(_message.Message):
     dtype: _builtins.str
     """What the forward pass computes in, as NumPy names it."""
     staging_blocks: _builtins.int
-    """Room for blocks in transit, where each transfer takes a multiple of `staging_unit_blocks`.
+    """Room for blocks in transit, where a transfer takes a multiple of `staging_unit_blocks` of each cache
+    group, and a group's block counts as its share of all groups' `block_size_bytes`.
     One peer may use half of it. An Offer or a Pull that finds none is answered with an error.
     """
     staging_unit_blocks: _builtins.int
@@ -293,7 +294,7 @@ class WorkerInfo(_message.Message):
 
     @_builtins.property
     def cache_groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheGroup]:
-        """One for each kind of layer."""
+        """One for each attention window: full attention first, then the widest. All have one block size."""
 
     @_builtins.property
     def draft_limits(self) -> Global___DraftLimits:
@@ -360,19 +361,27 @@ Global___DraftLimits: _TypeAlias = DraftLimits  # noqa: Y015
 
 @_typing.final
 class BlockPool(_message.Message):
+    """Each cache group has block ids of its own."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     NUM_BLOCKS_FIELD_NUMBER: _builtins.int
+    LATER_NUM_BLOCKS_FIELD_NUMBER: _builtins.int
     num_blocks: _builtins.int
-    """Block ids run from 0 up to this."""
+    """The first group's ids run from 0 up to this."""
+    @_builtins.property
+    def later_num_blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The same for each group after the first."""
+
     def __init__(
         self,
         *,
         num_blocks: _builtins.int = ...,
+        later_num_blocks: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_blocks", b"num_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["later_num_blocks", b"later_num_blocks", "num_blocks", b"num_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -385,21 +394,32 @@ class CacheGroup(_message.Message):
     BLOCK_SIZE_TOKENS_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
     LAYOUT_FIELD_NUMBER: _builtins.int
+    WINDOW_TOKENS_FIELD_NUMBER: _builtins.int
+    BLOCK_SIZE_BYTES_FIELD_NUMBER: _builtins.int
     block_size_tokens: _builtins.int
     dtype: _builtins.str
     """As NumPy names it."""
     layout: _builtins.str
     """How a block's values are arranged. Blocks move only between workers for which it is equal."""
+    window_tokens: _builtins.int
+    """A token at position p reads positions p - window_tokens + 1 to p. 0 is full attention.
+    A block that is wholly before the window of a sequence's next token is no longer that sequence's.
+    The worker is not told: any later Plan or Pull may give the block to any sequence, the same one too.
+    """
+    block_size_bytes: _builtins.int
+    """Of a block in transit, with all of the group's layers and heads."""
     def __init__(
         self,
         *,
         block_size_tokens: _builtins.int = ...,
         dtype: _builtins.str = ...,
         layout: _builtins.str = ...,
+        window_tokens: _builtins.int = ...,
+        block_size_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size_tokens", b"block_size_tokens", "dtype", b"dtype", "layout", b"layout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size_bytes", b"block_size_bytes", "block_size_tokens", b"block_size_tokens", "dtype", b"dtype", "layout", b"layout", "window_tokens", b"window_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -479,7 +499,7 @@ Global___Plan: _TypeAlias = Plan  # noqa: Y015
 @_typing.final
 class NewBlocks(_message.Message):
     """Blocks to append to the rows' block tables, which then cover every token of the step.
-    A new sequence's first blocks are those that hold its computed tokens.
+    A new sequence's first blocks are those that hold its computed tokens, after any `skipped_blocks`.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -519,6 +539,7 @@ class NewSequence(_message.Message):
     DRAFTER_FIELD_NUMBER: _builtins.int
     CACHE_SCOPE_FIELD_NUMBER: _builtins.int
     DATA_RANK_FIELD_NUMBER: _builtins.int
+    SKIPPED_BLOCKS_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     epoch: _builtins.int
     """Rises each time that the sequence is added again, as after a preemption. Results repeat it."""
@@ -537,6 +558,12 @@ class NewSequence(_message.Message):
 
     @_builtins.property
     def sampling(self) -> Global___SamplingParams: ...
+    @_builtins.property
+    def skipped_blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each cache group, how many leading places of its block table get no block. They must be wholly
+        before the window of its first token to compute. Empty is none for any group.
+        """
+
     def __init__(
         self,
         *,
@@ -549,10 +576,11 @@ class NewSequence(_message.Message):
         drafter: _builtins.int | None = ...,
         cache_scope: _builtins.bytes = ...,
         data_rank: _builtins.int = ...,
+        skipped_blocks: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_drafter", b"_drafter", "drafter", b"drafter", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drafter", b"_drafter", "cache_scope", b"cache_scope", "data_rank", b"data_rank", "drafter", b"drafter", "epoch", b"epoch", "num_computed_tokens", b"num_computed_tokens", "num_prompt_tokens", b"num_prompt_tokens", "sampling", b"sampling", "sequence_id", b"sequence_id", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drafter", b"_drafter", "cache_scope", b"cache_scope", "data_rank", b"data_rank", "drafter", b"drafter", "epoch", b"epoch", "num_computed_tokens", b"num_computed_tokens", "num_prompt_tokens", b"num_prompt_tokens", "sampling", b"sampling", "sequence_id", b"sequence_id", "skipped_blocks", b"skipped_blocks", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__drafter: _TypeAlias = _typing.Literal["drafter"]  # noqa: Y015
     _WhichOneofArgType__drafter: _TypeAlias = _typing.Literal["_drafter", b"_drafter"]  # noqa: Y015
@@ -796,6 +824,7 @@ class Offer(_message.Message):
     BLOCK_IDS_FIELD_NUMBER: _builtins.int
     PEER_FIELD_NUMBER: _builtins.int
     DATA_RANK_FIELD_NUMBER: _builtins.int
+    GROUP_COUNTS_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.int
     """Not used again, by this scheduler or another."""
     sequence_id: _builtins.int
@@ -806,7 +835,11 @@ class Offer(_message.Message):
     """Whose pool the blocks are of."""
     @_builtins.property
     def block_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """At least one, and no more than a sequence can have."""
+        """Group after group. At least one in all, and of each group no more than a sequence can have."""
+
+    @_builtins.property
+    def group_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each cache group, how many of `block_ids` are its own. It may be empty if there is one group."""
 
     def __init__(
         self,
@@ -816,10 +849,11 @@ class Offer(_message.Message):
         block_ids: _abc.Iterable[_builtins.int] | None = ...,
         peer: _builtins.str = ...,
         data_rank: _builtins.int = ...,
+        group_counts: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_ids", b"block_ids", "data_rank", b"data_rank", "peer", b"peer", "sequence_id", b"sequence_id", "transfer_id", b"transfer_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_ids", b"block_ids", "data_rank", b"data_rank", "group_counts", b"group_counts", "peer", b"peer", "sequence_id", b"sequence_id", "transfer_id", b"transfer_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -867,6 +901,7 @@ class Pull(_message.Message):
     BLOCK_IDS_FIELD_NUMBER: _builtins.int
     TIMEOUT_MS_FIELD_NUMBER: _builtins.int
     DATA_RANK_FIELD_NUMBER: _builtins.int
+    GROUP_COUNTS_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.int
     address: _builtins.str
     """From Offered."""
@@ -875,7 +910,11 @@ class Pull(_message.Message):
     """Whose pool the blocks are of."""
     @_builtins.property
     def block_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """One for each offered block, in its order. No plan names them before Pulled."""
+        """One for each offered block, in its order. No plan uses them between this and Pulled."""
+
+    @_builtins.property
+    def group_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """As in the Offer."""
 
     def __init__(
         self,
@@ -885,10 +924,11 @@ class Pull(_message.Message):
         block_ids: _abc.Iterable[_builtins.int] | None = ...,
         timeout_ms: _builtins.int = ...,
         data_rank: _builtins.int = ...,
+        group_counts: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_ids", b"block_ids", "data_rank", b"data_rank", "timeout_ms", b"timeout_ms", "transfer_id", b"transfer_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_ids", b"block_ids", "data_rank", b"data_rank", "group_counts", b"group_counts", "timeout_ms", b"timeout_ms", "transfer_id", b"transfer_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -2,7 +2,9 @@
 
 import enum
 from dataclasses import dataclass
+from functools import cached_property
 
+from tercet_paging.groups import window_blocks
 from tercet_scheduler.core.drafting import DraftLimits
 
 
@@ -15,14 +17,24 @@ class Role(enum.Enum):
 
 
 @dataclass(frozen=True, kw_only=True)
+class CacheGroup:
+    """The layers that have one window, and so share block ids."""
+
+    window: int | None
+    num_blocks: int
+    block_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Capacity:
     """Blocks, sequences, tokens and drafts are counted for each data rank."""
 
     role: Role
     num_data_ranks: int
     num_stages: int
-    num_blocks: int
+    groups: tuple[CacheGroup, ...]
     block_size: int
+    max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
     max_steps_in_flight: int
@@ -31,6 +43,16 @@ class Capacity:
     draft_limits: DraftLimits | None = None  # None if the worker or the cell does not speculate.
 
     @property
+    def has_windows(self) -> bool:
+        return any(group.window for group in self.groups)
+
+    @cached_property
     def kv_cache_tokens(self) -> int:
-        """Of one pool, and so the most that a sequence can have."""
-        return self.num_blocks * self.block_size
+        """The most that a sequence can have. A pool that holds a window and a chunk serves any context."""
+        size, chunk = self.block_size, self.max_num_batched_tokens
+        return min(
+            self.max_model_len
+            if group.window and group.num_blocks >= window_blocks(group.window, size, chunk)
+            else group.num_blocks * size
+            for group in self.groups
+        )

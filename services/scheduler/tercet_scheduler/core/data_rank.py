@@ -1,4 +1,4 @@
-"""Plans the rows of one KV pool: under a token budget, computed tokens catch up with known tokens."""
+"""Plans the rows of one data rank: under a token budget, computed tokens catch up with known tokens."""
 
 from bisect import bisect_left, insort
 from collections import abc
@@ -19,7 +19,7 @@ _by_rank = attrgetter("sequence.rank")
 
 
 class DataRank:
-    """The best-ranked running sequence is never preempted and fits the pool alone, so all of them end."""
+    """The best-ranked running sequence is never preempted and fits the pools alone, so all of them end."""
 
     def __init__(
         self,
@@ -37,9 +37,8 @@ class DataRank:
         self.caches_prefixes = prefix_caching
         self._totals = totals
         self._worker_runs_suspect = worker_runs_suspect
-        self._tables = BlockTables(
-            index, capacity.num_blocks, capacity.block_size, prefix_caching=prefix_caching
-        )
+        self._tables = BlockTables(index, capacity, prefix_caching=prefix_caching)
+        self._no_blocks = ((),) * len(capacity.groups)
         # A sequence here is either waiting or placed. One that is placed runs, unless a hand-over holds it.
         self._waiting = Queue()
         self._placements: dict[int, Placement] = {}  # By sequence id.
@@ -59,6 +58,10 @@ class DataRank:
 
     @property
     def num_blocks_used(self) -> int:
+        return sum(self._tables.num_used)
+
+    @property
+    def num_blocks_used_by_group(self) -> list[int]:
         return self._tables.num_used
 
     @property
@@ -74,6 +77,9 @@ class DataRank:
 
     def num_uncached_tokens(self, sequence: Sequence) -> int:
         return len(sequence.token_ids) - self._tables.num_cached_tokens(sequence)
+
+    def first_missing_block(self, source: Placement) -> int:
+        return self._tables.first_missing(source)
 
     def has_room_for(self, sequence: Sequence, num_tokens: int) -> bool:
         """Whether it would get a slot and new blocks for so many tokens at once."""
@@ -112,6 +118,11 @@ class DataRank:
         del self._running[bisect_left(self._running, placement.sequence.rank, key=_by_rank)]
         self._held_ids.add(placement.sequence.id)
 
+    def lease(self, placement: Placement) -> None:
+        """Holds a sequence that is leaving, with only the blocks that its next token reads."""
+        self.hold(placement)
+        self._tables.slide(placement)
+
     def reserve(self) -> Placement | None:
         """Places and holds the head of the queue, if it is being handed over and there is room."""
         source = self._waiting.source_of(self._waiting.first) if self._can_admit() else None
@@ -132,6 +143,14 @@ class DataRank:
         self._tables.publish(reserved)
         self._held_ids.remove(reserved.sequence.id)
         insort(self._running, reserved, key=_by_rank)
+
+    def recompute(self, reserved: Placement) -> None:
+        """Runs a sequence whose blocks did not come, from its prefix hit."""
+        if self.capacity.has_windows:  # It holds the window at its end, and needs the one at that hit.
+            self.remove(reserved.sequence)
+            self.add(reserved.sequence)
+        else:
+            self.resume(reserved)
 
     def plan_rows(self, step_id: int, pipeline: Pipeline) -> list[Row]:
         """Its part of the next step, which must be sent unless no data rank has any."""
@@ -168,7 +187,7 @@ class DataRank:
 
     def _catch_up(self, held_back: Set[Placement]) -> Iterator[Row]:
         budget = self.capacity.max_num_batched_tokens
-        short_of_blocks = False
+        short_of_blocks, no_blocks = False, self._no_blocks
         # Preemption shortens the list from its end, which this loop has not reached.
         for placement in self._running:
             start = placement.num_computed_tokens
@@ -180,12 +199,13 @@ class DataRank:
                 placement.num_computed_tokens += 1
                 placement.num_known_tokens += 1
                 placement.num_rows_in_flight += 1
-                yield Row(placement, start, 1, 0, [], False, True)
+                yield Row(placement, start, 1, 0, no_blocks, False, True)
                 continue
             lag = placement.num_uncomputed_tokens
             num_tokens = min(lag, budget)
             if num_tokens == 0:
                 continue
+            self._tables.slide(placement)
             # One that is held back gets its block too, or a newcomer would take it and then be preempted.
             if not self._tables.grow(placement, num_tokens):
                 short_of_blocks = True
@@ -258,4 +278,6 @@ class DataRank:
                 placement.num_computed_tokens += count
                 placement.num_known_tokens += count
                 row.max_drafts = count
-                row.new_blocks += self._tables.take_unsent(placement)
+                if placement.num_sent_slots < placement.num_slots:
+                    pairs = zip(row.new_blocks, self._tables.take_unsent(placement), strict=True)
+                    row.new_blocks = [[*planned, *more] for planned, more in pairs]

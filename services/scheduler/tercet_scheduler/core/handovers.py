@@ -55,7 +55,7 @@ class Handovers:
         return self._transfers.next_command(worker)
 
     def start(self, source: DataRank, placement: Placement, target: DataRank) -> None:
-        source.hold(placement)
+        source.lease(placement)
         handover = self._live[placement.sequence.id] = Handover(source, placement, target)
         self._enqueue(handover)
         self.reserve(target)
@@ -65,11 +65,13 @@ class Handovers:
         while reserved := target.reserve():
             handover = self._live[reserved.sequence.id]
             handover.reserved, leased = reserved, handover.leased
-            size = target.capacity.block_size
-            first = reserved.num_computed_tokens // size
-            if blocks := leased.blocks[first : -(-leased.num_computed_tokens // size)]:
+            end = -(-leased.num_computed_tokens // target.capacity.block_size)
+            pairs = zip(leased.tables, reserved.tables, strict=True)
+            offered = [theirs.between(own.cached_until, end) for theirs, own in pairs]
+            if any(offered):
+                pulled = [own.between(own.cached_until, end) for own in reserved.tables]
                 handover.transfer = Transfer(
-                    next(self._transfer_ids), handover.source, target, blocks, reserved, first
+                    next(self._transfer_ids), handover.source, target, offered, pulled, reserved
                 )
                 self._transfers.offer(handover.transfer)
             self.proceed(leased.sequence)
@@ -77,9 +79,11 @@ class Handovers:
     def proceed(self, sequence: Sequence) -> None:
         """Call it when one of a sequence's rows has been answered."""
         handover = self._live.get(sequence.id)
-        if handover is None or handover.reserved is None or handover.leased.num_rows_in_flight:
+        if handover is None or handover.leased.num_rows_in_flight:
             return
-        if (transfer := handover.transfer) is None:
+        if handover.reserved is None:
+            self._stir(handover.target.worker)  # With no tokens in doubt, it may need fewer blocks.
+        elif (transfer := handover.transfer) is None:
             self._complete(handover, has_blocks=True)
         elif transfer.address:
             self._transfers.pull(transfer, transfer.address)
@@ -125,7 +129,7 @@ class Handovers:
     def _enqueue(self, handover: Handover) -> None:
         sequence, target = handover.sequence, handover.target
         size = target.capacity.block_size
-        first = (len(sequence.token_ids) - target.num_uncached_tokens(sequence)) // size
+        first = target.first_missing_block(handover.leased)
         if target.caches_prefixes and first < handover.leased.num_confirmed_tokens // size:
             block = target, sequence.block_hash(first, size)
             if (bringer := self._bringers.setdefault(block, handover)) is not handover:
@@ -140,9 +144,10 @@ class Handovers:
         if has_blocks:
             handover.reserved.num_computed_tokens = handover.leased.num_computed_tokens
             self._totals.handovers += 1
+            handover.target.resume(handover.reserved)
         else:
             self._totals.failed_transfers += 1
-        handover.target.resume(handover.reserved)
+            handover.target.recompute(handover.reserved)
         self._end(handover)
 
     def _end(self, handover: Handover) -> None:

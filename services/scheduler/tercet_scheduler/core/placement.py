@@ -5,19 +5,42 @@ from dataclasses import dataclass
 from tercet_scheduler.core.sequence import Sequence
 
 
+@dataclass(slots=True)
+class BlockTable:
+    """A run of a sequence's blocks in one cache group. An index is a position divided by the block size."""
+
+    first: int  # The index of blocks[0]. Only a group with a window leaves 0.
+    blocks: list[int]
+    cached_until: int  # Blocks before this index came from the prefix cache.
+    sent_until: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.blocks)
+
+    def between(self, start: int, end: int) -> list[int]:
+        return self.blocks[start - self.first : end - self.first]
+
+    def take_unsent(self) -> list[int]:
+        unsent = self.blocks[max(0, self.sent_until - self.first) :]
+        self.sent_until = self.end
+        return unsent
+
+
 @dataclass(eq=False, slots=True)
 class Placement:
     """Counts run ahead of the worker: they include what has been planned, as if every draft were kept."""
 
     sequence: Sequence
     epoch: int
-    data_rank: int  # Whose pool its blocks are of.
-    blocks: list[int]
+    data_rank: int  # Whose pools its blocks are of.
+    tables: list[BlockTable]  # For each cache group.
+    num_slots: int  # The position that all of its tables reach.
     num_placed_tokens: int  # The length of the sequence at its admission.
     num_known_tokens: int  # To the worker, so with those that steps in flight sample.
     num_computed_tokens: int
     num_published_blocks: int  # Leading blocks that have been offered to the prefix index.
-    num_sent_blocks: int = 0
+    num_sent_slots: int = 0
     # A row of one token before this position is not the last, and neither needs a block nor fills one.
     steady_until: int = 0
     num_rows_in_flight: int = 0  # A pull into its blocks counts as one.
@@ -25,7 +48,7 @@ class Placement:
 
     @property
     def is_known_to_worker(self) -> bool:
-        return self.num_sent_blocks > 0
+        return self.num_sent_slots > 0
 
     @property
     def is_prefilled(self) -> bool:

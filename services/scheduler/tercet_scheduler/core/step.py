@@ -13,7 +13,7 @@ class Row:
     start: int  # The position of its first token, if the drafts in flight are all kept.
     num_tokens: int
     max_drafts: int
-    new_blocks: list[int]
+    new_blocks: abc.Sequence[abc.Sequence[int]]  # For each cache group.
     admits: bool  # The worker has yet to be told of this placement.
     samples: bool
 

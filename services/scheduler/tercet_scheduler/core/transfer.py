@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tercet_paging.groups import staged_blocks
 from tercet_scheduler.core.data_rank import DataRank
 from tercet_scheduler.core.placement import Placement
 from tercet_scheduler.core.step import ProtocolError
@@ -12,12 +13,14 @@ from tercet_scheduler.core.step import ProtocolError
 # Of the smaller staging memory. A worker allows a peer half, but frees it a moment after a transfer ends.
 _STAGING_SHARE = 1 / 3
 
+type BlocksByGroup = list[list[int]]
+
 
 class Offer(NamedTuple):
     transfer_id: int
     sequence_id: int
     data_rank: int
-    blocks: list[int]
+    blocks: BlocksByGroup
     peer: str
 
 
@@ -25,7 +28,7 @@ class Pull(NamedTuple):
     transfer_id: int
     address: str
     data_rank: int
-    blocks: list[int]
+    blocks: BlocksByGroup
 
 
 class EndTransfer(NamedTuple):
@@ -42,9 +45,9 @@ class Transfer:
     id: int
     source: DataRank
     target: DataRank
-    source_blocks: list[int]
+    source_blocks: BlocksByGroup
+    target_blocks: BlocksByGroup
     reserved: Placement
-    first_block: int  # Its place in both block tables.
     address: str | None = None  # None until the offer is answered, and empty if it failed.
 
     @property
@@ -53,8 +56,9 @@ class Transfer:
 
     @property
     def staging_blocks(self) -> int:
-        unit = self.source.capacity.staging_unit_blocks
-        return -(-len(self.source_blocks) // unit) * unit
+        capacity = self.source.capacity
+        block_bytes = [group.block_bytes for group in capacity.groups]
+        return staged_blocks(list(map(len, self.source_blocks)), block_bytes, capacity.staging_unit_blocks)
 
 
 class Transfers:
@@ -89,8 +93,8 @@ class Transfers:
     def pull(self, transfer: Transfer, address: str) -> None:
         self._unanswered_pulls[transfer.id] = transfer
         transfer.target.begin_pull(transfer.reserved)
-        blocks = transfer.reserved.blocks[transfer.first_block :][: len(transfer.source_blocks)]
-        self._send(transfer.target.worker, Pull(transfer.id, address, transfer.target.index, blocks))
+        target = transfer.target
+        self._send(target.worker, Pull(transfer.id, address, target.index, transfer.target_blocks))
 
     def pulled(self, worker: str, transfer_id: int, *, succeeded: bool) -> Transfer:
         transfer = self._unanswered_pulls.get(transfer_id)

@@ -42,7 +42,8 @@ def _identity(info: worker_pb2.WorkerInfo) -> dict[str, object]:
         "--dtype": info.dtype,
         "quantization": info.quantization or "none",
         "--kv-cache-dtype": info.cache_groups[0].dtype,
-        "KV layout": info.cache_groups[0].layout,
+        "list of attention windows": [group.window_tokens or "none" for group in info.cache_groups],
+        "KV layout": "; ".join(group.layout for group in info.cache_groups),
     }
 
 

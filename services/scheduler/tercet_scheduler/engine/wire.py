@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 
 from tercet.v1 import worker_pb2
-from tercet_scheduler.core.capacity import Capacity, Role
+from tercet_scheduler.core.capacity import CacheGroup, Capacity, Role
 from tercet_scheduler.core.drafting import DraftLimits
 from tercet_scheduler.core.step import Plan, ProtocolError, Result
 from tercet_scheduler.core.transfer import EndTransfer, Offer, Pull, TransferCommand
@@ -24,10 +24,7 @@ def milliseconds(seconds: float) -> int:
 
 
 def decode_capacity(info: worker_pb2.WorkerInfo, *, has_drafters: bool = False) -> Capacity:
-    if len(info.cache_groups) != 1:
-        raise ProtocolError("this scheduler drives only workers with one cache group")
-    if len({pool.num_blocks for pool in info.block_pools}) != 1:
-        raise ProtocolError("it must have a block pool for each data rank, all of one size")
+    groups = _decode_groups(info)
     if info.role not in _ROLES:
         raise ProtocolError(f"it has role {info.role}, which this scheduler does not know")
     if has_drafters and not info.HasField("draft_limits"):
@@ -41,8 +38,9 @@ def decode_capacity(info: worker_pb2.WorkerInfo, *, has_drafters: bool = False) 
         role=_ROLES[info.role],
         num_data_ranks=len(info.block_pools),
         num_stages=info.pipeline_stages or 1,
-        num_blocks=info.block_pools[0].num_blocks,
+        groups=groups,
         block_size=info.cache_groups[0].block_size_tokens,
+        max_model_len=info.max_model_len,
         max_num_seqs=info.max_num_seqs,
         max_num_batched_tokens=info.max_num_batched_tokens,
         max_steps_in_flight=info.max_steps_in_flight,
@@ -50,12 +48,28 @@ def decode_capacity(info: worker_pb2.WorkerInfo, *, has_drafters: bool = False) 
         staging_unit_blocks=info.staging_unit_blocks or 1,
         draft_limits=draft_limits if has_drafters else None,
     )
-    sizes = capacity.kv_cache_tokens, info.max_num_seqs, info.max_num_batched_tokens, info.max_steps_in_flight
-    if 0 in sizes:
+    sizes = capacity.block_size, info.max_num_seqs, info.max_num_batched_tokens, info.max_steps_in_flight
+    if 0 in sizes or not capacity.kv_cache_tokens:
         raise ProtocolError(f"it can run nothing: {capacity}")
     if capacity.max_steps_in_flight < capacity.num_stages:
         raise ProtocolError("it allows fewer steps in flight than it has pipeline stages")
     return capacity
+
+
+def _decode_groups(info: worker_pb2.WorkerInfo) -> tuple[CacheGroup, ...]:
+    if len({group.block_size_tokens for group in info.cache_groups}) != 1:
+        raise ProtocolError("it must have cache groups, all of one block size")
+    pools = {(pool.num_blocks, *pool.later_num_blocks) for pool in info.block_pools}
+    if len(pools) != 1:
+        raise ProtocolError("it must have a block pool for each data rank, all of one size")
+    if len(sizes := pools.pop()) != len(info.cache_groups):
+        raise ProtocolError("its block pools must have a size for each cache group")
+    return tuple(
+        CacheGroup(
+            window=group.window_tokens or None, num_blocks=size, block_bytes=group.block_size_bytes or 1
+        )
+        for group, size in zip(info.cache_groups, sizes, strict=True)
+    )
 
 
 def encode_plan(
@@ -74,10 +88,9 @@ def encode_plan(
     message.num_tokens.extend([row.num_tokens for row in plan.rows])
     if plan.has_drafts:
         message.max_drafts.extend([row.max_drafts for row in plan.rows])
-    message.new_blocks.add(
-        counts=[len(row.new_blocks) for row in plan.rows],
-        block_ids=[block for row in plan.rows for block in row.new_blocks],
-    )
+    for group in range(len(plan.rows[0].new_blocks)):
+        by_row = [row.new_blocks[group] for row in plan.rows]
+        message.new_blocks.add(counts=list(map(len, by_row)), block_ids=list(chain(*filter(None, by_row))))
     for row in plan.rows:
         if row.admits:
             sequence = row.placement.sequence
@@ -88,6 +101,7 @@ def encode_plan(
                 token_ids=sequence.token_ids,
                 num_prompt_tokens=sequence.num_prompt_tokens,
                 num_computed_tokens=row.start,
+                skipped_blocks=[table.first for table in row.placement.tables],
                 sampling=sampling_of(sequence.id),
                 drafter=sequence.id % num_drafters if num_drafters else None,
                 cache_scope=sequence.cache_scope if num_drafters else None,
@@ -102,7 +116,8 @@ def encode_transfer(command: TransferCommand, timeout_seconds: float) -> worker_
                 transfer_id=transfer_id,
                 sequence_id=sequence_id,
                 data_rank=data_rank,
-                block_ids=blocks,
+                block_ids=chain(*blocks),
+                group_counts=map(len, blocks),
                 peer=peer,
             )
             return worker_pb2.StepRequest(offer=offer)
@@ -112,7 +127,8 @@ def encode_transfer(command: TransferCommand, timeout_seconds: float) -> worker_
                 transfer_id=transfer_id,
                 address=address,
                 data_rank=data_rank,
-                block_ids=blocks,
+                block_ids=chain(*blocks),
+                group_counts=map(len, blocks),
                 timeout_ms=timeout_ms,
             )
             return worker_pb2.StepRequest(pull=pull)

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import jax
 
 from tercet_runtime.adapter.loader import abstract_model
-from tercet_runtime.cache.programs import steady
 from tercet_runtime.platforms.accelerator import DEFAULT_UTILIZATION
 from tercet_serving import checkpoint
 from tercet_serving.errors import StartupError
@@ -17,13 +16,12 @@ from tercet_serving.parallelism import Parallelism
 from tercet_serving.settings import WorkerSettings
 from tercet_worker.capacity import largest_capacity
 from tercet_worker.planning import devices, sizes
-from tercet_worker.planning.sizes import Sizes
+from tercet_worker.planning.demand import Demand
 from tercet_worker.planning.slices import CHIPS, Slice, slices_of
 from tercet_worker.planning.spreading import WholeModel
+from tercet_worker.pools import bytes_of
 
 logger = logging.getLogger(__name__)
-
-_USABLE_SHARE = 0.97  # The TPU's runtime keeps the rest.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,38 +38,11 @@ class Plan:
     weight_bytes: int
     scratch_bytes: int | None
     kv_cache_bytes: int
-    kv_cache_tokens: int  # For each data rank.
+    kv_cache_tokens: int  # For each data rank, in the layers that see furthest.
+    window_cache_tokens: dict[int, int]  # The same for each attention window.
     flags: list[str]  # Of `tercet serve`. Empty if it does not fit.
     longest_context_tokens: int  # For the streams wanted.
     alternatives: list[str]  # If it does not fit: the smallest slice of each chip that would, by shapes.
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Demand:
-    streams: int
-    context_tokens: int
-    block_size: int
-    utilization: float
-    staging_share: float
-
-    def pool_blocks(self, target: Slice, own: Sizes) -> int:
-        memory = devices.memory_bytes(target.chip)
-        spare = min(memory * self.utilization, memory * _USABLE_SHARE - own.scratch) - own.weights
-        return steady(max(0, int(spare * (1 - self.staging_share))) // own.block)
-
-    @property
-    def blocks_per_stream(self) -> int:
-        return math.ceil(self.context_tokens / self.block_size)
-
-    def streams_on_rank(self, parallelism: Parallelism) -> int:
-        return math.ceil(self.streams / parallelism.ranks)
-
-    def best_spread(self, target: Slice, whole: WholeModel) -> Parallelism | None:
-        for spread in whole.spreads(target):
-            needed = self.streams_on_rank(spread) * self.blocks_per_stream
-            if self.pool_blocks(target, whole.estimate(spread)) >= needed:
-                return spread
-        return None
 
 
 def plan(settings: WorkerSettings, target: Slice, *, choose_parallelism: bool) -> Plan:
@@ -91,10 +62,9 @@ def plan(settings: WorkerSettings, target: Slice, *, choose_parallelism: bool) -
     model = build(platform)
     capacity = largest_capacity(model, platform, settings)
     whole = WholeModel.of(model, sizes.by_shapes(model, platform, capacity))
-    demand = _Demand(
+    demand = Demand(
         streams=settings.max_num_seqs or 1,
-        context_tokens=model.max_model_len,
-        block_size=capacity.block_size,
+        pools=capacity.pool_sizes,
         utilization=settings.gpu_memory_utilization or DEFAULT_UTILIZATION,
         staging_share=platform.staging_share,
     )
@@ -109,10 +79,10 @@ def plan(settings: WorkerSettings, target: Slice, *, choose_parallelism: bool) -
         settings = dataclasses.replace(settings, max_num_seqs=demand.streams_on_rank(parallelism))
     capacity = largest_capacity(model, platform, settings)
     own = sizes.by_shapes(model, platform, capacity)
-    block_size, demand = demand.block_size, dataclasses.replace(demand, block_size=capacity.block_size)
+    of_any_slice, demand = demand, dataclasses.replace(demand, pools=capacity.pool_sizes)
 
     # The compiler gives no analysis of a program that does not fit.
-    if compiled := devices.has_tpu_compiler() and demand.pool_blocks(target, own) > 0:
+    if compiled := devices.has_tpu_compiler() and demand.room(target, own).blocks[0] > 0:
         logger.info("Compiling a step of %d tokens for %s", capacity.token_buckets[-1], target.name)
         try:
             own = sizes.by_compiler(model, platform, capacity)
@@ -121,24 +91,34 @@ def plan(settings: WorkerSettings, target: Slice, *, choose_parallelism: bool) -
                 raise
             own = own._replace(scratch=devices.memory_bytes(target.chip) - own.weights)
 
-    blocks = demand.pool_blocks(target, own)
-    streams = parallelism.ranks * (blocks // demand.blocks_per_stream)
-    fits, pool_tokens = streams >= demand.streams, blocks * capacity.block_size
+    room = demand.room(target, own)
+    most_on_rank = room.most_streams()
+    if not settings.max_num_seqs and most_on_rank and not room.holds(1):
+        # The windows of the default number of streams would leave too little for the context.
+        settings = dataclasses.replace(settings, max_num_seqs=most_on_rank)
+        room = room.with_limits(most_on_rank)
+    streams = parallelism.ranks * most_on_rank
+    fits, pool_tokens = streams >= demand.streams, [blocks * capacity.block_size for blocks in room.blocks]
     return Plan(
         target=target.name,
         fits=fits,
         compiled=compiled,
-        context_tokens=demand.context_tokens,
+        context_tokens=model.max_model_len,
         streams_wanted=demand.streams,
         streams=streams,
         memory_bytes=devices.memory_bytes(target.chip),
         weight_bytes=own.weights,
         scratch_bytes=own.scratch if compiled else None,
-        kv_cache_bytes=blocks * own.block,
-        kv_cache_tokens=pool_tokens,
-        flags=_flags(settings, target, parallelism, demand.context_tokens, pool_tokens) if fits else [],
-        longest_context_tokens=blocks // demand.streams_on_rank(parallelism) * capacity.block_size,
-        alternatives=[] if fits else _alternatives(dataclasses.replace(demand, block_size=block_size), whole),
+        kv_cache_bytes=bytes_of(room.blocks, own.block),
+        kv_cache_tokens=pool_tokens[0],
+        window_cache_tokens={
+            group.window: tokens
+            for group, tokens in zip(capacity.groups, pool_tokens, strict=True)
+            if group.window
+        },
+        flags=_flags(settings, target, parallelism, model.max_model_len, pool_tokens[0]) if fits else [],
+        longest_context_tokens=room.longest_context(demand.streams_on_rank(parallelism)),
+        alternatives=[] if fits else _alternatives(of_any_slice, whole),
     )
 
 
@@ -156,6 +136,6 @@ def _flags(
     return [*parallelism.flags, *(f"{name} {value}" for name, value in values.items() if value)]
 
 
-def _alternatives(demand: _Demand, whole: WholeModel) -> list[str]:
+def _alternatives(demand: Demand, whole: WholeModel) -> list[str]:
     fitting = ([each.name for each in slices_of(chip) if demand.best_spread(each, whole)] for chip in CHIPS)
     return [names[0] for names in fitting if names]

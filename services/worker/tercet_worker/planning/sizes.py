@@ -20,13 +20,13 @@ class Sizes(NamedTuple):
     """Bytes on the device that has most of each."""
 
     weights: int
-    block: int
+    block: tuple[int, ...]  # For each cache group.
     scratch: int = 0  # All else: temporaries, results in flight, the sampler's state and code.
 
 
 def by_shapes(model: Model, platform: Platform, capacity: Capacity) -> Sizes:
     weights = max(map(device_bytes, model.weights_by_stage))
-    return Sizes(weights, max(block_bytes_by_stage(model, platform, capacity.block_size)))
+    return Sizes(weights, _most_of_each(block_bytes_by_stage(model, platform, capacity.block_size)))
 
 
 def by_compiler(model: Model, platform: Platform, capacity: Capacity) -> Sizes:
@@ -47,14 +47,25 @@ def by_compiler(model: Model, platform: Platform, capacity: Capacity) -> Sizes:
     analyses = [_analysis(program) for program in programs.values()]
     results = sum(each.output_size_in_bytes - each.alias_size_in_bytes for each in analyses)
     code = sum(each.generated_code_size_in_bytes for each in analyses)
+    # The compiler may pad the cache, of which it gives only the total.
+    block_bytes = [
+        [size * _analysis(program).alias_size_in_bytes // device_bytes(shapes.cache(stage)) for size in own]
+        for stage, (program, own) in enumerate(
+            zip(stages, block_bytes_by_stage(model, platform, capacity.block_size), strict=True)
+        )
+    ]
     return Sizes(
         weights=max(map(_weight_bytes, stages, model.weights_by_stage)),
-        block=max(_analysis(stage).alias_size_in_bytes for stage in stages) // capacity.num_blocks,
+        block=_most_of_each(block_bytes),
         scratch=max(each.temp_size_in_bytes for each in analyses)
         + results * capacity.max_steps_in_flight
         + device_bytes(shapes.slot_state())
         + code * len(capacity.token_buckets),
     )
+
+
+def _most_of_each(by_stage: list[list[int]]) -> tuple[int, ...]:
+    return tuple(map(max, zip(*by_stage, strict=True)))
 
 
 def _weight_bytes(forward: Compiled, weights: FlatWeights) -> int:

@@ -39,7 +39,8 @@ class WholeModel(NamedTuple):
 
     def estimate(self, parallelism: Parallelism) -> Sizes:
         share = math.ceil(self.num_layers / parallelism.stages) / self.num_layers
+        head_shards = min(parallelism.shards, self.num_kv_heads)
         return Sizes(
             weights=int(self.sizes.weights * share / parallelism.shards),
-            block=int(self.sizes.block * share / min(parallelism.shards, self.num_kv_heads)),
+            block=tuple(int(size * share / head_shards) for size in self.sizes.block),
         )

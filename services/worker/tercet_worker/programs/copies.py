@@ -1,4 +1,4 @@
-"""The programs that copy blocks out of a stage's cache, and into it.
+"""The programs that copy blocks out of a stage's layers of one cache group, and into them.
 
 A piece has each key/value head once, in order, so replicas of any tensor sizes can trade blocks.
 """
@@ -32,10 +32,22 @@ class _Heads(NamedTuple):
 def lower_copies(
     platform: Platform, capacity: Capacity, shapes: DeviceShapes, stage: int
 ) -> Iterator[tuple[Key, Lowered]]:
-    cache, layers = shapes.cache(stage), shapes.layers(stage)
+    for group in shapes.layers_by_group(stage):
+        yield from _lower_group(platform, capacity, shapes, stage, group)
+
+
+def _lower_group(
+    platform: Platform, capacity: Capacity, shapes: DeviceShapes, stage: int, group: int
+) -> Iterator[tuple[Key, Lowered]]:
+    places, all_arrays, all_layers = (
+        shapes.layers_by_group(stage)[group],
+        shapes.cache(stage),
+        shapes.layers(stage),
+    )
+    cache, layers = [all_arrays[place] for place in places], [all_layers[place] for place in places]
     heads = [
-        _find_heads(platform, layers[group[0]], capacity.block_size)
-        for group in pieces.layers_by_shape(cache)
+        _find_heads(platform, layers[alike[0]], capacity.block_size)
+        for alike in pieces.layers_by_shape(cache)
     ]
     for blocks in capacity.piece_sizes:
         inputs = (
@@ -45,13 +57,17 @@ def lower_copies(
         )
         specs = BY_DEVICE, WHOLE, WHOLE
         key, gather = lower(
-            platform, Key("gather", blocks, stage), partial(_gather, platform, heads), inputs, (specs, WHOLE)
+            platform,
+            Key("gather", blocks, stage, group),
+            partial(_gather, platform, heads),
+            inputs,
+            (specs, WHOLE),
         )
         yield key, gather
         piece = [shapes.array(each.shape, each.dtype, stage=stage) for each in gather.out_info[0]]
         yield lower(
             platform,
-            Key("write", blocks, stage),
+            Key("write", blocks, stage, group),
             partial(_write, platform, heads),
             (*inputs, piece),
             ((*specs, WHOLE), (BY_DEVICE, WHOLE)),

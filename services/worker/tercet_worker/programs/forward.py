@@ -142,4 +142,4 @@ def _unpack(packing: ForwardPacking, packed: jax.Array) -> tuple[jax.Array, Toke
     layout = TokenLayout(
         inputs.positions, inputs.query_starts, inputs.kv_lens, inputs.block_tables, *inputs.counts
     )
-    return inputs.token_ids, layout
+    return inputs.token_ids, layout if len(inputs.block_tables) > 1 else layout.of_group(0)

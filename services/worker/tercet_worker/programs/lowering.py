@@ -16,6 +16,7 @@ class Key(NamedTuple):
     # bucket for the samplers and `score`.
     size: int = 1
     stage: int = -1  # Only for those that use a stage's cache. The others run on the last.
+    group: int = 0  # The cache group of `gather` and `write`.
 
 
 def lower(

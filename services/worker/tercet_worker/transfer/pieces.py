@@ -11,7 +11,9 @@ from tercet_runtime.meshes import Shaped
 from tercet_runtime.model import KVCache
 from tercet_worker.packing import Int32Array
 
-# [blocks, layers, ...] for each stage and shape of layer.
+type BlocksByGroup = Sequence[Sequence[int]]
+
+# Blocks of one cache group: [blocks, layers, ...] for each stage and shape of layer.
 # The transfer library has a cost for each array.
 type Piece = list[jax.Array]
 

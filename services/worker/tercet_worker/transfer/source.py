@@ -9,6 +9,7 @@ from jax.experimental.transfer import TransferServer
 from tercet.v1 import worker_pb2
 from tercet_worker.device import Device
 from tercet_worker.errors import TransferError
+from tercet_worker.transfer.pieces import BlocksByGroup
 from tercet_worker.transfer.servers import SENDING_BUFFERS, PerPeer, start_server
 from tercet_worker.transfer.staging import Reservation, Staging
 
@@ -27,17 +28,17 @@ class Source:
         self._servers = PerPeer[TransferServer]()
         self._held: dict[int, _Held] = {}  # By transfer id.
 
-    async def room_for(self, offer: worker_pb2.Offer) -> None:
-        await self._device.room_to_copy(len(offer.block_ids))
+    async def room_for(self, block_ids: BlocksByGroup) -> None:
+        await self._device.room_to_copy(block_ids)
 
-    def offer(self, offer: worker_pb2.Offer) -> str:
+    def offer(self, offer: worker_pb2.Offer, block_ids: BlocksByGroup) -> str:
         """Orders a copy behind what is on the device, and gives the address to pull it from."""
-        reservation = self._staging.reserve(offer.peer, self._device.padded(len(offer.block_ids)))
+        reservation = self._staging.reserve(offer.peer, self._device.staged(list(map(len, block_ids))))
         try:
             server = self._servers.get(offer.peer) or self._servers.add(
                 offer.peer, start_server(self._device.jax_device, self._host, SENDING_BUFFERS)
             )
-            arrays = jax.tree.leaves(self._device.gather_blocks(offer.data_rank, list(offer.block_ids)))
+            arrays = jax.tree.leaves(self._device.gather_blocks(offer.data_rank, block_ids))
             server.await_pull(offer.transfer_id, arrays)
         except (JaxRuntimeError, TransferError) as error:
             self._staging.release(reservation, [])

@@ -11,7 +11,7 @@ from tercet.v1 import worker_pb2
 from tercet_worker.device import Device, is_ready
 from tercet_worker.errors import TransferError
 from tercet_worker.transfer import addresses
-from tercet_worker.transfer.pieces import Piece
+from tercet_worker.transfer.pieces import BlocksByGroup, Piece
 from tercet_worker.transfer.servers import RECEIVING_BUFFERS, PerPeer, start_server
 from tercet_worker.transfer.staging import Staging
 
@@ -29,19 +29,19 @@ class Target:
         self._host = host
         self._links = PerPeer[_Link]()
 
-    async def pull(self, pull: worker_pb2.Pull, in_turn: asyncio.Event, deadline: float) -> int:
+    async def pull(
+        self, pull: worker_pb2.Pull, block_ids: BlocksByGroup, in_turn: asyncio.Event, deadline: float
+    ) -> int:
         """Gives the bytes written. It writes nothing if it is cancelled or raises TransferError.
 
         `in_turn` is set once the plans sent before it, which may still use its blocks, are on the device.
         """
         link = await self._link_to(pull.address)
-        reservation = self._staging.reserve(pull.address, self._device.padded(len(pull.block_ids)))
+        reservation = self._staging.reserve(pull.address, self._device.staged(list(map(len, block_ids))))
         awaited: list[jax.Array] = []
         try:
             try:
-                pieces: list[Piece] = link[0].pull(
-                    pull.transfer_id, self._device.piece_shapes(len(pull.block_ids))
-                )
+                pieces: list[Piece] = link[0].pull(pull.transfer_id, self._device.piece_shapes(block_ids))
                 await _arrival(awaited := jax.tree.leaves(pieces))
             except JaxRuntimeError as error:
                 self._links.retire(pull.address, link)
@@ -50,14 +50,11 @@ class Target:
                 self._links.retire(pull.address, link)
                 raise
             await in_turn.wait()
-            await self._device.room_to_copy(len(pull.block_ids))
+            await self._device.room_to_copy(block_ids)
             if time.monotonic() > deadline:  # As when this process was itself paused.
                 raise TransferError(f"the blocks took more than {pull.timeout_ms} ms")
-            size_bytes = (
-                sum(array.nbytes for array in awaited) // reservation.num_blocks * len(pull.block_ids)
-            )
-            awaited = self._device.write_blocks(pull.data_rank, list(pull.block_ids), pieces)
-            return size_bytes
+            awaited = self._device.write_blocks(pull.data_rank, block_ids, pieces)
+            return self._device.transfer_bytes(block_ids)
         finally:
             self._staging.release(reservation, awaited)
 

@@ -11,10 +11,11 @@ from tercet.v1 import worker_pb2
 from tercet_worker.capacity import Capacity
 from tercet_worker.errors import ProtocolError, TransferError
 from tercet_worker.inbox import Inbox
+from tercet_worker.transfer.pieces import BlocksByGroup
 from tercet_worker.transfer.source import Source
 from tercet_worker.transfer.staging import Staging
 from tercet_worker.transfer.target import Target
-from tercet_worker.validation import check_transfer_blocks
+from tercet_worker.validation import transfer_blocks
 
 _REMEMBERED_IDS = 1 << 14
 _SWEEP_SECONDS = 0.5
@@ -45,16 +46,16 @@ class Transfers:
         self._answers: asyncio.Queue[worker_pb2.StepResponse | BaseException] = asyncio.Queue()
 
     def offer(self, offer: worker_pb2.Offer) -> None:
-        self._admit(offer)
+        block_ids = self._admit(offer)
         self._offered_ids.add(offer.transfer_id)
-        self._inbox.put_action(partial(self._copy, offer))
+        self._inbox.put_action(partial(self._copy, offer, block_ids))
 
     def pull(self, pull: worker_pb2.Pull) -> None:
-        self._admit(pull)
+        block_ids = self._admit(pull)
         in_turn = asyncio.Event()
         self._inbox.put_action(in_turn.set)
         seconds = pull.timeout_ms / 1000
-        task = asyncio.create_task(self._target.pull(pull, in_turn, time.monotonic() + seconds))
+        task = asyncio.create_task(self._target.pull(pull, block_ids, in_turn, time.monotonic() + seconds))
         timer = asyncio.get_running_loop().call_later(seconds, task.cancel)
         task.add_done_callback(partial(self._answer_pull, pull, timer))
         self._pulls[pull.transfer_id] = task
@@ -83,25 +84,26 @@ class Transfers:
         self._source.close()
         self._target.close()
 
-    def _admit(self, message: worker_pb2.Offer | worker_pb2.Pull) -> None:
+    def _admit(self, message: worker_pb2.Offer | worker_pb2.Pull) -> BlocksByGroup:
         if message.transfer_id in self._used_ids:
             raise ProtocolError(f"transfer {message.transfer_id} was already begun")
         if max(len(self._offered_ids), self._num_unanswered) == self._capacity.max_open_transfers:
             raise ProtocolError(f"{self._capacity.max_open_transfers} transfers are already open")
-        check_transfer_blocks(message, self._capacity)
+        block_ids = transfer_blocks(message, self._capacity)
         self._num_unanswered += 1
         self._used_ids[message.transfer_id] = None
         if len(self._used_ids) > _REMEMBERED_IDS:
             self._used_ids.popitem(last=False)
+        return block_ids
 
-    async def _copy(self, offer: worker_pb2.Offer) -> None:
+    async def _copy(self, offer: worker_pb2.Offer, block_ids: BlocksByGroup) -> None:
         offered = worker_pb2.Offered(transfer_id=offer.transfer_id)
         self._on_leaving(offer.sequence_id)
-        await self._source.room_for(offer)
+        await self._source.room_for(block_ids)
         try:
             if offer.transfer_id not in self._offered_ids:
                 raise TransferError("the transfer was ended")
-            offered.address = self._source.offer(offer)
+            offered.address = self._source.offer(offer, block_ids)
         except TransferError as error:
             self._offered_ids.discard(offer.transfer_id)
             offered.error = str(error)[:_MAX_ERROR_CHARACTERS]

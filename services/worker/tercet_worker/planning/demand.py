@@ -1,0 +1,80 @@
+"""What is asked of a slice, and how much of it a device's memory holds."""
+
+import bisect
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tercet_runtime.cache.programs import steady
+from tercet_serving.parallelism import Parallelism
+from tercet_worker.planning import devices
+from tercet_worker.planning.sizes import Sizes
+from tercet_worker.planning.slices import Slice
+from tercet_worker.planning.spreading import WholeModel
+from tercet_worker.pools import PoolSizes, bytes_of, most_within
+
+_USABLE_SHARE = 0.97  # The TPU's runtime keeps the rest.
+
+
+@dataclass(frozen=True)
+class Room:
+    """A device's memory for the KV cache, as a worker would divide it."""
+
+    memory_bytes: int
+    block_bytes: tuple[int, ...]
+    pools: PoolSizes
+
+    @property
+    def blocks(self) -> tuple[int, ...]:
+        """For each cache group."""
+        most = most_within(
+            self.memory_bytes, lambda count: bytes_of(self.pools.given(count), self.block_bytes)
+        )
+        return self.pools.given(steady(most))
+
+    def with_limits(self, max_num_seqs: int, max_model_len: int | None = None) -> "Room":
+        context = max_model_len or self.pools.max_model_len
+        pools = dataclasses.replace(self.pools, max_num_seqs=max_num_seqs, max_model_len=context)
+        return dataclasses.replace(self, pools=pools)
+
+    def holds(self, streams: int) -> bool:
+        """Each with the whole context. The other groups' pools follow the first's."""
+        return self.blocks[0] >= self.pools.needed(streams)[0]
+
+    def most_streams(self) -> int:
+        most = self.memory_bytes // self.block_bytes[0]
+        return _greatest(most, lambda streams: self.with_limits(streams).holds(streams))
+
+    def longest_context(self, streams: int) -> int:
+        size = self.pools.block_size
+        most = max(self.memory_bytes // self.block_bytes[0], math.ceil(self.pools.max_model_len / size))
+        return size * _greatest(most, lambda blocks: self.with_limits(streams, blocks * size).holds(streams))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demand:
+    streams: int
+    pools: PoolSizes
+    utilization: float
+    staging_share: float
+
+    def room(self, target: Slice, own: Sizes) -> Room:
+        memory = devices.memory_bytes(target.chip)
+        spare = min(memory * self.utilization, memory * _USABLE_SHARE - own.scratch) - own.weights
+        return Room(max(0, int(spare * (1 - self.staging_share))), own.block, self.pools)
+
+    def streams_on_rank(self, parallelism: Parallelism) -> int:
+        return math.ceil(self.streams / parallelism.ranks)
+
+    def best_spread(self, target: Slice, whole: WholeModel) -> Parallelism | None:
+        for spread in whole.spreads(target):
+            streams = self.streams_on_rank(spread)
+            if self.room(target, whole.estimate(spread)).with_limits(streams).holds(streams):
+                return spread
+        return None
+
+
+def _greatest(most: int, fits: Callable[[int], bool]) -> int:
+    """From 1 to `most`, or 0 if none fits."""
+    return bisect.bisect_left(range(1, most + 1), True, key=lambda count: not fits(count))
