@@ -8,7 +8,8 @@ namespace tercet {
 namespace {
 
 // Queries that go through the registers together, and the vectors that each of them can accumulate.
-constexpr int kMaxQueries = Least(6, kAccumulators / 2);
+// The more queries, the fewer times each key and value is widened.
+constexpr int kMaxQueries = kAccumulators / 2;
 constexpr int VectorsFor(int num_queries) { return 4 * num_queries <= kAccumulators ? 4 : 2; }
 
 // Adds factors[q * stride] * vector(v) to sums[q][v]. Only the shorter side is held in registers.

@@ -11,7 +11,11 @@ constexpr int kPanelWidth = 2 * kLanes;
 constexpr int kMaxTileRows = kAccumulators / 2;
 
 // How far a tile that is bound by memory reads ahead of itself.
-constexpr int64_t kStreamAheadBytes = 4096;
+constexpr int64_t kStreamAheadBytes = 8192;
+// Reads from memory stop at the second-level cache, which can wait for more lines at once than the first.
+// They go on to the first when they are so many of a panel's rows away.
+constexpr int64_t kNearRows = 16;
+constexpr int kToSecondLevel = 2;  // As __builtin_prefetch numbers it.
 
 enum class Pair : uint32_t {};  // Two bfloat16 values that are neighbours in a sum. It is never widened.
 
@@ -101,9 +105,12 @@ __attribute__((noinline)) void MultiplyTile(const float* x, const T* panel, int6
   for (int64_t line = 0; line < depth; line += kLineFloats, x += kRows * kLineFloats) {
     const int64_t count = Least(kLineFloats, depth - line);
     for (int64_t k = 0; k < count; ++k, panel += kPanelWidth, prefetch.address += prefetch.stride) {
-      __builtin_prefetch(reinterpret_cast<const void*>(prefetch.address));
+      __builtin_prefetch(reinterpret_cast<const void*>(prefetch.address), 0, kToSecondLevel);
+      __builtin_prefetch(panel + kNearRows * kPanelWidth);
       if constexpr (kPanelWidth * sizeof(T) > kLineBytes) {
-        __builtin_prefetch(reinterpret_cast<const void*>(prefetch.address + prefetch.stride / 2));
+        __builtin_prefetch(reinterpret_cast<const void*>(prefetch.address + prefetch.stride / 2), 0,
+                           kToSecondLevel);
+        __builtin_prefetch(panel + kNearRows * kPanelWidth + kLanes);
       }
       const PanelRow weights = LoadPanelRow(panel);
       TERCET_UNROLL for (int r = 0; r < kRows; ++r) {
