@@ -48,6 +48,9 @@ def tiny_checkpoint(folder, model_type, *, dtype="bfloat16", seed=0, **settings)
     for name, parameter in model.named_parameters():
         is_scale = parameter.ndim == 1 and name.endswith("weight")
         parameter.data.normal_(1.0 if is_scale else 0.0, 0.15, generator=generator)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0.0, 0.15, generator=generator)
     model.save_pretrained(folder)
     return Path(folder)
 

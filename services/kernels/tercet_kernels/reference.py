@@ -4,7 +4,8 @@ Results have the dtype of the activations; sums are taken in float32 or wider. `
 accepted for the sake of a common signature, and padding rows are computed like any other.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -50,6 +51,22 @@ def matmul(
     return result if addend is None else result + addend
 
 
+def pack_stack(weights: np.ndarray) -> PackedWeight:
+    """Wraps weights [G, N, K], one for each expert or head. They are held as [G, K, N]."""
+    return PackedWeight(weights.swapaxes(1, 2))
+
+
+def grouped_matmul(x: jax.Array, packed: PackedWeight, group_sizes: jax.Array) -> jax.Array:
+    """The rows of x [M, K] are in groups, each for its own weight: [M, N]. Any rows past them are padding."""
+    weights = jnp.asarray(packed.matrix, x.dtype)
+    return jax.lax.ragged_dot(x, weights, group_sizes, **_wide_sums(x)).astype(x.dtype)
+
+
+def matmul_by_head(x: jax.Array, packed: PackedWeight, num_rows: jax.Array) -> jax.Array:
+    """Each head of x [T, G, K] times its own weight: [T, G, N]."""
+    return _einsum("tgk,gkn->tgn", x, jnp.asarray(packed.matrix, x.dtype)).astype(x.dtype)
+
+
 def embed(packed: PackedWeight, token_ids: jax.Array) -> jax.Array:
     """The weight's rows for token_ids [T]: [T, K], in the weight's dtype."""
     return jnp.asarray(packed.matrix)[token_ids]
@@ -80,26 +97,52 @@ def cache_shape(num_blocks: int, block_size: int, num_kv_heads: int, head_dim: i
 
 
 def paged_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, cache: jax.Array, layout: TokenLayout, *, scale: float
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    cache: jax.Array,
+    layout: TokenLayout,
+    *,
+    scale: float,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Writes k and v [T, Hkv, D] to the cache, then attends causally from q [T, H, D].
 
     Returns the output [T, H, D] and the new cache.
+
+    A token sees only the last `window` keys, its own among them; the blocks before those may hold anything.
+    A scaled score s becomes `soft_cap * tanh(s / soft_cap)`. `sinks` [H] are the scores of one more key for
+    each head, whose value is zero.
     """
-    num_blocks, block_size = cache.shape[:2]
-    tokens = jnp.arange(q.shape[0])
-    is_real = tokens < layout.num_tokens
-    seqs = jnp.searchsorted(layout.query_starts[1:], tokens, side="right", method="compare_all")
-    seqs = jnp.where(is_real, seqs, 0)
-    tables = jnp.asarray(layout.block_tables)
+    cache = _write(jnp.stack([k, v], axis=2), cache, layout)
+    grouped = q.reshape(*k.shape[:2], -1, q.shape[2])
 
-    # Padding is sent past the last block, where the scatter drops it.
-    blocks = jnp.where(is_real, tables[seqs, layout.positions // block_size], num_blocks)
-    entries = _saturate(jnp.stack([k, v], axis=2), cache.dtype)
-    cache = jnp.asarray(cache).at[blocks, layout.positions % block_size].set(entries, mode="drop")
+    def parts(found: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return found[:, :, :, 0], found[:, :, :, 1]
 
-    num_keys = jnp.where(is_real, layout.positions + 1, 0)
-    return _attend(q, cache, tables, seqs, num_keys, scale), cache
+    return _attend(grouped, cache, layout, parts, v.shape[2], scale, window, soft_cap, sinks), cache
+
+
+def latent_cache_shape(num_blocks: int, block_size: int, latent_dim: int, rotary_dim: int) -> tuple[int, ...]:
+    """The shape of one MLA layer's cache."""
+    return (num_blocks, block_size, latent_dim + rotary_dim)
+
+
+def latent_attention(
+    q: jax.Array, entries: jax.Array, cache: jax.Array, layout: TokenLayout, *, scale: float, latent_dim: int
+) -> tuple[jax.Array, jax.Array]:
+    """Writes entries [T, D] to the cache, then attends causally from q [T, H, D]: [T, H, latent_dim].
+
+    An entry is the key of every head, and its first `latent_dim` numbers are the value.
+    """
+    cache = _write(entries, cache, layout)
+
+    def parts(found: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return found[:, :, None], found[:, :, None, :latent_dim]
+
+    return _attend(q[:, None], cache, layout, parts, latent_dim, scale), cache
 
 
 def rotary_attention(
@@ -110,7 +153,7 @@ def rotary_attention(
     layout: TokenLayout,
     *,
     num_heads: int,
-    scale: float,
+    **options: Any,
 ) -> tuple[jax.Array, jax.Array]:
     """`paged_attention` on qkv [T, H + 2 Hkv, D], once q and k have been turned by cos and sin [T, D].
 
@@ -123,48 +166,91 @@ def rotary_attention(
         first, second = jnp.split(x, 2, axis=-1)
         return x * cos[:, None] + jnp.concatenate([-second, first], axis=-1) * sin[:, None]
 
-    return paged_attention(rotate(q), rotate(k), v, cache, layout, scale=scale)
+    return paged_attention(rotate(q), rotate(k), v, cache, layout, **options)
+
+
+def _sequences(layout: TokenLayout) -> tuple[jax.Array, jax.Array]:
+    """Whether each token is real, and its sequence."""
+    tokens = jnp.arange(len(layout.positions))
+    is_real = tokens < layout.num_tokens
+    seqs = jnp.searchsorted(layout.query_starts[1:], tokens, side="right", method="compare_all")
+    return is_real, jnp.where(is_real, seqs, 0)
+
+
+def _write(entries: jax.Array, cache: jax.Array, layout: TokenLayout) -> jax.Array:
+    num_blocks, block_size = cache.shape[:2]
+    is_real, seqs = _sequences(layout)
+    columns, slots = jnp.divmod(layout.positions, block_size)
+    # Padding is sent past the last block, where the scatter drops it.
+    blocks = jnp.where(is_real, jnp.asarray(layout.block_tables)[seqs, columns], num_blocks)
+    return jnp.asarray(cache).at[blocks, slots].set(_saturate(entries, cache.dtype), mode="drop")
 
 
 def _attend(
-    q: jax.Array, cache: jax.Array, tables: jax.Array, seqs: jax.Array, num_keys: jax.Array, scale: float
+    q: jax.Array,
+    cache: jax.Array,
+    layout: TokenLayout,
+    parts: Callable[[jax.Array], tuple[jax.Array, jax.Array]],
+    value_dim: int,
+    scale: float,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: jax.Array | None = None,
 ) -> jax.Array:
-    """Token t attends to the first num_keys[t] keys of sequence seqs[t], by a running softmax."""
-    num_tokens, _, head_dim = q.shape
-    _, block_size, num_kv_heads, _, _ = cache.shape
+    """A running softmax, from q [T, Hkv, H / Hkv, D]. `parts` finds keys and values among entries."""
+    num_tokens, block_size, tables = len(q), cache.shape[1], jnp.asarray(layout.block_tables)
     blocks_per_pass = min(max(_PAIRS_PER_PASS // (num_tokens * block_size), 1), tables.shape[1])
     keys_per_pass = blocks_per_pass * block_size
-    grouped = q.reshape(num_tokens, num_kv_heads, -1, head_dim)
+    is_real, seqs = _sequences(layout)
+    ends = jnp.where(is_real, layout.positions + 1, 0)[:, None]
+    starts = jnp.maximum(ends - window, 0) if window else jnp.zeros_like(ends)
+    first_columns = starts // block_size
 
     def add_pass(
         index: jax.Array, state: tuple[jax.Array, jax.Array, jax.Array]
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         peak, total, weighted = state
-        columns = index * blocks_per_pass + jnp.arange(blocks_per_pass)
-        blocks = tables.at[seqs[:, None], columns].get(mode="clip")
-        entries = cache[blocks].reshape(num_tokens, keys_per_pass, num_kv_heads, 2, head_dim)
-        visible = index * keys_per_pass + jnp.arange(keys_per_pass) < num_keys[:, None]
+        column = first_columns + index * blocks_per_pass
+        blocks = tables.at[seqs[:, None], column + jnp.arange(blocks_per_pass)].get(mode="clip")
+        positions = column * block_size + jnp.arange(keys_per_pass)
+        visible = (starts <= positions) & (positions < ends)
+        found = cache[blocks].reshape(num_tokens, keys_per_pass, *cache.shape[2:])
         # A weight of zero would not silence a NaN in an unused slot.
-        entries = jnp.where(visible[:, :, None, None, None], entries, 0).astype(q.dtype)
-        scores = _einsum("thgd,tkhd->thgk", grouped, entries[:, :, :, 0]) * scale
+        keys, values = (
+            jnp.where(visible[:, :, None, None], part, 0).astype(q.dtype) for part in parts(found)
+        )
+        scores = _einsum("thgd,tkhd->thgk", q, keys) * scale
+        if soft_cap:
+            scores = soft_cap * jnp.tanh(scores / soft_cap)
         scores = jnp.where(visible[:, None, None, :], scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        values = _einsum("thgk,tkhd->thgd", weights.astype(q.dtype), entries[:, :, :, 1])
-        return new_peak, total * decay + weights.sum(-1, keepdims=True), weighted * decay + values
+        added = _einsum("thgk,tkhd->thgd", weights.astype(q.dtype), values)
+        return new_peak, total * decay + weights.sum(-1, keepdims=True), weighted * decay + added
 
-    zeros = jnp.zeros_like(_widen(grouped))
-    start = (zeros[..., :1] + jnp.finfo(zeros.dtype).min, zeros[..., :1], zeros)
-    _, total, weighted = jax.lax.fori_loop(0, -(-num_keys.max() // keys_per_pass), add_pass, start)
+    zeros = jnp.zeros_like(_widen(q), shape=(*q.shape[:3], 1))
+    peak, total = zeros + jnp.finfo(zeros.dtype).min, zeros
+    if sinks is not None:
+        peak, total = zeros + sinks.reshape(*q.shape[1:3], 1), zeros + 1
+    num_passes = -(-(ends - first_columns * block_size).max() // keys_per_pass)
+    _, total, weighted = jax.lax.fori_loop(
+        0, num_passes, add_pass, (peak, total, zeros.repeat(value_dim, -1))
+    )
     # The largest weight is one, so only a padding row has a smaller total.
-    return (weighted / jnp.maximum(total, 1)).reshape(q.shape).astype(q.dtype)
+    return (weighted / jnp.maximum(total, 1)).reshape(num_tokens, -1, value_dim).astype(q.dtype)
 
 
 def _einsum(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    wide = jnp.promote_types(a.dtype, jnp.float32)
+    return jnp.einsum(subscripts, a, b, **_wide_sums(a))
+
+
+def _wide_sums(x: jax.Array) -> dict[str, Any]:
+    wide = jnp.promote_types(x.dtype, jnp.float32)
     # By default, accelerators round float32 operands to fewer bits.
-    precision = jax.lax.Precision.HIGHEST if a.dtype == wide else None
-    return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=wide)
+    return {
+        "precision": jax.lax.Precision.HIGHEST if x.dtype == wide else None,
+        "preferred_element_type": wide,
+    }
 
 
 def _widen(x: jax.Array) -> jax.Array:

@@ -31,6 +31,8 @@ class AttentionSpec:
     stage: int = 0
     kv_copies: int = 1  # Where shards outnumber key/value heads, so many in a row hold the same one.
     window: int | None = None  # A token at position p attends to positions p - window + 1 to p.
+    # In MLA, one key/value head serves all shards, and its value is so much of its key.
+    latent_dim: int | None = None
 
 
 def cache_groups(attention_layers: Iterable[AttentionSpec]) -> tuple[int | None, ...]:

@@ -15,9 +15,9 @@ from tercet_kernels.layout import TokenLayout
 from tercet_runtime import stages
 from tercet_runtime.meshes import BY_SHARD, WHOLE, part_of
 from tercet_runtime.model import FlatWeights, Model, ModuleWeights
+from tercet_runtime.packings import HostArray, Packing
 from tercet_runtime.platforms import Platform
 
-type HostArray = np.ndarray[Any, Any]
 type NamedArrays = Iterable[tuple[str, HostArray]]
 
 
@@ -48,7 +48,7 @@ class Placed(NamedTuple):
 class Placement:
     """Weights go by their names in `ModuleWeights`."""
 
-    matrices: frozenset[str]
+    matrices: Mapping[str, Packing]
     cuts: Mapping[str, Cut]  # Any other is whole on every shard.
     stages: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # Any other is on the first.
 
@@ -108,7 +108,9 @@ class Placement:
         merged, by_stage = ModuleWeights({}, {}), [ModuleWeights({}, {}) for _ in platform.meshes.stages]
         for name, parts in arrays:
             is_matrix = name in self.matrices
-            packed = [platform.kernels.pack_weight(part) if is_matrix else part for part in parts]
+            packed = [
+                self.matrices[name].pack(part, platform.kernels) if is_matrix else part for part in parts
+            ]
             for stage in self.stages.get(name, (0,)):
                 weight = jax.tree.map(functools.partial(put, stage, name in self.cuts), *packed)
                 for weights in (merged, by_stage[stage]):

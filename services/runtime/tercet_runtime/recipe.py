@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tercet_runtime.checkpoint import check_fit
-from tercet_runtime.placement import HostArray, Placed, Placement
+from tercet_runtime.packings import HostArray
+from tercet_runtime.placement import Placed, Placement
 from tercet_runtime.platforms import Platform
 from tercet_runtime.tensors import Tensors, read_tensors
 

@@ -8,6 +8,7 @@ class Parallelism:
     ranks: int = 1  # Data ranks, each with a copy of the model and sequences of its own.
     stages: int = 1  # Pipeline stages, each with a run of the layers.
     shards: int = 1  # Tensor shards, each with a part of every layer of its stage.
+    by_expert: bool = False  # A shard has whole experts, and not a part of each.
 
     @property
     def num_devices(self) -> int:
@@ -17,7 +18,8 @@ class Parallelism:
     def flags(self) -> list[str]:
         """The command line that asks for it."""
         sizes = {"tensor": self.shards, "pipeline": self.stages, "data": self.ranks}
-        return [f"--{kind}-parallel-size {size}" for kind, size in sizes.items() if size > 1]
+        flags = [f"--{kind}-parallel-size {size}" for kind, size in sizes.items() if size > 1]
+        return flags + ["--enable-expert-parallel"] * self.by_expert
 
 
 ONE_DEVICE = Parallelism()

@@ -13,6 +13,12 @@ def as_array(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
     return tensor.data.numpy()
 
 
+def take(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
+    """As `as_array`, and the tensor is left empty, whoever else refers to it."""
+    data, tensor.data = tensor.data, torch.empty(0, dtype=tensor.dtype)
+    return as_array(data)
+
+
 def as_tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:
     if array.dtype == jnp.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)

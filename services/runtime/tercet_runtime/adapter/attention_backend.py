@@ -6,7 +6,18 @@ from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
 
 from tercet_runtime.adapter.errors import UnsupportedFeatureError
-from tercet_serving.errors import StartupError
+
+# What an MLA layer also passes. The layer itself has them.
+_LATENT_SHAPES = (
+    "q_lora_rank",
+    "kv_lora_rank",
+    "qk_nope_head_dim",
+    "qk_rope_head_dim",
+    "qk_head_dim",
+    "v_head_dim",
+    "kv_b_proj",
+    "q_pad_num_heads",
+)
 
 
 class TercetAttentionBackend(AttentionBackend):  # type: ignore[misc]
@@ -19,8 +30,21 @@ class TercetAttentionBackend(AttentionBackend):  # type: ignore[misc]
         return AttentionSettings
 
 
+class NoLatentPrefill:
+    """vLLM wants a second back end for an MLA layer's prompts, which Tercet never calls."""
+
+    def __init__(self, **_: Any) -> None:
+        pass
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+
 class AttentionSettings(AttentionImpl):  # type: ignore[misc]
     """Receives all that a model asks of an attention layer, and refuses what the kernels cannot do."""
+
+    is_sparse = False
 
     def __init__(
         self,
@@ -37,21 +61,27 @@ class AttentionSettings(AttentionImpl):  # type: ignore[misc]
         **extras: Any,
     ) -> None:
         model_config = get_current_vllm_config().model_config
+        is_latent = "kv_lora_rank" in extras
+        extras = {name: value for name, value in extras.items() if name not in _LATENT_SHAPES}
+        if sliding_window is not None and sliding_window >= model_config.max_model_len:
+            sliding_window = None
+        options = {
+            "window": sliding_window,
+            "soft_cap": logits_soft_cap or None,
+            "sinks": extras.pop("sinks", None),
+        }
+        # What the kernel is told, besides the scale.
+        self.options = {name: value for name, value in options.items() if value is not None}
         features = {
             "ALiBi": alibi_slopes is not None,
-            "a soft cap on attention scores": bool(logits_soft_cap),
             f"{attn_type} attention": attn_type != AttentionType.DECODER,
             "a cache shared between layers": kv_sharing_target_layer_name is not None,
+            "latent attention in a window": is_latent and self.options,
             **{f"attention {name}": value is not None for name, value in extras.items()},
         }
         for feature, is_used in features.items():
             if is_used:
                 raise UnsupportedFeatureError(model_config.architecture, feature)
-        if sliding_window is not None and sliding_window < model_config.max_model_len:
-            raise StartupError(
-                f"{model_config.architecture} uses a sliding window of {sliding_window} tokens, which Tercet "
-                f"does not support. With --max-model-len {sliding_window} the window has no effect."
-            )
         self.num_heads = num_heads
         self.head_size = head_size
         self.scale = float(scale)

@@ -16,8 +16,8 @@ class Call:
     bucket: int
     num_rows: jax.Array  # The rest of the bucket is padding.
     is_batch_invariant: bool
-    # Only a forward pass has these. Each attention layer replaces its own entry of the cache.
-    layout: TokenLayout | None
+    # Only a forward pass has these, one for each attention layer, which replaces its own entry of the cache.
+    layouts: list[TokenLayout]
     cache: KVCache
 
 

@@ -1,6 +1,6 @@
 """Builds vLLM's model class for a checkpoint, on the host, with its parameters not yet filled."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,15 +18,15 @@ from vllm.config import (
 )
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers import rotary_embedding
-from vllm.model_executor.layers.linear import LinearBase
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models.interfaces import get_eagle_decoder, supports_eagle3
 from vllm.model_executor.models.registry import ModelRegistry
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from tercet_runtime.adapter import sharding
+from tercet_runtime.adapter.attention import attention_layers
 from tercet_runtime.adapter.errors import UnsupportedFeatureError, describe
+from tercet_runtime.adapter.matrices import matrix_parameters
 from tercet_runtime.checkpoint import Checkpoint
 from tercet_runtime.platforms import Platform
 from tercet_serving.errors import StartupError
@@ -70,6 +70,8 @@ def build(
         _check_shards(config.model_config, checkpoint.architecture, num_shards)
         # Given to the constructor, it would have vLLM look for so many GPUs.
         config.parallel_config.tensor_parallel_size = num_shards
+        if platform.meshes.parallelism.by_expert:
+            _shard_by_expert(config, checkpoint.architecture, num_shards)
         with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
             _join_group_of_one()
             with sharding.group_of(num_shards):
@@ -87,8 +89,11 @@ def build(
 
     # The model is built in the activations' dtype, for the sake of its rotary tables and norms.
     weight_dtype = getattr(torch, platform.weight_dtype(checkpoint.dtype).name)
-    for _, layer in matrix_layers(module):
-        layer.weight.data = torch.empty(layer.weight.shape, dtype=weight_dtype)
+    for matrix in matrix_parameters(module):
+        matrix.data = torch.empty(matrix.shape, dtype=weight_dtype)
+    for layer in attention_layers(module):
+        layer.process_weights_after_loading = lambda *_: None  # It prepares them for vLLM's own kernels.
+    _check_windows(module, config.model_config, checkpoint.architecture)
     return BuiltModel(checkpoint.architecture, module, config)
 
 
@@ -108,11 +113,17 @@ def request_hidden_states(built: BuiltModel, layer_ids: tuple[int, ...]) -> None
     built.module.set_aux_hidden_state_layers(layer_ids)
 
 
-def matrix_layers(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
-    """The linear layers, token embeddings and LM head, by name."""
-    for name, layer in module.named_modules():
-        if isinstance(layer, LinearBase | VocabParallelEmbedding):
-            yield name, layer
+def _check_windows(module: torch.nn.Module, config: ModelConfig, architecture: str) -> None:
+    """Some of vLLM's classes overlook `layer_types`, or take its usual pattern for granted."""
+    layers, layer_types = attention_layers(module), getattr(config.hf_text_config, "layer_types", None) or ()
+    if len(layers) != len(layer_types) or (config.get_sliding_window() or 2**31) >= config.max_model_len:
+        return
+    if [kind == "sliding_attention" for kind in layer_types] != [
+        bool(each.sliding_window) for each in layers
+    ]:
+        raise StartupError(
+            f"vLLM's class for {architecture} has windows on other layers than config.json names."
+        )
 
 
 def _import_model_class(architecture: str) -> None:
@@ -137,9 +148,8 @@ def read_model_config(checkpoint: Checkpoint, dtype: np.dtype[Any], overrides: d
         enforce_eager=True,
     )
     features = {
-        "multi-head latent attention (MLA)": config.is_deepseek_mla,
+        "sparse attention": hasattr(config.hf_text_config, "index_topk"),
         "state-space layers": config.is_attention_free or config.is_hybrid or config.has_inner_state,
-        "a mixture of experts (MoE)": config.is_moe,
         "chunked attention": "chunked_attention"
         in (getattr(config.hf_text_config, "layer_types", None) or ()),
         "an encoder": config.is_encoder_decoder,
@@ -164,6 +174,14 @@ def _check_shards(config: ModelConfig, architecture: str, num_shards: int) -> No
         )
 
 
+def _shard_by_expert(config: VllmConfig, architecture: str, num_shards: int) -> None:
+    if not config.model_config.is_moe:
+        raise StartupError(f"--enable-expert-parallel is set, but {architecture} has no experts.")
+    if (num_experts := config.model_config.get_num_experts()) % num_shards:
+        raise sharding.ShardingError(architecture, f"it must divide the {num_experts} experts")
+    config.parallel_config.enable_expert_parallel = True
+
+
 def _limit_context(config: ModelConfig, max_model_len: int) -> None:
     longest = config.get_and_verify_max_len(None)
     if not 0 < max_model_len <= longest:
@@ -174,9 +192,9 @@ def _limit_context(config: ModelConfig, max_model_len: int) -> None:
 
 
 def vllm_config(model_config: ModelConfig, max_num_batched_tokens: int) -> VllmConfig:
-    # Given to every layer if any has it, so that it is vetted even where vLLM's class would overlook it.
-    layer_types = getattr(model_config.hf_text_config, "layer_types", None)
-    has_window = not layer_types or "sliding_attention" in layer_types
+    # It is for layers that ask for no window of their own, so only where all are alike.
+    layer_types = set(getattr(model_config.hf_text_config, "layer_types", None) or ())
+    has_window = layer_types <= {"sliding_attention"}
     return VllmConfig(
         model_config=model_config,
         cache_config=CacheConfig(sliding_window=model_config.get_sliding_window() if has_window else None),
@@ -205,3 +223,4 @@ def _join_group_of_one() -> None:
         if group := reference():
             group.destroy()
     torch.distributed.destroy_process_group()
+    parallel_state._EP = sharding.LONE_EXPERT_GROUP

@@ -2,25 +2,28 @@
 
 import dataclasses
 import functools
-from collections.abc import Container
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import torch
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from tercet_kernels.layout import TokenLayout
 from tercet_runtime.adapter import layers, pipelining, sharding
-from tercet_runtime.adapter.arrays import as_array
-from tercet_runtime.adapter.construction import BuiltModel, matrix_layers
+from tercet_runtime.adapter.arrays import take
+from tercet_runtime.adapter.attention import route_attention
+from tercet_runtime.adapter.construction import BuiltModel
 from tercet_runtime.adapter.errors import UnsupportedFeatureError
+from tercet_runtime.adapter.experts import route_experts
+from tercet_runtime.adapter.matrices import matrix_layers, matrix_parameters, parameter_name, take_matrices
 from tercet_runtime.adapter.rotary import tabulate_rotary_embeddings
 from tercet_runtime.adapter.tracing import TracedModule
 from tercet_runtime.model import AttentionSpec, KVCache, Model, ModuleWeights
-from tercet_runtime.placement import HostArray, Placement
+from tercet_runtime.packings import HostArray
+from tercet_runtime.placement import Placement
 from tercet_runtime.platforms import Platform
 
 
@@ -37,34 +40,36 @@ def convert(built: BuiltModel, platform: Platform) -> Converted:
     architecture, module, config = built
     model_config = config.model_config
     _refuse_layers_without_kernels(module, architecture)
-    cuts = sharding.find_cuts(module, architecture) if built.num_shards > 1 else {}
+    cuts = sharding.find_cuts(module, architecture, built.num_shards) if built.num_shards > 1 else {}
     tabulate_rotary_embeddings(module, architecture, model_config.max_model_len, model_config.dtype)
     layers.route_row_operations(module, platform.kernels)
+    kv_copies = max(1, built.num_shards // model_config.get_total_num_kv_heads())
     attention_layers = tuple(
-        dataclasses.replace(
-            spec, stage=stage, kv_copies=max(1, built.num_shards // model_config.get_total_num_kv_heads())
-        )
+        dataclasses.replace(spec, stage=stage, kv_copies=built.num_shards if spec.latent_dim else kv_copies)
         for spec, stage in zip(
-            layers.route_attention(module, platform.kernels),
+            route_attention(module, architecture, platform),
             pipelining.mark_stages(module, platform.meshes.parallelism.stages),
             strict=True,
         )
     )
-    matrices = _take_matrices(module, platform)
+    matrices = take_matrices(module, platform)
+    route_experts(module, architecture, platform.kernels)
     sharding.route_shards(module)
-    arrays = matrices | {
-        name: _take(each) for name, each in (*module.named_parameters(), *module.named_buffers())
+    arrays = {name: matrix for name, (matrix, _) in matrices.items()} | {
+        name: take(each) for name, each in (*module.named_parameters(), *module.named_buffers())
     }
-    own_cuts = {name: cut for name in arrays if (cut := cuts.get(parameter_name(name, matrices)))}
-    traced = TracedModule(
-        module, architecture, built.num_shards, is_batch_invariant=platform.is_batch_invariant
+    placement = Placement(
+        matrices={name: packing for name, (_, packing) in matrices.items()},
+        cuts={name: cut for name in arrays if (cut := cuts.get(parameter_name(name, matrices)))},
     )
-    return Converted(built, traced, arrays, Placement(frozenset(matrices), own_cuts), attention_layers)
-
-
-def parameter_name(name: str, matrices: Container[str]) -> str:
-    """A matrix goes by the name of its layer."""
-    return f"{name}.weight" if name in matrices else name
+    traced = TracedModule(
+        module,
+        architecture,
+        attention_layers,
+        built.num_shards,
+        is_batch_invariant=platform.is_batch_invariant,
+    )
+    return Converted(built, traced, arrays, placement, attention_layers)
 
 
 def follow_loader(shard: BuiltModel, whole: BuiltModel) -> None:
@@ -130,35 +135,15 @@ def _logits(
 
 
 def _refuse_layers_without_kernels(module: torch.nn.Module, architecture: str) -> None:
-    routed = {layer for _, layer in matrix_layers(module)}
+    routed = set(matrix_parameters(module))
     for layer in module.modules():
-        is_other_attention = isinstance(layer, AttentionLayerBase) and (
-            type(layer) is not Attention or layer.head_size_v != layer.head_size
+        is_plain = type(layer) is Attention and layer.head_size_v == layer.head_size
+        is_other_attention = isinstance(layer, AttentionLayerBase) and not (
+            is_plain or type(layer) is MLAAttention
         )
-        has_matrix = any(parameter.ndim > 1 for parameter in layer.parameters(recurse=False))
-        is_other_matrix = has_matrix and layer not in routed and not isinstance(layer, torch.nn.Embedding)
-        if is_other_attention or is_other_matrix:
+        has_other_matrix = not isinstance(layer, torch.nn.Embedding) and any(
+            each.ndim > 1 and each not in routed and not name.endswith("bias")
+            for name, each in layer.named_parameters(recurse=False)
+        )
+        if is_other_attention or has_other_matrix:
             raise UnsupportedFeatureError(architecture, f"a kind of {type(layer).__name__} layer")
-
-
-def _take_matrices(module: torch.nn.Module, platform: Platform) -> dict[str, HostArray]:
-    """Tied layers share one matrix, under the name of the first."""
-    users: dict[torch.nn.Parameter, list[tuple[str, torch.nn.Module]]] = {}
-    for name, layer in matrix_layers(module):
-        users.setdefault(layer.weight, []).append((name, layer))
-    matrices = {}
-    for weight, named_layers in users.items():
-        name = named_layers[0][0]
-        matrices[name] = _take(weight)
-        for _, layer in named_layers:
-            # Some layers read their weight's dtype, to learn that of the activations.
-            del layer.weight
-            layer.weight = torch.empty(0, dtype=getattr(torch, platform.dtype.name))
-            layer.quant_method = layers.KernelMatrix(platform.kernels, name, platform.dtype)
-    return matrices
-
-
-def _take(tensor: torch.Tensor) -> HostArray:
-    """The tensor's memory as an array. The tensor is left empty, whoever else refers to it."""
-    data, tensor.data = tensor.data, torch.empty(0, dtype=tensor.dtype)
-    return as_array(data)

@@ -8,9 +8,11 @@ from tercet_runtime.adapter import conversion, recording, weights
 from tercet_runtime.adapter.arrays import as_tensor
 from tercet_runtime.adapter.construction import BuiltModel
 from tercet_runtime.adapter.conversion import Converted
+from tercet_runtime.adapter.matrices import parameter_name
 from tercet_runtime.checkpoint import Checkpoint, check_fit
 from tercet_runtime.model import Model
-from tercet_runtime.placement import HostArray, Placed, Placement
+from tercet_runtime.packings import HostArray
+from tercet_runtime.placement import Placed, Placement
 from tercet_runtime.platforms import Platform
 from tercet_runtime.platforms.host_memory import host_memory
 from tercet_runtime.recipe import Assembly, Recipe
@@ -52,7 +54,7 @@ def prepare(
     shard = whole = conversion.convert(filled, platform)
     if built:
         conversion.check_cuts(shard := conversion.convert(built, platform), whole)
-    parameters = {name: conversion.parameter_name(name, whole.placement.matrices) for name in whole.arrays}
+    parameters = {name: parameter_name(name, whole.placement.matrices) for name in whole.arrays}
     assembled = {name: assemblies[own] for name, own in parameters.items() if own in assemblies}
     if not assembled:
         return shard, Source(whole.arrays, {}, shard.placement)

@@ -1,10 +1,7 @@
 """Routes a model's layers to the platform's kernels.
 
 What is not routed (most activations, scaling) works on one element at a time, and torchax lowers it to XLA.
-
-A matmul takes over the RMS norm before it, and the gate or the residual sum after it, and attention takes
-over the rotation. For that, a result remembers its origin, and its user starts again from there with one
-larger call. XLA drops what is then unused. Whatever else a model does to a result leaves it with no origin.
+A matmul takes over the RMS norm before it, and the gate or the residual sum after it (see `origins`).
 """
 
 import functools
@@ -19,12 +16,11 @@ import torchax
 from torchax.interop import jax_view, torch_view
 from torchax.ops import ops_registry
 from vllm.model_executor.layers.activation import SiluAndMul
-from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, LayerNorm, RMSNorm
 
 from tercet_runtime.adapter.call import current_call
+from tercet_runtime.adapter.origins import origin_of, remember
 from tercet_runtime.adapter.rotary import Rotated, watch_rotation
-from tercet_runtime.model import AttentionSpec
 from tercet_runtime.platforms import Kernels
 
 type RowKernel = Callable[..., jax.Array]  # (rows, number of real rows, **options)
@@ -52,12 +48,12 @@ class KernelMatrix:
         self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
         packed = current_call.get().matrices[self._name]
-        source, norm = _origin(x, _Normed) or (jax_view(x), None)
+        source, norm = origin_of(x, _Normed) or (jax_view(x), None)
 
         def matmul(rows: jax.Array, num_rows: jax.Array, **options: Any) -> jax.Array:
             return self._kernels.matmul(rows, packed, num_rows, norm=norm, **options)
 
-        product = _remember(_by_rows(source, matmul), _Product(source, matmul))
+        product = remember(_by_rows(source, matmul), _Product(source, matmul))
         return product if bias is None else product + bias
 
     def embedding(self, layer: torch.nn.Module, token_ids: torch.Tensor) -> torch.Tensor:
@@ -79,55 +75,7 @@ def route_row_operations(module: torch.nn.Module, kernels: Kernels) -> None:
         elif type(layer) is SiluAndMul:
             layer.forward = functools.partial(_silu_and_mul, kernels)
         elif kernels.rotary_attention:
-            watch_rotation(layer, _remember)
-
-
-def route_attention(module: torch.nn.Module, kernels: Kernels) -> tuple[AttentionSpec, ...]:
-    """Returns the layers' shapes, in the order of the cache."""
-    layers = [layer for layer in module.modules() if isinstance(layer, Attention)]
-    specs = tuple(AttentionSpec(layer.num_heads, layer.num_kv_heads, layer.head_size) for layer in layers)
-    for index, (layer, spec) in enumerate(zip(layers, specs, strict=True)):
-        layer.forward = functools.partial(_attention, kernels, index, spec, layer.impl.scale)
-        layer._buffers.clear()  # Scales for a quantized cache, which would be idle arguments of every step.
-    return specs
-
-
-def _attention(
-    kernels: Kernels,
-    index: int,
-    spec: AttentionSpec,
-    scale: float,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-) -> torch.Tensor:
-    call = current_call.get()
-    cache = call.cache[index]
-    if kernels.rotary_attention and (unturned := _unturned(query, key, value, spec.head_dim)):
-        out, call.cache[index] = kernels.rotary_attention(
-            *unturned, cache, call.layout, num_heads=spec.num_heads, scale=scale
-        )
-    else:
-        q = jax_view(query).reshape(call.bucket, spec.num_heads, spec.head_dim)
-        k, v = (jax_view(x).reshape(call.bucket, spec.num_kv_heads, spec.head_dim) for x in (key, value))
-        out, call.cache[index] = kernels.paged_attention(q, k, v, cache, call.layout, scale=scale)
-    return torch_view(out.reshape(call.bucket, -1))
-
-
-def _unturned(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, head_dim: int
-) -> tuple[jax.Array, ...] | None:
-    """The qkv, cos and sin of `rotary_attention`, if the query and key come straight from one rotation."""
-    q, k = _origin(query, Rotated), _origin(key, Rotated)
-    if not (q and k and q.is_by_token and k.is_by_token and q.angles is k.angles):
-        return None
-    *leading, width = q.angles.cos.shape
-    if width != head_dim:
-        return None
-    # Joined in the shape in which they were split, they are the projection itself, and XLA copies nothing.
-    qkv = jnp.concatenate([x.reshape(*leading, -1) for x in (q.x, k.x, jax_view(value))], axis=-1)
-    cos, sin = (table.reshape(-1, head_dim) for table in q.angles)
-    return qkv.reshape(len(cos), -1, head_dim), cos, sin
+            watch_rotation(layer, remember)
 
 
 def _rms_norm(
@@ -140,7 +88,7 @@ def _rms_norm(
     total = x if residual is None else residual + x
     norm = weight, layer.variance_epsilon
     out = _by_rows(jax_view(total), lambda rows, num_rows: kernels.rms_norm(rows, *norm, num_rows))
-    _remember(out, _Normed(jax_view(total), norm))
+    remember(out, _Normed(jax_view(total), norm))
     return out if residual is None else (out, total)
 
 
@@ -153,14 +101,14 @@ def _layer_norm(kernels: Kernels, layer: LayerNorm | torch.nn.LayerNorm, x: torc
 
 
 def _silu_and_mul(kernels: Kernels, x: torch.Tensor) -> torch.Tensor:
-    if product := _origin(x, _Product):
+    if product := origin_of(x, _Product):
         return _by_rows(product.x, functools.partial(product.matmul, gated=True))
     return _by_rows(jax_view(x), kernels.silu_and_mul)
 
 
 def _add(env: torchax.tensor.Environment, left: Any, right: Any, **options: Any) -> torch.Tensor:
     # Only the right side is looked at: a product on the left may be the residual, which has other users.
-    product = _origin(right, _Product)
+    product = origin_of(right, _Product)
     is_plain_sum = isinstance(left, torchax.tensor.Tensor) and not options
     if product and is_plain_sum and (left.shape, left.dtype) == (right.shape, right.dtype):
         addend = jax_view(left).reshape(-1, left.shape[-1])
@@ -172,30 +120,19 @@ def _add(env: torchax.tensor.Environment, left: Any, right: Any, **options: Any)
 def _view(x: torch.Tensor, shape: list[int]) -> torch.Tensor:
     """vLLM's linear layers fold leading axes and unfold them, which must not hide an origin."""
     result = torch_view(jax_view(x).reshape(shape))
-    origin = _origin(x, _Normed) or _origin(x, _Product)
+    origin = origin_of(x, _Normed) or origin_of(x, _Product)
     if origin and result.shape[-1:] == x.shape[-1:]:
-        _remember(result, origin._replace(x=origin.x.reshape(*result.shape[:-1], -1)))
-    elif (rotated := _origin(x, Rotated)) and rotated.is_by_token:
-        _remember(result, rotated)
+        remember(result, origin._replace(x=origin.x.reshape(*result.shape[:-1], -1)))
+    elif (rotated := origin_of(x, Rotated)) and rotated.is_by_token:
+        remember(result, rotated)
     return result
 
 
 def _transpose(x: torch.Tensor, first: int, second: int) -> torch.Tensor:
     result = torch_view(jax_view(x).swapaxes(first, second) if x.ndim else jax_view(x))
-    if (rotated := _origin(x, Rotated)) and not rotated.is_by_token and {first, second} == {1, 2}:
-        _remember(result, rotated._replace(x=rotated.x.swapaxes(1, 2), is_by_token=True))
+    if (rotated := origin_of(x, Rotated)) and not rotated.is_by_token and {first, second} == {1, 2}:
+        remember(result, rotated._replace(x=rotated.x.swapaxes(1, 2), is_by_token=True))
     return result
-
-
-def _remember(result: torch.Tensor, origin: _Normed | _Product | Rotated) -> torch.Tensor:
-    result.tercet_origin = jax_view(result), origin
-    return result
-
-
-def _origin[Origin](x: Any, kind: type[Origin]) -> Origin | None:
-    """What made x, if that is of this kind and x has not been changed in place since."""
-    array, origin = getattr(x, "tercet_origin", (None, None))
-    return origin if isinstance(origin, kind) and jax_view(x) is array else None
 
 
 def _by_rows(x: jax.Array, kernel: RowKernel) -> torch.Tensor:

@@ -39,6 +39,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self._tensors = tensors
         self._buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
         self._obstacle: str | None = None
+        self._has_skipped_a_clone = False
         # Both by the address of a tensor's storage.
         self._sources: dict[int, tuple[str, weakref.ref[torch.UntypedStorage]]] = {}
         self._copies: dict[int, list[Copy]] = defaultdict(list)
@@ -46,6 +47,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def __exit__(self, *failure: Any) -> bool:
         super().__exit__(*failure)
+        if failure[0] and issubclass(failure[0], Exception) and self._has_skipped_a_clone:
+            self._obstacle = self._obstacle or "a tensor that it lays out anew"
         return self._obstacle is not None
 
     def read(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -62,6 +65,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             args[0]
         ):
             return args[0]
+        if func is _aten.clone.default and self._source_of(args[0]):
+            self._has_skipped_a_clone = True
+            return args[0].view(args[0].shape)  # The loader means to lay it out anew, which the copy will do.
         for operand in () if func.is_view else tree_leaves((args, kwargs)):
             if isinstance(operand, torch.Tensor) and (name := self._name_of(operand)):
                 self._obstacle = name

@@ -29,9 +29,12 @@ def round_products(env: torchax.tensor.Environment) -> None:
 def _multiply(
     env: torchax.tensor.Environment, lowering: Callable[..., jax.Array], *factors: Any
 ) -> torch.Tensor:
-    product = lowering(*env.t2j_iso(factors))
+    return env.j2t_iso(rounded(lowering(*env.t2j_iso(factors))))
+
+
+def rounded(product: jax.Array) -> jax.Array:
     call = current_call.get(None)
     if call and call.is_batch_invariant and product.dtype == jnp.float32:
         opaque_zero = jnp.minimum(call.num_rows, 0)
-        product = (product.view(jnp.int32) | opaque_zero).view(jnp.float32)
-    return env.j2t_iso(product)
+        return (product.view(jnp.int32) | opaque_zero).view(jnp.float32)
+    return product

@@ -6,6 +6,7 @@ So nothing in the trace may depend on the shard's number: what differs is in the
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -14,15 +15,22 @@ import torch
 from torchax.interop import jax_view, torch_view
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers import linear
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.model_executor.models.transformers.fusers.rms_norm import TPAwareNormMixin
 
+from tercet_runtime.adapter.attention import attention_layers
 from tercet_runtime.adapter.call import current_call
 from tercet_runtime.meshes import MODEL_AXIS
 from tercet_runtime.placement import Cut
 from tercet_serving.errors import StartupError
 
 type Cuts = dict[str, Cut | None]  # By the layer's names for its parameters.
+
+# What vLLM takes for its expert-parallel group. Its layers size themselves by the tensor-parallel one.
+LONE_EXPERT_GROUP = SimpleNamespace(
+    world_size=1, rank_in_group=0, device_group=SimpleNamespace(size=lambda: 1, rank=lambda: 0)
+)
 
 
 class ShardingError(StartupError):
@@ -53,10 +61,31 @@ def _by_head(layer: Any) -> Cuts:
 
 
 def _by_input(layer: Any) -> Cuts:
-    # The bias is added before the shards' results are summed, so only one of them may have it.
-    once = Cut(0, ((range(layer.output_size),), *[()] * (layer.tp_size - 1)))
+    once = _on_first_shard(layer.output_size, layer.tp_size)
     weight = _cut(1, layer.tp_size, (layer.input_size_per_partition, 1))
     return {"weight": weight, "bias": None if layer.skip_bias_add else once}
+
+
+def _by_expert(layer: Any) -> Cuts:
+    """Whole experts with --enable-expert-parallel, and otherwise a part of each."""
+    config = layer.moe_config
+    if config.ep_size > 1:
+        cut = _cut(0, config.ep_size, (layer.local_num_experts, 1))
+        return dict.fromkeys(("w13_weight", "w13_bias", "w2_weight", "w2_bias"), cut)
+    width, activation = layer.intermediate_size_per_partition, layer.activation
+    widths = [2 * width] if activation.value == "swigluoai" else [width] * (1 + activation.is_gated)
+    inner = _cut(1, config.tp_size, *((each, 1) for each in widths))
+    return {
+        "w13_weight": inner,
+        "w13_bias": inner,
+        "w2_weight": _cut(2, config.tp_size, (width, 1)),
+        "w2_bias": _on_first_shard(layer.local_num_experts, config.tp_size),
+    }
+
+
+def _on_first_shard(size: int, shards: int) -> Cut:
+    """A bias is added before the shards' results are summed, so only one of them may have it."""
+    return Cut(0, ((range(size),), *[()] * (shards - 1)))
 
 
 # A subclass takes the entry of its nearest base. The parameters of any other layer are whole on each shard.
@@ -68,17 +97,22 @@ _TABLE: dict[type, Callable[[Any], Cuts]] = {
     linear.ReplicatedLinear: lambda _: {},
     VocabParallelEmbedding: _by_output,
     ParallelLMHead: _by_output,
+    RoutedExperts: _by_expert,
 }
 
 
-def find_cuts(module: torch.nn.Module, architecture: str) -> dict[str, Cut]:
+def find_cuts(module: torch.nn.Module, architecture: str, shards: int) -> dict[str, Cut]:
     """By the names of the module's parameters."""
-    cuts: dict[str, Cut] = {}
+    sinks = {layer.impl.options.get("sinks") for layer in attention_layers(module)}
+    cuts = {
+        name: _cut(0, shards, (len(each), 1)) for name, each in module.named_parameters() if each in sinks
+    }
     for name, layer in module.named_modules():
         rule = next((_TABLE[kind] for kind in type(layer).__mro__ if kind in _TABLE), None)
-        if rule and layer.tp_size > 1:
-            cuts |= {f"{name}.{own}": cut for own, cut in rule(layer).items() if cut}
-        elif not rule and hasattr(layer, "tp_rank") and not isinstance(layer, TPAwareNormMixin):
+        own = {*layer.parameters(recurse=False), *layer.buffers(recurse=False)} - sinks
+        if rule and getattr(layer, "tp_size", shards) > 1:
+            cuts |= {f"{name}.{parameter}": cut for parameter, cut in rule(layer).items() if cut}
+        elif not rule and own and hasattr(layer, "tp_rank") and not isinstance(layer, TPAwareNormMixin):
             raise ShardingError(architecture, f"its {type(layer).__name__} layers shard themselves")
     return cuts
 

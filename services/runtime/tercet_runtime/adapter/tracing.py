@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,7 +18,7 @@ from tercet_runtime.adapter.call import Call, current_call
 from tercet_runtime.adapter.errors import describe
 from tercet_runtime.adapter.rounding import round_products
 from tercet_runtime.adapter.sharding import group_of
-from tercet_runtime.model import KVCache, ModuleWeights
+from tercet_runtime.model import AttentionSpec, KVCache, ModuleWeights, cache_groups
 from tercet_serving.errors import StartupError
 
 # A trace swaps tracers into the module and switches torchax's one environment on.
@@ -29,10 +29,17 @@ class TracedModule:
     """A module's methods as functions of explicit arrays."""
 
     def __init__(
-        self, module: torch.nn.Module, architecture: str, num_shards: int, *, is_batch_invariant: bool
+        self,
+        module: torch.nn.Module,
+        architecture: str,
+        attention_layers: Sequence[AttentionSpec],
+        num_shards: int,
+        *,
+        is_batch_invariant: bool,
     ) -> None:
         self._caller = _MethodCaller(module)
         self._architecture = architecture
+        self._attention_layers = attention_layers
         self._num_shards = num_shards
         self._is_batch_invariant = is_batch_invariant
         round_products(torchax.default_env())
@@ -42,8 +49,13 @@ class TracedModule:
     ) -> tuple[Any, KVCache]:
         """The module's `forward(*args)`, with attention over the cache."""
         bucket = len(layout.positions)
+        by_window = {
+            window: layout.of_group(group)
+            for group, window in enumerate(cache_groups(self._attention_layers))
+        }
+        layouts = [by_window[layer.window] for layer in self._attention_layers]
         call = Call(
-            weights.matrices, bucket, layout.num_tokens, self._is_batch_invariant, layout, list(cache)
+            weights.matrices, bucket, layout.num_tokens, self._is_batch_invariant, layouts, list(cache)
         )
         return self._trace("forward", weights.tensors, call, *args), call.cache
 
@@ -51,7 +63,7 @@ class TracedModule:
         self, method: str, weights: ModuleWeights, rows: jax.Array, num_rows: jax.Array
     ) -> jax.Array:
         """A method that takes each row on its own."""
-        call = Call(weights.matrices, len(rows), num_rows, self._is_batch_invariant, layout=None, cache=[])
+        call = Call(weights.matrices, len(rows), num_rows, self._is_batch_invariant, layouts=[], cache=[])
         result: jax.Array = self._trace(method, weights.tensors, call, rows)
         return result
 

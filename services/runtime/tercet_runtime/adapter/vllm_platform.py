@@ -3,6 +3,7 @@
 vLLM imports this while it is itself half imported, so it may use nothing else of vLLM.
 """
 
+import pkgutil
 from typing import Any
 
 from vllm.platforms.interface import Platform, PlatformEnum
@@ -25,3 +26,7 @@ class TercetPlatform(Platform):  # type: ignore[misc]
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
         return "tercet_runtime.adapter.attention_backend.TercetAttentionBackend"
+
+    @classmethod
+    def get_mla_prefill_backend_cls(cls, *args: Any, **kwargs: Any) -> Any:
+        return pkgutil.resolve_name("tercet_runtime.adapter.attention_backend:NoLatentPrefill")

@@ -55,6 +55,8 @@ class _Audit:
 
     def __init__(self, module: torch.nn.Module) -> None:
         self.current_tensor = "the checkpoint"
+        self._current_size = 0
+        self._is_loading = False  # Within a `weight_loader`.
         self._values_due: dict[str, int] = {}
         for name, parameter in module.named_parameters():
             layer = module.get_submodule(name.rpartition(".")[0])
@@ -65,6 +67,7 @@ class _Audit:
     def watch(self, tensors: NamedTensors) -> NamedTensors:
         for name, tensor in tensors:
             self.current_tensor = f"tensor {name!r} of shape {list(tensor.shape)}"
+            self._current_size = tensor.numel()
             yield name, tensor
 
     def unfilled(self) -> list[str]:
@@ -76,16 +79,34 @@ class _Audit:
 
         def mismatch() -> StartupError:
             shape = list(parameter.shape)
-            return StartupError(f"By config.json, {name} is {shape}. It cannot hold {' and '.join(sources)}.")
+            shown = " and ".join(sources[-_MAX_NAMES_SHOWN:])
+            return StartupError(f"By config.json, {name} is {shape}. It cannot hold {shown}.")
 
-        def counted_load(target: torch.nn.Parameter, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        def count(size: int) -> None:
             sources.append(self.current_tensor)
-            self._values_due[name] -= tensor.numel()
+            self._values_due[name] -= size
             if self._values_due[name] < 0:
                 raise mismatch()
+
+        def counted_load(
+            param: torch.nn.Parameter, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any
+        ) -> Any:
+            count(loaded_weight.numel())
+            self._is_loading = True
             try:
-                return load(target, tensor, *args, **kwargs)
+                return load(param, loaded_weight, *args, **kwargs)
             except (AssertionError, IndexError, RuntimeError) as error:
                 raise mismatch() from error
+            finally:
+                self._is_loading = False
 
-        parameter.weight_loader = counted_load
+        def counted_copy(tensor: torch.Tensor) -> torch.Tensor:
+            """Some classes pass their `weight_loader` by, with a tensor that they have cut to size."""
+            if self._is_loading:
+                return torch.Tensor.copy_(parameter, tensor)
+            count(self._current_size)
+            if tensor.shape != parameter.shape:
+                raise mismatch()
+            return torch.Tensor.copy_(parameter, tensor)
+
+        parameter.weight_loader, parameter.copy_ = counted_load, counted_copy

@@ -121,15 +121,19 @@ class Platform(ABC):
         """One cache array for each layer, of which each device of its stage has `num_blocks`."""
         return [
             self.meshes.describe(
-                jax.ShapeDtypeStruct(
-                    self.kernels.cache_shape(num_blocks, block_size, layer.num_kv_heads, layer.head_dim),
-                    self.kv_cache_dtype,
-                ),
+                jax.ShapeDtypeStruct(self._cache_shape(layer, num_blocks, block_size), self.kv_cache_dtype),
                 BY_DEVICE,
                 layer.stage,
             )
             for layer in attention_layers
         ]
+
+    def _cache_shape(self, layer: AttentionSpec, num_blocks: int, block_size: int) -> tuple[int, ...]:
+        if latent_dim := layer.latent_dim:
+            return self.kernels.latent_cache_shape(
+                num_blocks, block_size, latent_dim, layer.head_dim - latent_dim
+            )
+        return self.kernels.cache_shape(num_blocks, block_size, layer.num_kv_heads, layer.head_dim)
 
 
 def choose_dtype(flag: str, value: str, platform: str, supported: Sequence[str]) -> str:

@@ -8,6 +8,8 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from tercet_kernels import reference
+
 
 @dataclass(frozen=True)
 class Kernels:
@@ -21,6 +23,14 @@ class Kernels:
     rms_norm: Callable[..., jax.Array]
     layer_norm: Callable[..., jax.Array]
     silu_and_mul: Callable[..., jax.Array]
+    # The keywords that attention takes besides `scale`.
+    attention_options: frozenset[str] = frozenset({"window", "soft_cap", "sinks"})
+    # For experts and MLA. The first three share a layout of weights, and the last two one of the cache.
+    pack_stack: Callable[[np.ndarray], Any] = reference.pack_stack
+    grouped_matmul: Callable[..., jax.Array] = reference.grouped_matmul
+    matmul_by_head: Callable[..., jax.Array] = reference.matmul_by_head
+    latent_cache_shape: Callable[[int, int, int, int], tuple[int, ...]] = reference.latent_cache_shape
+    latent_attention: Callable[..., tuple[jax.Array, jax.Array]] = reference.latent_attention
     # Used, where it can be, in place of a model's own rotation and `paged_attention`. They share a cache.
     rotary_attention: Callable[..., tuple[jax.Array, jax.Array]] | None = None
 

@@ -1,0 +1,82 @@
+"""A mixture of experts: which experts take a token, and how tokens are grouped for them and joined again.
+
+Every sum runs along one token's own row, in an order that the batch does not change. No token is dropped.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+SCORINGS: dict[str, Callable[[jax.Array], jax.Array]] = {"softmax": jax.nn.softmax, "sigmoid": jax.nn.sigmoid}
+
+
+class Choices(NamedTuple):
+    """Each is [T, experts for a token]."""
+
+    weights: jax.Array
+    experts: jax.Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class Router:
+    top_k: int
+    scoring: str = "softmax"
+    renormalizes: bool = False
+    scale: float = 1.0
+    # Experts are in so many equal groups, and a token chooses only within its best few.
+    num_groups: int = 1
+    top_groups: int = 1
+
+    def choose(self, logits: jax.Array, bias: jax.Array | None = None) -> Choices:
+        """From logits [T, E]. A `bias` [E] sways the choice, and not the weights."""
+        scores = SCORINGS[self.scoring](logits.astype(jnp.float32))
+        ranked = scores if bias is None else scores + bias
+        if self.top_groups < self.num_groups:
+            ranked = self._within_best_groups(ranked, num_counted=1 if bias is None else 2)
+        _, experts = jax.lax.top_k(ranked, self.top_k)
+        weights = jnp.take_along_axis(scores, experts, axis=1)
+        if self.renormalizes:
+            weights /= _sum_in_order(weights)[:, None] + jnp.finfo(jnp.float32).tiny
+        return Choices(weights * self.scale, experts)
+
+    def _within_best_groups(self, ranked: jax.Array, num_counted: int) -> jax.Array:
+        """A group is worth the sum of its best `num_counted` experts."""
+        groups = ranked.reshape(len(ranked), self.num_groups, -1)
+        best, _ = jax.lax.top_k(groups, min(num_counted, groups.shape[2]))
+        _, chosen = jax.lax.top_k(best.sum(-1), self.top_groups)
+        is_chosen = (chosen[:, :, None] == jnp.arange(self.num_groups)).any(1)
+        return jnp.where(is_chosen[:, :, None], groups, -jnp.inf).reshape(ranked.shape)
+
+
+class Groups:
+    """A row for each of a token's choices, ordered by expert. Those that no expert here takes come last."""
+
+    def __init__(self, experts: jax.Array, num_experts: int, num_tokens: jax.Array) -> None:
+        """An id outside `range(num_experts)` is another device's."""
+        is_real = (jnp.arange(len(experts)) < num_tokens)[:, None]
+        self._is_taken = is_real & (experts >= 0) & (experts < num_experts)
+        keys = jnp.where(self._is_taken, experts, num_experts).reshape(-1)
+        self._order = jnp.argsort(keys, stable=True)
+        self.experts = jnp.minimum(keys[self._order], num_experts - 1)  # Of each row.
+        self.sizes = (keys[:, None] == jnp.arange(num_experts)).sum(0, dtype=jnp.int32)
+        self.num_rows = self.sizes.sum()
+
+    def spread(self, x: jax.Array) -> jax.Array:
+        """From a row for each token."""
+        return x[self._order // self._is_taken.shape[1]]
+
+    def join(
+        self, rows: jax.Array, weights: jax.Array, rounded: Callable[[jax.Array], jax.Array]
+    ) -> jax.Array:
+        """Each token's weighted sum, in float32. Products go through `rounded` before they are added."""
+        places = jnp.argsort(self._order).reshape(self._is_taken.shape)
+        terms = rounded(rows[places].astype(jnp.float32) * weights[:, :, None])
+        return _sum_in_order(jnp.where(self._is_taken[:, :, None], terms, 0))
+
+
+def _sum_in_order(terms: jax.Array) -> jax.Array:
+    return functools.reduce(jnp.add, jnp.unstack(terms, axis=1))
