@@ -13,8 +13,10 @@ from tercet_runtime.adapter.loader import abstract_head, abstract_model
 from tercet_serving.parallelism import Parallelism
 from tercet_worker.capacity import Capacity
 from tercet_worker.programs import Key, compile_programs, lower_programs
+from tercet_worker.programs.forward import ForwardPass
+from tercet_worker.shapes import DeviceShapes
 from tests.support.checkpoints import SMOLLM2, published_checkpoint
-from tests.support.published_configs import LLAMA_8B, folder_of
+from tests.support.published_configs import CUT_SHORT, folder_of
 from tests.support.steps import assert_only_activations_are_reduced
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is not installed")
@@ -25,7 +27,7 @@ POOL_TOKENS = 131072
 # Topology and accelerator type.
 CHIPS = {"v5e": ("v5e:2x2", "v5litepod-4"), "v6e": ("v6e:2x2", "v6e-4"), "v7x": ("tpu7x:2x2x1", "tpu7x-8")}
 
-LLAMA_8B_CUT_SHORT = LLAMA_8B | {"num_hidden_layers": 2}
+LLAMA_8B_CUT_SHORT = CUT_SHORT["Llama-3.1-8B"]
 LAYER_IDS = (0, 1, 1)  # Three, as a head takes, of the layers that are left.
 LLAMA_8B_HEAD = LLAMA_8B_CUT_SHORT | {
     "num_hidden_layers": 1,
@@ -95,6 +97,21 @@ def test_a_step_in_four_shards_has_two_all_reduces_a_layer(platform, devices, tm
     programs = dict(lower_programs(model, platform, capacity_for(model, platform)))
 
     assert_only_activations_are_reduced(programs[Key("forward", BUCKET, 0)].compile(), model, BUCKET)
+
+
+@pytest.mark.parametrize("devices", ["v7x"], indirect=True)
+@pytest.mark.parametrize("name", CUT_SHORT)
+def test_each_familys_step_compiles_at_a_published_models_shapes(name, platform, tmp_path):
+    model = abstract_model(folder_of(CUT_SHORT[name], tmp_path), platform)
+    capacity = capacity_for(model, platform)
+    lowered = dict(
+        ForwardPass(model, platform, capacity, DeviceShapes(model, platform, capacity)).lower(BUCKET)
+    )
+
+    forward = lowered[Key("forward", BUCKET, 0)].compile()
+
+    assert forward.as_text().count('custom_call_target="tpu_custom_call"') >= len(model.attention_layers)
+    assert forward.memory_analysis().temp_size_in_bytes < forward.memory_analysis().alias_size_in_bytes
 
 
 def test_the_draft_step_compiles_at_the_shapes_of_a_head_for_llama_8b(platform, tmp_path):

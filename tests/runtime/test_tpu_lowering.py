@@ -1,5 +1,7 @@
 """The TPU's step, lowered as far as JAX goes with no libtpu: kernels become Mosaic, and stop there."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -11,16 +13,18 @@ from tercet_runtime.adapter.loader import abstract_model
 from tercet_runtime.meshes import BY_DEVICE, WHOLE, specs_of
 from tercet_runtime.platforms.tpu import TpuPlatform
 from tercet_serving.parallelism import Parallelism
-from tests.support.published_configs import LLAMA_8B, folder_of
+from tests.support.published_configs import CUT_SHORT, folder_of
 
-TOKENS, CONTEXT = 16, 4096
+TOKENS, CONTEXT = 16, 8192
 
 
-@pytest.fixture
-def platform(monkeypatch):
-    v6e = pltpu.get_tpu_info_for_chip(pltpu.ChipVersion.TPU_V6E, 1)
-    monkeypatch.setitem(tpu_info.registry, "cpu", lambda: v6e)
-    yield TpuPlatform(jax.devices()[0]).across(jax.devices()[:2], Parallelism(shards=2))
+@pytest.fixture(scope="module")
+def platform():
+    """The only chip that has every kernel."""
+    v7x = pltpu.get_tpu_info_for_chip(pltpu.ChipVersion.TPU_7X, 1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(tpu_info.registry, "cpu", lambda: v7x)
+        yield TpuPlatform(jax.devices()[0]).across(jax.devices()[:2], Parallelism(shards=2))
     jax.clear_caches()
 
 
@@ -36,8 +40,14 @@ def lowered_text(model, platform):
     return traced.lower(lowering_platforms=("tpu",)).as_text()
 
 
-def test_a_sharded_step_lowers_to_mosaic(platform, tmp_path):
-    folder = folder_of(LLAMA_8B | {"num_hidden_layers": 2}, tmp_path)
-    text = lowered_text(abstract_model(folder, platform, max_model_len=CONTEXT), platform)
-    assert "@tpu_custom_call" in text
+# Between them: a window, a soft cap, sinks, experts of both layouts, and MLA.
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [("gemma-2-9b", ["rpa"]), ("gpt-oss-20b", ["rpa", "gmm"]), ("DeepSeek-V3", ["mla", "gmm"])],
+)
+def test_a_sharded_step_lowers_to_mosaic(name, kernels, platform, tmp_path):
+    model = abstract_model(folder_of(CUT_SHORT[name], tmp_path), platform, max_model_len=CONTEXT)
+    text = lowered_text(model, platform)
+    names = " ".join(re.findall(r'@tpu_custom_call.*kernel_name = "([^"]*)"', text)).lower()
+    assert all(kernel in names for kernel in kernels), names
     assert (text.count("stablehlo.all_reduce"), text.count("stablehlo.all_gather")) == (5, 0)

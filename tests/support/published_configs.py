@@ -30,6 +30,48 @@ LLAMA_70B = LLAMA_8B | {
 }
 
 
+def _cut_short(architecture, model_type, vocab, hidden, inner, heads, kv_heads, head_dim=None, **others):
+    sizes = {"vocab_size": vocab, "hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": 2}
+    attention = {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    named = {"architectures": [architecture], "model_type": model_type, "dtype": "bfloat16"}
+    context = {"max_position_embeddings": 32768}
+    return named | sizes | attention | context | ({"head_dim": head_dim} if head_dim else {}) | others
+
+
+_BOTH_KINDS = {"layer_types": ["sliding_attention", "full_attention"]}
+_DEEPSEEK_ROPE = {
+    "type": "yarn",
+    "factor": 40,
+    "original_max_position_embeddings": 4096,
+    "beta_fast": 32,
+    "beta_slow": 1,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+}
+# One model of each family, cut to two layers. What is not given, transformers' defaults have as published.
+# fmt: off
+CUT_SHORT = {
+    "Llama-3.1-8B": LLAMA_8B | {"num_hidden_layers": 2},
+    "Qwen2.5-7B": _cut_short("Qwen2ForCausalLM", "qwen2", 152064, 3584, 18944, 28, 4),
+    "Qwen3-8B": _cut_short("Qwen3ForCausalLM", "qwen3", 151936, 4096, 12288, 32, 8, 128),
+    "Mistral-7B-v0.1": _cut_short(
+        "MistralForCausalLM", "mistral", 32000, 4096, 14336, 32, 8, sliding_window=4096),
+    "Phi-3-mini-4k": _cut_short("Phi3ForCausalLM", "phi3", 32064, 3072, 8192, 32, 32, sliding_window=2047),
+    "gemma-2-9b": _cut_short("Gemma2ForCausalLM", "gemma2", 256000, 3584, 14336, 16, 8, 256, **_BOTH_KINDS),
+    "gemma-3-1b": _cut_short(
+        "Gemma3ForCausalLM", "gemma3_text", 262144, 1152, 6912, 4, 1, 256, sliding_window=512, **_BOTH_KINDS),
+    "gpt2": {"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2", "n_layer": 2},
+    "Mixtral-8x7B": _cut_short("MixtralForCausalLM", "mixtral", 32000, 4096, 14336, 32, 8),
+    "Qwen3-30B-A3B": _cut_short("Qwen3MoeForCausalLM", "qwen3_moe", 151936, 2048, 6144, 32, 4, 128),
+    "gpt-oss-20b": _cut_short(
+        "GptOssForCausalLM", "gpt_oss", 201088, 2880, 2880, 64, 8, 64, num_local_experts=32),
+    "DeepSeek-V3": _cut_short(
+        "DeepseekV3ForCausalLM", "deepseek_v3", 129280, 7168, 18432, 128, 128, first_k_dense_replace=1,
+        scoring_func="sigmoid", topk_method="noaux_tc", rope_scaling=_DEEPSEEK_ROPE),
+}
+# fmt: on
+
+
 def folder_of(config, folder):
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))

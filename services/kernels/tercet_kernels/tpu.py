@@ -1,6 +1,7 @@
-"""Paged attention on a TPU, by tokamax's batched ragged paged attention."""
+"""Attention and the grouped matmul on a TPU, by tokamax's kernels."""
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +9,12 @@ import tokamax
 from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import Mesh, PartitionSpec
 from tokamax._src.ops.batched_rpa.kernel.wrapper import get_kv_cache_shape
+from tokamax._src.ops.experimental.mla.api import multi_head_latent_attention
 
 from tercet_kernels.layout import TokenLayout
+from tercet_kernels.reference import PackedWeight
+
+_LANES = 128  # The kernels take heads, and rows for experts, in whole multiples of this.
 
 
 def cache_shape(
@@ -27,35 +32,78 @@ def paged_attention(
     layout: TokenLayout,
     *,
     scale: float,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: jax.Array | None = None,
     mesh: Mesh,
-    implementation: Literal["mosaic_tpu", "reference"],
+    is_emulated: bool,
 ) -> tuple[jax.Array, jax.Array]:
     """`reference.paged_attention`, on a cache of `cache_shape`."""
+    implementation: Literal["mosaic_tpu", "reference"] = "reference" if is_emulated else "mosaic_tpu"
+    options = {
+        "sm_scale": scale,
+        "sliding_window": window,
+        "soft_cap": soft_cap,
+        "implementation": implementation,
+    }
+    sinks = None if sinks is None else sinks.astype(jnp.float32)
+    attend = tokamax.ops.batched_ragged_paged_attention
+    return _on_device(mesh, attend, q, k, v, cache, *_ragged(layout), sinks, **options)
 
-    def attend(
-        q: jax.Array, k: jax.Array, v: jax.Array, cache: jax.Array, layout: TokenLayout
-    ) -> tuple[jax.Array, jax.Array]:
-        # Where the kernel's three kinds of sequence end: decodes, whole prefills (unused), the rest.
-        distribution = jnp.stack([layout.num_decodes, layout.num_decodes, layout.num_seqs])
-        return tokamax.ops.batched_ragged_paged_attention(
-            q,
-            k,
-            v,
-            cache,
-            kv_lens=layout.kv_lens,
-            page_indices=layout.block_tables.reshape(-1),
-            cu_q_lens=layout.query_starts,
-            distribution=distribution,
-            sm_scale=scale,
-            implementation=implementation,
-        )
 
-    # XLA cannot partition a Pallas call, so the kernel runs under shard_map. The mesh also tells it
-    # which chip it is for, where tokamax would check the process's default device.
+def latent_cache_shape(num_blocks: int, block_size: int, latent_dim: int, rotary_dim: int) -> tuple[int, ...]:
+    """The kernel's layout, which pads both parts of an entry to a multiple of 128."""
+    return num_blocks, sum(size + -size % _LANES for size in (latent_dim, rotary_dim)), block_size
+
+
+def latent_attention(
+    q: jax.Array,
+    entries: jax.Array,
+    cache: jax.Array,
+    layout: TokenLayout,
+    *,
+    scale: float,
+    latent_dim: int,
+    mesh: Mesh,
+    is_emulated: bool,
+) -> tuple[jax.Array, jax.Array]:
+    """`reference.latent_attention`, on a cache of `latent_cache_shape`. The kernel needs v7x or later."""
+    q_latent, q_rotary = jnp.split(q, [latent_dim], axis=-1)
+    inputs = q_latent.swapaxes(0, 1), q_rotary, *jnp.split(entries, [latent_dim], axis=-1), cache
+    options = {"sm_scale": scale, "implementation": "xla" if is_emulated else "mosaic_tpu"}
+    out, cache = _on_device(mesh, multi_head_latent_attention, *inputs, *_ragged(layout), **options)
+    return out.swapaxes(0, 1)[:, :, :latent_dim], cache
+
+
+def grouped_matmul(
+    x: jax.Array, packed: PackedWeight, group_sizes: jax.Array, *, mesh: Mesh, is_emulated: bool
+) -> jax.Array:
+    """`reference.grouped_matmul`."""
+    padded = jnp.pad(x, ((0, -len(x) % _LANES), (0, 0)))
+    implementation = "xla" if is_emulated else "mosaic_tpu"
+    product = _on_device(
+        mesh, tokamax.ragged_dot, padded, packed.matrix, group_sizes, implementation=implementation
+    )
+    return product[: len(x)]
+
+
+def _ragged(layout: TokenLayout) -> tuple[jax.Array, ...]:
+    # Where the kernels' three kinds of sequence end: decodes, whole prefills (unused), the rest.
+    distribution = jnp.stack([layout.num_decodes, layout.num_decodes, layout.num_seqs])
+    return layout.kv_lens, layout.block_tables.reshape(-1), layout.query_starts, distribution
+
+
+def _on_device[R](mesh: Mesh, kernel: Callable[..., R], *arrays: Any, **options: Any) -> R:
+    """XLA cannot partition a Pallas call, so a kernel runs under shard_map.
+
+    The mesh also tells it which chip it is for, where tokamax would check the process's default device.
+    """
+
+    def call(*parts: Any) -> R:
+        return kernel(*parts, **options)
+
     whole = PartitionSpec()
     with tokamax.config.cross_compile(True):
         if jax.sharding.get_abstract_mesh().manual_axes:  # The whole program already does.
-            return attend(q, k, v, cache, layout)
-        return jax.shard_map(attend, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)(
-            q, k, v, cache, layout
-        )
+            return call(*arrays)
+        return jax.shard_map(call, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)(*arrays)

@@ -1,10 +1,10 @@
-"""A TPU: upstream Pallas paged attention, and XLA for the rest, in bfloat16."""
+"""A TPU: upstream Pallas attention and grouped matmul, and XLA for the rest, in bfloat16."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax
 from jax.experimental.pallas import tpu as pltpu
@@ -18,6 +18,7 @@ from tercet_serving.errors import StartupError
 from tercet_serving.parallelism import Parallelism
 
 _OLDEST_GENERATION = 5  # That the attention kernel supports.
+_OLDEST_WITH_LATENT_KERNEL = 7  # Earlier ones run MLA in plain JAX.
 _BLOCK_ID_BYTES = 4
 # They let the compiler run a collective in parts, beside the matmul that feeds or follows it.
 _OVERLAP_OPTIONS = {
@@ -42,7 +43,7 @@ class TpuPlatform(AcceleratorPlatform):
         """`device` may be compile-only.
 
         With `emulated_chip` it may be any device: everything is as on that chip, except that the
-        Pallas kernel gives way to its upstream reference.
+        Pallas kernels give way to their upstream references.
         """
         (mesh,) = Meshes([device]).stages
         if emulated_chip is None:
@@ -54,15 +55,19 @@ class TpuPlatform(AcceleratorPlatform):
             self._chip = pltpu.get_tpu_info_for_chip(emulated_chip, 1)
         if self._chip.generation < _OLDEST_GENERATION:
             raise StartupError(f"TPU {self._chip.chip_version} is too old: Tercet needs v5e or later.")
+        device_options: dict[str, Any] = {"mesh": mesh, "is_emulated": emulated_chip is not None}
         kernels = dataclasses.replace(
             Kernels.from_module(reference),
             cache_shape=functools.partial(tpu.cache_shape, chip=self._chip.chip_version),
-            paged_attention=functools.partial(
-                tpu.paged_attention,
-                mesh=mesh,
-                implementation="mosaic_tpu" if emulated_chip is None else "reference",
-            ),
+            paged_attention=functools.partial(tpu.paged_attention, **device_options),
+            grouped_matmul=functools.partial(tpu.grouped_matmul, **device_options),
         )
+        if self._chip.generation >= _OLDEST_WITH_LATENT_KERNEL:
+            kernels = dataclasses.replace(
+                kernels,
+                latent_cache_shape=tpu.latent_cache_shape,
+                latent_attention=functools.partial(tpu.latent_attention, **device_options),
+            )
         super().__init__(
             device,
             kernels,
