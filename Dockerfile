@@ -59,7 +59,7 @@ ENTRYPOINT ["tercet", "drafter", "--speculative=eagle3"]
 
 # For x86-64 only, as libtpu is.
 FROM model-dependencies AS tpu-worker
-RUN uv pip install --requirements pyproject.toml --extra tpu
+RUN uv pip install --requirements pyproject.toml --extra tpu --extra ray
 COPY --from=native-wheel /source/wheel wheel
 RUN uv pip install --no-deps wheel/*.whl
 USER 10001

@@ -1,5 +1,7 @@
 """The native paged attention. Every cache here starts full of NaN."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,6 +38,44 @@ def test_a_tokens_bits_do_not_depend_on_chunks_or_company(heads):
         steps = cases.random_steps(sequences, max_chunk, seed=max_chunk)
         chunked, _ = cases.run_steps(cpu, sequences, steps, 3 * max_chunk, np.float16)
         assert np.concatenate(chunked).tobytes() == np.concatenate(whole).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("heads", "options"),
+    [
+        ((1, 1, 8), {"window": 3}),
+        ((6, 2, 24), {"window": 100, "soft_cap": 1.5}),
+        ((18, 9, 8), {"window": 257, "sinks": np.linspace(-3, 9, 18, dtype=np.float32)}),
+    ],
+)
+def test_windows_soft_caps_and_sinks_match_the_reference_and_keep_their_bits(heads, options):
+    sequences = cases.random_sequences([560, 258, 20], *heads)
+    at_once = [[(0, 0, 560), (1, 0, 258), (2, 0, 20)]]
+    whole = np.concatenate(cases.run_steps(cpu, sequences, at_once, 838, np.float16, **options)[0])
+    for max_chunk in (2, 40):
+        steps = cases.random_steps(sequences, max_chunk, seed=max_chunk)
+        chunked, _ = cases.run_steps(cpu, sequences, steps, 3 * max_chunk, np.float16, **options)
+        assert np.concatenate(chunked).tobytes() == whole.tobytes()
+    expected, _ = cases.run_steps(reference, sequences, steps, 120, np.float16, **options)
+    np.testing.assert_allclose(whole, np.concatenate(expected), atol=3e-5, equal_nan=False)
+
+
+@pytest.mark.parametrize(("kernels", "heads", "size"), [(cpu, 50, 40), (cpu, 3, 22), (reference, 3, 22)])
+def test_latent_attention_is_attention_whose_key_is_also_its_value(kernels, heads, size):
+    sequences = [each._replace(v=each.k) for each in cases.random_sequences([290, 270, 3], heads, 1, size)]
+    cases.share_prefix(sequences, 0, 1, 256)
+    steps = [[(0, 0, 280)], [(1, 256, 269), (2, 0, 3)], [(0, 280, 281), (1, 269, 270)], [(0, 281, 290)]]
+    expected, _ = cases.run_steps(cpu, sequences, steps, 280, np.float16)
+
+    attend = jax.jit(functools.partial(kernels.latent_attention, scale=cases.SCALE, latent_dim=16))
+    cache = np.full(reference.latent_cache_shape(40, cases.BLOCK_SIZE, 16, size - 16), np.nan, np.float16)
+    for chunks in steps:
+        q, entries, _, layout = cases.step_inputs(sequences, chunks, 280)
+        out, cache = attend(q, entries[:, 0], cache, layout)
+        due = np.concatenate([expected[index][start:end, :, :16] for index, start, end in chunks])
+        np.testing.assert_allclose(
+            out[: len(due)], due, rtol=0, atol=0 if kernels is cpu else 3e-5, equal_nan=False
+        )
 
 
 @pytest.mark.parametrize("heads", [(3, 1, 16), (18, 9, 8)])  # Few tiles, and many.

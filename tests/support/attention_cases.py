@@ -76,17 +76,21 @@ def rotary_inputs(sequences, chunks, bucket):
 
 
 @functools.cache
-def jitted_attention(kernels):
-    return jax.jit(functools.partial(kernels.paged_attention, scale=SCALE), donate_argnums=3)
+def jitted_attention(kernels, **options):
+    return jax.jit(functools.partial(kernels.paged_attention, scale=SCALE, **options), donate_argnums=3)
 
 
-def run_steps(kernels, sequences, steps, bucket, cache_dtype):
+def run_steps(kernels, sequences, steps, bucket, cache_dtype, sinks=None, **options):
     """Each sequence's outputs, with zeros for tokens that no step had, and the final cache."""
     cache = nan_cache(kernels, sequences, cache_dtype)
     outputs = [np.zeros_like(sequence.q) for sequence in sequences]
     for chunks in steps:
         q, k, v, layout = step_inputs(sequences, chunks, bucket)
-        out, cache = jitted_attention(kernels)(q, k, v, cache, layout)
+        for slot, (_, start, _) in enumerate(chunks):  # Blocks that have left the window are gone.
+            layout.block_tables[
+                slot, : max(0, start + 1 - options.get("window", start + 1)) // BLOCK_SIZE
+            ] = 0
+        out, cache = jitted_attention(kernels, **options)(q, k, v, cache, layout, sinks=sinks)
         for (index, start, end), row in zip(chunks, layout.query_starts, strict=False):
             outputs[index][start:end] = np.asarray(out)[row : row + end - start]
     return outputs, np.asarray(cache)

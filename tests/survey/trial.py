@@ -7,9 +7,9 @@ import numpy as np
 
 from tercet_runtime.adapter.errors import describe
 from tercet_runtime.adapter.loader import load_model
+from tercet_runtime.conformance.stepping import Stepper
 from tercet_runtime.platforms import select_platform
 from tercet_serving.errors import StartupError
-from tercet_runtime.conformance.stepping import Stepper
 from tests.support.checkpoints import tiny_checkpoint, tiny_config, transformers_logits
 from tests.survey.shrinking import tiny_settings
 

@@ -53,6 +53,8 @@ class Platform(ABC):
     default_max_num_seqs: int = 64
     default_max_num_batched_tokens: int = 512
     compiler_options: Mapping[str, Any] = MappingProxyType({})  # For `jax.jit`.
+    # The keywords that its own `paged_attention` takes besides `scale`, out of window, soft_cap and sinks.
+    attention_options: Sequence[str] = ()
     # Whatever compiled programs depend on outside the plug-in's package, such as a driver's version.
     fingerprint: str = ""
 

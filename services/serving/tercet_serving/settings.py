@@ -60,6 +60,7 @@ class WorkerSettings:
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     data_parallel_size: int = 1
+    enable_expert_parallel: bool = False
     nnodes: int = 1  # The hosts that share those devices, this one among them.
     ray_address: str | None = None
     master_addr: str | None = None  # The IP address at which the others reach this one.
@@ -70,6 +71,7 @@ class WorkerSettings:
             ranks=self.data_parallel_size,
             stages=self.pipeline_parallel_size,
             shards=self.tensor_parallel_size,
+            by_expert=self.enable_expert_parallel,
         )
 
 

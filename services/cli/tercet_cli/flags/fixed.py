@@ -79,7 +79,6 @@ FIXED_FLAGS = (
         for kind, short in (("pipeline", "-pp"), ("data", "-dp"))
     ),
     _only("--distributed-executor-backend", ("ray", "mp"), "one process has a host's devices; see --nnodes"),
-    _switch("--enable-expert-parallel", False, "mixtures of experts are not served", "-ep"),
     _never(
         "--kv-transfer-config",
         "hand-over needs no connector; give `serve` --prefill-workers and --decode-workers, "

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from tercet_cli.flags import parsers
-from tercet_cli.flags.flag import CHECK, DRAFTER, PLAN, SERVE, WORKER, Flag, Values
+from tercet_cli.flags.flag import CHECK, DRAFTER, PLAN, SERVE, WORKER, Arity, Flag, Values
 from tercet_cli.flags.pools import worker_roles
 
 SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
@@ -20,6 +20,8 @@ FLAGS = (
          "stages, each with a run of the layers (default: 1)", short="-pp"),
     Flag("--data-parallel-size", SERVE | WORKER | PLAN, _size, "N",
          "copies of the model in one worker, each with a KV pool (default: 1)", short="-dp"),
+    Flag("--enable-expert-parallel", SERVE | WORKER | PLAN, parsers.boolean, None,
+         "give each tensor shard whole experts (default: a part of each)", Arity.SWITCH, short="-ep"),
     Flag("--nnodes", SERVE | WORKER, _size, "N", "Ray nodes that share those devices (default: 1)"),
     Flag("--master-addr", SERVE | WORKER, parsers.own_ip, "IP",
          "this host's address, as its Ray node has it"),

@@ -9,14 +9,17 @@ from tercet_kernels.cpu.ops import (
     BLOCK_SIZE,
     cache_shape,
     embed,
+    grouped_matmul,
+    latent_attention,
     layer_norm,
     matmul,
+    matmul_by_head,
     paged_attention,
     rms_norm,
     rotary_attention,
     silu_and_mul,
 )
-from tercet_kernels.cpu.packing import PackedWeight, pack_weight
+from tercet_kernels.cpu.packing import PackedWeight, pack_stack, pack_weight
 
 __all__ = [
     "BLOCK_SIZE",
@@ -24,11 +27,15 @@ __all__ = [
     "PackedWeight",
     "cache_shape",
     "embed",
+    "grouped_matmul",
     "instruction_set",
+    "latent_attention",
     "layer_norm",
     "matmul",
+    "matmul_by_head",
     "multiplies_pairs",
     "num_threads",
+    "pack_stack",
     "pack_weight",
     "paged_attention",
     "rms_norm",

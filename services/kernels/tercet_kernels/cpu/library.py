@@ -13,12 +13,14 @@ from tercet_kernels.cores import usable_cores
 _LIBRARY_PATH = Path(__file__).with_name("libtercet_cpu.so")
 _KERNELS = (
     "matmul",
+    "grouped_matmul",
     "embed",
     "rms_norm",
     "layer_norm",
     "silu_and_mul",
     "paged_attention",
     "rotary_attention",
+    "latent_attention",
 )
 _MAX_THREADS = 1024
 

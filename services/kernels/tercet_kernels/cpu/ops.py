@@ -1,5 +1,7 @@
 """The native kernels as JAX functions. Rows from `num_rows` on cost nothing and come back unspecified."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -30,6 +32,19 @@ def matmul(
     call = jax.ffi.ffi_call(library.target("matmul"), _result(x.shape[0], width))
     extras = map(_float32, (norm_weight, np.empty((0, 0)) if addend is None else addend))
     return call(_float32(x), packed.panels, _int32(num_rows), *extras, norm_eps=np.float32(eps), gated=gated)
+
+
+def grouped_matmul(x: jax.Array, packed: PackedWeight, group_sizes: jax.Array) -> jax.Array:
+    """The rows of x [M, K] are in groups, each for its own weight: [M, N]. Any rows past them are padding."""
+    return _multiply_groups(x, packed, jnp.cumsum(group_sizes) - group_sizes, group_sizes)
+
+
+def matmul_by_head(x: jax.Array, packed: PackedWeight, num_rows: jax.Array) -> jax.Array:
+    """Each head of x [T, G, K] times its own weight: [T, G, N]."""
+    bucket, heads, depth = x.shape
+    by_head = x.swapaxes(0, 1).reshape(-1, depth)
+    product = _multiply_groups(by_head, packed, jnp.arange(heads) * bucket, jnp.full(heads, num_rows))
+    return product.reshape(heads, bucket, -1).swapaxes(0, 1)
 
 
 def embed(packed: PackedWeight, token_ids: jax.Array) -> jax.Array:
@@ -66,13 +81,13 @@ def cache_shape(num_blocks: int, block_size: int, num_kv_heads: int, head_dim: i
 
 
 def paged_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, cache: jax.Array, layout: TokenLayout, *, scale: float
+    q: jax.Array, k: jax.Array, v: jax.Array, cache: jax.Array, layout: TokenLayout, **options: Any
 ) -> tuple[jax.Array, jax.Array]:
     """Writes k and v [T, Hkv, D] to the cache, then attends causally from q [T, H, D].
 
     Returns the output [T, H, D] and the cache, which is updated in place if it was donated.
     """
-    return _attend("paged_attention", (q, k, v), q.shape, cache, layout, scale)
+    return _attend("paged_attention", (q, k, v), q.shape, cache, layout, **options)
 
 
 def rotary_attention(
@@ -83,11 +98,19 @@ def rotary_attention(
     layout: TokenLayout,
     *,
     num_heads: int,
-    scale: float,
+    **options: Any,
 ) -> tuple[jax.Array, jax.Array]:
     """`paged_attention` on qkv [T, H + 2 Hkv, D], once q and k have been turned by cos and sin [T, D]."""
     shape = (len(qkv), num_heads, qkv.shape[2])
-    return _attend("rotary_attention", (qkv, cos, sin), shape, cache, layout, scale)
+    return _attend("rotary_attention", (qkv, cos, sin), shape, cache, layout, **options)
+
+
+def latent_attention(
+    q: jax.Array, entries: jax.Array, cache: jax.Array, layout: TokenLayout, *, scale: float, latent_dim: int
+) -> tuple[jax.Array, jax.Array]:
+    """`reference.latent_attention`, on the reference's cache."""
+    out, cache = _attend("latent_attention", (q, entries), q.shape, cache, layout, scale=scale)
+    return out[:, :, :latent_dim], cache
 
 
 def _attend(
@@ -96,7 +119,11 @@ def _attend(
     shape: tuple[int, ...],
     cache: jax.Array,
     layout: TokenLayout,
+    *,
     scale: float,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     call = jax.ffi.ffi_call(
         library.target(kernel),
@@ -104,8 +131,21 @@ def _attend(
         input_output_aliases={len(inputs): 1},
     )
     indices = (layout.query_starts, layout.kv_lens, layout.block_tables, layout.num_seqs)
-    out, cache = call(*map(_float32, inputs), cache, *map(_int32, indices), scale=np.float32(scale))
+    out, cache = call(
+        *map(_float32, inputs),
+        cache,
+        *map(_int32, indices),
+        _float32(np.empty(0) if sinks is None else sinks),
+        scale=np.float32(scale),
+        soft_cap=np.float32(soft_cap or 0),
+        window=np.int64(window or 0),
+    )
     return out, cache
+
+
+def _multiply_groups(x: jax.Array, packed: PackedWeight, starts: jax.Array, sizes: jax.Array) -> jax.Array:
+    call = jax.ffi.ffi_call(library.target("grouped_matmul"), _result(len(x), packed.num_outputs))
+    return call(_float32(x), packed.panels, _int32(starts), _int32(sizes))
 
 
 def _result(*shape: int) -> jax.ShapeDtypeStruct:

@@ -48,3 +48,13 @@ def pack_weight(weight: np.ndarray, *, paired: bool = False) -> PackedWeight:
     panels = _ARENA.empty(columns.shape, weight.dtype)
     panels[...] = columns
     return PackedWeight(panels.reshape(-1, depth, width), num_outputs)
+
+
+def pack_stack(weights: np.ndarray, *, paired: bool = False) -> PackedWeight:
+    """Packs weights [G, N, K] one after another, each in whole panels."""
+    _, num_outputs, depth = weights.shape
+    if padding := -num_outputs % library.panel_width():
+        weights = np.pad(weights, ((0, 0), (0, padding), (0, 0)))
+    return dataclasses.replace(
+        pack_weight(weights.reshape(-1, depth), paired=paired), num_outputs=num_outputs
+    )

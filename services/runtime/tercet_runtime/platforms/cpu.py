@@ -48,12 +48,18 @@ class CpuPlatform(Platform):
         except cpu.KernelsUnavailableError as error:
             raise StartupError(str(error)) from error
         self._is_paired = precision == "bfloat16" and cpu.multiplies_pairs()
-        pack_weight = functools.partial(cpu.pack_weight, paired=self._is_paired)
+        kernels = dataclasses.replace(
+            Kernels.from_module(cpu),
+            pack_weight=functools.partial(cpu.pack_weight, paired=self._is_paired),
+            pack_stack=functools.partial(cpu.pack_stack, paired=self._is_paired),
+            grouped_matmul=cpu.grouped_matmul,
+            matmul_by_head=cpu.matmul_by_head,
+            latent_attention=cpu.latent_attention,
+            rotary_attention=cpu.rotary_attention,
+        )
         super().__init__(
             jax.devices("cpu")[0],
-            dataclasses.replace(
-                Kernels.from_module(cpu), pack_weight=pack_weight, rotary_attention=cpu.rotary_attention
-            ),
+            kernels,
             dtype="float32",
             kv_cache_dtype=choose_dtype("--kv-cache-dtype", kv_cache_dtype, "CPU", cache_dtypes),
         )

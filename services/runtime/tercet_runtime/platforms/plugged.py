@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from tercet_kernels import reference
-from tercet_platform import Memory, Setup
+from tercet_platform import Memory, Platform, Setup
 from tercet_runtime.platforms.accelerator import AcceleratorPlatform
 from tercet_runtime.platforms.base import choose_dtype
 from tercet_runtime.platforms.devices import open_devices
@@ -57,8 +57,12 @@ class PluggedPlatform(AcceleratorPlatform):
             matmul=self._matmul,
             embed=own.embed,
             cache_shape=own.cache_shape,
-            paged_attention=own.paged_attention,
         )
+        if type(own).paged_attention is not Platform.paged_attention:
+            options = frozenset(own.attention_options)
+            kernels = dataclasses.replace(
+                kernels, paged_attention=own.paged_attention, attention_options=options
+            )
         dtypes = {"dtype": setup.dtype.name, "kv_cache_dtype": setup.kv_cache_dtype.name}
         super().__init__(setup.device, kernels, **dtypes)
         # Workers trade blocks only if their names agree, and another version may lay a block out otherwise.

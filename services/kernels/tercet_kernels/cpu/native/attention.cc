@@ -1,9 +1,10 @@
 // Cuts paged attention into tasks: a tile of queries, or one span of its keys when tiles are few.
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <numeric>
-#include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "operations.h"
@@ -31,6 +32,27 @@ const float* Turned(const Kernels& kernels, const AttentionJob& job, int64_t tok
   return turned;
 }
 
+// The span in which the window of a query with so many keys begins.
+int64_t FirstSpan(const AttentionJob& job, int64_t num_keys) {
+  return std::max<int64_t>(num_keys - job.window, 0) / kSpanKeys;
+}
+
+// One span of a latent cache as keys and values, counted from zero. It lasts until this thread expands another.
+CachedHead Expanded(const Kernels& kernels, const CachedHead& latents, int64_t span, int64_t count) {
+  static constexpr auto kInOrder = [] {
+    std::array<int32_t, kSpanBlocks> blocks;
+    std::iota(blocks.begin(), blocks.end(), 0);
+    return blocks;
+  }();
+  thread_local Scratch scratch;
+  CachedHead head = latents;
+  head.block_stride *= 2;
+  head.base = scratch.Floats(kSpanBlocks * head.block_stride);
+  head.block_table = kInOrder.data();
+  kernels.expand_latents(latents, span * kSpanKeys, count, head);
+  return head;
+}
+
 // The queries of one sequence that read one key/value head, numbered by token and then by head.
 class HeadGroup {
  public:
@@ -39,6 +61,7 @@ class HeadGroup {
 
   int64_t NumQueries() const { return NumTokens() * size_; }
   int64_t NumKeysSeenBy(int64_t query) const { return FirstPosition() + query / size_ + 1; }
+  int64_t FirstSpanOf(int64_t query) const { return FirstSpan(*job_, NumKeysSeenBy(query)); }
 
   // Calls body(its token in the step, its head, the keys that it sees) for `count` queries from `first` on.
   template <typename Body>
@@ -52,14 +75,14 @@ class HeadGroup {
 
   // Whether every query of both groups sees all of a span, in the very same blocks.
   bool SharesSpan(const HeadGroup& other, int64_t span) const {
-    if (kv_head_ != other.kv_head_) return false;
+    if (kv_head_ != other.kv_head_ || job_->window < job_->table_width * kBlockSize) return false;
     if (std::min(FirstPosition(), other.FirstPosition()) < (span + 1) * kSpanKeys) return false;
     const int64_t first = span * kSpanBlocks;
     return std::equal(Blocks() + first, Blocks() + first + kSpanBlocks, other.Blocks() + first);
   }
 
   CachedHead Head() const {
-    const int64_t head_size = 2 * kBlockSize * job_->head_dim;
+    const int64_t head_size = (job_->v ? 2 : 1) * kBlockSize * job_->head_dim;
     return {.base = static_cast<char*>(job_->cache) + kv_head_ * head_size * SizeOf(job_->cache_dtype),
             .dtype = job_->cache_dtype,
             .block_stride = job_->num_kv_heads * head_size,
@@ -72,6 +95,10 @@ class HeadGroup {
     for (int64_t i = 0; i < NumTokens(); ++i) {
       const int64_t token = job_->query_starts[seq_] + i;
       const int64_t offset = token * job_->kv_stride + kv_head_ * job_->head_dim;
+      if (!job_->v) {
+        kernels.write_latent(head, FirstPosition() + i, job_->k + offset);
+        continue;
+      }
       if (i + kTokensAhead < NumTokens()) {
         for (const float* rows : {job_->k, job_->v})
           Prefetch(rows + offset + kTokensAhead * job_->kv_stride, job_->head_dim);
@@ -95,21 +122,25 @@ struct Part {
   const HeadGroup* group;
   int64_t first_query, num_queries;
 
-  int64_t NumSpans() const { return CeilDiv(group->NumKeysSeenBy(first_query + num_queries - 1), kSpanKeys); }
+  int64_t EndSpan() const { return CeilDiv(group->NumKeysSeenBy(first_query + num_queries - 1), kSpanKeys); }
   void ForEachQuery(auto body) const { group->ForEachQuery(first_query, num_queries, body); }
 };
 
 // Queries that are attended together. It has several parts if their sequences begin with the same blocks.
 struct Tile {
   std::span<const Part> parts;
-  int64_t num_queries, num_spans;
+  int64_t num_queries, first_span, end_span;
+
+  void ForEachQuery(auto body) const {
+    for (const Part& part : parts) part.ForEachQuery(body);
+  }
 };
 
 // A tile's queries, ready for the kernels. They last until this thread gathers another tile.
 class GatheredTile {
  public:
   GatheredTile(const Kernels& kernels, const AttentionJob& job, const Tile& tile)
-      : kernels_(kernels), parts_(tile.parts), head_dim_(job.head_dim) {
+      : kernels_(kernels), job_(job), parts_(tile.parts), head_dim_(job.head_dim) {
     thread_local Scratch scratch;
     prepared_ = scratch.Floats(tile.num_queries * QuerySize(head_dim_));
     // Queries are scattered, and often in another core's cache.
@@ -133,37 +164,49 @@ class GatheredTile {
     int64_t row = 0;
     for (auto part = parts_.begin(); part != parts_.end();) {
       const HeadGroup& group = *part->group;
-      Queries queries{group.Head(), 0, prepared_ + row * QuerySize(head_dim_), num_keys_ + row};
+      Queries queries{group.Head(), 0, prepared_ + row * QuerySize(head_dim_), num_keys_ + row, job_.window, job_.soft_cap};
       do {
         queries.count += part->num_queries;
       } while (++part != parts_.end() && group.SharesSpan(*part->group, span));
-      kernels_.attend_span(queries, span, partials + row * PartialSize(head_dim_));
+      float* const own = partials + row * PartialSize(head_dim_);
+      job_.v ? kernels_.attend_span(queries, span, own) : AttendLatents(queries, span, own);
       row += queries.count;
     }
   }
 
-  bool Sees(int64_t row, int64_t span) const { return num_keys_[row] > span * kSpanKeys; }
+  int64_t FirstSpanOf(int64_t row) const { return FirstSpan(job_, num_keys_[row]); }
+  int64_t EndSpanOf(int64_t row) const { return CeilDiv(num_keys_[row], kSpanKeys); }
 
  private:
+  void AttendLatents(Queries queries, int64_t span, float* partials) const {
+    int64_t num_keys[kMaxTileQueries];
+    for (int64_t row = 0; row < queries.count; ++row) {
+      num_keys[row] = std::min(queries.num_keys[row] - span * kSpanKeys, kSpanKeys);
+    }
+    queries.head = Expanded(kernels_, queries.head, span, num_keys[queries.count - 1]);
+    queries.num_keys = num_keys;
+    kernels_.attend_span(queries, 0, partials);
+  }
+
   const Kernels& kernels_;
+  const AttentionJob& job_;
   std::span<const Part> parts_;
   int64_t head_dim_;
   float* prepared_;
   int64_t num_keys_[kMaxTileQueries];
 };
 
-// Merges into each partial those that it has in later spans, `span_size` floats apart, if there are any.
-void Finish(const Kernels& kernels, const AttentionJob& job, const Tile& tile, float* partial,
-            std::optional<int64_t> span_size) {
-  for (const Part& part : tile.parts) {
-    part.ForEachQuery([&](int64_t token, int64_t head, int64_t num_keys) {
-      for (int64_t span = 1; span_size && span * kSpanKeys < num_keys; ++span) {
-        kernels.merge_partial(partial, partial + span * *span_size, job.head_dim);
-      }
-      kernels.finish_partial(partial, job.head_dim, job.out + (token * job.num_heads + head) * job.head_dim);
-      partial += PartialSize(job.head_dim);
-    });
+// Writes a query's result. A sink is one more key, whose value is zero.
+void Finish(const Kernels& kernels, const AttentionJob& job, int64_t token, int64_t head, float* partial) {
+  if (job.sinks) {
+    thread_local Scratch scratch;
+    float* sink = scratch.Floats(PartialSize(job.head_dim));
+    std::fill_n(sink, PeakIndex(job.head_dim), 0.0f);
+    sink[PeakIndex(job.head_dim)] = job.sinks[head] * kLog2E;
+    sink[TotalIndex(job.head_dim)] = 1;
+    kernels.merge_partial(partial, sink, job.head_dim);
   }
+  kernels.finish_partial(partial, job.head_dim, job.out + (token * job.num_heads + head) * job.head_dim);
 }
 
 void AttendByTile(const Backend& backend, const AttentionJob& job, const std::vector<Tile>& tiles) {
@@ -173,15 +216,20 @@ void AttendByTile(const Backend& backend, const AttentionJob& job, const std::ve
     const int64_t size = PartialSize(job.head_dim);
     float *merged = scratch.Floats(2 * tile.num_queries * size), *later = merged + tile.num_queries * size;
     const GatheredTile queries(backend.kernels, job, tile);
-    queries.Attend(0, merged);
-    for (int64_t span = 1; span < tile.num_spans; ++span) {
+    queries.Attend(tile.first_span, merged);
+    for (int64_t span = tile.first_span + 1; span < tile.end_span; ++span) {
       queries.Attend(span, later);
       for (int64_t row = 0; row < tile.num_queries; ++row) {
-        if (!queries.Sees(row, span)) continue;
-        backend.kernels.merge_partial(merged + row * size, later + row * size, job.head_dim);
+        if (span == queries.FirstSpanOf(row)) {
+          std::copy_n(later + row * size, size, merged + row * size);
+        } else if (queries.FirstSpanOf(row) < span && span < queries.EndSpanOf(row)) {
+          backend.kernels.merge_partial(merged + row * size, later + row * size, job.head_dim);
+        }
       }
     }
-    Finish(backend.kernels, job, tile, merged, std::nullopt);
+    tile.ForEachQuery([&](int64_t token, int64_t head, int64_t) {
+      Finish(backend.kernels, job, token, head, std::exchange(merged, merged + size));
+    });
   });
 }
 
@@ -194,19 +242,28 @@ void AttendBySpan(const Backend& backend, const AttentionJob& job, const std::ve
   std::vector<std::atomic<int64_t>> spans_done(tiles.size());
   const auto span_size = [&](const Tile& tile) { return tile.num_queries * PartialSize(job.head_dim); };
   int64_t size = 0;
-  for (int64_t tile = 0; tile < std::ssize(tiles); ++tile) {
-    for (int64_t span = 0; span < tiles[tile].num_spans; ++span) tasks.push_back({tile, span, size});
-    size += tiles[tile].num_spans * span_size(tiles[tile]);
+  for (int64_t index = 0; const Tile& tile : tiles) {
+    for (int64_t span = tile.first_span; span < tile.end_span; ++span) tasks.push_back({index, span, size});
+    size += (tile.end_span - tile.first_span) * span_size(tile);
+    ++index;
   }
   thread_local Scratch scratch;
   float* const all_partials = scratch.Floats(size);
   backend.pool.ForEach(tasks.size(), [&](int64_t index) {
     const SpanTask& task = tasks[index];
     const Tile& tile = tiles[task.tile];
-    float* partials = all_partials + task.tile_offset;
-    GatheredTile(backend.kernels, job, tile).Attend(task.span, partials + task.span * span_size(tile));
-    if (++spans_done[task.tile] == tile.num_spans)
-      Finish(backend.kernels, job, tile, partials, span_size(tile));
+    float* row = all_partials + task.tile_offset;
+    const auto in_span = [&](int64_t span) { return row + (span - tile.first_span) * span_size(tile); };
+    GatheredTile(backend.kernels, job, tile).Attend(task.span, in_span(task.span));
+    if (++spans_done[task.tile] < tile.end_span - tile.first_span) return;
+    tile.ForEachQuery([&](int64_t token, int64_t head, int64_t num_keys) {
+      const int64_t first = FirstSpan(job, num_keys);
+      for (int64_t span = first + 1; span * kSpanKeys < num_keys; ++span) {
+        backend.kernels.merge_partial(in_span(first), in_span(span), job.head_dim);
+      }
+      Finish(backend.kernels, job, token, head, in_span(first));
+      row += PartialSize(job.head_dim);
+    });
   });
 }
 
@@ -244,10 +301,10 @@ std::vector<Tile> JoinIntoTiles(const std::vector<Part>& parts, int num_threads)
   for (const Part& part : parts) {
     const bool joins = !tiles.empty() && tiles.back().num_queries + part.num_queries <= limit &&
                        tiles.back().parts.back().group->SharesSpan(*part.group, 0);
-    Tile& tile = joins ? tiles.back() : tiles.emplace_back(Tile{{&part, size_t{0}}, 0, 0});
+    Tile& tile = joins ? tiles.back() : tiles.emplace_back(Tile{{&part, size_t{0}}, 0, part.group->FirstSpanOf(part.first_query), 0});
     tile.parts = {tile.parts.data(), &part + 1};
     tile.num_queries += part.num_queries;
-    tile.num_spans = std::max(tile.num_spans, part.NumSpans());
+    tile.end_span = std::max(tile.end_span, part.EndSpan());
   }
   return tiles;
 }

@@ -129,6 +129,25 @@ Error HandleMatmul(Floats<2> x, AnyBuffer panels, Ints<0> num_rows, Floats<1> no
   return Error::Success();
 }
 
+// Weight g multiplies sizes[g] rows, from starts[g] on. A weight with no rows is never read.
+Error HandleGroupedMatmul(Floats<2> x, AnyBuffer panels, Ints<1> starts, Ints<1> sizes, Result<Floats<2>> out) {
+  const int64_t height = x.dimensions()[0], depth = x.dimensions()[1], width = out->dimensions()[1];
+  const int64_t num_groups = sizes.dimensions()[0], padded = RoundUp(width, backend->kernels.panel_width);
+  std::optional<Weight> weight = WeightOf(panels, num_groups * padded, depth);
+  if (!weight || !HasShape(starts, {num_groups}) || out->dimensions()[0] != height) {
+    return Error::InvalidArgument("grouped_matmul: the packed weights do not fit the input");
+  }
+  weight->num_outputs = width;
+  for (int64_t group = 0; group < num_groups; ++group) {
+    const int64_t start = starts.typed_data()[group], size = sizes.typed_data()[group];
+    TERCET_CHECK_RANGE("a group's start", start, 0, height);
+    TERCET_CHECK_RANGE("a group's size", size, 0, height - start);
+    weight->panels = static_cast<const char*>(panels.untyped_data()) + panels.size_bytes() / num_groups * group;
+    Matmul(*backend, x.typed_data() + start * depth, size, *weight, Fusion{}, out->typed_data() + start * width);
+  }
+  return Error::Success();
+}
+
 Error HandleEmbed(AnyBuffer panels, Ints<1> token_ids, int64_t num_outputs, Result<Floats<2>> out) {
   const int64_t count = out->dimensions()[0], depth = out->dimensions()[1];
   const auto weight = WeightOf(panels, num_outputs, depth);
@@ -187,39 +206,57 @@ Error CheckLayout(const AttentionJob& job, int64_t max_seqs, int64_t max_tokens,
   return Error::Success();
 }
 
+// What every kind of attention is told, besides its inputs and its cache.
+struct AttentionCall {
+  Ints<1> query_starts, kv_lens;
+  Ints<2> block_tables;
+  Ints<0> num_seqs;
+  Floats<1> sinks;  // With no elements, there are none.
+  float scale, soft_cap;
+  int64_t window;  // Zero for none.
+};
+
 // Completes a job that has its inputs. The cache is read through its result, which XLA has aliased to the
 // argument.
-Error Attend(AttentionJob job, Ints<1> query_starts, Ints<1> kv_lens, Ints<2> block_tables, Ints<0> num_seqs,
-             Floats<3> out, AnyBuffer cache) {
+Error Attend(AttentionJob job, const AttentionCall& call, Floats<3> out, AnyBuffer cache) {
   const auto dtype = DtypeOf(cache);
   const int64_t num_blocks = cache.dimensions().size() > 0 ? cache.dimensions()[0] : 0;
-  if (!dtype || !HasShape(cache, {num_blocks, job.num_kv_heads, 2, kBlockSize * job.head_dim})) {
-    return Error::InvalidArgument("paged_attention: the cache has the wrong shape or dtype");
+  const bool fits = job.v ? HasShape(cache, {num_blocks, job.num_kv_heads, 2, kBlockSize * job.head_dim})
+                          : HasShape(cache, {num_blocks, kBlockSize, job.head_dim});
+  if (!dtype || !fits) return Error::InvalidArgument("attention: the cache has the wrong shape or dtype");
+  const int64_t seqs = call.block_tables.dimensions()[0];
+  if (!HasShape(call.query_starts, {seqs + 1}) || !HasShape(call.kv_lens, {seqs})) {
+    return Error::InvalidArgument("attention: the layout's arrays do not fit together");
   }
-  const int64_t seqs = block_tables.dimensions()[0];
-  if (!HasShape(query_starts, {seqs + 1}) || !HasShape(kv_lens, {seqs})) {
-    return Error::InvalidArgument("paged_attention: the layout's arrays do not fit together");
+  const bool has_sinks = call.sinks.element_count() > 0;
+  if (has_sinks && !HasShape(call.sinks, {job.num_heads})) {
+    return Error::InvalidArgument("attention: the sinks do not fit the heads");
   }
+  TERCET_CHECK_RANGE("the window", call.window, 0, job.v ? INT32_MAX : 0);
   job.out = out.typed_data();
   job.cache = cache.untyped_data();
   job.cache_dtype = *dtype;
-  job.num_seqs = *num_seqs.typed_data();
-  job.query_starts = query_starts.typed_data();
-  job.kv_lens = kv_lens.typed_data();
-  job.block_tables = block_tables.typed_data();
-  job.table_width = block_tables.dimensions()[1];
+  job.scale = call.scale;
+  job.window = call.window ? call.window : INT32_MAX;
+  job.soft_cap = call.soft_cap;
+  job.sinks = has_sinks ? call.sinks.typed_data() : nullptr;
+  job.num_seqs = *call.num_seqs.typed_data();
+  job.query_starts = call.query_starts.typed_data();
+  job.kv_lens = call.kv_lens.typed_data();
+  job.block_tables = call.block_tables.typed_data();
+  job.table_width = call.block_tables.dimensions()[1];
   if (Error error = CheckLayout(job, seqs, out.dimensions()[0], num_blocks); error.failure()) return error;
   PagedAttention(*backend, job);
   return Error::Success();
 }
 
-Error HandlePagedAttention(Floats<3> q, Floats<3> k, Floats<3> v, AnyBuffer, Ints<1> query_starts,
-                           Ints<1> kv_lens, Ints<2> block_tables, Ints<0> num_seqs, float scale,
-                           Result<Floats<3>> out, Result<AnyBuffer> cache) {
+// Each of these gives a job its inputs.
+Error AttendPlain(Floats<3> q, Floats<3> k, Floats<3> v, const AttentionCall& call, Floats<3> out,
+                  AnyBuffer cache) {
   const int64_t tokens = q.dimensions()[0], heads = q.dimensions()[1], head_dim = q.dimensions()[2];
   const int64_t kv_heads = k.dimensions()[1];
   if (kv_heads < 1 || heads % kv_heads != 0 || !HasShape(k, {tokens, kv_heads, head_dim}) ||
-      !HasShape(v, {tokens, kv_heads, head_dim}) || !HasShape(*out, {tokens, heads, head_dim})) {
+      !HasShape(v, {tokens, kv_heads, head_dim}) || !HasShape(out, {tokens, heads, head_dim})) {
     return Error::InvalidArgument("paged_attention: the shapes of q, k and v do not fit together");
   }
   const AttentionJob job{
@@ -231,15 +268,13 @@ Error HandlePagedAttention(Floats<3> q, Floats<3> k, Floats<3> v, AnyBuffer, Int
       .num_heads = heads,
       .num_kv_heads = kv_heads,
       .head_dim = head_dim,
-      .scale = scale,
   };
-  return Attend(job, query_starts, kv_lens, block_tables, num_seqs, *out, *cache);
+  return Attend(job, call, out, cache);
 }
 
-Error HandleRotaryAttention(Floats<3> qkv, Floats<2> cos, Floats<2> sin, AnyBuffer, Ints<1> query_starts,
-                            Ints<1> kv_lens, Ints<2> block_tables, Ints<0> num_seqs, float scale,
-                            Result<Floats<3>> out, Result<AnyBuffer> cache) {
-  const int64_t tokens = out->dimensions()[0], heads = out->dimensions()[1], head_dim = out->dimensions()[2];
+Error AttendRotary(Floats<3> qkv, Floats<2> cos, Floats<2> sin, const AttentionCall& call, Floats<3> out,
+                   AnyBuffer cache) {
+  const int64_t tokens = out.dimensions()[0], heads = out.dimensions()[1], head_dim = out.dimensions()[2];
   const int64_t all_heads = qkv.dimensions()[1], kv_heads = (all_heads - heads) / 2;
   if (kv_heads < 1 || heads % kv_heads != 0 || !HasShape(qkv, {tokens, heads + 2 * kv_heads, head_dim})) {
     return Error::InvalidArgument("rotary_attention: the heads do not divide into q, k and v");
@@ -258,10 +293,47 @@ Error HandleRotaryAttention(Floats<3> qkv, Floats<2> cos, Floats<2> sin, AnyBuff
       .num_heads = heads,
       .num_kv_heads = kv_heads,
       .head_dim = head_dim,
-      .scale = scale,
   };
-  return Attend(job, query_starts, kv_lens, block_tables, num_seqs, *out, *cache);
+  return Attend(job, call, out, cache);
 }
+
+Error AttendLatent(Floats<3> q, Floats<2> entries, const AttentionCall& call, Floats<3> out, AnyBuffer cache) {
+  const int64_t tokens = q.dimensions()[0], heads = q.dimensions()[1], head_dim = q.dimensions()[2];
+  if (!HasShape(entries, {tokens, head_dim}) || !HasShape(out, {tokens, heads, head_dim})) {
+    return Error::InvalidArgument("latent_attention: the entries do not fit the queries");
+  }
+  const AttentionJob job{
+      .q = q.typed_data(),
+      .k = entries.typed_data(),
+      .q_stride = heads * head_dim,
+      .kv_stride = head_dim,
+      .num_heads = heads,
+      .num_kv_heads = 1,
+      .head_dim = head_dim,
+  };
+  return Attend(job, call, out, cache);
+}
+
+// The handler for one of those three, whose inputs come first.
+template <auto kAttend, typename... Inputs>
+Error HandleAttention(Inputs... inputs, AnyBuffer, Ints<1> query_starts, Ints<1> kv_lens, Ints<2> block_tables,
+                      Ints<0> num_seqs, Floats<1> sinks, float scale, float soft_cap, int64_t window,
+                      Result<Floats<3>> out, Result<AnyBuffer> cache) {
+  const AttentionCall call{query_starts, kv_lens, block_tables, num_seqs, sinks, scale, soft_cap, window};
+  return kAttend(inputs..., call, *out, *cache);
+}
+
+template <typename Binding>
+auto BindAttention(Binding inputs) {
+  return std::move(inputs).template Arg<AnyBuffer>()
+      .template Arg<Ints<1>>().template Arg<Ints<1>>().template Arg<Ints<2>>().template Arg<Ints<0>>()
+      .template Arg<Floats<1>>().template Attr<float>("scale").template Attr<float>("soft_cap")
+      .template Attr<int64_t>("window").template Ret<Floats<3>>().template Ret<AnyBuffer>();
+}
+
+constexpr auto kHandlePlain = HandleAttention<AttendPlain, Floats<3>, Floats<3>, Floats<3>>;
+constexpr auto kHandleRotary = HandleAttention<AttendRotary, Floats<3>, Floats<2>, Floats<2>>;
+constexpr auto kHandleLatent = HandleAttention<AttendLatent, Floats<3>, Floats<2>>;
 
 }  // namespace
 
@@ -302,14 +374,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_layer_norm, HandleLayerNorm, ffi::Ffi::Bind
     .Arg<Floats<2>>().Arg<Floats<1>>().Arg<Floats<1>>().Arg<Ints<0>>().Attr<float>("eps").Ret<Floats<2>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_silu_and_mul, HandleSiluAndMul, ffi::Ffi::Bind()
     .Arg<Floats<2>>().Arg<Ints<0>>().Ret<Floats<2>>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_paged_attention, HandlePagedAttention, ffi::Ffi::Bind()
-    .Arg<Floats<3>>().Arg<Floats<3>>().Arg<Floats<3>>().Arg<AnyBuffer>()
-    .Arg<Ints<1>>().Arg<Ints<1>>().Arg<Ints<2>>().Arg<Ints<0>>().Attr<float>("scale")
-    .Ret<Floats<3>>().Ret<AnyBuffer>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_rotary_attention, HandleRotaryAttention, ffi::Ffi::Bind()
-    .Arg<Floats<3>>().Arg<Floats<2>>().Arg<Floats<2>>().Arg<AnyBuffer>()
-    .Arg<Ints<1>>().Arg<Ints<1>>().Arg<Ints<2>>().Arg<Ints<0>>().Attr<float>("scale")
-    .Ret<Floats<3>>().Ret<AnyBuffer>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_grouped_matmul, HandleGroupedMatmul, ffi::Ffi::Bind()
+    .Arg<Floats<2>>().Arg<AnyBuffer>().Arg<Ints<1>>().Arg<Ints<1>>().Ret<Floats<2>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_paged_attention, kHandlePlain,
+    BindAttention(ffi::Ffi::Bind().Arg<Floats<3>>().Arg<Floats<3>>().Arg<Floats<3>>()));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_rotary_attention, kHandleRotary,
+    BindAttention(ffi::Ffi::Bind().Arg<Floats<3>>().Arg<Floats<2>>().Arg<Floats<2>>()));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_latent_attention, kHandleLatent,
+    BindAttention(ffi::Ffi::Bind().Arg<Floats<3>>().Arg<Floats<2>>()));
 // clang-format on
 
 #pragma GCC visibility pop

@@ -17,6 +17,8 @@ constexpr int64_t kSpanKeys = 256;
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
 
+constexpr float kLog2E = 1.44269504f;
+
 enum class Dtype { kFloat32, kFloat16, kBfloat16 };
 
 constexpr int64_t SizeOf(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
@@ -67,12 +69,14 @@ struct CachedHead {
 
 constexpr int64_t QuerySize(int64_t head_dim) { return RoundUp(head_dim, kLineFloats); }
 
-// Queries that read the same blocks in a span. None sees less of that span than the one before.
+// Queries that read the same blocks in a span. None has fewer of its keys than the one before.
 struct Queries {
   CachedHead head;
   int64_t count;
   const float* prepared;    // [count, QuerySize]
   const int64_t* num_keys;  // [count]
+  int64_t window;           // A query sees only the last so many of its keys.
+  float soft_cap;           // On the scores, unless it is zero.
 };
 
 // One query's attention over some keys is PartialSize floats: the weighted sum of values, padded to
@@ -94,6 +98,9 @@ struct Kernels {
   void (*unpack_row)(const Weight& weight, int64_t row, float* out);
 
   void (*write_cache)(const CachedHead& head, int64_t position, const float* key, const float* value);
+  void (*write_latent)(const CachedHead& head, int64_t position, const float* entry);
+  // Lays `count` of a latent cache's entries out as keys and values, from the first block of `to` on.
+  void (*expand_latents)(const CachedHead& from, int64_t first_key, int64_t count, const CachedHead& to);
   // Scales a query so that its scores are in units of ln 2, and pads it to QuerySize.
   void (*prepare_query)(const float* query, int64_t head_dim, float scale, float* out);
   // Writes one partial for each query. That of a query which sees none of the span is unspecified.

@@ -31,7 +31,7 @@ void Matmul(const Backend& backend, const float* x, int64_t num_rows, const Weig
 struct AttentionJob {
   const float* q;  // A token has [num_heads, head_dim].
   const float* k;  // A token has [num_kv_heads, head_dim], as in `v`.
-  const float* v;
+  const float* v;  // If null, the cache is MLA's: [blocks, kBlockSize, head_dim], and `k` has its entries.
   int64_t q_stride, kv_stride;  // From one token to the next.
   const float* cos;             // [tokens, head_dim], as is `sin`. If not null, they turn q and k.
   const float* sin;
@@ -40,6 +40,9 @@ struct AttentionJob {
   Dtype cache_dtype;
   int64_t num_heads, num_kv_heads, head_dim;
   float scale;
+  int64_t window;      // The most keys that a query sees.
+  float soft_cap;      // Zero for none.
+  const float* sinks;  // [num_heads], or null.
   int64_t num_seqs;
   const int32_t* query_starts;
   const int32_t* kv_lens;

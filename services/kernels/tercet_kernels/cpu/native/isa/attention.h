@@ -104,40 +104,59 @@ TERCET_INLINE float Exponentiate(float* scores, int64_t count, float peak) {
   return SumOfLanes(totals);
 }
 
-// Sums weighted values over the first counts[q] keys of a span, for kVectors vectors from `first_dim` on.
+// Sums weighted values over the keys from skips[q] to counts[q] of a span, for kVectors vectors from
+// `first_dim` on.
 template <int kQueries, int kVectors, typename T>
 __attribute__((noinline)) void Weigh(const CachedHead& head, const float* weights, int64_t first_key,
-                                     const int64_t* counts, int64_t first_dim, float* partials) {
-  const int64_t head_dim = head.head_dim, shared = counts[0];
+                                     const int64_t* skips, const int64_t* counts, int64_t first_dim,
+                                     float* partials) {
+  const int64_t head_dim = head.head_dim;
+  const int64_t first_shared = skips[kQueries - 1], end_shared = Most(counts[0], first_shared);
   Vec sums[kQueries][kVectors];
-  TERCET_UNROLL for (int q = 0; q < kQueries; ++q) {
-    TERCET_UNROLL for (int v = 0; v < kVectors; ++v) sums[q][v] = Vec{};
-  }
-  for (int64_t block_start = 0; block_start < shared; block_start += kBlockSize) {
-    const T* values = ValuesOf<T>(head, first_key + block_start) + first_dim;
-    const int64_t block_end = Least(block_start + kBlockSize, shared);
-    for (int64_t key = block_start; key < block_end; ++key, values += head_dim) {
-      AddOuterProduct(sums, weights + key, kSpanKeys, [&](int v) { return Load(values + v * kLanes); });
-    }
-  }
-  // A query skips the keys that only later ones see: a weight of zero would not silence a NaN.
-  TERCET_UNROLL for (int q = 0; q < kQueries; ++q) {
-    for (int64_t key = shared; key < counts[q]; ++key) {
+  // A query passes over the keys that only others see: a weight of zero would not silence a NaN.
+  const auto add_alone = [&](int q, int64_t first, int64_t end) __attribute__((always_inline)) {
+    for (int64_t key = first; key < end; ++key) {
       const T* values = ValuesOf<T>(head, first_key + key) + first_dim;
       TERCET_UNROLL for (int v = 0; v < kVectors; ++v) {
         sums[q][v] = Fma(Splat(weights[q * kSpanKeys + key]), Load(values + v * kLanes), sums[q][v]);
       }
     }
+  };
+  TERCET_UNROLL for (int q = 0; q < kQueries; ++q) {
+    TERCET_UNROLL for (int v = 0; v < kVectors; ++v) sums[q][v] = Vec{};
+    add_alone(q, skips[q], Least(first_shared, counts[q]));
+  }
+  for (int64_t key = first_shared; key < end_shared;) {
+    const T* values = ValuesOf<T>(head, first_key + key) + first_dim;
+    for (const int64_t end = Least(RoundUp(key + 1, kBlockSize), end_shared); key < end; ++key) {
+      AddOuterProduct(sums, weights + key, kSpanKeys, [&](int v) { return Load(values + v * kLanes); });
+      values += head_dim;
+    }
+  }
+  TERCET_UNROLL for (int q = 0; q < kQueries; ++q) {
+    add_alone(q, end_shared, counts[q]);
     float* partial = partials + q * PartialSize(head_dim) + first_dim;
     TERCET_UNROLL for (int v = 0; v < kVectors; ++v) Store(partial + v * kLanes, sums[q][v]);
   }
 }
 
+// Caps a query's scores, and gives those before its window no weight.
+TERCET_INLINE void Restrict(float* scores, int64_t skip, int64_t count, float soft_cap) {
+  const float cap = soft_cap * kLog2E;
+  for (int64_t i = skip / kLanes * kLanes; soft_cap != 0 && i < count; i += kLanes) {
+    Store(scores + i, Tanh(Load(scores + i) / cap) * cap);
+  }
+  for (int64_t i = 0; i < skip; ++i) scores[i] = -kInfinity;
+}
+
 template <int kQueries, typename T>
 void AttendQueries(const Queries& all, int64_t first_query, int64_t first_key, float* partials) {
   const CachedHead& head = all.head;
-  int64_t counts[kQueries];
-  for (int q = 0; q < kQueries; ++q) counts[q] = Least(all.num_keys[first_query + q] - first_key, kSpanKeys);
+  int64_t skips[kQueries], counts[kQueries];
+  for (int q = 0; q < kQueries; ++q) {
+    const int64_t end = all.num_keys[first_query + q] - first_key;
+    skips[q] = Most(end - all.window, 0), counts[q] = Least(end, kSpanKeys);
+  }
   const float* queries = all.prepared + first_query * QuerySize(head.head_dim);
   const int64_t partial_size = PartialSize(head.head_dim);
   partials += first_query * partial_size;
@@ -148,9 +167,11 @@ void AttendQueries(const Queries& all, int64_t first_query, int64_t first_key, f
   // The first queries bring the span into the processor's cache for the rest.
   const auto score =
       first_query == 0 ? Score<kQueries, kVectors, true, T> : Score<kQueries, kVectors, false, T>;
-  for (int64_t key = 0; key < longest; key += kVectors * kLanes) {
+  constexpr int kKeys = kVectors * kLanes;
+  for (int64_t key = skips[0] / kKeys * kKeys; key < longest; key += kKeys) {
     score(head, queries, first_key + key, end_key, scores + key);
   }
+  for (int q = 0; q < kQueries; ++q) Restrict(scores + q * kSpanKeys, skips[q], counts[q], all.soft_cap);
   // All the peaks come first, so that the processor can overlap their long chains.
   float peaks[kQueries];
   for (int q = 0; q < kQueries; ++q) peaks[q] = FindPeak(scores + q * kSpanKeys, counts[q]);
@@ -161,18 +182,19 @@ void AttendQueries(const Queries& all, int64_t first_query, int64_t first_key, f
   }
   for (int64_t d = 0; d < head.head_dim; d += kVectors * kLanes) {
     WithCount<kVectors>(CeilDiv(head.head_dim - d, kLanes), [&](auto vectors) {
-      Weigh<kQueries, vectors(), T>(head, scores, first_key, counts, d, partials);
+      Weigh<kQueries, vectors(), T>(head, scores, first_key, skips, counts, d, partials);
     });
   }
 }
 
 void AttendSpan(const Queries& all, int64_t span, float* partials) {
   const int64_t first_key = span * kSpanKeys;
-  int64_t query = 0;
-  while (query < all.count && all.num_keys[query] <= first_key) ++query;
+  int64_t query = 0, end = all.count;
+  while (query < end && all.num_keys[query] <= first_key) ++query;
+  while (query < end && all.num_keys[end - 1] - all.window >= first_key + kSpanKeys) --end;
   WithType(all.head.dtype, [&]<typename T>(T) {
-    for (; query < all.count; query += kMaxQueries) {
-      WithCount<kMaxQueries>(all.count - query,
+    for (; query < end; query += kMaxQueries) {
+      WithCount<kMaxQueries>(end - query,
                              [&](auto count) { AttendQueries<count(), T>(all, query, first_key, partials); });
     }
   });

@@ -35,6 +35,7 @@ TERCET_INLINE void WithCount(int64_t count, Body body) {
 }
 
 constexpr int64_t Least(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t Most(int64_t a, int64_t b) { return a > b ? a : b; }
 
 template <typename V>
 TERCET_INLINE V LoadBits(const void* from) {

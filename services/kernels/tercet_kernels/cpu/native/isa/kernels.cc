@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, with TERCET_ISA as its name and TERCET_ISA_<name> defined.
 #include "attention.h"
+#include "latent.h"
 #include "matmul.h"
 #include "rowwise.h"
 
@@ -18,6 +19,8 @@ const Kernels TERCET_TABLE(TERCET_ISA) = {
     .multiply = Multiply,
     .unpack_row = UnpackRow,
     .write_cache = WriteCache,
+    .write_latent = WriteLatent,
+    .expand_latents = ExpandLatents,
     .prepare_query = PrepareQuery,
     .attend_span = AttendSpan,
     .merge_partial = MergePartial,

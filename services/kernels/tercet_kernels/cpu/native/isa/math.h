@@ -7,7 +7,6 @@ namespace tercet {
 namespace {
 
 constexpr float kInfinity = __builtin_inff();
-constexpr float kLog2E = 1.44269504f;
 // Adding this rounds to an integer n, and leaves the biased exponent of 2^n in the low bits.
 constexpr float kRounder = 0x1.8p23f + 127;
 
@@ -52,6 +51,11 @@ TERCET_INLINE Vec Exp2OfNegative(Vec x) {
   Vec series = Splat(1.3264727e-3f);
   TERCET_UNROLL for (float coefficient : kFit) series = Fma(series, r, Splat(coefficient));
   return series * Vec(Words(shifted) << 23);
+}
+
+TERCET_INLINE Vec Tanh(Vec x) {
+  const Vec decay = Exp2OfNegative(Max(x, -x) * (-2 * kLog2E)), size = (1.0f - decay) / (1.0f + decay);
+  return x < 0 ? -size : size;
 }
 
 }  // namespace
