@@ -9,7 +9,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 BUILD_INPUTS := pyproject.toml requirements.lock scripts/install.sh services/kernels/build_hook.py \
 	$(shell find services/kernels -name '*.cc' -o -name '*.h')
 
-.PHONY: install serve test test-hosts lint protos lock
+.PHONY: install serve test test-hosts models lint protos lock
 
 install: .venv/.installed-$(EXTRAS)
 
@@ -22,6 +22,10 @@ test: .venv/.compiling-for-tpu
 # Replicas that span Ray nodes. It needs unshare and iproute2, and no root.
 test-hosts: .venv/.developing
 	$$(.venv/bin/python -c 'from deploy.network import ISOLATED; print(*ISOLATED)') .venv/bin/pytest tests/hosts/test_replicas.py $(ARGS)
+
+# Tries vLLM's architectures against transformers, and rewrites the table. ARGS="olmoe phi" tries only those.
+models: .venv/.developing
+	.venv/bin/python -m tests.survey $(ARGS)
 
 lint: .venv/.developing
 	.venv/bin/ruff check

@@ -85,6 +85,7 @@ def _build_parser() -> argparse.ArgumentParser:
     control.add_argument("--streams", nargs="+", type=int, default=[128, 256], help="default: %(default)s")
     commands.add_parser("scaling", parents=[timed, model], help="price a token under ten times the load")
     commands.add_parser("attention", parents=[timed, model], help="price attention by length and by limit")
+    commands.add_parser("experts", parents=[timed], help="price a step by its number of experts")
     chart = commands.add_parser("chart", help="draw the figures of `peers`")
     chart.add_argument("figures", nargs="+", type=Path, metavar="JSON", help="what `peers --json` wrote")
     chart.add_argument("--output", type=Path, required=True, metavar="SVG")
@@ -101,10 +102,14 @@ async def _run(arguments: argparse.Namespace) -> Report:
     if arguments.command == "speculation":
         texts = [TEXT_WORKLOADS[name] for name in arguments.workloads]
         return await compare_speculation(_by_name(arguments.servers), texts, arguments.rounds)
+    if arguments.command == "experts":
+        from benchmarks.experts import measure_experts
+
+        return measure_experts(arguments.rounds)
     # The weights are fetched here so that start-up is timed without their download.
     folder = checkpoint.fetch(ModelSource(model=arguments.model), weights=arguments.command == "startup")
     if arguments.command == "attention":
-        from benchmarks.attention import measure_attention  # No other command needs JAX.
+        from benchmarks.attention import measure_attention  # Most commands do without JAX.
 
         return measure_attention(checkpoint.read_json(folder / "config.json"), arguments.rounds)
     vocabulary = read_vocabulary(folder)

@@ -174,18 +174,8 @@ def test_a_checkpoints_own_code_is_never_run(llama, platform):
 @pytest.mark.parametrize(
     ("model_type", "settings", "feature"),
     [
-        ("mistral", {"sliding_window": 16}, "sliding window of 16"),
-        ("gemma3_text", {"sliding_window": 16}, "sliding window of 16"),
-        ("phi3", {"sliding_window": 16}, "sliding window of 16"),
-        (
-            "qwen3",
-            {"sliding_window": 16, "use_sliding_window": True, "max_window_layers": 1},
-            "sliding window",
-        ),
-        ("gemma2", {}, "soft cap"),
+        ("gpt_oss", {"sliding_window": 16, "layer_types": ["full_attention"] * 2}, "windows on other layers"),
         ("bloom", UNGROUPED, "ALiBi"),
-        ("deepseek_v3", UNGROUPED, "MLA"),
-        ("mixtral", {}, "MoE"),
         ("falcon_h1", {}, "state-space"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
         ("gpt2", {"scale_attn_weights": False, **UNGROUPED}, "unscaled attention"),
@@ -197,9 +187,11 @@ def test_a_feature_that_is_not_implemented_is_named(model_type, settings, featur
         load_model(tmp_path, platform, load_format="dummy")
 
 
-def test_a_sliding_window_that_covers_the_context_is_served(tmp_path, platform):
+def test_a_sliding_window_that_covers_the_context_is_full_attention(tmp_path, platform):
     folder = tiny_checkpoint(tmp_path, "mistral", sliding_window=16)
-    _, logits = Stepper(load_model(folder, platform, max_model_len=16), platform).run(TOKENS, [16], 16)
+    model = load_model(folder, platform, max_model_len=16)
+    assert [layer.window for layer in model.attention_layers] == [None, None]
+    _, logits = Stepper(model, platform).run(TOKENS, [16], 16)
     np.testing.assert_allclose(logits, transformers_logits(folder, TOKENS), atol=1e-4, rtol=0)
 
 

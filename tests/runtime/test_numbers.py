@@ -21,24 +21,10 @@ CHUNKS = [19, 17, 1, 1, 1, 1]
 BUCKET = 24
 
 UNGROUPED = {"head_dim": None, "num_key_value_heads": None}
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
-TINY_MODELS = {
-    "llama": {"rope_parameters": LLAMA3_ROPE},
-    "qwen2": {"dtype": "float16"},
-    "qwen3": {"tie_word_embeddings": True},
-    "mistral": {},
+OTHER_MODELS = {
     "gemma": {},
-    "gemma3_text": {},
     "granite": {"residual_multiplier": 0.3, "logits_scaling": 4.0},
     "phi": {},
-    "phi3": {},
     "olmo2": {},
     "gpt_neox": {"dtype": "float32", **UNGROUPED},
 }
@@ -67,9 +53,9 @@ def test_bfloat16_products_are_closer_to_float32_than_transformers_own_and_keep_
     assert platform.precision != select_platform().precision  # So a cell does not mix the two.
 
 
-@pytest.mark.parametrize("model_type", TINY_MODELS)
+@pytest.mark.parametrize("model_type", OTHER_MODELS)
 def test_architectures_match_transformers_with_the_same_bits_in_another_bucket(model_type, tmp_path):
-    folder = tiny_checkpoint(tmp_path, model_type, **TINY_MODELS[model_type])
+    folder = tiny_checkpoint(tmp_path, model_type, **OTHER_MODELS[model_type])
     stepper = stepper_for(folder, select_platform(dtype="float32"))
     _, logits = stepper.run(TOKENS, CHUNKS, BUCKET)
     np.testing.assert_allclose(logits, transformers_logits(folder, TOKENS), atol=1e-4, rtol=0)

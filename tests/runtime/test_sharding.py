@@ -15,7 +15,7 @@ from tercet_serving.parallelism import Parallelism
 from tercet_worker.capacity import largest_capacity
 from tercet_worker.programs.forward import ForwardPass
 from tercet_worker.shapes import DeviceShapes
-from tests.runtime.test_numbers import BUCKET, CHUNKS, TINY_MODELS, TOKENS, UNGROUPED
+from tests.runtime.test_numbers import BUCKET, CHUNKS, TOKENS, UNGROUPED
 from tests.support.checkpoints import (
     SMOLLM2,
     published_checkpoint,
@@ -38,12 +38,10 @@ def test_smollm2_in_three_shards_matches_transformers():
     np.testing.assert_allclose(logits, transformers_logits(folder, TOKENS), atol=1e-3, rtol=0)
 
 
-# Between them: a norm for each head, one across heads, a stored fusion, transposed weights, a biased LM head.
-@pytest.mark.parametrize(
-    ("model_type", "shards"), [("qwen3", 4), ("olmo2", 2), ("phi3", 2), ("gpt2", 2), ("phi", 2)]
-)
+# Between them: a norm for each head, one across heads, transposed weights, a biased LM head.
+@pytest.mark.parametrize(("model_type", "shards"), [("qwen3", 4), ("olmo2", 2), ("gpt2", 2), ("phi", 2)])
 def test_architectures_match_transformers_in_shards(model_type, shards, tmp_path):
-    folder = tiny_checkpoint(tmp_path, model_type, **TINY_MODELS.get(model_type, UNGROUPED))
+    folder = tiny_checkpoint(tmp_path, model_type, **UNGROUPED if model_type == "gpt2" else {})
     stepper = stepper_for(folder, shards)
     _, logits = stepper.run(TOKENS, CHUNKS, BUCKET)
     np.testing.assert_allclose(logits, transformers_logits(folder, TOKENS), atol=1e-4, rtol=0)

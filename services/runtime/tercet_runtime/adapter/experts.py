@@ -59,7 +59,7 @@ def route_experts(module: torch.nn.Module, architecture: str, kernels: Kernels) 
         _refuse_variants(runner, architecture)
         for stack in _STACKS:
             delattr(runner.routed_experts, stack)
-        runner.routed_experts._buffers.clear()  # Maps for experts that move between devices.
+        runner.routed_experts._expert_map = runner.routed_experts.expert_mask = None  # They are one shard's.
         layer = _ExpertLayer(runner, f"{name}.routed_experts", kernels)
         runner.forward = layer.forward_chosen if isinstance(runner, TransformersMoERunner) else layer.forward
 

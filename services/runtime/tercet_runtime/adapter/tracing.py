@@ -37,7 +37,8 @@ class TracedModule:
         *,
         is_batch_invariant: bool,
     ) -> None:
-        self._caller = _MethodCaller(module)
+        self._module = module
+        self._slots = _Slots(module)
         self._architecture = architecture
         self._attention_layers = attention_layers
         self._num_shards = num_shards
@@ -69,23 +70,38 @@ class TracedModule:
 
     def _trace(self, method: str, tensors: dict[str, jax.Array], call: Call, *args: jax.Array) -> Any:
         try:
-            with _tracing(call), group_of(self._num_shards):
-                state = {f"inner.{name}": torch_view(array) for name, array in tensors.items()}
+            with _tracing(call), group_of(self._num_shards), self._slots.holding(tensors):
                 inputs = [torch_view(jnp.asarray(array)) for array in args]
-                return jax_view(torch.func.functional_call(self._caller, state, (method, *inputs)))
+                return jax_view(getattr(self._module, method)(*inputs))
         except Exception as error:  # Such as an operator that torchax lacks, or a branch on a value.
             raise StartupError(f"{self._architecture} cannot run on JAX: {describe(error)}") from error
 
 
-class _MethodCaller(torch.nn.Module):  # type: ignore[misc]
-    """`functional_call` runs only a module's `forward`; this lets it run any method."""
+class _Slots:
+    """Every place where a module holds a parameter or a buffer.
 
-    def __init__(self, inner: torch.nn.Module) -> None:
-        super().__init__()
-        self.inner = inner
+    `torch.func.functional_call` fails to restore a layer that two parents share, as a router often is.
+    """
 
-    def forward(self, method: str, *args: torch.Tensor) -> torch.Tensor:
-        return getattr(self.inner, method)(*args)
+    def __init__(self, module: torch.nn.Module) -> None:
+        names = {each: name for name, each in (*module.named_parameters(), *module.named_buffers())}
+        self._slots = [
+            (held, key, names[tensor], tensor)
+            for layer in module.modules()
+            for held in (layer._parameters, layer._buffers)
+            for key, tensor in held.items()
+            if tensor is not None
+        ]
+
+    @contextmanager
+    def holding(self, arrays: dict[str, jax.Array]) -> Iterator[None]:
+        try:
+            for held, key, name, _ in self._slots:
+                held[key] = torch_view(arrays[name])
+            yield
+        finally:
+            for held, key, _, original in self._slots:
+                held[key] = original
 
 
 @contextmanager

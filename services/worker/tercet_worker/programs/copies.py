@@ -79,7 +79,8 @@ def _find_heads(platform: Platform, layer: AttentionSpec, block_size: int) -> _H
     """None where there is one shard."""
     if (shards := platform.meshes.parallelism.shards) == 1:
         return None
-    count = shards // layer.kv_copies
+    if (count := shards // layer.kv_copies) == 1:
+        return _Heads(0, shards)  # Each has the whole, which is then its one part along any axis.
     own, whole, more = (
         platform.kernels.cache_shape(1, block_size, times * layer.num_kv_heads, layer.head_dim)
         for times in (1, count, 2 * count)
