@@ -9,8 +9,8 @@ import pytest
 from scipy.special import softmax
 
 from tercet.v1 import drafter_pb2
-from tercet_drafter.eagle3.loading import load_method
-from tercet_drafter.eagle3.step import MIN_CHANCE_TO_CONTINUE, MIN_CHANCE_TO_PROPOSE
+from tercet_drafter.head.loading import load_method
+from tercet_drafter.head.step import MIN_CHANCE_TO_CONTINUE, MIN_CHANCE_TO_PROPOSE
 from tercet_drafter.method import TargetMismatchError
 from tercet_kernels.sampling import noise
 from tercet_serving.errors import StartupError

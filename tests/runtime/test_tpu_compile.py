@@ -6,9 +6,9 @@ import re
 import pytest
 from jax.experimental import topologies
 
-from tercet_drafter.eagle3 import programs as draft_programs
-from tercet_drafter.eagle3.capacity import Capacity as DraftCapacity
-from tercet_drafter.eagle3.packing import StepPacking
+from tercet_drafter.head import programs as draft_programs
+from tercet_drafter.head.capacity import Capacity as DraftCapacity
+from tercet_drafter.head.packing import StepPacking
 from tercet_runtime.adapter.loader import abstract_head, abstract_model
 from tercet_serving.parallelism import Parallelism
 from tercet_worker.capacity import Capacity

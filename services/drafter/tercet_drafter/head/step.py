@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tercet_drafter.eagle3.choosing import choose_drafts
-from tercet_drafter.eagle3.packing import RowOptions, StepInputs
+from tercet_drafter.head.choosing import choose_drafts
+from tercet_drafter.head.packing import RowOptions, StepInputs
 from tercet_kernels.layout import TokenLayout
 from tercet_kernels.sampling import noise
 from tercet_runtime.model import DraftHead, KVCache

@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from dataclasses import dataclass, field
 
-from tercet_drafter.eagle3.packing import Draws
+from tercet_drafter.head.packing import Draws
 
 
 @dataclass(slots=True)

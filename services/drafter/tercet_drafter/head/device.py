@@ -5,10 +5,10 @@ from functools import partial
 
 import numpy as np
 
-from tercet_drafter.eagle3 import programs
-from tercet_drafter.eagle3.capacity import Capacity
-from tercet_drafter.eagle3.packing import Row, StepPacking
-from tercet_drafter.eagle3.step import NO_DRAFT
+from tercet_drafter.head import programs
+from tercet_drafter.head.capacity import Capacity
+from tercet_drafter.head.packing import Row, StepPacking
+from tercet_drafter.head.step import NO_DRAFT
 from tercet_runtime.cache.entry import Entry
 from tercet_runtime.cache.programs import load_or_compile
 from tercet_runtime.model import DraftHead

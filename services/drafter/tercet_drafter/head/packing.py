@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tercet.v1 import drafter_pb2
-from tercet_drafter.eagle3.capacity import Capacity
+from tercet_drafter.head.capacity import Capacity
 
 type Int32Array = NDArray[np.int32]
 type States = NDArray[np.float16]  # [positions, state size]

@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tercet_drafter.eagle3.capacity import Capacity
-from tercet_drafter.eagle3.departures import Departures
-from tercet_drafter.eagle3.packing import Row, States
-from tercet_drafter.eagle3.sequence import DraftSequence, Window
+from tercet_drafter.head.capacity import Capacity
+from tercet_drafter.head.departures import Departures
+from tercet_drafter.head.packing import Row, States
+from tercet_drafter.head.sequence import DraftSequence, Window
 from tercet_paging.pool import BlockPool
 from tercet_serving.protocol import MAX_SPECULATIVE_TOKENS
 

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax.stages import Compiled, Lowered
 
-from tercet_drafter.eagle3.capacity import Capacity
-from tercet_drafter.eagle3.packing import StepPacking
-from tercet_drafter.eagle3.step import Step
+from tercet_drafter.head.capacity import Capacity
+from tercet_drafter.head.packing import StepPacking
+from tercet_drafter.head.step import Step
 from tercet_runtime.meshes import BY_DEVICE, WHOLE, specs_of
 from tercet_runtime.model import DraftHead, KVCache
 from tercet_runtime.platforms import Platform

@@ -3,8 +3,8 @@
 from array import array
 from typing import NamedTuple
 
-from tercet_drafter.eagle3.capacity import Capacity
-from tercet_drafter.eagle3.sequence import DraftSequence, Window
+from tercet_drafter.head.capacity import Capacity
+from tercet_drafter.head.sequence import DraftSequence, Window
 from tercet_paging.pool import BlockPool
 
 # Some are never claimed, and they must leave the prefix cache room.

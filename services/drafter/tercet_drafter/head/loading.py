@@ -22,7 +22,7 @@ def load_method(settings: DrafterSettings) -> Method:
     fit_head(target_folder, head_folder)  # A wrong head is refused before anything slow.
 
     logger.info("Importing JAX")
-    from tercet_drafter.eagle3.method import Eagle3Method
+    from tercet_drafter.head.method import HeadMethod
     from tercet_runtime.cache.build import open_cache
     from tercet_runtime.cache.models import load_head
     from tercet_runtime.head_checkpoint import find_embedding
@@ -35,4 +35,4 @@ def load_method(settings: DrafterSettings) -> Method:
     )
     cache = open_cache(settings.compilation_cache_dir, platform)
     head, cache = load_head(cache, head_folder, target_folder, platform, max_model_len=settings.max_model_len)
-    return Eagle3Method(head, platform, settings, cache)
+    return HeadMethod(head, platform, settings, cache)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from tercet.v1 import drafter_pb2
-from tercet_drafter.eagle3.capacity import choose_capacity
-from tercet_drafter.eagle3.device import Device
-from tercet_drafter.eagle3.packing import Row, pack_draws
-from tercet_drafter.eagle3.sequence import DraftSequence
-from tercet_drafter.eagle3.windows import Windows
+from tercet_drafter.head.capacity import choose_capacity
+from tercet_drafter.head.device import Device
+from tercet_drafter.head.packing import Row, pack_draws
+from tercet_drafter.head.sequence import DraftSequence
+from tercet_drafter.head.windows import Windows
 from tercet_drafter.method import TargetMismatchError
 from tercet_runtime import compilations
 from tercet_runtime.cache.entry import Entry
@@ -19,7 +19,7 @@ from tercet_runtime.platforms import Platform
 from tercet_serving.settings import DrafterSettings
 
 
-class Eagle3Method:
+class HeadMethod:
     def __init__(
         self, head: DraftHead, platform: Platform, settings: DrafterSettings, cache: Entry | None = None
     ) -> None:
@@ -37,7 +37,7 @@ class Eagle3Method:
             method="eagle3", needs_hidden_states=True, compilations=compilations.count()
         )
 
-    def open(self, target: drafter_pb2.Target) -> "Eagle3Session":
+    def open(self, target: drafter_pb2.Target) -> "HeadSession":
         shape = TargetShape(
             vocab_size=target.vocab_size,
             hidden_size=target.hidden_size,
@@ -45,10 +45,10 @@ class Eagle3Method:
         )
         if difference := self._target.difference_from(shape):
             raise TargetMismatchError(difference)
-        return Eagle3Session(self._device, self._windows, shape.state_size)
+        return HeadSession(self._device, self._windows, shape.state_size)
 
 
-class Eagle3Session:
+class HeadSession:
     def __init__(self, device: Device, windows: Windows, state_size: int) -> None:
         self._device = device
         self._windows = windows
