@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from huggingface_hub.utils import filter_repo_objects
 
 from tercet_serving import checkpoint
 from tercet_serving.errors import StartupError
@@ -25,6 +26,24 @@ def test_a_folder_that_cannot_be_served_is_refused_with_the_cause(tmp_path, file
 def test_a_missing_folder_is_not_looked_for_on_the_hub(tmp_path):
     with pytest.raises(StartupError, match="not a folder, nor a hub name"):
         checkpoint.fetch(ModelSource(model=str(tmp_path / "absent")), weights=False)
+
+
+def test_of_a_sharded_model_on_the_hub_only_a_parts_files_are_fetched(tmp_path, monkeypatch):
+    shards = {"layers.1.a": "1.safetensors", "layers.1.b": "2.safetensors", "layers.10.a": "3.safetensors"}
+    hub = dict.fromkeys([*shards.values(), "config.json"], "{}")
+    hub["model.safetensors.index.json"] = json.dumps({"weight_map": shards})
+
+    def download(model, *, allow_patterns, **_):
+        for name in filter_repo_objects(hub, allow_patterns=allow_patterns):
+            (tmp_path / name).write_text(hub[name])
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    source = ModelSource(model="owner/model")
+    folder = checkpoint.fetch_part(source, "layers.1.")
+    assert sorted(path.stem for path in folder.glob("*.safetensors")) == ["1", "2"]
+    with pytest.raises(StartupError, match=r"no tensor whose name begins 'layers\.2\.'"):
+        checkpoint.fetch_part(source, "layers.2.")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

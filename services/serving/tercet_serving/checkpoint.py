@@ -35,6 +35,18 @@ def fetch(source: ModelSource, *, weights: bool) -> Path:
     return folder
 
 
+def fetch_part(source: ModelSource, tensor_prefix: str) -> Path:
+    """As `fetch`, but of a sharded model on the hub it gets only the files with tensors of that prefix."""
+    folder = fetch(source, weights=False)
+    files_by_tensor = read_json(folder / "model.safetensors.index.json").get("weight_map")
+    if Path(source.model).expanduser().is_dir() or not isinstance(files_by_tensor, dict):
+        return fetch(source, weights=True)
+    files = sorted({str(file) for name, file in files_by_tensor.items() if name.startswith(tensor_prefix)})
+    if not files:
+        raise StartupError(f"{source.model} has no tensor whose name begins {tensor_prefix!r}")
+    return _download(source, _TEXT_FILES + files)
+
+
 def _download(source: ModelSource, patterns: list[str]) -> Path:
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source.model):
         raise StartupError(f"{source.model!r} is not a folder, nor a hub name such as OWNER/MODEL")
