@@ -1,4 +1,4 @@
-"""The inputs of chosen layers, which a target gives to an EAGLE3 head."""
+"""The inputs of chosen layers, and the final state, which a target gives to a head."""
 
 import numpy as np
 import pytest
@@ -9,10 +9,11 @@ from tercet_runtime.adapter.loader import abstract_model, load_model
 from tercet_runtime.conformance.stepping import Stepper
 from tercet_runtime.platforms import select_platform
 from tercet_serving.errors import StartupError
+from tercet_serving.protocol import FINAL_STATE_ID
 from tests.support.checkpoints import tiny_checkpoint, tiny_config
 
 TOKENS = np.arange(3, 23)
-LAYER_IDS = (2, 0, 2, 1)
+LAYER_IDS = (2, 0, FINAL_STATE_ID, 2, 1)
 
 
 # vLLM runs Llama through transformers, and has a class of its own for Qwen3.
@@ -29,7 +30,9 @@ def test_they_match_transformers_and_leave_the_rest_its_bits(model_type, tmp_pat
     reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
     expected = reference(torch.tensor(TOKENS)[None], output_hidden_states=True).hidden_states
     for layer_id, states in zip(LAYER_IDS, layer_inputs, strict=True):
-        np.testing.assert_allclose(states, expected[layer_id][0], atol=1e-4, rtol=0)
+        np.testing.assert_allclose(
+            states, expected[-1 if layer_id == FINAL_STATE_ID else layer_id][0], atol=1e-4, rtol=0
+        )
     plain_final, plain_logits = Stepper(load_model(folder, platform), platform).run(TOKENS, [19, 1], 24)
     np.testing.assert_array_equal(final, plain_final)
     np.testing.assert_array_equal(logits, plain_logits)

@@ -92,7 +92,9 @@ class Target(_message.Message):
     max_num_seqs: _builtins.int
     @_builtins.property
     def hidden_layer_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The layers whose inputs the worker can send. Empty if it sends no hidden states."""
+        """The layers whose inputs the worker can send. Empty if it sends no hidden states.
+        The largest value, 4294967295, names the final hidden state, after the model's last norm.
+        """
 
     def __init__(
         self,

@@ -31,6 +31,7 @@ from tercet_runtime.checkpoint import Checkpoint
 from tercet_runtime.platforms import Platform
 from tercet_serving.errors import StartupError
 from tercet_serving.parallelism import tensor_parallel_sizes
+from tercet_serving.protocol import FINAL_STATE_ID
 
 
 class BuiltModel(NamedTuple):
@@ -99,6 +100,7 @@ def build(
 
 def request_hidden_states(built: BuiltModel, layer_ids: tuple[int, ...]) -> None:
     """Makes the module's `forward` return the inputs of these layers too."""
+    layer_ids = tuple(layer_id for layer_id in layer_ids if layer_id != FINAL_STATE_ID)
     if not layer_ids:
         return
     if not supports_eagle3(built.module) or get_eagle_decoder(built.module) is None:

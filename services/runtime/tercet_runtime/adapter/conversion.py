@@ -25,6 +25,7 @@ from tercet_runtime.model import AttentionSpec, KVCache, Model, ModuleWeights
 from tercet_runtime.packings import HostArray
 from tercet_runtime.placement import Placement
 from tercet_runtime.platforms import Platform
+from tercet_serving.protocol import FINAL_STATE_ID
 
 
 class Converted(NamedTuple):
@@ -121,9 +122,10 @@ def _forward(
     output, cache = traced.forward(weights, cache, layout, token_ids, layout.positions)
     if not layer_ids:
         return output, cache
-    final, layer_inputs = output
+    inner_ids = sorted(set(layer_ids) - {FINAL_STATE_ID})
+    final, layer_inputs = output if inner_ids else (output, ())
     # vLLM gives each layer's input once, in the order of the layers.
-    by_layer = dict(zip(sorted(set(layer_ids)), layer_inputs, strict=True))
+    by_layer = dict(zip(inner_ids, layer_inputs, strict=True)) | {FINAL_STATE_ID: final}
     return jnp.concatenate([final, *(by_layer[layer_id] for layer_id in layer_ids)], axis=1), cache
 
 
