@@ -1,27 +1,22 @@
 """The EAGLE3 method's drafts, against those of a head that has no cache and is given everything at once."""
 
 import dataclasses
-import itertools
 from contextlib import closing
 
 import numpy as np
 import pytest
-from scipy.special import softmax
 
 from tercet.v1 import drafter_pb2
 from tercet_drafter.head.loading import load_method
-from tercet_drafter.head.step import MIN_CHANCE_TO_CONTINUE, MIN_CHANCE_TO_PROPOSE
 from tercet_drafter.method import TargetMismatchError
-from tercet_kernels.sampling import noise
 from tercet_serving.errors import StartupError
 from tercet_serving.settings import DrafterSettings, ModelSource
+from tests.drafter.texts import Text, assert_drafts_from, propose, tokens
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.heads import HIDDEN_SIZE, TARGET_LAYERS, VOCAB_SIZE, ReferenceHead, tiny_head
 
 CONTEXT, POOL_TOKENS, MAX_ROWS = 200, 480, 3
 TARGET = {"vocab_size": VOCAB_SIZE, "hidden_size": HIDDEN_SIZE, "hidden_layer_ids": (2, 3, 4)}
-
-_ids = itertools.count(1)
 
 
 @pytest.fixture(scope="module")
@@ -58,68 +53,6 @@ def reference(folders):
 def session(method):
     with closing(method.open(drafter_pb2.Target(**TARGET))) as session:
         yield session
-
-
-class Text:
-    """A sequence as a worker reports it. As with a real target, a state follows from the tokens up to it."""
-
-    def __init__(self, token_ids, **options):
-        self.id = next(_ids)
-        self.token_ids = list(token_ids)
-        self.options = drafter_pb2.DraftOptions(**options)
-        self._num_sent = 0
-
-    def states(self, start):
-        seeds = (self.token_ids[: position + 1] for position in range(start, len(self.token_ids) - 1))
-        rows = [np.random.default_rng([len(seed), *seed]).normal(size=3 * HIDDEN_SIZE) for seed in seeds]
-        return np.array(rows, "<f2")
-
-    def update(self, new_token_ids=(), *, num_drafts=4, states_from=None, leaves=False):
-        self.token_ids += new_token_ids
-        num_sent, self._num_sent = self._num_sent, len(self.token_ids)
-        return drafter_pb2.DraftUpdate(
-            sequence_id=self.id,
-            options=None if num_sent else self.options,
-            token_ids=self.token_ids[num_sent:],
-            hidden_states=self.states(max(num_sent - 1, 0) if states_from is None else states_from).tobytes(),
-            num_drafts=num_drafts,
-            leaves=leaves,
-        )
-
-    def expected(self, reference, *, num_drafts=4, start=0):
-        """The drafts of a head that has seen the positions from `start` on."""
-        states, drafts, chance = self.states(start), [], 1
-        while len(drafts) < num_drafts and chance >= MIN_CHANCE_TO_CONTINUE:
-            scores = reference.logits(states, self.token_ids[start + 1 :] + drafts)
-            if temperature := self.options.temperature:
-                gumbel = self._target_noise(len(self.token_ids) + len(drafts))
-                scores += temperature * gumbel[reference.target_token_ids]
-            chance *= softmax(scores).max()
-            if chance >= MIN_CHANCE_TO_PROPOSE:
-                drafts.append(int(reference.target_token_ids[scores.argmax()]))
-        return drafts
-
-    def _target_noise(self, position):
-        words = (*divmod(self.options.seed, 2**32), self.options.choice, position)
-        return np.asarray(noise.gumbel(noise.noise_key(*np.array(words, np.uint32)[:, None]), VOCAB_SIZE))[0]
-
-
-def tokens(count, seed):
-    return np.random.default_rng(seed).integers(0, VOCAB_SIZE, count).tolist()
-
-
-def propose(session, *updates, removed=()):
-    batch = drafter_pb2.DraftBatch(updates=updates, removed_sequence_ids=[text.id for text in removed])
-    return [list(drafts) for drafts in session.propose(batch)]
-
-
-def assert_drafts_from(start, session, reference, text, **first_update):
-    """Over several steps, as one step's drafts can be right by chance."""
-    update = text.update(**first_update)
-    for step in range(5):
-        assert propose(session, update) == [text.expected(reference, start=start)]
-        update = text.update([step])
-    propose(session, update)
 
 
 def assert_every_block_is_free(session, reference):
@@ -317,7 +250,7 @@ def test_nothing_compiles_once_it_is_ready(method, session):
     [
         ({"vocab_size": 299}, "vocabulary size is 299"),
         ({"hidden_size": 576}, "hidden size is 576"),
-        ({"hidden_layer_ids": ()}, r"layers is \[\], but the EAGLE3 head needs \[2, 3, 4\]"),
+        ({"hidden_layer_ids": ()}, r"layers is \[\], but the head needs \[2, 3, 4\]"),
     ],
 )
 def test_the_handshake_names_what_does_not_fit(changes, message, method):

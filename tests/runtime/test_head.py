@@ -10,12 +10,17 @@ import torch
 from tercet_runtime.adapter.loader import load_head
 from tercet_runtime.conformance.stepping import Stepper
 from tercet_runtime.eagle3 import hidden_layer_ids
+from tercet_runtime.head_checkpoint import read_eagle3_head
 from tercet_runtime.platforms import select_platform
 from tercet_serving.errors import StartupError
 from tests.support.checkpoints import edit_config, edit_tensors, tiny_checkpoint
 from tests.support.heads import DRAFT_VOCAB_SIZE, HIDDEN_SIZE, TARGET_LAYERS, ReferenceHead, tiny_head
 
 BUCKET = 24
+
+
+def load(folder, target, platform, **options):
+    return load_head(read_eagle3_head(folder, target), platform, **options)
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +36,7 @@ def target(tmp_path_factory):
 @pytest.mark.parametrize("layout", ["original", "speculators", "format 1"])
 def test_logits_match_plain_pytorch_through_chained_drafts(layout, target, tmp_path, platform):
     folder = tiny_head(tmp_path, layout)
-    head, reference = load_head(folder, target, platform), ReferenceHead(folder, target)
+    head, reference = load(folder, target, platform), ReferenceHead(folder, target)
     rng = np.random.default_rng(0)
     target_states = rng.normal(size=(BUCKET, 3 * HIDDEN_SIZE)).astype(np.float32)
     tokens = chunk = rng.integers(0, 300, 14).tolist()
@@ -62,25 +67,25 @@ def test_layer_ids_are_the_heads_own_or_else_eagle3s(target, tmp_path):
 
 def test_a_head_with_an_embedding_needs_no_weights_of_the_target(target, tmp_path, platform):
     shutil.copy(target / "config.json", tmp_path)
-    head = load_head(tiny_head(tmp_path / "own", "speculators"), tmp_path, platform, max_model_len=9999)
+    head = load(tiny_head(tmp_path / "own", "speculators"), tmp_path, platform, max_model_len=9999)
     assert head.max_model_len == 256
     with pytest.raises(StartupError, match="no token embedding"):
-        load_head(tiny_head(tmp_path / "shared"), tmp_path, platform)
+        load(tiny_head(tmp_path / "shared"), tmp_path, platform)
 
 
 def test_a_head_with_the_whole_vocabulary_needs_no_mapping(target, tmp_path, platform):
     folder = tiny_head(tmp_path)
     edit_config(folder, draft_vocab_size=None)
     edit_tensors(folder, {"d2t": None, "t2d": None, "lm_head.weight": torch.zeros(300, HIDDEN_SIZE)})
-    np.testing.assert_array_equal(load_head(folder, target, platform).target_token_ids, np.arange(300))
+    np.testing.assert_array_equal(load(folder, target, platform).target_token_ids, np.arange(300))
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"hidden_size": 32}, "hidden size is 64, but the EAGLE3 head needs 32"),
-        ({"target_hidden_size": 128}, "hidden size is 64, but the EAGLE3 head needs 128"),
-        ({"vocab_size": 301}, "vocabulary size is 300, but the EAGLE3 head needs 301"),
+        ({"hidden_size": 32}, "hidden size is 64, but the head needs 32"),
+        ({"target_hidden_size": 128}, "hidden size is 64, but the head needs 128"),
+        ({"vocab_size": 301}, "vocabulary size is 300, but the head needs 301"),
         ({"vocab_size": "many"}, "positive `vocab_size`"),
         ({"eagle_aux_hidden_state_layer_ids": [2, 16, 29]}, r"\[2, 16, 29\], but the target has 7 layers"),
         ({"eagle_aux_hidden_state_layer_ids": [2, 3]}, r"fc.weight is \[64, 128\]"),
@@ -94,7 +99,7 @@ def test_a_head_with_the_whole_vocabulary_needs_no_mapping(target, tmp_path, pla
 def test_a_head_that_does_not_fit_is_refused(changes, message, target, tmp_path, platform):
     edit_config(tiny_head(tmp_path), **changes)
     with pytest.raises(StartupError, match=message):
-        load_head(tmp_path, target, platform)
+        load(tmp_path, target, platform)
 
 
 @pytest.mark.parametrize(
@@ -118,4 +123,4 @@ def test_a_head_that_does_not_fit_is_refused(changes, message, target, tmp_path,
 def test_a_bad_tensor_is_named(changes, message, target, tmp_path, platform):
     edit_tensors(tiny_head(tmp_path), changes)
     with pytest.raises(StartupError, match=message):
-        load_head(tmp_path, target, platform)
+        load(tmp_path, target, platform)

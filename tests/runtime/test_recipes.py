@@ -14,6 +14,7 @@ from tercet_runtime.adapter.recording import Recorder
 from tercet_runtime.cache import models
 from tercet_runtime.cache.entry import Entry
 from tercet_runtime.conformance.stepping import Stepper
+from tercet_runtime.head_checkpoint import read_eagle3_head
 from tercet_runtime.platforms import select_platform
 from tercet_runtime.tensors import list_tensors
 from tercet_serving.errors import StartupError
@@ -37,7 +38,8 @@ def load(tmp_path, platform, caplog):
     def load(folder, target=None, max_model_len=None):
         caplog.clear()
         if target:
-            model, _ = models.load_head(cache, folder, target, platform, max_model_len=max_model_len)
+            stored = read_eagle3_head(folder, target)
+            model, _ = models.load_head(cache, stored, platform, max_model_len=max_model_len)
         else:
             model, _ = models.load_model(
                 cache, folder, platform, load_format="auto", max_model_len=max_model_len
@@ -140,7 +142,7 @@ def test_a_head_keeps_its_own_vocabulary_and_borrowed_embedding(tmp_path, platfo
 
     loaded, used_vllm = load(head, target)
     assert not used_vllm
-    assert bits(loaded.weights) == bits(loader.load_head(head, target, platform).weights)
+    assert bits(loaded.weights) == bits(loader.load_head(read_eagle3_head(head, target), platform).weights)
     np.testing.assert_array_equal(loaded.target_token_ids, np.arange(DRAFT_VOCAB_SIZE) + 5)
 
 

@@ -10,6 +10,7 @@ from tercet_drafter.head import programs as draft_programs
 from tercet_drafter.head.capacity import Capacity as DraftCapacity
 from tercet_drafter.head.packing import StepPacking
 from tercet_runtime.adapter.loader import abstract_head, abstract_model
+from tercet_runtime.head_checkpoint import read_eagle3_head
 from tercet_serving.parallelism import Parallelism
 from tercet_worker.capacity import Capacity
 from tercet_worker.programs import Key, compile_programs, lower_programs
@@ -116,7 +117,8 @@ def test_each_familys_step_compiles_at_a_published_models_shapes(name, platform,
 
 def test_the_draft_step_compiles_at_the_shapes_of_a_head_for_llama_8b(platform, tmp_path):
     target = folder_of(LLAMA_8B_CUT_SHORT, tmp_path)
-    head = abstract_head(folder_of(LLAMA_8B_HEAD, tmp_path / "head"), target, platform)
+    stored = read_eagle3_head(folder_of(LLAMA_8B_HEAD, tmp_path / "head"), target, with_weights=False)
+    head = abstract_head(stored, platform)
     block_size = platform.block_size(head.max_model_len, platform.default_max_num_seqs)
     capacity = DraftCapacity(
         state_size=head.target.state_size,

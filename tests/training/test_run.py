@@ -17,6 +17,7 @@ import transformers
 
 from tercet_kernels.layout import TokenLayout
 from tercet_runtime.adapter.loader import load_head
+from tercet_runtime.head_checkpoint import read_eagle3_head
 from tercet_runtime.platforms import select_platform
 from tercet_serving.errors import StartupError
 from tercet_serving.settings import ModelSource
@@ -132,7 +133,7 @@ def test_vllms_class_gives_the_logits_that_were_trained_at_every_depth(finished,
     expected = (guesses[:, 11 + root] @ head.output_matrix().T).numpy()
 
     platform = select_platform(dtype="float32")
-    served = load_head(Path(settings.output_dir), target, platform)
+    served = load_head(read_eagle3_head(Path(settings.output_dir), target), platform)
     block_size = platform.block_size(128, 1)
     table = np.arange(1, 1 + 128 // block_size, dtype=np.int32)[None]
     (shape,) = platform.cache_shapes(served.attention_layers, 1 + table.size, block_size)

@@ -49,6 +49,6 @@ def _load(settings: DrafterSettings) -> Drafter:
 def _load_method(settings: DrafterSettings) -> Method:
     if settings.speculative == "ngram":
         return NgramMethod(settings.prompt_lookup_min, settings.prompt_lookup_max)
-    from tercet_drafter.head.loading import load_method  # Only this method needs jax and torch.
+    from tercet_drafter.head.loading import load_method  # Only a head needs jax and torch.
 
     return load_method(settings)

@@ -16,3 +16,10 @@ def read_config(folder: Path) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise StartupError(f"{path} does not hold a JSON object.")
     return config
+
+
+def read_size(config: dict[str, Any], name: str, folder: Path) -> int:
+    size = config.get(name)
+    if type(size) is not int or size < 1:
+        raise StartupError(f"{folder / 'config.json'} needs a positive `{name}`.")
+    return size

@@ -1,10 +1,10 @@
 """What an EAGLE3 head asks of its target, read from their configurations without importing JAX."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tercet_runtime.config_file import read_config
+from tercet_runtime.config_file import read_config, read_size
+from tercet_runtime.target_shape import TargetShape
 from tercet_serving.errors import StartupError
 
 # Of the heads that the trainer writes. Users keep theirs, so every later release must load every format.
@@ -14,45 +14,20 @@ HEAD_FORMAT_KEY = "tercet_head_format"
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 
 
-@dataclass(frozen=True, kw_only=True)
-class TargetShape:
-    """All that a head knows of the model that it drafts for."""
-
-    vocab_size: int
-    hidden_size: int
-    hidden_layer_ids: tuple[int, ...]
-
-    @property
-    def state_size(self) -> int:
-        """The width of one position's hidden states, joined."""
-        return self.hidden_size * len(self.hidden_layer_ids)
-
-    def difference_from(self, target: "TargetShape") -> str | None:
-        """Why a head made for this shape cannot draft for `target`, if it cannot."""
-        for name, wanted, found in (
-            ("vocabulary size", self.vocab_size, target.vocab_size),
-            ("hidden size", self.hidden_size, target.hidden_size),
-            ("choice of layers", list(self.hidden_layer_ids), list(target.hidden_layer_ids)),
-        ):
-            if wanted != found:
-                return f"The target's {name} is {found}, but the EAGLE3 head needs {wanted}."
-        return None
-
-
 def fit_head(target_folder: Path, head_folder: Path) -> TargetShape:
     """The shape that both agree on. Refuses a head that was made for another model."""
     head, target = _layer_config(head_folder), read_config(target_folder)
     layer_ids = hidden_layer_ids(target_folder, head_folder)
     wanted = TargetShape(
-        vocab_size=_size(head, "vocab_size", head_folder),
-        hidden_size=_size(
+        vocab_size=read_size(head, "vocab_size", head_folder),
+        hidden_size=read_size(
             head, "target_hidden_size" if head.get("target_hidden_size") else "hidden_size", head_folder
         ),
         hidden_layer_ids=layer_ids,
     )
     found = TargetShape(
-        vocab_size=_size(target, "vocab_size", target_folder),
-        hidden_size=_size(target, "hidden_size", target_folder),
+        vocab_size=read_size(target, "vocab_size", target_folder),
+        hidden_size=read_size(target, "hidden_size", target_folder),
         hidden_layer_ids=layer_ids,
     )
     if difference := wanted.difference_from(found):
@@ -62,7 +37,7 @@ def fit_head(target_folder: Path, head_folder: Path) -> TargetShape:
 
 def hidden_layer_ids(target_folder: Path, head_folder: Path | None) -> tuple[int, ...]:
     """The target's layers whose inputs a head takes: the head's own choice, or else EAGLE3's."""
-    num_layers = _size(read_config(target_folder), "num_hidden_layers", target_folder)
+    num_layers = read_size(read_config(target_folder), "num_hidden_layers", target_folder)
     stated = _stated_layer_ids(read_config(head_folder)) if head_folder else None
     layer_ids = stated or [2, num_layers // 2, num_layers - 3]
     if not isinstance(layer_ids, list) or not all(type(i) is int and 0 <= i <= num_layers for i in layer_ids):
@@ -98,10 +73,3 @@ def _stated_layer_ids(config: dict[str, Any]) -> object:
             return nested[_LAYER_IDS]
         case _:
             return config.get(_LAYER_IDS)
-
-
-def _size(config: dict[str, Any], name: str, folder: Path) -> int:
-    size = config.get(name)
-    if type(size) is not int or size < 1:
-        raise StartupError(f"EAGLE3 needs a positive `{name}` in {folder / 'config.json'}.")
-    return size

@@ -1,30 +1,55 @@
-"""An EAGLE3 head's tensors: its own, the embedding that it may borrow, and its vocabulary."""
+"""A draft head's tensors, wherever its kind keeps them, and its vocabulary."""
 
 import dataclasses
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tercet_runtime import eagle3, mtp
 from tercet_runtime.checkpoint import Checkpoint, read_checkpoint
+from tercet_runtime.target_shape import TargetShape
 from tercet_runtime.tensors import StoredTensor, list_tensors, read_tensors
 from tercet_serving.errors import StartupError
 
-HEAD_ARCHITECTURE = "Eagle3LlamaForCausalLM"
+EAGLE3_ARCHITECTURE = "Eagle3LlamaForCausalLM"
+MTP_ARCHITECTURE = "DeepSeekMTPModel"
 
 _OFFSETS = "d2t"
 _EMBEDDING_NAMES = ("embed_tokens.weight", "embed_in.weight", "wte.weight")
 
 
-def read_head_checkpoint(folder: Path, target_folder: Path) -> Checkpoint:
+class HeadCheckpoint(NamedTuple):
+    checkpoint: Checkpoint  # With the tensors that vLLM's class is to load, and no others.
+    target: TargetShape
+    offsets: StoredTensor | None = None  # Draft id i stands for the target's token i + offsets[i].
+
+
+def read_eagle3_head(folder: Path, target_folder: Path, *, with_weights: bool = True) -> HeadCheckpoint:
     """A head with no embedding is given the target's, the only tensor that is read from there."""
-    checkpoint = read_checkpoint(folder, with_weights=True, architecture=HEAD_ARCHITECTURE)
-    tensors = {name: stored for name, stored in checkpoint.tensors.items() if name != _OFFSETS}
-    if find_embedding(folder) is None:
+    target = eagle3.fit_head(target_folder, folder)
+    checkpoint = read_checkpoint(folder, with_weights=with_weights, architecture=EAGLE3_ARCHITECTURE)
+    tensors = dict(checkpoint.tensors)
+    offsets = tensors.pop(_OFFSETS, None)
+    if with_weights and find_embedding(folder) is None:
         if (shared := find_embedding(target_folder)) is None:
             raise StartupError(f"The head has no token embedding, and none was found in {target_folder}.")
         tensors["embed_tokens.weight"] = shared
-    return dataclasses.replace(checkpoint, tensors=tensors)
+    return HeadCheckpoint(dataclasses.replace(checkpoint, tensors=tensors), target, offsets)
+
+
+def read_mtp_head(folder: Path, *, with_weights: bool = True) -> HeadCheckpoint:
+    """The first MTP layer of the model in `folder`. It has its own copy of the embedding and the LM head."""
+    target, prefix = mtp.target_shape(folder), mtp.tensor_prefix(folder)
+    checkpoint = read_checkpoint(folder, with_weights=with_weights, architecture=MTP_ARCHITECTURE)
+    tensors = {name: stored for name, stored in checkpoint.tensors.items() if name.startswith(prefix)}
+    if with_weights and not tensors:
+        raise StartupError(f"{folder} was saved without its MTP layer: no tensor's name begins {prefix!r}.")
+    # vLLM would report it under the name of the target's own.
+    if with_weights and (embedding := f"{prefix}embed_tokens.weight") not in tensors:
+        raise StartupError(f"The checkpoint is missing tensor {embedding!r}.")
+    return HeadCheckpoint(dataclasses.replace(checkpoint, tensors=tensors), target)
 
 
 def find_embedding(folder: Path) -> StoredTensor | None:
@@ -33,10 +58,11 @@ def find_embedding(folder: Path) -> StoredTensor | None:
     )
 
 
-def read_target_token_ids(folder: Path, draft_vocab_size: int, vocab_size: int) -> NDArray[np.int32]:
-    """Draft id i stands for the target's token i + d2t[i]."""
-    if stored := list_tensors(folder).get(_OFFSETS):
-        ((_, offsets),) = read_tensors({_OFFSETS: stored})
+def read_target_token_ids(head: HeadCheckpoint, draft_vocab_size: int) -> NDArray[np.int32]:
+    """The token that each of the head's logits stands for."""
+    vocab_size = head.target.vocab_size
+    if head.offsets:
+        ((_, offsets),) = read_tensors({_OFFSETS: head.offsets})
     elif draft_vocab_size == vocab_size:
         offsets = np.zeros(vocab_size, np.int64)
     else:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from tercet_kernels.layout import TokenLayout
-from tercet_runtime.eagle3 import TargetShape
+from tercet_runtime.target_shape import TargetShape
 
 type Weights = Any  # A pytree of arrays, in the platform's own packing.
 type FlatWeights = list[Any]  # Its leaves, with None for each that is not at hand.
@@ -56,7 +56,7 @@ class Model:
     attention_layers: tuple[AttentionSpec, ...]
     weights: Weights
     # (weights, cache, token_ids [T], layout) -> (hidden [T, a multiple of hidden_size], cache)
-    # A row is the final hidden state, then the input of each layer in `hidden_layer_ids`.
+    # A row is the final hidden state, then the state that each of `hidden_layer_ids` names.
     forward: Callable[[Weights, KVCache, jax.Array, TokenLayout], tuple[jax.Array, KVCache]]
     # (weights, R rows of hidden, number of real rows []) -> float32 [R, vocab_size]
     logits: Callable[[Weights, jax.Array, jax.Array], jax.Array]
@@ -70,7 +70,7 @@ class Model:
 
 @dataclass(frozen=True)
 class DraftHead:
-    """An EAGLE3 head, on the same terms as a `Model`.
+    """An EAGLE3 head or an MTP layer, on the same terms as a `Model`.
 
     Its entry for position p joins a state for p with the token at p + 1, and predicts the token at p + 2.
     """

@@ -1,1 +1,1 @@
-"""Drafts with an EAGLE3 head, from the target's hidden states. Enter through `loading`."""
+"""Drafts from the target's hidden states, with an EAGLE3 head or an MTP layer. Enter through `loading`."""

@@ -1,4 +1,4 @@
-"""EAGLE3 as the drafter's service sees it. All sessions share one head, one pool and one prefix cache."""
+"""A head as the drafter's service sees it. All sessions share its weights, one pool and one prefix cache."""
 
 from collections.abc import Sequence
 
@@ -13,9 +13,9 @@ from tercet_drafter.head.windows import Windows
 from tercet_drafter.method import TargetMismatchError
 from tercet_runtime import compilations
 from tercet_runtime.cache.entry import Entry
-from tercet_runtime.eagle3 import TargetShape
 from tercet_runtime.model import DraftHead
 from tercet_runtime.platforms import Platform
+from tercet_runtime.target_shape import TargetShape
 from tercet_serving.settings import DrafterSettings
 
 
@@ -24,17 +24,19 @@ class HeadMethod:
         self, head: DraftHead, platform: Platform, settings: DrafterSettings, cache: Entry | None = None
     ) -> None:
         capacity = choose_capacity(head, platform, settings)
+        self._name = settings.speculative
         self._target = head.target
         self._device = Device(head, platform, capacity, cache)
         self._windows = Windows(capacity, self._device.copy_block)
         self.description = (
-            f"EAGLE3 on {platform.description}, with a vocabulary of {head.draft_vocab_size:,}, a context of "
-            f"{head.max_model_len:,} and a cache of {capacity.num_blocks * capacity.block_size:,} tokens"
+            f"{self._name.upper()} on {platform.description}, "
+            f"with a vocabulary of {head.draft_vocab_size:,}, a context of {head.max_model_len:,} "
+            f"and a cache of {capacity.num_blocks * capacity.block_size:,} tokens"
         )
 
     def info(self) -> drafter_pb2.DrafterInfo:
         return drafter_pb2.DrafterInfo(
-            method="eagle3", needs_hidden_states=True, compilations=compilations.count()
+            method=self._name, needs_hidden_states=True, compilations=compilations.count()
         )
 
     def open(self, target: drafter_pb2.Target) -> "HeadSession":

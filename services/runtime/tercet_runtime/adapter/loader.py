@@ -10,8 +10,7 @@ import numpy as np
 
 from tercet_runtime.adapter import plugin
 from tercet_runtime.checkpoint import Checkpoint, read_checkpoint
-from tercet_runtime.eagle3 import fit_head
-from tercet_runtime.head_checkpoint import HEAD_ARCHITECTURE, read_head_checkpoint, read_target_token_ids
+from tercet_runtime.head_checkpoint import HeadCheckpoint, read_target_token_ids
 from tercet_runtime.model import DraftHead, Model
 from tercet_runtime.platforms import Platform
 from tercet_runtime.recipe import Recipe
@@ -87,52 +86,39 @@ def abstract_model(
 
 
 def load_head(
-    folder: Path,
-    target_folder: Path,
+    stored: HeadCheckpoint,
     platform: Platform,
     *,
     max_model_len: int | None = None,
     on_recipe: OnRecipe[DraftHead] | None = None,
 ) -> DraftHead:
-    """The EAGLE3 head in `folder`. Its context is its own, or `max_model_len` if that is shorter.
-
-    `target_folder` needs weights only if the head has no token embedding.
-    """
-    target = fit_head(target_folder, folder)
-    checkpoint = read_head_checkpoint(folder, target_folder)
+    """Its context is its own, or `max_model_len` if that is shorter."""
     plugin.activate()
     from tercet_runtime.adapter import filling, head
 
-    build = functools.partial(head.build_head, checkpoint, target, platform, max_model_len)
-    # The class reads all that it is given before it loads any, which would hide a bad tensor's name.
-    shard, source = filling.prepare(build, checkpoint, platform, one_by_one=True)
-    token_ids = read_target_token_ids(folder, head.draft_vocab_size(shard.built), target.vocab_size)
-    weights = source.load(checkpoint, platform).weights
-    loaded = head.head_to_jax(shard, target, weights, platform.meshes.place(token_ids), platform)
+    build = functools.partial(head.build_head, stored, platform, max_model_len)
+    # EAGLE3's class reads all that it is given before it loads any, which would hide a bad tensor's name.
+    shard, source = filling.prepare(build, stored.checkpoint, platform, one_by_one=True)
+    token_ids = read_target_token_ids(stored, head.draft_vocab_size(shard.built))
+    weights = source.load(stored.checkpoint, platform).weights
+    loaded = head.head_to_jax(shard, stored.target, weights, platform.meshes.place(token_ids), platform)
     if on_recipe and source.recipe:
         on_recipe(loaded, source.recipe)
     return loaded
 
 
 def abstract_head(
-    folder: Path,
-    target_folder: Path,
-    platform: Platform,
-    *,
-    max_model_len: int | None = None,
-    with_weights: bool = False,
+    stored: HeadCheckpoint, platform: Platform, *, max_model_len: int | None = None
 ) -> DraftHead:
-    """As `abstract_model`, for a head."""
-    target = fit_head(target_folder, folder)
-    checkpoint = read_checkpoint(folder, with_weights=with_weights, architecture=HEAD_ARCHITECTURE)
+    """As `abstract_model`, for a head. It may have been read without weights."""
     plugin.activate()
     from tercet_runtime.adapter import conversion, head
 
-    built = head.build_head(checkpoint, target, platform, max_model_len, platform.meshes.parallelism.shards)
+    built = head.build_head(stored, platform, max_model_len, platform.meshes.parallelism.shards)
     shard = conversion.convert(built, platform)
     weights = shard.placement.describe(shard.arrays.items(), platform).weights
     token_ids = platform.meshes.describe(np.empty(head.draft_vocab_size(built), np.int32))
-    return head.head_to_jax(shard, target, weights, token_ids, platform)
+    return head.head_to_jax(shard, stored.target, weights, token_ids, platform)
 
 
 def _build(

@@ -12,8 +12,7 @@ from tercet_runtime.adapter import loader
 from tercet_runtime.cache.entry import Entry
 from tercet_runtime.checkpoint import Checkpoint, read_checkpoint
 from tercet_runtime.config_file import read_config
-from tercet_runtime.eagle3 import fit_head
-from tercet_runtime.head_checkpoint import read_head_checkpoint, read_target_token_ids
+from tercet_runtime.head_checkpoint import HeadCheckpoint, read_target_token_ids
 from tercet_runtime.model import DraftHead, Model
 from tercet_runtime.placement import Placed
 from tercet_runtime.platforms import Platform
@@ -44,24 +43,19 @@ def load_model(
 
 
 def load_head(
-    cache: Entry, folder: Path, target_folder: Path, platform: Platform, *, max_model_len: int | None
+    cache: Entry, stored: HeadCheckpoint, platform: Platform, *, max_model_len: int | None
 ) -> tuple[DraftHead, Entry]:
-    target = fit_head(target_folder, folder)
-    checkpoint = read_head_checkpoint(folder, target_folder)
-    entry = cache.under(_outline(checkpoint), target, max_model_len)
-    arguments = folder, target_folder, platform
+    entry = cache.under(_outline(stored.checkpoint), stored.target, max_model_len)
     if saved := entry.read(tuple):
-        build = functools.partial(
-            loader.abstract_head, *arguments, max_model_len=max_model_len, with_weights=True
-        )
-        fields, placed = _restore(*saved, checkpoint=checkpoint, platform=platform, build=build)
-        token_ids = read_target_token_ids(folder, fields["draft_vocab_size"], target.vocab_size)
+        build = functools.partial(loader.abstract_head, stored, platform, max_model_len=max_model_len)
+        fields, placed = _restore(*saved, checkpoint=stored.checkpoint, platform=platform, build=build)
+        token_ids = read_target_token_ids(stored, fields["draft_vocab_size"])
         return DraftHead(
             **fields, weights=placed.weights, target_token_ids=platform.meshes.place(token_ids)
         ), entry
     logger.info("Importing vLLM and loading the head onto %s", platform.description)
     save = functools.partial(_save, entry)
-    return loader.load_head(*arguments, max_model_len=max_model_len, on_recipe=save), entry
+    return loader.load_head(stored, platform, max_model_len=max_model_len, on_recipe=save), entry
 
 
 def _outline(checkpoint: Checkpoint) -> object:
