@@ -97,7 +97,7 @@ def test_token_counts_are_read_as_vllm_reads_them(text, count):
         "--heartbeat-timeout 0",
         "--step-timeout 0.0001",
         "--worker-wait-timeout -1",
-        "--speculative mtp",
+        "--speculative medusa",
         "--num-speculative-tokens 17",
         "--draft-timeout-ms 0",
         "--speculative-config [1]",
@@ -151,6 +151,8 @@ def test_a_wrong_way_to_ask_for_roles_names_the_right_one():
     [
         ('{"model":"[ngram]","num_speculative_tokens":3}', "--speculative ngram --num-speculative-tokens 3"),
         ('{"method":"eagle3","model":"h","revision":null}', "--speculative eagle3 --draft-model h"),
+        ('{"method":"mtp","num_speculative_tokens":2}', "--speculative mtp --num-speculative-tokens 2"),
+        ('{"method":"deepseek_mtp"}', "--speculative mtp"),
         (
             '{"method":"ngram","prompt_lookup_max":1} --speculative ngram',
             "--speculative ngram --prompt-lookup-min 1 --prompt-lookup-max 1",
@@ -168,7 +170,7 @@ def test_vllms_speculative_config_is_the_plain_flags(config, flags):
 @pytest.mark.parametrize(
     ("line", "problem"),
     [
-        ('serve m -sc {"method":"mtp"}', "--speculative-config method 'mtp' is not supported"),
+        ('serve m -sc {"method":"medusa"}', "--speculative-config method 'medusa' is not supported"),
         ('serve m -sc {"method":"ngram","disable_logprobs":true}', "has 'disable_logprobs'"),
         ('serve m -sc {"model":"small"}', 'needs a "method"'),
         ('serve m -sc {"method":"ngram","prompt_lookup_min":true}', "prompt_lookup_min must be a whole"),
@@ -180,6 +182,9 @@ def test_vllms_speculative_config_is_the_plain_flags(config, flags):
         ("serve m --speculative ngram --draft-model h", "--draft-model applies only with --speculative eag"),
         ("serve m --speculative eagle3 --draft-model h --prompt-lookup-min 2", "with --speculative ngram"),
         ("serve m --speculative ngram --prompt-lookup-min 4 --prompt-lookup-max 3", "4 is above"),
+        ("serve m --speculative mtp --draft-model h", "mtp drafts with a layer of MODEL"),
+        ("serve m --speculative mtp --prompt-lookup-min 2", "with --speculative ngram"),
+        ("serve m --speculative mtp --load-format dummy", "mtp needs the checkpoint's weights"),
         ("drafter m", "--speculative is missing"),
         ("drafter m --speculative ngram --kv-cache-tokens 1K", "--kv-cache-tokens applies only with"),
     ],

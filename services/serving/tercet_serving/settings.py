@@ -52,7 +52,7 @@ class WorkerSettings:
     quantization: str | None = None
     load_format: str = "auto"
     compilation_cache_dir: str | None = None
-    speculative: str | None = None  # "ngram" or "eagle3".
+    speculative: str | None = None  # "ngram", "eagle3" or "mtp".
     draft_model: str | None = None  # A worker reads only its configuration, for the layers that it wants.
     num_speculative_tokens: int | None = None
     draft_timeout_ms: float = 20.0  # The longest that a step waits for drafts.

@@ -20,7 +20,7 @@ from tercet_worker.pools import CacheGroup, PoolSizes, bytes_of, most_within
 _SAMPLER_BYTES_PER_TOKEN = 12  # A count for penalties, and a logit for each step in flight.
 
 # A lookup costs the same however much it proposes. A head runs once for each draft.
-_DEFAULT_DRAFTS_PER_ROW = {"ngram": 7, "eagle3": 3}
+_DEFAULT_DRAFTS_PER_ROW = {"ngram": 7, "eagle3": 3, "mtp": 3}
 # Every large step has a row of logits for each draft that it might hold, so a step's drafts are limited:
 # to so many times the platform's `doubling_tokens`, past which they gain little, and outright.
 _MAX_DOUBLINGS = 4

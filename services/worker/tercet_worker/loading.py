@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from tercet_runtime import eagle3
+from tercet_runtime import eagle3, mtp
 from tercet_serving import checkpoint
 from tercet_serving.settings import ModelSource, WorkerSettings
 
@@ -74,6 +74,8 @@ def load_part(settings: WorkerSettings) -> Loaded:
 
 
 def _hidden_layer_ids(settings: WorkerSettings, folder: Path) -> tuple[int, ...]:
+    if settings.speculative == "mtp":
+        return mtp.target_shape(folder).hidden_layer_ids
     if settings.speculative != "eagle3":
         return ()
     if settings.draft_model is None:

@@ -9,7 +9,7 @@ from tercet_cli.flags.flag import Values
 from tercet_serving.protocol import MAX_SPECULATIVE_TOKENS
 from tercet_serving.settings import DrafterSettings
 
-method = parsers.one_of("ngram", "eagle3")
+method = parsers.one_of("ngram", "eagle3", "mtp", deepseek_mtp="mtp")
 draft_length = parsers.integer_between(1, MAX_SPECULATIVE_TOKENS)
 match_length = parsers.integer_between(1, 32)  # The index has an entry for each token and length.
 
@@ -38,7 +38,7 @@ def config(text: str) -> Values:
     if given.get("model") in ("ngram", "[ngram]") and given.setdefault("method", "ngram") == "ngram":
         del given["model"]
     if "method" not in given:
-        raise ValueError('needs a "method", ngram or eagle3; a plain draft model is not supported')
+        raise ValueError('needs a "method": ngram, eagle3 or mtp; a plain draft model is not supported')
     values = {}
     for key, value in given.items():
         flag_key, kind, parse = _CONFIG_KEYS[key]
@@ -77,14 +77,15 @@ def _misfits(command: str, values: Values) -> Iterator[str]:
 
     match values.get("speculative"):
         case None if command == "drafter":
-            yield "--speculative is missing: give ngram or eagle3"
+            yield "--speculative is missing: give ngram, eagle3 or mtp"
         case None:
             yield from only_with(_DRAFTING, "--speculative")
         case "ngram":
             of_a_model = (*_MODEL_SIZES, "platform") if command == "drafter" else ()
-            yield from only_with(("draft_model", *of_a_model), "--speculative eagle3")
+            yield from only_with(("draft_model",), "--speculative eagle3")
+            yield from only_with(of_a_model, "--speculative eagle3 or mtp")
             if command == "drafter" and values.get("tensor_parallel_size", 1) > 1:
-                yield "--tensor-parallel-size applies only with --speculative eagle3"
+                yield "--tensor-parallel-size applies only with --speculative eagle3 or mtp"
             low, high = map(values.get, _NGRAM_ONLY)
             if low and high and low > high:
                 yield f"--prompt-lookup-min {low} is above --prompt-lookup-max {high}"
@@ -93,6 +94,11 @@ def _misfits(command: str, values: Values) -> Iterator[str]:
             # Without a head's configuration, a worker sends the layers that most heads read.
             if "draft_model" not in values and command != "worker":
                 yield "--speculative eagle3 needs --draft-model; `tercet train-drafter` makes one"
+        case "mtp":
+            yield from only_with(_NGRAM_ONLY, "--speculative ngram")
+            yield from only_with(("draft_model",), "--speculative eagle3; mtp drafts with a layer of MODEL")
+            if command == "serve" and values.get("load_format") == "dummy":
+                yield "--speculative mtp needs the checkpoint's weights, which --load-format dummy leaves out"
 
 
 def _name(key: str) -> str:

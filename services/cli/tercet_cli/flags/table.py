@@ -114,7 +114,8 @@ _WORKER_FLAGS = (
 )
 
 _DRAFTING_FLAGS = (
-    Flag("--speculative", ROLES - SCHEDULER, speculation.method, "{ngram,eagle3}", "how tokens are drafted"),
+    Flag("--speculative", ROLES - SCHEDULER, speculation.method, "{ngram,eagle3,mtp}",
+         "how tokens are drafted"),
     Flag("--draft-model", ROLES - SCHEDULER, parsers.text, "HEAD",
          "the EAGLE3 head: a name on the hub, or a folder"),
     Flag("--num-speculative-tokens", SERVE | WORKER, speculation.draft_length, "N",
