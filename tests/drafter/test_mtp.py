@@ -15,6 +15,7 @@ from tercet.v1 import inference_pb2 as pb
 from tercet_drafter.head.loading import load_method
 from tercet_drafter.method import TargetMismatchError
 from tercet_runtime.adapter.loader import load_head
+from tercet_runtime.conformance.stepping import Stepper
 from tercet_runtime.head_checkpoint import read_mtp_head
 from tercet_runtime.meshes import BY_DEVICE, WHOLE, specs_of
 from tercet_runtime.platforms import select_platform
@@ -25,7 +26,6 @@ from tercet_serving.settings import DrafterSettings, ModelSource, WorkerSettings
 from tercet_worker.loading import load_part, load_replica
 from tests.drafter import texts
 from tests.drafter.texts import assert_drafts_from, propose, tokens
-from tests.runtime.stepping import Stepper
 from tests.support.checkpoints import edit_config, edit_tensors, tiny_checkpoint
 from tests.support.endpoints import wait_until
 from tests.support.families import FAMILIES

@@ -1,5 +1,6 @@
 """The TPU's step, lowered as far as JAX goes with no libtpu: kernels become Mosaic, and stop there."""
 
+import dataclasses
 import re
 
 import jax
@@ -9,7 +10,8 @@ from jax._src import tpu_info
 from jax.experimental.pallas import tpu as pltpu
 
 from tercet_kernels.layout import TokenLayout
-from tercet_runtime.adapter.loader import abstract_model
+from tercet_runtime.adapter.loader import abstract_head, abstract_model
+from tercet_runtime.head_checkpoint import read_mtp_head
 from tercet_runtime.meshes import BY_DEVICE, WHOLE, specs_of
 from tercet_runtime.platforms.tpu import TpuPlatform
 from tercet_serving.parallelism import Parallelism
@@ -51,3 +53,17 @@ def test_a_sharded_step_lowers_to_mosaic(name, kernels, platform, tmp_path):
     names = " ".join(re.findall(r'@tpu_custom_call.*kernel_name = "([^"]*)"', text)).lower()
     assert all(kernel in names for kernel in kernels), names
     assert (text.count("stablehlo.all_reduce"), text.count("stablehlo.all_gather")) == (5, 0)
+
+
+def test_a_sharded_mtp_layer_lowers_to_mosaic(platform, tmp_path):
+    folder = folder_of(CUT_SHORT["DeepSeek-V3"] | {"num_nextn_predict_layers": 1}, tmp_path)
+    head = abstract_head(read_mtp_head(folder, with_weights=False), platform, max_model_len=CONTEXT)
+
+    def forward(weights, cache, token_ids, layout):
+        states = head.combine(weights, jnp.ones((TOKENS, head.target.state_size)), layout.num_tokens)
+        (hidden, _), cache = head.forward(weights, cache, token_ids, states, layout)
+        return head.logits(weights, hidden, layout.num_tokens), cache
+
+    text = lowered_text(dataclasses.replace(head, forward=forward), platform)
+    names = " ".join(re.findall(r'@tpu_custom_call.*kernel_name = "([^"]*)"', text)).lower()
+    assert all(kernel in names for kernel in ("mla", "gmm")), names
