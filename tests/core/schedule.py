@@ -3,7 +3,6 @@
 Every token depends on its whole context, which the fake devices read through their block tables.
 """
 
-import dataclasses
 import itertools
 import random
 import zlib
@@ -44,7 +43,8 @@ def fallible_drafter(rng):
 
 def _random_groups(rng, block_size, num_blocks, chunk):
     """One or two windows, often beside full attention, with pools that hold little more than a stream."""
-    windows = sorted(rng.sample(range(1, block_size * num_blocks // 2 + 2), rng.randint(1, 2)), reverse=True)
+    widest = rng.choice([block_size + 2, block_size * num_blocks // 2 + 1])
+    windows = sorted(rng.sample(range(1, widest + 1), rng.randint(1, 2)), reverse=True)
     groups = {None: num_blocks} if rng.random() < 0.7 else {}
     for window in windows:
         least = min(window_blocks(window, block_size, chunk), num_blocks)
@@ -71,8 +71,7 @@ class Schedule:
         self._shapes = itertools.islice(itertools.cycle(shapes), seed % len(shapes), None)
         self._block_size, num_blocks = rng.choice([1, 2, 4]), rng.choice(pool_blocks)
         self._pool_tokens = self._block_size * num_blocks
-        self._chunk = rng.choice([1, 3, 8, 64])
-        self._has_windows = rng.random() < 0.5
+        chunk, self._has_windows = rng.choice([1, 3, 8, 64]), rng.random() < 0.5
         self._core = Harness(
             script=lambda sequence: next_token(sequence.token_ids),
             drafter=fallible_drafter(rng) if speculating else None,
@@ -84,10 +83,8 @@ class Schedule:
             num_blocks=num_blocks,
             staging_blocks=rng.choice([4, 100]),
             max_num_seqs=rng.randint(1, 8),
-            max_num_batched_tokens=self._chunk,
-            groups=_random_groups(rng, self._block_size, num_blocks, self._chunk)
-            if self._has_windows
-            else None,
+            max_num_batched_tokens=chunk,
+            groups=_random_groups(rng, self._block_size, num_blocks, chunk) if self._has_windows else None,
         )
         for number, role in enumerate(roles):
             self._core.join(f"first {number}", role, **next(self._shapes))
@@ -117,15 +114,16 @@ class Schedule:
             assert (
                 tokens == self._expected[sequence.id][: None if sequence.id in core.finished else len(tokens)]
             )
-        totals = dataclasses.asdict(core.cell.totals)
+        totals = vars(core.cell.totals)
         rejected = totals["draft_tokens"] - totals["accepted_draft_tokens"]
         seen = self._seen + Counter(totals, arrivals=len(self._expected), rejected_draft_tokens=rejected)
-        return Counter({(event, self._has_windows): count for event, count in seen.items()})
+        return {(event, self._has_windows): count for event, count in seen.items()}
 
     def arrive(self, _):
         rng = self._rng
+        longest = self._pool_tokens - 2 if self._has_windows else self._pool_tokens // 2
         prompt = [
-            *rng.choice(self._stems)[: rng.randint(0, self._pool_tokens // 2)],
+            *rng.choice(self._stems)[: rng.randint(0, longest)],
             rng.randrange(VOCAB_SIZE),
         ]
         max_tokens = rng.randint(1, self._pool_tokens - len(prompt))
@@ -226,7 +224,10 @@ class Schedule:
                 for block in blocks:
                     writer, step_id = writes.get(block, (row.placement, None))
                     assert writer is row.placement or step_id < plan.step_id, "a block was reused too early"
-        pulls = [*worker.transfers.pulls.values(), *(request.pull for request in worker.inbox)]
+        pulls = [
+            *worker.transfers.pulls.values(),
+            *(each.pull for each in worker.inbox if each.HasField("pull")),
+        ]
         pulled = [(pull.data_rank, *block) for pull in pulls for block in blocks_of(pull)]
         assert len(named.union(pulled)) == len(named) + len(pulled), "a pull shares a block"
         assert self._core.cell.replicas[name].num_blocks_used >= len(named) + len(pulled)

@@ -23,6 +23,13 @@ STORMY = {"arrive": 6, "cancel": 1, "send": 10, "work": 6, "receive": 6, "hurry"
 STORMY |= {"expire_lease": 2, "toggle_offers": 0.3, "die": 1, "notice": 8, "drain": 0.5, "join": 2.5}
 
 
+def run_all(schedules, weights, num_events):
+    seen = Counter()
+    for schedule in schedules:
+        seen.update(schedule.run(weights, num_events))
+    return seen
+
+
 def assert_exercised(seen, events, at_least):
     """So often with windows, and so often without."""
     for key in itertools.product(events, (False, True)):
@@ -34,7 +41,7 @@ def test_arrivals_cancellations_and_preemptions_with_two_steps_in_flight(specula
     schedules = (
         Schedule(seed, (BOTH,), speculating=speculating, pool_blocks=range(6, 21)) for seed in range(500)
     )
-    seen = sum((schedule.run(CALM, 400) for schedule in schedules), Counter())
+    seen = run_all(schedules, CALM, 400)
     drafts = ["accepted_draft_tokens", "rejected_draft_tokens"] * speculating
     assert_exercised(seen, ["arrivals", "cancellations", "preemptions", "cached_tokens", *drafts], 300)
 
@@ -44,7 +51,7 @@ def test_10000_schedules_of_hand_overs_deaths_drains_late_messages_and_expired_l
         Schedule(seed, LAYOUTS[seed % len(LAYOUTS)], speculating=seed % 3 == 0, pool_blocks=range(3, 8))
         for seed in range(10_000)
     )
-    seen = sum((schedule.run(STORMY, 70) for schedule in schedules), Counter())
+    seen = run_all(schedules, STORMY, 70)
     events = [
         "handovers",
         "failed_transfers",
@@ -62,7 +69,7 @@ def test_arrivals_cancellations_and_preemptions_over_ranks_and_stages():
         Schedule(seed, (BOTH,), speculating=seed % 2, pool_blocks=range(6, 13), shapes=SHAPES[:3])
         for seed in range(150)
     )
-    seen = sum((schedule.run(CALM | {"arrive": 12}, 300) for schedule in schedules), Counter())
+    seen = run_all(schedules, CALM | {"arrive": 12}, 300)
     assert_exercised(seen, ["cancellations", "preemptions", "cached_tokens", "accepted_draft_tokens"], 70)
 
 
@@ -71,7 +78,7 @@ def test_hand_overs_deaths_and_drains_among_workers_of_different_ranks_and_stage
         Schedule(seed, LAYOUTS[seed % 5], speculating=seed % 3 == 0, pool_blocks=range(3, 8), shapes=SHAPES)
         for seed in range(600)
     )
-    seen = sum((schedule.run(STORMY | {"arrive": 14}, 90) for schedule in schedules), Counter())
+    seen = run_all(schedules, STORMY | {"arrive": 14}, 90)
     events = [
         "handovers",
         "failed_transfers",

@@ -123,6 +123,16 @@ def test_a_hit_falls_back_to_the_last_window_that_is_whole():
     assert sequence.num_cached_tokens == 28
 
 
+def test_a_hit_is_one_for_which_every_window_is_whole():
+    core = hybrid(groups={WINDOW: ONE_STREAM + 20, 4: 6})
+    core.add(range(100), 1)
+    core.settle()
+    sequence = core.add([*range(60), 7], 1)
+    assert core.plan() == [(sequence.id, 0, CHUNK)]
+    assert used(core) == [ONE_STREAM, 4]
+    core.settle()
+
+
 def test_choices_of_one_prompt_compute_it_once():
     core = hybrid(ONE_STREAM + 3)
     sequences = [core.add(range(101), 2) for _ in range(3)]
@@ -190,6 +200,24 @@ def test_a_draining_worker_moves_a_prompt_halfway_with_its_window():
     assert next_offer(core, "a") == [16, WINDOW_BLOCKS]
     core.settle()
     assert core.cell.replicas["b"].num_tokens_computed == 138 - 64
+    assert_counts_up(sequence)
+
+
+def test_a_target_too_small_for_the_drafts_in_flight_takes_a_stream_once_they_are_answered():
+    core = hybrid(
+        drafter=lambda sequence, most: [0] * most,
+        draft_limits=draft_limits(8, 16, 1000),
+        max_num_batched_tokens=64,
+    )
+    sequence = core.add(range(40), 40)
+    core.plan(), core.plan(), core.answer(), core.plan()
+    core.join("b", BOTH, groups={None: 256, WINDOW: WINDOW_BLOCKS + 1}, max_num_batched_tokens=1)
+    core.cell.drain_worker("a")
+    assert (core.send("a"), core.send("b"), used(core, "b")) == (None, None, [0, 0])
+    core.cell.take_stirred()
+    core.answer(), core.answer()
+    core.settle()
+    assert core.cell.totals.handovers == 1
     assert_counts_up(sequence)
 
 

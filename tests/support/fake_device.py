@@ -7,7 +7,7 @@ A block is named by its cache group and its id.
 
 import zlib
 from dataclasses import dataclass
-from itertools import accumulate, zip_longest
+from itertools import accumulate, chain, repeat, zip_longest
 
 from tercet.v1 import worker_pb2
 
@@ -59,38 +59,41 @@ class FakeDevice:
         self.sequences = {}
         self._block_size = info.cache_groups[0].block_size_tokens
         self._windows = [group.window_tokens for group in info.cache_groups]
+        self._pool_sizes = pool_sizes(info.block_pools[0])
         self._cache = {}  # Each block's slots.
         self._last_step_id = 0
 
     def begin(self, plan):
         """Takes a plan, and gives each row's drafts."""
         assert plan.step_id == self._last_step_id + 1
-        assert 0 < sum(plan.num_tokens) + sum(plan.max_drafts) <= self.info.max_num_batched_tokens
-        assert sum(plan.max_drafts) <= self.info.draft_limits.max_drafts_per_step
-        assert max(plan.max_drafts, default=0) <= self.info.draft_limits.max_drafts_per_row
-        assert len(set(plan.sequence_ids)) == len(plan.sequence_ids)
+        # Protobuf copies a slice several times as fast as it iterates.
+        sequence_ids, max_drafts, limits = plan.sequence_ids[:], plan.max_drafts[:], self.info.draft_limits
+        assert 0 < sum(plan.num_tokens[:]) + sum(max_drafts) <= self.info.max_num_batched_tokens
+        assert sum(max_drafts) <= limits.max_drafts_per_step
+        assert max(max_drafts, default=0) <= limits.max_drafts_per_row
+        assert len(set(sequence_ids)) == len(sequence_ids)
         self._last_step_id = plan.step_id
         self._update_sequences(plan)
         for sequence in self.sequences.values():
             sequence.row_start = sequence.num_computed_tokens
         # Prefixes are read before any row writes, since a kernel need not order one step's rows.
-        for added in plan.added:
+        for added in plan.added[:]:
             self._check_context(self.sequences[added.sequence_id])
         return [
             self.drafter(self.sequences[sequence_id], most) if most else []
-            for sequence_id, most in zip_longest(plan.sequence_ids, plan.max_drafts)
+            for sequence_id, most in zip_longest(sequence_ids, max_drafts)
         ]
 
     def finish(self, plan, drafts, masks=None):
         assert plan.awaits_masks == (masks is not None)
         result = worker_pb2.Result(
             step_id=plan.step_id,
-            sequence_ids=plan.sequence_ids,
+            sequence_ids=plan.sequence_ids[:],
             num_drafted=map(len, drafts) if plan.max_drafts else [],
             compilations=self.info.compilations,
         )
         for sequence_id, num_tokens, own_drafts in zip(
-            plan.sequence_ids, plan.num_tokens, drafts, strict=True
+            plan.sequence_ids[:], plan.num_tokens[:], drafts, strict=True
         ):
             sequence = self.sequences[sequence_id]
             result.epochs.append(sequence.epoch)
@@ -124,27 +127,28 @@ class FakeDevice:
             self._cache[block] = slots.copy()
 
     def _update_sequences(self, plan):
-        for sequence_id in plan.removed_sequence_ids:
+        for sequence_id in plan.removed_sequence_ids[:]:
             del self.sequences[sequence_id]
-        for added in plan.added:
+        for added in plan.added[:]:
             assert added.sequence_id not in self.sequences
             assert added.num_computed_tokens < len(added.token_ids) <= self.info.max_model_len
             self.sequences[added.sequence_id] = FakeSequence(
                 added.epoch,
-                list(added.token_ids),
+                added.token_ids[:],
                 added.num_prompt_tokens,
                 added.num_computed_tokens,
                 added.sampling,
-                [[None] * count for count in added.skipped_blocks],
+                [[None] * count for count in added.skipped_blocks[:]],
                 list(accumulate(added.token_ids[: added.num_computed_tokens], _extend_digest, initial=0))[1:],
             )
         assert len(self.sequences) <= self.info.max_num_seqs
-        sizes = pool_sizes(self.info.block_pools[0])
-        for group, (new_blocks, size) in enumerate(zip(plan.new_blocks, sizes, strict=True)):
-            assert all(block < size for block in new_blocks.block_ids)
-            block_ids = iter(new_blocks.block_ids)
-            for sequence_id, count in zip(plan.sequence_ids, new_blocks.counts, strict=True):
-                self.sequences[sequence_id].tables[group] += [(group, next(block_ids)) for _ in range(count)]
+        for group, (new_blocks, size) in enumerate(zip(plan.new_blocks[:], self._pool_sizes, strict=True)):
+            counts, block_ids = new_blocks.counts[:], new_blocks.block_ids[:]
+            assert len(counts) == len(plan.sequence_ids)
+            owners = chain.from_iterable(map(repeat, plan.sequence_ids[:], counts))
+            for sequence_id, block in zip(owners, block_ids, strict=True):
+                assert block < size
+                self.sequences[sequence_id].tables[group].append((group, block))
 
     def _slots(self, block):
         return self._cache.setdefault(block, [None] * self._block_size)

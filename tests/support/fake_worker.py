@@ -69,9 +69,9 @@ class FakeReplica(FakeDevice):
 
     def begin(self, plan, last_answered):
         """`last_answered` is the last step of which the scheduler can have known when it made the plan."""
-        for sequence_id in plan.removed_sequence_ids:
+        for sequence_id in plan.removed_sequence_ids[:]:
             del self._data_ranks[sequence_id], self._sampled_in[sequence_id]
-        for added in plan.added:
+        for added in plan.added[:]:
             assert added.data_rank < len(self._limits.block_pools)
             self._data_ranks[added.sequence_id], self._sampled_in[added.sequence_id] = added.data_rank, 0
         if self._limits.pipeline_stages > 1:
