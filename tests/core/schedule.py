@@ -3,6 +3,7 @@
 Every token depends on its whole context, which the fake devices read through their block tables.
 """
 
+import dataclasses
 import itertools
 import random
 import zlib
@@ -114,7 +115,7 @@ class Schedule:
             assert (
                 tokens == self._expected[sequence.id][: None if sequence.id in core.finished else len(tokens)]
             )
-        totals = vars(core.cell.totals)
+        totals = dataclasses.asdict(core.cell.totals)
         rejected = totals["draft_tokens"] - totals["accepted_draft_tokens"]
         seen = self._seen + Counter(totals, arrivals=len(self._expected), rejected_draft_tokens=rejected)
         return {(event, self._has_windows): count for event, count in seen.items()}

@@ -1,8 +1,11 @@
+import dataclasses
+
 import pytest
 
 from tercet_runtime.platforms.accelerator import AcceleratorPlatform
 from tercet_serving.errors import StartupError
-from tercet_worker.capacity import choose_capacity
+from tercet_worker.capacity import choose_capacity, largest_capacity
+from tercet_worker.planning.demand import Room
 from tests.support.toy_model import BLOCK_BYTES, ToyPlatform, toy_model, toy_settings, windowed_toy_model
 
 
@@ -81,3 +84,18 @@ def test_a_window_takes_only_what_its_streams_use(windows, blocks_of_memory, set
     platform = ToyPlatform(blocks_of_memory * BLOCK_BYTES)
     settings = toy_settings(max_num_batched_tokens=4, **settings)
     assert choose_capacity(windowed_toy_model(windows, platform), platform, settings).blocks_by_group == pools
+
+
+@pytest.mark.parametrize(
+    ("windows", "streams", "context_of_four"),
+    [((None, None), 1, 24), ((None, 8), 2, 36), ((8, 8), 7, 100)],
+)
+def test_a_plan_counts_windows_as_a_worker_does(windows, streams, context_of_four):
+    platform = ToyPlatform(100 * BLOCK_BYTES)
+    model, settings = windowed_toy_model(windows, platform), toy_settings(max_num_batched_tokens=4)
+    largest = largest_capacity(model, platform, settings)
+    room = Room(50 * BLOCK_BYTES, tuple(group.block_bytes for group in largest.groups), largest.pool_sizes)
+    assert (room.most_streams(), room.longest_context(4)) == (streams, context_of_four)
+
+    settings = dataclasses.replace(settings, max_num_seqs=streams)
+    assert choose_capacity(model, platform, settings).blocks_by_group == largest.pool_sizes.needed(streams)
