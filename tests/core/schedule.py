@@ -90,6 +90,10 @@ class Schedule:
         for number, role in enumerate(roles):
             self._core.join(f"first {number}", role, **next(self._shapes))
         self._stems = [rng.choices(range(VOCAB_SIZE), k=self._pool_tokens) for _ in range(3)]
+        # Long prompts are handed over past their window. Short ones grow, and preempt.
+        self._longest_stem = self._pool_tokens // 2
+        if self._has_windows and len(roles) > 1:
+            self._longest_stem = min(self._pool_tokens * 3 // 4, self._pool_tokens - 2)
         self._expected = {}
         self._cut_short = set()
         self._silent = set()  # Dead, and the core does not know yet.
@@ -122,9 +126,8 @@ class Schedule:
 
     def arrive(self, _):
         rng = self._rng
-        longest = self._pool_tokens - 2 if self._has_windows else self._pool_tokens // 2
         prompt = [
-            *rng.choice(self._stems)[: rng.randint(0, longest)],
+            *rng.choice(self._stems)[: rng.randint(0, self._longest_stem)],
             rng.randrange(VOCAB_SIZE),
         ]
         max_tokens = rng.randint(1, self._pool_tokens - len(prompt))

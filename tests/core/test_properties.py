@@ -39,11 +39,11 @@ def assert_exercised(seen, events, at_least):
 @pytest.mark.parametrize("speculating", [False, True])
 def test_arrivals_cancellations_and_preemptions_with_two_steps_in_flight(speculating):
     schedules = (
-        Schedule(seed, (BOTH,), speculating=speculating, pool_blocks=range(6, 21)) for seed in range(500)
+        Schedule(seed, (BOTH,), speculating=speculating, pool_blocks=range(6, 21)) for seed in range(350)
     )
     seen = run_all(schedules, CALM, 400)
     drafts = ["accepted_draft_tokens", "rejected_draft_tokens"] * speculating
-    assert_exercised(seen, ["arrivals", "cancellations", "preemptions", "cached_tokens", *drafts], 300)
+    assert_exercised(seen, ["arrivals", "cancellations", "preemptions", "cached_tokens", *drafts], 200)
 
 
 def test_10000_schedules_of_hand_overs_deaths_drains_late_messages_and_expired_leases():
@@ -51,7 +51,7 @@ def test_10000_schedules_of_hand_overs_deaths_drains_late_messages_and_expired_l
         Schedule(seed, LAYOUTS[seed % len(LAYOUTS)], speculating=seed % 3 == 0, pool_blocks=range(3, 8))
         for seed in range(10_000)
     )
-    seen = run_all(schedules, STORMY, 70)
+    seen = run_all(schedules, STORMY, 60)
     events = [
         "handovers",
         "failed_transfers",

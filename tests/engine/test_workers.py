@@ -39,6 +39,15 @@ def test_requests_that_are_preempted_again_and_again_all_finish():
         cell.wait_idle()
 
 
+def test_a_request_may_be_longer_than_the_pool_of_the_layers_with_a_window():
+    with fake_cell(workers=[{"groups": {None: 64, 32: 4}, "max_num_batched_tokens": 16}]) as cell:
+        assert cell.metric("tercet_kv_blocks") == 68
+        assert tokens([cell.stub.Generate(request(length=900))]) == list(range(1000, 1050))
+        with pytest.raises(grpc.RpcError, match="KV pool"):
+            cell.stub.Generate(request(length=1100))
+        cell.wait_idle()
+
+
 def test_a_stream_moves_when_its_worker_dies():
     with fake_cell(workers=[{}, {}]) as cell:
         for worker in cell.workers:
@@ -90,6 +99,7 @@ def test_a_worker_that_does_not_fit_is_refused_with_the_difference(fields, named
         ({"quantization": "fp8"}, "quantization"),
         ({"dtype": "bfloat16"}, "--dtype"),
         ({"cache_groups": [{"block_size_tokens": 16, "dtype": "float16", "layout": "other"}]}, "KV layout"),
+        ({"groups": {None: 64, 32: 64}}, "list of attention windows"),
     ],
 )
 def test_workers_that_differ_never_serve_together(fields, named):

@@ -93,8 +93,8 @@ def plan(settings: WorkerSettings, target: Slice, *, choose_parallelism: bool) -
 
     room = demand.room(target, own)
     most_on_rank = room.most_streams()
-    if not settings.max_num_seqs and most_on_rank and not room.holds(1):
-        # The windows of the default number of streams would leave too little for the context.
+    if not settings.max_num_seqs and not room.holds(most_on_rank):
+        # The windows of the default number of streams would leave too little for so many contexts.
         settings = dataclasses.replace(settings, max_num_seqs=most_on_rank)
         room = room.with_limits(most_on_rank)
     streams = parallelism.ranks * most_on_rank

@@ -32,19 +32,21 @@ class _Heads(NamedTuple):
 def lower_copies(
     platform: Platform, capacity: Capacity, shapes: DeviceShapes, stage: int
 ) -> Iterator[tuple[Key, Lowered]]:
-    for group in shapes.layers_by_group(stage):
-        yield from _lower_group(platform, capacity, shapes, stage, group)
+    cache, layers = shapes.cache(stage), shapes.layers(stage)
+    for group, places in shapes.layers_by_group(stage).items():
+        own_cache, own_layers = [cache[place] for place in places], [layers[place] for place in places]
+        yield from _lower_group(platform, capacity, shapes, stage, group, own_cache, own_layers)
 
 
 def _lower_group(
-    platform: Platform, capacity: Capacity, shapes: DeviceShapes, stage: int, group: int
+    platform: Platform,
+    capacity: Capacity,
+    shapes: DeviceShapes,
+    stage: int,
+    group: int,
+    cache: list[jax.ShapeDtypeStruct],
+    layers: list[AttentionSpec],
 ) -> Iterator[tuple[Key, Lowered]]:
-    places, all_arrays, all_layers = (
-        shapes.layers_by_group(stage)[group],
-        shapes.cache(stage),
-        shapes.layers(stage),
-    )
-    cache, layers = [all_arrays[place] for place in places], [all_layers[place] for place in places]
     heads = [
         _find_heads(platform, layers[alike[0]], capacity.block_size)
         for alike in pieces.layers_by_shape(cache)
