@@ -77,6 +77,18 @@ def test_the_context_that_is_advised_fits(plan):
     assert "--max-num-seqs 128" in advised["flags"]
 
 
+@pytest.mark.usefixtures("no_compiler")
+def test_layers_with_a_window_leave_their_memory_to_the_others(plan):
+    full = LLAMA_8B | {"num_hidden_layers": 4}
+    hybrid = full | {"sliding_window": 4096, "layer_types": ["sliding_attention"] * 3 + ["full_attention"]}
+    plain, made = (plan(config, "--target=v6e-1", "--json") for config in (full, hybrid))
+    assert made["streams"] > 3 * plain["streams"]
+    assert made["kv_cache_tokens"] >= made["streams"] * made["context_tokens"]
+    layer_tokens = made["kv_cache_tokens"] + 3 * made["window_cache_tokens"]["4096"]
+    assert made["kv_cache_bytes"] == layer_tokens * 8 * 128 * 2 * 2
+    assert f"--max-num-seqs {made['streams']}" in made["flags"]
+
+
 @pytest.mark.skipif(not devices.has_tpu_compiler(), reason="libtpu is not installed")
 def test_the_tpu_compilers_figures_agree_with_the_shapes(plan):
     config = LLAMA_70B | {"num_hidden_layers": 2}
