@@ -28,11 +28,11 @@ class InProcess:
     errors = ()
 
     def __init__(self, replica):
-        self._replica = replica
+        self.replica = replica
 
     async def start(self):
         self._rpc, servicer = RpcServer("127.0.0.1", 0, [], max_request_bytes=UNLIMITED), WorkerServicer()
-        servicer.open(self._replica)
+        servicer.open(self.replica)
         worker_pb2_grpc.add_WorkerServiceServicer_to_server(servicer, self._rpc.server)
         await self._rpc.start()
         self.address = self._rpc.address
@@ -92,6 +92,13 @@ def test_alone_the_logprobs_are_transformers(settings, alone):
     logits = transformers_logits(settings.source.model, prompt + tokens)[len(prompt) - 1 : -1]
     expected = log_softmax(logits, axis=1)[np.arange(OUTPUT_TOKENS), tokens]
     np.testing.assert_allclose([entry.logprob for entry in choice.logprobs], expected, atol=1e-3, rtol=0)
+
+
+def test_no_program_looks_so_cheap_that_xla_would_run_it_on_the_workers_event_loop(workers):
+    programs = workers[0].replica._device._programs
+    assert (
+        min(each.cost_analysis()["flops"] for key, each in programs.items() if key.name != "allocate") > 1000
+    )
 
 
 def test_in_a_batch_that_is_preempted_and_after_a_prefix_hit(settings, workers, alone):

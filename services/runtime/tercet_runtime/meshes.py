@@ -44,8 +44,6 @@ class Meshes:
             for own in grid.reshape(parallelism.stages, parallelism.ranks, parallelism.shards)
         )
         self._is_single = len(devices) == 1
-        # A host's CPU runs independent programs in any order, and two hosts that differ would deadlock.
-        self.needs_turns = len(hosts) > 1 and devices[0].platform == "cpu"
 
     @property
     def local_devices(self) -> list[jax.Device]:

@@ -21,6 +21,7 @@ from tercet_worker.packing import Int32Array
 from tercet_worker.pools import bytes_of
 from tercet_worker.programs import Key, compile_programs
 from tercet_worker.programs.forward import weights_taken
+from tercet_worker.programs.lowering import first_turn
 from tercet_worker.shapes import DeviceShapes
 from tercet_worker.transfer.pieces import BlocksByGroup, Piece, split
 
@@ -75,11 +76,8 @@ class Device:
         }
         self._caches = [programs[Key("allocate", stage=stage)]() for stage in self._stages]
         self._last_tokens, self._state = programs[Key("allocate")]()
-        # Each program on a stage waits for the turn that the one before it gives.
-        self._turns = [
-            self._meshes.place(np.zeros((), np.int32), stage) if self._meshes.needs_turns else None
-            for stage in self._stages
-        ]
+        turn = first_turn(self._meshes)
+        self._turns = [None if turn is None else self._meshes.place(turn, stage) for stage in self._stages]
         shapes = DeviceShapes(model, platform, capacity)
         self._free_bitmasks = {
             rows: self._meshes.place(~np.zeros(shapes.bitmasks(rows).shape, np.uint32))

@@ -6,8 +6,12 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 from jax.stages import Lowered
+from numpy.typing import NDArray
 
+from tercet_runtime.meshes import Meshes
 from tercet_runtime.platforms import Platform
+
+_TURN_SIZE = 4096
 
 
 class Key(NamedTuple):
@@ -17,6 +21,15 @@ class Key(NamedTuple):
     size: int = 1
     stage: int = -1  # Only for those that use a stage's cache. The others run on the last.
     group: int = 0  # The cache group of `gather` and `write`.
+
+
+def first_turn(meshes: Meshes) -> NDArray[np.int32] | None:
+    """What each program on a CPU takes from the one before it, and adds one to. Other devices need none.
+
+    The CPU would run independent programs in any order, and two hosts that differed would deadlock. It would
+    also run any of under 1,000 operations on the caller's thread, and it counts none for a native kernel.
+    """
+    return np.zeros(_TURN_SIZE, np.int32) if meshes.stages[0].devices.flat[0].platform == "cpu" else None
 
 
 def lower(
@@ -38,6 +51,6 @@ def lower(
         return meshes.per_device(function, *specs, key.stage)(*inputs), None if turn is None else turn + 1
 
     program.__name__ = key.name  # A profile shows programs by name.
-    turn = meshes.describe(np.int32(0), stage=key.stage) if meshes.needs_turns else None
+    turn = jax.tree.map(lambda first: meshes.describe(first, stage=key.stage), first_turn(meshes))
     options = dict(platform.compiler_options)
     return key, jax.jit(program, donate_argnums=donate, compiler_options=options).lower(*arguments, turn)
