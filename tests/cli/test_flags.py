@@ -50,6 +50,12 @@ def test_only_the_scheduler_is_told_the_format_of_tool_calls():
     assert read(f"worker m {flags}") == {"model": "m"}
 
 
+@pytest.mark.parametrize("command", ["scheduler m", "drafter m --speculative ngram"])
+def test_every_role_takes_the_defaults_of_a_workers_flags_for_meshes_and_weights(command):
+    defaults = "-pp 1 -dp 1 --no-enable-expert-parallel -q None"
+    assert read(f"{command} {defaults}") == read(command)
+
+
 def test_a_vllm_command_line():
     assert read(
         "serve --model org/m --served-model-name a b --gpu_memory_utilization=0.8 --download_dir /x_y -tp 1 "

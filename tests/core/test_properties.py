@@ -1,6 +1,5 @@
 """Seeded random schedules: no wrong token, no stuck sequence and no leaked block."""
 
-import itertools
 from collections import Counter
 
 import pytest
@@ -31,19 +30,20 @@ def run_all(schedules, weights, num_events):
 
 
 def assert_exercised(seen, events, at_least):
-    """So often with windows, and so often without."""
-    for key in itertools.product(events, (False, True)):
-        assert seen[key] >= at_least, f"the schedules hardly exercise {key}: {seen}"
+    """So often in all, and a fifth as often both with windows and without."""
+    for event in events:
+        counts = seen[event, False], seen[event, True]
+        assert min(sum(counts), 5 * min(counts)) >= at_least, f"the schedules hardly exercise {event}: {seen}"
 
 
 @pytest.mark.parametrize("speculating", [False, True])
 def test_arrivals_cancellations_and_preemptions_with_two_steps_in_flight(speculating):
     schedules = (
-        Schedule(seed, (BOTH,), speculating=speculating, pool_blocks=range(6, 21)) for seed in range(350)
+        Schedule(seed, (BOTH,), speculating=speculating, pool_blocks=range(6, 21)) for seed in range(600)
     )
     seen = run_all(schedules, CALM, 400)
     drafts = ["accepted_draft_tokens", "rejected_draft_tokens"] * speculating
-    assert_exercised(seen, ["arrivals", "cancellations", "preemptions", "cached_tokens", *drafts], 200)
+    assert_exercised(seen, ["arrivals", "cancellations", "preemptions", "cached_tokens", *drafts], 1000)
 
 
 def test_10000_schedules_of_hand_overs_deaths_drains_late_messages_and_expired_leases():
@@ -51,7 +51,7 @@ def test_10000_schedules_of_hand_overs_deaths_drains_late_messages_and_expired_l
         Schedule(seed, LAYOUTS[seed % len(LAYOUTS)], speculating=seed % 3 == 0, pool_blocks=range(3, 8))
         for seed in range(10_000)
     )
-    seen = run_all(schedules, STORMY, 60)
+    seen = run_all(schedules, STORMY, 70)
     events = [
         "handovers",
         "failed_transfers",
@@ -61,7 +61,7 @@ def test_10000_schedules_of_hand_overs_deaths_drains_late_messages_and_expired_l
         "migrations",
         "cancellations",
     ]
-    assert_exercised(seen, [*events, "preemptions", "accepted_draft_tokens"], 200)
+    assert_exercised(seen, [*events, "preemptions", "accepted_draft_tokens"], 500)
 
 
 def test_arrivals_cancellations_and_preemptions_over_ranks_and_stages():
@@ -70,7 +70,7 @@ def test_arrivals_cancellations_and_preemptions_over_ranks_and_stages():
         for seed in range(150)
     )
     seen = run_all(schedules, CALM | {"arrive": 12}, 300)
-    assert_exercised(seen, ["cancellations", "preemptions", "cached_tokens", "accepted_draft_tokens"], 70)
+    assert_exercised(seen, ["cancellations", "preemptions", "cached_tokens", "accepted_draft_tokens"], 200)
 
 
 def test_hand_overs_deaths_and_drains_among_workers_of_different_ranks_and_stages():
@@ -88,4 +88,4 @@ def test_hand_overs_deaths_and_drains_among_workers_of_different_ranks_and_stage
         "migrations",
         "preemptions",
     ]
-    assert_exercised(seen, events, 20)
+    assert_exercised(seen, events, 50)

@@ -178,6 +178,7 @@ def test_a_checkpoints_own_code_is_never_run(llama, platform):
         ("bloom", UNGROUPED, "ALiBi"),
         ("falcon_h1", {}, "state-space"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
+        ("qwen3", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
         ("gpt2", {"scale_attn_weights": False, **UNGROUPED}, "unscaled attention"),
     ],
 )

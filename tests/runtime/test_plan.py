@@ -13,7 +13,7 @@ from tercet_serving.parallelism import Parallelism
 from tercet_worker.capacity import largest_capacity
 from tercet_worker.planning import devices, sizes
 from tests.support.checkpoints import tiny_config
-from tests.support.published_configs import LLAMA_8B, LLAMA_70B, folder_of
+from tests.support.published_configs import CUT_SHORT, LLAMA_8B, LLAMA_70B, folder_of
 from tests.support.toy_model import toy_settings
 
 EIGHT_STREAMS = ["--max-num-seqs=8", "--max-model-len=4096"]
@@ -89,6 +89,12 @@ def test_layers_with_a_window_leave_their_memory_to_the_others(plan):
     assert f"--max-num-seqs {made['streams']}" in made["flags"]
 
 
+@pytest.mark.usefixtures("no_compiler")
+def test_expert_parallelism_is_kept_when_the_sizes_are_chosen(plan):
+    made = plan(CUT_SHORT["Mixtral-8x7B"], "--target=v6e-4", "-ep", "--json")
+    assert made["flags"][:2] == ["--tensor-parallel-size 4", "--enable-expert-parallel"]
+
+
 @pytest.mark.skipif(not devices.has_tpu_compiler(), reason="libtpu is not installed")
 def test_the_tpu_compilers_figures_agree_with_the_shapes(plan):
     config = LLAMA_70B | {"num_hidden_layers": 2}
@@ -100,7 +106,7 @@ def test_the_tpu_compilers_figures_agree_with_the_shapes(plan):
 
 
 def test_a_compilers_analysis_finds_each_stages_weights_and_blocks(tmp_path):
-    tiny_config("llama", tie_word_embeddings=False).save_pretrained(tmp_path)
+    tiny_config("llama", intermediate_size=2048, tie_word_embeddings=False).save_pretrained(tmp_path)
     platform = GpuPlatform(jax.devices()[0]).across(jax.devices()[:4], Parallelism(stages=2, shards=2))
     model = abstract_model(tmp_path, platform)
     capacity = largest_capacity(model, platform, toy_settings(max_num_seqs=1, max_num_batched_tokens=16))
@@ -116,6 +122,8 @@ def test_a_compilers_analysis_finds_each_stages_weights_and_blocks(tmp_path):
         ([], 2, "--target is missing"),
         (["--target=v6e-3"], 3, "v6e-4"),
         (["--target=v6e-4", "-tp=8"], 3, "has 4"),
+        (["--target=v6e-16", "-tp=4", "-pp=3"], 3, "can take 16"),
+        (["--target=v6e-16", "-tp=2", "-pp=8"], 3, "divide the 4 devices"),
     ],
 )
 def test_a_bad_target_is_refused(flags, code, cause, capsys, caplog):

@@ -1,15 +1,17 @@
 """The TPU's step, lowered as far as JAX goes with no libtpu: kernels become Mosaic, and stop there."""
 
 import dataclasses
+import functools
 import re
 
 import jax
 import jax.numpy as jnp
 import pytest
-from jax._src import tpu_info
+from jax._src import core, tpu_info
 from jax.experimental.pallas import tpu as pltpu
 
 from tercet_kernels.layout import TokenLayout
+from tercet_kernels.reference import PackedWeight
 from tercet_runtime.adapter.loader import abstract_head, abstract_model
 from tercet_runtime.head_checkpoint import read_mtp_head
 from tercet_runtime.meshes import BY_DEVICE, WHOLE, specs_of
@@ -30,11 +32,15 @@ def platform():
     jax.clear_caches()
 
 
+def abstract_layout(block_size):
+    shapes = (TOKENS,), (TOKENS + 1,), (TOKENS,), (TOKENS, CONTEXT // block_size), (), (), ()
+    return TokenLayout(*(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes))
+
+
 def lowered_text(model, platform):
     block_size = platform.block_size(CONTEXT, TOKENS)
     cache = platform.cache_shapes(model.attention_layers, 64, block_size)
-    shapes = (TOKENS,), (TOKENS + 1,), (TOKENS,), (TOKENS, CONTEXT // block_size), (), (), ()
-    layout = TokenLayout(*(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes))
+    layout = abstract_layout(block_size)
     step = platform.meshes.per_device(
         model.forward, (specs_of(model.weights), BY_DEVICE, WHOLE, WHOLE), (WHOLE, BY_DEVICE)
     )
@@ -67,3 +73,39 @@ def test_a_sharded_mtp_layer_lowers_to_mosaic(platform, tmp_path):
     text = lowered_text(dataclasses.replace(head, forward=forward), platform)
     names = " ".join(re.findall(r'@tpu_custom_call.*kernel_name = "([^"]*)"', text)).lower()
     assert all(kernel in names for kernel in ("mla", "gmm")), names
+
+
+def scoped_vector_bytes(jaxpr, is_scope=False):
+    """The most vector memory that a kernel's nested scopes hold at once."""
+    held = (each.aval for each in jaxpr.invars if is_scope and "vmem" in str(each.aval).lower())
+    inner = (
+        scoped_vector_bytes(body, equation.primitive.name == "run_scoped")
+        for equation in jaxpr.eqns
+        for body in core.jaxprs_in_params(equation.params)
+    )
+    return sum(each.size * each.dtype.itemsize for each in held) + max(inner, default=0)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size"), [(32, 32, 96), (16, 8, 256)], ids=["Phi-3", "Gemma 2"]
+)
+def test_attentions_tiles_fit_vector_memory(heads, kv_heads, size, platform):
+    shapes = (
+        (TOKENS, heads, size),
+        (TOKENS, kv_heads, size),
+        platform.kernels.cache_shape(64, 256, kv_heads, size),
+    )
+    q, k, cache = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes)
+    attend = functools.partial(platform.kernels.paged_attention, scale=1.0)
+    traced = jax.make_jaxpr(attend)(q, k, k, cache, abstract_layout(256))
+    assert 2**20 < scoped_vector_bytes(traced.jaxpr) < pltpu.get_tpu_info().vmem_capacity_bytes
+
+
+@pytest.mark.parametrize(("rows", "depth", "width"), [(1536, 2048, 704), (384, 256, 128), (128, 64, 7168)])
+def test_the_grouped_matmul_takes_any_number_of_rows_and_narrow_experts(rows, depth, width, platform):
+    x, weights = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((rows, depth), (8, depth, width)))
+    sizes = jax.ShapeDtypeStruct((8,), jnp.int32)
+    assert jax.eval_shape(platform.kernels.grouped_matmul, x, PackedWeight(weights), sizes).shape == (
+        rows,
+        width,
+    )

@@ -1,20 +1,26 @@
 """Attention and the grouped matmul on a TPU, by tokamax's kernels."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import tokamax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import Mesh, PartitionSpec
-from tokamax._src.ops.batched_rpa.kernel.wrapper import get_kv_cache_shape
+from tokamax._src.ops.batched_rpa.kernel.wrapper import get_kv_cache_shape, ragged_paged_attention
 from tokamax._src.ops.experimental.mla.api import multi_head_latent_attention
 
 from tercet_kernels.layout import TokenLayout
 from tercet_kernels.reference import PackedWeight
 
 _LANES = 128  # The kernels take heads, and rows for experts, in whole multiples of this.
+_MAX_TILE_ROWS = 1024  # Of the grouped matmul, whose rows must be whole tiles.
+_REFERENCE_ATTENTION = functools.partial(
+    tokamax.ops.batched_ragged_paged_attention, implementation="reference"
+)
 
 
 def cache_shape(
@@ -39,16 +45,12 @@ def paged_attention(
     is_emulated: bool,
 ) -> tuple[jax.Array, jax.Array]:
     """`reference.paged_attention`, on a cache of `cache_shape`."""
-    implementation: Literal["mosaic_tpu", "reference"] = "reference" if is_emulated else "mosaic_tpu"
-    options = {
-        "sm_scale": scale,
-        "sliding_window": window,
-        "soft_cap": soft_cap,
-        "implementation": implementation,
-    }
+    options = {"sm_scale": scale, "sliding_window": window, "soft_cap": soft_cap}
     sinks = None if sinks is None else sinks.astype(jnp.float32)
-    attend = tokamax.ops.batched_ragged_paged_attention
-    return _on_device(mesh, attend, q, k, v, cache, *_ragged(layout), sinks, **options)
+    # The public call has fixed tiles, which outgrow vector memory with many heads. The wrapper sizes them.
+    attend = _REFERENCE_ATTENTION if is_emulated else ragged_paged_attention
+    out, cache = _on_device(mesh, attend, q, k, v, cache, *_ragged(layout), sinks, **options)
+    return out, cache
 
 
 def latent_cache_shape(num_blocks: int, block_size: int, latent_dim: int, rotary_dim: int) -> tuple[int, ...]:
@@ -79,8 +81,10 @@ def grouped_matmul(
     x: jax.Array, packed: PackedWeight, group_sizes: jax.Array, *, mesh: Mesh, is_emulated: bool
 ) -> jax.Array:
     """`reference.grouped_matmul`."""
-    padded = jnp.pad(x, ((0, -len(x) % _LANES), (0, 0)))
-    implementation = "xla" if is_emulated else "mosaic_tpu"
+    tile = min(max(pl.next_power_of_2(len(x)), _LANES), _MAX_TILE_ROWS)
+    padded = jnp.pad(x, ((0, -len(x) % tile), (0, 0)))
+    is_too_narrow = min(packed.matrix.shape[1:]) < _LANES  # As a small expert is, when cut into many shards.
+    implementation = "xla" if is_emulated or is_too_narrow else "mosaic_tpu"
     product = _on_device(
         mesh, tokamax.ragged_dot, padded, packed.matrix, group_sizes, implementation=implementation
     )

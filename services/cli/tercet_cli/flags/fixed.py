@@ -1,5 +1,6 @@
 """Flags that set nothing. A value that asks for what Tercet does anyway passes, and any other is refused."""
 
+import dataclasses
 from collections.abc import Callable
 
 from tercet_cli.flags import parsers
@@ -8,6 +9,7 @@ from tercet_cli.flags.flag import CLIENTS, DRAFTER, ROLES, SCHEDULER, WORKER, Ar
 TOOL_CALL_PARSERS = ("hermes", "llama3_json", "llama4_json", "mistral", "openai")
 _THINK_PARSERS = ("deepseek_r1", "deepseek_v3", "glm45", "glm47", "olmo3", "qwen3", "step3")
 
+_OF_WORKERS = "it is a flag of each worker"
 _NO_LORA = "adapters are not loaded; merge one into the model's weights"
 
 
@@ -68,16 +70,20 @@ FIXED_FLAGS = (
     _only("--chat-template-content-format", ("auto", "string"), "a template gets content as a string"),
     _only("--swap-space", ("0",), "a preempted sequence is recomputed; see --kv-cache-tokens"),
     _only("--cpu-offload-gb", ("0",), "weights stay on the device"),
-    Flag("--tensor-parallel-size", SCHEDULER, _one_of(("1",), "it is a flag of each worker"), short="-tp"),
+    Flag("--tensor-parallel-size", SCHEDULER, _one_of(("1",), _OF_WORKERS), short="-tp"),
     *(
         Flag(
             f"--{kind}-parallel-size",
             SCHEDULER | DRAFTER,
-            _one_of(("1",), "it is a flag of each worker"),
+            _one_of(("1",), _OF_WORKERS),
             short=short,
         )
         for kind, short in (("pipeline", "-pp"), ("data", "-dp"))
     ),
+    dataclasses.replace(
+        _switch("--enable-expert-parallel", False, _OF_WORKERS, "-ep"), commands=SCHEDULER | DRAFTER
+    ),
+    dataclasses.replace(_only("--quantization", ("None",), _OF_WORKERS, "-q"), commands=SCHEDULER | DRAFTER),
     _only("--distributed-executor-backend", ("ray", "mp"), "one process has a host's devices; see --nnodes"),
     _never(
         "--kv-transfer-config",

@@ -154,6 +154,11 @@ def read_model_config(checkpoint: Checkpoint, dtype: np.dtype[Any], overrides: d
         "state-space layers": config.is_attention_free or config.is_hybrid or config.has_inner_state,
         "chunked attention": "chunked_attention"
         in (getattr(config.hf_text_config, "layer_types", None) or ()),
+        # Its angles depend on the longest sequence in the batch.
+        "dynamic RoPE scaling": (getattr(config.hf_text_config, "rope_parameters", None) or {}).get(
+            "rope_type"
+        )
+        == "dynamic",
         "an encoder": config.is_encoder_decoder,
         "inputs other than text": config.is_multimodal_model,
         f"a {config.runner_type} head": config.runner_type != "generate",

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import logging
-import math
 from dataclasses import dataclass
 
 import jax
@@ -47,11 +46,8 @@ class Plan:
 
 def plan(settings: WorkerSettings, target: Slice, *, choose_parallelism: bool) -> Plan:
     """`settings.max_num_seqs` is the streams wanted of the whole slice; None is one."""
-    if settings.parallelism.num_devices > target.num_devices:
-        raise StartupError(
-            f"{' '.join(settings.parallelism.flags)} takes {settings.parallelism.num_devices} devices, "
-            f"but a {target.name} has {target.num_devices}."
-        )
+    if not choose_parallelism:
+        _check_spread(settings.parallelism, target)
     build = functools.partial(
         abstract_model,
         checkpoint.fetch(settings.source, weights=False),
@@ -71,7 +67,9 @@ def plan(settings: WorkerSettings, target: Slice, *, choose_parallelism: bool) -
 
     parallelism = settings.parallelism
     if choose_parallelism:
-        parallelism = demand.best_spread(target, whole) or whole.spreads(target)[-1]
+        lightest = min(whole.spreads(target), key=lambda spread: whole.estimate(spread).weights)
+        chosen = demand.best_spread(target, whole) or lightest
+        parallelism = dataclasses.replace(chosen, by_expert=parallelism.by_expert)
     if parallelism.num_devices > 1:
         platform = platform.across(all_devices[: parallelism.num_devices], parallelism)
         model = build(platform)
@@ -87,8 +85,8 @@ def plan(settings: WorkerSettings, target: Slice, *, choose_parallelism: bool) -
         try:
             own = sizes.by_compiler(model, platform, capacity)
         except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
+            if "RESOURCE_EXHAUSTED" not in str(error) or "hbm" not in str(error).lower():
+                raise StartupError(f"The step does not compile for a {target.name}: {error}") from error
             own = own._replace(scratch=devices.memory_bytes(target.chip) - own.weights)
 
     room = demand.room(target, own)
@@ -122,12 +120,26 @@ def plan(settings: WorkerSettings, target: Slice, *, choose_parallelism: bool) -
     )
 
 
+def _check_spread(parallelism: Parallelism, target: Slice) -> None:
+    """A worker can have some of a lone host's devices, and otherwise only the whole slice."""
+    asked, on_host = parallelism.num_devices, target.num_devices // target.num_hosts
+    sizes = (
+        [target.num_devices] if target.num_hosts > 1 else [size for size in (1, 2, 4, 8) if size <= on_host]
+    )
+    if asked not in sizes:
+        raise StartupError(
+            f"The parallel sizes multiply to {asked}, but a {target.name} has {target.num_devices} devices, "
+            f"of which a worker can take {' or '.join(map(str, sizes))}."
+        )
+    if on_host % parallelism.stages:
+        raise StartupError(f"--pipeline-parallel-size must divide the {on_host} devices of each host.")
+
+
 def _flags(
     settings: WorkerSettings, target: Slice, parallelism: Parallelism, context: int, pool_tokens: int
 ) -> list[str]:
-    num_hosts = math.ceil(parallelism.num_devices / (target.num_devices // target.num_hosts))
     values = {
-        "--nnodes": num_hosts if num_hosts > 1 else None,
+        "--nnodes": target.num_hosts if target.num_hosts > 1 else None,
         "--max-model-len": context,
         "--max-num-seqs": settings.max_num_seqs,
         "--max-num-batched-tokens": settings.max_num_batched_tokens,

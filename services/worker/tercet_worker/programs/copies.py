@@ -78,11 +78,10 @@ def _lower_group(
 
 
 def _find_heads(platform: Platform, layer: AttentionSpec, block_size: int) -> _Heads | None:
-    """None where there is one shard."""
-    if (shards := platform.meshes.parallelism.shards) == 1:
-        return None
+    """None where each shard has them all."""
+    shards = platform.meshes.parallelism.shards
     if (count := shards // layer.kv_copies) == 1:
-        return _Heads(0, shards)  # Each has the whole, which is then its one part along any axis.
+        return None
     own, whole, more = (
         platform.kernels.cache_shape(1, block_size, times * layer.num_kv_heads, layer.head_dim)
         for times in (1, count, 2 * count)
@@ -100,12 +99,18 @@ def _gather(
 ) -> Piece:
     def join(part: jax.Array, heads: _Heads | None) -> jax.Array:
         if platform.meshes.parallelism.ranks > 1:
-            part = jax.lax.all_gather(part, DATA_AXIS)[rank]
+            part = _of_rank(part, platform.meshes.is_rank(rank))
         if heads is None:
             return part
         return jnp.concatenate(list(jax.lax.all_gather(part, MODEL_AXIS)[:: heads.copies]), heads.axis)
 
     return list(map(join, pieces.gather(cache, block_ids), heads))
+
+
+def _of_rank(part: jax.Array, is_own: jax.Array | bool) -> jax.Array:
+    """One data rank's part, on all. A sum of bits keeps them exactly, and holds no other rank's copy."""
+    bits = part.view(f"uint{8 * part.dtype.itemsize}")
+    return jax.lax.psum(jnp.where(is_own, bits, 0), DATA_AXIS).view(part.dtype)
 
 
 def _write(
