@@ -24,6 +24,7 @@ from tests.support.checkpoints import (
     tiny_config,
     transformers_logits,
 )
+from tests.support.families import FAMILIES
 
 UNGROUPED = {"head_dim": None, "num_key_value_heads": None}
 TOKENS = np.arange(3, 19)
@@ -149,6 +150,18 @@ def test_a_file_that_was_cut_short_is_named(name, llama, platform):
         load_model(llama, platform)
 
 
+def test_a_bias_that_vllm_would_skip_is_refused(tmp_path, platform):
+    with pytest.raises(StartupError, match=r"would leave out .*o_proj\.bias"):
+        load_model(tiny_checkpoint(tmp_path, "qwen3", attention_bias=True), platform)
+
+
+def test_a_missing_routing_bias_is_refused_where_transformers_holds_it_as_a_buffer(tmp_path, platform):
+    folder = tiny_checkpoint(tmp_path, "axk1", **FAMILIES["deepseek_v3"])
+    edit_tensors(folder, {"model.layers.1.mlp.gate.e_score_correction_bias": None})
+    with pytest.raises(StartupError, match=r"missing tensors for .*e_score_correction_bias"):
+        load_model(folder, platform)
+
+
 def test_integer_weights_are_refused(llama, platform):
     edit_tensors(llama, {DOWN_PROJ: torch.ones(64, 96, dtype=torch.int8)})
     with pytest.raises(StartupError, match=f"{DOWN_PROJ}.* is I8"):
@@ -180,6 +193,11 @@ def test_a_checkpoints_own_code_is_never_run(llama, platform):
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
         ("qwen3", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
         ("gpt2", {"scale_attn_weights": False, **UNGROUPED}, "unscaled attention"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional attention"),
+        ("mixtral", {"hidden_act": "relu"}, "SiLU where config.json names another"),
+        ("cohere", {"hidden_act": "relu"}, "SiLU where config.json names another"),
+        ("deepseek_v3", FAMILIES["deepseek_v3"] | {"rope_interleave": False}, "overlooks `rope_interleave`"),
+        ("afmoe", {}, "needs the setting `score_func`"),
     ],
 )
 def test_a_feature_that_is_not_implemented_is_named(model_type, settings, feature, tmp_path, platform):

@@ -15,19 +15,11 @@ from tests.support.checkpoints import (
     tiny_checkpoint,
     transformers_logits,
 )
+from tests.support.families import FAMILIES
 
 TOKENS = np.random.default_rng(0).integers(0, 300, 40)
 CHUNKS = [19, 17, 1, 1, 1, 1]
 BUCKET = 24
-
-UNGROUPED = {"head_dim": None, "num_key_value_heads": None}
-OTHER_MODELS = {
-    "gemma": {},
-    "granite": {"residual_multiplier": 0.3, "logits_scaling": 4.0},
-    "phi": {},
-    "olmo2": {},
-    "gpt_neox": {"dtype": "float32", **UNGROUPED},
-}
 
 
 def stepper_for(folder, platform):
@@ -53,13 +45,18 @@ def test_bfloat16_products_are_closer_to_float32_than_transformers_own_and_keep_
     assert platform.precision != select_platform().precision  # So a cell does not mix the two.
 
 
-@pytest.mark.parametrize("model_type", OTHER_MODELS)
-def test_architectures_match_transformers_with_the_same_bits_in_another_bucket(model_type, tmp_path):
-    folder = tiny_checkpoint(tmp_path, model_type, **OTHER_MODELS[model_type])
-    stepper = stepper_for(folder, select_platform(dtype="float32"))
-    _, logits = stepper.run(TOKENS, CHUNKS, BUCKET)
+@pytest.mark.parametrize(
+    ("model_type", "routing"),
+    [
+        ("deepseek_v3", {"topk_method": None, "scoring_func": None}),
+        ("deepseek_v3", {"scoring_func": None}),
+        ("deepseek_v2", {"topk_method": "greedy", "scoring_func": None}),
+    ],
+)
+def test_routing_that_transformers_takes_for_granted_is_followed(model_type, routing, tmp_path):
+    folder = tiny_checkpoint(tmp_path, model_type, **FAMILIES["deepseek_v3"] | routing)
+    _, logits = stepper_for(folder, select_platform(dtype="float32")).run(TOKENS, CHUNKS, BUCKET)
     np.testing.assert_allclose(logits, transformers_logits(folder, TOKENS), atol=1e-4, rtol=0)
-    np.testing.assert_array_equal(stepper.run(TOKENS, [4] * 10, 4)[1], logits)
 
 
 def test_the_tpu_platform_matches_transformers_with_the_kernels_upstream_reference(tmp_path):

@@ -78,4 +78,4 @@ def transformers_logits(folder, token_ids, dtype="float32"):
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
     with torch.no_grad():
-        return model(torch.tensor(token_ids)[None]).logits[0].float().numpy()
+        return model(torch.tensor(token_ids)[None], use_cache=False).logits[0].float().numpy()

@@ -1,48 +1,56 @@
 """Tries every architecture, and writes the table in docs/models.md. Or tries the model types given."""
 
-import multiprocessing
+import functools
+import gc
+import importlib
+import os
 import sys
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+import tempfile
 from pathlib import Path
 
+from tercet_runtime.adapter import plugin
+from tests.survey.isolation import Lost, map_isolated
 from tests.survey.registry import architectures
-from tests.survey.trial import MATCHES, try_model
+from tests.survey.table import row, write_table
+from tests.survey.trial import FAILS, Outcome, try_architecture
 
-PAGE = Path(__file__).parents[2] / "docs" / "models.md"
-MARK = "<!-- `make models` writes the rest of this page. -->"
-_MAX_REASON = 160
+# What each trial would otherwise import for itself. None of it opens a device, which a fork would break.
+_PRELOADED = (
+    "tercet_runtime.adapter.filling",
+    "torchax.ops.jaten",
+    "torchax.ops.jtorch",
+    "torchax.decompositions",
+    "transformers.models.llama.modeling_llama",
+    "vllm.model_executor.layers.quantization.online.base",
+    "vllm.model_executor.models.transformers",
+    "vllm.v1.executor",
+)
+_LIMITS = {"at_once": min(len(os.sched_getaffinity(0)), 8), "max_seconds": 300, "max_bytes": 4 * 2**30}
 
 
 def main(model_types):
-    # Each trial has a process of its own, forked from one that has paid for the imports.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.survey.registry"])
+    os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
+    plugin.activate()
+    for name in _PRELOADED:
+        importlib.import_module(name)
+    chosen = [each for each in architectures() if not model_types or each.model_type in model_types]
+    if unknown := set(model_types) - {each.model_type for each in chosen}:
+        sys.exit(f"No architecture of the survey has the model type {', '.join(sorted(unknown))}.")
+    gc.freeze()  # Or each trial's collector would copy the pages of all that was imported.
 
-    def run(entry):
-        name, model_type, alias_of = entry
-        with ProcessPoolExecutor(1, context) as process:
-            outcome = process.submit(try_model, model_type).result()
-        print(model_type, *outcome, sep="\t", flush=True)
-        return name, alias_of, outcome
-
-    entries = [entry for entry in architectures() if not model_types or entry.model_type in model_types]
-    with ThreadPoolExecutor(2) as trials:
-        results = list(trials.map(run, entries))
+    outcomes = dict.fromkeys(chosen)
+    with tempfile.TemporaryDirectory() as root:
+        for each, result in map_isolated(functools.partial(_try_under, Path(root)), chosen, **_LIMITS):
+            outcomes[each] = Outcome(FAILS, result.reason) if isinstance(result, Lost) else result
+            print(row(each, outcomes[each]), flush=True)
     if not model_types:
-        PAGE.write_text("\n".join([PAGE.read_text().partition(MARK)[0] + MARK, "", *_table(results), ""]))
+        write_table(outcomes)
 
 
-def _table(results):
-    matching = {alias_of or name for name, alias_of, outcome in results if outcome.verdict == MATCHES}
-    yield f"**{len(matching)} architectures match**, of {len(results)} tried. Aliases count once."
-    yield from ("", "| Architecture | Result | Reason |", "|---|---|---|")
-    for name, alias_of, (verdict, reason) in results:
-        text = (
-            reason.removeprefix(name).replace(", which Tercet does not support", "").replace("|", "/").strip()
-        )
-        shown = text if len(text) <= _MAX_REASON else f"{text[:_MAX_REASON]}..."
-        yield f"| {name}{f' (as {alias_of})' if alias_of else ''} | {verdict} | {shown} |"
+def _try_under(root, architecture):
+    return try_architecture(architecture, root / architecture.name)
 
 
 if __name__ == "__main__":
+    os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
     main(sys.argv[1:])

@@ -1,38 +1,50 @@
-"""The architectures to try. Importing this imports all that a trial needs, and opens no device."""
+"""The architectures to try."""
 
-import os
+import re
 from typing import NamedTuple
 
 from tercet_runtime.adapter import plugin
-
-os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
-plugin.activate()
-
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # noqa: E402
-from vllm.model_executor.models import registry  # noqa: E402
-
-import tercet_runtime.adapter.filling  # noqa: E402, F401
-import tests.survey.trial  # noqa: E402, F401
 
 
 class Architecture(NamedTuple):
     name: str
     model_type: str
-    alias_of: str | None  # An earlier one that vLLM runs with the same class of its own.
+    alias_of: str | None = None  # Another that runs the same code, in vLLM or in transformers.
 
 
 def architectures():
-    """vLLM's for text generation, as far as transformers has them too."""
-    model_types = {}
-    for model_type, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items():
-        model_types.setdefault(name, model_type)
-    classes = registry._TEXT_GENERATION_MODELS | registry._TRANSFORMERS_SUPPORTED_MODELS
-    found, first_users = [], {}
-    # A class's namesake comes first.
-    for name in sorted(
-        classes.keys() & model_types.keys(), key=lambda name: (name != classes[name][1], name)
-    ):
+    """vLLM's for text generation, as far as transformers has a causal LM for them."""
+    plugin.activate()
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as THEIRS
+    from vllm.model_executor.models import registry
+
+    classes = registry._TEXT_GENERATION_MODELS | {
+        name: where
+        for name, where in registry._TRANSFORMERS_SUPPORTED_MODELS.items()
+        if name.endswith("ForCausalLM")
+    }
+    model_types = {name: found for name in classes if (found := _model_type(name, THEIRS))}
+
+    def is_borrower(name):
+        return name != THEIRS[model_types[name]], name != classes[name][1]
+
+    found, owners = [], {}
+    for name in sorted(model_types, key=lambda name: (is_borrower(name), name)):
         module, _ = classes[name]
-        first = name if module == "transformers" else first_users.setdefault(classes[name], name)
-        found.append(Architecture(name, model_types[name], None if first == name else first))
+        # That module of vLLM's only wraps transformers' class.
+        code = [THEIRS[model_types[name]], *([module] if module != "transformers" else [])]
+        owner = next((owners[each] for each in code if each in owners), None)
+        owners |= dict.fromkeys(code, owner or name)
+        found.append(Architecture(name, model_types[name], owner))
     return sorted(found, key=lambda each: each.name.lower())
+
+
+def _model_type(name, classes_by_type):
+    """The libraries differ in capitals, and transformers runs some types with another type's class."""
+    stem = _plain(name)
+    fitting = [each for each, own in classes_by_type.items() if stem in (_plain(own), _plain(each))]
+    return max(fitting, key=lambda each: (each.endswith("_text"), _plain(each) == stem), default=None)
+
+
+def _plain(name):
+    return re.sub(r"ForCausalLM|LMHeadModel|[-_]", "", name).lower()

@@ -1,7 +1,10 @@
 """Makes any architecture's default config tiny, and keeps what is peculiar to it."""
 
+import re
+
 from tests.support.checkpoints import TINY
 from tests.support.families import FAMILIES, WINDOW
+from tests.survey.peculiarities import PECULIAR
 
 _LATENT = {
     "q_lora_rank": 48,
@@ -9,6 +12,8 @@ _LATENT = {
     "qk_nope_head_dim": 16,
     "qk_rope_head_dim": 8,
     "v_head_dim": 16,
+    "num_key_value_heads": 4,
+    "head_dim": None,
 }
 # By every name that configs have for each size.
 _SIZES = {
@@ -21,15 +26,18 @@ _SIZES = {
         ("moe_intermediate_size", "shared_expert_intermediate_size", "shared_intermediate_size"), 32
     ),
     **dict.fromkeys(("first_k_dense_replace", "num_dense_layers"), 1),
+    "sliding_window": WINDOW,
     "n_group": 2,
     "topk_group": 1,
     "word_embed_proj_dim": 64,
     "rotary_dim": 8,
+    "vocab_size_per_layer_input": TINY["vocab_size"],
+    "hidden_size_per_layer_input": 16,
 }
-# Where a default is None, transformers derives a value and the published config.json states one.
+# Where a default is None, transformers derives a value that may not be tiny, or fails.
 _ALWAYS_STATED = ("num_key_value_heads", "head_dim", "num_experts_per_tok", "n_group", "topk_group")
-_ROUTED_AS_DEEPSEEK = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
-_PECULIAR = {}
+_SCALE = 1.5  # For a factor whose default is 1, which would hide that it is left out.
+_MAX_LAYERS = 6
 
 
 def tiny_settings(model_type):
@@ -40,16 +48,27 @@ def tiny_settings(model_type):
         return FAMILIES[model_type]
     default = AutoConfig.for_model(model_type)
     stated = default.to_dict()
-    sizes = _SIZES | (
-        _LATENT | {"num_key_value_heads": 4, "head_dim": None} if "kv_lora_rank" in stated else {}
-    )
     settings = dict.fromkeys(TINY)
-    for alias, size in sizes.items():
+    for alias, size in (_SIZES | (_LATENT if stated.get("kv_lora_rank") else {})).items():
         name = default.attribute_map.get(alias, alias)
         if stated.get(name) is not None or (name in stated and name in _ALWAYS_STATED):
             settings[name] = size
-    if stated.get("sliding_window"):
-        settings["sliding_window"] = WINDOW
-    if set(stated.get("layer_types") or ()) == {"sliding_attention", "full_attention"}:
-        settings["layer_types"] = ["sliding_attention", "full_attention"]
-    return settings | _PECULIAR.get(model_type, {})
+    scales = {
+        name: _SCALE
+        for name, value in stated.items()
+        if isinstance(value, float) and value == 1 and re.search("scal|multiplier", name)
+    }
+    return settings | scales | _first_layers(default) | PECULIAR.get(model_type, {})
+
+
+def _first_layers(default):
+    """As few as have every kind of layer."""
+    by_layer = {
+        name: values
+        for name, values in vars(default).items()
+        if isinstance(values, list) and len(values) == default.num_hidden_layers and name not in _SIZES
+    }
+    firsts = (values.index(value) for values in by_layer.values() for value in values)
+    depth = min(max([1, *firsts]) + 1, _MAX_LAYERS)
+    name = default.attribute_map.get("num_hidden_layers", "num_hidden_layers")
+    return {name: depth} | {name: values[:depth] for name, values in by_layer.items()}

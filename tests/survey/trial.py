@@ -1,6 +1,5 @@
 """Tries one architecture: a tiny random checkpoint, through Tercet and through transformers."""
 
-import tempfile
 from typing import NamedTuple
 
 import numpy as np
@@ -10,13 +9,15 @@ from tercet_runtime.adapter.loader import load_model
 from tercet_runtime.conformance.stepping import Stepper
 from tercet_runtime.platforms import select_platform
 from tercet_serving.errors import StartupError
-from tests.support.checkpoints import tiny_checkpoint, tiny_config, transformers_logits
+from tests.support.checkpoints import edit_config, tiny_checkpoint, tiny_config, transformers_logits
+from tests.survey.peculiarities import KNOWN_DIFFERENCES
 from tests.survey.shrinking import tiny_settings
 
-MATCHES, REFUSED, DIFFERS, UNTRIED = "matches", "refused", "differs", "no tiny model"
+MATCHES, REFUSED, DIFFERS, FAILS, UNTRIED = "matches", "refused", "differs", "fails", "no tiny model"
 
 _TOKENS = np.random.default_rng(0).integers(3, 300, 40)
 _CHUNKS = [19, 17, 1, 1, 1, 1]
+_BUCKET = 24
 _TOLERANCE = 1e-3
 _MAX_PARAMETERS = 20_000_000
 
@@ -26,29 +27,45 @@ class Outcome(NamedTuple):
     reason: str = ""
 
 
-def try_model(model_type):
-    with tempfile.TemporaryDirectory() as temporary:
-        try:
-            folder = _make(temporary, model_type)
-            expected = transformers_logits(folder, _TOKENS)
-        except Exception as error:  # A config that cannot be made tiny can fail anywhere in transformers.
-            return Outcome(UNTRIED, describe(error))
-        try:
-            platform = select_platform(dtype="float32")
-            _, logits = Stepper(load_model(folder, platform), platform).run(_TOKENS, _CHUNKS, max(_CHUNKS))
-        except StartupError as error:
-            return Outcome(REFUSED, str(error).replace(temporary, "the folder"))
-    error = np.abs(logits - expected).max()
-    return Outcome(MATCHES) if error < _TOLERANCE else Outcome(DIFFERS, f"Logits are off by {error:.2g}.")
+def try_architecture(architecture, folder):
+    """Fills `folder`, which the outcome does not name."""
+    verdict, reason = _try(architecture, folder)
+    return Outcome(verdict, reason.replace(f" in {folder}", "").replace(str(folder), "its folder"))
 
 
-def _make(folder, model_type):
+def _try(architecture, folder):
+    try:
+        _make(architecture, folder)
+        # First, since vLLM replaces some of transformers' config classes with its own.
+        expected = transformers_logits(folder, _TOKENS)
+    except Exception as error:  # A config that cannot be made tiny can fail anywhere in transformers.
+        return UNTRIED, describe(error)
+    try:
+        platform = select_platform(dtype="float32")
+        stepper = Stepper(load_model(folder, platform), platform)
+        _, logits = stepper.run(_TOKENS, _CHUNKS, _BUCKET)
+        _, in_fours = stepper.run(_TOKENS, [4] * 10, 4)
+    except StartupError as error:
+        return REFUSED, str(error)
+    except Exception as error:
+        return FAILS, describe(error)
+    if (distance := np.abs(logits - expected).max()) < _TOLERANCE:
+        return MATCHES, "" if np.array_equal(logits, in_fours) else "Its last bits change with the batch."
+    if known := KNOWN_DIFFERENCES.get(architecture.model_type):
+        edit_config(folder, **known.settings)
+        if np.abs(logits - transformers_logits(folder, _TOKENS)).max() < _TOLERANCE:
+            return DIFFERS, known.cause
+    return DIFFERS, f"Logits are off by {distance:.2g}."
+
+
+def _make(architecture, folder):
     import torch
     from transformers import AutoModelForCausalLM
 
+    name, model_type, _ = architecture
     settings = tiny_settings(model_type)
     with torch.device("meta"):
         size = AutoModelForCausalLM.from_config(tiny_config(model_type, **settings)).num_parameters()
     if size > _MAX_PARAMETERS:
         raise ValueError(f"it still has {size:,} parameters")
-    return tiny_checkpoint(folder, model_type, **settings)
+    edit_config(tiny_checkpoint(folder, model_type, **settings), architectures=[name])

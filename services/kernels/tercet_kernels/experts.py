@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.lax import optimization_barrier as barrier
 
 SCORINGS: dict[str, Callable[[jax.Array], jax.Array]] = {"softmax": jax.nn.softmax, "sigmoid": jax.nn.sigmoid}
+_WIDTH = 64  # Scores are computed for a multiple of so many experts.
 
 
 class Choices(NamedTuple):
@@ -33,7 +35,7 @@ class Router:
 
     def choose(self, logits: jax.Array, bias: jax.Array | None = None) -> Choices:
         """From logits [T, E]. A `bias` [E] sways the choice, and not the weights."""
-        scores = SCORINGS[self.scoring](logits.astype(jnp.float32))
+        scores = self._score(logits.astype(jnp.float32))
         ranked = scores if bias is None else scores + bias
         if self.top_groups < self.num_groups:
             ranked = self._within_best_groups(ranked, num_counted=1 if bias is None else 2)
@@ -42,6 +44,13 @@ class Router:
         if self.renormalizes:
             weights /= _sum_in_order(weights)[:, None] + jnp.finfo(jnp.float32).tiny
         return Choices(weights * self.scale, experts)
+
+    def _score(self, logits: jax.Array) -> jax.Array:
+        """XLA's CPU code for a handful of exponentials rounds otherwise than its loop over many."""
+        num_experts = logits.shape[1]
+        wide = jnp.pad(logits, ((0, 0), (0, -num_experts % _WIDTH)), constant_values=-jnp.inf)
+        scores: jax.Array = barrier(SCORINGS[self.scoring](barrier(wide)))
+        return scores[:, :num_experts]
 
     def _within_best_groups(self, ranked: jax.Array, num_counted: int) -> jax.Array:
         """A group is worth the sum of its best `num_counted` experts."""

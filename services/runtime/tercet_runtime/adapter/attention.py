@@ -69,6 +69,7 @@ def _attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
+    output_shape: torch.Size | None = None,
 ) -> torch.Tensor:
     call, kernels = current_call.get(), platform.kernels
     state = call.cache[index], call.layouts[index]
@@ -80,7 +81,7 @@ def _attention(
         q = jax_view(query).reshape(call.bucket, spec.num_heads, spec.head_dim)
         k, v = (jax_view(x).reshape(call.bucket, spec.num_kv_heads, spec.head_dim) for x in (key, value))
         out, call.cache[index] = kernels.paged_attention(q, k, v, *state, **options())
-    return torch_view(out.reshape(call.bucket, -1))
+    return torch_view(out.reshape(call.bucket, output_shape[-1] if output_shape else -1))
 
 
 def _unturned(

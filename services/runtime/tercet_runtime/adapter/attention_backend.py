@@ -29,6 +29,13 @@ class TercetAttentionBackend(AttentionBackend):  # type: ignore[misc]
     def get_impl_cls() -> type["AttentionSettings"]:
         return AttentionSettings
 
+    @staticmethod
+    def get_builder_cls() -> NoReturn:
+        """Only a layer that would change the mask asks for it."""
+        raise UnsupportedFeatureError(
+            get_current_vllm_config().model_config.architecture, "an attention mask of its own"
+        )
+
 
 class NoLatentPrefill:
     """vLLM wants a second back end for an MLA layer's prompts, which Tercet never calls."""

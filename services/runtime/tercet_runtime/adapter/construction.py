@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from transformers import PreTrainedConfig
 from vllm import distributed
 from vllm.config import (
     CacheConfig,
@@ -27,6 +28,8 @@ from tercet_runtime.adapter import sharding
 from tercet_runtime.adapter.attention import attention_layers
 from tercet_runtime.adapter.errors import UnsupportedFeatureError, describe
 from tercet_runtime.adapter.matrices import matrix_parameters
+from tercet_runtime.adapter.overlooked import check_settings
+from tercet_runtime.adapter.routing import expose_routing_biases, state_routing, ungroup_greedy_routing
 from tercet_runtime.checkpoint import Checkpoint
 from tercet_runtime.platforms import Platform
 from tercet_serving.errors import StartupError
@@ -80,21 +83,22 @@ def build(
     except StartupError:
         raise
     except Exception as error:  # A bad config.json can fail anywhere in vLLM or transformers.
-        shards = f" as {num_shards} tensor shards" if num_shards > 1 else ""
-        raise StartupError(
-            f"Cannot build the model in {checkpoint.folder}{shards}: {describe(error)}"
-        ) from error
+        raise StartupError(_explain(error, checkpoint, num_shards)) from error
     finally:
         # vLLM would hand these modules to the next model too, after this one has given up their tables.
         rotary_embedding._ROPE_DICT.clear()
 
+    if config.model_config.dtype == torch.float32:
+        module.float()  # Some layers make their parameters bfloat16, whatever the model's dtype.
+    expose_routing_biases(module)
+    ungroup_greedy_routing(module, config.model_config.hf_text_config)
     # The model is built in the activations' dtype, for the sake of its rotary tables and norms.
     weight_dtype = getattr(torch, platform.weight_dtype(checkpoint.dtype).name)
     for matrix in matrix_parameters(module):
         matrix.data = torch.empty(matrix.shape, dtype=weight_dtype)
     for layer in attention_layers(module):
         layer.process_weights_after_loading = lambda *_: None  # It prepares them for vLLM's own kernels.
-    _check_windows(module, config.model_config, checkpoint.architecture)
+    check_settings(module, config.model_config, checkpoint.architecture)
     return BuiltModel(checkpoint.architecture, module, config)
 
 
@@ -115,17 +119,15 @@ def request_hidden_states(built: BuiltModel, layer_ids: tuple[int, ...]) -> None
     built.module.set_aux_hidden_state_layers(layer_ids)
 
 
-def _check_windows(module: torch.nn.Module, config: ModelConfig, architecture: str) -> None:
-    """Some of vLLM's classes overlook `layer_types`, or take its usual pattern for granted."""
-    layers, layer_types = attention_layers(module), getattr(config.hf_text_config, "layer_types", None) or ()
-    if len(layers) != len(layer_types) or (config.get_sliding_window() or 2**31) >= config.max_model_len:
-        return
-    if [kind == "sliding_attention" for kind in layer_types] != [
-        bool(each.sliding_window) for each in layers
-    ]:
-        raise StartupError(
-            f"vLLM's class for {architecture} has windows on other layers than config.json names."
-        )
+def _explain(error: Exception, checkpoint: Checkpoint, num_shards: int) -> str:
+    """Why the model could not be built."""
+    subject = f"vLLM's class for {checkpoint.architecture}"
+    if isinstance(error, AttributeError) and isinstance(error.obj, PreTrainedConfig):
+        return f"{subject} needs the setting `{error.name}`, and does not find it in config.json."
+    if "nvidia" in ModelRegistry.models[checkpoint.architecture].load_model_cls().__module__.split("."):
+        return f"{subject} is written for NVIDIA GPUs, and cannot be built here: {describe(error)}"
+    shards = f" as {num_shards} tensor shards" if num_shards > 1 else ""
+    return f"Cannot build the model in {checkpoint.folder}{shards}: {describe(error)}"
 
 
 def _import_model_class(architecture: str) -> None:
@@ -149,6 +151,7 @@ def read_model_config(checkpoint: Checkpoint, dtype: np.dtype[Any], overrides: d
         skip_tokenizer_init=True,
         enforce_eager=True,
     )
+    state_routing(config.hf_text_config)
     features = {
         "sparse attention": hasattr(config.hf_text_config, "index_topk"),
         "state-space layers": config.is_attention_free or config.is_hybrid or config.has_inner_state,
@@ -160,6 +163,8 @@ def read_model_config(checkpoint: Checkpoint, dtype: np.dtype[Any], overrides: d
         )
         == "dynamic",
         "an encoder": config.is_encoder_decoder,
+        "bidirectional attention": getattr(config.hf_text_config, "use_bidirectional_attention", None)
+        in (True, "all"),
         "inputs other than text": config.is_multimodal_model,
         f"a {config.runner_type} head": config.runner_type != "generate",
         # vLLM's GPT-2 scales by the head size, whatever the config says.

@@ -17,6 +17,7 @@ from torchax.interop import jax_view, torch_view
 from torchax.ops import ops_registry
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, LayerNorm, RMSNorm
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from tercet_runtime.adapter.call import current_call
 from tercet_runtime.adapter.origins import origin_of, remember
@@ -54,6 +55,8 @@ class KernelMatrix:
             return self._kernels.matmul(rows, packed, num_rows, norm=norm, **options)
 
         product = remember(_by_rows(source, matmul), _Product(source, matmul))
+        if bias is None and isinstance(layer, ParallelLMHead):
+            bias = layer.bias  # A class may load one, and then not pass it.
         return product if bias is None else product + bias
 
     def embedding(self, layer: torch.nn.Module, token_ids: torch.Tensor) -> torch.Tensor:

@@ -36,6 +36,8 @@ def fill_from_tensors(module: torch.nn.Module, config: VllmConfig, batches: Iter
                 module.load_weights(audit.watch(tensors))
         except StartupError:
             raise
+        except KeyError as error:
+            raise StartupError(f"vLLM's class has no place for {audit.current_tensor}.") from error
         except Exception as error:  # vLLM reports a bad tensor by whichever check it trips.
             raise StartupError(f"Cannot load {audit.current_tensor}: {describe(error)}") from error
         if missing := audit.unfilled():
@@ -44,6 +46,8 @@ def fill_from_tensors(module: torch.nn.Module, config: VllmConfig, batches: Iter
                 f"The checkpoint is missing tensors for {', '.join(missing[:_MAX_NAMES_SHOWN])}"
                 + (f" and {more} more." if more > 0 else ".")
             )
+        if dropped := audit.dropped_biases():
+            raise StartupError(f"vLLM's class would leave out the checkpoint's tensor {dropped[0]!r}.")
         process_weights_after_loading(module, config.model_config, torch.device("cpu"))
 
 
@@ -58,6 +62,10 @@ class _Audit:
         self._current_size = 0
         self._is_loading = False  # Within a `weight_loader`.
         self._values_due: dict[str, int] = {}
+        self._module = module
+        self._current_name = ""
+        self._used: set[str] = set()
+        self._biases: list[str] = []
         for name, parameter in module.named_parameters():
             layer = module.get_submodule(name.rpartition(".")[0])
             is_padded = isinstance(layer, VocabParallelEmbedding)
@@ -67,11 +75,23 @@ class _Audit:
     def watch(self, tensors: NamedTensors) -> NamedTensors:
         for name, tensor in tensors:
             self.current_tensor = f"tensor {name!r} of shape {list(tensor.shape)}"
-            self._current_size = tensor.numel()
+            self._current_name, self._current_size = name, tensor.numel()
+            if name.endswith("bias") and tensor.ndim == 1:  # Old checkpoints call their masks so too.
+                self._biases.append(name)
             yield name, tensor
 
     def unfilled(self) -> list[str]:
         return [name for name, due in self._values_due.items() if due]
+
+    def dropped_biases(self) -> list[str]:
+        """vLLM skips a bias for which its class has no place, even in a layer that it loads."""
+        loaded_layers = {name.rpartition(".")[0] for name in self._used}
+        added = dict(self._module.named_parameters()).keys() - self._values_due.keys()
+        return [
+            name
+            for name in self._biases
+            if name not in self._used and name not in added and name.rpartition(".")[0] in loaded_layers
+        ]
 
     def _count_loads(self, name: str, parameter: torch.nn.Parameter) -> None:
         load = getattr(parameter, "weight_loader", default_weight_loader)
@@ -84,6 +104,7 @@ class _Audit:
 
         def count(size: int) -> None:
             sources.append(self.current_tensor)
+            self._used.add(self._current_name)
             self._values_due[name] -= size
             if self._values_due[name] < 0:
                 raise mismatch()

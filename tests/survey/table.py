@@ -1,0 +1,35 @@
+"""The table at the end of docs/models.md."""
+
+from pathlib import Path
+
+from tests.survey.trial import MATCHES
+
+PAGE = Path(__file__).parents[2] / "docs" / "models.md"
+
+_MARK = "<!-- `make models` writes the rest of this page. -->"
+_MAX_REASON = 200
+
+
+def write_table(outcomes):
+    """From every architecture's outcome."""
+    matching = [each for each, outcome in outcomes.items() if outcome.verdict == MATCHES]
+    distinct = {each.alias_of or each.name for each in matching}
+    lines = [
+        PAGE.read_text().partition(_MARK)[0] + _MARK,
+        "",
+        f"Of {len(outcomes)} architectures, {len(matching)} match: **{len(distinct)}** with aliases counted once.",
+        "",
+        "| Architecture | Result | Reason |",
+        "|---|---|---|",
+        *(row(each, outcome) for each, outcome in outcomes.items()),
+    ]
+    PAGE.write_text("\n".join(lines) + "\n")
+
+
+def row(architecture, outcome):
+    name, _, alias_of = architecture
+    reason = outcome.reason.replace(name, "It" if outcome.reason.startswith(name) else "it")
+    reason = reason.replace(", which Tercet does not support", "").replace("|", "/")
+    if len(reason) > _MAX_REASON:
+        reason = f"{reason[:_MAX_REASON]}..."
+    return f"| {name}{f' (alias of {alias_of})' if alias_of else ''} | {outcome.verdict} | {reason} |"
