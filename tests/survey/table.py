@@ -17,7 +17,8 @@ def write_table(outcomes):
     lines = [
         PAGE.read_text().partition(_MARK)[0] + _MARK,
         "",
-        f"Of {len(outcomes)} architectures, {len(matching)} match: **{len(distinct)}** with aliases counted once.",
+        f"Of {len(outcomes)} architectures, {len(matching)} match: "
+        f"**{len(distinct)}** with aliases counted once.",
         "",
         "| Architecture | Result | Reason |",
         "|---|---|---|",
