@@ -20,14 +20,17 @@ def wait_until(condition, timeout=30):
 
 
 class Endpoints:
-    def __init__(self, http_address, grpc_address):
+    def __init__(self, http_address, grpc_address, *, api_key=None, grpc_socket=None):
         self.http_url = f"http://{http_address}"
         self.grpc_address = grpc_address
-        self.channel = grpc.insecure_channel(grpc_address, [("grpc.max_receive_message_length", -1)])
+        self.channel = grpc.insecure_channel(
+            f"unix:{grpc_socket}" if grpc_socket else grpc_address, [("grpc.max_receive_message_length", -1)]
+        )
+        self._metadata = [("authorization", f"Bearer {api_key}")] if api_key else None
         self.stub = inference_pb2_grpc.InferenceServiceStub(self.channel)
 
     def status(self):
-        return self.stub.GetStatus(inference_pb2.GetStatusRequest(), timeout=30)
+        return self.stub.GetStatus(inference_pb2.GetStatusRequest(), timeout=30, metadata=self._metadata)
 
     def metric(self, name):
         with urllib.request.urlopen(f"{self.http_url}/metrics", timeout=30) as response:

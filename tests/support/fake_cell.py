@@ -30,8 +30,9 @@ def text_folder(model):
 
 
 class FakeCell(Endpoints):
-    def __init__(self, addresses, workers, folder, loop, stop):
-        super().__init__(*addresses)
+    def __init__(self, addresses, workers, folder, loop, stop, settings):
+        api_key = settings.get("api_key", [None])[0]
+        super().__init__(*addresses, api_key=api_key, grpc_socket=settings.get("grpc_socket"))
         self.workers = workers
         self.worker = workers[0]
         self._folder = folder
@@ -82,7 +83,7 @@ def cell_of(fakes, *, model=MODEL, num_live=None, **settings):
                 | settings,
             ),
             folder,
-            lambda *addresses: started.set_result(FakeCell(addresses, fakes, folder, loop, stop)),
+            lambda *addresses: started.set_result(FakeCell(addresses, fakes, folder, loop, stop, settings)),
             stop,
         )
         for fake in fakes:

@@ -113,8 +113,11 @@ class StandIn(worker_pb2_grpc.WorkerServiceServicer):
         self.address = None
         self._server = None
 
+    def bind(self, port):
+        return RpcServer("127.0.0.1", port, [], max_request_bytes=UNLIMITED)
+
     async def start(self, port=0):
-        self._server = RpcServer("127.0.0.1", port, [], max_request_bytes=UNLIMITED)
+        self._server = self.bind(port)
         worker_pb2_grpc.add_WorkerServiceServicer_to_server(self, self._server.server)
         await self._server.start()
         self.address = self._server.address

@@ -4,8 +4,9 @@
 # ruff: noqa: ASYNC109
 
 import asyncio
+import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Self, Unpack
 
@@ -36,20 +37,32 @@ _CHANNEL_OPTIONS = [
 
 class _BaseClient[S: (Stream, AsyncStream)]:
     _stream_type: type[S]
-    _open_channel: Callable[..., Any]
+    _grpc: Any  # The module that opens its channels.
 
     def __init__(
-        self, address: str = _DEFAULT_ADDRESS, *, timeout: float | None = None, resume_timeout: float = 60.0
+        self,
+        address: str = _DEFAULT_ADDRESS,
+        *,
+        timeout: float | None = None,
+        resume_timeout: float = 60.0,
+        api_key: str | None = None,
+        credentials: grpc.ChannelCredentials | None = None,
     ) -> None:
         """`timeout` is in seconds, for a whole call, and applies to calls that do not give their own.
 
         A call that meets UNAVAILABLE is resumed or made again for `resume_timeout` seconds. 0 turns that off.
+
+        For TLS, give `credentials` from `grpc.ssl_channel_credentials`.
         """
         if not (isinstance(resume_timeout, int | float) and resume_timeout >= 0):
             raise invalid("resume_timeout", f"must be 0 or more seconds, not {resume_timeout!r}")
+        if api_key is not None and not (isinstance(api_key, str) and re.fullmatch(r"[!-~]+", api_key)):
+            raise invalid("api_key", "must be printable ASCII with no spaces")
         self._timeout = timeout
         self._resume_timeout = resume_timeout
-        self._connection = Connection(partial(self._open_channel, address, _CHANNEL_OPTIONS))
+        secure = credentials and partial(self._grpc.secure_channel, address, credentials)
+        open_channel = secure or partial(self._grpc.insecure_channel, address)
+        self._connection = Connection(partial(open_channel, _CHANNEL_OPTIONS), api_key)
 
     def stream_generate(
         self, prompt: Prompts, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
@@ -75,7 +88,7 @@ class Client(_BaseClient[Stream]):
     """A connection to a cell, which threads may share. A call that fails raises `TercetError`."""
 
     _stream_type = Stream
-    _open_channel = staticmethod(grpc.insecure_channel)
+    _grpc = grpc
 
     def __enter__(self) -> Self:
         return self
@@ -140,7 +153,7 @@ class AsyncClient(_BaseClient[AsyncStream]):
     """A `Client` for one asyncio event loop. Cancelling a task cancels the call that it awaits."""
 
     _stream_type = AsyncStream
-    _open_channel = staticmethod(grpc.aio.insecure_channel)
+    _grpc = grpc.aio
 
     async def __aenter__(self) -> Self:
         return self

@@ -14,7 +14,8 @@ from tercet.v1.inference_pb2_grpc import InferenceServiceStub
 class Connection:
     """Threads may share it. It opens at first use, as an asyncio channel belongs to the loop of that time."""
 
-    def __init__(self, open_channel: Callable[[], Any]) -> None:
+    def __init__(self, open_channel: Callable[[], Any], api_key: str | None = None) -> None:
+        self._metadata = (("authorization", f"Bearer {api_key}"),) if api_key else None
         # An address that has never answered is more likely wrong than restarting.
         self._silent_since: float | None = -math.inf
         self._open_channel = open_channel
@@ -28,7 +29,7 @@ class Connection:
             raise cancelled()
         _, stub = self._open()
         try:
-            return getattr(stub, method)(request, timeout=timeout)
+            return getattr(stub, method)(request, timeout=timeout, metadata=self._metadata)
         except ValueError:
             if self._closed:  # By another thread, since the check above.
                 raise cancelled() from None

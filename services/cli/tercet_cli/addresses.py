@@ -2,12 +2,12 @@
 
 import re
 
-_LINE = re.compile(r"(HTTP|gRPC): (?:http://)?(\S+:\d+)")
+_LINE = re.compile(r"(HTTP|gRPC): (?:https?://)?(\S+:\d+)")
 
 
-def print_addresses(*, grpc: str, http: str | None = None) -> None:
+def print_addresses(*, grpc: str, http: str | None = None, tls: bool = False) -> None:
     # gRPC comes last, so a reader that has it has both.
-    print(*([f"HTTP: http://{http}"] if http else []), f"gRPC: {grpc}", sep="\n", flush=True)
+    print(*([f"HTTP: http{'s' * tls}://{http}"] if http else []), f"gRPC: {grpc}", sep="\n", flush=True)
 
 
 def parse_address(line: str) -> tuple[str, str] | None:

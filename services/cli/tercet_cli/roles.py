@@ -29,7 +29,7 @@ def scheduler(values: Values) -> int:
     from tercet_scheduler.main import run
 
     settings = SchedulerSettings(source=source, **fields_of(SchedulerSettings, values))
-    run(settings, lambda http, grpc: print_addresses(http=http, grpc=grpc))
+    run(settings, lambda http, grpc: print_addresses(http=http, grpc=grpc, tls="ssl_certfile" in values))
     return 0
 
 

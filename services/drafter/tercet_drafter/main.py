@@ -11,8 +11,7 @@ from tercet_drafter.method import Method
 from tercet_drafter.ngram import NgramMethod
 from tercet_drafter.servicer import Drafter, DrafterServicer
 from tercet_serving import checkpoint
-from tercet_serving.lifecycle import serving
-from tercet_serving.rpc import UNLIMITED, RpcServer
+from tercet_serving.lifecycle import bind_role, serving
 from tercet_serving.settings import DrafterSettings
 
 logger = logging.getLogger(__name__)
@@ -29,8 +28,7 @@ def run(settings: DrafterSettings, on_listening: Callable[[str], None]) -> None:
 
 
 async def _serve(settings: DrafterSettings, on_listening: Callable[[str], None]) -> None:
-    # A batch's size is bounded by each worker's own limits, which come with its stream.
-    rpc = RpcServer(settings.host, settings.grpc_port, [_SERVICE_NAME], max_request_bytes=UNLIMITED)
+    rpc = bind_role("drafter", _SERVICE_NAME, settings)
     servicer = DrafterServicer()
     drafter_pb2_grpc.add_DrafterServiceServicer_to_server(servicer, rpc.server)
     # No answer needs a draft, so there is nothing to finish.

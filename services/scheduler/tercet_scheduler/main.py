@@ -16,24 +16,20 @@ from tercet_scheduler.engine.engine import Engine
 from tercet_scheduler.engine.link import keep_linked
 from tercet_scheduler.engine.masks import MaskMaker
 from tercet_scheduler.engine.roster import Roster
-from tercet_scheduler.fronts.http.server import HttpServer
-from tercet_scheduler.fronts.rpc import SERVICE_NAME, RpcFront
-from tercet_scheduler.limits import MAX_REQUEST_BYTES
+from tercet_scheduler.fronts.fronts import Fronts
 from tercet_scheduler.loop import Loop
 from tercet_scheduler.refusal import Reason, Refusal
 from tercet_scheduler.service import Service
 from tercet_scheduler.status import Monitor
 from tercet_serving import checkpoint
 from tercet_serving.garbage import tune_collector
-from tercet_serving.rpc import RpcServer, join_address, listen
 from tercet_serving.settings import SchedulerSettings
 from tercet_serving.signals import stop_requested
+from tercet_serving.trust import Trust
 
 logger = logging.getLogger(__name__)
 
 type OnListening = Callable[[str, str], None]  # Takes the HTTP address and the gRPC address.
-
-_FLUSH_SECONDS = 1.0  # For the last messages of streams to reach their clients.
 
 
 def run(settings: SchedulerSettings, on_listening: OnListening) -> None:
@@ -51,6 +47,7 @@ def run(settings: SchedulerSettings, on_listening: OnListening) -> None:
 async def serve(
     settings: SchedulerSettings, folder: Path, on_listening: OnListening, stop: asyncio.Event
 ) -> None:
+    trust = Trust.read(settings.cell_key, settings.cell_tls_dir)
     cell = Cell(
         prefix_caching=settings.enable_prefix_caching,
         min_handover_tokens=settings.min_handover_tokens,
@@ -64,30 +61,24 @@ async def serve(
     registry = CollectorRegistry()
     registry.register(monitor)
 
-    http_socket = listen(settings.host, settings.port, "--port")
-    http_address = join_address(settings.host, http_socket.getsockname()[1])
-    http = HttpServer(service, monitor.status, registry)
-    rpc = RpcServer(settings.host, settings.grpc_port, [SERVICE_NAME], max_request_bytes=MAX_REQUEST_BYTES)
-    RpcFront(service, monitor.status).add_to(rpc.server)
+    fronts = Fronts(settings, service, monitor.status, registry)
 
     async def update_health() -> None:
-        await rpc.set_serving(monitor.ready)
+        await fronts.set_serving(monitor.ready)
 
-    discovery = Discovery(
-        settings.worker_addresses, roster, partial(keep_linked, engine, settings, update_health)
-    )
-    await rpc.start()
-    await http.start(http_socket)
-    on_listening(http_address, rpc.address)
+    link = partial(keep_linked, engine, settings, trust, update_health)
+    discovery = Discovery(settings.worker_addresses, roster, link)
+    on_listening(*await fronts.start())
     async with asyncio.TaskGroup() as tasks:
         links = tasks.create_task(discovery.run())
         await stop.wait()
         monitor.draining = True
         await update_health()
+        await fronts.see_clients_off(settings.shutdown_delay, settings.shutdown_timeout)
         logger.info("stopping; open requests have %g s to finish", settings.shutdown_timeout)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(service.drain(), settings.shutdown_timeout)
         engine.fail_all(Refusal(Reason.UNAVAILABLE, "the scheduler stopped before the request finished"))
-        await asyncio.gather(http.stop(), rpc.server.stop(_FLUSH_SECONDS))
+        await fronts.stop()
         links.cancel()
     masks.close()

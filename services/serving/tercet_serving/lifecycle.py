@@ -8,10 +8,33 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from tercet_serving.garbage import tune_collector
-from tercet_serving.rpc import RpcServer
+from tercet_serving.guard import Guard
+from tercet_serving.keys import Keys
+from tercet_serving.rpc import UNLIMITED, RpcServer
+from tercet_serving.settings import DrafterSettings, WorkerSettings
 from tercet_serving.signals import stop_requested
+from tercet_serving.trust import Trust, certificate_name
 
 logger = logging.getLogger(__name__)
+
+_CALLERS = {"worker": "scheduler", "drafter": "worker"}
+
+
+def bind_role(role: str, service: str, settings: WorkerSettings | DrafterSettings) -> RpcServer:
+    trust = Trust.read(settings.cell_key, settings.cell_tls_dir)
+    caller = certificate_name(_CALLERS[role]) if trust.certificates else None
+    keys = Keys(filter(None, [trust.key]))
+    rpc = RpcServer(
+        settings.host,
+        settings.grpc_port,
+        [service],
+        max_request_bytes=UNLIMITED,  # A worker's own limits bound them, and those are not known yet.
+        guard=Guard(keys, f"the {role}'s --cell-key is missing or wrong", caller) if keys or caller else None,
+        certificates=trust.certificates,
+    )
+    rpc.add_probe_port(settings.probe_port)
+    rpc.warn_if_exposed("every role --cell-key or --cell-tls-dir")
+    return rpc
 
 
 @asynccontextmanager
@@ -41,7 +64,7 @@ async def serving[T](
         await rpc.set_serving(True)
         yield stop
     finally:
-        await rpc.server.stop(grace_seconds)
+        await rpc.stop(grace_seconds)
 
 
 async def ends_before(work: asyncio.Future[Any], stop: asyncio.Future[Any]) -> bool:

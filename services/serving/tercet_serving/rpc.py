@@ -1,5 +1,9 @@
 """gRPC servers and channels, set up alike for every role."""
 
+import asyncio
+import ipaddress
+import logging
+import math
 import socket
 from collections.abc import Iterable
 
@@ -7,16 +11,28 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from tercet_serving.certificates import Certificates
 from tercet_serving.errors import StartupError
+from tercet_serving.guard import Guard
+from tercet_serving.trust import Trust
+
+logger = logging.getLogger(__name__)
 
 UNLIMITED = -1
+LIVENESS = "liveness"  # The health service that serves for as long as a role's event loop turns.
 
+_ANYBODY = Trust()
 _KEEPALIVE = [
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.ping_timeout_ms", 20_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
+]
+_SERVER_OPTIONS = [
+    *_KEEPALIVE,
+    ("grpc.http2.max_ping_strikes", 0),  # Clients may ping as often as they like.
+    ("grpc.so_reuseport", 0),  # Otherwise a port in use is silently shared.
 ]
 
 
@@ -40,11 +56,13 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         ) from error
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
+def open_channel(address: str, trust: Trust = _ANYBODY, role: str = "worker") -> grpc.aio.Channel:
     """A channel to another role, which notices a silent peer and finds a restarted one quickly."""
-    return grpc.aio.insecure_channel(
+    return trust.open_channel(
+        grpc.aio,
         address,
-        options=[
+        role,
+        [
             *_KEEPALIVE,
             ("grpc.max_receive_message_length", UNLIMITED),
             ("grpc.initial_reconnect_backoff_ms", 100),
@@ -68,29 +86,65 @@ def is_serving(address: str) -> bool:
 class RpcServer:
     """A bound server with standard health and reflection. Add servicers to `server`, then `start`."""
 
-    def __init__(self, host: str, port: int, services: Iterable[str], *, max_request_bytes: int) -> None:
-        self.server = grpc.aio.server(
-            options=[
-                *_KEEPALIVE,
-                ("grpc.max_receive_message_length", max_request_bytes),
-                ("grpc.http2.max_ping_strikes", 0),  # Clients may ping as often as they like.
-                ("grpc.so_reuseport", 0),  # Otherwise a port in use is silently shared.
-            ]
-        )
-        # gRPC does not say why it cannot bind; a plain socket does.
-        listen(host, port, "--grpc-port").close()
-        self.address = join_address(host, self.server.add_insecure_port(join_address(host, port)))
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        services: Iterable[str],
+        *,
+        max_request_bytes: int,
+        guard: Guard | None = None,
+        certificates: Certificates | None = None,
+        max_connection_seconds: float = 0,
+    ) -> None:
+        options = [*_SERVER_OPTIONS, ("grpc.max_receive_message_length", max_request_bytes)]
+        if max_connection_seconds:  # Calls that are open by then may take as long as they need.
+            options.append(("grpc.max_connection_age_ms", math.ceil(1000 * max_connection_seconds)))
+        self.server = grpc.aio.server(options=options, interceptors=[guard] if guard else None)
+        self.address = _bind(self.server, host, port, "--grpc-port", certificates)
+        self._host = host
+        self._is_guarded = bool(guard or (certificates and certificates.authorities))
+        self._servers = [self.server]
         self._services = list(services)
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
         names = [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self.server)
 
+    def add_probe_port(self, port: int | None) -> None:
+        """Serves health alone there, without TLS, which Kubernetes' probes do not speak."""
+        if port is not None:
+            probes = grpc.aio.server(options=_SERVER_OPTIONS)
+            health_pb2_grpc.add_HealthServicer_to_server(self._health, probes)
+            logger.info("Probes are answered at %s", _bind(probes, self._host, port, "--probe-port"))
+            self._servers.append(probes)
+
+    def warn_if_exposed(self, remedy: str) -> None:
+        addresses = socket.getaddrinfo(self._host, 0, type=socket.SOCK_STREAM)
+        if not (self._is_guarded or all(ipaddress.ip_address(each[4][0]).is_loopback for each in addresses)):
+            logger.warning("Listening beyond loopback, on %s, with no key: give %s", self._host, remedy)
+
     async def start(self) -> None:
         await self.set_serving(False)
-        await self.server.start()
+        await self._health.set(LIVENESS, health_pb2.HealthCheckResponse.SERVING)
+        for server in self._servers:
+            await server.start()
+
+    async def stop(self, grace_seconds: float) -> None:
+        await self.server.stop(grace_seconds)
+        await asyncio.gather(*(server.stop(0) for server in self._servers[1:]))
 
     async def set_serving(self, serving: bool) -> None:
         statuses = health_pb2.HealthCheckResponse
         for service in ("", *self._services):
             await self._health.set(service, statuses.SERVING if serving else statuses.NOT_SERVING)
+
+
+def _bind(
+    server: grpc.aio.Server, host: str, port: int, flag: str, certificates: Certificates | None = None
+) -> str:
+    listen(host, port, flag).close()  # gRPC does not say why it cannot bind; a plain socket does.
+    address = join_address(host, port)
+    if certificates is None:
+        return join_address(host, server.add_insecure_port(address))
+    return join_address(host, server.add_secure_port(address, certificates.for_server()))

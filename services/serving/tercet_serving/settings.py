@@ -1,6 +1,6 @@
 """What each role is told when it starts. A field is a flag of the same name; None lets the role choose."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tercet_serving.parallelism import Parallelism
 
@@ -13,13 +13,27 @@ class ModelSource:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SchedulerSettings:
-    source: ModelSource
+class RoleSettings:
+    source: ModelSource  # For a drafter, the target.
+    host: str = "127.0.0.1"
+    probe_port: int | None = None
+    cell_key: str | None = field(default=None, repr=False)
+    cell_tls_dir: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchedulerSettings(RoleSettings):
     worker_addresses: tuple[str, ...]
     drafter_addresses: tuple[str, ...] = ()
-    host: str = "127.0.0.1"
     port: int = 8000
     grpc_port: int = 50051
+    grpc_socket: str | None = None
+    api_key: tuple[str, ...] = field(default=(), repr=False)
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
+    ssl_ca_certs: str | None = None  # With these, a client needs a certificate.
+    max_connection_age: float = 300.0
+    shutdown_delay: float = 0.0  # How long it goes on taking requests once its readiness has failed.
     served_model_name: tuple[str, ...] = ()
     chat_template: str | None = None  # A file, or the template itself.
     tool_call_parser: str | None = None
@@ -35,9 +49,7 @@ class SchedulerSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorkerSettings:
-    source: ModelSource
-    host: str = "127.0.0.1"
+class WorkerSettings(RoleSettings):
     grpc_port: int = 50061
     role: str = "both"  # Or "prefill" or "decode".
     transfer_host: str | None = None  # The IP address at which other workers pull its KV blocks.
@@ -76,10 +88,8 @@ class WorkerSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DrafterSettings:
-    source: ModelSource  # The target.
+class DrafterSettings(RoleSettings):
     speculative: str
-    host: str = "127.0.0.1"
     grpc_port: int = 50071
     prompt_lookup_min: int = 3
     prompt_lookup_max: int = 5

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 import uvloop
 
 from tercet.v1 import worker_pb2, worker_pb2_grpc
-from tercet_serving.lifecycle import ends_before, serving
-from tercet_serving.rpc import UNLIMITED, RpcServer
+from tercet_serving.lifecycle import bind_role, ends_before, serving
 from tercet_serving.settings import WorkerSettings
 from tercet_worker.loading import load_replica
 from tercet_worker.servicer import WorkerServicer
@@ -41,8 +40,7 @@ def run(
 async def _serve(
     settings: WorkerSettings, on_listening: Callable[[str], None], load: Callable[[WorkerSettings], "Replica"]
 ) -> None:
-    # A plan's size is bounded by the worker's own limits, which are not known yet.
-    rpc = RpcServer(settings.host, settings.grpc_port, [_SERVICE_NAME], max_request_bytes=UNLIMITED)
+    rpc = bind_role("worker", _SERVICE_NAME, settings)
     servicer = WorkerServicer()
     worker_pb2_grpc.add_WorkerServiceServicer_to_server(servicer, rpc.server)
     loading = partial(load, settings)

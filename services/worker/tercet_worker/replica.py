@@ -10,6 +10,7 @@ from tercet_runtime.model import Model
 from tercet_runtime.platforms import Platform
 from tercet_serving.protocol import PROTOCOL_VERSION
 from tercet_serving.settings import WorkerSettings
+from tercet_serving.trust import Trust
 from tercet_worker.capacity import Capacity, choose_capacity
 from tercet_worker.device import Device
 from tercet_worker.drafting.drafters import Drafters
@@ -38,6 +39,7 @@ class Replica:
         cache: Entry | None = None,
         make_device: Callable[[Capacity], Device] | None = None,
     ) -> None:
+        self._trust = Trust.read(settings.cell_key, settings.cell_tls_dir)
         self._transfer_host = configured_host(settings)
         self._capacity = capacity = choose_capacity(model, platform, settings)
         self._device = make_device(capacity) if make_device else Device(model, platform, capacity, cache)
@@ -113,7 +115,7 @@ class Replica:
         capacity, host = self._capacity, self._transfer_host or hello.worker_host
         self._watchdog.timeout_ms = hello.step_timeout_ms
         addresses = hello.drafter_addresses if capacity.max_drafts_per_row else ()
-        drafters = Drafters(addresses, self._target, self._draft_timeout_seconds)
+        drafters = Drafters(addresses, self._target, self._draft_timeout_seconds, self._trust)
         pipeline = Pipeline(SequenceTable(capacity, len(addresses)), self._runner, drafters, self._watchdog)
         inbox = Inbox(capacity.max_steps_in_flight, capacity.max_open_transfers)
         source, target = Source(self._device, self._staging, host), Target(self._device, self._staging, host)

@@ -10,12 +10,14 @@ from tercet_cli.cell.cores import Share, host_shares
 from tercet_cli.flags.flag import Values
 from tercet_cli.flags.parallelism import num_devices
 from tercet_cli.flags.pools import worker_roles
+from tercet_cli.flags.security import OTHER_VARIABLES
 from tercet_cli.flags.table import VARIABLES, flags_of
 from tercet_runtime.tpu_host import worker_environments
 
 # The parent has fetched the model, so every child reads the same revision and none waits for the hub.
 _FETCHED = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 _THREADS = "TERCET_CPU_THREADS"
+_READ_VARIABLES = VARIABLES | set(OTHER_VARIABLES.values())
 
 
 def worker_launches(values: Values, environ: Mapping[str, str]) -> list[Launch]:
@@ -67,11 +69,18 @@ def _confined(launch: Launch, share: Share) -> Launch:
 
 
 def _launch(role: str, values: Values, environ: Mapping[str, str]) -> Launch:
-    flags = [flag for flag in flags_of(role) if flag.help]  # The rest set nothing.
+    withheld = () if role == "scheduler" else ("probe_port",)
+    # Flags without help set nothing.
+    given = [
+        (flag, values[flag.key])
+        for flag in flags_of(role)
+        if flag.help and flag.key in values and flag.key not in withheld
+    ]
     arguments = [
-        argument for flag in flags if flag.key in values for argument in flag.arguments(values[flag.key])
+        argument for flag, value in given if not flag.is_secret for argument in flag.arguments(value)
     ]
     # The parent has read the flags' variables already, and a child's port is not the cell's.
-    environment = {name: value for name, value in environ.items() if name not in VARIABLES}
+    environment = {name: value for name, value in environ.items() if name not in _READ_VARIABLES}
+    environment |= {flag.variable: flag.as_variable(value) for flag, value in given if flag.is_secret}
     # -P keeps files in the working folder from shadowing modules.
     return Launch(role, [sys.executable, "-P", "-m", "tercet_cli", role, *arguments], environment | _FETCHED)

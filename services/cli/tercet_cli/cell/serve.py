@@ -2,12 +2,17 @@
 
 import logging
 import os
+import secrets
 import shlex
 import signal
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import tercet
 from tercet.v1 import inference_pb2 as pb
 from tercet_cli.addresses import print_addresses, reachable
 from tercet_cli.cell.launches import drafter_launch, scheduler_launch, worker_launches
@@ -30,6 +35,9 @@ def serve(values: Values) -> int:
     from tercet_serving import checkpoint
 
     _check_ports(values)
+    _check_certificates(values)
+    if values.keys() & {"api_key", "ssl_ca_certs"}:  # Or the host's other users could drive the workers.
+        values = {"cell_key": secrets.token_urlsafe()} | values
     workers = worker_launches(values, os.environ)
     checkpoint.fetch(source, weights=values.get("load_format") != "dummy")
     if "draft_model" in values:
@@ -38,10 +46,34 @@ def serve(values: Values) -> int:
         )
     drafters = [drafter_launch(values, os.environ)] if "speculative" in values else []
     logger.info("starting %d worker%s for %s", len(workers), "s" * (len(workers) > 1), source.model)
-    supervisor = Supervisor(
-        values.get("shutdown_timeout", SchedulerSettings.shutdown_timeout), RestartPolicy()
+    seconds = values.get("shutdown_delay", 0) + values.get(
+        "shutdown_timeout", SchedulerSettings.shutdown_timeout
     )
-    return supervisor.run(workers, drafters, partial(scheduler_launch, values, os.environ), announce)
+    with _own_way_in(values) as own:
+        supervisor = Supervisor(seconds, RestartPolicy(), partial(_connect, values | own))
+        scheduler = partial(scheduler_launch, values | own, os.environ)
+        return supervisor.run(workers, drafters, scheduler, partial(announce, tls=bool(own)))
+
+
+@contextmanager
+def _own_way_in(values: Values) -> Iterator[Values]:
+    """With TLS, this process may have no certificate to show, and no name by which to check the cell's."""
+    if "ssl_certfile" not in values:
+        yield {}
+        return
+    with tempfile.TemporaryDirectory(prefix="tercet-") as private:
+        yield {"grpc_socket": f"{private}/grpc"}
+
+
+def _connect(values: Values, address: str) -> tercet.Client:
+    target = f"unix:{values['grpc_socket']}" if "grpc_socket" in values else address
+    return tercet.Client(target, timeout=1, api_key=values.get("api_key", [None])[0])
+
+
+def _check_certificates(values: Values) -> None:
+    from tercet_serving.certificates import Certificates
+
+    Certificates.read(*map(values.get, ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs")))
 
 
 def _check_ports(values: Values) -> None:
@@ -56,12 +88,12 @@ def _check_ports(values: Values) -> None:
         pass
 
 
-def announce(addresses: dict[str, str], status: pb.GetStatusResponse) -> None:
+def announce(addresses: dict[str, str], status: pb.GetStatusResponse, tls: bool = False) -> None:
     # By its full path, since the environment that runs the cell is often not on the user's PATH.
     script = Path(sys.executable).with_name("tercet")
     program = [str(script)] if script.is_file() else [sys.executable, "-m", "tercet_cli"]
     example = [*program, "generate", "Why is the sky blue?", "--address", reachable(addresses["gRPC"])]
     kernels = "; ".join(dict.fromkeys(worker.detail for worker in status.workers))
     print(f"Serving {status.model} on {kernels}")
-    print_addresses(http=addresses["HTTP"], grpc=addresses["gRPC"])
-    print(f"Try:  {shlex.join(example)}", flush=True)
+    print_addresses(http=addresses["HTTP"], grpc=addresses["gRPC"], tls=tls)
+    print(f"Try:  {shlex.join(example)}{' --tls' * tls}", flush=True)

@@ -4,6 +4,7 @@ import logging
 import signal
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import tercet
 from tercet.v1 import inference_pb2 as pb
@@ -21,6 +22,8 @@ _REMINDER_SECONDS = 20
 # What a role with no request left gets to exit by itself.
 _EXIT_SECONDS = 5
 
+_connect_plainly = partial(tercet.Client, timeout=1)
+
 
 class _Stop(Exception):
     """Ends the cell when nothing more needs saying."""
@@ -32,7 +35,14 @@ class _Stop(Exception):
 class Supervisor:
     """Runs one cell, on the main thread, and takes over the process's stop signals."""
 
-    def __init__(self, shutdown_timeout: float, policy: RestartPolicy) -> None:
+    def __init__(
+        self,
+        shutdown_timeout: float,
+        policy: RestartPolicy,
+        connect: Callable[[str], tercet.Client] = _connect_plainly,
+    ) -> None:
+        """`connect` takes the scheduler's address."""
+        self._connect = connect
         self._shutdown_timeout = shutdown_timeout
         self._policy = policy
         self._workers: list[Post] = []
@@ -81,7 +91,7 @@ class Supervisor:
 
     def _await_live_workers(self, address: str) -> pb.GetStatusResponse:
         started = reminded = time.monotonic()
-        with tercet.Client(reachable(address), timeout=1) as client:
+        with self._connect(reachable(address)) as client:
             while True:
                 try:
                     status = client.status()

@@ -1,6 +1,7 @@
 """What the client commands share: the connection, sampling flags, and the forms of a reply."""
 
 import json
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ import tercet
 from tercet_cli.errors import CommandError
 from tercet_cli.flags.flag import Values
 from tercet_cli.flags.table import DEFAULT_ADDRESS, SAMPLING_FLAGS
+from tercet_serving.certificates import Certificates
 
 
 @contextmanager
@@ -21,14 +23,30 @@ def connect(values: Values) -> Iterator[tercet.Client]:
     """A call that fails inside the block ends the command."""
     address = values.get("address", DEFAULT_ADDRESS)
     try:
-        with tercet.Client(address, timeout=values.get("timeout")) as client:
+        with tercet.Client(
+            address,
+            timeout=values.get("timeout"),
+            api_key=values.get("api_key"),
+            credentials=credentials_of(values),
+        ) as client:
             yield client
     except tercet.TercetError as error:
         raise CommandError(_explain(error, address)) from None
 
 
+def credentials_of(values: Values) -> grpc.ChannelCredentials | None:
+    files = list(map(values.get, ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs")))
+    return Certificates.read(*files).for_client() if values.get("tls", any(files)) else None
+
+
 def _explain(error: tercet.TercetError, address: str) -> str:
     match error.code:
+        case grpc.StatusCode.UNAUTHENTICATED:
+            return f"the cell at {address} needs its --api-key, or TERCET_API_KEY"
+        case grpc.StatusCode.UNAVAILABLE if re.search(
+            "handshake|Socket closed|Connection reset", error.message
+        ):
+            return f"{address} closed the connection; check --tls and the --ssl flags ({error.message})"
         case grpc.StatusCode.UNAVAILABLE if error.message.startswith("failed to connect"):
             cause = error.message.rpartition(": ")[2]
             return f"no cell answers at {address} ({cause}); start `tercet serve`, or give its gRPC --address"

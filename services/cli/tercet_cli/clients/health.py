@@ -2,6 +2,7 @@
 
 import grpc
 
+from tercet_cli.clients.calls import credentials_of
 from tercet_cli.errors import CommandError
 from tercet_cli.extras import require_extra
 from tercet_cli.flags.flag import Values
@@ -12,14 +13,22 @@ def health(values: Values) -> int:
     require_extra("drafter")  # The least of the roles' extras, and a part of every other.
     from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+    from tercet_serving.rpc import LIVENESS
+
     address = values.get("address", DEFAULT_ADDRESS)
-    with grpc.insecure_channel(address, options=[("grpc.enable_http_proxy", 0)]) as channel:
+    options, credentials = [("grpc.enable_http_proxy", 0)], credentials_of(values)
+    request = health_pb2.HealthCheckRequest(service=LIVENESS if values.get("live") else "")
+    with (
+        grpc.secure_channel(address, credentials, options)
+        if credentials
+        else grpc.insecure_channel(address, options)
+    ) as channel:
         check = health_pb2_grpc.HealthStub(channel).Check  # type: ignore[attr-defined]
         try:
-            reply = check(health_pb2.HealthCheckRequest(), timeout=values.get("timeout", PROBE_TIMEOUT))
+            reply = check(request, timeout=values.get("timeout", PROBE_TIMEOUT))
         except grpc.RpcError as error:
             raise CommandError(f"no role answers at {address} ({error.code().name})") from None
     if reply.status != health_pb2.HealthCheckResponse.SERVING:
         raise CommandError(f"{address} is not serving: it is loading, stopping or without a worker")
-    print(f"{address} is serving")
+    print(f"{address} is {'live' if values.get('live') else 'serving'}")
     return 0

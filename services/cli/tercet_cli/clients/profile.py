@@ -12,6 +12,7 @@ from tercet_cli.clients.calls import connect
 from tercet_cli.errors import CommandError
 from tercet_cli.flags.flag import Values
 from tercet_cli.flags.table import DEFAULT_PROFILE_DIR, DEFAULT_PROFILE_SECONDS, PROBE_TIMEOUT
+from tercet_serving.trust import Trust
 
 logger = logging.getLogger(__name__)
 
@@ -21,12 +22,13 @@ _EXPORT_SECONDS = 300
 def profile(values: Values) -> int:
     worker = values.get("worker_address") or _only_worker(values)
     seconds = values.get("seconds", DEFAULT_PROFILE_SECONDS)
+    trust = Trust.read(values.get("cell_key"), values.get("cell_tls_dir"))
     runs = Path(values.get("output_dir", DEFAULT_PROFILE_DIR), "plugins", "profile")
     path = runs / time.strftime("%Y_%m_%d_%H_%M_%S") / "worker.xplane.pb"
     try:
         runs.mkdir(parents=True, exist_ok=True)
         logger.info("tracing %s for %g s", worker, seconds)
-        trace = _fetch_trace(worker, seconds, values.get("timeout", seconds + _EXPORT_SECONDS))
+        trace = _fetch_trace(worker, trust, seconds, values.get("timeout", seconds + _EXPORT_SECONDS))
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(trace)
     except OSError as error:
@@ -45,11 +47,13 @@ def _only_worker(values: Values) -> str:
     return live[0]
 
 
-def _fetch_trace(worker: str, seconds: float, timeout: float) -> bytes:
+def _fetch_trace(worker: str, trust: Trust, seconds: float, timeout: float) -> bytes:
     request = worker_pb2.ProfileRequest(duration_ms=math.ceil(seconds * 1000))
-    with grpc.insecure_channel(worker, options=[("grpc.enable_http_proxy", 0)]) as channel:
+    with trust.open_channel(grpc, worker, "worker", [("grpc.enable_http_proxy", 0)]) as channel:
         try:
-            parts = worker_pb2_grpc.WorkerServiceStub(channel).Profile(request, timeout=timeout)
+            parts = worker_pb2_grpc.WorkerServiceStub(channel).Profile(
+                request, timeout=timeout, metadata=trust.metadata
+            )
             return b"".join(part.xspace for part in parts)
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.UNIMPLEMENTED:

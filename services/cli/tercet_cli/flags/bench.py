@@ -11,7 +11,6 @@ FLAGS = (
     Flag("--url", BENCH, parsers.url, "URL", f"the server's HTTP address (default: {BenchSettings.url})"),
     Flag("--served-model-name", BENCH, parsers.text, "NAME",
          "the model to ask for (default: the first listed)"),
-    Flag("--api-key", BENCH, parsers.secret, "KEY", "sent as a bearer token (default: none)"),
     Flag("--input", BENCH, parsers.text, "FILE", "a JSON Lines file of requests (default: random token ids)"),
     Flag("--num-prompts", BENCH, parsers.positive, "N",
          "how many requests to send (default: all of --input, or 4 times --concurrency)"),

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from tercet_cli.flags import parsers
-from tercet_cli.flags.flag import CLIENTS, DRAFTER, ROLES, SCHEDULER, WORKER, Arity, Flag
+from tercet_cli.flags.flag import DRAFTER, ROLES, SCHEDULER, WORKER, Arity, Flag
 
 TOOL_CALL_PARSERS = ("hermes", "llama3_json", "llama4_json", "mistral", "openai")
 _THINK_PARSERS = ("deepseek_r1", "deepseek_v3", "glm45", "glm47", "olmo3", "qwen3", "step3")
@@ -94,12 +94,6 @@ FIXED_FLAGS = (
     Flag("--lora-modules", ROLES, _refuse(_NO_LORA), arity=Arity.MANY),
     _never("--max-loras", _NO_LORA),
     _never("--max-lora-rank", _NO_LORA),
-    Flag(
-        "--api-key",
-        ROLES | CLIENTS,
-        _refuse("no request is authenticated; put a proxy that checks keys in front"),
-        arity=Arity.MANY,
-    ),
     _never("--config", "give flags, or TERCET_<FLAG> variables"),
     _never("--seed", "send a seed with each request"),
     _never("--override-generation-config", "send the values with each request"),

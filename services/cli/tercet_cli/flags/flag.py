@@ -43,6 +43,7 @@ class Flag:
     help: str | None = None  # None keeps the flag out of --help.
     arity: Arity = Arity.ONE
     short: str | None = None
+    is_secret: bool = False  # A child gets it as a variable, since any user can read a command line.
 
     @property
     def key(self) -> str:
@@ -60,6 +61,9 @@ class Flag:
     def spellings(self) -> list[str]:
         negation = [self.negation] if self.arity is Arity.SWITCH else []
         return [self.name, *negation, *filter(None, [self.short])]
+
+    def as_variable(self, value: Any) -> str:
+        return " ".join(value) if self.arity is Arity.MANY else str(value)
 
     def arguments(self, value: Any) -> list[str]:
         """The command line that sets this flag to a parsed value."""

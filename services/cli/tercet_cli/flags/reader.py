@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from tercet_cli.errors import UsageError
-from tercet_cli.flags import parallelism, platforms, pools, speculation
+from tercet_cli.flags import parallelism, platforms, pools, security, speculation
 from tercet_cli.flags.flag import ROLES, WITH_MODEL, Arity, Flag, Values
 from tercet_cli.flags.table import FLAGS, VARIABLES, flags_of
 
@@ -56,6 +56,7 @@ def read_values(command: str, summary: str, arguments: Sequence[str], environ: M
     if not problems and command in ROLES:
         values, problems = speculation.settle(command, values)
         problems += [*pools.misfits(values), *parallelism.misfits(values), *platforms.misfits(values)]
+        problems += security.misfits(values)
     if problems:
         raise UsageError(*problems)
     _warn_of_misspelt_variables(command, environ)
@@ -129,13 +130,16 @@ def _texts(flag: Flag, given: Mapping[str, Any], environ: Mapping[str, str]) -> 
         if flag.arity is Arity.SWITCH:
             return flag.name if value else flag.negation, [str(value)]
         return flag.name, value
-    text = environ.get(flag.variable, "")
+    variable = flag.variable
+    if not environ.get(variable):
+        variable = security.OTHER_VARIABLES.get(flag.key, variable)
+    text = environ.get(variable, "")
     if flag.name.endswith("-port") and text.startswith("tcp://"):
         logger.warning(
             "%s=%s is Kubernetes' link to a Service, so the default port is used", flag.variable, text
         )
         text = ""
-    return flag.variable, text.split() if flag.arity is Arity.MANY else [text] if text else []
+    return variable, text.split() if flag.arity is Arity.MANY else [text] if text else []
 
 
 def _warn_of_misspelt_variables(command: str, environ: Mapping[str, str]) -> None:

@@ -1,6 +1,6 @@
 """Every flag of every command. A role's flag has the name of a field in `tercet_serving.settings`."""
 
-from tercet_cli.flags import bench, parallelism, parsers, platforms, pools, speculation
+from tercet_cli.flags import bench, parallelism, parsers, platforms, pools, security, speculation
 from tercet_cli.flags.fixed import FIXED_FLAGS, TOOL_CALL_PARSERS
 from tercet_cli.flags.flag import (
     CHAT,
@@ -8,6 +8,7 @@ from tercet_cli.flags.flag import (
     CLIENTS,
     DRAFTER,
     GENERATE,
+    HEALTH,
     PLAN,
     PROFILE,
     ROLES,
@@ -48,6 +49,13 @@ _LISTENING_FLAGS = (
          f"for the scheduler; 0 lets the system choose (default: {WorkerSettings.grpc_port})"),
     Flag("--grpc-port", DRAFTER, parsers.port, "PORT",
          f"for the workers; 0 lets the system choose (default: {DrafterSettings.grpc_port})"),
+    Flag("--grpc-socket", SCHEDULER, parsers.text, "PATH", "a Unix socket for gRPC too, without TLS"),
+    Flag("--probe-port", ROLES, parsers.port, "PORT", "for gRPC health alone, without TLS (default: none)"),
+    Flag("--max-connection-age", SERVE | SCHEDULER, parsers.seconds, "SECONDS",
+         "a client then connects anew, and so finds new cells; 0 is never "
+         f"(default: {SchedulerSettings.max_connection_age:g})"),
+    Flag("--shutdown-delay", SERVE | SCHEDULER, parsers.seconds, "SECONDS",
+         "after SIGTERM, how long it takes requests while a load balancer notices (default: 0)"),
     Flag("--shutdown-timeout", ROLES - DRAFTER, parsers.seconds, "SECONDS",
          f"how long open requests get after SIGTERM (default: {SchedulerSettings.shutdown_timeout:g})"),
 )
@@ -163,6 +171,7 @@ _CLIENT_FLAGS = (
     Flag("--timeout", CLIENTS, parsers.seconds, "SECONDS",
          f"for a request (default: none; {PROBE_TIMEOUT} for status and health)"),
     Flag("--json", GENERATE | STATUS, parsers.boolean, None, "print the whole reply as JSON", Arity.SWITCH),
+    Flag("--live", HEALTH, parsers.boolean, None, "ask only whether the process is sound", Arity.SWITCH),
     Flag("--raw", GENERATE, parsers.boolean, None, "continue PROMPT without the chat template", Arity.SWITCH),
     Flag("--system-prompt", GENERATE | CHAT, parsers.text, "TEXT", "the conversation's system message"),
     Flag("--input", GENERATE, parsers.text, "FILE", "a JSON Lines file of requests, instead of PROMPT"),
@@ -194,6 +203,7 @@ SAMPLING_FLAGS = (
 FLAGS = (
     *SOURCE_FLAGS,
     *_LISTENING_FLAGS,
+    *security.FLAGS,
     *_SCHEDULER_FLAGS,
     *_WORKER_FLAGS,
     *platforms.FLAGS,

@@ -13,6 +13,7 @@ from tercet_scheduler.engine.wire import milliseconds
 from tercet_serving.protocol import PROTOCOL_VERSION
 from tercet_serving.rpc import open_channel, split_address
 from tercet_serving.settings import SchedulerSettings
+from tercet_serving.trust import Trust
 
 type _Stream = grpc.aio.StreamStreamCall[worker_pb2.StepRequest, worker_pb2.StepResponse]
 type _OnChange = Callable[[], Awaitable[None]]
@@ -24,6 +25,7 @@ _HANDSHAKE_SECONDS = 30
 async def keep_linked(
     engine: Engine,
     settings: SchedulerSettings,
+    trust: Trust,
     on_change: _OnChange,
     address: str,
     is_wanted: Callable[[], bool],
@@ -36,10 +38,10 @@ async def keep_linked(
         step_timeout_ms=milliseconds(settings.step_timeout),
         worker_host=split_address(address)[0],
     )
-    async with open_channel(address) as channel:
+    async with open_channel(address, trust) as channel:
         stub = worker_pb2_grpc.WorkerServiceStub(channel)
         while is_wanted():
-            stream: _Stream = stub.Step()
+            stream: _Stream = stub.Step(metadata=trust.metadata)
             try:
                 engine.attach(address, await _shake_hands(stream, hello))
                 await on_change()

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from tercet.v1 import drafter_pb2, worker_pb2
+from tercet_serving.trust import Trust
 from tercet_worker.drafting.hidden_states import HiddenStates
 from tercet_worker.drafting.link import DrafterLink
 from tercet_worker.drafting.session import Session, Wish
@@ -15,8 +16,10 @@ from tercet_worker.sequences import Drafts, Sequence, Step
 class Drafters:
     """A drafter hears of a sequence only when drafts are wanted for it, or it is handed over."""
 
-    def __init__(self, addresses: Iterable[str], target: drafter_pb2.Target, timeout_seconds: float) -> None:
-        self._links = [DrafterLink(address, target) for address in addresses]
+    def __init__(
+        self, addresses: Iterable[str], target: drafter_pb2.Target, timeout_seconds: float, trust: Trust
+    ) -> None:
+        self._links = [DrafterLink(address, target, trust) for address in addresses]
         self._timeout_seconds = timeout_seconds
         self._has_hidden_states = bool(target.hidden_layer_ids)
         self._hidden_states = HiddenStates(target.hidden_size)

@@ -8,6 +8,7 @@ import grpc
 
 from tercet.v1 import drafter_pb2, drafter_pb2_grpc
 from tercet_serving.rpc import open_channel
+from tercet_serving.trust import Trust
 from tercet_worker.drafting.session import DrafterError, Session
 
 logger = logging.getLogger(__name__)
@@ -20,7 +21,8 @@ _MAX_DETAIL_CHARACTERS = 500
 
 
 class DrafterLink:
-    def __init__(self, address: str, target: drafter_pb2.Target) -> None:
+    def __init__(self, address: str, target: drafter_pb2.Target, trust: Trust) -> None:
+        self._trust = trust
         self._address = address
         self._target = target
         self._last_warning = ""
@@ -28,10 +30,10 @@ class DrafterLink:
         self.detail = "it has not answered yet"  # Its method, or why it is not live.
 
     async def keep_open(self) -> NoReturn:
-        async with open_channel(self._address) as channel:
+        async with open_channel(self._address, self._trust, "drafter") as channel:
             stub = drafter_pb2_grpc.DrafterServiceStub(channel)
             while True:
-                stream: _Stream = stub.Draft()
+                stream: _Stream = stub.Draft(metadata=self._trust.metadata)
                 try:
                     await self._converse(stream)
                 except grpc.aio.AioRpcError as error:

@@ -44,8 +44,12 @@ def refusal_reply(refusal: Refusal) -> ErrorReply:
     return error_reply(_STATUSES[refusal.reason], refusal.message, refusal.field, _CODES.get(refusal.reason))
 
 
-def error_response(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(orjson.dumps(error_reply(status, message)), status, headers, "application/json")
+def error_response(
+    status: int, message: str, headers: Mapping[str, str] | None = None, code: str | None = None
+) -> Response:
+    return Response(
+        orjson.dumps(error_reply(status, message, code=code)), status, headers, "application/json"
+    )
 
 
 def refusal_response(refusal: Refusal) -> Response:

@@ -1,7 +1,9 @@
 """The HTTP front on uvicorn, inside the scheduler's own event loop."""
 
 import asyncio
+import math
 import socket
+import ssl
 from collections.abc import Callable
 
 import orjson
@@ -12,8 +14,11 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler.fronts.http.app import create_app
 from tercet_scheduler.fronts.http.errors import error_reply
+from tercet_scheduler.fronts.http.gate import Gate
 from tercet_scheduler.fronts.http.routes import Routes
 from tercet_scheduler.service import Service
+from tercet_serving.keys import Keys
+from tercet_serving.settings import SchedulerSettings
 
 MAX_HEAD_BYTES = 64 * 1024
 
@@ -46,11 +51,18 @@ class HttpServer:
         service: Service,
         status: Callable[[], pb.GetStatusResponse],
         registry: prometheus_client.CollectorRegistry,
+        settings: SchedulerSettings,
     ) -> None:
+        app, keys = create_app(Routes(service, status, registry)), Keys(settings.api_key)
         config = uvicorn.Config(
-            create_app(Routes(service, status, registry)),
+            Gate(app, keys) if keys else app,
+            ssl_certfile=settings.ssl_certfile,
+            ssl_keyfile=settings.ssl_keyfile,
+            ssl_ca_certs=settings.ssl_ca_certs,
+            ssl_cert_reqs=ssl.CERT_REQUIRED if settings.ssl_ca_certs else ssl.CERT_NONE,
             http=_Connection,
             h11_max_incomplete_event_size=MAX_HEAD_BYTES,
+            limit_connection_max_age=math.ceil(settings.max_connection_age) or None,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -68,6 +80,10 @@ class HttpServer:
     async def start(self, sock: socket.socket) -> None:
         await self._server.startup([sock])
         self._ticker = asyncio.create_task(self._server.main_loop())  # Keeps the Date header current.
+
+    def stop_keeping_alive(self) -> None:
+        """Each reply from now on closes its connection, so that the client's next goes to a load balancer."""
+        self._server.config.encoded_headers.append((b"connection", b"close"))
 
     async def stop(self) -> None:
         """Closes the socket and every connection. Let generations finish first, or they are cut off."""

@@ -1,0 +1,82 @@
+"""The two fronts as one: the same keys and certificates, started and stopped together."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from prometheus_client import CollectorRegistry
+
+from tercet.v1 import inference_pb2 as pb
+from tercet_scheduler.fronts.http.server import HttpServer
+from tercet_scheduler.fronts.rpc import SERVICE_NAME, RpcFront
+from tercet_scheduler.limits import MAX_REQUEST_BYTES
+from tercet_scheduler.service import Service
+from tercet_serving.certificates import Certificates
+from tercet_serving.errors import StartupError
+from tercet_serving.guard import Guard
+from tercet_serving.keys import Keys
+from tercet_serving.rpc import RpcServer, join_address, listen
+from tercet_serving.settings import SchedulerSettings
+
+logger = logging.getLogger(__name__)
+
+_FLUSH_SECONDS = 1.0  # For the last messages of streams to reach their clients.
+_NO_KEY = "the API key is missing or wrong; send it as the metadata `authorization: Bearer KEY`"
+
+
+class Fronts:
+    def __init__(
+        self,
+        settings: SchedulerSettings,
+        service: Service,
+        status: Callable[[], pb.GetStatusResponse],
+        registry: CollectorRegistry,
+    ) -> None:
+        files = settings.ssl_certfile, settings.ssl_keyfile, settings.ssl_ca_certs
+        certificates = Certificates.read(*files) if settings.ssl_certfile else None
+        keys = Keys(settings.api_key)
+        self._socket = listen(settings.host, settings.port, "--port")
+        self._http_address = join_address(settings.host, self._socket.getsockname()[1])
+        self._http = HttpServer(service, status, registry, settings)
+        self._rpc = RpcServer(
+            settings.host,
+            settings.grpc_port,
+            [SERVICE_NAME],
+            max_request_bytes=MAX_REQUEST_BYTES,
+            guard=Guard(keys, _NO_KEY) if keys else None,
+            certificates=certificates,
+            max_connection_seconds=settings.max_connection_age,
+        )
+        if settings.grpc_socket:
+            try:
+                self._rpc.server.add_insecure_port(f"unix:{settings.grpc_socket}")
+            except RuntimeError as error:
+                raise StartupError(f"cannot listen at --grpc-socket {settings.grpc_socket}") from error
+        self._rpc.add_probe_port(settings.probe_port)
+        self._rpc.warn_if_exposed("--api-key")
+        RpcFront(service, status).add_to(self._rpc.server)
+        self._closing: asyncio.Task[None] | None = None
+
+    async def start(self) -> tuple[str, str]:
+        """Gives the HTTP address and the gRPC address."""
+        await self._rpc.start()
+        await self._http.start(self._socket)
+        return self._http_address, self._rpc.address
+
+    async def set_serving(self, serving: bool) -> None:
+        await self._rpc.set_serving(serving)
+
+    async def see_clients_off(self, delay: float, grace_seconds: float) -> None:
+        """Serves on while a load balancer notices, then has the clients that it already sent here move."""
+        if not delay:
+            return
+        logger.info("no longer ready; taking requests for %g s more", delay)
+        self._http.stop_keeping_alive()
+        await asyncio.sleep(delay)
+        self._closing = asyncio.create_task(self._rpc.server.stop(grace_seconds + 2 * _FLUSH_SECONDS))
+        await asyncio.sleep(_FLUSH_SECONDS)  # For calls that were sent before their client heard of it.
+
+    async def stop(self) -> None:
+        await asyncio.gather(self._http.stop(), self._rpc.stop(_FLUSH_SECONDS))
+        if self._closing:
+            await self._closing
