@@ -19,12 +19,14 @@ import (
 const _ = grpc.SupportPackageIsVersion8
 
 const (
-	InferenceService_Generate_FullMethodName       = "/tercet.v1.InferenceService/Generate"
-	InferenceService_StreamGenerate_FullMethodName = "/tercet.v1.InferenceService/StreamGenerate"
-	InferenceService_Tokenize_FullMethodName       = "/tercet.v1.InferenceService/Tokenize"
-	InferenceService_Detokenize_FullMethodName     = "/tercet.v1.InferenceService/Detokenize"
-	InferenceService_GetModelInfo_FullMethodName   = "/tercet.v1.InferenceService/GetModelInfo"
-	InferenceService_GetStatus_FullMethodName      = "/tercet.v1.InferenceService/GetStatus"
+	InferenceService_Generate_FullMethodName          = "/tercet.v1.InferenceService/Generate"
+	InferenceService_StreamGenerate_FullMethodName    = "/tercet.v1.InferenceService/StreamGenerate"
+	InferenceService_Tokenize_FullMethodName          = "/tercet.v1.InferenceService/Tokenize"
+	InferenceService_Detokenize_FullMethodName        = "/tercet.v1.InferenceService/Detokenize"
+	InferenceService_GetModelInfo_FullMethodName      = "/tercet.v1.InferenceService/GetModelInfo"
+	InferenceService_GetStatus_FullMethodName         = "/tercet.v1.InferenceService/GetStatus"
+	InferenceService_LoadLoraAdapter_FullMethodName   = "/tercet.v1.InferenceService/LoadLoraAdapter"
+	InferenceService_UnloadLoraAdapter_FullMethodName = "/tercet.v1.InferenceService/UnloadLoraAdapter"
 )
 
 // InferenceServiceClient is the client API for InferenceService service.
@@ -44,6 +46,11 @@ type InferenceServiceClient interface {
 	GetModelInfo(ctx context.Context, in *GetModelInfoRequest, opts ...grpc.CallOption) (*GetModelInfoResponse, error)
 	// Answers with or without live workers.
 	GetStatus(ctx context.Context, in *GetStatusRequest, opts ...grpc.CallOption) (*GetStatusResponse, error)
+	// Reads a PEFT adapter from the scheduler's --lora-dir, and answers once requests can name it.
+	// A failure changes nothing. UNAVAILABLE until a worker has joined, since workers say what fits.
+	LoadLoraAdapter(ctx context.Context, in *LoadLoraAdapterRequest, opts ...grpc.CallOption) (*LoadLoraAdapterResponse, error)
+	// Requests that have begun with the adapter finish with it. It needs --lora-dir too.
+	UnloadLoraAdapter(ctx context.Context, in *UnloadLoraAdapterRequest, opts ...grpc.CallOption) (*UnloadLoraAdapterResponse, error)
 }
 
 type inferenceServiceClient struct {
@@ -137,6 +144,26 @@ func (c *inferenceServiceClient) GetStatus(ctx context.Context, in *GetStatusReq
 	return out, nil
 }
 
+func (c *inferenceServiceClient) LoadLoraAdapter(ctx context.Context, in *LoadLoraAdapterRequest, opts ...grpc.CallOption) (*LoadLoraAdapterResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(LoadLoraAdapterResponse)
+	err := c.cc.Invoke(ctx, InferenceService_LoadLoraAdapter_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *inferenceServiceClient) UnloadLoraAdapter(ctx context.Context, in *UnloadLoraAdapterRequest, opts ...grpc.CallOption) (*UnloadLoraAdapterResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(UnloadLoraAdapterResponse)
+	err := c.cc.Invoke(ctx, InferenceService_UnloadLoraAdapter_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // InferenceServiceServer is the server API for InferenceService service.
 // All implementations must embed UnimplementedInferenceServiceServer
 // for forward compatibility
@@ -154,6 +181,11 @@ type InferenceServiceServer interface {
 	GetModelInfo(context.Context, *GetModelInfoRequest) (*GetModelInfoResponse, error)
 	// Answers with or without live workers.
 	GetStatus(context.Context, *GetStatusRequest) (*GetStatusResponse, error)
+	// Reads a PEFT adapter from the scheduler's --lora-dir, and answers once requests can name it.
+	// A failure changes nothing. UNAVAILABLE until a worker has joined, since workers say what fits.
+	LoadLoraAdapter(context.Context, *LoadLoraAdapterRequest) (*LoadLoraAdapterResponse, error)
+	// Requests that have begun with the adapter finish with it. It needs --lora-dir too.
+	UnloadLoraAdapter(context.Context, *UnloadLoraAdapterRequest) (*UnloadLoraAdapterResponse, error)
 	mustEmbedUnimplementedInferenceServiceServer()
 }
 
@@ -178,6 +210,12 @@ func (UnimplementedInferenceServiceServer) GetModelInfo(context.Context, *GetMod
 }
 func (UnimplementedInferenceServiceServer) GetStatus(context.Context, *GetStatusRequest) (*GetStatusResponse, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method GetStatus not implemented")
+}
+func (UnimplementedInferenceServiceServer) LoadLoraAdapter(context.Context, *LoadLoraAdapterRequest) (*LoadLoraAdapterResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method LoadLoraAdapter not implemented")
+}
+func (UnimplementedInferenceServiceServer) UnloadLoraAdapter(context.Context, *UnloadLoraAdapterRequest) (*UnloadLoraAdapterResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method UnloadLoraAdapter not implemented")
 }
 func (UnimplementedInferenceServiceServer) mustEmbedUnimplementedInferenceServiceServer() {}
 
@@ -303,6 +341,42 @@ func _InferenceService_GetStatus_Handler(srv interface{}, ctx context.Context, d
 	return interceptor(ctx, in, info, handler)
 }
 
+func _InferenceService_LoadLoraAdapter_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(LoadLoraAdapterRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InferenceServiceServer).LoadLoraAdapter(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: InferenceService_LoadLoraAdapter_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InferenceServiceServer).LoadLoraAdapter(ctx, req.(*LoadLoraAdapterRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _InferenceService_UnloadLoraAdapter_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(UnloadLoraAdapterRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InferenceServiceServer).UnloadLoraAdapter(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: InferenceService_UnloadLoraAdapter_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InferenceServiceServer).UnloadLoraAdapter(ctx, req.(*UnloadLoraAdapterRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // InferenceService_ServiceDesc is the grpc.ServiceDesc for InferenceService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -329,6 +403,14 @@ var InferenceService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "GetStatus",
 			Handler:    _InferenceService_GetStatus_Handler,
+		},
+		{
+			MethodName: "LoadLoraAdapter",
+			Handler:    _InferenceService_LoadLoraAdapter_Handler,
+		},
+		{
+			MethodName: "UnloadLoraAdapter",
+			Handler:    _InferenceService_UnloadLoraAdapter_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

@@ -33,6 +33,7 @@ class InferenceServiceStub:
     INVALID_ARGUMENT    a field is out of range or past a limit; the status carries a
     google.rpc.BadRequest that names it. Sending it again will not help.
     NOT_FOUND           `model` is not served here.
+    PERMISSION_DENIED   adapters may not be loaded or unloaded here, or not from that path.
     RESOURCE_EXHAUSTED  the queue is full, or the message is larger than the stated limit.
     UNAVAILABLE         no worker came in time, or the cell is shutting down. Try again, or resume.
     ABORTED             one worker after another died while it ran the request. Do not send it again.
@@ -75,6 +76,16 @@ class InferenceServiceStub:
                 request_serializer=tercet_dot_v1_dot_inference__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=tercet_dot_v1_dot_inference__pb2.GetStatusResponse.FromString,
                 _registered_method=True)
+        self.LoadLoraAdapter = channel.unary_unary(
+                '/tercet.v1.InferenceService/LoadLoraAdapter',
+                request_serializer=tercet_dot_v1_dot_inference__pb2.LoadLoraAdapterRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_inference__pb2.LoadLoraAdapterResponse.FromString,
+                _registered_method=True)
+        self.UnloadLoraAdapter = channel.unary_unary(
+                '/tercet.v1.InferenceService/UnloadLoraAdapter',
+                request_serializer=tercet_dot_v1_dot_inference__pb2.UnloadLoraAdapterRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_inference__pb2.UnloadLoraAdapterResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer:
@@ -85,6 +96,7 @@ class InferenceServiceServicer:
     INVALID_ARGUMENT    a field is out of range or past a limit; the status carries a
     google.rpc.BadRequest that names it. Sending it again will not help.
     NOT_FOUND           `model` is not served here.
+    PERMISSION_DENIED   adapters may not be loaded or unloaded here, or not from that path.
     RESOURCE_EXHAUSTED  the queue is full, or the message is larger than the stated limit.
     UNAVAILABLE         no worker came in time, or the cell is shutting down. Try again, or resume.
     ABORTED             one worker after another died while it ran the request. Do not send it again.
@@ -134,6 +146,21 @@ class InferenceServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadLoraAdapter(self, request, context):
+        """Reads a PEFT adapter from the scheduler's --lora-dir, and answers once requests can name it.
+        A failure changes nothing. UNAVAILABLE until a worker has joined, since workers say what fits.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadLoraAdapter(self, request, context):
+        """Requests that have begun with the adapter finish with it. It needs --lora-dir too.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -167,6 +194,16 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     request_deserializer=tercet_dot_v1_dot_inference__pb2.GetStatusRequest.FromString,
                     response_serializer=tercet_dot_v1_dot_inference__pb2.GetStatusResponse.SerializeToString,
             ),
+            'LoadLoraAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadLoraAdapter,
+                    request_deserializer=tercet_dot_v1_dot_inference__pb2.LoadLoraAdapterRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_inference__pb2.LoadLoraAdapterResponse.SerializeToString,
+            ),
+            'UnloadLoraAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadLoraAdapter,
+                    request_deserializer=tercet_dot_v1_dot_inference__pb2.UnloadLoraAdapterRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_inference__pb2.UnloadLoraAdapterResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'tercet.v1.InferenceService', rpc_method_handlers)
@@ -183,6 +220,7 @@ class InferenceService:
     INVALID_ARGUMENT    a field is out of range or past a limit; the status carries a
     google.rpc.BadRequest that names it. Sending it again will not help.
     NOT_FOUND           `model` is not served here.
+    PERMISSION_DENIED   adapters may not be loaded or unloaded here, or not from that path.
     RESOURCE_EXHAUSTED  the queue is full, or the message is larger than the stated limit.
     UNAVAILABLE         no worker came in time, or the cell is shutting down. Try again, or resume.
     ABORTED             one worker after another died while it ran the request. Do not send it again.
@@ -341,6 +379,60 @@ class InferenceService:
             '/tercet.v1.InferenceService/GetStatus',
             tercet_dot_v1_dot_inference__pb2.GetStatusRequest.SerializeToString,
             tercet_dot_v1_dot_inference__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadLoraAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tercet.v1.InferenceService/LoadLoraAdapter',
+            tercet_dot_v1_dot_inference__pb2.LoadLoraAdapterRequest.SerializeToString,
+            tercet_dot_v1_dot_inference__pb2.LoadLoraAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadLoraAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tercet.v1.InferenceService/UnloadLoraAdapter',
+            tercet_dot_v1_dot_inference__pb2.UnloadLoraAdapterRequest.SerializeToString,
+            tercet_dot_v1_dot_inference__pb2.UnloadLoraAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

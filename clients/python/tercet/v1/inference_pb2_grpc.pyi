@@ -34,6 +34,7 @@ class InferenceServiceStub:
       INVALID_ARGUMENT    a field is out of range or past a limit; the status carries a
                           google.rpc.BadRequest that names it. Sending it again will not help.
       NOT_FOUND           `model` is not served here.
+      PERMISSION_DENIED   adapters may not be loaded or unloaded here, or not from that path.
       RESOURCE_EXHAUSTED  the queue is full, or the message is larger than the stated limit.
       UNAVAILABLE         no worker came in time, or the cell is shutting down. Try again, or resume.
       ABORTED             one worker after another died while it ran the request. Do not send it again.
@@ -58,6 +59,12 @@ class InferenceServiceStub:
     """UNAVAILABLE until a worker has joined, since workers set the limits."""
     GetStatus: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetStatusRequest, _inference_pb2.GetStatusResponse]
     """Answers with or without live workers."""
+    LoadLoraAdapter: _grpc.UnaryUnaryMultiCallable[_inference_pb2.LoadLoraAdapterRequest, _inference_pb2.LoadLoraAdapterResponse]
+    """Reads a PEFT adapter from the scheduler's --lora-dir, and answers once requests can name it.
+    A failure changes nothing. UNAVAILABLE until a worker has joined, since workers say what fits.
+    """
+    UnloadLoraAdapter: _grpc.UnaryUnaryMultiCallable[_inference_pb2.UnloadLoraAdapterRequest, _inference_pb2.UnloadLoraAdapterResponse]
+    """Requests that have begun with the adapter finish with it. It needs --lora-dir too."""
 
 @_typing.type_check_only
 class InferenceServiceAsyncStub(InferenceServiceStub):
@@ -68,6 +75,7 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
       INVALID_ARGUMENT    a field is out of range or past a limit; the status carries a
                           google.rpc.BadRequest that names it. Sending it again will not help.
       NOT_FOUND           `model` is not served here.
+      PERMISSION_DENIED   adapters may not be loaded or unloaded here, or not from that path.
       RESOURCE_EXHAUSTED  the queue is full, or the message is larger than the stated limit.
       UNAVAILABLE         no worker came in time, or the cell is shutting down. Try again, or resume.
       ABORTED             one worker after another died while it ran the request. Do not send it again.
@@ -89,6 +97,12 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """UNAVAILABLE until a worker has joined, since workers set the limits."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetStatusRequest, _inference_pb2.GetStatusResponse]  # type: ignore[assignment]
     """Answers with or without live workers."""
+    LoadLoraAdapter: _aio.UnaryUnaryMultiCallable[_inference_pb2.LoadLoraAdapterRequest, _inference_pb2.LoadLoraAdapterResponse]  # type: ignore[assignment]
+    """Reads a PEFT adapter from the scheduler's --lora-dir, and answers once requests can name it.
+    A failure changes nothing. UNAVAILABLE until a worker has joined, since workers say what fits.
+    """
+    UnloadLoraAdapter: _aio.UnaryUnaryMultiCallable[_inference_pb2.UnloadLoraAdapterRequest, _inference_pb2.UnloadLoraAdapterResponse]  # type: ignore[assignment]
+    """Requests that have begun with the adapter finish with it. It needs --lora-dir too."""
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
     """The public interface of a cell, served by its scheduler. The HTTP routes are adapters over the
@@ -98,6 +112,7 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
       INVALID_ARGUMENT    a field is out of range or past a limit; the status carries a
                           google.rpc.BadRequest that names it. Sending it again will not help.
       NOT_FOUND           `model` is not served here.
+      PERMISSION_DENIED   adapters may not be loaded or unloaded here, or not from that path.
       RESOURCE_EXHAUSTED  the queue is full, or the message is larger than the stated limit.
       UNAVAILABLE         no worker came in time, or the cell is shutting down. Try again, or resume.
       ABORTED             one worker after another died while it ran the request. Do not send it again.
@@ -153,5 +168,23 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.GetStatusResponse, _abc.Awaitable[_inference_pb2.GetStatusResponse]]:
         """Answers with or without live workers."""
+
+    @_abc_1.abstractmethod
+    def LoadLoraAdapter(
+        self,
+        request: _inference_pb2.LoadLoraAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.LoadLoraAdapterResponse, _abc.Awaitable[_inference_pb2.LoadLoraAdapterResponse]]:
+        """Reads a PEFT adapter from the scheduler's --lora-dir, and answers once requests can name it.
+        A failure changes nothing. UNAVAILABLE until a worker has joined, since workers say what fits.
+        """
+
+    @_abc_1.abstractmethod
+    def UnloadLoraAdapter(
+        self,
+        request: _inference_pb2.UnloadLoraAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.UnloadLoraAdapterResponse, _abc.Awaitable[_inference_pb2.UnloadLoraAdapterResponse]]:
+        """Requests that have begun with the adapter finish with it. It needs --lora-dir too."""
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -91,6 +91,8 @@ class StepRequest(_message.Message):
     OFFER_FIELD_NUMBER: _builtins.int
     PULL_FIELD_NUMBER: _builtins.int
     END_TRANSFER_FIELD_NUMBER: _builtins.int
+    ADAPTER_PART_FIELD_NUMBER: _builtins.int
+    FILL_SLOT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hello(self) -> Global___Hello: ...
     @_builtins.property
@@ -103,6 +105,10 @@ class StepRequest(_message.Message):
     def pull(self) -> Global___Pull: ...
     @_builtins.property
     def end_transfer(self) -> Global___EndTransfer: ...
+    @_builtins.property
+    def adapter_part(self) -> Global___AdapterPart: ...
+    @_builtins.property
+    def fill_slot(self) -> Global___FillSlot: ...
     def __init__(
         self,
         *,
@@ -112,12 +118,14 @@ class StepRequest(_message.Message):
         offer: Global___Offer | None = ...,
         pull: Global___Pull | None = ...,
         end_transfer: Global___EndTransfer | None = ...,
+        adapter_part: Global___AdapterPart | None = ...,
+        fill_slot: Global___FillSlot | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "end_transfer", b"end_transfer", "hello", b"hello", "masks", b"masks", "offer", b"offer", "plan", b"plan", "pull", b"pull"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_part", b"adapter_part", "body", b"body", "end_transfer", b"end_transfer", "fill_slot", b"fill_slot", "hello", b"hello", "masks", b"masks", "offer", b"offer", "plan", b"plan", "pull", b"pull"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "end_transfer", b"end_transfer", "hello", b"hello", "masks", b"masks", "offer", b"offer", "plan", b"plan", "pull", b"pull"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_part", b"adapter_part", "body", b"body", "end_transfer", b"end_transfer", "fill_slot", b"fill_slot", "hello", b"hello", "masks", b"masks", "offer", b"offer", "plan", b"plan", "pull", b"pull"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "plan", "masks", "offer", "pull", "end_transfer"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "plan", "masks", "offer", "pull", "end_transfer", "adapter_part", "fill_slot"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -256,6 +264,7 @@ class WorkerInfo(_message.Message):
     STAGING_BLOCKS_FIELD_NUMBER: _builtins.int
     STAGING_UNIT_BLOCKS_FIELD_NUMBER: _builtins.int
     PIPELINE_STAGES_FIELD_NUMBER: _builtins.int
+    LORA_LIMITS_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     weights_fingerprint: _builtins.str
     """The workers of a cell agree on both fingerprints, and the scheduler on the tokenizer's."""
@@ -300,6 +309,10 @@ class WorkerInfo(_message.Message):
     def draft_limits(self) -> Global___DraftLimits:
         """Unset if the worker was not compiled to verify drafts."""
 
+    @_builtins.property
+    def lora_limits(self) -> Global___LoraLimits:
+        """Unset if the worker was not compiled to run adapters."""
+
     def __init__(
         self,
         *,
@@ -323,14 +336,152 @@ class WorkerInfo(_message.Message):
         staging_blocks: _builtins.int = ...,
         staging_unit_blocks: _builtins.int = ...,
         pipeline_stages: _builtins.int = ...,
+        lora_limits: Global___LoraLimits | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["draft_limits", b"draft_limits"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["draft_limits", b"draft_limits", "lora_limits", b"lora_limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_pools", b"block_pools", "cache_groups", b"cache_groups", "compilations", b"compilations", "draft_limits", b"draft_limits", "dtype", b"dtype", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_steps_in_flight", b"max_steps_in_flight", "pipeline_stages", b"pipeline_stages", "platform", b"platform", "protocol_version", b"protocol_version", "quantization", b"quantization", "role", b"role", "staging_blocks", b"staging_blocks", "staging_unit_blocks", b"staging_unit_blocks", "tokenizer_fingerprint", b"tokenizer_fingerprint", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_pools", b"block_pools", "cache_groups", b"cache_groups", "compilations", b"compilations", "draft_limits", b"draft_limits", "dtype", b"dtype", "lora_limits", b"lora_limits", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_steps_in_flight", b"max_steps_in_flight", "pipeline_stages", b"pipeline_stages", "platform", b"platform", "protocol_version", b"protocol_version", "quantization", b"quantization", "role", b"role", "staging_blocks", b"staging_blocks", "staging_unit_blocks", b"staging_unit_blocks", "tokenizer_fingerprint", b"tokenizer_fingerprint", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerInfo: _TypeAlias = WorkerInfo  # noqa: Y015
+
+@_typing.final
+class LoraLimits(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUM_SLOTS_FIELD_NUMBER: _builtins.int
+    MAX_HELD_ADAPTERS_FIELD_NUMBER: _builtins.int
+    MAX_RANK_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    TARGETS_FIELD_NUMBER: _builtins.int
+    num_slots: _builtins.int
+    """So many adapters can be on the device at once. All data ranks share them."""
+    max_held_adapters: _builtins.int
+    """So many can be held on the host, from where they fill slots. At least `num_slots`."""
+    max_rank: _builtins.int
+    dtype: _builtins.str
+    """Of the slots, as NumPy names it."""
+    @_builtins.property
+    def targets(self) -> _containers.RepeatedCompositeFieldContainer[Global___LoraTarget]: ...
+    def __init__(
+        self,
+        *,
+        num_slots: _builtins.int = ...,
+        max_held_adapters: _builtins.int = ...,
+        max_rank: _builtins.int = ...,
+        dtype: _builtins.str = ...,
+        targets: _abc.Iterable[Global___LoraTarget] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "max_held_adapters", b"max_held_adapters", "max_rank", b"max_rank", "num_slots", b"num_slots", "targets", b"targets"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoraLimits: _TypeAlias = LoraLimits  # noqa: Y015
+
+@_typing.final
+class LoraTarget(_message.Message):
+    """A linear layer that an adapter may change, whole and unfused."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    NUM_INPUTS_FIELD_NUMBER: _builtins.int
+    NUM_OUTPUTS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """As transformers names it, such as "model.layers.0.self_attn.q_proj"."""
+    num_inputs: _builtins.int
+    num_outputs: _builtins.int
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        num_inputs: _builtins.int = ...,
+        num_outputs: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "num_inputs", b"num_inputs", "num_outputs", b"num_outputs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoraTarget: _TypeAlias = LoraTarget  # noqa: Y015
+
+@_typing.final
+class AdapterPart(_message.Message):
+    """What an adapter adds to one target's weight: scale * B A. An adapter's parts are sent together, at most
+    one for a target, and the FillSlot that follows them gives them an id.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TARGET_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    SCALE_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    A_FIELD_NUMBER: _builtins.int
+    B_FIELD_NUMBER: _builtins.int
+    target: _builtins.str
+    rank: _builtins.int
+    scale: _builtins.float
+    dtype: _builtins.str
+    """Of both matrices: "float32", "float16" or "bfloat16"."""
+    a: _builtins.bytes
+    """Little-endian, by rows: [rank, num_inputs] and [num_outputs, rank]."""
+    b: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        target: _builtins.str = ...,
+        rank: _builtins.int = ...,
+        scale: _builtins.float = ...,
+        dtype: _builtins.str = ...,
+        a: _builtins.bytes = ...,
+        b: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["a", b"a", "b", b"b", "dtype", b"dtype", "rank", b"rank", "scale", b"scale", "target", b"target"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdapterPart: _TypeAlias = AdapterPart  # noqa: Y015
+
+@_typing.final
+class FillSlot(_message.Message):
+    """Puts an adapter in a slot, after every plan sent before this and before every plan sent after it.
+    No later plan may have a row of a sequence that was added with the slot's last adapter.
+    It is not answered. A new stream starts with no slot filled and no adapter held.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SLOT_FIELD_NUMBER: _builtins.int
+    ADAPTER_ID_FIELD_NUMBER: _builtins.int
+    DROPPED_ADAPTER_ID_FIELD_NUMBER: _builtins.int
+    slot: _builtins.int
+    adapter_id: _builtins.bytes
+    """Names the parts sent since the last FillSlot, which the worker then holds. If there were none, it is
+    an adapter that the worker holds.
+    """
+    dropped_adapter_id: _builtins.bytes
+    """An adapter to stop holding, first. A slot that it has filled stays as it is."""
+    def __init__(
+        self,
+        *,
+        slot: _builtins.int = ...,
+        adapter_id: _builtins.bytes = ...,
+        dropped_adapter_id: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_id", b"adapter_id", "dropped_adapter_id", b"dropped_adapter_id", "slot", b"slot"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FillSlot: _TypeAlias = FillSlot  # noqa: Y015
 
 @_typing.final
 class DraftLimits(_message.Message):
@@ -540,6 +691,7 @@ class NewSequence(_message.Message):
     CACHE_SCOPE_FIELD_NUMBER: _builtins.int
     DATA_RANK_FIELD_NUMBER: _builtins.int
     SKIPPED_BLOCKS_FIELD_NUMBER: _builtins.int
+    ADAPTER_SLOT_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     epoch: _builtins.int
     """Rises each time that the sequence is added again, as after a preemption. Results repeat it."""
@@ -552,6 +704,8 @@ class NewSequence(_message.Message):
     """For DraftOptions."""
     data_rank: _builtins.int
     """An index into WorkerInfo's `block_pools`: the pool that all of its block ids are of."""
+    adapter_slot: _builtins.int
+    """The filled slot whose adapter its rows run with. Unset, they run on the base model."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt, then any output so far."""
@@ -577,13 +731,19 @@ class NewSequence(_message.Message):
         cache_scope: _builtins.bytes = ...,
         data_rank: _builtins.int = ...,
         skipped_blocks: _abc.Iterable[_builtins.int] | None = ...,
+        adapter_slot: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_drafter", b"_drafter", "drafter", b"drafter", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "_drafter", b"_drafter", "adapter_slot", b"adapter_slot", "drafter", b"drafter", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drafter", b"_drafter", "cache_scope", b"cache_scope", "data_rank", b"data_rank", "drafter", b"drafter", "epoch", b"epoch", "num_computed_tokens", b"num_computed_tokens", "num_prompt_tokens", b"num_prompt_tokens", "sampling", b"sampling", "sequence_id", b"sequence_id", "skipped_blocks", b"skipped_blocks", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "_drafter", b"_drafter", "adapter_slot", b"adapter_slot", "cache_scope", b"cache_scope", "data_rank", b"data_rank", "drafter", b"drafter", "epoch", b"epoch", "num_computed_tokens", b"num_computed_tokens", "num_prompt_tokens", b"num_prompt_tokens", "sampling", b"sampling", "sequence_id", b"sequence_id", "skipped_blocks", b"skipped_blocks", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__adapter_slot: _TypeAlias = _typing.Literal["adapter_slot"]  # noqa: Y015
+    _WhichOneofArgType__adapter_slot: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot"]  # noqa: Y015
     _WhichOneofReturnType__drafter: _TypeAlias = _typing.Literal["drafter"]  # noqa: Y015
     _WhichOneofArgType__drafter: _TypeAlias = _typing.Literal["_drafter", b"_drafter"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__adapter_slot) -> _WhichOneofReturnType__adapter_slot | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__drafter) -> _WhichOneofReturnType__drafter | None: ...
 
 Global___NewSequence: _TypeAlias = NewSequence  # noqa: Y015

@@ -10,7 +10,7 @@ import type { Message as Message$1 } from "@bufbuild/protobuf";
  * Describes the file tercet/v1/inference.proto.
  */
 export const file_tercet_v1_inference: GenFile = /*@__PURE__*/
-  fileDesc("Chl0ZXJjZXQvdjEvaW5mZXJlbmNlLnByb3RvEgl0ZXJjZXQudjEixQgKD0dlbmVyYXRlUmVxdWVzdBIiCgdwcm9tcHRzGAEgAygLMhEudGVyY2V0LnYxLlByb21wdBINCgVtb2RlbBgCIAEoCRISCgpyZXF1ZXN0X2lkGAMgASgJEg4KAW4YBCABKAVIAIgBARIQCghwcmlvcml0eRgFIAEoBRISCgpjYWNoZV9zYWx0GAYgASgJEiMKFnRydW5jYXRlX3Byb21wdF90b2tlbnMYByABKAVIAYgBARIRCgRzZWVkGAogASgDSAKIAQESGAoLdGVtcGVyYXR1cmUYCyABKAFIA4gBARISCgV0b3BfaxgMIAEoBUgEiAEBEhIKBXRvcF9wGA0gASgBSAWIAQESEgoFbWluX3AYDiABKAFIBogBARIdChBwcmVzZW5jZV9wZW5hbHR5GA8gASgBSAeIAQESHgoRZnJlcXVlbmN5X3BlbmFsdHkYECABKAFICIgBARIfChJyZXBldGl0aW9uX3BlbmFsdHkYESABKAFICYgBARI9Cgpsb2dpdF9iaWFzGBIgAygLMikudGVyY2V0LnYxLkdlbmVyYXRlUmVxdWVzdC5Mb2dpdEJpYXNFbnRyeRI4ChJzdHJ1Y3R1cmVkX291dHB1dHMYEyABKAsyHC50ZXJjZXQudjEuU3RydWN0dXJlZE91dHB1dHMSFwoKbWF4X3Rva2VucxgeIAEoBUgKiAEBEhIKCm1pbl90b2tlbnMYHyABKAUSDAoEc3RvcBggIAMoCRIWCg5zdG9wX3Rva2VuX2lkcxghIAMoBRISCgppZ25vcmVfZW9zGCIgASgIEhUKCGxvZ3Byb2JzGCggASgFSAuIAQESHAoPcHJvbXB0X2xvZ3Byb2JzGCkgASgFSAyIAQESDAoEZWNobxgqIAEoCBIiChppbmNsdWRlX3N0b3Bfc3RyX2luX291dHB1dBgrIAEoCBIgChNza2lwX3NwZWNpYWxfdG9rZW5zGCwgASgISA2IAQESGAoQcmVzdW1lX3Rva2VuX2lkcxgyIAMoBRIwCg5yZXN1bWVfY2hvaWNlcxgzIAMoCzIYLnRlcmNldC52MS5SZXN1bWVkQ2hvaWNlGjAKDkxvZ2l0Qmlhc0VudHJ5EgsKA2tleRgBIAEoBRINCgV2YWx1ZRgCIAEoAToCOAFCBAoCX25CGQoXX3RydW5jYXRlX3Byb21wdF90b2tlbnNCBwoFX3NlZWRCDgoMX3RlbXBlcmF0dXJlQggKBl90b3Bfa0IICgZfdG9wX3BCCAoGX21pbl9wQhMKEV9wcmVzZW5jZV9wZW5hbHR5QhQKEl9mcmVxdWVuY3lfcGVuYWx0eUIVChNfcmVwZXRpdGlvbl9wZW5hbHR5Qg0KC19tYXhfdG9rZW5zQgsKCV9sb2dwcm9ic0ISChBfcHJvbXB0X2xvZ3Byb2JzQhYKFF9za2lwX3NwZWNpYWxfdG9rZW5zIkMKDVJlc3VtZWRDaG9pY2USDQoFaW5kZXgYASABKA0SEQoJdG9rZW5faWRzGAIgAygFEhAKCGZpbmlzaGVkGAMgASgIIqMBCgZQcm9tcHQSDgoEdGV4dBgBIAEoCUgAEigKCXRva2VuX2lkcxgCIAEoCzITLnRlcmNldC52MS5Ub2tlbklkc0gAEh8KBGNoYXQYAyABKAsyDy50ZXJjZXQudjEuQ2hhdEgAEh8KEmFkZF9zcGVjaWFsX3Rva2VucxgEIAEoCEgBiAEBQgYKBGtpbmRCFQoTX2FkZF9zcGVjaWFsX3Rva2VucyIXCghUb2tlbklkcxILCgNpZHMYASADKAUixgIKBENoYXQSJAoIbWVzc2FnZXMYASADKAsyEi50ZXJjZXQudjEuTWVzc2FnZRIeCgV0b29scxgCIAMoCzIPLnRlcmNldC52MS5Ub29sEioKC3Rvb2xfY2hvaWNlGAMgASgOMhUudGVyY2V0LnYxLlRvb2xDaG9pY2USEQoJdG9vbF9uYW1lGAQgASgJEiAKE3BhcmFsbGVsX3Rvb2xfY2FsbHMYBSABKAhIAIgBARIhChljaGF0X3RlbXBsYXRlX2t3YXJnc19qc29uGAYgASgJEiIKFWFkZF9nZW5lcmF0aW9uX3Byb21wdBgHIAEoCEgBiAEBEh4KFmNvbnRpbnVlX2ZpbmFsX21lc3NhZ2UYCCABKAhCFgoUX3BhcmFsbGVsX3Rvb2xfY2FsbHNCGAoWX2FkZF9nZW5lcmF0aW9uX3Byb21wdCKIAQoHTWVzc2FnZRIMCgRyb2xlGAEgASgJEg8KB2NvbnRlbnQYAiABKAkSDAoEbmFtZRgDIAEoCRInCgp0b29sX2NhbGxzGAQgAygLMhMudGVyY2V0LnYxLlRvb2xDYWxsEhQKDHRvb2xfY2FsbF9pZBgFIAEoCRIRCglyZWFzb25pbmcYBiABKAkiQgoEVG9vbBIMCgRuYW1lGAEgASgJEhMKC2Rlc2NyaXB0aW9uGAIgASgJEhcKD3BhcmFtZXRlcnNfanNvbhgDIAEoCSJLCghUb29sQ2FsbBINCgVpbmRleBgBIAEoDRIKCgJpZBgCIAEoCRIMCgRuYW1lGAMgASgJEhYKDmFyZ3VtZW50c19qc29uGAQgASgJIo4BChFTdHJ1Y3R1cmVkT3V0cHV0cxIOCgRqc29uGAEgASgJSAASFQoLanNvbl9vYmplY3QYAiABKAhIABIPCgVyZWdleBgDIAEoCUgAEiQKBmNob2ljZRgEIAEoCzISLnRlcmNldC52MS5TdHJpbmdzSAASEQoHZ3JhbW1hchgFIAEoCUgAQggKBmZvcm1hdCIZCgdTdHJpbmdzEg4KBnZhbHVlcxgBIAMoCSKIAQoQR2VuZXJhdGVSZXNwb25zZRISCgpyZXF1ZXN0X2lkGAEgASgJEg0KBW1vZGVsGAIgASgJEgwKBHNlZWQYAyABKAMSIgoHY2hvaWNlcxgEIAMoCzIRLnRlcmNldC52MS5DaG9pY2USHwoFdXNhZ2UYBSABKAsyEC50ZXJjZXQudjEuVXNhZ2UiRAoVU3RyZWFtR2VuZXJhdGVSZXF1ZXN0EisKB3JlcXVlc3QYASABKAsyGi50ZXJjZXQudjEuR2VuZXJhdGVSZXF1ZXN0Io4BChZTdHJlYW1HZW5lcmF0ZVJlc3BvbnNlEhIKCnJlcXVlc3RfaWQYASABKAkSDQoFbW9kZWwYAiABKAkSDAoEc2VlZBgDIAEoAxIiCgdjaG9pY2VzGAQgAygLMhEudGVyY2V0LnYxLkNob2ljZRIfCgV1c2FnZRgFIAEoCzIQLnRlcmNldC52MS5Vc2FnZSLaAgoGQ2hvaWNlEg0KBWluZGV4GAEgASgNEgwKBHRleHQYAiABKAkSEQoJdG9rZW5faWRzGAMgAygFEikKCGxvZ3Byb2JzGAQgAygLMhcudGVyY2V0LnYxLlRva2VuTG9ncHJvYhIRCglyZWFzb25pbmcYBSABKAkSJwoKdG9vbF9jYWxscxgGIAMoCzITLnRlcmNldC52MS5Ub29sQ2FsbBIuCg1maW5pc2hfcmVhc29uGAcgASgOMhcudGVyY2V0LnYxLkZpbmlzaFJlYXNvbhIVCgtzdG9wX3N0cmluZxgIIAEoCUgAEhcKDXN0b3BfdG9rZW5faWQYCSABKAVIABIYChBwcm9tcHRfdG9rZW5faWRzGAogAygFEjAKD3Byb21wdF9sb2dwcm9icxgLIAMoCzIXLnRlcmNldC52MS5Ub2tlbkxvZ3Byb2JCDQoLc3RvcF9yZWFzb24ikgEKDFRva2VuTG9ncHJvYhIQCgh0b2tlbl9pZBgBIAEoBRIMCgR0ZXh0GAIgASgJEgwKBHV0ZjgYAyABKAwSFAoHbG9ncHJvYhgEIAEoAkgAiAEBEgwKBHJhbmsYBSABKA0SJAoDdG9wGAYgAygLMhcudGVyY2V0LnYxLlRva2VuTG9ncHJvYkIKCghfbG9ncHJvYiJQCgVVc2FnZRIVCg1wcm9tcHRfdG9rZW5zGAEgASgNEhkKEWNvbXBsZXRpb25fdG9rZW5zGAIgASgNEhUKDWNhY2hlZF90b2tlbnMYAyABKA0iXgoPVG9rZW5pemVSZXF1ZXN0EiEKBnByb21wdBgBIAEoCzIRLnRlcmNldC52MS5Qcm9tcHQSDQoFbW9kZWwYAiABKAkSGQoRcmV0dXJuX3Rva2VuX3N0cnMYAyABKAgiUAoQVG9rZW5pemVSZXNwb25zZRIRCgl0b2tlbl9pZHMYASADKAUSEgoKdG9rZW5fc3RycxgCIAMoCRIVCg1tYXhfbW9kZWxfbGVuGAMgASgNIjUKEURldG9rZW5pemVSZXF1ZXN0EhEKCXRva2VuX2lkcxgBIAMoBRINCgVtb2RlbBgCIAEoCSIiChJEZXRva2VuaXplUmVzcG9uc2USDAoEdGV4dBgBIAEoCSIVChNHZXRNb2RlbEluZm9SZXF1ZXN0IqUBChRHZXRNb2RlbEluZm9SZXNwb25zZRIaChJzZXJ2ZWRfbW9kZWxfbmFtZXMYASADKAkSFAoMYXJjaGl0ZWN0dXJlGAIgASgJEhUKDW1heF9tb2RlbF9sZW4YAyABKA0SEgoKdm9jYWJfc2l6ZRgEIAEoDRIVCg1lb3NfdG9rZW5faWRzGAUgAygFEhkKEWhhc19jaGF0X3RlbXBsYXRlGAYgASgIIhIKEEdldFN0YXR1c1JlcXVlc3QigQIKEUdldFN0YXR1c1Jlc3BvbnNlEg0KBXJlYWR5GAEgASgIEg0KBW1vZGVsGAIgASgJEg8KB3ZlcnNpb24YAyABKAkSGAoQcmVxdWVzdHNfcnVubmluZxgEIAEoDRIYChByZXF1ZXN0c193YWl0aW5nGAUgASgNEigKB3dvcmtlcnMYBiADKAsyFy50ZXJjZXQudjEuV29ya2VyU3RhdHVzEioKCGRyYWZ0ZXJzGAcgAygLMhgudGVyY2V0LnYxLkRyYWZ0ZXJTdGF0dXMSFAoMZHJhZnRfdG9rZW5zGAggASgEEh0KFWRyYWZ0X3Rva2Vuc19hY2NlcHRlZBgJIAEoBCI+Cg1EcmFmdGVyU3RhdHVzEg8KB2FkZHJlc3MYASABKAkSDAoEbGl2ZRgCIAEoCBIOCgZkZXRhaWwYAyABKAki1AIKDFdvcmtlclN0YXR1cxIPCgdhZGRyZXNzGAEgASgJEgwKBGxpdmUYAiABKAgSDgoGZGV0YWlsGAMgASgJEhgKEHJlcXVlc3RzX3J1bm5pbmcYBCABKA0SGAoQcmVxdWVzdHNfd2FpdGluZxgFIAEoDRIZChFibG9ja19zaXplX3Rva2VucxgGIAEoDRIXCg9rdl9ibG9ja3NfdG90YWwYByABKA0SFgoOa3ZfYmxvY2tzX3VzZWQYCCABKA0SFAoMY29tcGlsYXRpb25zGAkgASgNEgwKBHJvbGUYCiABKAkSEAoIZHJhaW5pbmcYCyABKAgSFwoPdG9rZW5zX2NvbXB1dGVkGAwgASgEEi0KCmRhdGFfcmFua3MYDSADKAsyGS50ZXJjZXQudjEuRGF0YVJhbmtTdGF0dXMSFwoPcGlwZWxpbmVfc3RhZ2VzGA4gASgNIlwKDkRhdGFSYW5rU3RhdHVzEhgKEHJlcXVlc3RzX3J1bm5pbmcYASABKA0SGAoQcmVxdWVzdHNfd2FpdGluZxgCIAEoDRIWCg5rdl9ibG9ja3NfdXNlZBgDIAEoDSpvCgpUb29sQ2hvaWNlEhsKF1RPT0xfQ0hPSUNFX1VOU1BFQ0lGSUVEEAASFAoQVE9PTF9DSE9JQ0VfTk9ORRABEhQKEFRPT0xfQ0hPSUNFX0FVVE8QAhIYChRUT09MX0NIT0lDRV9SRVFVSVJFRBADKn0KDEZpbmlzaFJlYXNvbhIdChlGSU5JU0hfUkVBU09OX1VOU1BFQ0lGSUVEEAASFgoSRklOSVNIX1JFQVNPTl9TVE9QEAESGAoURklOSVNIX1JFQVNPTl9MRU5HVEgQAhIcChhGSU5JU0hfUkVBU09OX1RPT0xfQ0FMTFMQAzLZAwoQSW5mZXJlbmNlU2VydmljZRJDCghHZW5lcmF0ZRIaLnRlcmNldC52MS5HZW5lcmF0ZVJlcXVlc3QaGy50ZXJjZXQudjEuR2VuZXJhdGVSZXNwb25zZRJXCg5TdHJlYW1HZW5lcmF0ZRIgLnRlcmNldC52MS5TdHJlYW1HZW5lcmF0ZVJlcXVlc3QaIS50ZXJjZXQudjEuU3RyZWFtR2VuZXJhdGVSZXNwb25zZTABEkMKCFRva2VuaXplEhoudGVyY2V0LnYxLlRva2VuaXplUmVxdWVzdBobLnRlcmNldC52MS5Ub2tlbml6ZVJlc3BvbnNlEkkKCkRldG9rZW5pemUSHC50ZXJjZXQudjEuRGV0b2tlbml6ZVJlcXVlc3QaHS50ZXJjZXQudjEuRGV0b2tlbml6ZVJlc3BvbnNlEk8KDEdldE1vZGVsSW5mbxIeLnRlcmNldC52MS5HZXRNb2RlbEluZm9SZXF1ZXN0Gh8udGVyY2V0LnYxLkdldE1vZGVsSW5mb1Jlc3BvbnNlEkYKCUdldFN0YXR1cxIbLnRlcmNldC52MS5HZXRTdGF0dXNSZXF1ZXN0GhwudGVyY2V0LnYxLkdldFN0YXR1c1Jlc3BvbnNlYgZwcm90bzM");
+  fileDesc("Chl0ZXJjZXQvdjEvaW5mZXJlbmNlLnByb3RvEgl0ZXJjZXQudjEixQgKD0dlbmVyYXRlUmVxdWVzdBIiCgdwcm9tcHRzGAEgAygLMhEudGVyY2V0LnYxLlByb21wdBINCgVtb2RlbBgCIAEoCRISCgpyZXF1ZXN0X2lkGAMgASgJEg4KAW4YBCABKAVIAIgBARIQCghwcmlvcml0eRgFIAEoBRISCgpjYWNoZV9zYWx0GAYgASgJEiMKFnRydW5jYXRlX3Byb21wdF90b2tlbnMYByABKAVIAYgBARIRCgRzZWVkGAogASgDSAKIAQESGAoLdGVtcGVyYXR1cmUYCyABKAFIA4gBARISCgV0b3BfaxgMIAEoBUgEiAEBEhIKBXRvcF9wGA0gASgBSAWIAQESEgoFbWluX3AYDiABKAFIBogBARIdChBwcmVzZW5jZV9wZW5hbHR5GA8gASgBSAeIAQESHgoRZnJlcXVlbmN5X3BlbmFsdHkYECABKAFICIgBARIfChJyZXBldGl0aW9uX3BlbmFsdHkYESABKAFICYgBARI9Cgpsb2dpdF9iaWFzGBIgAygLMikudGVyY2V0LnYxLkdlbmVyYXRlUmVxdWVzdC5Mb2dpdEJpYXNFbnRyeRI4ChJzdHJ1Y3R1cmVkX291dHB1dHMYEyABKAsyHC50ZXJjZXQudjEuU3RydWN0dXJlZE91dHB1dHMSFwoKbWF4X3Rva2VucxgeIAEoBUgKiAEBEhIKCm1pbl90b2tlbnMYHyABKAUSDAoEc3RvcBggIAMoCRIWCg5zdG9wX3Rva2VuX2lkcxghIAMoBRISCgppZ25vcmVfZW9zGCIgASgIEhUKCGxvZ3Byb2JzGCggASgFSAuIAQESHAoPcHJvbXB0X2xvZ3Byb2JzGCkgASgFSAyIAQESDAoEZWNobxgqIAEoCBIiChppbmNsdWRlX3N0b3Bfc3RyX2luX291dHB1dBgrIAEoCBIgChNza2lwX3NwZWNpYWxfdG9rZW5zGCwgASgISA2IAQESGAoQcmVzdW1lX3Rva2VuX2lkcxgyIAMoBRIwCg5yZXN1bWVfY2hvaWNlcxgzIAMoCzIYLnRlcmNldC52MS5SZXN1bWVkQ2hvaWNlGjAKDkxvZ2l0Qmlhc0VudHJ5EgsKA2tleRgBIAEoBRINCgV2YWx1ZRgCIAEoAToCOAFCBAoCX25CGQoXX3RydW5jYXRlX3Byb21wdF90b2tlbnNCBwoFX3NlZWRCDgoMX3RlbXBlcmF0dXJlQggKBl90b3Bfa0IICgZfdG9wX3BCCAoGX21pbl9wQhMKEV9wcmVzZW5jZV9wZW5hbHR5QhQKEl9mcmVxdWVuY3lfcGVuYWx0eUIVChNfcmVwZXRpdGlvbl9wZW5hbHR5Qg0KC19tYXhfdG9rZW5zQgsKCV9sb2dwcm9ic0ISChBfcHJvbXB0X2xvZ3Byb2JzQhYKFF9za2lwX3NwZWNpYWxfdG9rZW5zIkMKDVJlc3VtZWRDaG9pY2USDQoFaW5kZXgYASABKA0SEQoJdG9rZW5faWRzGAIgAygFEhAKCGZpbmlzaGVkGAMgASgIIqMBCgZQcm9tcHQSDgoEdGV4dBgBIAEoCUgAEigKCXRva2VuX2lkcxgCIAEoCzITLnRlcmNldC52MS5Ub2tlbklkc0gAEh8KBGNoYXQYAyABKAsyDy50ZXJjZXQudjEuQ2hhdEgAEh8KEmFkZF9zcGVjaWFsX3Rva2VucxgEIAEoCEgBiAEBQgYKBGtpbmRCFQoTX2FkZF9zcGVjaWFsX3Rva2VucyIXCghUb2tlbklkcxILCgNpZHMYASADKAUixgIKBENoYXQSJAoIbWVzc2FnZXMYASADKAsyEi50ZXJjZXQudjEuTWVzc2FnZRIeCgV0b29scxgCIAMoCzIPLnRlcmNldC52MS5Ub29sEioKC3Rvb2xfY2hvaWNlGAMgASgOMhUudGVyY2V0LnYxLlRvb2xDaG9pY2USEQoJdG9vbF9uYW1lGAQgASgJEiAKE3BhcmFsbGVsX3Rvb2xfY2FsbHMYBSABKAhIAIgBARIhChljaGF0X3RlbXBsYXRlX2t3YXJnc19qc29uGAYgASgJEiIKFWFkZF9nZW5lcmF0aW9uX3Byb21wdBgHIAEoCEgBiAEBEh4KFmNvbnRpbnVlX2ZpbmFsX21lc3NhZ2UYCCABKAhCFgoUX3BhcmFsbGVsX3Rvb2xfY2FsbHNCGAoWX2FkZF9nZW5lcmF0aW9uX3Byb21wdCKIAQoHTWVzc2FnZRIMCgRyb2xlGAEgASgJEg8KB2NvbnRlbnQYAiABKAkSDAoEbmFtZRgDIAEoCRInCgp0b29sX2NhbGxzGAQgAygLMhMudGVyY2V0LnYxLlRvb2xDYWxsEhQKDHRvb2xfY2FsbF9pZBgFIAEoCRIRCglyZWFzb25pbmcYBiABKAkiQgoEVG9vbBIMCgRuYW1lGAEgASgJEhMKC2Rlc2NyaXB0aW9uGAIgASgJEhcKD3BhcmFtZXRlcnNfanNvbhgDIAEoCSJLCghUb29sQ2FsbBINCgVpbmRleBgBIAEoDRIKCgJpZBgCIAEoCRIMCgRuYW1lGAMgASgJEhYKDmFyZ3VtZW50c19qc29uGAQgASgJIo4BChFTdHJ1Y3R1cmVkT3V0cHV0cxIOCgRqc29uGAEgASgJSAASFQoLanNvbl9vYmplY3QYAiABKAhIABIPCgVyZWdleBgDIAEoCUgAEiQKBmNob2ljZRgEIAEoCzISLnRlcmNldC52MS5TdHJpbmdzSAASEQoHZ3JhbW1hchgFIAEoCUgAQggKBmZvcm1hdCIZCgdTdHJpbmdzEg4KBnZhbHVlcxgBIAMoCSKIAQoQR2VuZXJhdGVSZXNwb25zZRISCgpyZXF1ZXN0X2lkGAEgASgJEg0KBW1vZGVsGAIgASgJEgwKBHNlZWQYAyABKAMSIgoHY2hvaWNlcxgEIAMoCzIRLnRlcmNldC52MS5DaG9pY2USHwoFdXNhZ2UYBSABKAsyEC50ZXJjZXQudjEuVXNhZ2UiRAoVU3RyZWFtR2VuZXJhdGVSZXF1ZXN0EisKB3JlcXVlc3QYASABKAsyGi50ZXJjZXQudjEuR2VuZXJhdGVSZXF1ZXN0Io4BChZTdHJlYW1HZW5lcmF0ZVJlc3BvbnNlEhIKCnJlcXVlc3RfaWQYASABKAkSDQoFbW9kZWwYAiABKAkSDAoEc2VlZBgDIAEoAxIiCgdjaG9pY2VzGAQgAygLMhEudGVyY2V0LnYxLkNob2ljZRIfCgV1c2FnZRgFIAEoCzIQLnRlcmNldC52MS5Vc2FnZSLaAgoGQ2hvaWNlEg0KBWluZGV4GAEgASgNEgwKBHRleHQYAiABKAkSEQoJdG9rZW5faWRzGAMgAygFEikKCGxvZ3Byb2JzGAQgAygLMhcudGVyY2V0LnYxLlRva2VuTG9ncHJvYhIRCglyZWFzb25pbmcYBSABKAkSJwoKdG9vbF9jYWxscxgGIAMoCzITLnRlcmNldC52MS5Ub29sQ2FsbBIuCg1maW5pc2hfcmVhc29uGAcgASgOMhcudGVyY2V0LnYxLkZpbmlzaFJlYXNvbhIVCgtzdG9wX3N0cmluZxgIIAEoCUgAEhcKDXN0b3BfdG9rZW5faWQYCSABKAVIABIYChBwcm9tcHRfdG9rZW5faWRzGAogAygFEjAKD3Byb21wdF9sb2dwcm9icxgLIAMoCzIXLnRlcmNldC52MS5Ub2tlbkxvZ3Byb2JCDQoLc3RvcF9yZWFzb24ikgEKDFRva2VuTG9ncHJvYhIQCgh0b2tlbl9pZBgBIAEoBRIMCgR0ZXh0GAIgASgJEgwKBHV0ZjgYAyABKAwSFAoHbG9ncHJvYhgEIAEoAkgAiAEBEgwKBHJhbmsYBSABKA0SJAoDdG9wGAYgAygLMhcudGVyY2V0LnYxLlRva2VuTG9ncHJvYkIKCghfbG9ncHJvYiJQCgVVc2FnZRIVCg1wcm9tcHRfdG9rZW5zGAEgASgNEhkKEWNvbXBsZXRpb25fdG9rZW5zGAIgASgNEhUKDWNhY2hlZF90b2tlbnMYAyABKA0iXgoPVG9rZW5pemVSZXF1ZXN0EiEKBnByb21wdBgBIAEoCzIRLnRlcmNldC52MS5Qcm9tcHQSDQoFbW9kZWwYAiABKAkSGQoRcmV0dXJuX3Rva2VuX3N0cnMYAyABKAgiUAoQVG9rZW5pemVSZXNwb25zZRIRCgl0b2tlbl9pZHMYASADKAUSEgoKdG9rZW5fc3RycxgCIAMoCRIVCg1tYXhfbW9kZWxfbGVuGAMgASgNIjUKEURldG9rZW5pemVSZXF1ZXN0EhEKCXRva2VuX2lkcxgBIAMoBRINCgVtb2RlbBgCIAEoCSIiChJEZXRva2VuaXplUmVzcG9uc2USDAoEdGV4dBgBIAEoCSIVChNHZXRNb2RlbEluZm9SZXF1ZXN0ItQBChRHZXRNb2RlbEluZm9SZXNwb25zZRIaChJzZXJ2ZWRfbW9kZWxfbmFtZXMYASADKAkSFAoMYXJjaGl0ZWN0dXJlGAIgASgJEhUKDW1heF9tb2RlbF9sZW4YAyABKA0SEgoKdm9jYWJfc2l6ZRgEIAEoDRIVCg1lb3NfdG9rZW5faWRzGAUgAygFEhkKEWhhc19jaGF0X3RlbXBsYXRlGAYgASgIEi0KDWxvcmFfYWRhcHRlcnMYByADKAsyFi50ZXJjZXQudjEuTG9yYUFkYXB0ZXIiOQoLTG9yYUFkYXB0ZXISDAoEbmFtZRgBIAEoCRIMCgRyYW5rGAIgASgNEg4KBmRpZ2VzdBgDIAEoCSJUChZMb2FkTG9yYUFkYXB0ZXJSZXF1ZXN0EhEKCWxvcmFfbmFtZRgBIAEoCRIRCglsb3JhX3BhdGgYAiABKAkSFAoMbG9hZF9pbnBsYWNlGAMgASgIIkIKF0xvYWRMb3JhQWRhcHRlclJlc3BvbnNlEicKB2FkYXB0ZXIYASABKAsyFi50ZXJjZXQudjEuTG9yYUFkYXB0ZXIiLQoYVW5sb2FkTG9yYUFkYXB0ZXJSZXF1ZXN0EhEKCWxvcmFfbmFtZRgBIAEoCSIbChlVbmxvYWRMb3JhQWRhcHRlclJlc3BvbnNlIhIKEEdldFN0YXR1c1JlcXVlc3QigQIKEUdldFN0YXR1c1Jlc3BvbnNlEg0KBXJlYWR5GAEgASgIEg0KBW1vZGVsGAIgASgJEg8KB3ZlcnNpb24YAyABKAkSGAoQcmVxdWVzdHNfcnVubmluZxgEIAEoDRIYChByZXF1ZXN0c193YWl0aW5nGAUgASgNEigKB3dvcmtlcnMYBiADKAsyFy50ZXJjZXQudjEuV29ya2VyU3RhdHVzEioKCGRyYWZ0ZXJzGAcgAygLMhgudGVyY2V0LnYxLkRyYWZ0ZXJTdGF0dXMSFAoMZHJhZnRfdG9rZW5zGAggASgEEh0KFWRyYWZ0X3Rva2Vuc19hY2NlcHRlZBgJIAEoBCI+Cg1EcmFmdGVyU3RhdHVzEg8KB2FkZHJlc3MYASABKAkSDAoEbGl2ZRgCIAEoCBIOCgZkZXRhaWwYAyABKAki1AIKDFdvcmtlclN0YXR1cxIPCgdhZGRyZXNzGAEgASgJEgwKBGxpdmUYAiABKAgSDgoGZGV0YWlsGAMgASgJEhgKEHJlcXVlc3RzX3J1bm5pbmcYBCABKA0SGAoQcmVxdWVzdHNfd2FpdGluZxgFIAEoDRIZChFibG9ja19zaXplX3Rva2VucxgGIAEoDRIXCg9rdl9ibG9ja3NfdG90YWwYByABKA0SFgoOa3ZfYmxvY2tzX3VzZWQYCCABKA0SFAoMY29tcGlsYXRpb25zGAkgASgNEgwKBHJvbGUYCiABKAkSEAoIZHJhaW5pbmcYCyABKAgSFwoPdG9rZW5zX2NvbXB1dGVkGAwgASgEEi0KCmRhdGFfcmFua3MYDSADKAsyGS50ZXJjZXQudjEuRGF0YVJhbmtTdGF0dXMSFwoPcGlwZWxpbmVfc3RhZ2VzGA4gASgNIlwKDkRhdGFSYW5rU3RhdHVzEhgKEHJlcXVlc3RzX3J1bm5pbmcYASABKA0SGAoQcmVxdWVzdHNfd2FpdGluZxgCIAEoDRIWCg5rdl9ibG9ja3NfdXNlZBgDIAEoDSpvCgpUb29sQ2hvaWNlEhsKF1RPT0xfQ0hPSUNFX1VOU1BFQ0lGSUVEEAASFAoQVE9PTF9DSE9JQ0VfTk9ORRABEhQKEFRPT0xfQ0hPSUNFX0FVVE8QAhIYChRUT09MX0NIT0lDRV9SRVFVSVJFRBADKn0KDEZpbmlzaFJlYXNvbhIdChlGSU5JU0hfUkVBU09OX1VOU1BFQ0lGSUVEEAASFgoSRklOSVNIX1JFQVNPTl9TVE9QEAESGAoURklOSVNIX1JFQVNPTl9MRU5HVEgQAhIcChhGSU5JU0hfUkVBU09OX1RPT0xfQ0FMTFMQAzKTBQoQSW5mZXJlbmNlU2VydmljZRJDCghHZW5lcmF0ZRIaLnRlcmNldC52MS5HZW5lcmF0ZVJlcXVlc3QaGy50ZXJjZXQudjEuR2VuZXJhdGVSZXNwb25zZRJXCg5TdHJlYW1HZW5lcmF0ZRIgLnRlcmNldC52MS5TdHJlYW1HZW5lcmF0ZVJlcXVlc3QaIS50ZXJjZXQudjEuU3RyZWFtR2VuZXJhdGVSZXNwb25zZTABEkMKCFRva2VuaXplEhoudGVyY2V0LnYxLlRva2VuaXplUmVxdWVzdBobLnRlcmNldC52MS5Ub2tlbml6ZVJlc3BvbnNlEkkKCkRldG9rZW5pemUSHC50ZXJjZXQudjEuRGV0b2tlbml6ZVJlcXVlc3QaHS50ZXJjZXQudjEuRGV0b2tlbml6ZVJlc3BvbnNlEk8KDEdldE1vZGVsSW5mbxIeLnRlcmNldC52MS5HZXRNb2RlbEluZm9SZXF1ZXN0Gh8udGVyY2V0LnYxLkdldE1vZGVsSW5mb1Jlc3BvbnNlEkYKCUdldFN0YXR1cxIbLnRlcmNldC52MS5HZXRTdGF0dXNSZXF1ZXN0GhwudGVyY2V0LnYxLkdldFN0YXR1c1Jlc3BvbnNlElgKD0xvYWRMb3JhQWRhcHRlchIhLnRlcmNldC52MS5Mb2FkTG9yYUFkYXB0ZXJSZXF1ZXN0GiIudGVyY2V0LnYxLkxvYWRMb3JhQWRhcHRlclJlc3BvbnNlEl4KEVVubG9hZExvcmFBZGFwdGVyEiMudGVyY2V0LnYxLlVubG9hZExvcmFBZGFwdGVyUmVxdWVzdBokLnRlcmNldC52MS5VbmxvYWRMb3JhQWRhcHRlclJlc3BvbnNlYgZwcm90bzM");
 
 /**
  * @generated from message tercet.v1.GenerateRequest
@@ -1011,6 +1011,13 @@ export type GetModelInfoResponse = Message$1<"tercet.v1.GetModelInfoResponse"> &
    * @generated from field: bool has_chat_template = 6;
    */
   hasChatTemplate: boolean;
+
+  /**
+   * A request whose `model` is the name of one runs with it, and its reply gives that name.
+   *
+   * @generated from field: repeated tercet.v1.LoraAdapter lora_adapters = 7;
+   */
+  loraAdapters: LoraAdapter[];
 };
 
 /**
@@ -1019,6 +1026,117 @@ export type GetModelInfoResponse = Message$1<"tercet.v1.GetModelInfoResponse"> &
  */
 export const GetModelInfoResponseSchema: GenMessage<GetModelInfoResponse> = /*@__PURE__*/
   messageDesc(file_tercet_v1_inference, 21);
+
+/**
+ * @generated from message tercet.v1.LoraAdapter
+ */
+export type LoraAdapter = Message$1<"tercet.v1.LoraAdapter"> & {
+  /**
+   * @generated from field: string name = 1;
+   */
+  name: string;
+
+  /**
+   * The highest of its layers'.
+   *
+   * @generated from field: uint32 rank = 2;
+   */
+  rank: number;
+
+  /**
+   * A SHA-256 of its matrices and scales, in hexadecimal. Adapters with equal digests share cached prefixes.
+   *
+   * @generated from field: string digest = 3;
+   */
+  digest: string;
+};
+
+/**
+ * Describes the message tercet.v1.LoraAdapter.
+ * Use `create(LoraAdapterSchema)` to create a new message.
+ */
+export const LoraAdapterSchema: GenMessage<LoraAdapter> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 22);
+
+/**
+ * @generated from message tercet.v1.LoadLoraAdapterRequest
+ */
+export type LoadLoraAdapterRequest = Message$1<"tercet.v1.LoadLoraAdapterRequest"> & {
+  /**
+   * What requests will give as `model`.
+   *
+   * @generated from field: string lora_name = 1;
+   */
+  loraName: string;
+
+  /**
+   * A folder within --lora-dir, relative to it or absolute.
+   *
+   * @generated from field: string lora_path = 2;
+   */
+  loraPath: string;
+
+  /**
+   * Replaces any adapter of that name, for requests that begin later. Otherwise a name in use is refused.
+   *
+   * @generated from field: bool load_inplace = 3;
+   */
+  loadInplace: boolean;
+};
+
+/**
+ * Describes the message tercet.v1.LoadLoraAdapterRequest.
+ * Use `create(LoadLoraAdapterRequestSchema)` to create a new message.
+ */
+export const LoadLoraAdapterRequestSchema: GenMessage<LoadLoraAdapterRequest> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 23);
+
+/**
+ * @generated from message tercet.v1.LoadLoraAdapterResponse
+ */
+export type LoadLoraAdapterResponse = Message$1<"tercet.v1.LoadLoraAdapterResponse"> & {
+  /**
+   * @generated from field: tercet.v1.LoraAdapter adapter = 1;
+   */
+  adapter?: LoraAdapter | undefined;
+};
+
+/**
+ * Describes the message tercet.v1.LoadLoraAdapterResponse.
+ * Use `create(LoadLoraAdapterResponseSchema)` to create a new message.
+ */
+export const LoadLoraAdapterResponseSchema: GenMessage<LoadLoraAdapterResponse> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 24);
+
+/**
+ * @generated from message tercet.v1.UnloadLoraAdapterRequest
+ */
+export type UnloadLoraAdapterRequest = Message$1<"tercet.v1.UnloadLoraAdapterRequest"> & {
+  /**
+   * @generated from field: string lora_name = 1;
+   */
+  loraName: string;
+};
+
+/**
+ * Describes the message tercet.v1.UnloadLoraAdapterRequest.
+ * Use `create(UnloadLoraAdapterRequestSchema)` to create a new message.
+ */
+export const UnloadLoraAdapterRequestSchema: GenMessage<UnloadLoraAdapterRequest> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 25);
+
+/**
+ * @generated from message tercet.v1.UnloadLoraAdapterResponse
+ */
+export type UnloadLoraAdapterResponse = Message$1<"tercet.v1.UnloadLoraAdapterResponse"> & {
+};
+
+/**
+ * Describes the message tercet.v1.UnloadLoraAdapterResponse.
+ * Use `create(UnloadLoraAdapterResponseSchema)` to create a new message.
+ */
+export const UnloadLoraAdapterResponseSchema: GenMessage<UnloadLoraAdapterResponse> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 26);
 
 /**
  * @generated from message tercet.v1.GetStatusRequest
@@ -1031,7 +1149,7 @@ export type GetStatusRequest = Message$1<"tercet.v1.GetStatusRequest"> & {
  * Use `create(GetStatusRequestSchema)` to create a new message.
  */
 export const GetStatusRequestSchema: GenMessage<GetStatusRequest> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 22);
+  messageDesc(file_tercet_v1_inference, 27);
 
 /**
  * @generated from message tercet.v1.GetStatusResponse
@@ -1096,7 +1214,7 @@ export type GetStatusResponse = Message$1<"tercet.v1.GetStatusResponse"> & {
  * Use `create(GetStatusResponseSchema)` to create a new message.
  */
 export const GetStatusResponseSchema: GenMessage<GetStatusResponse> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 23);
+  messageDesc(file_tercet_v1_inference, 28);
 
 /**
  * A drafter, as a worker last found it. Workers report with their steps, so an idle cell's view is old.
@@ -1127,7 +1245,7 @@ export type DrafterStatus = Message$1<"tercet.v1.DrafterStatus"> & {
  * Use `create(DrafterStatusSchema)` to create a new message.
  */
 export const DrafterStatusSchema: GenMessage<DrafterStatus> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 24);
+  messageDesc(file_tercet_v1_inference, 29);
 
 /**
  * Only `address`, `live` and `detail` are set for a worker that is not live.
@@ -1227,7 +1345,7 @@ export type WorkerStatus = Message$1<"tercet.v1.WorkerStatus"> & {
  * Use `create(WorkerStatusSchema)` to create a new message.
  */
 export const WorkerStatusSchema: GenMessage<WorkerStatus> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 25);
+  messageDesc(file_tercet_v1_inference, 30);
 
 /**
  * A part of a worker with its own sequences and an equal share of `kv_blocks_total`.
@@ -1256,7 +1374,7 @@ export type DataRankStatus = Message$1<"tercet.v1.DataRankStatus"> & {
  * Use `create(DataRankStatusSchema)` to create a new message.
  */
 export const DataRankStatusSchema: GenMessage<DataRankStatus> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 26);
+  messageDesc(file_tercet_v1_inference, 31);
 
 /**
  * @generated from enum tercet.v1.ToolChoice
@@ -1340,6 +1458,7 @@ export const FinishReasonSchema: GenEnum<FinishReason> = /*@__PURE__*/
  *   INVALID_ARGUMENT    a field is out of range or past a limit; the status carries a
  *                       google.rpc.BadRequest that names it. Sending it again will not help.
  *   NOT_FOUND           `model` is not served here.
+ *   PERMISSION_DENIED   adapters may not be loaded or unloaded here, or not from that path.
  *   RESOURCE_EXHAUSTED  the queue is full, or the message is larger than the stated limit.
  *   UNAVAILABLE         no worker came in time, or the cell is shutting down. Try again, or resume.
  *   ABORTED             one worker after another died while it ran the request. Do not send it again.
@@ -1408,6 +1527,27 @@ export const InferenceService: GenService<{
     methodKind: "unary";
     input: typeof GetStatusRequestSchema;
     output: typeof GetStatusResponseSchema;
+  },
+  /**
+   * Reads a PEFT adapter from the scheduler's --lora-dir, and answers once requests can name it.
+   * A failure changes nothing. UNAVAILABLE until a worker has joined, since workers say what fits.
+   *
+   * @generated from rpc tercet.v1.InferenceService.LoadLoraAdapter
+   */
+  loadLoraAdapter: {
+    methodKind: "unary";
+    input: typeof LoadLoraAdapterRequestSchema;
+    output: typeof LoadLoraAdapterResponseSchema;
+  },
+  /**
+   * Requests that have begun with the adapter finish with it. It needs --lora-dir too.
+   *
+   * @generated from rpc tercet.v1.InferenceService.UnloadLoraAdapter
+   */
+  unloadLoraAdapter: {
+    methodKind: "unary";
+    input: typeof UnloadLoraAdapterRequestSchema;
+    output: typeof UnloadLoraAdapterResponseSchema;
   },
 }> = /*@__PURE__*/
   serviceDesc(file_tercet_v1_inference, 0);
