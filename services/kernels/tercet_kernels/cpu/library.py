@@ -18,6 +18,7 @@ _KERNELS = (
     "rms_norm",
     "layer_norm",
     "silu_and_mul",
+    "add_low_rank",
     "paged_attention",
     "rotary_attention",
     "latent_attention",

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from tercet_kernels import cpu
+from tercet_kernels.cpu.low_rank import add_low_rank
 from tercet_runtime.platforms.base import Platform, choose_dtype, geometric_buckets
 from tercet_runtime.platforms.host_memory import host_memory
 from tercet_runtime.platforms.kernels import Kernels
@@ -56,6 +57,7 @@ class CpuPlatform(Platform):
             matmul_by_head=cpu.matmul_by_head,
             latent_attention=cpu.latent_attention,
             rotary_attention=cpu.rotary_attention,
+            add_low_rank=add_low_rank,
         )
         super().__init__(
             jax.devices("cpu")[0],

@@ -8,7 +8,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from tercet_kernels import reference
+from tercet_kernels import low_rank, reference
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Kernels:
     matmul_by_head: Callable[..., jax.Array] = reference.matmul_by_head
     latent_cache_shape: Callable[[int, int, int, int], tuple[int, ...]] = reference.latent_cache_shape
     latent_attention: Callable[..., tuple[jax.Array, jax.Array]] = reference.latent_attention
+    add_low_rank: Callable[..., jax.Array] = low_rank.add_low_rank  # For LoRA.
     # Used, where it can be, in place of a model's own rotation and `paged_attention`. They share a cache.
     rotary_attention: Callable[..., tuple[jax.Array, jax.Array]] | None = None
 

@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include "low_rank.h"
 #include "operations.h"
 
 namespace tercet {
@@ -189,6 +190,63 @@ Error HandleSiluAndMul(Floats<2> x, Ints<0> num_rows, Result<Floats<2>> out) {
   return MapRows(x, num_rows, *out, [&](const float* row, float* result) {
     backend->kernels.silu_and_mul(row, row + size, size, result);
   });
+}
+
+// As for a matmul, a norm's weight or an addend with no elements is absent.
+Error HandleAddLowRank(Floats<2> product, Floats<2> x, Floats<1> norm_weight, Floats<2> addend, AnyBuffer a,
+                       AnyBuffer b, Ints<3> ranks, Ints<1> slots, Ints<0> num_rows, int64_t layer,
+                       ffi::Span<const int64_t> widths, float norm_eps, bool gated, Result<Floats<2>> out) {
+  const int64_t height = x.dimensions()[0], depth = x.dimensions()[1], width = product.dimensions()[1];
+  const int64_t num_slots = ranks.dimensions()[0], num_layers = ranks.dimensions()[1], parts = widths.size();
+  const int64_t rank = b.dimensions().size() == 4 ? b.dimensions()[2] : 1, out_width = out->dimensions()[1];
+  const auto dtype = DtypeOf(a);
+  const bool is_float = a.element_type() == ffi::F32 || a.element_type() == ffi::F16 || a.element_type() == ffi::BF16;
+  if (!is_float || b.element_type() != a.element_type() || rank % kRankStep != 0 ||
+      !HasShape(a, {num_slots, num_layers, parts, rank, depth}) ||
+      !HasShape(b, {num_slots, num_layers, rank, width}) || ranks.dimensions()[2] != parts) {
+    return Error::InvalidArgument("add_low_rank: the bank does not fit the layer");
+  }
+  const bool has_norm = norm_weight.element_count() > 0, has_addend = addend.element_count() > 0;
+  if (!HasShape(product, {height, gated ? 2 * out_width : out_width}) || out->dimensions()[0] != height ||
+      !HasShape(slots, {height}) || (has_norm && !HasShape(norm_weight, {depth})) ||
+      (has_addend && !HasShape(addend, {height, out_width}))) {
+    return Error::InvalidArgument("add_low_rank: the shapes of its rows do not fit together");
+  }
+  int64_t columns = 0;
+  for (const int64_t part : widths) {
+    TERCET_CHECK_RANGE("a part's width", part, 0, width);
+    columns += part;
+  }
+  TERCET_CHECK_RANGE("the sum of the parts' widths", columns, width, width);
+  TERCET_CHECK_RANGE("the layer", layer, 0, num_layers - 1);
+  const int64_t count = *num_rows.typed_data();
+  TERCET_CHECK_RANGE("num_rows", count, 0, height);
+  for (int64_t row = 0; row < count; ++row) TERCET_CHECK_RANGE("a slot", slots.typed_data()[row], -1, num_slots - 1);
+  const int32_t* own_ranks = ranks.typed_data() + layer * parts;
+  for (int64_t i = 0; i < num_slots * parts; ++i) {
+    TERCET_CHECK_RANGE("a rank", own_ranks[i / parts * num_layers * parts + i % parts], 0, rank);
+  }
+  const LowRankJob job{
+      .a = static_cast<const char*>(a.untyped_data()) + layer * parts * rank * depth * SizeOf(*dtype),
+      .b = static_cast<const char*>(b.untyped_data()) + layer * rank * width * SizeOf(*dtype),
+      .ranks = own_ranks,
+      .dtype = *dtype,
+      .num_layers = num_layers,
+      .num_parts = parts,
+      .max_rank = rank,
+      .depth = depth,
+      .width = width,
+      .widths = widths.begin(),
+      .product = product.typed_data(),
+      .x = x.typed_data(),
+      .fusion = {.norm_weight = has_norm ? norm_weight.typed_data() : nullptr,
+                 .norm_eps = norm_eps,
+                 .is_gated = gated,
+                 .addend = has_addend ? addend.typed_data() : nullptr},
+      .out = out->typed_data(),
+  };
+  AddLowRank(*backend, job, slots.typed_data(), num_slots, count);
+  return Error::Success();
 }
 
 Error CheckLayout(const AttentionJob& job, int64_t max_seqs, int64_t max_tokens, int64_t num_blocks) {
@@ -374,6 +432,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_layer_norm, HandleLayerNorm, ffi::Ffi::Bind
     .Arg<Floats<2>>().Arg<Floats<1>>().Arg<Floats<1>>().Arg<Ints<0>>().Attr<float>("eps").Ret<Floats<2>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_silu_and_mul, HandleSiluAndMul, ffi::Ffi::Bind()
     .Arg<Floats<2>>().Arg<Ints<0>>().Ret<Floats<2>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_add_low_rank, HandleAddLowRank, ffi::Ffi::Bind()
+    .Arg<Floats<2>>().Arg<Floats<2>>().Arg<Floats<1>>().Arg<Floats<2>>().Arg<AnyBuffer>().Arg<AnyBuffer>()
+    .Arg<Ints<3>>().Arg<Ints<1>>().Arg<Ints<0>>().Attr<int64_t>("layer").Attr<ffi::Span<const int64_t>>("widths")
+    .Attr<float>("norm_eps").Attr<bool>("gated").Ret<Floats<2>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_grouped_matmul, HandleGroupedMatmul, ffi::Ffi::Bind()
     .Arg<Floats<2>>().Arg<AnyBuffer>().Arg<Ints<1>>().Arg<Ints<1>>().Ret<Floats<2>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_paged_attention, kHandlePlain,

@@ -85,6 +85,9 @@ constexpr int64_t PeakIndex(int64_t head_dim) { return RoundUp(head_dim, kLineFl
 constexpr int64_t TotalIndex(int64_t head_dim) { return PeakIndex(head_dim) + 1; }
 constexpr int64_t PartialSize(int64_t head_dim) { return PeakIndex(head_dim) + kLineFloats; }
 
+struct LowRankJob;
+struct LowRankTile;
+
 struct Kernels {
   const char* name;
   int64_t panel_width;
@@ -113,6 +116,7 @@ struct Kernels {
                      float* out);
   void (*rotate)(const float* x, const float* cos, const float* sin, int64_t size, float* out);
   void (*silu_and_mul)(const float* gate, const float* up, int64_t size, float* out);
+  void (*add_low_rank)(const LowRankJob& job, const LowRankTile& tile, float* scratch);
 };
 
 extern const Kernels kernels_avx512, kernels_avx2, kernels_neon, kernels_portable;

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with TERCET_ISA as its name and TERCET_ISA_<name> defined.
 #include "attention.h"
 #include "latent.h"
+#include "low_rank.h"
 #include "matmul.h"
 #include "rowwise.h"
 
@@ -29,6 +30,7 @@ const Kernels TERCET_TABLE(TERCET_ISA) = {
     .layer_norm = LayerNorm,
     .rotate = Rotate,
     .silu_and_mul = SiluAndMul,
+    .add_low_rank = AddLowRankTile,
 };
 
 }  // namespace tercet

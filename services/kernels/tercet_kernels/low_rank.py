@@ -1,0 +1,66 @@
+"""LoRA: each row of a batch adds the low-rank product of its own adapter to a layer's output."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from tercet_kernels import reference
+
+RANK_MULTIPLE = 8  # Of a bank's R.
+
+
+class Bank(NamedTuple):
+    """The adapters of S slots, for L layers of one shape. A fused layer has P parts, side by side in N.
+
+    A part's matrices are zero past its rank.
+    """
+
+    a: Any  # [S, L, P, R, K]
+    b: Any  # [S, L, R, N], with the adapter's scale in it
+    ranks: Any  # int32 [S, L, P]
+
+
+def add_low_rank(
+    product: jax.Array,
+    x: jax.Array,
+    bank: Bank,
+    slots: jax.Array,
+    num_rows: jax.Array,
+    *,
+    layer: int,
+    widths: Sequence[int],
+    norm: tuple[jax.Array, float] | None = None,
+    gated: bool = False,
+    addend: jax.Array | None = None,
+) -> jax.Array:
+    """To a layer's product [T, N] of x [T, K], adds B A x from each row's slot [T]. `widths` are the parts'.
+
+    A row whose slot is -1 has no adapter. The options are those of `matmul`: `norm` applies to x,
+    and the other two to the sum.
+
+    Every row meets every slot, and keeps only its own. A matrix unit takes as long over one slot's few
+    ranks as over 128, so that is cheaper than sorting the rows.
+    """
+    if norm:
+        x = reference.rms_norm(x, *norm, num_rows)
+    wide = jnp.promote_types(x.dtype, jnp.float32)
+    precision = jax.lax.Precision.HIGHEST if x.dtype == wide else None
+
+    def multiply(subscripts: str, rows: jax.Array, matrices: jax.Array) -> jax.Array:
+        matrices = matrices.astype(x.dtype)
+        return jnp.einsum(subscripts, rows, matrices, precision=precision, preferred_element_type=wide)
+
+    is_own = slots[:, None, None] == jnp.arange(len(bank.a))[:, None]
+    low = jnp.where(is_own, multiply("tk,sprk->ptsr", x, bank.a[:, layer]), 0).astype(x.dtype)
+    spans = itertools.pairwise(itertools.accumulate(widths, initial=0))
+    changes = [
+        multiply("tsr,srn->tn", low[part], bank.b[:, layer, :, start:end])
+        for part, (start, end) in enumerate(spans)
+    ]
+    result = (product + jnp.concatenate(changes, axis=1)).astype(product.dtype)
+    if gated:
+        result = reference.silu_and_mul(result, num_rows)
+    return result if addend is None else result + addend
