@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from tercet_kernels.layout import TokenLayout
+from tercet_runtime.lora import Adapters, LoraLayer
 from tercet_runtime.target_shape import TargetShape
 
 type Weights = Any  # A pytree of arrays, in the platform's own packing.
@@ -62,6 +63,12 @@ class Model:
     logits: Callable[[Weights, jax.Array, jax.Array], jax.Array]
     # What each pipeline stage holds of `weights`. Both ends hold an embedding that is also the LM head.
     stage_weights: tuple[FlatWeights, ...] = ()
+    # The layers that LoRA adapters may change. Only a worker that runs adapters pays to find them.
+    lora_layers: Callable[[], tuple[LoraLayer, ...]] = tuple
+    # `forward`, with each token's adapter. None if there are no such layers.
+    adapted_forward: (
+        Callable[[Weights, KVCache, jax.Array, TokenLayout, Adapters], tuple[jax.Array, KVCache]] | None
+    ) = None
 
     @property
     def weights_by_stage(self) -> tuple[FlatWeights, ...]:

@@ -12,6 +12,8 @@ from huggingface_hub import errors as hub_errors
 from tercet_serving.errors import StartupError
 from tercet_serving.settings import ModelSource
 
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
 _TEXT_FILES = ["*.json", "*.jinja"]
 _WEIGHT_FILES = ["*.safetensors"]
 # Subfolders hold exports for other runtimes, and consolidated files repeat the shards.
@@ -45,6 +47,13 @@ def fetch_part(source: ModelSource, tensor_prefix: str) -> Path:
     if not files:
         raise StartupError(f"{source.model} has no tensor whose name begins {tensor_prefix!r}")
     return _download(source, _TEXT_FILES + files)
+
+
+def fetch_adapter(path: str, download_dir: str | None) -> Path:
+    """Gives the folder of a PEFT adapter. Its reader says what that lacks."""
+    folder = Path(path).expanduser()
+    source = ModelSource(model=path, download_dir=download_dir)
+    return folder if folder.is_dir() else _download(source, [ADAPTER_CONFIG, ADAPTER_WEIGHTS])
 
 
 def _download(source: ModelSource, patterns: list[str]) -> Path:

@@ -6,6 +6,7 @@ MAX_SPECULATIVE_TOKENS = 16
 MAX_LOGPROBS = 20
 MAX_BIAS_ENTRIES = 1024
 MAX_STOP_TOKEN_IDS = 128  # The request's own and the model's end tokens, together.
+MAX_LORA_RANK = 512
 MAX_PROFILE_MS = 30_000
 
 FINAL_STATE_ID = 2**32 - 1  # Among `hidden_layer_ids`, the hidden state after the model's last norm.

@@ -1,6 +1,7 @@
 """What each role is told when it starts. A field is a flag of the same name; None lets the role choose."""
 
-from dataclasses import dataclass, field
+import json
+from dataclasses import asdict, dataclass, field
 
 from tercet_serving.parallelism import Parallelism
 
@@ -10,6 +11,17 @@ class ModelSource:
     model: str  # A name on the hub, or a folder.
     revision: str | None = None
     download_dir: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraModule:
+    name: str
+    path: str  # A folder, or a name on the hub.
+    base_model_name: str | None = None  # What /v1/models gives as its parent.
+
+    def __str__(self) -> str:
+        """As --lora-modules takes it."""
+        return json.dumps(asdict(self))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +58,8 @@ class SchedulerSettings(RoleSettings):
     step_timeout: float = 120.0  # So is one that leaves a step unanswered for so long.
     worker_wait_timeout: float = 60.0  # How long a request waits when no worker can take it.
     shutdown_timeout: float = 30.0
+    lora_modules: tuple[LoraModule, ...] = ()
+    lora_dir: str | None = None  # Clients may load adapters from within it. None lets them load none.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +83,11 @@ class WorkerSettings(RoleSettings):
     num_speculative_tokens: int | None = None
     draft_timeout_ms: float = 20.0  # The longest that a step waits for drafts.
     shutdown_timeout: float = 30.0
+    enable_lora: bool = False
+    max_loras: int = 4
+    max_lora_rank: int = 16
+    max_cpu_loras: int | None = None
+    lora_dtype: str = "auto"
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     data_parallel_size: int = 1

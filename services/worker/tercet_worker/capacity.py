@@ -15,6 +15,8 @@ from tercet_runtime.platforms import Platform
 from tercet_serving.errors import StartupError
 from tercet_serving.protocol import MAX_SPECULATIVE_TOKENS
 from tercet_serving.settings import WorkerSettings
+from tercet_worker.lora.banks import BankLayout
+from tercet_worker.lora.sizes import LoraSizes
 from tercet_worker.pools import CacheGroup, PoolSizes, bytes_of, most_within
 
 _SAMPLER_BYTES_PER_TOKEN = 12  # A count for penalties, and a logit for each step in flight.
@@ -49,6 +51,7 @@ class Capacity:
     staging_blocks: int = 0  # The most that may be in transit, padding included.
     num_ranks: int = 1
     num_stages: int = 1
+    lora: LoraSizes | None = None
 
     @property
     def max_steps_in_flight(self) -> int:
@@ -115,6 +118,7 @@ def choose_capacity(model: Model, platform: Platform, settings: WorkerSettings) 
     """Fills in what the settings leave open. Call it once the weights are on the devices."""
     capacity = largest_capacity(model, platform, settings)
     _check_sampler_fits(capacity, platform)
+    bank_bytes = _bank_bytes(model, platform, capacity)
     block_size, sizes = capacity.block_size, capacity.pool_sizes
     block_bytes = block_bytes_by_stage(model, platform, block_size)
 
@@ -124,12 +128,12 @@ def choose_capacity(model: Model, platform: Platform, settings: WorkerSettings) 
     share = platform.staging_share
     if settings.kv_cache_tokens is None:
         weight_bytes = platform.footprint(list(map(device_bytes, model.weights_by_stage)))
-        memory_bytes = platform.kv_memory_bytes(settings.gpu_memory_utilization, weight_bytes)
+        memory_bytes = platform.kv_memory_bytes(settings.gpu_memory_utilization, weight_bytes) - bank_bytes
         num_blocks = min(
             steady(_blocks_in(int(memory_bytes * (1 - share)), cache_bytes)), capacity.num_blocks
         )
     else:
-        memory_bytes = platform.free_memory_bytes()
+        memory_bytes = platform.free_memory_bytes() - bank_bytes
         num_blocks = min(settings.kv_cache_tokens // block_size, capacity.num_blocks)
         _check_requested_pool(num_blocks, block_size, cache_bytes, memory_bytes)
     staging_blocks = capacity.staged(sizes.given(num_blocks))
@@ -164,6 +168,7 @@ def largest_capacity(model: Model, platform: Platform, settings: WorkerSettings)
         ),
         num_ranks=platform.meshes.parallelism.ranks,
         num_stages=platform.meshes.parallelism.stages,
+        lora=LoraSizes.of(settings, platform),
     )
     return dataclasses.replace(capacity, num_blocks=capacity.pool_sizes.needed(max_num_seqs)[0])
 
@@ -207,6 +212,17 @@ def _check_sampler_fits(capacity: Capacity, platform: Platform) -> None:
             f"Sampling for {max_num_seqs} sequences needs {_mebibytes(needed)} of memory, but only "
             f"{_mebibytes(free_bytes)} is free. Lower --max-num-seqs."
         )
+
+
+def _bank_bytes(model: Model, platform: Platform, capacity: Capacity) -> int:
+    """What the adapters' slots will take of free memory."""
+    needed = platform.footprint(BankLayout(model, platform.meshes, capacity.lora).bytes_by_stage())
+    if capacity.lora and needed > (free_bytes := platform.free_memory_bytes()):
+        raise StartupError(
+            f"The slots for adapters need {_mebibytes(needed)} of memory, but only {_mebibytes(free_bytes)} "
+            "is free. Lower --max-loras or --max-lora-rank."
+        )
+    return needed
 
 
 def _blocks_in(memory_bytes: int, cache_bytes: Callable[[int], int]) -> int:

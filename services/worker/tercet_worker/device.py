@@ -17,6 +17,7 @@ from tercet_runtime.cache.programs import load_or_compile
 from tercet_runtime.model import KVCache, Model
 from tercet_runtime.platforms import Platform
 from tercet_worker.capacity import Capacity
+from tercet_worker.lora.banks import PackedAdapter
 from tercet_worker.packing import Int32Array
 from tercet_worker.pools import bytes_of
 from tercet_worker.programs import Key, compile_programs
@@ -79,6 +80,10 @@ class Device:
         turn = first_turn(self._meshes)
         self._turns = [None if turn is None else self._meshes.place(turn, stage) for stage in self._stages]
         shapes = DeviceShapes(model, platform, capacity)
+        self.bank_layout = shapes.bank_layout
+        self._banks = [
+            programs[Key("banks", stage=stage)]() if capacity.lora else [] for stage in self._stages
+        ]
         self._free_bitmasks = {
             rows: self._meshes.place(~np.zeros(shapes.bitmasks(rows).shape, np.uint32))
             for rows in map(capacity.sample_bucket, capacity.token_buckets)
@@ -129,6 +134,13 @@ class Device:
         self._state = self._run(Key("upload"), self._state, np.array([rank, slot], np.int32), row)
 
     @_on_every_host
+    def fill_slot(self, slot: int, adapter: PackedAdapter) -> None:
+        for stage in self._stages:
+            own = self.bank_layout.place(adapter, stage)
+            self._banks[stage] = self._run(Key("fill", stage=stage), self._banks[stage], np.int32(slot), own)
+        self._note_copies(len(self._stages), jax.tree.leaves(self._banks)[-1])
+
+    @_on_every_host
     def forward(self, token_bucket: int, packed: Int32Array) -> jax.Array:
         """The hidden states of a step's tokens."""
         passed: Any = self._last_tokens if len(self._stages) == 1 else []
@@ -137,7 +149,7 @@ class Device:
                 passed = [self._meshes.pass_on(each, stage - 1) for each in passed]
             key = Key("forward", token_bucket, stage)
             passed, self._caches[stage] = self._run(
-                key, self._weights[stage], self._caches[stage], passed, packed
+                key, self._weights[stage], self._caches[stage], passed, packed, self._banks[stage]
             )
         self._hidden, self._token_bucket = passed, token_bucket
         self._sample_bucket = self._capacity.sample_bucket(token_bucket)
@@ -173,7 +185,7 @@ class Device:
         return self._run(Key("score", self._sample_bucket), self._logits, scored, num_alternatives)
 
     async def room_to_copy(self, block_ids: BlocksByGroup) -> None:
-        """Waits for earlier gathers and writes, if many are queued behind a step."""
+        """Waits for earlier gathers, writes and fills, if many are queued behind a step."""
         num_pieces = len(self.piece_shapes(block_ids))
         while (last := self._last_copy) is not None and not last.is_deleted() and not is_ready(last):
             if self._num_queued_copies + num_pieces <= _MAX_QUEUED_COPIES:

@@ -28,7 +28,7 @@ class Inbox:
     def put_action(self, action: Action) -> None:
         """It runs once every plan so far is on the device, and before any later one is."""
         if self._plans.qsize() >= self._max_actions + self._max_steps_in_flight:
-            raise ProtocolError(f"{self._max_actions} transfers are already waiting for a step")
+            raise ProtocolError(f"{self._max_actions} transfers and adapters are already waiting for a step")
         self._plans.put_nowait(action)
 
     def mark_answered(self) -> None:

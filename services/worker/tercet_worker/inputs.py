@@ -48,7 +48,7 @@ def forward_input(ranks: list[list[Row]], packing: ForwardPacking) -> tuple[Int3
 
 
 def _fill(inputs: ForwardInputs[Int32Array], rows: list[Row]) -> dict[Sequence, int]:
-    token_ids, positions, query_starts, kv_lens, counts, block_tables = inputs
+    token_ids, positions, query_starts, kv_lens, counts, adapter_slots, block_tables = inputs
     offsets = {}
     offset = num_decodes = 0
     # Attention kernels want rows of a single token first.
@@ -60,6 +60,8 @@ def _fill(inputs: ForwardInputs[Int32Array], rows: list[Row]) -> dict[Sequence, 
             token_ids[offset] = ~sequence.slot if row.sampled_token is None else row.sampled_token
         if row.drafts:
             token_ids[offset + 1 : offset + count] = row.drafts
+        if sequence.adapter_slot is not None:
+            adapter_slots[offset : offset + count] = sequence.adapter_slot + 1
         if count == 1:
             positions[offset] = start
             num_decodes += 1

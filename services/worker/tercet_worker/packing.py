@@ -36,6 +36,7 @@ class ForwardInputs[Array](NamedTuple):
     query_starts: Array  # [S + 1]
     kv_lens: Array  # [S]
     counts: Array  # [3]; num_seqs, num_decodes and num_tokens
+    adapter_slots: Array  # [T], or empty without LoRA; one more than each token's, so 0 is the base model
     block_tables: Array  # [cache groups, S, blocks per sequence]
 
 
@@ -46,7 +47,10 @@ class ForwardPacking:
         self.token_bucket = token_bucket
         rows = capacity.row_bucket(token_bucket)
         self._tables_shape = len(capacity.groups), rows, capacity.blocks_per_sequence
-        sizes = ForwardInputs(token_bucket, token_bucket, rows + 1, rows, 3, math.prod(self._tables_shape))
+        slots = token_bucket if capacity.lora else 0
+        sizes = ForwardInputs(
+            token_bucket, token_bucket, rows + 1, rows, 3, slots, math.prod(self._tables_shape)
+        )
         self.size = sum(sizes)
         self._spans = [slice(*span) for span in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
 

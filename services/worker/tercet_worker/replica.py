@@ -15,6 +15,8 @@ from tercet_worker.capacity import Capacity, choose_capacity
 from tercet_worker.device import Device
 from tercet_worker.drafting.drafters import Drafters
 from tercet_worker.inbox import Inbox
+from tercet_worker.lora.sizes import max_held_adapters
+from tercet_worker.lora.slots import AdapterSlots
 from tercet_worker.pipeline import Pipeline
 from tercet_worker.runner import StepRunner
 from tercet_worker.sequences import SequenceTable
@@ -89,6 +91,7 @@ class Replica:
             staging_blocks=capacity.staging_blocks,
             staging_unit_blocks=capacity.piece_sizes[0],
             draft_limits=_draft_limits(capacity, platform),
+            lora_limits=_lora_limits(capacity, self._device, settings),
         )
 
     @property
@@ -116,11 +119,15 @@ class Replica:
         self._watchdog.timeout_ms = hello.step_timeout_ms
         addresses = hello.drafter_addresses if capacity.max_drafts_per_row else ()
         drafters = Drafters(addresses, self._target, self._draft_timeout_seconds, self._trust)
-        pipeline = Pipeline(SequenceTable(capacity, len(addresses)), self._runner, drafters, self._watchdog)
-        inbox = Inbox(capacity.max_steps_in_flight, capacity.max_open_transfers)
+        limits = self._info.lora_limits
+        max_fills = capacity.max_steps_in_flight * limits.num_slots
+        inbox = Inbox(capacity.max_steps_in_flight, capacity.max_open_transfers + max_fills)
+        adapters = AdapterSlots(self._device, limits, inbox)
+        sequences = SequenceTable(capacity, len(addresses), adapters.filled)
+        pipeline = Pipeline(sequences, self._runner, drafters, self._watchdog)
         source, target = Source(self._device, self._staging, host), Target(self._device, self._staging, host)
         transfers = Transfers(source, target, self._staging, capacity, inbox, pipeline.hand_over)
-        return StepStream(inbox, pipeline, transfers, self._collector, self.info(), hello)
+        return StepStream(inbox, pipeline, transfers, adapters, self._collector, self.info(), hello)
 
     def watch_leftovers(self) -> None:
         """Holds what an ended stream left on the device to that stream's deadline."""
@@ -132,6 +139,23 @@ def _cache_layout(block_shapes: list[tuple[int, ...]], platform: Platform, capac
     """It names the platform, whose kernels give a block's axes their meaning."""
     shapes = ", ".join(f"{layers} x {shape}" for layers, *shape in block_shapes)
     return f"{platform.name}: {shapes}, in pieces of {list(capacity.piece_sizes)}"
+
+
+def _lora_limits(
+    capacity: Capacity, device: Device, settings: WorkerSettings
+) -> worker_pb2.LoraLimits | None:
+    if capacity.lora is None:
+        return None
+    return worker_pb2.LoraLimits(
+        num_slots=capacity.lora.num_slots,
+        max_held_adapters=max_held_adapters(settings),
+        max_rank=capacity.lora.max_rank,
+        dtype=capacity.lora.dtype,
+        targets=[
+            worker_pb2.LoraTarget(name=each.name, num_inputs=each.num_inputs, num_outputs=each.num_outputs)
+            for each in device.bank_layout.targets
+        ],
+    )
 
 
 def _draft_limits(capacity: Capacity, platform: Platform) -> worker_pb2.DraftLimits | None:

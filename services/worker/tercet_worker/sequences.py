@@ -34,6 +34,7 @@ class Sequence:
         self.logprobs = params.logprobs if params.HasField("logprobs") else None
         self.prompt_logprobs = params.prompt_logprobs if params.HasField("prompt_logprobs") else None
         self.drafter = new.drafter if new.HasField("drafter") else None
+        self.adapter_slot = new.adapter_slot if new.HasField("adapter_slot") else None
         self._cache_scope = new.cache_scope
 
     def draft_options(self) -> drafter_pb2.DraftOptions:
@@ -97,9 +98,10 @@ class _Progress:
 
 
 class SequenceTable:
-    def __init__(self, capacity: Capacity, num_drafters: int) -> None:
+    def __init__(self, capacity: Capacity, num_drafters: int, filled_slots: abc.Container[int]) -> None:
         self._capacity = capacity
         self._num_drafters = num_drafters
+        self._filled_slots = filled_slots  # Of adapters.
         self._progress: dict[int, _Progress] = {}
         # A slot is free at once: steps run in order, so its old owner's steps end before the new one's begin.
         self._free_slots = [list(range(capacity.max_num_seqs)) for _ in range(capacity.num_ranks)]
@@ -177,7 +179,7 @@ class SequenceTable:
     def _add(self, new: worker_pb2.NewSequence) -> Sequence:
         if new.sequence_id in self._progress:
             raise ProtocolError(f"sequence {new.sequence_id} was already added")
-        check_new_sequence(new, self._capacity, self._num_drafters)
+        check_new_sequence(new, self._capacity, self._num_drafters, self._filled_slots)
         if not (free_slots := self._free_slots[new.data_rank]):
             raise ProtocolError(
                 f"sequence {new.sequence_id} is past max_num_seqs, {self._capacity.max_num_seqs}"

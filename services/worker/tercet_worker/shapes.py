@@ -13,12 +13,14 @@ from tercet_runtime.model import AttentionSpec, Model
 from tercet_runtime.platforms import Platform
 from tercet_serving.protocol import MAX_BIAS_ENTRIES, MAX_STOP_TOKEN_IDS
 from tercet_worker.capacity import Capacity
+from tercet_worker.lora.banks import BankLayout
 
 
 class DeviceShapes:
     """Sizes are for one data rank. What the host sends has all ranks' rows, and is whole on each device."""
 
     def __init__(self, model: Model, platform: Platform, capacity: Capacity) -> None:
+        self.bank_layout = BankLayout(model, platform.meshes, capacity.lora)
         self._attention_layers = model.attention_layers
         self._platform = platform
         self._capacity = capacity

@@ -11,6 +11,7 @@ from tercet_worker.errors import DrainTimeoutError, ProtocolError, StepFailedErr
 from tercet_worker.inbox import Inbox, InboxClosedError
 
 if TYPE_CHECKING:
+    from tercet_worker.lora.slots import AdapterSlots
     from tercet_worker.pipeline import Pipeline
     from tercet_worker.results import Outcome
     from tercet_worker.transfer.transfers import Transfers
@@ -28,6 +29,7 @@ class StepStream:
         inbox: Inbox,
         pipeline: "Pipeline",
         transfers: "Transfers",
+        adapters: "AdapterSlots",
         collector: Executor,
         info: worker_pb2.WorkerInfo,
         hello: worker_pb2.Hello,
@@ -35,6 +37,7 @@ class StepStream:
         self._inbox = inbox
         self._pipeline = pipeline
         self._transfers = transfers
+        self._adapters = adapters
         self._collector = collector
         self._info = info
         self._heartbeat_seconds = hello.heartbeat_interval_ms / 1000 or None
@@ -129,8 +132,12 @@ class StepStream:
                 self._transfers.pull(request.pull)
             case "end_transfer":
                 self._transfers.end(request.end_transfer)
+            case "adapter_part":
+                self._adapters.add_part(request.adapter_part)
+            case "fill_slot":
+                self._adapters.fill(request.fill_slot)
             case _:
-                raise ProtocolError("only plans, masks and transfers may follow Hello")
+                raise ProtocolError("only plans, masks, transfers and adapters may follow Hello")
 
     async def _dispatch(self) -> None:
         loop = asyncio.get_running_loop()

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from tercet.v1 import worker_pb2
 from tercet_serving.protocol import MAX_BIAS_ENTRIES, MAX_LOGPROBS, MAX_STOP_TOKEN_IDS
@@ -58,7 +58,9 @@ def _check_max_drafts(max_drafts: Sequence[int], num_rows: int, capacity: Capaci
     _check_range("each of max_drafts", max(max_drafts), 0, capacity.max_drafts_per_row)
 
 
-def check_new_sequence(new: worker_pb2.NewSequence, capacity: Capacity, num_drafters: int) -> None:
+def check_new_sequence(
+    new: worker_pb2.NewSequence, capacity: Capacity, num_drafters: int, filled_slots: Container[int]
+) -> None:
     try:
         _check_range("the number of token_ids", len(new.token_ids), 1, capacity.max_model_len)
         _check_range("num_prompt_tokens", new.num_prompt_tokens, 1, len(new.token_ids))
@@ -69,6 +71,8 @@ def check_new_sequence(new: worker_pb2.NewSequence, capacity: Capacity, num_draf
         _check_sampling(new.sampling, capacity.vocab_size)
         if new.HasField("drafter") and new.drafter >= num_drafters:
             raise ProtocolError(f"drafter {new.drafter} is not among the stream's {num_drafters}")
+        if new.HasField("adapter_slot") and new.adapter_slot not in filled_slots:
+            raise ProtocolError(f"adapter_slot {new.adapter_slot} has not been filled")
     except ProtocolError as error:
         raise ProtocolError(f"sequence {new.sequence_id}: {error}") from None
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from tercet_kernels.layout import TokenLayout
+from tercet_runtime.lora import Adapters
 from tercet_runtime.model import KVCache
 
 
@@ -19,6 +20,7 @@ class Call:
     # Only a forward pass has these, one for each attention layer, which replaces its own entry of the cache.
     layouts: list[TokenLayout]
     cache: KVCache
+    adapters: Adapters | None = None
 
 
 current_call: ContextVar[Call] = ContextVar("current_call")

@@ -18,9 +18,11 @@ from tercet_runtime.adapter.attention import route_attention
 from tercet_runtime.adapter.construction import BuiltModel
 from tercet_runtime.adapter.errors import UnsupportedFeatureError
 from tercet_runtime.adapter.experts import route_experts
+from tercet_runtime.adapter.lora_layers import find_lora_layers
 from tercet_runtime.adapter.matrices import matrix_layers, matrix_parameters, parameter_name, take_matrices
 from tercet_runtime.adapter.rotary import tabulate_rotary_embeddings
 from tercet_runtime.adapter.tracing import TracedModule
+from tercet_runtime.lora import Adapters
 from tercet_runtime.model import AttentionSpec, KVCache, Model, ModuleWeights
 from tercet_runtime.packings import HostArray
 from tercet_runtime.placement import Placement
@@ -98,6 +100,8 @@ def to_jax(converted: Converted, hidden_layer_ids: tuple[int, ...]) -> Model:
     """The model, as yet without weights."""
     model_config = converted.built.config.model_config
     hidden_size = model_config.get_hidden_size()
+    forward = functools.partial(_forward, converted.traced, hidden_layer_ids)
+    find_layers = functools.partial(find_lora_layers, converted.built, list(converted.placement.matrices))
     return Model(
         architecture=converted.built.architecture,
         vocab_size=model_config.get_vocab_size(),
@@ -106,8 +110,10 @@ def to_jax(converted: Converted, hidden_layer_ids: tuple[int, ...]) -> Model:
         max_model_len=model_config.max_model_len,
         attention_layers=converted.attention_layers,
         weights=None,
-        forward=functools.partial(_forward, converted.traced, hidden_layer_ids),
+        forward=forward,
         logits=functools.partial(_logits, converted.traced, len(hidden_layer_ids) * hidden_size),
+        lora_layers=functools.cache(find_layers),
+        adapted_forward=forward,
     )
 
 
@@ -118,8 +124,9 @@ def _forward(
     cache: KVCache,
     token_ids: jax.Array,
     layout: TokenLayout,
+    adapters: Adapters | None = None,
 ) -> tuple[jax.Array, KVCache]:
-    output, cache = traced.forward(weights, cache, layout, token_ids, layout.positions)
+    output, cache = traced.forward(weights, cache, layout, token_ids, layout.positions, adapters=adapters)
     if not layer_ids:
         return output, cache
     inner_ids = sorted(set(layer_ids) - {FINAL_STATE_ID})

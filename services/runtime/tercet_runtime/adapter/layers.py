@@ -49,10 +49,18 @@ class KernelMatrix:
         self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
         packed = current_call.get().matrices[self._name]
+        adapters = current_call.get().adapters
         source, norm = origin_of(x, _Normed) or (jax_view(x), None)
 
         def matmul(rows: jax.Array, num_rows: jax.Array, **options: Any) -> jax.Array:
-            return self._kernels.matmul(rows, packed, num_rows, norm=norm, **options)
+            if adapters is None or self._name not in adapters.layers:
+                return self._kernels.matmul(rows, packed, num_rows, norm=norm, **options)
+            # An adapter's product comes before the gate, so its kernel takes over what follows the matmul.
+            bank, index, widths = adapters.layers[self._name]
+            inputs = self._kernels.matmul(rows, packed, num_rows, norm=norm), rows, bank, adapters.slots
+            return self._kernels.add_low_rank(
+                *inputs, num_rows, layer=index, widths=widths, norm=norm, **options
+            )
 
         product = remember(_by_rows(source, matmul), _Product(source, matmul))
         if bias is None and isinstance(layer, ParallelLMHead):

@@ -108,13 +108,23 @@ def find_cuts(module: torch.nn.Module, architecture: str, shards: int) -> dict[s
         name: _cut(0, shards, (len(each), 1)) for name, each in module.named_parameters() if each in sinks
     }
     for name, layer in module.named_modules():
-        rule = next((_TABLE[kind] for kind in type(layer).__mro__ if kind in _TABLE), None)
+        rule = _rule_for(layer)
         own = {*layer.parameters(recurse=False), *layer.buffers(recurse=False)} - sinks
         if rule and getattr(layer, "tp_size", shards) > 1:
             cuts |= {f"{name}.{parameter}": cut for parameter, cut in rule(layer).items() if cut}
         elif not rule and own and hasattr(layer, "tp_rank") and not isinstance(layer, TPAwareNormMixin):
             raise ShardingError(architecture, f"its {type(layer).__name__} layers shard themselves")
     return cuts
+
+
+def weight_cut(layer: torch.nn.Module) -> Cut | None:
+    """Of a linear layer's weight as [outputs, inputs], however it is stored."""
+    rule = _rule_for(layer)
+    return rule(layer).get("weight") if rule and layer.tp_size > 1 else None
+
+
+def _rule_for(layer: torch.nn.Module) -> Callable[[Any], Cuts] | None:
+    return next((_TABLE[kind] for kind in type(layer).__mro__ if kind in _TABLE), None)
 
 
 def route_shards(module: torch.nn.Module) -> None:

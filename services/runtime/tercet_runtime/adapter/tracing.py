@@ -18,6 +18,7 @@ from tercet_runtime.adapter.call import Call, current_call
 from tercet_runtime.adapter.errors import describe
 from tercet_runtime.adapter.rounding import round_products
 from tercet_runtime.adapter.sharding import group_of
+from tercet_runtime.lora import Adapters
 from tercet_runtime.model import AttentionSpec, KVCache, ModuleWeights, cache_groups
 from tercet_serving.errors import StartupError
 
@@ -46,7 +47,12 @@ class TracedModule:
         round_products(torchax.default_env())
 
     def forward(
-        self, weights: ModuleWeights, cache: KVCache, layout: TokenLayout, *args: jax.Array
+        self,
+        weights: ModuleWeights,
+        cache: KVCache,
+        layout: TokenLayout,
+        *args: jax.Array,
+        adapters: Adapters | None = None,
     ) -> tuple[Any, KVCache]:
         """The module's `forward(*args)`, with attention over the cache."""
         bucket = len(layout.positions)
@@ -56,7 +62,13 @@ class TracedModule:
         }
         layouts = [by_window[layer.window] for layer in self._attention_layers]
         call = Call(
-            weights.matrices, bucket, layout.num_tokens, self._is_batch_invariant, layouts, list(cache)
+            weights.matrices,
+            bucket,
+            layout.num_tokens,
+            self._is_batch_invariant,
+            layouts,
+            list(cache),
+            adapters,
         )
         return self._trace("forward", weights.tensors, call, *args), call.cache
 

@@ -39,7 +39,9 @@ def load_model(
         save = functools.partial(_save, entry)
         model = loader.load_model(folder, platform, load_format=load_format, on_recipe=save, **options)
     # Whether the LM head is a matrix of its own can depend on its values.
-    return model, entry.under(sorted(model.weights.matrices))
+    entry = entry.under(sorted(model.weights.matrices))
+    lora_layers = functools.cache(functools.partial(_read_or_make, entry.under("lora"), model.lora_layers))
+    return dataclasses.replace(model, lora_layers=lora_layers), entry
 
 
 def load_head(
@@ -56,6 +58,14 @@ def load_head(
     logger.info("Importing vLLM and loading the head onto %s", platform.description)
     save = functools.partial(_save, entry)
     return loader.load_head(stored, platform, max_model_len=max_model_len, on_recipe=save), entry
+
+
+def _read_or_make[T](entry: Entry, make: Callable[[], tuple[T, ...]]) -> tuple[T, ...]:
+    if saved := entry.read(tuple):
+        return saved
+    made = make()
+    entry.write(lambda: made)
+    return made
 
 
 def _outline(checkpoint: Checkpoint) -> object:

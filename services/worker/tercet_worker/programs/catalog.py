@@ -9,6 +9,7 @@ from jax.stages import Compiled, Lowered
 from tercet_runtime.model import Model
 from tercet_runtime.platforms import Platform
 from tercet_worker.capacity import Capacity
+from tercet_worker.programs.adapters import lower_banks
 from tercet_worker.programs.copies import lower_copies
 from tercet_worker.programs.forward import ForwardPass
 from tercet_worker.programs.lowering import Key
@@ -44,6 +45,8 @@ def lower_programs(model: Model, platform: Platform, capacity: Capacity) -> Iter
     for stage in range(capacity.num_stages):
         yield Key("allocate", stage=stage), platform.lower_zeros(shapes.cache(stage))
         yield from lower_copies(platform, capacity, shapes, stage)
+        if capacity.lora:
+            yield from lower_banks(platform, shapes, stage)
     forward_pass = ForwardPass(model, platform, capacity, shapes)
     lowered_rows = set()
     for tokens in capacity.token_buckets:

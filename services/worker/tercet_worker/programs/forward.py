@@ -13,11 +13,13 @@ import jax.numpy as jnp
 from jax.stages import Compiled, Lowered
 
 from tercet_kernels.layout import TokenLayout
+from tercet_kernels.low_rank import Bank
 from tercet_runtime import stages
-from tercet_runtime.meshes import BY_DEVICE, BY_RANK, WHOLE, part_of, specs_of
+from tercet_runtime.meshes import BY_DEVICE, BY_RANK, BY_SHARD, WHOLE, part_of, specs_of
 from tercet_runtime.model import FlatWeights, KVCache, Model
 from tercet_runtime.platforms import Platform
 from tercet_worker.capacity import Capacity
+from tercet_worker.lora.banks import Banks
 from tercet_worker.packing import ForwardPacking, count_rows
 from tercet_worker.programs.lowering import Key, lower
 from tercet_worker.shapes import DeviceShapes
@@ -30,9 +32,10 @@ def weights_taken(program: Compiled, flat: FlatWeights) -> FlatWeights:
 
 
 class ForwardPass:
-    """A stage is (weights, cache, received, packed input) -> (sent, cache). The last sends hidden states.
+    """A stage is (weights, cache, received, packed input, banks) -> (sent, cache).
 
     A lone stage receives the tokens that were sampled last. The first of several receives nothing.
+    The last sends hidden states.
     """
 
     def __init__(self, model: Model, platform: Platform, capacity: Capacity, shapes: DeviceShapes) -> None:
@@ -40,6 +43,7 @@ class ForwardPass:
         self._platform = platform
         self._capacity = capacity
         self._shapes = shapes
+        self._banks = shapes.bank_layout
         self._weights = model.weights_by_stage
         self._weight_parts, self._structure = jax.tree.flatten(jax.tree.map(part_of, model.weights))
         # A drafter is sent the hidden states of any rank, from one host.
@@ -50,13 +54,17 @@ class ForwardPass:
         steps = self._lone_stage(packing) if self._capacity.num_stages == 1 else self._pipeline(packing)
         for stage, (function, received) in enumerate(steps):
             weights, cache = self._weights[stage], self._shapes.cache(stage)
+            packed, banks = self._shapes.sent_rows(packing.size, stage=stage), self._banks.shapes(stage)
             sent_spec = self._hidden_spec if stage == len(steps) - 1 else BY_DEVICE
             key, lowered = lower(
                 self._platform,
                 Key("forward", tokens, stage),
                 function,
-                (weights, cache, received, self._shapes.sent_rows(packing.size, stage=stage)),
-                ((specs_of(weights), BY_DEVICE, specs_of(received), BY_RANK), (sent_spec, BY_DEVICE)),
+                (weights, cache, received, packed, banks),
+                (
+                    (specs_of(weights), BY_DEVICE, specs_of(received), BY_RANK, BY_SHARD),
+                    (sent_spec, BY_DEVICE),
+                ),
                 donate=1,
             )
             yield key, lowered
@@ -65,11 +73,11 @@ class ForwardPass:
 
     def _lone_stage(self, packing: ForwardPacking) -> list[tuple[Any, Any]]:
         def forward(
-            flat: FlatWeights, cache: KVCache, last_tokens: jax.Array, packed: jax.Array
+            flat: FlatWeights, cache: KVCache, last_tokens: jax.Array, packed: jax.Array, banks: list[Bank]
         ) -> tuple[jax.Array, KVCache]:
-            token_ids, layout = _unpack(packing, packed)
+            token_ids, layout, slots = _unpack(packing, packed)
             token_ids = jnp.where(token_ids < 0, last_tokens[jnp.maximum(~token_ids, 0)], token_ids)
-            hidden, cache = self._forward(flat, cache, token_ids, layout)
+            hidden, cache = self._forward(flat, cache, token_ids, layout, slots, banks)
             return self._publish(hidden), cache
 
         return [(forward, self._shapes.last_tokens())]
@@ -78,16 +86,23 @@ class ForwardPass:
         caches = [self._shapes.cache(stage) for stage in range(self._capacity.num_stages)]
         cache_parts = [part_of(layer) for cache in caches for layer in cache]
         inputs = jax.eval_shape(partial(_unpack, packing), jax.ShapeDtypeStruct((packing.size,), jnp.int32))
+        bank_parts = self._banks.parts()
         parts = self._platform.meshes.as_one_device(
-            lambda: stages.split(self._forward, self._weight_parts, cache_parts, *inputs)
+            lambda: stages.split(self._forward, self._weight_parts, cache_parts, *inputs, bank_parts)
         )
 
         def forward(
-            index: int, flat: FlatWeights, cache: KVCache, received: list[jax.Array], packed: jax.Array
+            index: int,
+            flat: FlatWeights,
+            cache: KVCache,
+            received: list[jax.Array],
+            packed: jax.Array,
+            banks: Banks,
         ) -> tuple[Any, KVCache]:
             before, after = (sum(map(len, others)) for others in (caches[:index], caches[index + 1 :]))
             all_layers = [*[None] * before, *cache, *[None] * after]
-            arguments = [*flat, *all_layers, *jax.tree.leaves(_unpack(packing, packed))]
+            all_banks = [array for bank in banks for array in bank or [None] * len(Bank._fields)]
+            arguments = [*flat, *all_layers, *jax.tree.leaves(_unpack(packing, packed)), *all_banks]
             results, sent = parts[index].run(arguments, [each[0] for each in received])
             if index < len(parts) - 1:
                 return [each[None] for each in sent], results
@@ -123,9 +138,19 @@ class ForwardPass:
         )
 
     def _forward(
-        self, flat: FlatWeights, cache: KVCache, token_ids: jax.Array, layout: TokenLayout
+        self,
+        flat: FlatWeights,
+        cache: KVCache,
+        token_ids: jax.Array,
+        layout: TokenLayout,
+        slots: jax.Array,
+        banks: list[Bank],
     ) -> tuple[jax.Array, KVCache]:
-        return self._model.forward(jax.tree.unflatten(self._structure, flat), cache, token_ids, layout)
+        inputs = jax.tree.unflatten(self._structure, flat), cache, token_ids, layout
+        if not banks:
+            return self._model.forward(*inputs)
+        assert self._model.adapted_forward
+        return self._model.adapted_forward(*inputs, self._banks.adapters(banks, slots))
 
     def _logits(self, flat: FlatWeights, hidden: jax.Array, token_indices: jax.Array) -> jax.Array:
         chosen = hidden[jnp.maximum(token_indices, 0)]
@@ -137,9 +162,11 @@ class ForwardPass:
         return self._platform.meshes.join_ranks(hidden) if self._hidden_spec == WHOLE else hidden
 
 
-def _unpack(packing: ForwardPacking, packed: jax.Array) -> tuple[jax.Array, TokenLayout]:
+def _unpack(packing: ForwardPacking, packed: jax.Array) -> tuple[jax.Array, TokenLayout, jax.Array]:
+    """The token ids, their layout, and their adapters' slots."""
     inputs = packing.split(packed)
     layout = TokenLayout(
         inputs.positions, inputs.query_starts, inputs.kv_lens, inputs.block_tables, *inputs.counts
     )
-    return inputs.token_ids, layout if len(inputs.block_tables) > 1 else layout.of_group(0)
+    layout = layout if len(inputs.block_tables) > 1 else layout.of_group(0)
+    return inputs.token_ids, layout, inputs.adapter_slots - 1

@@ -15,11 +15,23 @@ _TURN_SIZE = 4096
 
 
 class Key(NamedTuple):
-    name: Literal["allocate", "forward", "logits", "greedy", "full", "score", "upload", "gather", "write"]
+    name: Literal[
+        "allocate",
+        "forward",
+        "logits",
+        "greedy",
+        "full",
+        "score",
+        "upload",
+        "gather",
+        "write",
+        "banks",
+        "fill",
+    ]
     # The token bucket for `forward` and `logits`, the piece size for `gather` and `write`, and the sample
     # bucket for the samplers and `score`.
     size: int = 1
-    stage: int = -1  # Only for those that use a stage's cache. The others run on the last.
+    stage: int = -1  # Only for those that use a stage's cache or banks. The others run on the last.
     group: int = 0  # The cache group of `gather` and `write`.
 
 

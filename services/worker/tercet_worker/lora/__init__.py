@@ -1,0 +1,1 @@
+"""LoRA adapters: their slots on the device, and how they get there."""

@@ -1,0 +1,135 @@
+"""Where adapters lie on the devices. Layers of one shape share a bank, since dispatch pays for each array."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tercet_kernels.low_rank import Bank
+from tercet_runtime.lora import Adapters, BankedLayer, LoraLayer, LoraTarget
+from tercet_runtime.meshes import BY_SHARD, Meshes, device_bytes
+from tercet_runtime.model import Model
+from tercet_runtime.packings import HostArray
+from tercet_worker.lora.sizes import LoraSizes
+
+# One for each bank, or None where a pipeline stage does not have it. A model without LoRA has none.
+type Banks = list[Bank | None]
+# An adapter, as a slot of each bank on the host. In place of the slots, its first axis has the tensor shards.
+type PackedAdapter = list[Bank]
+
+
+class Matrices(NamedTuple):
+    """What an adapter adds to one whole target: scale * b @ a."""
+
+    a: HostArray  # [rank, inputs]
+    b: HostArray  # [outputs, rank]
+    scale: float
+
+
+class _Shelf(NamedTuple):
+    """What the layers of a bank have in common."""
+
+    stages: tuple[int, ...]
+    depth: int
+    widths: tuple[int, ...]
+
+
+class BankLayout:
+    def __init__(self, model: Model, meshes: Meshes, sizes: LoraSizes | None) -> None:
+        self._meshes = meshes
+        self._sizes = sizes
+        self._layers: dict[_Shelf, list[LoraLayer]] = defaultdict(list)
+        stages = _stages_of_matrices(model) if sizes else {}
+        for layer in model.lora_layers() if sizes else ():
+            self._layers[_Shelf(stages[layer.matrix], layer.depth, layer.widths)].append(layer)
+
+    @property
+    def targets(self) -> list[LoraTarget]:
+        return [target for layers in self._layers.values() for layer in layers for target in layer.targets]
+
+    def parts(self, num_slots: int | None = None) -> list[Bank]:
+        """The shapes of every bank on one device, with all slots or with so many."""
+        if (sizes := self._sizes) is None:
+            return []
+        slots, rank, dtype = num_slots or sizes.num_slots, sizes.padded_rank, jnp.dtype(sizes.dtype)
+        return [
+            Bank(
+                jax.ShapeDtypeStruct((slots, len(layers), len(shelf.widths), rank, shelf.depth), dtype),
+                jax.ShapeDtypeStruct((slots, len(layers), rank, sum(shelf.widths)), dtype),
+                jax.ShapeDtypeStruct((slots, len(layers), len(shelf.widths)), jnp.int32),
+            )
+            for shelf, layers in self._layers.items()
+        ]
+
+    def shapes(self, stage: int, num_slots: int | None = None) -> Banks:
+        return [
+            bank and Bank(*(self._meshes.describe(part, BY_SHARD, stage) for part in bank))
+            for bank in self._of_stage(self.parts(num_slots), stage)
+        ]
+
+    def bytes_by_stage(self) -> list[int]:
+        """On each of its devices."""
+        stages = range(len(self._meshes.stages))
+        return [device_bytes(jax.tree.leaves(self.shapes(stage))) for stage in stages]
+
+    def adapters(self, banks: Sequence[Bank], slots: jax.Array) -> Adapters:
+        """Inside a program."""
+        layers = {
+            layer.matrix: BankedLayer(bank, index, shelf.widths)
+            for bank, (shelf, own) in zip(banks, self._layers.items(), strict=True)
+            for index, layer in enumerate(own)
+        }
+        return Adapters(layers, slots)
+
+    def pack(self, adapter: Mapping[str, Matrices]) -> PackedAdapter:
+        """From the matrices of the targets that it changes, by their names."""
+        shards = self._meshes.parallelism.shards
+        packed = [Bank(*(np.zeros(part.shape, part.dtype) for part in bank)) for bank in self.parts(shards)]
+        for bank, layers in zip(packed, self._layers.values(), strict=True):
+            for index, layer in enumerate(layers):
+                for part, target, columns in _parts(layer):
+                    if (own := adapter.get(target.name)) is None:
+                        continue
+                    rank, b = len(own.a), own.b.astype(np.float32).T * np.float32(own.scale)
+                    bank.ranks[:, index, part] = rank
+                    for shard in range(shards):
+                        bank.a[shard, index, part, :rank] = _columns(own.a, target.inputs[shard])
+                        bank.b[shard, index, :rank, columns] = _columns(b, target.outputs[shard])
+        return packed
+
+    def place(self, adapter: PackedAdapter, stage: int) -> Banks:
+        """Starts copying what a stage needs of an adapter to its devices."""
+
+        def put(array: HostArray) -> jax.Array:
+            return self._meshes.place_shards(dict(enumerate(array[:, None])), stage)
+
+        return [bank and Bank(*map(put, bank)) for bank in self._of_stage(adapter, stage)]
+
+    def _of_stage(self, banks: Sequence[Bank], stage: int) -> Banks:
+        return [
+            bank if stage in shelf.stages else None for bank, shelf in zip(banks, self._layers, strict=True)
+        ]
+
+
+def _stages_of_matrices(model: Model) -> dict[str, tuple[int, ...]]:
+    """An adapter goes where its matrix is read. Fusion can move a layer's last matmul to the next stage."""
+    places: Any = jax.tree.unflatten(jax.tree.structure(model.weights), range(len(model.weights_by_stage[0])))
+    by_stage = list(enumerate(model.weights_by_stage))
+    return {
+        name: tuple(stage for stage, flat in by_stage if flat[jax.tree.leaves(own)[0]] is not None)
+        for name, own in places.matrices.items()
+    }
+
+
+def _parts(layer: LoraLayer) -> Iterator[tuple[int, LoraTarget, slice]]:
+    start = 0
+    for part, (target, width) in enumerate(zip(layer.targets, layer.widths, strict=True)):
+        yield part, target, slice(start, start + width)
+        start += width
+
+
+def _columns(matrix: HostArray, ranges: Sequence[range]) -> HostArray:
+    return np.concatenate([matrix[:, each.start : each.stop] for each in ranges], axis=1)

@@ -1,0 +1,39 @@
+"""How many adapters a worker has room for, and how large."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from tercet_kernels.low_rank import RANK_MULTIPLE
+from tercet_runtime.platforms import Platform
+from tercet_serving.settings import WorkerSettings
+
+_HELD_FOR_EACH_SLOT = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraSizes:
+    """These fix the shapes of the banks."""
+
+    num_slots: int
+    max_rank: int
+    dtype: str
+
+    @classmethod
+    def of(cls, settings: WorkerSettings, platform: Platform) -> Self | None:
+        if not settings.enable_lora:
+            return None
+        dtype = settings.lora_dtype
+        if dtype == "auto":
+            # A CPU computes in float32 whatever --dtype says, and reads 16 bits twice as fast.
+            is_wider_than_asked = platform.dtype == "float32" and settings.dtype != "float32"
+            dtype = "float16" if is_wider_than_asked else platform.dtype.name
+        return cls(num_slots=settings.max_loras, max_rank=settings.max_lora_rank, dtype=dtype)
+
+    @property
+    def padded_rank(self) -> int:
+        return self.max_rank + -self.max_rank % RANK_MULTIPLE
+
+
+def max_held_adapters(settings: WorkerSettings) -> int:
+    """On the host, so it shapes no program."""
+    return settings.max_cpu_loras or _HELD_FOR_EACH_SLOT * settings.max_loras
