@@ -203,8 +203,8 @@ def test_drafting_flags_that_do_not_fit_are_named(line, problem):
 def test_every_problem_is_reported_at_once():
     found = problems(
         "serve --frobnicate 3 m --max-model-lenn 9 --max-num-b 4 -t --temperature 0 --port x "
-        "--no-enable-chunked-prefill --lora-modules a=b c=d --num-gpu-blocks-override 9",
-        TERCET_API_KEY="secret",
+        "--no-enable-chunked-prefill --kv-transfer-config a --num-gpu-blocks-override 9",
+        TERCET_CONFIG="secret",
     )
     expected = [
         r"--frobnicate is not supported",
@@ -214,8 +214,8 @@ def test_every_problem_is_reported_at_once():
         r"--temperature is not a flag of `tercet serve`, but of chat and generate",
         r"--port must be .*",
         r"--no-enable-chunked-prefill is not supported by this version: .*",
-        r"--lora-modules is not supported by this version: .*",
-        r"TERCET_API_KEY is not supported by this version: .*",
+        r"--kv-transfer-config is not supported by this version: .*",
+        r"TERCET_CONFIG is not supported by this version: .*",
         r"--num-gpu-blocks-override is not supported by this version: use --kv-cache-tokens",
     ]
     assert re.fullmatch("\n".join(expected), "\n".join(found))

@@ -136,6 +136,19 @@ class Client(_BaseClient[Stream]):
         """Tells whether the cell is ready, and how each worker is doing."""
         return self._call("GetStatus", pb.GetStatusRequest(), timeout)
 
+    def load_lora_adapter(
+        self, lora_name: str, lora_path: str, *, load_inplace: bool = False, timeout: float | None = None
+    ) -> pb.LoadLoraAdapterResponse:
+        """Has the cell read an adapter from within its --lora-dir, for requests to name as `model`."""
+        request = _requests.load_lora_adapter(lora_name, lora_path, load_inplace)
+        return self._call("LoadLoraAdapter", request, timeout)
+
+    def unload_lora_adapter(
+        self, lora_name: str, *, timeout: float | None = None
+    ) -> pb.UnloadLoraAdapterResponse:
+        """Takes an adapter's name away. Requests that have begun with it finish with it."""
+        return self._call("UnloadLoraAdapter", _requests.unload_lora_adapter(lora_name), timeout)
+
     def _call(self, method: str, request: object, timeout: float | None) -> Any:
         attempts = self._attempts(method, timeout)
         while True:
@@ -200,6 +213,19 @@ class AsyncClient(_BaseClient[AsyncStream]):
     async def status(self, *, timeout: float | None = None) -> pb.GetStatusResponse:
         """See `Client.status`."""
         return await self._call("GetStatus", pb.GetStatusRequest(), timeout)
+
+    async def load_lora_adapter(
+        self, lora_name: str, lora_path: str, *, load_inplace: bool = False, timeout: float | None = None
+    ) -> pb.LoadLoraAdapterResponse:
+        """See `Client.load_lora_adapter`."""
+        request = _requests.load_lora_adapter(lora_name, lora_path, load_inplace)
+        return await self._call("LoadLoraAdapter", request, timeout)
+
+    async def unload_lora_adapter(
+        self, lora_name: str, *, timeout: float | None = None
+    ) -> pb.UnloadLoraAdapterResponse:
+        """See `Client.unload_lora_adapter`."""
+        return await self._call("UnloadLoraAdapter", _requests.unload_lora_adapter(lora_name), timeout)
 
     async def _call(self, method: str, request: object, timeout: float | None) -> Any:
         attempts = self._attempts(method, timeout)

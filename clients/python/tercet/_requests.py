@@ -83,6 +83,14 @@ def _prompt(prompt: Any, path: str) -> pb.Prompt:
     return pb.Prompt(token_ids=build_field(pb.TokenIds, "ids", ids, path))
 
 
+def load_lora_adapter(name: Any, path: Any, replace: Any) -> pb.LoadLoraAdapterRequest:
+    return build(pb.LoadLoraAdapterRequest, "", lora_name=name, lora_path=path, load_inplace=replace)
+
+
+def unload_lora_adapter(name: Any) -> pb.UnloadLoraAdapterRequest:
+    return build(pb.UnloadLoraAdapterRequest, "", lora_name=name)
+
+
 def _logit_bias(biases: Any) -> pb.GenerateRequest:
     items = as_mapping(biases, "logit_bias").items()
     try:

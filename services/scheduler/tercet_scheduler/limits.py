@@ -6,7 +6,7 @@ _KIB = 1024
 _MIB = 1024 * 1024
 
 MAX_REQUEST_BYTES = 16 * _MIB  # The fronts enforce this one.
-MAX_LABEL_CHARS = 256  # request_id, cache_salt and a tool's name.
+MAX_LABEL_CHARS = 256  # request_id, cache_salt, and a tool's or an adapter's name.
 
 MAX_PROMPTS = 2048
 MAX_N = 128
@@ -32,6 +32,9 @@ MAX_JSON_DEPTH = 64
 MAX_GRAMMAR_CHARS = 128 * _KIB  # A schema, regex or grammar; all choices; the schemas of a chat's tools.
 MAX_CHOICES = 8192
 MAX_COMPILE_SECONDS = 2  # Of processor time, for one grammar.
+
+MAX_ADAPTERS = 4096
+MAX_TOTAL_ADAPTER_BYTES = 16 * 1024 * _MIB  # The scheduler holds them all.
 
 MAX_DETOKENIZE_TOKENS = _MIB
 MAX_BACKLOG_BYTES = 256 * _MIB  # Input that waits to be tokenized, across requests.

@@ -22,6 +22,7 @@ from tercet_scheduler.refusal import Reason, Refusal
 from tercet_scheduler.service import Service
 from tercet_scheduler.status import Monitor
 from tercet_serving import checkpoint
+from tercet_serving.errors import StartupError
 from tercet_serving.garbage import tune_collector
 from tercet_serving.settings import SchedulerSettings
 from tercet_serving.signals import stop_requested
@@ -63,7 +64,16 @@ async def serve(
 
     fronts = Fronts(settings, service, monitor.status, registry)
 
+    failures: list[StartupError] = []
+
     async def update_health() -> None:
+        try:
+            if roster.model:
+                service.adapters.check_first_adapters()
+        except StartupError as error:
+            failures.append(error)
+            monitor.draining = True
+            stop.set()
         await fronts.set_serving(monitor.ready)
 
     link = partial(keep_linked, engine, settings, trust, update_health)
@@ -82,3 +92,5 @@ async def serve(
         await fronts.stop()
         links.cancel()
     masks.close()
+    if failures:
+        raise failures[0]

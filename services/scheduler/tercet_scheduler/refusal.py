@@ -6,6 +6,7 @@ import enum
 class Reason(enum.Enum):
     INVALID = enum.auto()
     NOT_FOUND = enum.auto()
+    FORBIDDEN = enum.auto()
     OVERLOADED = enum.auto()
     UNAVAILABLE = enum.auto()
     ABORTED = enum.auto()  # The request may be what kills workers, so it should not be sent again.

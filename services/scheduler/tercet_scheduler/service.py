@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler import limits
+from tercet_scheduler.core.adapter import Adapter
 from tercet_scheduler.engine.interface import Job, Listener, Runner, ServedModel
 from tercet_scheduler.grammar.compiler import GrammarCompiler
 from tercet_scheduler.grammar.constraint import GrammarConstraint
@@ -17,6 +18,7 @@ from tercet_scheduler.intake.options import Options, count_choices, read_options
 from tercet_scheduler.intake.prompts import Prompt, PromptReader
 from tercet_scheduler.intake.quota import SequenceQuota
 from tercet_scheduler.intake.resuming import Resumed, read_resumed
+from tercet_scheduler.lora.catalog import Catalog
 from tercet_scheduler.quoting import quoted
 from tercet_scheduler.refusal import Reason, Refusal
 from tercet_scheduler.reply.choice import ChoiceBuilder
@@ -39,6 +41,7 @@ type _ChoiceStart = tuple[ChoiceBuilder, Resumed | None, Callable[[Listener], Jo
 class Service:
     def __init__(self, runner: Runner, folder: Path, settings: SchedulerSettings) -> None:
         self.served_model_names = settings.served_model_name or (settings.source.model,)
+        self.adapters = Catalog(settings, self.served_model_names, runner.served_model)
         self._runner = runner
         self._tokenizer = Tokenizer(folder)
         template = load_chat_template(folder, settings.chat_template)
@@ -55,7 +58,7 @@ class Service:
 
     async def generate(self, request: pb.GenerateRequest) -> Generation:
         """If this raises or is cancelled, nothing of the request is left running."""
-        model = self._served_model(request.model)
+        model, adapter = self._served_model(request.model), self.adapters.find(request.model)
         n = count_choices(request)
         options = read_options(request, self._defaults, self._eos_token_ids, model)
         num_sequences = self._quota.take(len(request.prompts), n)
@@ -63,13 +66,13 @@ class Service:
             self._runner,
             self._tokenizer,
             request_id=request.request_id or uuid.uuid4().hex,
-            model=self.served_model_names[0],
+            model=adapter.name if adapter else self.served_model_names[0],
             seed=options.seed,
             n=n,
             on_close=partial(self._quota.release, num_sequences),
         )
         try:
-            for start in await self._prepare_choices(request, n, options, model):
+            for start in await self._prepare_choices(request, n, options, model, adapter):
                 generation.start_choice(*start)
         except BaseException:
             generation.close()
@@ -108,6 +111,7 @@ class Service:
             vocab_size=model.vocab_size,
             eos_token_ids=sorted(self._eos_token_ids),
             has_chat_template=self._has_chat_template,
+            lora_adapters=map(self.adapters.describe, self.adapters.names),
         )
 
     async def drain(self) -> None:
@@ -115,13 +119,19 @@ class Service:
         await self._quota.drain()
 
     def _served_model(self, name: str) -> ServedModel:
-        if name and name not in self.served_model_names:
+        if name and name not in self.served_model_names and name not in self.adapters.names:
             names = ", ".join(map(repr, self.served_model_names))
+            names += ", or an adapter that the list of models has" if self.adapters.names else ""
             raise Refusal(Reason.NOT_FOUND, f"model {quoted(name)} does not exist here; use {names}", "model")
         return self._runner.served_model()
 
     async def _prepare_choices(
-        self, request: pb.GenerateRequest, n: int, options: Options, model: ServedModel
+        self,
+        request: pb.GenerateRequest,
+        n: int,
+        options: Options,
+        model: ServedModel,
+        adapter: Adapter | None,
     ) -> list[_ChoiceStart]:
         """Refuses what is left to refuse, before any choice starts."""
         size = request.ByteSize()
@@ -141,7 +151,7 @@ class Service:
                 await self._replayer.replay(resumed, choice, constraint, size)
             output = resumed.token_ids if resumed else ()
             starts.append(
-                (choice, resumed, partial(make_job, options, prompt, index % n, output, constraint))
+                (choice, resumed, partial(make_job, options, adapter, prompt, index % n, output, constraint))
             )
         return starts
 

@@ -1,14 +1,21 @@
 """The cell as operators see it: the status call and the metrics."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from importlib import metadata
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from tercet.v1 import inference_pb2
+from tercet_scheduler.core.capacity import Role
 from tercet_scheduler.core.cell import Cell
+from tercet_scheduler.core.sequence import Sequence
 from tercet_scheduler.engine.roster import Member, Roster
+
+
+def _adapter_names(sequences: Iterable[Sequence]) -> str:
+    return ",".join(sorted({sequence.adapter.name for sequence in sequences if sequence.adapter}))
 
 
 class Monitor(Collector):
@@ -79,6 +86,26 @@ class Monitor(Collector):
             yield GaugeMetricFamily(f"tercet_{name}", meaning, value)
         for name, meaning, value in counters:
             yield CounterMetricFamily(f"tercet_{name}", meaning, value)
+        if self._roster.model and self._roster.model.lora_limits:
+            yield self._lora_requests_info()
+
+    def _lora_requests_info(self) -> Metric:
+        """In the form of vLLM's, which Kubernetes' inference gateway reads. Its value is the time."""
+        replicas = self._cell.replicas.values()
+        decoders = [each for each in replicas if each.capacity.role is not Role.PREFILL] or replicas
+        waiting = [sequence for each in replicas for sequence in each.waiting()]
+        labels = {
+            "max_lora": str(sum(each.capacity.num_adapter_slots for each in decoders)),
+            "running_lora_adapters": _adapter_names(
+                sequence for each in replicas for sequence in each.placed()
+            ),
+            "waiting_lora_adapters": _adapter_names([*waiting, *self._cell.homeless.values()]),
+        }
+        gauge = GaugeMetricFamily(
+            "tercet_lora_requests_info", "Adapters in use, and room for them.", labels=list(labels)
+        )
+        gauge.add_metric(list(labels.values()), time.time())
+        return gauge
 
     def _worker_status(self, member: Member) -> inference_pb2.WorkerStatus:
         replica = self._cell.replicas.get(member.address)

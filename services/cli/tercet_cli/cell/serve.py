@@ -44,6 +44,8 @@ def serve(values: Values) -> int:
         checkpoint.fetch(
             ModelSource(model=values["draft_model"], download_dir=source.download_dir), weights=True
         )
+    for module in values.get("lora_modules", ()):
+        checkpoint.fetch_adapter(module.path, source.download_dir)
     drafters = [drafter_launch(values, os.environ)] if "speculative" in values else []
     logger.info("starting %d worker%s for %s", len(workers), "s" * (len(workers) > 1), source.model)
     seconds = values.get("shutdown_delay", 0) + values.get(

@@ -60,7 +60,8 @@ def _explain(error: tercet.TercetError, address: str) -> str:
 
 
 def sampling_options(values: Values) -> dict[str, Any]:
-    return {flag.key: values[flag.key] for flag in SAMPLING_FLAGS if flag.key in values}
+    options = {flag.key: values[flag.key] for flag in SAMPLING_FLAGS if flag.key in values}
+    return options | ({"model": values["model_name"]} if "model_name" in values else {})
 
 
 def opening_messages(values: Values) -> list[dict[str, str]]:

@@ -26,7 +26,8 @@ def chat(values: Values) -> int:
                 "the model has no chat template; serve it with --chat-template, or use `tercet generate`"
             )
         if interactive:
-            print(f"{model.served_model_names[0]}. Ctrl-C cancels a reply, Ctrl-D leaves.", file=sys.stderr)
+            name = values.get("model_name", model.served_model_names[0])
+            print(f"{name}. Ctrl-C cancels a reply, Ctrl-D leaves.", file=sys.stderr)
         for line in filter(str.strip, _typed_lines() if interactive else _piped_lines()):
             question = {"role": "user", "content": line}
             # A turn joins the history only once it is whole.

@@ -10,7 +10,6 @@ TOOL_CALL_PARSERS = ("hermes", "llama3_json", "llama4_json", "mistral", "openai"
 _THINK_PARSERS = ("deepseek_r1", "deepseek_v3", "glm45", "glm47", "olmo3", "qwen3", "step3")
 
 _OF_WORKERS = "it is a flag of each worker"
-_NO_LORA = "adapters are not loaded; merge one into the model's weights"
 
 
 def _refusal(reason: str, subject: str = "") -> ValueError:
@@ -90,10 +89,8 @@ FIXED_FLAGS = (
         "hand-over needs no connector; give `serve` --prefill-workers and --decode-workers, "
         "or each `worker` a --role",
     ),
-    _switch("--enable-lora", False, _NO_LORA),
-    Flag("--lora-modules", ROLES, _refuse(_NO_LORA), arity=Arity.MANY),
-    _never("--max-loras", _NO_LORA),
-    _never("--max-lora-rank", _NO_LORA),
+    dataclasses.replace(_switch("--enable-lora", False, _OF_WORKERS), commands=SCHEDULER | DRAFTER),
+    _switch("--fully-sharded-loras", False, "each adapter is cut as the layer that it changes is"),
     _never("--config", "give flags, or TERCET_<FLAG> variables"),
     _never("--seed", "send a seed with each request"),
     _never("--override-generation-config", "send the values with each request"),

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from tercet_cli.errors import UsageError
-from tercet_cli.flags import parallelism, platforms, pools, security, speculation
+from tercet_cli.flags import lora, parallelism, platforms, pools, security, speculation
 from tercet_cli.flags.flag import ROLES, WITH_MODEL, Arity, Flag, Values
 from tercet_cli.flags.table import FLAGS, VARIABLES, flags_of
 
@@ -57,6 +57,8 @@ def read_values(command: str, summary: str, arguments: Sequence[str], environ: M
         values, problems = speculation.settle(command, values)
         problems += [*pools.misfits(values), *parallelism.misfits(values), *platforms.misfits(values)]
         problems += security.misfits(values)
+    if not problems and command in WITH_MODEL:
+        values, problems = lora.settle(values)
     if problems:
         raise UsageError(*problems)
     _warn_of_misspelt_variables(command, environ)

@@ -1,6 +1,6 @@
 """Every flag of every command. A role's flag has the name of a field in `tercet_serving.settings`."""
 
-from tercet_cli.flags import bench, parallelism, parsers, platforms, pools, security, speculation
+from tercet_cli.flags import bench, lora, parallelism, parsers, platforms, pools, security, speculation
 from tercet_cli.flags.fixed import FIXED_FLAGS, TOOL_CALL_PARSERS
 from tercet_cli.flags.flag import (
     CHAT,
@@ -209,6 +209,7 @@ FLAGS = (
     *platforms.FLAGS,
     *parallelism.FLAGS,
     *_DRAFTING_FLAGS,
+    *lora.FLAGS,
     *_TRAINING_FLAGS,
     *_PLANNING_FLAGS,
     *_CLIENT_FLAGS,

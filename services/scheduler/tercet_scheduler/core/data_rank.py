@@ -3,8 +3,10 @@
 from bisect import bisect_left, insort
 from collections import abc
 from collections.abc import Callable, Iterator, Set
+from itertools import islice
 from operator import attrgetter
 
+from tercet_scheduler.core.adapter_slots import AdapterSlots
 from tercet_scheduler.core.block_tables import BlockTables
 from tercet_scheduler.core.capacity import Capacity
 from tercet_scheduler.core.drafting import DraftLimits, draft_length
@@ -17,6 +19,8 @@ from tercet_scheduler.core.totals import Totals
 
 _by_rank = attrgetter("sequence.rank")
 
+_MAX_PASSED = 128  # Sequences that wait for an adapter's slot. Every plan looks at them again.
+
 
 class DataRank:
     """The best-ranked running sequence is never preempted and fits the pools alone, so all of them end."""
@@ -27,6 +31,7 @@ class DataRank:
         index: int,
         capacity: Capacity,
         totals: Totals,
+        adapter_slots: AdapterSlots,
         worker_runs_suspect: Callable[[], bool],
         *,
         prefix_caching: bool,
@@ -35,6 +40,7 @@ class DataRank:
         self.index = index
         self.capacity = capacity
         self.caches_prefixes = prefix_caching
+        self.adapter_slots = adapter_slots
         self._totals = totals
         self._worker_runs_suspect = worker_runs_suspect
         self._tables = BlockTables(index, capacity, prefix_caching=prefix_caching)
@@ -82,10 +88,15 @@ class DataRank:
         return self._tables.first_missing(source)
 
     def has_room_for(self, sequence: Sequence, num_tokens: int) -> bool:
-        """Whether it would get a slot and new blocks for so many tokens at once."""
+        """Whether it would get a slot, its adapter and new blocks for so many tokens at once."""
         is_next = not self._waiting or sequence.rank <= self._waiting.first.rank
         has_slot = len(self._placements) < self.capacity.max_num_seqs
-        return is_next and has_slot and self._tables.has_room_for(num_tokens)
+        return (
+            is_next
+            and has_slot
+            and self.adapter_slots.admits(sequence)
+            and self._tables.has_room_for(num_tokens)
+        )
 
     def running(self) -> list[Placement]:
         return self._running.copy()
@@ -99,8 +110,10 @@ class DataRank:
     def add(self, sequence: Sequence, source: Placement | None = None) -> None:
         """With a `source`, it waits for `reserve` and not for a plan."""
         self._waiting.add(sequence, source)
+        self.adapter_slots.note_arrival(sequence)
 
     def remove(self, sequence: Sequence) -> None:
+        self.adapter_slots.leave(sequence)
         placement = self._placements.get(sequence.id)
         if placement is None:
             self._waiting.remove(sequence)
@@ -124,8 +137,8 @@ class DataRank:
         self._tables.slide(placement)
 
     def reserve(self) -> Placement | None:
-        """Places and holds the head of the queue, if it is being handed over and there is room."""
-        source = self._waiting.source_of(self._waiting.first) if self._can_admit() else None
+        """Places and holds the next in the queue, if it is being handed over and there is room."""
+        source = self._waiting.source_of(sequence) if (sequence := self._next_in_line()) else None
         placement = self._tables.place_like(source) if source else None
         if placement is not None:
             self._enter(placement)
@@ -234,13 +247,15 @@ class DataRank:
                 return True
         return False
 
-    def _can_admit(self) -> bool:
+    def _next_in_line(self) -> Sequence | None:
+        """The first in the queue whose adapter can run, if it may be admitted. None behind it may."""
         if not self._waiting or len(self._placements) == self.capacity.max_num_seqs:
-            return False
-        return not (self._waiting.first.losses.is_suspect and self._worker_runs_suspect())
+            return None
+        sequence = next(filter(self.adapter_slots.request, islice(self._waiting, _MAX_PASSED + 1)), None)
+        return None if sequence and sequence.losses.is_suspect and self._worker_runs_suspect() else sequence
 
     def _admit(self) -> Placement | None:
-        if not self._can_admit() or self._waiting.source_of(sequence := self._waiting.first):
+        if not (sequence := self._next_in_line()) or self._waiting.source_of(sequence):
             return None
         placement = self._tables.place(sequence)
         if placement is None:
@@ -254,6 +269,7 @@ class DataRank:
 
     def _enter(self, placement: Placement) -> None:
         self._waiting.remove(placement.sequence)
+        placement.adapter_slot = self.adapter_slots.enter(placement.sequence)
         self._placements[placement.sequence.id] = placement
         insort(self._running, placement, key=_by_rank)
 

@@ -40,6 +40,7 @@ class Placement:
     num_known_tokens: int  # To the worker, so with those that steps in flight sample.
     num_computed_tokens: int
     num_published_blocks: int  # Leading blocks that have been offered to the prefix index.
+    adapter_slot: int | None = None
     num_sent_slots: int = 0
     # A row of one token before this position is not the last, and neither needs a block nor fills one.
     steady_until: int = 0

@@ -3,6 +3,7 @@
 from collections import deque
 from itertools import islice
 
+from tercet_scheduler.core.adapter_slots import AdapterSlots
 from tercet_scheduler.core.capacity import Capacity
 from tercet_scheduler.core.data_rank import DataRank
 from tercet_scheduler.core.pipeline import Pipeline
@@ -17,8 +18,9 @@ class Replica:
         self.capacity = capacity
         self.is_draining = False
         self.num_tokens_computed = 0  # Drafts aside.
+        self._adapter_slots = slots = AdapterSlots(capacity.num_adapter_slots, capacity.max_held_adapters)
         self.data_ranks = [
-            DataRank(name, index, capacity, totals, self._runs_suspect, prefix_caching=prefix_caching)
+            DataRank(name, index, capacity, totals, slots, self._runs_suspect, prefix_caching=prefix_caching)
             for index in range(capacity.num_data_ranks)
         ]
         self._totals = totals
@@ -71,7 +73,8 @@ class Replica:
         self._last_step_id = step_id
         removed_ids = [each for data_rank in self.data_ranks for each in data_rank.take_removed()]
         has_drafts = self.capacity.draft_limits is not None and any(row.max_drafts for row in rows)
-        plan = Plan(step_id, removed_ids, rows, [row.placement.sequence.id for row in rows], has_drafts)
+        sequence_ids = [row.placement.sequence.id for row in rows]
+        plan = Plan(step_id, removed_ids, rows, sequence_ids, has_drafts, self._adapter_slots.take_fills())
         self._in_flight.append(plan)
         self._pipeline.begin(plan)
         return plan

@@ -12,6 +12,9 @@ from tercet_scheduler.core.sequence import Sequence
 # attracting its requests until it has 16 streams more than another.
 _STREAM_COST = 64
 _MOVED_TOKEN_COST = 1 / 8
+# Of bringing a sequence's adapter to a slot, and of waiting for others to finish with one.
+_FILL_COST = 128
+_SLOT_WAIT_COST = 2048
 
 
 def choose_home(sequence: Sequence, replicas: Iterable[Replica], min_handover_tokens: int) -> DataRank | None:
@@ -60,10 +63,17 @@ def _by_role(sequence: Sequence, replicas: Iterable[Replica]) -> tuple[list[Data
     return prefillers, decoders
 
 
+def _adapter_cost(sequence: Sequence, data_rank: DataRank) -> int:
+    if not data_rank.adapter_slots.admits(sequence):
+        return _SLOT_WAIT_COST
+    return 0 if data_rank.adapter_slots.has_adapter_of(sequence) else _FILL_COST
+
+
 def _cheapest(sequence: Sequence, data_ranks: list[DataRank], token_cost: float) -> DataRank | None:
     def cost(each: DataRank) -> tuple[float, int]:
         """A tie goes to another worker before another rank, which would share its steps."""
         load = each.num_backlog_tokens + _STREAM_COST * (each.num_running + each.num_waiting)
+        load += _adapter_cost(sequence, each)
         return load + token_cost * each.num_uncached_tokens(sequence), each.index
 
     if len(data_ranks) == 1:

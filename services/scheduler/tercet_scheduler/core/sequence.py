@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections.abc import Iterable
 
+from tercet_scheduler.core.adapter import Adapter
 from tercet_scheduler.core.drafting import Acceptance
 from tercet_scheduler.core.losses import Losses
 
@@ -20,6 +21,7 @@ class Sequence:
         priority: int = 0,
         cache_salt: str = "",
         scores_prompt: bool = False,
+        adapter: Adapter | None = None,
     ) -> None:
         self.id = sequence_id  # Ids rise in order of arrival.
         self.rank = (priority, sequence_id)  # Lower runs first, and is preempted last.
@@ -32,7 +34,11 @@ class Sequence:
         self.num_cached_tokens = 0  # The prefix hit of its first placement.
         self.losses = Losses()
         self.acceptance = Acceptance()
-        self.cache_scope = hashlib.sha256(cache_salt.encode()).digest()
+        self.adapter = adapter
+        # No text has the byte 0xff, so no salt can pass for an adapter.
+        self.cache_scope = hashlib.sha256(
+            (b"\xff" + adapter.digest if adapter else b"") + cache_salt.encode()
+        ).digest()
         self._stop_token_ids = stop_token_ids
         self._scores_prompt = scores_prompt
         self._block_hashes: list[bytes] = []
@@ -61,9 +67,10 @@ class Sequence:
         return count
 
     def block_hash(self, index: int, block_size: int) -> bytes:
-        """Names a full block by the salt and every token up to its end. A cell has one block size.
+        """Names a full block by the adapter, the salt and every token up to its end.
 
-        The hash is cryptographic because a collision would hand one user's context to another.
+        A cell has one block size. The hash is cryptographic because a collision would hand one
+        user's context to another.
         """
         hashes = self._block_hashes
         while len(hashes) <= index:

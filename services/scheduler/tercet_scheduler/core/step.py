@@ -3,6 +3,7 @@
 from collections import abc
 from dataclasses import dataclass
 
+from tercet_scheduler.core.adapter_slots import Fill
 from tercet_scheduler.core.placement import Placement
 
 
@@ -32,6 +33,7 @@ class Plan:
     rows: list[Row]
     sequence_ids: list[int]  # Of the rows.
     has_drafts: bool
+    fills: list[Fill]  # To be sent before it.
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ class Delivery:
             priority=job.priority,
             cache_salt=job.cache_salt,
             scores_prompt=job.sampling.HasField("prompt_logprobs"),
+            adapter=job.adapter,
         )
         self.has_begun = False  # The listener has heard of a token.
         self._num_delivered_tokens = len(self.sequence.token_ids)

@@ -47,6 +47,7 @@ class Engine:
         self._masks = masks
         self._jobs = Jobs(cell, settings.worker_wait_timeout)
         self._streams: dict[str, _Stream] = {}
+        self._has_adapters = bool(settings.lora_modules or settings.lora_dir)
         self._transfer_timeout = settings.transfer_timeout
         self._leases = Timers(_LEASE_TIMEOUTS * settings.transfer_timeout, self._expire_lease)
 
@@ -69,7 +70,9 @@ class Engine:
         self._wake()
 
     def attach(self, worker: str, info: worker_pb2.WorkerInfo) -> None:
-        capacity = wire.decode_capacity(info, has_drafters=bool(self._roster.drafters))
+        capacity = wire.decode_capacity(
+            info, has_drafters=bool(self._roster.drafters), has_adapters=self._has_adapters
+        )
         self._roster.join(worker, info, capacity.kv_cache_tokens)
         self._streams[worker] = _Stream()
         self._cell.add_worker(worker, capacity)
@@ -104,7 +107,10 @@ class Engine:
             command = self._cell.next_command(worker)
             self._wake()
             if isinstance(command, Plan):
-                yield self._encode_plan(command, stream)
+                plan = self._encode_plan(command, stream)  # Now, as events come while fills are sent.
+                for request in wire.encode_fills(command.fills):
+                    yield request
+                yield plan
             elif command is not None:
                 if isinstance(command, Pull):
                     self._leases.start(command.transfer_id)

@@ -1,11 +1,19 @@
 """What the request layer hands to the engine, and what it gets back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from tercet.v1 import worker_pb2
+from tercet_scheduler.core.adapter import Adapter
 from tercet_scheduler.refusal import Refusal
+
+
+class LoraLimits(NamedTuple):
+    """What an adapter must keep to."""
+
+    max_rank: int
+    targets: Mapping[str, tuple[int, int]]  # The inputs and outputs of each layer that it may change.
 
 
 @dataclass(frozen=True)
@@ -16,6 +24,7 @@ class ServedModel:
     vocab_size: int  # The width of the logits. The tokenizer may have fewer tokens.
     max_model_len: int
     kv_cache_tokens: int
+    lora_limits: LoraLimits | None = None
 
     @property
     def max_sequence_len(self) -> int:
@@ -74,6 +83,7 @@ class Job:
     stop_token_ids: frozenset[int]  # Any of these ends the sequence.
     priority: int
     cache_salt: str
+    adapter: Adapter | None
     sampling: worker_pb2.SamplingParams
     constraint: Constraint | None
     listener: Listener

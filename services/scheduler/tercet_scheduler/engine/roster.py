@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tercet.v1 import worker_pb2
 from tercet_scheduler.core.step import ProtocolError
-from tercet_scheduler.engine.interface import ServedModel
+from tercet_scheduler.engine.interface import LoraLimits, ServedModel
 from tercet_serving.protocol import PROTOCOL_VERSION
 
 logger = logging.getLogger(__name__)
@@ -44,7 +44,15 @@ def _identity(info: worker_pb2.WorkerInfo) -> dict[str, object]:
         "--kv-cache-dtype": info.cache_groups[0].dtype,
         "list of attention windows": [group.window_tokens or "none" for group in info.cache_groups],
         "KV layout": "; ".join(group.layout for group in info.cache_groups),
+        "--max-lora-rank": info.lora_limits.max_rank or "off",
+        "--lora-dtype": info.lora_limits.dtype or "off",
+        "number of layers for LoRA": len(info.lora_limits.targets),
     }
+
+
+def _lora_limits(info: worker_pb2.WorkerInfo) -> LoraLimits | None:
+    targets = {each.name: (each.num_inputs, each.num_outputs) for each in info.lora_limits.targets}
+    return LoraLimits(info.lora_limits.max_rank, targets) if targets else None
 
 
 class Roster:
@@ -83,7 +91,9 @@ class Roster:
         self._keep_if_restarted(self._members[address].compilations, info.compilations)
         self._members[address] = Member(address, info.platform, kv_cache_tokens, info.compilations)
         largest_pool = max(member.kv_cache_tokens for member in self)
-        self.model = ServedModel(info.architecture, info.vocab_size, info.max_model_len, largest_pool)
+        self.model = ServedModel(
+            info.architecture, info.vocab_size, info.max_model_len, largest_pool, _lora_limits(info)
+        )
         logger.info("worker %s joined: %s", address, info.platform)
 
     def mark_absent(self, address: str, reason: str, *, expected: bool) -> None:

@@ -1,10 +1,11 @@
 """Translates between the core's types and the messages of the step stream."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, chain, pairwise
 
 from tercet.v1 import worker_pb2
+from tercet_scheduler.core.adapter_slots import Fill
 from tercet_scheduler.core.capacity import CacheGroup, Capacity, Role
 from tercet_scheduler.core.drafting import DraftLimits
 from tercet_scheduler.core.step import Plan, ProtocolError, Result
@@ -23,12 +24,19 @@ def milliseconds(seconds: float) -> int:
     return math.ceil(min(seconds * 1000, _MAX_MILLISECONDS))
 
 
-def decode_capacity(info: worker_pb2.WorkerInfo, *, has_drafters: bool = False) -> Capacity:
+def decode_capacity(
+    info: worker_pb2.WorkerInfo, *, has_drafters: bool = False, has_adapters: bool = False
+) -> Capacity:
     groups = _decode_groups(info)
     if info.role not in _ROLES:
         raise ProtocolError(f"it has role {info.role}, which this scheduler does not know")
     if has_drafters and not info.HasField("draft_limits"):
         raise ProtocolError("the cell has drafters, and it was started without --speculative")
+    lora = info.lora_limits
+    if has_adapters and not info.HasField("lora_limits"):
+        raise ProtocolError("the cell serves adapters, and it was started without --enable-lora")
+    if info.HasField("lora_limits") and not (lora.targets and 0 < lora.num_slots <= lora.max_held_adapters):
+        raise ProtocolError("it must have layers for adapters to change, and hold one for each of its slots")
     draft_limits = DraftLimits(
         max_drafts_per_row=info.draft_limits.max_drafts_per_row,
         max_drafts_per_step=info.draft_limits.max_drafts_per_step,
@@ -47,6 +55,8 @@ def decode_capacity(info: worker_pb2.WorkerInfo, *, has_drafters: bool = False) 
         staging_blocks=info.staging_blocks,
         staging_unit_blocks=info.staging_unit_blocks or 1,
         draft_limits=draft_limits if has_drafters else None,
+        num_adapter_slots=lora.num_slots,
+        max_held_adapters=lora.max_held_adapters,
     )
     sizes = capacity.block_size, info.max_num_seqs, info.max_num_batched_tokens, info.max_steps_in_flight
     if 0 in sizes or not capacity.kv_cache_tokens:
@@ -105,8 +115,18 @@ def encode_plan(
                 sampling=sampling_of(sequence.id),
                 drafter=sequence.id % num_drafters if num_drafters else None,
                 cache_scope=sequence.cache_scope if num_drafters else None,
+                adapter_slot=row.placement.adapter_slot,
             )
     return request
+
+
+def encode_fills(fills: Sequence[Fill]) -> Iterator[worker_pb2.StepRequest]:
+    """One message at a time, so that a large adapter is never copied whole."""
+    for slot, adapter, is_held, dropped_digest in fills:
+        for part in () if is_held else adapter.parts:
+            yield worker_pb2.StepRequest(adapter_part=worker_pb2.AdapterPart(**part._asdict()))
+        fill = worker_pb2.FillSlot(slot=slot, adapter_id=adapter.digest, dropped_adapter_id=dropped_digest)
+        yield worker_pb2.StepRequest(fill_slot=fill)
 
 
 def encode_transfer(command: TransferCommand, timeout_seconds: float) -> worker_pb2.StepRequest:

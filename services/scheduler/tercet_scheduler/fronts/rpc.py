@@ -27,6 +27,7 @@ SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
 _CODES = {
     Reason.INVALID: grpc.StatusCode.INVALID_ARGUMENT,
     Reason.NOT_FOUND: grpc.StatusCode.NOT_FOUND,
+    Reason.FORBIDDEN: grpc.StatusCode.PERMISSION_DENIED,
     Reason.OVERLOADED: grpc.StatusCode.RESOURCE_EXHAUSTED,
     Reason.UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
     Reason.ABORTED: grpc.StatusCode.ABORTED,
@@ -60,6 +61,8 @@ class RpcFront:
             "Detokenize": self._unary(pb.DetokenizeRequest, self._service.detokenize),
             "GetModelInfo": self._unary(pb.GetModelInfoRequest, self._get_model_info),
             "GetStatus": self._unary(pb.GetStatusRequest, self._get_status),
+            "LoadLoraAdapter": self._unary(pb.LoadLoraAdapterRequest, self._load_adapter),
+            "UnloadLoraAdapter": self._unary(pb.UnloadLoraAdapterRequest, self._unload_adapter),
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
 
@@ -96,6 +99,12 @@ class RpcFront:
 
     async def _get_status(self, request: pb.GetStatusRequest) -> pb.GetStatusResponse:
         return self._status()
+
+    async def _load_adapter(self, request: pb.LoadLoraAdapterRequest) -> pb.LoadLoraAdapterResponse:
+        return await self._service.adapters.load(request)
+
+    async def _unload_adapter(self, request: pb.UnloadLoraAdapterRequest) -> pb.UnloadLoraAdapterResponse:
+        return await self._service.adapters.unload(request)
 
     async def _read[M: Message](self, kind: type[M], raw: bytes) -> M:
         parse = partial(_parse, kind, raw)

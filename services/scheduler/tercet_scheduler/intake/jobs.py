@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tercet.v1 import worker_pb2
+from tercet_scheduler.core.adapter import Adapter
 from tercet_scheduler.engine.interface import Constraint, Job, Listener
 from tercet_scheduler.intake.options import Options
 from tercet_scheduler.intake.prompts import Prompt
@@ -10,6 +11,7 @@ from tercet_scheduler.intake.prompts import Prompt
 
 def make_job(
     options: Options,
+    adapter: Adapter | None,
     prompt: Prompt,
     choice: int,
     resumed: Sequence[int],
@@ -29,6 +31,7 @@ def make_job(
         stop_token_ids=options.end_token_ids(constrained=constraint is not None),
         priority=options.priority,
         cache_salt=options.cache_salt,
+        adapter=adapter,
         sampling=sampling,
         constraint=constraint,
         listener=listener,

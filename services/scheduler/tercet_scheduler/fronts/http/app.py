@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tercet_scheduler.fronts.http import errors, requests, shapes
+from tercet_scheduler.fronts.http import adapters, errors, requests, shapes
 from tercet_scheduler.fronts.http.exchange import Exchange
 from tercet_scheduler.fronts.http.fields import Body
 from tercet_scheduler.fronts.http.routes import Routes
@@ -24,6 +24,7 @@ _EVENTS = {
 }
 _FAILURES = {
     400: "The request is at fault; `param` names the field.",
+    403: "Adapters may not be loaded or unloaded here, or not from that path.",
     404: "The model is not served here.",
     413: "The body is too large.",
     429: "The queue is full.",
@@ -49,12 +50,20 @@ def create_app(routes: Routes) -> FastAPI:
         extra = {"parameters": [_ID_PARAMETER]} if "{id" in path else None
         app.get(path, responses=_responses(reply, failures), openapi_extra=extra)(handler)
 
-    def post(path: str, handler: Callable[..., Any], body: type[Body], reply: dict[str, Any]) -> None:
+    def post(
+        path: str,
+        handler: Callable[..., Any],
+        body: type[Body],
+        reply: dict[str, Any],
+        *,
+        is_admin: bool = False,
+    ) -> None:
         # Handlers parse their own bodies, within limits, so FastAPI has to be told what those are.
         bodies.append(body)
         content = {"application/json": {"schema": {"$ref": _SCHEMA_REF.format(model=body.__name__)}}}
         extra = {"requestBody": {"required": True, "content": content}}
-        app.post(path, responses=_responses(reply, tuple(_FAILURES)), openapi_extra=extra)(handler)
+        failures = tuple(status for status in _FAILURES if is_admin or status != 403)
+        app.post(path, responses=_responses(reply, failures), openapi_extra=extra)(handler)
 
     post(
         "/v1/completions",
@@ -70,6 +79,17 @@ def create_app(routes: Routes) -> FastAPI:
     )
     post("/tokenize", routes.tokenize, requests.TokenizeRequest, {"model": shapes.Tokenized})
     post("/detokenize", routes.detokenize, requests.DetokenizeRequest, {"model": shapes.Detokenized})
+    admin, text = routes.adapters, {"content": {"text/plain": {}}}
+    post(
+        "/v1/load_lora_adapter", admin.load_lora_adapter, adapters.LoadLoraAdapterRequest, text, is_admin=True
+    )
+    post(
+        "/v1/unload_lora_adapter",
+        admin.unload_lora_adapter,
+        adapters.UnloadLoraAdapterRequest,
+        text,
+        is_admin=True,
+    )
     get("/v1/models", routes.models, {"model": shapes.ModelList})
     get("/v1/models/{id:path}", routes.model, {"model": shapes.Model}, 404)
     get("/health", routes.health, {}, 503)

@@ -11,6 +11,7 @@ from tercet_scheduler.refusal import Reason, Refusal
 _STATUSES = {
     Reason.INVALID: 400,
     Reason.NOT_FOUND: 404,
+    Reason.FORBIDDEN: 403,
     Reason.OVERLOADED: 429,
     Reason.UNAVAILABLE: 503,
     Reason.ABORTED: 500,

@@ -12,6 +12,7 @@ from starlette.responses import Response
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler.fronts.http import requests, shapes
+from tercet_scheduler.fronts.http.adapters import AdapterRoutes
 from tercet_scheduler.fronts.http.generating import GenerationResponse
 from tercet_scheduler.fronts.http.naming import http_field_names
 from tercet_scheduler.fronts.http.parsing import parse
@@ -37,6 +38,7 @@ class Routes:
         status: Callable[[], pb.GetStatusResponse],
         registry: prometheus_client.CollectorRegistry,
     ) -> None:
+        self.adapters = AdapterRoutes(service.adapters)
         self._service = service
         self._status = status
         self._registry = registry
@@ -75,16 +77,15 @@ class Routes:
 
     async def models(self) -> Response:
         """Lists the names that requests may use."""
-        return _json(
-            shapes.ModelList(object="list", data=list(map(self._card, self._service.served_model_names)))
-        )
+        names = [*self._service.served_model_names, *self._service.adapters.names]
+        return _json(shapes.ModelList(object="list", data=self._cards(names)))
 
     async def model(self, request: Request) -> Response:
         """Describes one served name."""
         name = request.path_params["id"]
-        if name not in self._service.served_model_names:
+        if name not in self._service.served_model_names and name not in self._service.adapters.names:
             raise Refusal(Reason.NOT_FOUND, f"model {quoted(name)} does not exist here", "model")
-        return _json(self._card(name))
+        return _json(self._cards([name])[0])
 
     async def health(self) -> Response:
         """200 only while a request can be served."""
@@ -121,19 +122,22 @@ class Routes:
 
         return await self._parser.run(read, len(raw)) if len(raw) > _MAX_INLINE_BODY_BYTES else read()
 
-    def _card(self, name: str) -> shapes.Model:
-        max_model_len = None
+    def _cards(self, names: list[str]) -> list[shapes.Model]:
+        max_model_len, root = None, self._status().model
         with contextlib.suppress(Refusal):  # Until a worker has joined, it is not known.
             max_model_len = self._service.model_info().max_model_len
-        return shapes.Model(
-            id=name,
-            object="model",
-            created=self._started,
-            owned_by="tercet",
-            root=self._status().model,
-            parent=None,
-            max_model_len=max_model_len,
-        )
+        return [
+            shapes.Model(
+                id=name,
+                object="model",
+                created=self._started,
+                owned_by="tercet",
+                root=root,
+                parent=self._service.adapters.parent_of(name),
+                max_model_len=max_model_len,
+            )
+            for name in names
+        ]
 
 
 def _json(reply: object) -> Response:

@@ -1,0 +1,1 @@
+"""LoRA adapters by name: how they are read, checked, loaded and unloaded."""
