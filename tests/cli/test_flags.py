@@ -9,7 +9,13 @@ from tercet_cli.errors import UsageError
 from tercet_cli.flags.reader import read_values
 from tercet_cli.flags.table import FLAGS, flags_of
 from tercet_cli.main import COMMANDS
-from tercet_serving.settings import DrafterSettings, ModelSource, SchedulerSettings, WorkerSettings
+from tercet_serving.settings import (
+    DrafterSettings,
+    LoraModule,
+    ModelSource,
+    SchedulerSettings,
+    WorkerSettings,
+)
 from tercet_training.settings import TrainingSettings
 
 
@@ -54,6 +60,33 @@ def test_only_the_scheduler_is_told_the_format_of_tool_calls():
 def test_every_role_takes_the_defaults_of_a_workers_flags_for_meshes_and_weights(command):
     defaults = "-pp 1 -dp 1 --no-enable-expert-parallel -q None"
     assert read(f"{command} {defaults}") == read(command)
+
+
+def test_adapters_go_to_the_scheduler_and_turn_on_the_workers_slots():
+    described = '{"name": "b c", "path": "x=y", "base_model_name": "m", "is_3d_lora_weight": false}'
+    values = read(["serve", "m", "--max-loras=2", "--lora-modules", "a=o/a", described])
+    assert read_launch(scheduler_launch(values, {}, ["a:1"], []))["lora_modules"] == (
+        LoraModule(name="a", path="o/a"),
+        LoraModule(name="b c", path="x=y", base_model_name="m"),
+    )
+    (worker,) = map(read_launch, worker_launches(values, {"JAX_PLATFORMS": "cpu"}))
+    assert (worker["enable_lora"], worker["max_loras"], "lora_modules" in worker) == (True, 2, False)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--max-loras 2", "--max-loras applies only with --enable-lora"),
+        ("--no-enable-lora --lora-dir d", "--lora-dir applies only with --enable-lora"),
+        ("--enable-lora --max-cpu-loras 3", "at least --max-loras, 4"),
+        ("--lora-modules a", "NAME=PATH"),
+        ('--lora-modules {"name":"a"}', "a name and a path"),
+        ('--lora-modules {"name":"a","path":"b","rank":1}', "'rank'"),
+    ],
+)
+def test_flags_for_adapters_that_do_not_fit_are_named(flags, cause):
+    (problem,) = problems(f"serve m {flags}")
+    assert cause in problem
 
 
 def test_a_vllm_command_line():

@@ -29,8 +29,9 @@ class SimulatedWorker:
         self.last_answered = {}  # For each plan in the inbox, the last step that the core had seen.
 
     def work(self):
-        """Takes one message. A pull stays open until `end_pull`."""
-        request = self.inbox.popleft()
+        """Takes one message, with any fills before it. A pull stays open until `end_pull`."""
+        while self.device.slots.take(request := self.inbox.popleft()):
+            pass
         if request.HasField("plan"):
             drafts = self.device.begin(request.plan, self.last_answered.pop(request.plan.step_id))
             result = self.device.finish(request.plan, drafts)
@@ -81,6 +82,7 @@ class Harness:
         """Gives the core's next command for a worker, now on its way, or None."""
         command, worker = self.cell.next_command(name), self.workers[name]
         if isinstance(command, Plan):
+            worker.inbox.extend(wire.encode_fills(command.fills))
             worker.inbox.append(wire.encode_plan(command, lambda _: _SAMPLING, awaits_masks=False))
             worker.in_flight.append(command)
             worker.last_answered[command.step_id] = worker.in_flight[0].step_id - 1

@@ -11,20 +11,21 @@ from collections import Counter
 
 from tercet_paging.groups import window_blocks
 from tests.core.harness import Harness, output
+from tests.support.fake_adapters import numbered_adapter
 from tests.support.fake_transfers import blocks_of
 from tests.support.fake_worker import draft_limits
 
 VOCAB_SIZE = 5  # Small, so that prefixes collide and stop tokens come up.
 
 
-def next_token(token_ids):
-    return zlib.crc32(bytes(token_ids)) % VOCAB_SIZE
+def next_token(token_ids, adapter):
+    return zlib.crc32(bytes(token_ids), adapter) % VOCAB_SIZE
 
 
-def undisturbed_output(prompt, max_tokens, stop_token_ids):
+def undisturbed_output(prompt, max_tokens, stop_token_ids, adapter):
     token_ids = list(prompt)
     for _ in range(max_tokens):
-        token_ids.append(next_token(token_ids))
+        token_ids.append(next_token(token_ids, adapter))
         if token_ids[-1] in stop_token_ids:
             break
     return token_ids[len(prompt) :]
@@ -36,7 +37,8 @@ def fallible_drafter(rng):
     def draft(sequence, most):
         token_ids = list(sequence.token_ids)
         for _ in range(rng.randint(0, most)):
-            token_ids.append(next_token(token_ids) if rng.random() < accuracy else rng.randrange(VOCAB_SIZE))
+            right = next_token(token_ids, sequence.adapter)
+            token_ids.append(right if rng.random() < accuracy else rng.randrange(VOCAB_SIZE))
         return token_ids[len(sequence.token_ids) :]
 
     return draft
@@ -65,16 +67,17 @@ def _blocks(placement, start=0, end=None):
 class Schedule:
     """Each public method but `run` is one kind of event, at a worker that may have nothing to do for it."""
 
-    def __init__(self, seed, roles, *, speculating, pool_blocks, shapes=({},)):
+    def __init__(self, seed, roles, *, speculating, pool_blocks, shapes=({},), num_adapters=0):
         """Each worker has one of `shapes`, which are arguments of `worker_info`. Half have windows."""
         self._rng = rng = random.Random(seed)
         self._roles = roles
+        self._num_adapters = num_adapters
         self._shapes = itertools.islice(itertools.cycle(shapes), seed % len(shapes), None)
         self._block_size, num_blocks = rng.choice([1, 2, 4]), rng.choice(pool_blocks)
         self._pool_tokens = self._block_size * num_blocks
         chunk, self._has_windows = rng.choice([1, 3, 8, 64]), rng.random() < 0.5
         self._core = Harness(
-            script=lambda sequence: next_token(sequence.token_ids),
+            script=lambda sequence: next_token(sequence.token_ids, sequence.adapter),
             drafter=fallible_drafter(rng) if speculating else None,
             prefix_caching=rng.random() < 0.85,
             min_handover_tokens=rng.choice([1, 1, 4]),
@@ -110,7 +113,7 @@ class Schedule:
         for name in sorted(self._silent):
             self._remove(name)
         if core.cell.homeless:
-            core.join("last", rng.choice(self._roles))
+            core.join("last", rng.choice(self._roles), **next(self._shapes) if self._num_adapters else {})
         core.settle()
 
         assert core.finished == self._expected.keys() - self._cut_short
@@ -119,6 +122,8 @@ class Schedule:
             assert (
                 tokens == self._expected[sequence.id][: None if sequence.id in core.finished else len(tokens)]
             )
+        for slots in (worker.device.slots for worker in core.workers.values()):
+            self._seen.update(uploads=slots.num_uploads, fills_from_host=slots.num_fills - slots.num_uploads)
         totals = dataclasses.asdict(core.cell.totals)
         rejected = totals["draft_tokens"] - totals["accepted_draft_tokens"]
         seen = self._seen + Counter(totals, arrivals=len(self._expected), rejected_draft_tokens=rejected)
@@ -132,7 +137,8 @@ class Schedule:
         ]
         max_tokens = rng.randint(1, self._pool_tokens - len(prompt))
         stop_token_ids = frozenset({0} if rng.random() < 0.3 else ())
-        expected = undisturbed_output(prompt, max_tokens, stop_token_ids)
+        adapter = self._num_adapters and rng.randint(0, self._num_adapters)
+        expected = undisturbed_output(prompt, max_tokens, stop_token_ids, adapter)
         sequence = self._core.add(
             prompt,
             max_tokens,
@@ -141,6 +147,7 @@ class Schedule:
             priority=rng.choice([0, 0, 0, -1, 1]),
             cache_salt=rng.choice(["", "", "salt"]),
             scores_prompt=rng.random() < 0.1,
+            adapter=numbered_adapter(adapter),
         )
         self._expected[sequence.id] = expected
 

@@ -6,6 +6,7 @@ import pytest
 
 from tests.core.harness import BOTH, DECODE, PREFILL
 from tests.core.schedule import Schedule
+from tests.support.fake_adapters import lora_limits
 
 LAYOUTS = [
     (PREFILL, DECODE),
@@ -89,3 +90,14 @@ def test_hand_overs_deaths_and_drains_among_workers_of_different_ranks_and_stage
         "preemptions",
     ]
     assert_exercised(seen, events, 50)
+
+
+def test_more_adapters_than_slots_in_calm_and_in_storm():
+    limits = [lora_limits(1, 1), lora_limits(2, 3), lora_limits(1, 3), lora_limits(3, 3), lora_limits(2, 4)]
+    shapes = [shape | {"lora_limits": each} for each in limits for shape in SHAPES]
+    options = {"pool_blocks": range(4, 12), "shapes": shapes, "num_adapters": 5}
+    calm = (Schedule(seed, (BOTH,), speculating=seed % 3 == 0, **options) for seed in range(40))
+    stormy = (Schedule(seed, LAYOUTS[seed % 5], speculating=seed % 3 == 0, **options) for seed in range(120))
+    seen = run_all(calm, CALM | {"arrive": 14}, 200) + run_all(stormy, STORMY | {"arrive": 16}, 90)
+    events = ["uploads", "fills_from_host", "cached_tokens", "preemptions", "handovers", "migrations"]
+    assert_exercised(seen, events, 20)

@@ -43,6 +43,10 @@ class FakeCell(Endpoints):
     def tokenizer(self):
         return Tokenizer.from_file(str(self._folder / "tokenizer.json"))
 
+    @property
+    def has_stopped(self):
+        return self._loop.is_closed()
+
     def say(self, text):
         """Makes every reply this text, then the end token."""
         token_ids = [*self.tokenizer.encode(text, add_special_tokens=False).ids, EOS]

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from itertools import accumulate, chain, repeat, zip_longest
 
 from tercet.v1 import worker_pb2
+from tests.support.fake_adapters import FakeSlots
 
 
 def count_up(sequence):
-    """The default script: each token is the one before it plus one."""
-    return sequence.token_ids[-1] + 1
+    """The default script: each token is the one before it plus one, plus its adapter's number."""
+    return sequence.token_ids[-1] + 1 + sequence.adapter
 
 
 def fake_logprob(position):
@@ -30,6 +31,8 @@ class FakeSequence:
     sampling: worker_pb2.SamplingParams
     tables: list  # For each cache group, with None for a block that was skipped.
     digests: list  # Of each computed token, and all before it.
+    adapter_slot: int | None = None
+    adapter: int = 0  # What that slot held when the sequence was added. Its digests start from this.
     row_start: int = 0  # Of its row in the latest step, or else of its next.
 
     @property
@@ -57,6 +60,7 @@ class FakeDevice:
         self.script = script
         self.drafter = drafter  # (sequence, most drafts) -> drafts
         self.sequences = {}
+        self.slots = FakeSlots(info.lora_limits)
         self._block_size = info.cache_groups[0].block_size_tokens
         self._windows = [group.window_tokens for group in info.cache_groups]
         self._pool_sizes = pool_sizes(info.block_pools[0])
@@ -76,6 +80,11 @@ class FakeDevice:
         self._update_sequences(plan)
         for sequence in self.sequences.values():
             sequence.row_start = sequence.num_computed_tokens
+        if self.slots.numbers:
+            for sequence in map(self.sequences.get, sequence_ids):
+                assert self.slots.numbers.get(sequence.adapter_slot, 0) == sequence.adapter, (
+                    "it lost its slot"
+                )
         # Prefixes are read before any row writes, since a kernel need not order one step's rows.
         for added in plan.added[:]:
             self._check_context(self.sequences[added.sequence_id])
@@ -132,6 +141,9 @@ class FakeDevice:
         for added in plan.added[:]:
             assert added.sequence_id not in self.sequences
             assert added.num_computed_tokens < len(added.token_ids) <= self.info.max_model_len
+            slot = added.adapter_slot if added.HasField("adapter_slot") else None
+            adapter = 0 if slot is None else self.slots.numbers[slot]
+            computed = added.token_ids[: added.num_computed_tokens]
             self.sequences[added.sequence_id] = FakeSequence(
                 added.epoch,
                 added.token_ids[:],
@@ -139,7 +151,9 @@ class FakeDevice:
                 added.num_computed_tokens,
                 added.sampling,
                 [[None] * count for count in added.skipped_blocks[:]],
-                list(accumulate(added.token_ids[: added.num_computed_tokens], _extend_digest, initial=0))[1:],
+                list(accumulate(computed, _extend_digest, initial=adapter))[1:],
+                slot,
+                adapter,
             )
         assert len(self.sequences) <= self.info.max_num_seqs
         for group, (new_blocks, size) in enumerate(zip(plan.new_blocks[:], self._pool_sizes, strict=True)):
@@ -171,7 +185,7 @@ class FakeDevice:
         start, end = sequence.num_computed_tokens, sequence.num_computed_tokens + num_tokens
         assert start < end <= len(sequence.token_ids)
         for position in range(start, end):
-            before = sequence.digests[-1] if position else 0
+            before = sequence.digests[-1] if position else sequence.adapter
             sequence.digests.append(_extend_digest(before, sequence.token_ids[position]))
             self._write(sequence, position, sequence.digests[-1])
         sequence.num_computed_tokens = end

@@ -190,6 +190,8 @@ class FakeWorker(StandIn):
         try:
             while True:
                 request, last_answered = await inbox.get()
+                if device.slots.take(request):
+                    continue
                 if request.HasField("plan"):
                     await self._step(request.plan, last_answered, device, masks, outbox)
                 elif response := transfers.take(request):

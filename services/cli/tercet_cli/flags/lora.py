@@ -29,19 +29,19 @@ def _module(text: str) -> LoraModule:
 # fmt: off
 FLAGS = (
     Flag("--lora-modules", SERVE | SCHEDULER, _module, "NAME=PATH",
-         "PEFT adapters that requests may name as their model; PATH is a folder or a name on the hub", Arity.MANY),
+         "PEFT adapters that requests may name as their model, in folders or on the hub", Arity.MANY),
     Flag("--lora-dir", SERVE | SCHEDULER, parsers.text, "FOLDER",
          "lets clients load adapters from within this folder, and unload any (default: they cannot)"),
     Flag("--enable-lora", SERVE | WORKER | PLAN, parsers.boolean, None,
-         "make room for adapters in each step (default: only with --lora-modules or --lora-dir)", Arity.SWITCH),
+         "make room for adapters in each step (default: with --lora-modules or --lora-dir)", Arity.SWITCH),
     Flag("--max-loras", SERVE | WORKER | PLAN, parsers.integer_between(1, _MAX_SLOTS), "N",
          f"the most adapters in a step (default: {WorkerSettings.max_loras})"),
     Flag("--max-lora-rank", SERVE | WORKER | PLAN, parsers.integer_between(1, MAX_LORA_RANK), "N",
          f"the highest rank of any adapter (default: {WorkerSettings.max_lora_rank})"),
     Flag("--max-cpu-loras", SERVE | WORKER, parsers.positive, "N",
          "adapters that a worker keeps in host memory (default: four times --max-loras)"),
-    Flag("--lora-dtype", SERVE | WORKER | PLAN, parsers.one_of("auto", "bfloat16", "float16", "float32"), "DTYPE",
-         "of adapters on the device (default: auto, which follows --dtype)"),
+    Flag("--lora-dtype", SERVE | WORKER | PLAN, parsers.one_of("auto", "bfloat16", "float16", "float32"),
+         "DTYPE", "of adapters on the device (default: auto, which follows --dtype)"),
     # Not --model: TERCET_MODEL, which roles read, may be a folder that the cell serves under another name.
     Flag("--model-name", GENERATE | CHAT, parsers.text, "NAME", "an adapter to run with (default: none)"),
 )

@@ -54,7 +54,8 @@ def _linear_layers(built: BuiltModel) -> Iterator[_Source]:
             model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     except Exception as error:  # Such as a config that only vLLM has a class for.
         raise StartupError(
-            f"LoRA names layers as transformers does, which cannot build {built.architecture}: {describe(error)}"
+            f"LoRA names layers as transformers does, which cannot build {built.architecture}: "
+            f"{describe(error)}"
         ) from error
     for name, layer in model.named_modules():
         if not any(map(str.isdecimal, name.split("."))):

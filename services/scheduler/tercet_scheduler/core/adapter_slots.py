@@ -27,7 +27,7 @@ class Fill(NamedTuple):
 class _Claim(NamedTuple):
     sequence: Sequence
     digest: bytes
-    # The slot's own adapter still runs up to this rank, or a busy worker would run one sequence for each fill.
+    # The slot's own adapter still runs up to this rank, or a busy worker would fill for each sequence.
     last_rank: tuple[int, int]
 
 

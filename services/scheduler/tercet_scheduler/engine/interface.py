@@ -83,10 +83,10 @@ class Job:
     stop_token_ids: frozenset[int]  # Any of these ends the sequence.
     priority: int
     cache_salt: str
-    adapter: Adapter | None
     sampling: worker_pb2.SamplingParams
     constraint: Constraint | None
     listener: Listener
+    adapter: Adapter | None = None
 
 
 class Runner(Protocol):

@@ -65,7 +65,7 @@ class Catalog:
         return self._entries[name].description
 
     def check_first_adapters(self) -> None:
-        """Call it as soon as a worker has said what fits. The cell does not start without those it was given."""
+        """Call it as soon as a worker has said what fits. The cell needs all that it was given."""
         unchecked, self._unchecked = self._unchecked, []
         for name in unchecked:
             fit = self._served_model().lora_limits

@@ -111,7 +111,7 @@ def _patterns(config: dict[str, Any], key: str) -> dict[str, Any]:
 
 
 def _compile(pattern: str) -> SchemaValidator:
-    """It matches a name's last parts. Python's own engine could backtrack for ever, and stall every stream."""
+    """It matches a name's last parts. Python's own engine could backtrack, and stall every stream."""
     try:
         schema = core_schema.str_schema(pattern=rf"^(?:.*\.)?(?:{pattern})$", regex_engine="rust-regex")
         return SchemaValidator(schema)

@@ -77,7 +77,7 @@ def _pair_up(tensors: dict[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
     for name, tensor in tensors.items():
         if not (match := _MATRIX_NAME.fullmatch(name)):
             raise AdapterError(
-                f"it has the tensor {quoted(name)}, and Tercet supports only lora_A and lora_B of linear layers"
+                f"it has the tensor {quoted(name)}, and only linear layers' lora_A and lora_B are supported"
             )
         sides[match["target"]][match["side"]] = tensor
     if not sides:
@@ -113,7 +113,8 @@ def _read_part(file: BinaryIO, target: str, a: Tensor, b: Tensor, config: Config
     for subject, peak in peaks.items():
         if not peak <= _MAX_MAGNITUDE:
             raise AdapterError(
-                f"{subject} for {quoted(target)} reaches {peak:g}, and must be finite and within ±{_MAX_MAGNITUDE}"
+                f"{subject} for {quoted(target)} reaches {peak:g}, "
+                f"and must be finite and within ±{_MAX_MAGNITUDE}"
             )
     return part
 
