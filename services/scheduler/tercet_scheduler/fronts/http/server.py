@@ -15,6 +15,7 @@ from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler.fronts.http.app import create_app
 from tercet_scheduler.fronts.http.errors import error_reply
 from tercet_scheduler.fronts.http.gate import Gate
+from tercet_scheduler.fronts.http.parting import Parting
 from tercet_scheduler.fronts.http.routes import Routes
 from tercet_scheduler.service import Service
 from tercet_serving.keys import Keys
@@ -54,8 +55,10 @@ class HttpServer:
         settings: SchedulerSettings,
     ) -> None:
         app, keys = create_app(Routes(service, status, registry)), Keys(settings.api_key)
+        gated = Gate(app, keys) if keys else app
+        self._parting = Parting(gated)
         config = uvicorn.Config(
-            Gate(app, keys) if keys else app,
+            self._parting if settings.shutdown_delay else gated,
             ssl_certfile=settings.ssl_certfile,
             ssl_keyfile=settings.ssl_keyfile,
             ssl_ca_certs=settings.ssl_ca_certs,
@@ -83,7 +86,11 @@ class HttpServer:
 
     def stop_keeping_alive(self) -> None:
         """Each reply from now on closes its connection, so that the client's next goes to a load balancer."""
-        self._server.config.encoded_headers.append((b"connection", b"close"))
+        self._parting.is_leaving = True
+
+    def close_idle_connections(self) -> None:
+        for connection in list(self._server.server_state.connections):
+            connection.shutdown()  # One that has a request closes after its reply.
 
     async def stop(self) -> None:
         """Closes the socket and every connection. Let generations finish first, or they are cut off."""
