@@ -21,7 +21,15 @@ from tercet_serving.settings import SchedulerSettings
 logger = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 1.0  # For the last messages of streams to reach their clients.
+_MIN_CONNECTION_SECONDS = 1.0
 _NO_KEY = "the API key is missing or wrong; send it as the metadata `authorization: Bearer KEY`"
+
+
+def _rpc_connection_seconds(settings: SchedulerSettings) -> float:
+    """Clients must move by old age within the delay: a gRPC server that stops cancels calls on their way."""
+    if not settings.shutdown_delay:
+        return settings.max_connection_age
+    return min(settings.max_connection_age, max(settings.shutdown_delay / 2, _MIN_CONNECTION_SECONDS))
 
 
 class Fronts:
@@ -45,7 +53,7 @@ class Fronts:
             max_request_bytes=MAX_REQUEST_BYTES,
             guard=Guard(keys, _NO_KEY) if keys else None,
             certificates=certificates,
-            max_connection_seconds=settings.max_connection_age,
+            max_connection_seconds=_rpc_connection_seconds(settings),
         )
         if settings.grpc_socket:
             try:
@@ -73,6 +81,7 @@ class Fronts:
         logger.info("no longer ready; taking requests for %g s more", delay)
         self._http.stop_keeping_alive()
         await asyncio.sleep(delay)
+        self._http.close_idle_connections()
         self._closing = asyncio.create_task(self._rpc.server.stop(grace_seconds + 2 * _FLUSH_SECONDS))
         await asyncio.sleep(_FLUSH_SECONDS)  # For calls that were sent before their client heard of it.
 
