@@ -15,6 +15,7 @@ x-role: &role
 x-model: &model
   TERCET_MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
   TERCET_REVISION:
+  TERCET_CELL_KEY:
   HF_TOKEN:
   HF_HUB_OFFLINE:
 
@@ -43,6 +44,13 @@ x-worker: &worker
     test: [CMD, tercet, health, --address=127.0.0.1:50061]
   depends_on: [drafter]
 
+# `docker compose --profile monitoring up` adds these.
+x-monitoring: &monitoring
+  profiles: [monitoring]
+  restart: unless-stopped
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
 services:
   scheduler:
     <<: *role
@@ -51,9 +59,10 @@ services:
     command: [--worker-addresses, "prefill:50061", "decode:50061", --drafter-addresses, "drafter:50071"]
     environment:
       <<: *model
+      TERCET_API_KEY:
       TERCET_SERVED_MODEL_NAME:
       TERCET_CHAT_TEMPLATE:
-    # No request is authenticated, so only this host may send one.
+    # Only this host may call, since there is no key until TERCET_API_KEY is set, and no TLS.
     ports:
       - 127.0.0.1:${TERCET_PORT:-8000}:8000
       - 127.0.0.1:${TERCET_GRPC_PORT:-50051}:50051
@@ -79,5 +88,40 @@ services:
       <<: *probe
       test: [CMD, tercet, health, --address=127.0.0.1:50071]
 
+  prometheus:
+    <<: *monitoring
+    image: prom/prometheus:v3.5.0
+    ports: ["127.0.0.1:${PROMETHEUS_PORT:-9090}:9090"]
+    volumes:
+      - ./deploy/monitoring/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - metrics:/prometheus
+    configs: [{source: api-key, target: /etc/prometheus/api-key}]
+
+  grafana:
+    <<: *monitoring
+    image: grafana/grafana:12.1.0
+    ports: ["127.0.0.1:${GRAFANA_PORT:-3000}:3000"]
+    environment:
+      # Anyone on this host may look, and there is no account to sign in to.
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      # It would otherwise call its makers.
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
+      GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES: "false"
+      GF_NEWS_NEWS_FEED_ENABLED: "false"
+      GF_PLUGINS_PREINSTALL_DISABLED: "true"
+    volumes:
+      - ./deploy/monitoring/grafana/provisioning:/etc/grafana/provisioning:ro
+      - ./deploy/monitoring/grafana/dashboards:/var/lib/grafana/dashboards:ro
+    depends_on: [prometheus]
+
+configs:
+  # For Prometheus, which sends one key. A cell that has none ignores it.
+  api-key:
+    content: ${PROMETHEUS_API_KEY:-${TERCET_API_KEY:-unused}}
+
 volumes:
   models:
+  metrics:

@@ -32,7 +32,8 @@ def read_config(environ: Mapping[str, str]) -> dict[str, Any]:
 
 
 def read_services(config: Mapping[str, Any]) -> dict[str, Service]:
-    return {name: _service(name, definition) for name, definition in config["services"].items()}
+    """Those that run a role, and so are built here."""
+    return {name: _service(name, each) for name, each in config["services"].items() if "build" in each}
 
 
 def _service(name: str, definition: Mapping[str, Any]) -> Service:

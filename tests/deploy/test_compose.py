@@ -83,11 +83,28 @@ def test_variables_reach_only_the_roles_that_take_them():
     assert "port" not in flags["scheduler"]
 
 
+def test_every_role_gets_the_cell_key_and_only_the_scheduler_the_api_keys():
+    flags = flags_by_service(configured(TERCET_API_KEY="one two", TERCET_CELL_KEY="ours"))
+    assert {values["cell_key"] for values in flags.values()} == {"ours"}
+    assert {name: values["api_key"] for name, values in flags.items() if "api_key" in values} == {
+        "scheduler": ("one", "two")
+    }
+
+
+def test_monitoring_is_on_loopback_and_has_a_key_to_scrape_with():
+    config = configured(COMPOSE_PROFILES="monitoring", TERCET_API_KEY="one")
+    services = [config["services"][name] for name in ("prometheus", "grafana")]
+    assert [port["host_ip"] for service in services for port in service["ports"]] == ["127.0.0.1"] * 2
+    (key,) = services[0]["configs"]
+    assert config["configs"][key["source"]]["content"] == "one"
+    assert read_services(config).keys() == {"scheduler", "prefill", "decode", "drafter"}
+
+
 def test_every_variable_is_tercets_and_in_the_manual():
     named = set(re.findall(r"TERCET_\w+", (ROOT / "compose.yaml").read_text()))
     assert named - VARIABLES == {"TERCET_CPU_THREADS"}
     documented = set(re.findall(r"TERCET_\w+", (ROOT / "docs/deployment.md").read_text()))
-    assert named - documented == {"TERCET_MODEL", "TERCET_SPECULATIVE"}  # The file sets these itself.
+    assert named - documented <= {"TERCET_MODEL", "TERCET_SPECULATIVE"}  # The file sets these itself.
 
 
 def test_every_image_runs_its_role_as_a_user_other_than_root():
@@ -114,5 +131,10 @@ def test_the_images_install_extras_that_exist_from_sources_that_are_sent():
     assert extras == project["project"]["optional-dependencies"].keys() - {"serve", "bench", "pathways"}
     sent = re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
     wheel = project["tool"]["hatch"]["build"]["targets"]["wheel"]
-    for path in [*wheel["packages"], wheel["hooks"]["custom"]["path"], project["project"]["readme"]]:
+    for path in [
+        *wheel["packages"],
+        wheel["hooks"]["custom"]["path"],
+        project["project"]["readme"],
+        "LICENSE",
+    ]:
         assert any((ROOT / path).is_relative_to(ROOT / entry) for entry in sent), path
