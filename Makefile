@@ -9,7 +9,10 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 BUILD_INPUTS := pyproject.toml requirements.lock scripts/install.sh services/kernels/build_hook.py \
 	$(shell find services/kernels -name '*.cc' -o -name '*.h')
 
-.PHONY: install serve test test-hosts models lint protos lock
+# Runs a command in a network of its own. It needs unshare and iproute2, and no root.
+ISOLATED = $$(.venv/bin/python -c 'from deploy.network import ISOLATED; print(*ISOLATED)')
+
+.PHONY: install serve test test-hosts test-installs test-kubernetes models lint protos lock
 
 install: .venv/.installed-$(EXTRAS)
 
@@ -19,9 +22,17 @@ serve: install
 test: .venv/.compiling-for-tpu
 	.venv/bin/pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder -rfEs $(ARGS)
 
-# Replicas that span Ray nodes. It needs unshare and iproute2, and no root.
+# Replicas that span Ray nodes.
 test-hosts: .venv/.developing
-	$$(.venv/bin/python -c 'from deploy.network import ISOLATED; print(*ISOLATED)') .venv/bin/pytest tests/hosts/test_replicas.py $(ARGS)
+	$(ISOLATED) .venv/bin/pytest tests/hosts/test_replicas.py $(ARGS)
+
+# Installs the last commit outside the checkout, in each way that docs/installing.md gives.
+test-installs: .venv/.developing
+	.venv/bin/pytest tests/deploy/test_installs.py $(ARGS)
+
+# It needs etcd, kube-apiserver, kubectl and kustomize, and the default model in the hub's cache.
+test-kubernetes: .venv/.developing
+	$(ISOLATED) .venv/bin/pytest tests/deploy/test_cluster.py $(ARGS)
 
 # Tries vLLM's architectures against transformers, and rewrites the table. ARGS="olmoe phi" tries only those.
 models: .venv/.developing

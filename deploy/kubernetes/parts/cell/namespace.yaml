@@ -1,0 +1,8 @@
+# A cell has a namespace to itself, so a second cell is the same manifests under another name.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: tercet
+  labels:
+    pod-security.kubernetes.io/enforce: restricted
+    pod-security.kubernetes.io/warn: restricted

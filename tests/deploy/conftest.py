@@ -1,0 +1,2 @@
+# `make test-installs` and `make test-kubernetes` run these, which take minutes.
+collect_ignore = ["test_installs.py", "test_cluster.py"]
