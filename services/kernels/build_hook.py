@@ -26,7 +26,7 @@ _SOURCES = _KERNELS_ROOT / "tercet_kernels/cpu/native"
 _FLAGS = ["-std=c++20", "-O2", "-DNDEBUG", "-ffp-contract=off", "-fPIC", "-fvisibility=hidden", "-pthread"]
 _AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]
 _INSTRUCTION_SETS: dict[str, dict[str, list[str]]] = {
-    "x86_64": {"avx2": _AVX2_FLAGS, "avx512": [*_AVX2_FLAGS, "-mavx512f"]},
+    "x86_64": {"avx2": _AVX2_FLAGS, "avx512": [*_AVX2_FLAGS, "-mavx512f", "-mavx512bw"]},
     "aarch64": {"neon": []},
 }
 

@@ -76,6 +76,7 @@ class WorkerSettings(RoleSettings):
     dtype: str = "auto"
     kv_cache_dtype: str = "auto"
     quantization: str | None = None
+    quantization_rules: tuple[str, ...] = ()  # Each is PATTERN=SCHEME, and the first that matches holds.
     load_format: str = "auto"
     compilation_cache_dir: str | None = None
     speculative: str | None = None  # "ngram", "eagle3" or "mtp".

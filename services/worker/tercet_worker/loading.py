@@ -55,6 +55,7 @@ def load_part(settings: WorkerSettings) -> Loaded:
         dtype=settings.dtype,
         kv_cache_dtype=settings.kv_cache_dtype,
         quantization=settings.quantization,
+        quantization_rules=settings.quantization_rules,
         parallelism=settings.parallelism,
     )
     model, cache = load_model(

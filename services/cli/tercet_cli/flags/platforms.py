@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tercet_cli.flags import parsers
-from tercet_cli.flags.flag import CHECK, DRAFTER, SERVE, WORKER, Flag, Values
+from tercet_cli.flags.flag import CHECK, DRAFTER, PLAN, SERVE, WORKER, Flag, Values
 
 
 def _name_unless(unset: str, value: str) -> str | None:
@@ -25,6 +25,13 @@ FLAGS = (
         "NAME",
         "how a plug-in platform quantizes the weights as it loads them (default: None)",
         short="-q",
+    ),
+    Flag(
+        "--kv-cache-dtype",
+        SERVE | WORKER | PLAN | CHECK,
+        parsers.one_of("auto", "bfloat16", "float16", "float32"),
+        "DTYPE",
+        "for the KV pool: auto, bfloat16, float16 or float32 (default: auto)",
     ),
 )
 

@@ -31,7 +31,8 @@ def matmul(
     width = packed.num_outputs // 2 if gated else packed.num_outputs
     call = jax.ffi.ffi_call(library.target("matmul"), _result(x.shape[0], width))
     extras = map(_float32, (norm_weight, np.empty((0, 0)) if addend is None else addend))
-    return call(_float32(x), packed.panels, _int32(num_rows), *extras, norm_eps=np.float32(eps), gated=gated)
+    arguments = _float32(x), packed.panels, _int32(num_rows), *extras, *packed.groups
+    return call(*arguments, **packed.attributes, norm_eps=np.float32(eps), gated=gated)
 
 
 def grouped_matmul(x: jax.Array, packed: PackedWeight, group_sizes: jax.Array) -> jax.Array:
@@ -50,7 +51,8 @@ def matmul_by_head(x: jax.Array, packed: PackedWeight, num_rows: jax.Array) -> j
 def embed(packed: PackedWeight, token_ids: jax.Array) -> jax.Array:
     """The weight's rows for token_ids [T]: [T, K]. Every id must be valid, padding included."""
     call = jax.ffi.ffi_call(library.target("embed"), _result(token_ids.shape[0], packed.depth))
-    return call(packed.panels, _int32(token_ids), num_outputs=np.int64(packed.num_outputs))
+    arguments = packed.panels, _int32(token_ids), *packed.groups
+    return call(*arguments, **packed.attributes, num_outputs=np.int64(packed.num_outputs))
 
 
 def rms_norm(x: jax.Array, weight: jax.Array, eps: float, num_rows: jax.Array) -> jax.Array:
@@ -145,7 +147,7 @@ def _attend(
 
 def _multiply_groups(x: jax.Array, packed: PackedWeight, starts: jax.Array, sizes: jax.Array) -> jax.Array:
     call = jax.ffi.ffi_call(library.target("grouped_matmul"), _result(len(x), packed.num_outputs))
-    return call(_float32(x), packed.panels, _int32(starts), _int32(sizes))
+    return call(_float32(x), packed.panels, _int32(starts), _int32(sizes), *packed.groups, **packed.attributes)
 
 
 def _result(*shape: int) -> jax.ShapeDtypeStruct:

@@ -1,6 +1,7 @@
 """Lays weights out in the order that the native matmul reads them."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +9,13 @@ import numpy as np
 
 from tercet_kernels.cpu import library
 from tercet_kernels.cpu.arena import Arena
+from tercet_kernels.quantized import FLOAT4, FLOAT8, INT4, INT8, Quantized
 
 _ARENA = Arena()
+# As Code, kRunDepth and kRoundedBlock in native/kernels.h.
+_CODES = {INT8: 1, FLOAT8: 2, INT4: 3, FLOAT4: 4}
+_RUN_DEPTH = 8
+_ROUNDED_BLOCK = 32
 
 
 @jax.tree_util.register_dataclass
@@ -20,41 +26,82 @@ class PackedWeight:
     A panel is two vectors wide, so the packing belongs to the instruction set in use.
     """
 
-    panels: jax.Array | np.ndarray  # [ceil(N / width), K, width], or uint32 with K / 2 if paired
+    # [ceil(N / width), K, width], or uint32 with K / 2 if paired, and with K / 8 for 4-bit codes
+    panels: jax.Array | np.ndarray
     num_outputs: int = dataclasses.field(metadata={"static": True})
+    # Of a quantized weight: its scales and any zeros, each [ceil(N / width), groups, width].
+    groups: tuple[jax.Array | np.ndarray, ...] = ()
+    code: int = dataclasses.field(default=0, metadata={"static": True})
+    rounds_input: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def depth(self) -> int:
-        return self.panels.shape[1] * (2 if self.panels.dtype == np.uint32 else 1)
+        values_in_word = _RUN_DEPTH if self.code else 2
+        return self.panels.shape[1] * (values_in_word if self.panels.dtype == np.uint32 else 1)
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """What a native kernel is told of it."""
+        return {"code": np.int64(self.code), "rounds_input": self.rounds_input}
 
 
-def pack_weight(weight: np.ndarray, *, paired: bool = False) -> PackedWeight:
+def pack_weight(
+    weight: np.ndarray | Quantized, *, paired: bool = False, rounds_input: bool = False
+) -> PackedWeight:
     """Packs a weight [N, K], keeping its values. The result is on the host, for the caller to place.
 
     With `paired`, a bfloat16 weight of even depth is packed for the processor's bfloat16 dot products,
     if it has them. A matmul with such a weight first rounds its input to bfloat16.
+
+    With `rounds_input`, INT4 codes in groups of a multiple of 32 are packed for products of integers.
+    A matmul with such a weight first rounds each 32 values of a row to 8 bits.
     """
+    if isinstance(weight, Quantized):
+        if weight.group_size % _RUN_DEPTH == 0:
+            return _pack_quantized(weight, rounds_input)
+        weight = weight.values()
     if weight.dtype not in (jnp.bfloat16, np.float16, np.float32):
         raise ValueError(f"CPU weights must be bfloat16, float16 or float32, not {weight.dtype}")
     if paired and library.multiplies_pairs() and weight.dtype == jnp.bfloat16 and weight.shape[1] % 2 == 0:
         weight = np.ascontiguousarray(weight).view(np.uint32)
-    num_outputs, depth = weight.shape
-    width = library.panel_width()
-    if padding := -num_outputs % width:
-        weight = np.concatenate([weight, np.zeros((padding, depth), weight.dtype)])
     # The two vectors of a bfloat16 panel are interleaved, so that a shift and a mask widen them.
-    halves = 2 if weight.dtype == jnp.bfloat16 else 1
-    columns = weight.reshape(-1, halves, width // halves, depth).transpose(0, 3, 2, 1)
-    panels = _ARENA.empty(columns.shape, weight.dtype)
-    panels[...] = columns
-    return PackedWeight(panels.reshape(-1, depth, width), num_outputs)
+    return PackedWeight(_panels(weight, halves=2 if weight.dtype == jnp.bfloat16 else 1), len(weight))
 
 
-def pack_stack(weights: np.ndarray, *, paired: bool = False) -> PackedWeight:
-    """Packs weights [G, N, K] one after another, each in whole panels."""
-    _, num_outputs, depth = weights.shape
-    if padding := -num_outputs % library.panel_width():
-        weights = np.pad(weights, ((0, 0), (0, padding), (0, 0)))
-    return dataclasses.replace(
-        pack_weight(weights.reshape(-1, depth), paired=paired), num_outputs=num_outputs
+def pack_stack(weights: np.ndarray | Quantized, **options: bool) -> PackedWeight:
+    """Packs weights [G, N, K] one after another, each in whole panels. The options are `pack_weight`'s."""
+    num_outputs = weights.shape[1]
+
+    def joined(stack: np.ndarray) -> np.ndarray:
+        if padding := -num_outputs % library.panel_width():
+            stack = np.concatenate([stack, np.zeros((len(stack), padding, stack.shape[2]), stack.dtype)], 1)
+        return stack.reshape(-1, stack.shape[2])
+
+    rows = weights.map(joined) if isinstance(weights, Quantized) else joined(weights)
+    return dataclasses.replace(pack_weight(rows, **options), num_outputs=num_outputs)
+
+
+def _pack_quantized(weight: Quantized, rounds_input: bool) -> PackedWeight:
+    code, codes = weight.codes.dtype, np.ascontiguousarray(weight.codes).view(np.uint8)
+    if code in (INT4, FLOAT4):
+        halves = codes.view(np.uint32) & 0x0F0F0F0F
+        codes = halves[:, ::2] | halves[:, 1::2] << 4
+        if code == INT4:  # It is stored with 8 added.
+            codes ^= 0x88888888
+    return PackedWeight(
+        _panels(codes),
+        len(codes),
+        tuple(_panels(each) for each in (weight.scales, weight.zeros) if each is not None),
+        _CODES[code],
+        rounds_input and code == INT4 and weight.group_size % _ROUNDED_BLOCK == 0,
     )
+
+
+def _panels(rows: np.ndarray, halves: int = 1) -> np.ndarray:
+    depth, width = rows.shape[1], library.panel_width()
+    if padding := -len(rows) % width:
+        rows = np.concatenate([rows, np.zeros((padding, depth), rows.dtype)])
+    columns = rows.reshape(-1, halves, width // halves, depth).transpose(0, 3, 2, 1)
+    panels = _ARENA.empty(columns.shape, rows.dtype)
+    panels[...] = columns
+    return panels.reshape(-1, depth, width)

@@ -37,20 +37,30 @@ int64_t FirstSpan(const AttentionJob& job, int64_t num_keys) {
   return std::max<int64_t>(num_keys - job.window, 0) / kSpanKeys;
 }
 
-// One span of a latent cache as keys and values, counted from zero. It lasts until this thread expands another.
-CachedHead Expanded(const Kernels& kernels, const CachedHead& latents, int64_t span, int64_t count) {
+// Room for one head's span, whose keys are counted from zero.
+CachedHead SpanIn(Scratch& scratch, Dtype dtype, int64_t block_stride, int64_t head_dim) {
   static constexpr auto kInOrder = [] {
-    std::array<int32_t, kSpanBlocks> blocks;
-    std::iota(blocks.begin(), blocks.end(), 0);
+    std::array<int32_t, 2 * kSpanBlocks> blocks = {};  // Attention looks up blocks past a span, to prefetch them.
+    std::iota(blocks.begin(), blocks.begin() + kSpanBlocks, 0);
     return blocks;
   }();
-  thread_local Scratch scratch;
-  CachedHead head = latents;
-  head.block_stride *= 2;
-  head.base = scratch.Floats(kSpanBlocks * head.block_stride);
-  head.block_table = kInOrder.data();
-  kernels.expand_latents(latents, span * kSpanKeys, count, head);
-  return head;
+  return {scratch.Floats(kSpanBlocks * block_stride), dtype, block_stride, head_dim, kInOrder.data()};
+}
+
+// Keys `skip` to `end` of a span, as `attend_span` can read them: in 16 bits or more, and as keys and values.
+// They last until this thread copies another span.
+CachedHead Readable(const Kernels& kernels, CachedHead head, bool is_latent, int64_t span, int64_t skip,
+                    int64_t end) {
+  thread_local Scratch for_widening, for_expanding;
+  const int64_t size = kBlockSize * head.head_dim;
+  if (IsFloat8(head.dtype)) {
+    const CachedHead wide = SpanIn(for_widening, Dtype::kFloat16, is_latent ? size : 2 * size, head.head_dim);
+    kernels.widen_span(std::exchange(head, wide), std::exchange(span, 0), skip, end, wide);
+  }
+  if (!is_latent) return head;
+  const CachedHead expanded = SpanIn(for_expanding, head.dtype, 2 * size, head.head_dim);
+  kernels.expand_latents(head, span * kSpanKeys, end, expanded);
+  return expanded;
 }
 
 // The queries of one sequence that read one key/value head, numbered by token and then by head.
@@ -142,6 +152,7 @@ class GatheredTile {
   GatheredTile(const Kernels& kernels, const AttentionJob& job, const Tile& tile)
       : kernels_(kernels), job_(job), parts_(tile.parts), head_dim_(job.head_dim) {
     thread_local Scratch scratch;
+    const float scale = job.scale * UnitOf(job.cache_dtype);
     prepared_ = scratch.Floats(tile.num_queries * QuerySize(head_dim_));
     // Queries are scattered, and often in another core's cache.
     for (const Part& part : parts_) {
@@ -153,7 +164,7 @@ class GatheredTile {
     for (const Part& part : parts_) {
       part.ForEachQuery([&](int64_t token, int64_t head, int64_t num_keys) {
         const float* query = Turned(kernels, job, token, job.q + token * job.q_stride + head * head_dim_);
-        kernels.prepare_query(query, head_dim_, job.scale, prepared_ + row * QuerySize(head_dim_));
+        kernels.prepare_query(query, head_dim_, scale, prepared_ + row * QuerySize(head_dim_));
         num_keys_[row++] = num_keys;
       });
     }
@@ -169,7 +180,8 @@ class GatheredTile {
         queries.count += part->num_queries;
       } while (++part != parts_.end() && group.SharesSpan(*part->group, span));
       float* const own = partials + row * PartialSize(head_dim_);
-      job_.v ? kernels_.attend_span(queries, span, own) : AttendLatents(queries, span, own);
+      job_.v && !IsFloat8(job_.cache_dtype) ? kernels_.attend_span(queries, span, own)
+                                            : AttendCopy(queries, span, own);
       row += queries.count;
     }
   }
@@ -178,12 +190,12 @@ class GatheredTile {
   int64_t EndSpanOf(int64_t row) const { return CeilDiv(num_keys_[row], kSpanKeys); }
 
  private:
-  void AttendLatents(Queries queries, int64_t span, float* partials) const {
+  void AttendCopy(Queries queries, int64_t span, float* partials) const {
     int64_t num_keys[kMaxTileQueries];
-    for (int64_t row = 0; row < queries.count; ++row) {
-      num_keys[row] = std::min(queries.num_keys[row] - span * kSpanKeys, kSpanKeys);
-    }
-    queries.head = Expanded(kernels_, queries.head, span, num_keys[queries.count - 1]);
+    for (int64_t row = 0; row < queries.count; ++row) num_keys[row] = queries.num_keys[row] - span * kSpanKeys;
+    const int64_t skip = std::max<int64_t>(num_keys[0] - queries.window, 0);
+    const int64_t end = std::min(num_keys[queries.count - 1], kSpanKeys);
+    queries.head = Readable(kernels_, queries.head, !job_.v, span, skip, end);
     queries.num_keys = num_keys;
     kernels_.attend_span(queries, 0, partials);
   }
@@ -206,7 +218,8 @@ void Finish(const Kernels& kernels, const AttentionJob& job, int64_t token, int6
     sink[TotalIndex(job.head_dim)] = 1;
     kernels.merge_partial(partial, sink, job.head_dim);
   }
-  kernels.finish_partial(partial, job.head_dim, job.out + (token * job.num_heads + head) * job.head_dim);
+  kernels.finish_partial(partial, job.head_dim, UnitOf(job.cache_dtype),
+                         job.out + (token * job.num_heads + head) * job.head_dim);
 }
 
 void AttendByTile(const Backend& backend, const AttentionJob& job, const std::vector<Tile>& tiles) {

@@ -38,7 +38,7 @@ std::vector<const Kernels*> SupportedKernels() {
   unsigned eax, ebx, ecx, edx;
   const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c) {
-    if (__builtin_cpu_supports("avx512f")) supported.push_back(&kernels_avx512);
+    if (__builtin_cpu_supports("avx512bw")) supported.push_back(&kernels_avx512);
     supported.push_back(&kernels_avx2);
   }
 #elif defined(__aarch64__)
@@ -75,7 +75,58 @@ std::optional<Dtype> DtypeOf(const AnyBuffer& buffer) {
   }
 }
 
-std::optional<Weight> WeightOf(const AnyBuffer& panels, int64_t num_outputs, int64_t depth) {
+std::optional<Dtype> CacheDtypeOf(const AnyBuffer& cache) {
+  if (cache.element_type() == ffi::F8E4M3FN) return Dtype::kE4m3;
+  return cache.element_type() == ffi::F8E5M2 ? Dtype::kE5m2 : DtypeOf(cache);
+}
+
+// What a handler is told of a weight, besides its panels.
+struct Quantization {
+  ffi::RemainingArgs groups;  // Any scales, then any zeros.
+  int64_t code;
+  bool rounds_input;
+};
+
+std::optional<Weight> QuantizedWeightOf(const AnyBuffer& panels, const Quantization& given, int64_t num_outputs,
+                                        int64_t depth) {
+  const int64_t width = backend->kernels.panel_width, num_panels = CeilDiv(num_outputs, width);
+  const auto scales = given.groups.get<AnyBuffer>(0);
+  if (given.code < 0 || given.code > int64_t(Code::kFloat4) || !scales.has_value()) return std::nullopt;
+  const Code code = Code(given.code);
+  const auto scale_dtype = DtypeOf(*scales);
+  const int64_t count = scales->dimensions().size() == 3 ? scales->dimensions()[1] : 0;
+  const int64_t unit = given.rounds_input ? kRoundedBlock : kRunDepth;
+  const bool is_narrow = BitsOf(code) == 4;
+  if (!scale_dtype || count < 1 || depth < 1 || depth % (count * unit) != 0 ||
+      (given.rounds_input && code != Code::kInt4) || !HasShape(*scales, {num_panels, count, width}) ||
+      panels.element_type() != (is_narrow ? ffi::U32 : ffi::U8) ||
+      !HasShape(panels, {num_panels, is_narrow ? depth / kRunDepth : depth, width})) {
+    return std::nullopt;
+  }
+  Groups groups{count, depth / count, *scale_dtype, scales->untyped_data(), nullptr};
+  if (given.groups.size() > 1) {
+    const auto zeros = given.groups.get<ffi::Buffer<ffi::S8, 3>>(1);
+    if (code != Code::kInt4 || !zeros.has_value() || !HasShape(*zeros, {num_panels, count, width})) return std::nullopt;
+    groups.zeros = zeros->typed_data();
+  }
+  return Weight{panels.untyped_data(), Dtype::kFloat32, depth, num_outputs, false, code, groups, given.rounds_input};
+}
+
+// The `num_outputs` rows of a weight from `first` on, which begins a panel.
+Weight RowsOf(Weight weight, int64_t first, int64_t num_outputs) {
+  const auto advance = [](const void* from, int64_t bytes) { return static_cast<const char*>(from) + bytes; };
+  const int64_t bits = weight.code != Code::kNone ? BitsOf(weight.code) : weight.is_paired ? 32 : 8 * SizeOf(weight.dtype);
+  Groups& groups = weight.groups;
+  weight.panels = advance(weight.panels, first * weight.depth * bits / 8);
+  if (groups.scales) groups.scales = advance(groups.scales, first * groups.count * SizeOf(groups.scale_dtype));
+  if (groups.zeros) groups.zeros += first * groups.count;
+  weight.num_outputs = num_outputs;
+  return weight;
+}
+
+std::optional<Weight> WeightOf(const AnyBuffer& panels, const Quantization& quantization, int64_t num_outputs,
+                               int64_t depth) {
+  if (quantization.code != 0) return QuantizedWeightOf(panels, quantization, num_outputs, depth);
   const int64_t width = backend->kernels.panel_width;
   const bool is_paired = panels.element_type() == ffi::U32 && depth % 2 == 0 && MultipliesPairs();
   const auto dtype = is_paired ? Dtype::kBfloat16 : DtypeOf(panels);
@@ -106,9 +157,10 @@ Error MapRows(Floats<2> x, Ints<0> num_rows, Floats<2> out, Body body) {
 
 // A norm's weight or an addend with no elements is absent.
 Error HandleMatmul(Floats<2> x, AnyBuffer panels, Ints<0> num_rows, Floats<1> norm_weight, Floats<2> addend,
-                   float norm_eps, bool gated, Result<Floats<2>> out) {
+                   ffi::RemainingArgs groups, int64_t code, bool rounds_input, float norm_eps, bool gated,
+                   Result<Floats<2>> out) {
   const int64_t depth = x.dimensions()[1], height = out->dimensions()[0], width = out->dimensions()[1];
-  const auto weight = WeightOf(panels, gated ? 2 * width : width, depth);
+  const auto weight = WeightOf(panels, {groups, code, rounds_input}, gated ? 2 * width : width, depth);
   if (!weight) return Error::InvalidArgument("matmul: the packed weight does not fit the input");
   const bool has_norm = norm_weight.element_count() > 0, has_addend = addend.element_count() > 0;
   if (has_norm && !HasShape(norm_weight, {depth})) {
@@ -131,27 +183,28 @@ Error HandleMatmul(Floats<2> x, AnyBuffer panels, Ints<0> num_rows, Floats<1> no
 }
 
 // Weight g multiplies sizes[g] rows, from starts[g] on. A weight with no rows is never read.
-Error HandleGroupedMatmul(Floats<2> x, AnyBuffer panels, Ints<1> starts, Ints<1> sizes, Result<Floats<2>> out) {
+Error HandleGroupedMatmul(Floats<2> x, AnyBuffer panels, Ints<1> starts, Ints<1> sizes, ffi::RemainingArgs groups,
+                          int64_t code, bool rounds_input, Result<Floats<2>> out) {
   const int64_t height = x.dimensions()[0], depth = x.dimensions()[1], width = out->dimensions()[1];
   const int64_t num_groups = sizes.dimensions()[0], padded = RoundUp(width, backend->kernels.panel_width);
-  std::optional<Weight> weight = WeightOf(panels, num_groups * padded, depth);
+  const auto weight = WeightOf(panels, {groups, code, rounds_input}, num_groups * padded, depth);
   if (!weight || !HasShape(starts, {num_groups}) || out->dimensions()[0] != height) {
     return Error::InvalidArgument("grouped_matmul: the packed weights do not fit the input");
   }
-  weight->num_outputs = width;
   for (int64_t group = 0; group < num_groups; ++group) {
     const int64_t start = starts.typed_data()[group], size = sizes.typed_data()[group];
     TERCET_CHECK_RANGE("a group's start", start, 0, height);
     TERCET_CHECK_RANGE("a group's size", size, 0, height - start);
-    weight->panels = static_cast<const char*>(panels.untyped_data()) + panels.size_bytes() / num_groups * group;
-    Matmul(*backend, x.typed_data() + start * depth, size, *weight, Fusion{}, out->typed_data() + start * width);
+    Matmul(*backend, x.typed_data() + start * depth, size, RowsOf(*weight, group * padded, width), Fusion{},
+           out->typed_data() + start * width);
   }
   return Error::Success();
 }
 
-Error HandleEmbed(AnyBuffer panels, Ints<1> token_ids, int64_t num_outputs, Result<Floats<2>> out) {
+Error HandleEmbed(AnyBuffer panels, Ints<1> token_ids, ffi::RemainingArgs groups, int64_t code, bool rounds_input,
+                  int64_t num_outputs, Result<Floats<2>> out) {
   const int64_t count = out->dimensions()[0], depth = out->dimensions()[1];
-  const auto weight = WeightOf(panels, num_outputs, depth);
+  const auto weight = WeightOf(panels, {groups, code, rounds_input}, num_outputs, depth);
   if (!weight || !HasShape(token_ids, {count})) {
     return Error::InvalidArgument("embed: the packed weight does not fit the output");
   }
@@ -277,7 +330,7 @@ struct AttentionCall {
 // Completes a job that has its inputs. The cache is read through its result, which XLA has aliased to the
 // argument.
 Error Attend(AttentionJob job, const AttentionCall& call, Floats<3> out, AnyBuffer cache) {
-  const auto dtype = DtypeOf(cache);
+  const auto dtype = CacheDtypeOf(cache);
   const int64_t num_blocks = cache.dimensions().size() > 0 ? cache.dimensions()[0] : 0;
   const bool fits = job.v ? HasShape(cache, {num_blocks, job.num_kv_heads, 2, kBlockSize * job.head_dim})
                           : HasShape(cache, {num_blocks, kBlockSize, job.head_dim});
@@ -389,6 +442,12 @@ auto BindAttention(Binding inputs) {
       .template Attr<int64_t>("window").template Ret<Floats<3>>().template Ret<AnyBuffer>();
 }
 
+// Follows a handler's other arguments with those of a `Quantization`.
+template <typename Binding>
+auto BindQuantization(Binding others) {
+  return std::move(others).RemainingArgs().template Attr<int64_t>("code").template Attr<bool>("rounds_input");
+}
+
 constexpr auto kHandlePlain = HandleAttention<AttendPlain, Floats<3>, Floats<3>, Floats<3>>;
 constexpr auto kHandleRotary = HandleAttention<AttendRotary, Floats<3>, Floats<2>, Floats<2>>;
 constexpr auto kHandleLatent = HandleAttention<AttendLatent, Floats<3>, Floats<2>>;
@@ -421,11 +480,11 @@ extern "C" int tercet_configure(const char* instruction_set, int num_threads) {
 extern "C" int tercet_multiplies_pairs() { return MultipliesPairs(); }
 
 // clang-format off
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_matmul, HandleMatmul, ffi::Ffi::Bind()
-    .Arg<Floats<2>>().Arg<AnyBuffer>().Arg<Ints<0>>().Arg<Floats<1>>().Arg<Floats<2>>()
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_matmul, HandleMatmul, BindQuantization(ffi::Ffi::Bind()
+    .Arg<Floats<2>>().Arg<AnyBuffer>().Arg<Ints<0>>().Arg<Floats<1>>().Arg<Floats<2>>())
     .Attr<float>("norm_eps").Attr<bool>("gated").Ret<Floats<2>>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_embed, HandleEmbed, ffi::Ffi::Bind()
-    .Arg<AnyBuffer>().Arg<Ints<1>>().Attr<int64_t>("num_outputs").Ret<Floats<2>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_embed, HandleEmbed, BindQuantization(ffi::Ffi::Bind()
+    .Arg<AnyBuffer>().Arg<Ints<1>>()).Attr<int64_t>("num_outputs").Ret<Floats<2>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_rms_norm, HandleRmsNorm, ffi::Ffi::Bind()
     .Arg<Floats<2>>().Arg<Floats<1>>().Arg<Ints<0>>().Attr<float>("eps").Ret<Floats<2>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_layer_norm, HandleLayerNorm, ffi::Ffi::Bind()
@@ -436,8 +495,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_add_low_rank, HandleAddLowRank, ffi::Ffi::B
     .Arg<Floats<2>>().Arg<Floats<2>>().Arg<Floats<1>>().Arg<Floats<2>>().Arg<AnyBuffer>().Arg<AnyBuffer>()
     .Arg<Ints<3>>().Arg<Ints<1>>().Arg<Ints<0>>().Attr<int64_t>("layer").Attr<ffi::Span<const int64_t>>("widths")
     .Attr<float>("norm_eps").Attr<bool>("gated").Ret<Floats<2>>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_grouped_matmul, HandleGroupedMatmul, ffi::Ffi::Bind()
-    .Arg<Floats<2>>().Arg<AnyBuffer>().Arg<Ints<1>>().Arg<Ints<1>>().Ret<Floats<2>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_grouped_matmul, HandleGroupedMatmul, BindQuantization(ffi::Ffi::Bind()
+    .Arg<Floats<2>>().Arg<AnyBuffer>().Arg<Ints<1>>().Arg<Ints<1>>()).Ret<Floats<2>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_paged_attention, kHandlePlain,
     BindAttention(ffi::Ffi::Bind().Arg<Floats<3>>().Arg<Floats<3>>().Arg<Floats<3>>()));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_rotary_attention, kHandleRotary,

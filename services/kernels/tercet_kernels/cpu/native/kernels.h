@@ -19,9 +19,31 @@ constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
 
 constexpr float kLog2E = 1.44269504f;
 
-enum class Dtype { kFloat32, kFloat16, kBfloat16 };
+enum class Dtype { kFloat32, kFloat16, kBfloat16, kE4m3, kE5m2 };  // Only a cache has the last two.
 
-constexpr int64_t SizeOf(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
+constexpr bool IsFloat8(Dtype dtype) { return dtype == Dtype::kE4m3 || dtype == Dtype::kE5m2; }
+constexpr int64_t SizeOf(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : IsFloat8(dtype) ? 1 : 2; }
+
+// An E4M3 number's bits, moved to their places in a float16, give its value in units of this.
+constexpr float kE4m3Unit = 256;
+constexpr float UnitOf(Dtype dtype) { return dtype == Dtype::kE4m3 ? kE4m3Unit : 1; }
+
+enum class Code { kNone, kInt8, kFloat8, kInt4, kFloat4 };  // As packing.py numbers them.
+
+constexpr int64_t BitsOf(Code code) { return code == Code::kInt4 || code == Code::kFloat4 ? 4 : 8; }
+
+// A group is whole runs of the depth. A 32-bit element has a run of 4-bit codes: the first four in the low
+// halves of its bytes, and the rest in the high halves.
+constexpr int64_t kRunDepth = 8;
+constexpr int64_t kRoundedBlock = 32;  // So many inputs share a scale, where they are rounded.
+
+// A quantized weight's values are (code - zero) * scale. Both arrays are [panels, count, panel_width].
+struct Groups {
+  int64_t count, size;
+  Dtype scale_dtype;
+  const void* scales;
+  const int8_t* zeros;  // May be null.
+};
 
 // [panels, depth, panel_width], as packing.py writes it.
 struct Weight {
@@ -32,6 +54,9 @@ struct Weight {
   // Each 32-bit element is two bfloat16 values that are neighbours in a row, so `depth` is half of a row.
   // Activations are rounded to such pairs too, and one instruction does both multiply-adds.
   bool is_paired = false;
+  Code code = Code::kNone;  // If it has one, that stands in for `dtype`.
+  Groups groups = {};
+  bool rounds_input = false;  // To 8 bits, for products of integers.
 };
 
 // What a matmul does on the way, to save passes over its rows. The bits are those of separate kernels.
@@ -104,12 +129,15 @@ struct Kernels {
   void (*write_latent)(const CachedHead& head, int64_t position, const float* entry);
   // Lays `count` of a latent cache's entries out as keys and values, from the first block of `to` on.
   void (*expand_latents)(const CachedHead& from, int64_t first_key, int64_t count, const CachedHead& to);
+  // Copies the blocks that hold keys `skip` to `end` of a span, from 8-bit floats to float16 in UnitOf them.
+  // `to` has one head, and counts the span's keys from zero.
+  void (*widen_span)(const CachedHead& from, int64_t span, int64_t skip, int64_t end, const CachedHead& to);
   // Scales a query so that its scores are in units of ln 2, and pads it to QuerySize.
   void (*prepare_query)(const float* query, int64_t head_dim, float scale, float* out);
   // Writes one partial for each query. That of a query which sees none of the span is unspecified.
   void (*attend_span)(const Queries& queries, int64_t span, float* partials);
   void (*merge_partial)(float* into, const float* later, int64_t head_dim);
-  void (*finish_partial)(const float* partial, int64_t head_dim, float* out);
+  void (*finish_partial)(const float* partial, int64_t head_dim, float unit, float* out);
 
   void (*rms_norm)(const float* x, const float* weight, float eps, int64_t size, float* out);
   void (*layer_norm)(const float* x, const float* weight, const float* bias, float eps, int64_t size,

@@ -36,7 +36,7 @@ TERCET_INLINE T* KeysOf(const CachedHead& head, uint64_t position) {
 }
 
 void WriteCache(const CachedHead& head, int64_t position, const float* key, const float* value) {
-  WithType(head.dtype, [&](auto type) {
+  WithStoredType(head.dtype, [&](auto type) {
     using T = decltype(type);
     T *keys = KeysOf<T>(head, position), *values = ValuesOf<T>(head, position);
     for (int64_t d = 0; d < head.head_dim; d += kLanes) {
@@ -212,8 +212,8 @@ void MergePartial(float* into, const float* later, int64_t head_dim) {
   into[total_at] = later[total_at] * later_share[0] + into[total_at] * into_share[0];
 }
 
-void FinishPartial(const float* partial, int64_t head_dim, float* out) {
-  const float scale = 1.0f / partial[TotalIndex(head_dim)];
+void FinishPartial(const float* partial, int64_t head_dim, float unit, float* out) {
+  const float scale = unit / partial[TotalIndex(head_dim)];
   for (int64_t d = 0; d < head_dim; d += kLanes) StoreUpTo(out + d, Load(partial + d) * scale, head_dim - d);
 }
 

@@ -11,8 +11,10 @@ namespace {
 
 enum class Float16 : uint16_t {};
 enum class Bfloat16 : uint16_t {};
+enum class E4m3 : uint8_t {};
+enum class E5m2 : uint8_t {};
 
-// Calls `body` with a value of the C++ type that stores `dtype`.
+// Calls `body` with a value of the C++ type that stores `dtype`, which has 16 bits or more.
 template <typename Body>
 TERCET_INLINE void WithType(Dtype dtype, Body body) {
   switch (dtype) {
@@ -22,7 +24,16 @@ TERCET_INLINE void WithType(Dtype dtype, Body body) {
       return body(Float16{});
     case Dtype::kBfloat16:
       return body(Bfloat16{});
+    default:
+      __builtin_unreachable();
   }
+}
+
+// The same for any dtype. The narrowest can only be stored.
+template <typename Body>
+TERCET_INLINE void WithStoredType(Dtype dtype, Body body) {
+  if (!IsFloat8(dtype)) return WithType(dtype, body);
+  dtype == Dtype::kE4m3 ? body(E4m3{}) : body(E5m2{});
 }
 
 // Calls `body` with `count`, from 1 to kMax, as a compile-time constant.
@@ -70,6 +81,23 @@ TERCET_INLINE void Store(Bfloat16* to, Vec x) {
   const Halves bits = __builtin_convertvector(rounded >> 16, Halves);
   std::memcpy(to, &bits, sizeof bits);
 }
+
+template <int kMantissaBits>
+TERCET_INLINE void StoreFloat8(void* to, Vec x, float largest) {
+  constexpr int kBias = (1 << (6 - kMantissaBits)) - 1, kDropped = 23 - kMantissaBits;
+  constexpr float kLeastNormal = 2.0f / (1 << kBias);
+  constexpr float kCounter = kLeastNormal * (1 << kDropped);  // Its last place is that of the subnormals.
+  const Words magnitude = Words(Clamp(x, -largest, largest)) & 0x7fffffff;
+  const Words subnormal = Words(Vec(magnitude) + kCounter) & 0x7f;
+  const Words normal =
+      (magnitude - ((127 - kBias) << 23) + (1 << (kDropped - 1)) - 1 + (magnitude >> kDropped & 1)) >> kDropped;
+  const Words narrow = x != x ? 0x7f + Words{} : Vec(magnitude) < kLeastNormal ? subnormal : normal;
+  const Bytes bits = __builtin_convertvector(narrow | (Words(x) >> 24 & 0x80), Bytes);
+  std::memcpy(to, &bits, sizeof bits);
+}
+
+TERCET_INLINE void Store(E4m3* to, Vec x) { StoreFloat8<3>(to, x, 448); }
+TERCET_INLINE void Store(E5m2* to, Vec x) { StoreFloat8<2>(to, x, 57344); }
 
 // Reads no more than `count` elements, and fills the other lanes with zeros.
 template <typename T>

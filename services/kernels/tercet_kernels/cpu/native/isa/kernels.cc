@@ -1,8 +1,10 @@
 // Compiled once for each instruction set, with TERCET_ISA as its name and TERCET_ISA_<name> defined.
 #include "attention.h"
+#include "float8.h"
 #include "latent.h"
 #include "low_rank.h"
 #include "matmul.h"
+#include "quantized.h"
 #include "rowwise.h"
 
 #define TERCET_QUOTE(name) #name
@@ -16,12 +18,19 @@ const Kernels TERCET_TABLE(TERCET_ISA) = {
     .name = TERCET_NAME(TERCET_ISA),
     .panel_width = kPanelWidth,
     .max_tile_rows = kMaxTileRows,
-    .pack_tile = PackTile,
-    .multiply = Multiply,
-    .unpack_row = UnpackRow,
+    .pack_tile = [](const MatmulJob& job, auto... rest) {
+      (job.weight.rounds_input ? PackRoundedTile : PackTile)(job, rest...);
+    },
+    .multiply = [](const MatmulJob& job, auto... rest) {
+      (job.weight.code == Code::kNone ? Multiply : MultiplyQuantized)(job, rest...);
+    },
+    .unpack_row = [](const Weight& weight, auto... rest) {
+      (weight.code == Code::kNone ? UnpackRow : UnpackQuantizedRow)(weight, rest...);
+    },
     .write_cache = WriteCache,
     .write_latent = WriteLatent,
     .expand_latents = ExpandLatents,
+    .widen_span = WidenSpan,
     .prepare_query = PrepareQuery,
     .attend_span = AttendSpan,
     .merge_partial = MergePartial,

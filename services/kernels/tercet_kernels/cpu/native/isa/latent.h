@@ -7,7 +7,7 @@ namespace tercet {
 namespace {
 
 void WriteLatent(const CachedHead& head, int64_t position, const float* entry) {
-  WithType(head.dtype, [&]<typename T>(T) {
+  WithStoredType(head.dtype, [&]<typename T>(T) {
     T* stored = ValuesOf<T>(head, position);
     for (int64_t d = 0; d < head.head_dim; d += kLanes) {
       StoreUpTo(stored + d, LoadUpTo(entry + d, head.head_dim - d), head.head_dim - d);

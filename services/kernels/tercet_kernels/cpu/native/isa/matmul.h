@@ -133,8 +133,44 @@ Prefetch PlanPrefetch(const T* panel, int64_t depth, int64_t tile, int64_t num_t
   return {address + depth * (kRowBytes + tile * stride), stride};
 }
 
-// Multiplies a range of tiles by the panel that begins at `weight_column`. What lands at an index
-// of the result, from `column` on, is finish(sums, that index, how many columns are left).
+// A panel's results for some rows begin at index `start`. These lines are often in another core's cache.
+TERCET_INLINE void PrefetchResults(const MatmulJob& job, int64_t start, int64_t num_rows) {
+  const int64_t width = job.OutWidth();
+  for (int64_t row = 0; row < num_rows; ++row) {
+    for (int64_t i = 0; i < kPanelWidth; i += kLineFloats) {
+      __builtin_prefetch(job.out + start + row * width + i, /*for writing*/ 1);
+      if (job.fusion.addend) __builtin_prefetch(job.fusion.addend + start + row * width + i);
+    }
+  }
+}
+
+// What lands at an index of the result is finish(sums, that index, how many columns are left).
+template <typename Finish>
+TERCET_INLINE void StoreResults(const MatmulJob& job, int64_t start, int64_t num_rows, int64_t left,
+                                const PanelRow* sums, Finish finish) {
+  const int64_t width = job.OutWidth();
+  for (int64_t row = 0, index = start; row < num_rows; ++row, index += width) {
+    StoreUpTo(job.out + index, finish(sums[row].left, index, left), left);
+    if (left <= kLanes) continue;
+    StoreUpTo(job.out + index + kLanes, finish(sums[row].right, index + kLanes, left - kLanes), left - kLanes);
+  }
+}
+
+struct Activate {
+  TERCET_INLINE Vec operator()(Vec sums, int64_t, int64_t) const { return Silu(sums); }
+};
+
+struct Complete {
+  Fusion fusion;
+  const float* gates;
+
+  TERCET_INLINE Vec operator()(Vec sums, int64_t index, int64_t count) const {
+    if (fusion.is_gated) sums *= Load(gates + index);
+    return fusion.addend ? sums + LoadUpTo(fusion.addend + index, count) : sums;
+  }
+};
+
+// Multiplies a range of tiles by the panel that begins at `weight_column`, into the result from `column` on.
 template <typename T, typename Finish>
 void MultiplyPanel(const MatmulJob& job, const float* tiles, int64_t first_tile, int64_t end_tile,
                    int64_t weight_column, int64_t column, Finish finish) {
@@ -143,41 +179,25 @@ void MultiplyPanel(const MatmulJob& job, const float* tiles, int64_t first_tile,
   for (int64_t tile = first_tile; tile < end_tile; ++tile) {
     const int64_t first_row = job.FirstRow(tile), num_rows = job.FirstRow(tile + 1) - first_row;
     const int64_t start = first_row * width + column;
-    // These lines are often in another core's cache.
-    for (int64_t row = 0; row < num_rows; ++row) {
-      for (int64_t i = 0; i < kPanelWidth; i += kLineFloats) {
-        __builtin_prefetch(job.out + start + row * width + i, /*for writing*/ 1);
-        if (job.fusion.addend) __builtin_prefetch(job.fusion.addend + start + row * width + i);
-      }
-    }
+    PrefetchResults(job, start, num_rows);
     PanelRow sums[kMaxTileRows];
     const Prefetch prefetch = PlanPrefetch(panel, depth, tile - first_tile, end_tile - first_tile);
     WithCount<kMaxTileRows>(num_rows, [&](auto rows) {
       MultiplyTile<rows()>(tiles + first_row * job.PackedRowSize(), panel, depth, prefetch, sums);
     });
-    for (int64_t row = 0, index = start; row < num_rows; ++row, index += width) {
-      StoreUpTo(job.out + index, finish(sums[row].left, index, left), left);
-      if (left <= kLanes) continue;
-      StoreUpTo(job.out + index + kLanes, finish(sums[row].right, index + kLanes, left - kLanes),
-                left - kLanes);
-    }
+    StoreResults(job, start, num_rows, left, sums, finish);
   }
 }
 
 void Multiply(const MatmulJob& job, const float* tiles, int64_t first_tile, int64_t end_tile,
               int64_t first_column, int64_t end_column) {
   const Fusion fusion = job.fusion;
-  const auto activate = [](Vec sums, int64_t, int64_t) { return Silu(sums); };
-  const auto finish = [&](Vec sums, int64_t index, int64_t count) {
-    if (fusion.is_gated) sums *= Load(job.out + index);
-    return fusion.addend ? sums + LoadUpTo(fusion.addend + index, count) : sums;
-  };
   WithElement(job.weight.dtype, job.weight.is_paired, [&]<typename T>(T) {
     for (int64_t column = first_column; column < end_column; column += kPanelWidth) {
       // The gates wait in the result until their other halves are ready.
-      if (fusion.is_gated) MultiplyPanel<T>(job, tiles, first_tile, end_tile, column, column, activate);
+      if (fusion.is_gated) MultiplyPanel<T>(job, tiles, first_tile, end_tile, column, column, Activate{});
       const int64_t weight_column = column + (fusion.is_gated ? job.OutWidth() : 0);
-      MultiplyPanel<T>(job, tiles, first_tile, end_tile, weight_column, column, finish);
+      MultiplyPanel<T>(job, tiles, first_tile, end_tile, weight_column, column, Complete{fusion, job.out});
     }
   });
 }

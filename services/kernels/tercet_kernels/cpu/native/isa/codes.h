@@ -1,0 +1,113 @@
+// Reads one panel of a quantized weight.
+#pragma once
+
+#include "matmul.h"
+
+namespace tercet {
+namespace {
+
+// Calls `body` with `code` as a compile-time constant.
+template <typename Body>
+TERCET_INLINE void WithCode(Code code, Body body) {
+  switch (code) {
+    case Code::kInt8:
+      return body(std::integral_constant<Code, Code::kInt8>{});
+    case Code::kFloat8:
+      return body(std::integral_constant<Code, Code::kFloat8>{});
+    case Code::kInt4:
+      return body(std::integral_constant<Code, Code::kInt4>{});
+    case Code::kFloat4:
+      return body(std::integral_constant<Code, Code::kFloat4>{});
+    case Code::kNone:
+      return;
+  }
+}
+
+class CodePanel {
+ public:
+  CodePanel(const Weight& weight, int64_t column)
+      : group_size_(weight.groups.size),
+        row_bytes_(kPanelWidth * BitsOf(weight.code) / 8),
+        codes_(static_cast<const uint8_t*>(weight.panels) + column / kPanelWidth * weight.depth * row_bytes_),
+        scale_dtype_(weight.groups.scale_dtype),
+        scales_(static_cast<const char*>(weight.groups.scales) +
+                column * weight.groups.count * SizeOf(scale_dtype_)),
+        zeros_(weight.groups.zeros ? weight.groups.zeros + column * weight.groups.count : nullptr) {}
+
+  int64_t group_size() const { return group_size_; }
+  int64_t row_bytes() const { return row_bytes_; }
+  const uint8_t* codes() const { return codes_; }
+
+  TERCET_INLINE PanelRow Scales(int64_t group) const {
+    PanelRow scales = {};
+    WithType(scale_dtype_, [&]<typename T>(T) __attribute__((always_inline)) {
+      const T* own = reinterpret_cast<const T*>(scales_) + group * kPanelWidth;
+      __builtin_prefetch(own + kGroupsAhead * kPanelWidth);
+      scales = {Load(own), Load(own + kLanes)};
+    });
+    return scales;
+  }
+
+  // What is to be taken from a 4-bit integer as it is stored, which is with 8 added.
+  TERCET_INLINE PanelRow Offsets(int64_t group) const {
+    if (!zeros_) return {Splat(8), Splat(8)};
+    const int8_t* own = zeros_ + group * kPanelWidth;
+    __builtin_prefetch(own + kGroupsAhead * kPanelWidth);
+    return {FromInt8(LoadBits<Bytes>(own)) + 8, FromInt8(LoadBits<Bytes>(own + kLanes)) + 8};
+  }
+
+  // Calls body(k, j, the weights at depth k + j) in order, where j < kRunDepth, and k is a multiple of that.
+  template <Code kCode, bool kReadsAhead, typename Body>
+  TERCET_INLINE void ForEachRow(int64_t first, int64_t end, Body body) const {
+    constexpr int64_t kRunBytes = kRunDepth * kPanelWidth * BitsOf(kCode) / 8;
+    const uint8_t* run = codes_ + first / kRunDepth * kRunBytes;
+    for (int64_t k = first, group = uint32_t(first) / uint32_t(group_size_); k < end; ++group) {
+      PanelRow scales = Scales(group), offsets = {};
+      if constexpr (kCode == Code::kFloat8) scales = {scales.left * kE4m3Unit, scales.right * kE4m3Unit};
+      if constexpr (kCode == Code::kInt4) {
+        offsets = Offsets(group);
+        offsets = {offsets.left + kWhole, offsets.right + kWhole};
+      }
+      for (const int64_t stop = Least(end, (group + 1) * group_size_); k < stop; k += kRunDepth, run += kRunBytes) {
+        if constexpr (kReadsAhead) ReadAhead<kRunBytes>(run);
+        TERCET_UNROLL for (int j = 0; j < kRunDepth; ++j) {
+          body(k, j, PanelRow{Decode<kCode>(run, j, 0, offsets.left) * scales.left,
+                              Decode<kCode>(run, j, kLanes, offsets.right) * scales.right});
+        }
+      }
+    }
+  }
+
+  // For a pass that is bound by memory.
+  template <int64_t kBytes>
+  static TERCET_INLINE void ReadAhead(const uint8_t* from) {
+    TERCET_UNROLL for (int64_t line = 0; line < kBytes; line += kLineBytes) {
+      __builtin_prefetch(from + line + kStreamAheadBytes, 0, kToSecondLevel);
+      __builtin_prefetch(from + line + kNearBytes);
+    }
+  }
+
+ private:
+  static constexpr int64_t kGroupsAhead = 12, kNearBytes = 1024;
+  static constexpr float kWhole = 0x1p23f;  // The last place of this is one.
+
+  template <Code kCode>
+  static TERCET_INLINE Vec Decode(const uint8_t* run, int j, int lane, Vec offset) {
+    if constexpr (BitsOf(kCode) == 8) {
+      const Bytes bytes = LoadBits<Bytes>(run + j * kPanelWidth + lane);
+      return kCode == Code::kInt8 ? FromInt8(bytes) : FromFloat16(E4m3InUnits(bytes));
+    } else {
+      const Words nibbles = LoadBits<Words>(run + 4 * lane) >> (j % 4 * 8 + j / 4 * 4);
+      return kCode == Code::kInt4 ? Vec((nibbles & 15) | Words(Splat(kWhole))) - offset : FromFloat4(nibbles);
+    }
+  }
+
+  int64_t group_size_, row_bytes_;
+  const uint8_t* codes_;
+  Dtype scale_dtype_;
+  const char* scales_;
+  const int8_t* zeros_;
+};
+
+}  // namespace
+}  // namespace tercet

@@ -1,0 +1,103 @@
+// Multiplies by a quantized weight in float32. The bits are those of a matmul by the weight's values.
+#pragma once
+
+#include "codes.h"
+
+namespace tercet {
+namespace {
+
+// Up to so many rows, weights go from their codes to the products without leaving the registers.
+constexpr int kMaxDirectRows = kMaxTileRows / 3;
+// For more, this much of a panel's depth is widened at a time, into the first-level cache.
+constexpr int64_t kSliceDepth = 4096 / kPanelWidth;
+
+template <int kRows, Code kCode>
+__attribute__((noinline)) void MultiplyDirectly(const float* x, const CodePanel panel, int64_t depth,
+                                                PanelRow* sums) {
+  Vec left[kRows], right[kRows];
+  TERCET_UNROLL for (int r = 0; r < kRows; ++r) left[r] = right[r] = Vec{};
+  panel.ForEachRow<kCode, true>(0, depth, [&](uint64_t k, int j, PanelRow weights) __attribute__((always_inline)) {
+    const float* run = x + k / kLineFloats * kRows * kLineFloats + k % kLineFloats;
+    TERCET_UNROLL for (int r = 0; r < kRows; ++r) {
+      const Vec input = Splat(run[r * kLineFloats + j]);
+      left[r] = Fma(input, weights.left, left[r]);
+      right[r] = Fma(input, weights.right, right[r]);
+    }
+  });
+  TERCET_UNROLL for (int r = 0; r < kRows; ++r) sums[r] = {left[r], right[r]};
+}
+
+__attribute__((noinline)) void Widen(const CodePanel panel, Code code, int64_t first, int64_t end,
+                                     PanelRow* slice) {
+  WithCode(code, [&](auto known) {
+    panel.ForEachRow<known(), false>(first, end, [&](int64_t k, int j, PanelRow weights) {
+      slice[k - first + j] = weights;
+    });
+  });
+}
+
+// Carries on the chains in `sums`.
+template <int kRows>
+__attribute__((noinline)) void MultiplySlice(const float* x, const PanelRow* slice, int64_t depth,
+                                             Prefetch prefetch, PanelRow* sums) {
+  Vec left[kRows], right[kRows];
+  TERCET_UNROLL for (int r = 0; r < kRows; ++r) left[r] = sums[r].left, right[r] = sums[r].right;
+  for (int64_t line = 0; line < depth; line += kLineFloats, x += kRows * kLineFloats) {
+    const int64_t count = Least(kLineFloats, depth - line);
+    for (int64_t k = 0; k < count; ++k, ++slice, prefetch.address += prefetch.stride) {
+      __builtin_prefetch(reinterpret_cast<const void*>(prefetch.address), 0, kToSecondLevel);
+      __builtin_prefetch(x + (kRows + k) * kLineFloats);
+      const Vec left_weights = slice->left, right_weights = slice->right;
+      TERCET_UNROLL for (int r = 0; r < kRows; ++r) {
+        const Vec input = Splat(x[r * kLineFloats + k]);
+        left[r] = Fma(input, left_weights, left[r]);
+        right[r] = Fma(input, right_weights, right[r]);
+      }
+    }
+  }
+  TERCET_UNROLL for (int r = 0; r < kRows; ++r) sums[r] = {left[r], right[r]};
+}
+
+// Writes the sums of each row of a range of tiles. `first_rows` has one more entry than there are tiles.
+void MultiplyWidened(const MatmulJob& job, const float* tiles, const int64_t* first_rows, int64_t num_tiles,
+                     const CodePanel& panel, PanelRow* sums) {
+  const int64_t depth = job.weight.depth, num_rows = first_rows[num_tiles] - first_rows[0];
+  if (num_tiles == 1 && num_rows <= kMaxDirectRows) {
+    return WithCode(job.weight.code, [&](auto code) {
+      WithCount<kMaxDirectRows>(num_rows, [&](auto rows) {
+        MultiplyDirectly<rows(), code()>(tiles + first_rows[0] * job.PackedRowSize(), panel, depth, sums);
+      });
+    });
+  }
+  for (int64_t row = 0; row < num_rows; ++row) sums[row] = {};
+  const int64_t stride = CeilDiv(panel.row_bytes(), num_tiles);
+  for (int64_t first = 0; first < depth; first += kSliceDepth) {
+    const int64_t count = Least(kSliceDepth, depth - first);
+    PanelRow slice[kSliceDepth];
+    Widen(panel, job.weight.code, first, first + count, slice);
+    // The tiles share the fetching of a later slice.
+    const auto later = reinterpret_cast<uintptr_t>(panel.codes()) + first * panel.row_bytes() + kStreamAheadBytes;
+    for (int64_t tile = 0; tile < num_tiles; ++tile) {
+      WithCount<kMaxTileRows>(first_rows[tile + 1] - first_rows[tile], [&](auto rows) {
+        MultiplySlice<rows()>(tiles + first_rows[tile] * job.PackedRowSize() + first * rows(), slice, count,
+                              {later + tile * count * stride, stride}, sums + first_rows[tile] - first_rows[0]);
+      });
+    }
+  }
+}
+
+void UnpackQuantizedRow(const Weight& weight, int64_t row, float* out) {
+  const int64_t column = row % kPanelWidth;
+  const CodePanel panel(weight, row - column);
+  for (int64_t first = 0; first < weight.depth; first += kSliceDepth) {
+    const int64_t count = Least(kSliceDepth, weight.depth - first);
+    PanelRow slice[kSliceDepth];
+    Widen(panel, weight.code, first, first + count, slice);
+    for (int64_t k = 0; k < count; ++k) {
+      out[first + k] = LoadBits<float>(reinterpret_cast<const char*>(slice + k) + column * sizeof(float));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tercet
