@@ -125,7 +125,7 @@ def test_token_counts_are_read_as_vllm_reads_them(text, count):
         "--workers 65",
         "--gpu-memory-utilization nan",
         "--shutdown-timeout inf",
-        "--kv-cache-dtype fp8",
+        "--kv-cache-dtype int8",
         "--generation-config ./folder",
         "--tool-call-parser pythonic",
         "--reasoning-parser granite",
@@ -141,6 +141,8 @@ def test_token_counts_are_read_as_vllm_reads_them(text, count):
         "--draft-timeout-ms 0",
         "--speculative-config [1]",
         "--quantization awq",
+        "--quantization-rules lm_head",
+        "--quantization-rules (=int8",
     ],
 )
 def test_a_bad_value_is_named_with_its_flag(flags):

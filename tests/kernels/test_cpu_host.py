@@ -44,7 +44,8 @@ def python(*arguments, cwd=ROOT, **environment):
 def test_the_kernel_tests_pass_on_each_other_instruction_set(name):
     if name == cpu.instruction_set() or name not in library.supported_instruction_sets():
         pytest.skip("already in use, or not on this processor")
-    files = [Path(__file__).with_name(f"test_cpu_{part}.py") for part in ("rows", "attention", "low_rank")]
+    parts = "rows", "attention", "low_rank", "quantized"
+    files = [Path(__file__).with_name(f"test_cpu_{part}.py") for part in parts]
     options = ["-q", "--noconftest", "-p", "no:cacheprovider", "-o", "addopts=", "-k", "not refused"]
     result = python("-m", "pytest", *options, *files, TERCET_CPU_ISA=name, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     assert result.returncode == 0, result.stdout

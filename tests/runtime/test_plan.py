@@ -1,6 +1,7 @@
 """`tercet plan`. Its verdicts are checked from shapes alone, and again by the TPU compiler if it is here."""
 
 import json
+import shlex
 
 import jax
 import pytest
@@ -14,9 +15,12 @@ from tercet_worker.capacity import largest_capacity
 from tercet_worker.planning import devices, sizes
 from tests.support.checkpoints import tiny_config
 from tests.support.published_configs import CUT_SHORT, LLAMA_8B, LLAMA_70B, folder_of
+from tests.support.quantized_checkpoints import USUAL_CONFIGS
 from tests.support.toy_model import toy_settings
 
 EIGHT_STREAMS = ["--max-num-seqs=8", "--max-model-len=4096"]
+ONE_CHIP = ["--target=v6e-1", "--max-model-len=256", "--json"]
+TWO_LAYERS = CUT_SHORT["Llama-3.1-8B"]  # Each has 41.9 million weights in attention, and 176.2 in its MLP.
 # From the models' cards, at two bytes each.
 LLAMA_8B_BYTES, LLAMA_70B_BYTES = 2 * 8.03e9, 2 * 70.55e9
 
@@ -57,6 +61,23 @@ def test_llama_70b_fits_eight_v6e_chips_with_flags_that_serve_takes(plan):
         "max_num_seqs": 8,
         "kv_cache_tokens": made["kv_cache_tokens"],
     }
+
+
+@pytest.mark.usefixtures("no_compiler")
+@pytest.mark.parametrize(("name", "bits"), [("FP8 blocks", 8 + 32 / 128), ("AWQ", 4 + 24 / 128)])
+def test_a_quantized_checkpoint_is_weighed_by_its_config(name, bits, plan):
+    made = plan(TWO_LAYERS | {"quantization_config": USUAL_CONFIGS[name]}, *ONE_CHIP)
+    assert made["weight_bytes"] == pytest.approx(2 * 218.1e6 * bits / 8 + 2 * 2 * 128256 * 4096, rel=0.001)
+
+
+@pytest.mark.usefixtures("no_compiler")
+def test_the_flags_for_quantization_are_weighed_and_passed_on(plan):
+    asked = ["--quantization=int8", r"--quantization-rules=.*\.mlp\..*=none", "--kv-cache-dtype=fp8"]
+    made = plan(TWO_LAYERS, *ONE_CHIP, *asked)
+    assert made["weight_bytes"] == pytest.approx(2 * (41.9e6 + 2 * 176.2e6) + 2 * 128256 * 4096, rel=0.002)
+    assert made["kv_cache_bytes"] == made["kv_cache_tokens"] * 2 * 8 * 128 * 2
+    given = read_values("serve", "", shlex.split(" ".join(made["flags"])), {})
+    assert given.items() > read_values("serve", "", asked, {}).items()
 
 
 def test_llama_70b_does_not_fit_four_v5e_chips_and_is_told_what_would(plan):

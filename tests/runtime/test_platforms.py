@@ -1,5 +1,7 @@
 """Dtypes, block sizes and memory."""
 
+import functools
+
 import pytest
 
 from tercet_platform import Memory
@@ -23,6 +25,13 @@ MIB = 1 << 20
         (tpu, "auto", "auto", ("bfloat16", "bfloat16")),
         (gpu, "auto", "auto", ("bfloat16", "bfloat16")),
         (gpu, "half", "auto", ("float16", "float16")),
+        (select_platform, "auto", "fp8", ("float32", "float8_e4m3fn")),
+        (select_platform, "float", "fp8_e5m2", ("float32", "float8_e5m2")),
+        (gpu, "auto", "fp8", ("bfloat16", "float8_e4m3fn")),
+        (functools.partial(tpu, "TPU_V5E"), "auto", "fp8", ("bfloat16", "float8_e5m2")),
+        (tpu, "auto", "fp8", ("bfloat16", "float8_e5m2")),
+        (tpu, "auto", "fp8_e4m3", ("bfloat16", "float8_e4m3fn")),
+        (functools.partial(tpu, "TPU_7X"), "auto", "fp8", ("bfloat16", "float8_e4m3fn")),
     ],
 )
 def test_dtypes(make, dtype, kv_cache_dtype, expected):
@@ -36,10 +45,15 @@ def test_dtypes(make, dtype, kv_cache_dtype, expected):
     ("make", "dtypes", "message"),
     [
         (select_platform, {"dtype": "int8"}, "--dtype 'int8' .* CPU.*auto, float16, bfloat16, float32"),
-        (select_platform, {"kv_cache_dtype": "fp8"}, "--kv-cache-dtype 'fp8' .*auto, float16, float32"),
-        (select_platform, {"quantization": "int8"}, "--quantization 'int8' .* CPU.* 16 or 32 bits"),
+        (
+            select_platform,
+            {"kv_cache_dtype": "int8"},
+            "--kv-cache-dtype 'int8' .*auto, float16, float32, fp8_e4m3",
+        ),
+        (select_platform, {"quantization": "gptq"}, "--quantization 'gptq' .* int8, fp8, int4"),
+        (select_platform, {"quantization_rules": ["x=int2"]}, "--quantization-rules 'x=int2' .* int4, none"),
         (tpu, {"dtype": "float32"}, "--dtype 'float32' .* TPU.*auto, bfloat16"),
-        (gpu, {"kv_cache_dtype": "fp8"}, "--kv-cache-dtype 'fp8' .* GPU"),
+        (gpu, {"kv_cache_dtype": "int8"}, "--kv-cache-dtype 'int8' .* GPU"),
     ],
 )
 def test_a_dtype_that_cannot_run_is_refused_with_those_that_can(make, dtypes, message):

@@ -11,6 +11,7 @@ from tercet_drafter.head.capacity import Capacity as DraftCapacity
 from tercet_drafter.head.packing import StepPacking
 from tercet_runtime.adapter.loader import abstract_head, abstract_model
 from tercet_runtime.head_checkpoint import read_eagle3_head
+from tercet_runtime.meshes import device_bytes
 from tercet_serving.parallelism import Parallelism
 from tercet_worker.capacity import Capacity
 from tercet_worker.programs import Key, compile_programs, lower_programs
@@ -18,6 +19,7 @@ from tercet_worker.programs.forward import ForwardPass
 from tercet_worker.shapes import DeviceShapes
 from tests.support.checkpoints import SMOLLM2, published_checkpoint
 from tests.support.published_configs import CUT_SHORT, folder_of
+from tests.support.quantized_checkpoints import USUAL_CONFIGS
 from tests.support.steps import assert_only_activations_are_reduced
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is not installed")
@@ -34,6 +36,15 @@ LLAMA_8B_HEAD = LLAMA_8B_CUT_SHORT | {
     "num_hidden_layers": 1,
     "draft_vocab_size": 32000,
     "eagle_aux_hidden_state_layer_ids": LAYER_IDS,
+}
+# Each format in a model with experts, and the FP8 cache in each kind of attention.
+QUANTIZED = {
+    "W8A8": ("Qwen3-30B-A3B", "fp8_e5m2"),
+    "FP8": ("Mixtral-8x7B", "auto"),
+    "W4A16": ("Qwen3-30B-A3B", "auto"),
+    "FP8 blocks": ("DeepSeek-V3", "fp8_e4m3"),
+    "AWQ": ("Mixtral-8x7B", "auto"),
+    "MXFP4": ("gpt-oss-20b", "fp8_e4m3"),
 }
 
 
@@ -113,6 +124,25 @@ def test_each_familys_step_compiles_at_a_published_models_shapes(name, platform,
 
     assert forward.as_text().count('custom_call_target="tpu_custom_call"') >= len(model.attention_layers)
     assert forward.memory_analysis().temp_size_in_bytes < forward.memory_analysis().alias_size_in_bytes
+
+
+@pytest.mark.parametrize("devices", ["v6e", "v7x"], indirect=True)
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_each_quantized_formats_step_compiles(name, devices, tmp_path):
+    from tercet_runtime.platforms.tpu import TpuPlatform
+
+    family, cache_dtype = QUANTIZED[name]
+    platform = TpuPlatform(devices[0], kv_cache_dtype=cache_dtype)
+    config = CUT_SHORT[family] | {"quantization_config": USUAL_CONFIGS[name]}
+    model = abstract_model(folder_of(config, tmp_path), platform)
+    capacity = capacity_for(model, platform)
+    lowered = dict(
+        ForwardPass(model, platform, capacity, DeviceShapes(model, platform, capacity)).lower(BUCKET)
+    )
+
+    memory = lowered[Key("forward", BUCKET, 0)].compile().memory_analysis()
+
+    assert 0 < memory.argument_size_in_bytes - memory.alias_size_in_bytes < 1.1 * device_bytes(model.weights)
 
 
 def test_the_draft_step_compiles_at_the_shapes_of_a_head_for_llama_8b(platform, tmp_path):

@@ -16,8 +16,10 @@ from tercet_runtime.adapter.loader import abstract_head, abstract_model
 from tercet_runtime.head_checkpoint import read_mtp_head
 from tercet_runtime.meshes import BY_DEVICE, WHOLE, specs_of
 from tercet_runtime.platforms.tpu import TpuPlatform
+from tercet_runtime.quantization.formats import read_format
 from tercet_serving.parallelism import Parallelism
 from tests.support.published_configs import CUT_SHORT, folder_of
+from tests.support.quantized_checkpoints import USUAL_CONFIGS
 
 TOKENS, CONTEXT = 16, 8192
 
@@ -59,6 +61,36 @@ def test_a_sharded_step_lowers_to_mosaic(name, kernels, platform, tmp_path):
     names = " ".join(re.findall(r'@tpu_custom_call.*kernel_name = "([^"]*)"', text)).lower()
     assert all(kernel in names for kernel in kernels), names
     assert (text.count("stablehlo.all_reduce"), text.count("stablehlo.all_gather")) == (5, 0)
+
+
+def operands_of_kernels(function, *arguments):
+    text = jax.jit(function).trace(*arguments).lower(lowering_platforms=("tpu",)).as_text()
+    return " ".join(re.findall(r"@tpu_custom_call.* : \((.*)\) ->", text))
+
+
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [("W8A8", "i8"), ("FP8 blocks", "f8E4M3FN"), ("AWQ", "i4"), ("MXFP4", "f4E2M1FN")],
+)
+def test_quantized_weights_lower_and_experts_enter_the_kernel_as_codes(name, code, platform):
+    (target,) = read_format({"quantization_config": USUAL_CONFIGS[name]}, name).targets
+    kernels, blank = platform.kernels, target.scheme.blank
+
+    def multiply(x, matrix, stack, sizes):
+        return kernels.grouped_matmul(kernels.matmul(x, matrix, TOKENS), stack, sizes)
+
+    weights = kernels.pack_weight(blank((512, 512))), kernels.pack_stack(blank((4, 256, 512)))
+    x, sizes = jax.ShapeDtypeStruct((TOKENS, 512), jnp.bfloat16), jax.ShapeDtypeStruct((4,), jnp.int32)
+    assert f"<4x512x256x{code}>" in operands_of_kernels(multiply, x, *weights, sizes)
+
+
+@pytest.mark.usefixtures("platform")
+def test_attention_on_an_fp8_cache_lowers():
+    kernels = TpuPlatform(jax.devices()[0], kv_cache_dtype="fp8").kernels
+    q, k = (jax.ShapeDtypeStruct((TOKENS, heads, 128), jnp.bfloat16) for heads in (8, 1))
+    cache = jax.ShapeDtypeStruct(kernels.cache_shape(64, 256, 1, 128), jnp.float8_e4m3fn)
+    attend = functools.partial(kernels.paged_attention, scale=1.0)
+    assert "xf8E4M3FN>" in operands_of_kernels(attend, q, k, k, cache, abstract_layout(256))
 
 
 def test_a_sharded_mtp_layer_lowers_to_mosaic(platform, tmp_path):

@@ -13,6 +13,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from tercet_kernels.layout import TokenLayout
+from tercet_kernels.quantized import Quantized
 
 # Attention gathers about this many (token, key) pairs at a time, which bounds its memory.
 _PAIRS_PER_PASS = 16384
@@ -21,10 +22,10 @@ _PAIRS_PER_PASS = 16384
 class PackedWeight(NamedTuple):
     """A weight as the checkpoint has it."""
 
-    matrix: jax.Array | np.ndarray  # [N, K]
+    matrix: jax.Array | np.ndarray | Quantized  # [N, K]
 
 
-def pack_weight(weight: np.ndarray) -> PackedWeight:
+def pack_weight(weight: np.ndarray | Quantized) -> PackedWeight:
     """Wraps a weight [N, K]. The result is on the host, for the caller to place."""
     return PackedWeight(weight)
 
@@ -37,38 +38,43 @@ def matmul(
     norm: tuple[jax.Array, float] | None = None,
     gated: bool = False,
     addend: jax.Array | None = None,
+    multiply: Callable[[jax.Array, Quantized], jax.Array] | None = None,
 ) -> jax.Array:
     """x [T, K] times the transposed weight: [T, N].
 
     With a `norm`'s weight and eps, `rms_norm` comes first. If `gated`, `silu_and_mul` follows. An `addend`
-    is added last.
+    is added last. A platform may have its own way to `multiply` by a quantized weight.
     """
     if norm:
         x = rms_norm(x, *norm, num_rows)
-    result = _einsum("tk,nk->tn", x, jnp.asarray(packed.matrix, x.dtype)).astype(x.dtype)
+    if multiply and isinstance(packed.matrix, Quantized):
+        result = multiply(x, packed.matrix).astype(x.dtype)
+    else:
+        result = _einsum("tk,nk->tn", x, _values(packed.matrix, x.dtype)).astype(x.dtype)
     if gated:
         result = silu_and_mul(result, num_rows)
     return result if addend is None else result + addend
 
 
-def pack_stack(weights: np.ndarray) -> PackedWeight:
-    """Wraps weights [G, N, K], one for each expert or head. They are held as [G, K, N]."""
-    return PackedWeight(weights.swapaxes(1, 2))
+def pack_stack(weights: np.ndarray | Quantized) -> PackedWeight:
+    """Wraps weights [G, N, K], one for each expert or head. They and any scales are held transposed."""
+    return PackedWeight(_transposed(weights))
 
 
 def grouped_matmul(x: jax.Array, packed: PackedWeight, group_sizes: jax.Array) -> jax.Array:
     """The rows of x [M, K] are in groups, each for its own weight: [M, N]. Any rows past them are padding."""
-    weights = jnp.asarray(packed.matrix, x.dtype)
-    return jax.lax.ragged_dot(x, weights, group_sizes, **_wide_sums(x)).astype(x.dtype)
+    return jax.lax.ragged_dot(x, _stack_values(packed, x.dtype), group_sizes, **_wide_sums(x)).astype(x.dtype)
 
 
 def matmul_by_head(x: jax.Array, packed: PackedWeight, num_rows: jax.Array) -> jax.Array:
     """Each head of x [T, G, K] times its own weight: [T, G, N]."""
-    return _einsum("tgk,gkn->tgn", x, jnp.asarray(packed.matrix, x.dtype)).astype(x.dtype)
+    return _einsum("tgk,gkn->tgn", x, _stack_values(packed, x.dtype)).astype(x.dtype)
 
 
 def embed(packed: PackedWeight, token_ids: jax.Array) -> jax.Array:
-    """The weight's rows for token_ids [T]: [T, K], in the weight's dtype."""
+    """The weight's rows for token_ids [T]: [T, K], in the weight's dtype, or float32 if it is quantized."""
+    if isinstance(packed.matrix, Quantized):
+        return _values(packed.matrix.map(lambda each: jnp.asarray(each)[token_ids]), jnp.float32)
     return jnp.asarray(packed.matrix)[token_ids]
 
 
@@ -183,7 +189,7 @@ def _write(entries: jax.Array, cache: jax.Array, layout: TokenLayout) -> jax.Arr
     columns, slots = jnp.divmod(layout.positions, block_size)
     # Padding is sent past the last block, where the scatter drops it.
     blocks = jnp.where(is_real, jnp.asarray(layout.block_tables)[seqs, columns], num_blocks)
-    return jnp.asarray(cache).at[blocks, slots].set(_saturate(entries, cache.dtype), mode="drop")
+    return jnp.asarray(cache).at[blocks, slots].set(saturate(entries, cache.dtype), mode="drop")
 
 
 def _attend(
@@ -217,7 +223,7 @@ def _attend(
         found = cache[blocks].reshape(num_tokens, keys_per_pass, *cache.shape[2:])
         # A weight of zero would not silence a NaN in an unused slot.
         keys, values = (
-            jnp.where(visible[:, :, None, None], part, 0).astype(q.dtype) for part in parts(found)
+            jnp.where(visible[:, :, None, None], part.astype(q.dtype), 0) for part in parts(found)
         )
         scores = _einsum("thgd,tkhd->thgk", q, keys) * scale
         if soft_cap:
@@ -238,6 +244,20 @@ def _attend(
     )
     # The largest weight is one, so only a padding row has a smaller total.
     return (weighted / jnp.maximum(total, 1)).reshape(num_tokens, -1, value_dim).astype(q.dtype)
+
+
+def _values(weight: Any, dtype: DTypeLike) -> jax.Array:
+    return jnp.asarray(weight.values() if isinstance(weight, Quantized) else weight, dtype)
+
+
+def _stack_values(packed: PackedWeight, dtype: DTypeLike) -> jax.Array:
+    if isinstance(packed.matrix, Quantized):
+        return _values(_transposed(packed.matrix), dtype).swapaxes(1, 2)
+    return _values(packed.matrix, dtype)
+
+
+def _transposed(stack: Any) -> Any:
+    return jax.tree.map(lambda each: each.swapaxes(1, 2), stack)
 
 
 def _einsum(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
@@ -261,6 +281,7 @@ def _unit_rms(x: jax.Array, eps: float) -> jax.Array:
     return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)
 
 
-def _saturate(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+def saturate(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Rounds to a cache's dtype, whose largest number stands for any that is larger."""
     limit = float(jnp.finfo(dtype).max)
     return jnp.clip(_widen(x), -limit, limit).astype(dtype)

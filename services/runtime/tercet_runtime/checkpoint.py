@@ -8,6 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from tercet_runtime.config_file import read_config
+from tercet_runtime.quantization.cache_scales import is_cache_scale
+from tercet_runtime.quantization.decoding import decode
+from tercet_runtime.quantization.formats import Format, read_format
 from tercet_runtime.tensors import Tensors, list_tensors
 from tercet_serving.errors import StartupError
 
@@ -20,6 +23,12 @@ class Checkpoint:
     architecture: str
     dtype: np.dtype[Any]  # Holds every matrix without rounding.
     tensors: Tensors  # Empty if it was read without weights.
+    format: Format | None = None
+
+    @property
+    def weights(self) -> Tensors:
+        """The tensors that vLLM's class is to load."""
+        return {name: stored for name, stored in self.tensors.items() if not is_cache_scale(name)}
 
 
 def read_checkpoint(folder: Path, *, with_weights: bool, architecture: str | None = None) -> Checkpoint:
@@ -30,9 +39,8 @@ def read_checkpoint(folder: Path, *, with_weights: bool, architecture: str | Non
             pass
         case _:
             raise StartupError(f"{folder / 'config.json'} names no model class under `architectures`.")
-    if config.get("quantization_config") or config.get("compression_config"):
-        raise StartupError(f"{folder} holds a quantized checkpoint, which Tercet does not support.")
-    tensors = list_tensors(folder) if with_weights else {}
+    stated = read_format(config, folder)
+    tensors = list_weights(folder, stated) if with_weights else {}
     if with_weights and not tensors:
         raise StartupError(
             f"{folder} has no .safetensors files. "
@@ -43,7 +51,15 @@ def read_checkpoint(folder: Path, *, with_weights: bool, architecture: str | Non
         _matrix_dtypes(tensors) if with_weights else {str(config.get("dtype", config.get("torch_dtype")))}
     )
     dtype = dtypes.pop() if dtypes in ({"bfloat16"}, {"float16"}) else "float32"
-    return Checkpoint(folder, model_class, jnp.dtype(dtype), tensors)
+    return Checkpoint(folder, model_class, jnp.dtype(dtype), tensors, stated)
+
+
+def list_weights(folder: Path, stated: Format | None) -> Tensors:
+    tensors = list_tensors(folder)
+    if not stated:
+        return tensors
+    decoded = decode(tensors, stated).items()
+    return {name: stored for name, stored in decoded if stated.has_cache_scales or not is_cache_scale(name)}
 
 
 def check_fit(weight_bytes: int, free_bytes: int) -> None:
@@ -55,11 +71,12 @@ def check_fit(weight_bytes: int, free_bytes: int) -> None:
 
 
 def _matrix_dtypes(tensors: Tensors) -> set[str]:
-    matrices = [each for each in tensors.values() if each.name.endswith("weight") and len(each.shape) == 2]
+    plain = (each for each in tensors.values() if not each.encoding)
+    matrices = [each for each in plain if each.name.endswith("weight") and len(each.shape) == 2]
     for matrix in matrices:
         if matrix.dtype not in _SAFETENSORS_DTYPES:
             raise StartupError(
-                f"Tensor {matrix.name!r} in {matrix.path} is {matrix.dtype}. Tercet supports bfloat16, "
-                "float16 and float32 weights, and no quantized checkpoints."
+                f"Tensor {matrix.name!r} in {matrix.path} is {matrix.dtype}, and config.json names no "
+                "quantization. Other weights must be bfloat16, float16 or float32."
             )
     return {_SAFETENSORS_DTYPES[matrix.dtype] for matrix in matrices}

@@ -8,9 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tercet_runtime import eagle3, mtp
-from tercet_runtime.checkpoint import Checkpoint, read_checkpoint
+from tercet_runtime.checkpoint import Checkpoint, list_weights, read_checkpoint
+from tercet_runtime.config_file import read_config
+from tercet_runtime.quantization.formats import read_format
 from tercet_runtime.target_shape import TargetShape
-from tercet_runtime.tensors import StoredTensor, list_tensors, read_tensors
+from tercet_runtime.tensors import StoredTensor, read_tensors
 from tercet_serving.errors import StartupError
 
 EAGLE3_ARCHITECTURE = "Eagle3LlamaForCausalLM"
@@ -53,9 +55,8 @@ def read_mtp_head(folder: Path, *, with_weights: bool = True) -> HeadCheckpoint:
 
 
 def find_embedding(folder: Path) -> StoredTensor | None:
-    return next(
-        (each for each in list_tensors(folder).values() if each.name.endswith(_EMBEDDING_NAMES)), None
-    )
+    tensors = list_weights(folder, read_format(read_config(folder), folder))
+    return next((each for each in tensors.values() if each.name.endswith(_EMBEDDING_NAMES)), None)
 
 
 def read_target_token_ids(head: HeadCheckpoint, draft_vocab_size: int) -> NDArray[np.int32]:

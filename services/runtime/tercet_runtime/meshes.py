@@ -129,4 +129,4 @@ def specs_of(arrays: Any) -> Any:
 def device_bytes(arrays: Iterable[Shaped | None]) -> int:
     """What one device has of them all."""
     parts = map(part_of, jax.tree.leaves(list(arrays)))
-    return sum(math.prod(part.shape) * part.dtype.itemsize for part in parts)
+    return sum(math.prod(part.shape) * jax.dtypes.itemsize_bits(part.dtype) // 8 for part in parts)

@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from tercet_kernels.quantized import Quantized
 from tercet_runtime.platforms import Kernels
 
 type HostArray = np.ndarray[Any, Any]
+type HostWeight = HostArray | Quantized
 type Packing = Single | Stack | KeysAndValues
 
 
@@ -15,7 +17,7 @@ type Packing = Single | Stack | KeysAndValues
 class Single:
     """[N, K], of a linear layer or an embedding."""
 
-    def pack(self, weight: HostArray, kernels: Kernels) -> Any:
+    def pack(self, weight: HostWeight, kernels: Kernels) -> Any:
         return kernels.pack_weight(weight)
 
 
@@ -23,7 +25,7 @@ class Single:
 class Stack:
     """[experts, N, K]."""
 
-    def pack(self, weight: HostArray, kernels: Kernels) -> Any:
+    def pack(self, weight: HostWeight, kernels: Kernels) -> Any:
         return kernels.pack_stack(weight)
 
 
@@ -37,7 +39,8 @@ class KeysAndValues:
     key_dim: int
     value_dim: int
 
-    def pack(self, weight: HostArray, kernels: Kernels) -> Any:
+    def pack(self, weight: HostWeight, kernels: Kernels) -> Any:
+        assert not isinstance(weight, Quantized), "its keys' groups would lie along the wrong axis"
         heads = weight.reshape(-1, self.key_dim + self.value_dim, weight.shape[1])
         keys, values = np.split(heads, [self.key_dim], axis=1)
         return kernels.pack_stack(keys.swapaxes(1, 2)), kernels.pack_stack(values)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -12,13 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from tercet_kernels.layout import TokenLayout
+from tercet_kernels.quantized import Quantized
+from tercet_kernels.quantizing import Scheme
 from tercet_runtime import stages
 from tercet_runtime.meshes import BY_SHARD, WHOLE, part_of
 from tercet_runtime.model import FlatWeights, Model, ModuleWeights
-from tercet_runtime.packings import HostArray, Packing
+from tercet_runtime.packings import HostArray, HostWeight, Packing
 from tercet_runtime.platforms import Platform
 
-type NamedArrays = Iterable[tuple[str, HostArray]]
+type NamedArrays = Iterable[tuple[str, HostWeight]]
 
 
 class Cut(NamedTuple):
@@ -27,7 +30,27 @@ class Cut(NamedTuple):
     axis: int
     ranges: tuple[tuple[range, ...], ...]  # For each shard.
 
-    def take(self, whole: HostArray, shard: int) -> HostArray:
+    def take(self, whole: HostWeight, shard: int) -> HostWeight:
+        if not isinstance(whole, Quantized):
+            return self._take(whole, shard)
+        if self.axis < len(whole.shape) - 1:
+            return whole.map(functools.partial(self._take, shard=shard))
+        # A group that a cut would cross is first divided, and each part keeps its scale.
+        size = math.gcd(
+            whole.group_size,
+            *(edge for own in self.ranges for each in own for edge in (each.start, each.stop)),
+        )
+        ranges = tuple(
+            tuple(range(each.start // size, each.stop // size) for each in own) for own in self.ranges
+        )
+        by_group = (
+            whole.regrouped(size)
+            ._replace(codes=None)
+            .map(functools.partial(Cut(self.axis, ranges)._take, shard=shard))
+        )
+        return by_group._replace(codes=self._take(whole.codes, shard))
+
+    def _take(self, whole: HostArray, shard: int) -> HostArray:
         rows = whole.swapaxes(0, self.axis)
         parts = [rows[each.start : each.stop].swapaxes(0, self.axis) for each in self.ranges[shard]]
         return np.concatenate(parts, self.axis) if parts else np.zeros_like(whole)
@@ -51,6 +74,8 @@ class Placement:
     matrices: Mapping[str, Packing]
     cuts: Mapping[str, Cut]  # Any other is whole on every shard.
     stages: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # Any other is on the first.
+    # What each shard of these matrices is rounded to, unless it arrives quantized.
+    schemes: Mapping[str, Scheme] = field(default_factory=dict)
 
     def place(self, arrays: NamedArrays, platform: Platform) -> Placed:
         """Takes whole arrays, and has done with each before it asks for the next."""
@@ -62,9 +87,10 @@ class Placement:
                 return meshes.place(parts[0], stage).block_until_ready()
             return meshes.place_shards(dict(zip(own_shards, parts, strict=True)), stage).block_until_ready()
 
-        def parts_of(name: str, whole: HostArray) -> Iterable[HostArray]:
-            cut = self.cuts.get(name)
-            return (cut.take(whole, shard) for shard in own_shards) if cut else [whole]
+        def parts_of(name: str, whole: HostWeight) -> Iterable[HostWeight]:
+            cut, scheme = self.cuts.get(name), self.schemes.get(name)
+            for part in (cut.take(whole, shard) for shard in own_shards) if cut else [whole]:
+                yield scheme.quantize(part) if scheme and not isinstance(part, Quantized) else part
 
         return self._spread(((name, parts_of(name, whole)) for name, whole in arrays), platform, put)
 
@@ -74,7 +100,10 @@ class Placement:
         def put(stage: int, is_cut: bool, part: HostArray) -> jax.ShapeDtypeStruct:
             return platform.meshes.describe(part, BY_SHARD if is_cut else WHOLE, stage)
 
-        return self._spread(((name, [part]) for name, part in arrays), platform, put)
+        def held(name: str, part: HostWeight) -> HostWeight:
+            return self.schemes[name].blank(part.shape) if name in self.schemes else part
+
+        return self._spread(((name, [held(name, part)]) for name, part in arrays), platform, put)
 
     def staged_for(self, model: Model, platform: Platform) -> Self:
         """Traces a small step, to give each weight to the stages that read it. They may be abstract."""
@@ -103,7 +132,7 @@ class Placement:
         return dataclasses.replace(self, stages={name: tuple(sorted(own)) for name, own in readers.items()})
 
     def _spread(
-        self, arrays: Iterable[tuple[str, Iterable[HostArray]]], platform: Platform, put: Callable[..., Any]
+        self, arrays: Iterable[tuple[str, Iterable[HostWeight]]], platform: Platform, put: Callable[..., Any]
     ) -> Placed:
         merged, by_stage = ModuleWeights({}, {}), [ModuleWeights({}, {}) for _ in platform.meshes.stages]
         for name, parts in arrays:

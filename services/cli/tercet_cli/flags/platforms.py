@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from tercet_cli.flags import parsers
-from tercet_cli.flags.flag import CHECK, DRAFTER, PLAN, SERVE, WORKER, Flag, Values
+from tercet_cli.flags.flag import CHECK, DRAFTER, PLAN, SERVE, WORKER, Arity, Flag, Values
+from tercet_runtime.quantization.rules import Rule, scheme_named
 
 
 def _name_unless(unset: str, value: str) -> str | None:
@@ -20,18 +21,26 @@ FLAGS = (
     ),
     Flag(
         "--quantization",
-        SERVE | WORKER | CHECK,
+        SERVE | WORKER | PLAN | CHECK,
         lambda value: _name_unless("None", value),
         "NAME",
-        "how a plug-in platform quantizes the weights as it loads them (default: None)",
+        "what 16-bit weights are rounded to as they load: int8, fp8, int4 or a plug-in's own (default: None)",
         short="-q",
+    ),
+    Flag(
+        "--quantization-rules",
+        SERVE | WORKER | PLAN,
+        lambda value: str(Rule.parse(value)),
+        "PATTERN=SCHEME",
+        "layers whose whole name matches get int8, fp8, int4 or none instead; the first match holds",
+        Arity.MANY,
     ),
     Flag(
         "--kv-cache-dtype",
         SERVE | WORKER | PLAN | CHECK,
-        parsers.one_of("auto", "bfloat16", "float16", "float32"),
+        parsers.one_of("auto", "bfloat16", "float16", "float32", "fp8", "fp8_e4m3", "fp8_e5m2"),
         "DTYPE",
-        "for the KV pool: auto, bfloat16, float16 or float32 (default: auto)",
+        "for the KV pool: auto, bfloat16, float16, float32, fp8, fp8_e4m3 or fp8_e5m2 (default: auto)",
     ),
 )
 
@@ -39,7 +48,7 @@ FLAGS = (
 def misfits(values: Values) -> Iterator[str]:
     """A worker would refuse it too, but only once the weights were downloaded."""
     if "quantization" in values and "platform" not in values:
-        yield (
-            f"--quantization {values['quantization']!r} needs a --platform that has it: "
-            "Tercet's own serve weights in 16 or 32 bits"
-        )
+        try:
+            scheme_named(values["quantization"])
+        except ValueError as error:
+            yield f"--quantization {error}"

@@ -147,7 +147,9 @@ def _attend(
 
 def _multiply_groups(x: jax.Array, packed: PackedWeight, starts: jax.Array, sizes: jax.Array) -> jax.Array:
     call = jax.ffi.ffi_call(library.target("grouped_matmul"), _result(len(x), packed.num_outputs))
-    return call(_float32(x), packed.panels, _int32(starts), _int32(sizes), *packed.groups, **packed.attributes)
+    return call(
+        _float32(x), packed.panels, _int32(starts), _int32(sizes), *packed.groups, **packed.attributes
+    )
 
 
 def _result(*shape: int) -> jax.ShapeDtypeStruct:

@@ -10,6 +10,7 @@ import torch
 from torchax.interop import jax_view, torch_view
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 
+from tercet_runtime.adapter.cache_scaling import CacheScales
 from tercet_runtime.adapter.call import current_call
 from tercet_runtime.adapter.latent import latent_attention
 from tercet_runtime.adapter.origins import origin_of
@@ -47,8 +48,8 @@ def route_attention(module: torch.nn.Module, architecture: str, platform: Platfo
             layer.forward = functools.partial(latent_attention, kernels, index, layer, names[layer.kv_b_proj])
         else:
             options = functools.partial(_options, module, settings, names.get(settings.options.get("sinks")))
-            layer.forward = functools.partial(_attention, platform, index, spec, options)
-        layer._buffers.clear()  # Scales for a quantized cache, which would be idle arguments of every step.
+            layer.forward = functools.partial(_attention, platform, index, layer, spec, options)
+        layer._buffers.clear()  # vLLM's own cache scales, which would be idle arguments of every step.
         specs.append(spec)
     return specs
 
@@ -64,6 +65,7 @@ def _options(module: torch.nn.Module, settings: Any, sinks_name: str | None) -> 
 def _attention(
     platform: Platform,
     index: int,
+    layer: Attention,
     spec: AttentionSpec,
     options: Callable[[], dict[str, Any]],
     query: torch.Tensor,
@@ -73,19 +75,20 @@ def _attention(
 ) -> torch.Tensor:
     call, kernels = current_call.get(), platform.kernels
     state = call.cache[index], call.layouts[index]
-    if kernels.rotary_attention and (unturned := _unturned(query, key, value, spec.head_dim)):
+    scales = CacheScales(layer)
+    if kernels.rotary_attention and (unturned := _unturned(query, key, value, spec.head_dim, scales)):
         out, call.cache[index] = kernels.rotary_attention(
             *unturned, *state, num_heads=spec.num_heads, **options()
         )
     else:
         q = jax_view(query).reshape(call.bucket, spec.num_heads, spec.head_dim)
         k, v = (jax_view(x).reshape(call.bucket, spec.num_kv_heads, spec.head_dim) for x in (key, value))
-        out, call.cache[index] = kernels.paged_attention(q, k, v, *state, **options())
-    return torch_view(out.reshape(call.bucket, output_shape[-1] if output_shape else -1))
+        out, call.cache[index] = kernels.paged_attention(*scales.apply(q, k, v), *state, **options())
+    return torch_view(scales.restore(out).reshape(call.bucket, output_shape[-1] if output_shape else -1))
 
 
 def _unturned(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, head_dim: int
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, head_dim: int, scales: CacheScales
 ) -> tuple[jax.Array, ...] | None:
     """The qkv, cos and sin of `rotary_attention`, if the query and key come straight from one rotation."""
     q, k = origin_of(query, Rotated), origin_of(key, Rotated)
@@ -95,6 +98,6 @@ def _unturned(
     if width != head_dim:
         return None
     # Joined in the shape in which they were split, they are the projection itself, and XLA copies nothing.
-    qkv = jnp.concatenate([x.reshape(*leading, -1) for x in (q.x, k.x, jax_view(value))], axis=-1)
+    qkv = jnp.concatenate([x.reshape(*leading, -1) for x in scales.apply(q.x, k.x, jax_view(value))], axis=-1)
     cos, sin = (table.reshape(-1, head_dim) for table in q.angles)
     return qkv.reshape(len(cos), -1, head_dim), cos, sin

@@ -1,5 +1,6 @@
 """Builds vLLM's model class for a checkpoint, on the host, with its parameters not yet filled."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ from tercet_runtime.adapter.overlooked import check_settings
 from tercet_runtime.adapter.routing import expose_routing_biases, state_routing, ungroup_greedy_routing
 from tercet_runtime.checkpoint import Checkpoint
 from tercet_runtime.platforms import Platform
+from tercet_runtime.quantization.formats import CONFIG_KEYS
 from tercet_serving.errors import StartupError
 from tercet_serving.parallelism import tensor_parallel_sizes
 from tercet_serving.protocol import FINAL_STATE_ID
@@ -68,6 +70,11 @@ def build(
     checkpoint: Checkpoint, platform: Platform, configure: Callable[[], VllmConfig], num_shards: int
 ) -> BuiltModel:
     """Parameters are reserved but untouched, so they take no memory until they are filled."""
+    if checkpoint.format and checkpoint.format.targets and not platform.takes_quantized_weights:
+        raise StartupError(
+            f"{checkpoint.folder} is quantized with {checkpoint.format.method}, "
+            f"which the {platform.name} platform does not read."
+        )
     _import_model_class(checkpoint.architecture)
     try:
         config = configure()
@@ -145,7 +152,7 @@ def read_model_config(checkpoint: Checkpoint, dtype: np.dtype[Any], overrides: d
     config = ModelConfig(
         model=str(checkpoint.folder),
         config_format="hf",
-        hf_overrides=overrides,
+        hf_overrides=functools.partial(_as_unquantized, overrides) if checkpoint.format else overrides,
         dtype=dtype.name,
         trust_remote_code=False,
         skip_tokenizer_init=True,
@@ -174,6 +181,14 @@ def read_model_config(checkpoint: Checkpoint, dtype: np.dtype[Any], overrides: d
     for feature, is_used in features.items():
         if is_used:
             raise UnsupportedFeatureError(checkpoint.architecture, feature)
+    return config
+
+
+def _as_unquantized(overrides: dict[str, Any], config: PreTrainedConfig) -> PreTrainedConfig:
+    """vLLM would build layers for its own kernels, and is shown a 16-bit checkpoint instead."""
+    config.update(overrides)
+    for key in CONFIG_KEYS:
+        vars(config).pop(key, None)
     return config
 
 

@@ -11,6 +11,7 @@ import torch
 from torchax.interop import jax_view, torch_view
 from vllm.model_executor.layers.attention import MLAAttention
 
+from tercet_runtime.adapter.cache_scaling import CacheScales
 from tercet_runtime.adapter.call import current_call
 from tercet_runtime.platforms import Kernels
 
@@ -31,12 +32,13 @@ def latent_attention(
     plain, rotary = jnp.split(jax_view(query), [layer.qk_nope_head_dim], axis=-1)
     q = jnp.concatenate([kernels.matmul_by_head(plain, to_latent, call.num_rows), rotary], axis=-1)
     entries = jnp.concatenate([jax_view(latent), jax_view(rotary_key).reshape(call.bucket, -1)], axis=-1)
+    scales = CacheScales(layer, is_latent=True)
     attended, call.cache[index] = kernels.latent_attention(
-        q,
-        entries,
+        *scales.apply(q, entries),
         call.cache[index],
         call.layouts[index],
         scale=layer.impl.scale,
         latent_dim=layer.kv_lora_rank,
     )
-    return torch_view(kernels.matmul_by_head(attended, to_values, call.num_rows).reshape(call.bucket, -1))
+    values = kernels.matmul_by_head(scales.restore(attended), to_values, call.num_rows)
+    return torch_view(values.reshape(call.bucket, -1))

@@ -55,7 +55,7 @@ def load_model(
     model = conversion.to_jax(shard, hidden_layer_ids)
     source = source.placed_by(filling.staged(shard, model, platform))
     model = dataclasses.replace(model, **source.load(checkpoint, platform)._asdict())
-    if on_recipe and source.recipe:
+    if on_recipe and source.is_reusable:
         on_recipe(model, source.recipe)
     return model
 
@@ -79,7 +79,7 @@ def abstract_model(
 
     shards = platform.meshes.parallelism.shards
     built = _build(checkpoint, platform, max_model_len, max_num_batched_tokens, hidden_layer_ids, shards)
-    shard = conversion.convert(built, platform)
+    shard = filling.convert(built, checkpoint, platform)
     model = conversion.to_jax(shard, hidden_layer_ids)
     placed = filling.staged(shard, model, platform).describe(shard.arrays.items(), platform)
     return dataclasses.replace(model, **placed._asdict())
@@ -102,7 +102,7 @@ def load_head(
     token_ids = read_target_token_ids(stored, head.draft_vocab_size(shard.built))
     weights = source.load(stored.checkpoint, platform).weights
     loaded = head.head_to_jax(shard, stored.target, weights, platform.meshes.place(token_ids), platform)
-    if on_recipe and source.recipe:
+    if on_recipe and source.is_reusable:
         on_recipe(loaded, source.recipe)
     return loaded
 
@@ -112,10 +112,10 @@ def abstract_head(
 ) -> DraftHead:
     """As `abstract_model`, for a head. It may have been read without weights."""
     plugin.activate()
-    from tercet_runtime.adapter import conversion, head
+    from tercet_runtime.adapter import filling, head
 
     built = head.build_head(stored, platform, max_model_len, platform.meshes.parallelism.shards)
-    shard = conversion.convert(built, platform)
+    shard = filling.convert(built, stored.checkpoint, platform)
     weights = shard.placement.describe(shard.arrays.items(), platform).weights
     token_ids = platform.meshes.describe(np.empty(head.draft_vocab_size(built), np.int32))
     return head.head_to_jax(shard, stored.target, weights, token_ids, platform)

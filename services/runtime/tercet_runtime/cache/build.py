@@ -13,7 +13,18 @@ from tercet_runtime.cache.entry import Entry
 from tercet_runtime.platforms import Platform
 
 _PACKAGES = ("tercet_drafter", "tercet_kernels", "tercet_runtime", "tercet_serving", "tercet_worker")
-_LIBRARIES = ("jax", "jaxlib", "libtpu", "numpy", "tokamax", "torch", "torchax", "transformers", "vllm")
+_LIBRARIES = (
+    "jax",
+    "jaxlib",
+    "libtpu",
+    "numpy",
+    "qwix",
+    "tokamax",
+    "torch",
+    "torchax",
+    "transformers",
+    "vllm",
+)
 # A serialized program loads whatever these say, though it was compiled under others.
 _VARIABLE_PREFIXES = ("JAX_", "LIBTPU_INIT_ARGS", "TOKAMAX_", "XLA_FLAGS")
 _HARMLESS_VARIABLES = ("JAX_LOG_COMPILES", "JAX_NO_TRACING", "JAX_PLATFORMS")

@@ -14,10 +14,15 @@ from jax.stages import Lowered
 from tercet_runtime.meshes import BY_DEVICE, Meshes
 from tercet_runtime.model import AttentionSpec
 from tercet_runtime.platforms.kernels import Kernels
+from tercet_runtime.quantization.rules import Rules
 from tercet_serving.errors import StartupError
 from tercet_serving.parallelism import Parallelism
 
+FP8_CACHES = ("fp8_e4m3", "fp8_e5m2")  # As --kv-cache-dtype names them. `fp8` is a platform's first.
+NO_RULES = Rules()
+
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_FP8_DTYPES = {"fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 
 
 class Platform(ABC):
@@ -26,8 +31,8 @@ class Platform(ABC):
     name: str
     default_max_num_batched_tokens: int
     default_max_num_seqs: int
-    # What `pack_weight` does to the weights, by the name that --quantization gives it.
-    quantization: str | None = None
+    # Whether its kernels pack a `Quantized`.
+    takes_quantized_weights: ClassVar[bool] = True
     # Whether a row has the same bits in any batch, bucket and chunking.
     is_batch_invariant: ClassVar[bool] = False
     # Rows that the sampler takes at a time; None is all at once.
@@ -39,11 +44,21 @@ class Platform(ABC):
     # More, for one that reads the weights inside a loop.
     loop_compiler_options: Mapping[str, Any] = MappingProxyType({})
 
-    def __init__(self, device: jax.Device, kernels: Kernels, *, dtype: str, kv_cache_dtype: str) -> None:
+    def __init__(
+        self,
+        device: jax.Device,
+        kernels: Kernels,
+        *,
+        dtype: str,
+        kv_cache_dtype: str,
+        rules: Rules = NO_RULES,
+    ) -> None:
         self.meshes = Meshes([device])
+        self.rules = rules  # For the weights, as they load.
+        self.quantization = str(rules) if rules else None  # Workers of a cell must agree on it.
         self.kernels = kernels
         self.dtype: np.dtype[Any] = jnp.dtype(dtype)  # Of activations.
-        self.kv_cache_dtype: np.dtype[Any] = jnp.dtype(kv_cache_dtype)
+        self.kv_cache_dtype = cache_dtype(kv_cache_dtype)
 
     def across(self, devices: Sequence[jax.Device], parallelism: Parallelism) -> Self:
         """The same platform, on as many devices as `parallelism` takes."""
@@ -99,7 +114,14 @@ class Platform(ABC):
             for each in mesh.devices.flat
         ]
         dtypes = self.precision, self.dtype.name, self.kv_cache_dtype.name
-        return self.name, devices, self.meshes.parallelism, dtypes, dict(self.compiler_options)
+        return (
+            self.name,
+            devices,
+            self.meshes.parallelism,
+            dtypes,
+            self.quantization,
+            dict(self.compiler_options),
+        )
 
     def footprint(self, device_bytes: Sequence[int]) -> int:
         """What it takes of `free_memory_bytes` for each device of each stage to hold so many."""
@@ -139,10 +161,17 @@ class Platform(ABC):
 def choose_dtype(flag: str, value: str, platform: str, supported: Sequence[str]) -> str:
     """The dtype that a flag's value names. `auto` is the first of `supported`."""
     name = supported[0] if value == "auto" else _DTYPE_ALIASES.get(value, value)
+    if name == "fp8":
+        name = next((each for each in supported if each in FP8_CACHES), name)
     if name not in supported:
         choices = ", ".join(["auto", *supported])
         raise StartupError(f"{flag} {value!r} is not supported on the {platform}. Use one of: {choices}.")
     return name
+
+
+def cache_dtype(name: str) -> np.dtype[Any]:
+    """From what `choose_dtype` gives."""
+    return jnp.dtype(_FP8_DTYPES.get(name, name))
 
 
 def geometric_buckets(smallest: int, factor: int, largest: int) -> tuple[int, ...]:

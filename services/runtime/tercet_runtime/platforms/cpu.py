@@ -12,9 +12,10 @@ import numpy as np
 
 from tercet_kernels import cpu
 from tercet_kernels.cpu.low_rank import add_low_rank
-from tercet_runtime.platforms.base import Platform, choose_dtype, geometric_buckets
+from tercet_runtime.platforms.base import FP8_CACHES, NO_RULES, Platform, choose_dtype, geometric_buckets
 from tercet_runtime.platforms.host_memory import host_memory
 from tercet_runtime.platforms.kernels import Kernels
+from tercet_runtime.quantization.rules import Rules
 from tercet_serving.errors import StartupError
 
 # Workers share the host with each other and with everything else, so the default pool is modest.
@@ -41,7 +42,7 @@ class CpuPlatform(Platform):
         }
     )
 
-    def __init__(self, *, dtype: str = "auto", kv_cache_dtype: str = "auto") -> None:
+    def __init__(self, *, dtype: str = "auto", kv_cache_dtype: str = "auto", rules: Rules = NO_RULES) -> None:
         precision = choose_dtype("--dtype", dtype, "CPU", ("float16", "bfloat16", "float32"))
         cache_dtypes = ("float32", "float16") if precision == "float32" else ("float16", "float32")
         try:
@@ -49,10 +50,11 @@ class CpuPlatform(Platform):
         except cpu.KernelsUnavailableError as error:
             raise StartupError(str(error)) from error
         self._is_paired = precision == "bfloat16" and cpu.multiplies_pairs()
+        packing = {"paired": self._is_paired, "rounds_input": rules.uses("int4")}
         kernels = dataclasses.replace(
             Kernels.from_module(cpu),
-            pack_weight=functools.partial(cpu.pack_weight, paired=self._is_paired),
-            pack_stack=functools.partial(cpu.pack_stack, paired=self._is_paired),
+            pack_weight=functools.partial(cpu.pack_weight, **packing),
+            pack_stack=functools.partial(cpu.pack_stack, **packing),
             grouped_matmul=cpu.grouped_matmul,
             matmul_by_head=cpu.matmul_by_head,
             latent_attention=cpu.latent_attention,
@@ -63,7 +65,8 @@ class CpuPlatform(Platform):
             jax.devices("cpu")[0],
             kernels,
             dtype="float32",
-            kv_cache_dtype=choose_dtype("--kv-cache-dtype", kv_cache_dtype, "CPU", cache_dtypes),
+            kv_cache_dtype=choose_dtype("--kv-cache-dtype", kv_cache_dtype, "CPU", cache_dtypes + FP8_CACHES),
+            rules=rules,
         )
 
     @property

@@ -44,6 +44,7 @@ def open_plugin(
 
 class PluggedPlatform(AcceleratorPlatform):
     doubling_tokens = 150  # As on most accelerators.
+    takes_quantized_weights = False
 
     def __init__(self, plugin: Plugin, setup: Setup) -> None:
         self._plugin = plugin
@@ -75,7 +76,7 @@ class PluggedPlatform(AcceleratorPlatform):
 
     @property
     def identity(self) -> tuple[object, ...]:
-        return *super().identity, self.quantization, self._build
+        return *super().identity, self._build
 
     def block_size(self, max_model_len: int, max_num_seqs: int) -> int:
         return self._own.block_size

@@ -10,6 +10,7 @@ from tercet_runtime.platforms.base import Platform
 from tercet_runtime.platforms.devices import open_devices
 from tercet_runtime.platforms.discovery import BUILT_IN, find_plugin, platform_names
 from tercet_runtime.platforms.plugged import open_plugin
+from tercet_runtime.quantization.rules import UNQUANTIZED, Rule, Rules, scheme_named
 from tercet_serving.errors import StartupError
 from tercet_serving.parallelism import ONE_DEVICE, Parallelism
 
@@ -20,10 +21,15 @@ def select_platform(
     dtype: str = "auto",
     kv_cache_dtype: str = "auto",
     quantization: str | None = None,
+    quantization_rules: Sequence[str] = (),
     parallelism: Parallelism = ONE_DEVICE,
 ) -> Platform:
     """`auto` is that of JAX's default device: a TPU or GPU if there is one, unless JAX_PLATFORMS differs."""
     if name not in ("auto", *BUILT_IN):
+        if quantization_rules:
+            raise StartupError(
+                f"--quantization-rules is not supported on the platform {name!r}, which is a plug-in."
+            )
         return open_plugin(
             find_plugin(name),
             dtype=dtype,
@@ -31,33 +37,40 @@ def select_platform(
             quantization=quantization,
             parallelism=parallelism,
         )
-    if quantization:
-        raise StartupError(
-            f"--quantization {quantization!r} is not supported on the CPU, TPU or GPU, "
-            "which serve weights in 16 or 32 bits. Leave the flag out."
-        )
+    rules = read_rules(quantization, quantization_rules)
     if name in ("auto", "tpu") and tpu_host.usable_chips():
         require_tpu_extra()
     devices = open_devices(parallelism, None if name == "auto" else name)
-    platform = _platform_of(devices[0], dtype, kv_cache_dtype)
+    platform = _platform_of(devices[0], dtype, kv_cache_dtype, rules)
     return platform.across(devices, parallelism)
 
 
-def _platform_of(device: jax.Device, dtype: str, kv_cache_dtype: str) -> Platform:
+def read_rules(quantization: str | None, rules: Sequence[str]) -> Rules:
+    """From the two flags, for one of Tercet's own platforms."""
+    flag = "--quantization"
+    try:
+        default = scheme_named(quantization) if quantization else UNQUANTIZED
+        flag += "-rules"
+        return Rules(default, tuple(map(Rule.parse, rules)))
+    except ValueError as error:
+        raise StartupError(f"{flag} {error}.") from error
+
+
+def _platform_of(device: jax.Device, dtype: str, kv_cache_dtype: str, rules: Rules) -> Platform:
     # Each platform imports kernels that another's host may not have.
     match device.platform:
         case "cpu":
             from tercet_runtime.platforms.cpu import CpuPlatform
 
-            return CpuPlatform(dtype=dtype, kv_cache_dtype=kv_cache_dtype)
+            return CpuPlatform(dtype=dtype, kv_cache_dtype=kv_cache_dtype, rules=rules)
         case "tpu":
             from tercet_runtime.platforms.tpu import TpuPlatform
 
-            return TpuPlatform(device, dtype=dtype, kv_cache_dtype=kv_cache_dtype)
+            return TpuPlatform(device, dtype=dtype, kv_cache_dtype=kv_cache_dtype, rules=rules)
         case "gpu":
             from tercet_runtime.platforms.gpu import GpuPlatform
 
-            return GpuPlatform(device, dtype=dtype, kv_cache_dtype=kv_cache_dtype)
+            return GpuPlatform(device, dtype=dtype, kv_cache_dtype=kv_cache_dtype, rules=rules)
     raise StartupError(
         f"Tercet has no platform of its own for JAX's {device.platform!r} devices. "
         f"Give --platform one of: {', '.join(platform_names())}."

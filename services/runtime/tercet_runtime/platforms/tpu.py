@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 from jax.experimental.pallas import tpu as pltpu
 
 from tercet_kernels import reference, tpu
 from tercet_runtime.meshes import Meshes
 from tercet_runtime.platforms.accelerator import AcceleratorPlatform
-from tercet_runtime.platforms.base import choose_dtype
+from tercet_runtime.platforms.base import FP8_CACHES, NO_RULES, cache_dtype, choose_dtype
 from tercet_runtime.platforms.kernels import Kernels
+from tercet_runtime.quantization.rules import Rules
 from tercet_serving.errors import StartupError
 from tercet_serving.parallelism import Parallelism
 
@@ -38,6 +40,7 @@ class TpuPlatform(AcceleratorPlatform):
         *,
         dtype: str = "auto",
         kv_cache_dtype: str = "auto",
+        rules: Rules = NO_RULES,
         emulated_chip: pltpu.ChipVersion | None = None,
     ) -> None:
         """`device` may be compile-only.
@@ -55,13 +58,22 @@ class TpuPlatform(AcceleratorPlatform):
             self._chip = pltpu.get_tpu_info_for_chip(emulated_chip, 1)
         if self._chip.generation < _OLDEST_GENERATION:
             raise StartupError(f"TPU {self._chip.chip_version} is too old: Tercet needs v5e or later.")
+        # `fp8` is the kind that the matrix unit reads.
+        reads_e4m3 = self._chip.is_matmul_supported(jnp.bfloat16, jnp.float8_e4m3fn)
+        cache_dtypes = ("bfloat16", *(FP8_CACHES if reads_e4m3 else FP8_CACHES[::-1]))
+        kv_cache_dtype = choose_dtype("--kv-cache-dtype", kv_cache_dtype, "TPU", cache_dtypes)
         device_options: dict[str, Any] = {"mesh": mesh, "is_emulated": emulated_chip is not None}
         kernels = dataclasses.replace(
             Kernels.from_module(reference),
-            cache_shape=functools.partial(tpu.cache_shape, chip=self._chip.chip_version),
+            matmul=tpu.matmul,
+            cache_shape=functools.partial(
+                tpu.cache_shape, dtype=cache_dtype(kv_cache_dtype), chip=self._chip.chip_version
+            ),
             paged_attention=functools.partial(tpu.paged_attention, **device_options),
             grouped_matmul=functools.partial(tpu.grouped_matmul, **device_options),
         )
+        if kv_cache_dtype in FP8_CACHES:
+            kernels = dataclasses.replace(kernels, unpack_heads=tpu.unpack_heads, pack_heads=tpu.pack_heads)
         if self._chip.generation >= _OLDEST_WITH_LATENT_KERNEL:
             kernels = dataclasses.replace(
                 kernels,
@@ -72,7 +84,8 @@ class TpuPlatform(AcceleratorPlatform):
             device,
             kernels,
             dtype=choose_dtype("--dtype", dtype, "TPU", ("bfloat16",)),
-            kv_cache_dtype=choose_dtype("--kv-cache-dtype", kv_cache_dtype, "TPU", ("bfloat16",)),
+            kv_cache_dtype=kv_cache_dtype,
+            rules=rules,
         )
 
     def across(self, devices: Sequence[jax.Device], parallelism: Parallelism) -> Self:

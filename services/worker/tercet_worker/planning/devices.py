@@ -9,6 +9,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from tercet_runtime.platforms import Platform
 from tercet_runtime.platforms.devices import open_devices
+from tercet_runtime.platforms.selection import read_rules
 from tercet_runtime.platforms.tpu import TpuPlatform
 from tercet_serving.parallelism import Parallelism
 from tercet_serving.settings import WorkerSettings
@@ -39,6 +40,10 @@ def open_slice(target: Slice, settings: WorkerSettings) -> tuple[Platform, list[
         devices = open_devices(Parallelism(shards=target.num_devices))
         emulated_chip = pltpu.ChipVersion(target.chip.version)
     platform = TpuPlatform(
-        devices[0], dtype=settings.dtype, kv_cache_dtype=settings.kv_cache_dtype, emulated_chip=emulated_chip
+        devices[0],
+        dtype=settings.dtype,
+        kv_cache_dtype=settings.kv_cache_dtype,
+        rules=read_rules(settings.quantization, settings.quantization_rules),
+        emulated_chip=emulated_chip,
     )
     return platform, devices

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import shlex
 from dataclasses import dataclass
 
 import jax
@@ -140,6 +141,9 @@ def _flags(
 ) -> list[str]:
     values = {
         "--nnodes": target.num_hosts if target.num_hosts > 1 else None,
+        "--quantization": settings.quantization,
+        "--quantization-rules": shlex.join(settings.quantization_rules),
+        "--kv-cache-dtype": None if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype,
         "--max-model-len": context,
         "--max-num-seqs": settings.max_num_seqs,
         "--max-num-batched-tokens": settings.max_num_batched_tokens,

@@ -3,7 +3,7 @@
 A piece has each key/value head once, in order, so replicas of any tensor sizes can trade blocks.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -25,8 +25,12 @@ from tercet_worker.transfer.pieces import Piece
 class _Heads(NamedTuple):
     """How the shards' parts of one of a piece's arrays go together."""
 
-    axis: int
-    copies: int
+    layer: AttentionSpec
+    axis: int | None  # None where each shard has them all.
+
+    def convert(self, part: jax.Array, by: Callable[[jax.Array, int, int], jax.Array]) -> jax.Array:
+        layer = self.layer
+        return part if layer.latent_dim else by(part, layer.num_kv_heads, layer.head_dim)
 
 
 def lower_copies(
@@ -77,32 +81,38 @@ def _lower_group(
         )
 
 
-def _find_heads(platform: Platform, layer: AttentionSpec, block_size: int) -> _Heads | None:
-    """None where each shard has them all."""
+def _find_heads(platform: Platform, layer: AttentionSpec, block_size: int) -> _Heads:
     shards = platform.meshes.parallelism.shards
     if (count := shards // layer.kv_copies) == 1:
-        return None
+        return _Heads(layer, None)
+
+    def unpacked(num_kv_heads: int) -> jax.Array:
+        shape = platform.kernels.cache_shape(1, block_size, num_kv_heads, layer.head_dim)
+        block = jnp.empty(shape, platform.kv_cache_dtype)
+        return platform.kernels.unpack_heads(block, num_kv_heads, layer.head_dim)
+
     own, whole, more = (
-        platform.kernels.cache_shape(1, block_size, times * layer.num_kv_heads, layer.head_dim)
-        for times in (1, count, 2 * count)
+        jax.eval_shape(partial(unpacked, times * layer.num_kv_heads)).shape for times in (1, count, 2 * count)
     )
     axis = next(axis for axis, size in enumerate(whole) if more[axis] != size)
     if whole != (*own[:axis], count * own[axis], *own[axis + 1 :]):
         raise StartupError(
             f"The cache of the {platform.name} platform cannot be divided by head among {shards} shards."
         )
-    return _Heads(axis + 1, layer.kv_copies)  # A piece has an axis of layers after that of blocks.
+    return _Heads(layer, axis + 1)  # A piece has an axis of layers after that of blocks.
 
 
 def _gather(
-    platform: Platform, heads: list[_Heads | None], cache: KVCache, rank: jax.Array, block_ids: jax.Array
+    platform: Platform, heads: list[_Heads], cache: KVCache, rank: jax.Array, block_ids: jax.Array
 ) -> Piece:
-    def join(part: jax.Array, heads: _Heads | None) -> jax.Array:
+    def join(part: jax.Array, heads: _Heads) -> jax.Array:
+        part = heads.convert(part, platform.kernels.unpack_heads)
         if platform.meshes.parallelism.ranks > 1:
             part = _of_rank(part, platform.meshes.is_rank(rank))
-        if heads is None:
+        if heads.axis is None:
             return part
-        return jnp.concatenate(list(jax.lax.all_gather(part, MODEL_AXIS)[:: heads.copies]), heads.axis)
+        parts = jax.lax.all_gather(part, MODEL_AXIS)[:: heads.layer.kv_copies]
+        return jnp.concatenate(list(parts), heads.axis)
 
     return list(map(join, pieces.gather(cache, block_ids), heads))
 
@@ -115,19 +125,19 @@ def _of_rank(part: jax.Array, is_own: jax.Array | bool) -> jax.Array:
 
 def _write(
     platform: Platform,
-    heads: list[_Heads | None],
+    heads: list[_Heads],
     cache: KVCache,
     rank: jax.Array,
     block_ids: jax.Array,
     piece: Piece,
 ) -> tuple[KVCache, jax.Array]:
-    def own_part(whole: jax.Array, heads: _Heads | None) -> jax.Array:
-        if heads is None:
-            return whole
-        size = whole.shape[heads.axis] * heads.copies // jax.lax.axis_size(MODEL_AXIS)
-        return jax.lax.dynamic_slice_in_dim(
-            whole, jax.lax.axis_index(MODEL_AXIS) // heads.copies * size, size, heads.axis
-        )
+    def own_part(blocks: jax.Array, heads: _Heads) -> jax.Array:
+        if heads.axis is not None:
+            copies = heads.layer.kv_copies
+            size = blocks.shape[heads.axis] * copies // jax.lax.axis_size(MODEL_AXIS)
+            start = jax.lax.axis_index(MODEL_AXIS) // copies * size
+            blocks = jax.lax.dynamic_slice_in_dim(blocks, start, size, heads.axis)
+        return heads.convert(blocks, platform.kernels.pack_heads)
 
     own_ids = jnp.where(platform.meshes.is_rank(rank), block_ids, -1)
     return pieces.write(cache, own_ids, list(map(own_part, piece, heads)))

@@ -69,7 +69,7 @@ void MultiplyWidened(const MatmulJob& job, const float* tiles, const int64_t* fi
       });
     });
   }
-  for (int64_t row = 0; row < num_rows; ++row) sums[row] = {};
+  for (int64_t row = 0; row < num_rows; ++row) sums[row] = {Vec{}, Vec{}};
   const int64_t stride = CeilDiv(panel.row_bytes(), num_tiles);
   for (int64_t first = 0; first < depth; first += kSliceDepth) {
     const int64_t count = Least(kSliceDepth, depth - first);
