@@ -214,6 +214,14 @@ def test_saved_work_that_cannot_be_read_is_named(copy, name, content, message):
         run(copy)
 
 
+def test_a_quantized_target_is_refused_before_any_work(tmp_path):
+    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "mxfp4"}}')
+    (tmp_path / "model.safetensors").touch()
+    settings = TrainingSettings(source=ModelSource(model=str(tmp_path)), output_dir=str(tmp_path / "head"))
+    with pytest.raises(StartupError, match="is quantized"):
+        run(settings)
+
+
 def test_a_folder_that_is_in_other_use_is_left_alone(finished, target, tmp_path):
     with pytest.raises(StartupError, match="is not empty"):
         run(dataclasses.replace(finished[0], output_dir=str(target)))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tercet_runtime.config_file import read_config
 from tercet_runtime.eagle3 import hidden_layer_ids
+from tercet_runtime.quantization.formats import read_format
 from tercet_serving import checkpoint
 from tercet_serving.errors import StartupError
 from tercet_training import acceptance
@@ -36,6 +37,8 @@ def run(settings: TrainingSettings) -> None:
 def _run(settings: TrainingSettings) -> None:
     prompts = choose_prompts(settings.prompts_file, settings.num_prompts, settings.seed)
     target = checkpoint.fetch(settings.source, weights=True)
+    if read_format(read_config(target), target):  # transformers reads some only with other packages.
+        raise StartupError(f"{target} is quantized. Train on its 16-bit original; the head serves both.")
     layer_ids = hidden_layer_ids(target, None)
     context = _context_length(target)
     encoder = PromptEncoder(target)
