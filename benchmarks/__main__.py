@@ -17,6 +17,7 @@ from benchmarks.errors import BenchmarkError
 from benchmarks.machine import ModelCost
 from benchmarks.options import compare_options
 from benchmarks.peers import compare_peers
+from benchmarks.perplexity import VARIANTS, measure_perplexity, read_windows
 from benchmarks.report import Report
 from benchmarks.scaling import Load, measure_scaling
 from benchmarks.speculation import compare_speculation
@@ -86,6 +87,8 @@ def _build_parser() -> argparse.ArgumentParser:
     commands.add_parser("scaling", parents=[timed, model], help="price a token under ten times the load")
     commands.add_parser("attention", parents=[timed, model], help="price attention by length and by limit")
     commands.add_parser("experts", parents=[timed], help="price a step by its number of experts")
+    loss = commands.add_parser("perplexity", parents=[common, model], help="price quantization in accuracy")
+    loss.add_argument("variants", nargs="*", choices=VARIANTS, help="beside 16 bits (default: all)")
     chart = commands.add_parser("chart", help="draw the figures of `peers`")
     chart.add_argument("figures", nargs="+", type=Path, metavar="JSON", help="what `peers --json` wrote")
     chart.add_argument("--output", type=Path, required=True, metavar="SVG")
@@ -107,7 +110,10 @@ async def _run(arguments: argparse.Namespace) -> Report:
 
         return measure_experts(arguments.rounds)
     # The weights are fetched here so that start-up is timed without their download.
-    folder = checkpoint.fetch(ModelSource(model=arguments.model), weights=arguments.command == "startup")
+    needs_weights = arguments.command in ("startup", "perplexity")
+    folder = checkpoint.fetch(ModelSource(model=arguments.model), weights=needs_weights)
+    if arguments.command == "perplexity":
+        return measure_perplexity(folder, read_windows(folder), arguments.variants or list(VARIANTS))
     if arguments.command == "attention":
         from benchmarks.attention import measure_attention  # Most commands do without JAX.
 
