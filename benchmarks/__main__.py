@@ -2,15 +2,17 @@
 
 import argparse
 import sys
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import uvloop
 
-from benchmarks import chaos, failover
+from benchmarks import chaos, failover, limits, soak
 from benchmarks.chart import draw_chart
-from benchmarks.cluster import TERCET, run_cluster
+from benchmarks.cluster import TERCET, Cluster, run_cluster
 from benchmarks.control import measure_control
 from benchmarks.disaggregation import Traffic, compare_disaggregation
 from benchmarks.errors import BenchmarkError
@@ -18,6 +20,7 @@ from benchmarks.machine import ModelCost
 from benchmarks.options import compare_options
 from benchmarks.peers import compare_peers
 from benchmarks.perplexity import VARIANTS, measure_perplexity, read_windows
+from benchmarks.replies import Shape
 from benchmarks.report import Report
 from benchmarks.scaling import Load, measure_scaling
 from benchmarks.speculation import compare_speculation
@@ -29,6 +32,7 @@ from tercet_serving.errors import StartupError
 from tercet_serving.settings import ModelSource
 
 _MIN_ROUNDS = 3
+_SHAPE = Shape(prompt_lengths=range(70, 200), output_tokens=64, logprobs=True)
 
 
 def _url(text: str) -> str:
@@ -82,6 +86,12 @@ def _build_parser() -> argparse.ArgumentParser:
     faults = commands.add_parser("chaos", parents=[common, model], help="start a cell; signal its roles")
     faults.add_argument("--faults", type=int, default=30, help="default: %(default)s")
     faults.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    endurance = commands.add_parser(
+        "soak", parents=[common, model], help="start a cell; overload it for long"
+    )
+    endurance.add_argument("--minutes", type=float, default=30, help="default: %(default)s")
+    endurance.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    commands.add_parser("limits", parents=[common, model], help="start a scheduler; go far past its limits")
     control = commands.add_parser("control", parents=[timed, model], help="keep a sleeping worker busy")
     control.add_argument("--streams", nargs="+", type=int, default=[128, 256], help="default: %(default)s")
     commands.add_parser("scaling", parents=[timed, model], help="price a token under ten times the load")
@@ -124,9 +134,13 @@ async def _run(arguments: argparse.Namespace) -> Report:
         urls = _by_name(arguments.servers)
         report = await compare_peers(urls, workloads, vocabulary, arguments.rounds, _cost_of(folder))
         return replace(report, figures={"model": arguments.model, **report.figures})
+    scheduler = (*TERCET, "scheduler", arguments.model)
+    sleeper = {"worker": (sys.executable, "-m", "benchmarks.sleeping_worker", arguments.model)}
+    if arguments.command == "limits":
+        async with run_cluster((*limits.CAPPED, *scheduler), sleeper) as cluster:
+            return await limits.measure_limits(cluster)
     if arguments.command == "control":
-        sleeper = (sys.executable, "-m", "benchmarks.sleeping_worker", arguments.model)
-        async with run_cluster((*TERCET, "scheduler", arguments.model), {"worker": sleeper}) as cluster:
+        async with run_cluster(scheduler, sleeper) as cluster:
             return await measure_control(cluster, arguments.streams, vocabulary, arguments.rounds)
     if arguments.command == "scaling":
         return await measure_scaling(folder, Load(), vocabulary, arguments.rounds)
@@ -138,10 +152,19 @@ async def _run(arguments: argparse.Namespace) -> Report:
         )
     if arguments.command == "failover":
         workers = dict.fromkeys(failover.WORKERS, (*TERCET, "worker", arguments.model))
-        async with run_cluster((*TERCET, "scheduler", arguments.model), workers) as cluster:
+        async with run_cluster(scheduler, workers) as cluster:
             return await failover.measure_failover(cluster, vocabulary, arguments.rounds)
     if arguments.command == "chaos":
-        return await _run_chaos(arguments.model, vocabulary, arguments.faults, arguments.seed)
+        # Small steps mean that a fault finds prompts half done.
+        async with _pair_with_drafter(arguments.model, ["--max-num-batched-tokens=32"]) as cluster:
+            load = chaos.Load(_SHAPE, freeze_seconds=8)
+            return await chaos.run_chaos(cluster, load, arguments.faults, vocabulary, arguments.seed)
+    if arguments.command == "soak":
+        # A pool's pages become resident as they are written, so it is one that the warm-up fills.
+        pool, queue = ["--kv-cache-tokens=2048"], [f"--max-queued-sequences={soak.MAX_QUEUED_SEQUENCES}"]
+        async with _pair_with_drafter(arguments.model, pool, queue) as cluster:
+            schedule = soak.Schedule(60 * arguments.minutes)
+            return await soak.run_soak(cluster, _SHAPE, schedule, vocabulary, arguments.seed)
     pool_tokens = arguments.kv_cache_tokens
     pool_bytes = _cost_of(folder).cache_bytes(pool_tokens)
     tercet = Path(sys.executable).with_name("tercet")
@@ -158,16 +181,15 @@ def _cost_of(folder: Path) -> ModelCost:
         ) from None
 
 
-async def _run_chaos(model: str, vocabulary: list[int], num_faults: int, seed: int) -> Report:
-    # Small steps mean that a fault finds prompts half done.
-    worker = (*TERCET, "worker", model, "--speculative=ngram", "--max-num-batched-tokens=32")
-    async with run_cluster(
-        (*TERCET, "scheduler", model, "--worker-wait-timeout=600"),
+def _pair_with_drafter(
+    model: str, of_workers: Sequence[str], of_scheduler: Sequence[str] = ()
+) -> AbstractAsyncContextManager[Cluster]:
+    worker = (*TERCET, "worker", model, "--speculative=ngram", *of_workers)
+    return run_cluster(
+        (*TERCET, "scheduler", model, "--worker-wait-timeout=600", "--disable-log-requests", *of_scheduler),
         {role: (*worker, f"--role={role}") for role in ("prefill", "decode")},
         (*TERCET, "drafter", model, "--speculative=ngram"),
-    ) as cluster:
-        load = chaos.Load(prompt_lengths=range(70, 200), output_tokens=64, logprobs=True, freeze_seconds=8)
-        return await chaos.run_chaos(cluster, load, num_faults, vocabulary, seed)
+    )
 
 
 def main(argv: list[str]) -> None:

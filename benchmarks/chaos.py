@@ -5,11 +5,9 @@ import itertools
 import random
 import secrets
 import signal
-import subprocess
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +15,7 @@ import grpc
 
 from benchmarks.cluster import Cluster
 from benchmarks.errors import BenchmarkError
+from benchmarks.replies import Reply, Shape, draw_request
 from benchmarks.report import Report
 from tercet.v1 import inference_pb2 as pb
 
@@ -30,18 +29,8 @@ _COUNTERS = {
     "Migrations": "tercet_migrations_total",
     "Drafts accepted": "tercet_draft_tokens_accepted_total",
 }
-_OPTIONS: Sequence[dict[str, object]] = (
-    {"temperature": 0},
-    {"temperature": 0.9, "top_p": 0.9, "repetition_penalty": 1.1, "frequency_penalty": 0.3},
-    {"temperature": 0.7, "structured_outputs": pb.StructuredOutputs(regex="[a-z ]+[0-9]{200}")},
-    {"temperature": 0.3, "min_p": 0.05, "logit_bias": {1000: 20, 1001: 20}},
-)
 _REPLY_SECONDS = 1800  # Past this, a request counts as stuck.
-_EXIT_SECONDS = 120
-_SETTLE_POLLS = 600
 _LAP = len(VICTIMS) * len(SIGNALS)
-
-type Reply = tuple[str, list[int], list[float]]
 
 
 class Fault(NamedTuple):
@@ -52,9 +41,7 @@ class Fault(NamedTuple):
 
 @dataclass(frozen=True)
 class Load:
-    prompt_lengths: range
-    output_tokens: int
-    logprobs: bool  # Only the CPU kernels keep their bits from batch to batch.
+    shape: Shape
     freeze_seconds: float  # Of a freeze in mid-transfer. The others last a quarter of it.
 
 
@@ -76,7 +63,7 @@ class _Streams:
         self.num_checked = 0
         self.is_stopping = False
         self._cluster = cluster
-        self._requests = [_draw_request(number, load, vocabulary, rng) for number in range(2 * STREAMS)]
+        self._requests = [draw_request(number, load.shape, vocabulary, rng) for number in range(2 * STREAMS)]
         self._expected: list[Reply] = []
         self._pull_began = asyncio.Event()
         self._replied = asyncio.Event()
@@ -114,34 +101,16 @@ class _Streams:
     async def _send(self, request: pb.GenerateRequest, cache_salt: str) -> Reply:
         message = pb.StreamGenerateRequest(request=request)
         message.request.cache_salt = cache_salt
-        whole = pb.Choice()
-        text = ""
+        reply = Reply()
         try:
             async for response in self._cluster.stub.StreamGenerate(message, timeout=_REPLY_SECONDS):
                 for piece in response.choices:
-                    if cache_salt and piece.token_ids and not whole.token_ids:
+                    if cache_salt and piece.token_ids and not reply.token_ids:
                         self._pull_began.set()
-                    whole.MergeFrom(piece)
-                    text += piece.text
+                    reply = reply.plus(piece)
         except grpc.aio.AioRpcError as error:
             raise BenchmarkError(f"a request failed with {error.code().name}: {error.details()}") from error
-        return text, list(whole.token_ids), [entry.logprob for entry in whole.logprobs]
-
-
-def _draw_request(
-    number: int, load: Load, vocabulary: Sequence[int], rng: random.Random
-) -> pb.GenerateRequest:
-    """The prompt repeats itself, so that there are drafts."""
-    length = rng.choice(load.prompt_lengths)
-    token_ids = (rng.choices(vocabulary, k=length // 3 + 1) * 3)[:length]
-    return pb.GenerateRequest(
-        prompts=[pb.Prompt(token_ids=pb.TokenIds(ids=token_ids))],
-        seed=number,
-        max_tokens=load.output_tokens - number,
-        ignore_eos=True,
-        logprobs=0 if load.logprobs else None,
-        **_OPTIONS[number % len(_OPTIONS)],  # type: ignore[arg-type]
-    )
+        return reply
 
 
 async def run_chaos(
@@ -153,7 +122,7 @@ async def run_chaos(
     # A worker's count of blocks goes with it, so a leak is looked for after every lap.
     for lap in itertools.batched(faults, _LAP):
         await _run_lap(cluster, streams, lap, load.freeze_seconds)
-        await _wait_for_blocks(cluster)
+        await cluster.wait_for_blocks()
         await streams.check_hand_over()
 
     counts = {
@@ -192,23 +161,10 @@ async def _run_lap(
 
 
 async def _strike(cluster: Cluster, fault: Fault, freeze_seconds: float) -> None:
-    member = cluster.members[fault.victim]
-    member.process.send_signal(fault.signal)
     if fault.signal is signal.SIGSTOP:
+        process = cluster.members[fault.victim].process
+        process.send_signal(signal.SIGSTOP)
         await asyncio.sleep(freeze_seconds)
-        member.process.send_signal(signal.SIGCONT)
-        return
-    with suppress(subprocess.TimeoutExpired):
-        await asyncio.to_thread(member.process.wait, _EXIT_SECONDS)
-    if fault.signal is signal.SIGTERM and (code := member.process.poll()) != 0:
-        raise BenchmarkError(f"after SIGTERM, the exit status of {fault.victim} was {code}")
-    member.restart()
-
-
-async def _wait_for_blocks(cluster: Cluster) -> None:
-    for _ in range(_SETTLE_POLLS):
-        (used,) = await cluster.counters("tercet_kv_blocks_used")
-        if not used:
-            return
-        await asyncio.sleep(0.1)
-    raise BenchmarkError(f"tercet_kv_blocks_used stayed at {used} after the last reply")
+        process.send_signal(signal.SIGCONT)
+    else:
+        await cluster.restart(fault.victim, fault.signal)

@@ -1,6 +1,7 @@
 """A cell whose roles are this process's own children, so that it can signal and restart them."""
 
 import asyncio
+import signal
 import socket
 import subprocess
 import sys
@@ -21,6 +22,8 @@ TERCET = (sys.executable, "-m", "tercet_cli")
 
 _POLL_SECONDS = 0.25
 _PATIENCE_SECONDS = 900
+_EXIT_SECONDS = 120
+_SETTLE_POLLS = 240
 
 
 def free_ports(count: int) -> list[int]:
@@ -47,6 +50,7 @@ class Member:
 class Cluster:
     def __init__(self, members: dict[str, Member], channel: grpc.aio.Channel, url: str) -> None:
         self.members = members
+        self.channel = channel
         self.stub = InferenceServiceStub(channel)
         self.url = url
 
@@ -67,6 +71,24 @@ class Cluster:
                 if time.monotonic() > deadline:
                     raise BenchmarkError(f"{name} was not live within {_PATIENCE_SECONDS} s")
                 await asyncio.sleep(_POLL_SECONDS)
+
+    async def restart(self, name: str, number: signal.Signals) -> None:
+        member = self.members[name]
+        member.process.send_signal(number)
+        with suppress(subprocess.TimeoutExpired):
+            await asyncio.to_thread(member.process.wait, _EXIT_SECONDS)
+        if number is signal.SIGTERM and (code := member.process.poll()) != 0:
+            raise BenchmarkError(f"after SIGTERM, the exit status of {name} was {code}")
+        member.restart()
+
+    async def wait_for_blocks(self) -> None:
+        """Fails unless every KV block returns."""
+        for _ in range(_SETTLE_POLLS):
+            (used,) = await self.counters("tercet_kv_blocks_used")
+            if not used:
+                return
+            await asyncio.sleep(_POLL_SECONDS)
+        raise BenchmarkError(f"tercet_kv_blocks_used stayed at {used} after the last reply")
 
     async def _is_live(self, name: str) -> bool:
         address = self.members[name].address

@@ -1,30 +1,26 @@
-"""The short form of `python -m benchmarks chaos`: real processes and transfers, with the toy model."""
-
-import sys
+"""The short forms of `python -m benchmarks chaos` and `soak`, with real processes and the toy model."""
 
 from benchmarks.chaos import Load, run_chaos
-from benchmarks.cluster import TERCET, run_cluster
-from tercet_serving import checkpoint
-from tests.support.endpoints import MODEL
-from tests.support.fake_cell import text_folder
+from benchmarks.replies import Shape
+from benchmarks.soak import MAX_QUEUED_SEQUENCES, Schedule, run_soak
+from benchmarks.visitors import ANSWERED, OVERLOADED
+from tests.support.toy_cluster import toy_cluster
+
+SHAPE = Shape(prompt_lengths=range(70, 200), output_tokens=40, logprobs=False)
+VOCABULARY = range(1000, 2000)
 
 
-async def test_each_signal_to_each_role_changes_no_reply_and_leaks_no_block():
-    worker = [sys.executable, "-m", "tests.support.toy_model", "--speculative=ngram", "--vocab-size=49152"]
-    worker += ["--max-model-len=256", "--max-num-seqs=8", "--max-num-batched-tokens=32"]
-    worker += [f"--tokenizer-fingerprint={checkpoint.tokenizer_fingerprint(text_folder(MODEL))}"]
-    async with run_cluster(
-        [
-            *TERCET,
-            "scheduler",
-            MODEL,
-            "--heartbeat-timeout=2",
-            "--transfer-timeout=1",
-            "--worker-wait-timeout=300",
-        ],
-        {role: [*worker, f"--role={role}"] for role in ("prefill", "decode")},
-        [*TERCET, "drafter", MODEL, "--speculative=ngram", "--prompt-lookup-min=1"],
-    ) as cluster:
-        load = Load(prompt_lengths=range(70, 200), output_tokens=40, logprobs=False, freeze_seconds=3)
-        report = await run_chaos(cluster, load, 9, range(1000, 2000), seed=0)
-    assert report.figures["Replies, all equal to their undisturbed ones"] >= 9
+async def test_signals_to_each_role_and_then_overload_change_no_reply_and_leak_no_block():
+    flags = [
+        "--heartbeat-timeout=2",
+        "--transfer-timeout=1",
+        f"--max-queued-sequences={MAX_QUEUED_SEQUENCES}",
+    ]
+    async with toy_cluster(*flags, "--disable-log-requests") as cluster:
+        report = await run_chaos(cluster, Load(SHAPE, freeze_seconds=3), 9, VOCABULARY, seed=0)
+        assert report.figures["Replies, all equal to their undisturbed ones"] >= 9
+
+        schedule = Schedule(seconds=6, restart_seconds=60, warm_up_seconds=2)
+        report = await run_soak(cluster, SHAPE, schedule, VOCABULARY, seed=0)
+        assert {ANSWERED, OVERLOADED} <= report.figures["outcomes"].keys()
+        assert report.figures["growth"].keys() == cluster.members.keys()

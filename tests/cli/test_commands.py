@@ -3,10 +3,12 @@
 import json
 import os
 import pty
+import re
 import signal
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 from importlib import metadata
 from pathlib import Path
 
@@ -173,6 +175,21 @@ def test_status_shows_drafters_and_acceptance(run):
     assert absent.startswith("  drafter b:2: not live (")
     assert 0 < status.draft_tokens_accepted < status.draft_tokens
     assert drafts.startswith(f"  drafts: {status.draft_tokens_accepted} of {status.draft_tokens} accepted")
+
+
+def test_status_watches_a_cell_and_outlasts_it():
+    with ExitStack() as stack:
+        with fake_cell() as cell:
+            command = [*TERCET, "status", "--watch", "--address", cell.grpc_address]
+            watcher = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+            stack.callback(watcher.kill)
+            assert ": ready" in watcher.stdout.readline()
+            with tercet.Client(cell.grpc_address) as client:
+                client.generate("Hi", max_tokens=200)
+            next(line for line in watcher.stdout if re.fullmatch(r"  output: [1-9]\d* tokens/s\n", line))
+        next(line for line in watcher.stdout if line.startswith("no answer: "))
+        watcher.send_signal(signal.SIGINT)
+        assert watcher.wait() == errors.INTERRUPTED
 
 
 @pytest.mark.parametrize(("ending", "code"), [("pipe", errors.BROKEN_PIPE), ("Ctrl-C", errors.INTERRUPTED)])

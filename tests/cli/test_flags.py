@@ -318,7 +318,7 @@ def test_a_misspelt_variable_gives_a_warning(caplog):
 def test_a_roles_flags_are_its_settings(role, settings):
     fields = {field.name for kind in (ModelSource, settings) for field in dataclasses.fields(kind)}
     keys = {flag.key for flag in flags_of(role) if flag.help}
-    assert keys - {"speculative_config"} == fields - {"source"}
+    assert keys - {"speculative_config", "log_format"} == fields - {"source"}
 
 
 def test_serve_hands_each_child_its_own_flags():

@@ -10,13 +10,19 @@ from google.rpc import error_details_pb2, status_pb2
 
 
 class TercetError(Exception):
-    """A call failed. `field` is the path of the request field at fault, or empty if none is."""
+    """A call failed. `field` is the path of the request field at fault, or empty if none is.
 
-    def __init__(self, code: grpc.StatusCode, message: str, field: str = "") -> None:
+    `retry_after` is the seconds that the cell asks for before another try, or None if it gave no hint.
+    """
+
+    def __init__(
+        self, code: grpc.StatusCode, message: str, field: str = "", retry_after: float | None = None
+    ) -> None:
         super().__init__(code, message, field)
         self.code = code
         self.message = message
         self.field = field
+        self.retry_after = retry_after
 
     def __str__(self) -> str:
         return f"{self.code.name}: {self.message}"
@@ -38,7 +44,7 @@ def translated_errors() -> Iterator[None]:
     except grpc.RpcError as error:
         # The error is the call, too. Its traceback would keep a resumed stream alive once it is dropped.
         error.__traceback__ = None
-        raise TercetError(error.code(), error.details() or "", _field(error.trailing_metadata())) from None
+        raise TercetError(error.code(), error.details() or "", *_details(error.trailing_metadata())) from None
     except asyncio.CancelledError:
         # grpc.aio also raises this for a call whose channel was closed, in a task that nobody cancelled.
         task = asyncio.current_task()
@@ -47,12 +53,15 @@ def translated_errors() -> Iterator[None]:
         raise cancelled() from None
 
 
-def _field(trailing_metadata: Any) -> str:
+def _details(trailing_metadata: Any) -> tuple[str, float | None]:
     status = status_pb2.Status.FromString(
         dict(tuple(trailing_metadata or ())).get("grpc-status-details-bin", b"")
     )
-    bad_request = error_details_pb2.BadRequest()
+    bad_request, retry = error_details_pb2.BadRequest(), error_details_pb2.RetryInfo()
     for detail in status.details:
-        if detail.Unpack(bad_request) and bad_request.field_violations:
-            return bad_request.field_violations[0].field
-    return ""
+        detail.Unpack(bad_request)
+        detail.Unpack(retry)
+    return (
+        bad_request.field_violations[0].field if bad_request.field_violations else "",
+        retry.retry_delay.ToTimedelta().total_seconds() if retry.HasField("retry_delay") else None,
+    )

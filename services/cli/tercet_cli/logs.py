@@ -1,8 +1,10 @@
 """Sets up a process's log: one line for each record, tagged by role, on standard error."""
 
+import json
 import logging
 import os
 import re
+from datetime import UTC, datetime
 
 # `tercet serve` gives each child a name such as decode-2.
 NAME_VARIABLE = "TERCET_LOG_NAME"
@@ -16,18 +18,49 @@ def one_line(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-class _Formatter(logging.Formatter):
+def _fields(record: logging.LogRecord) -> dict[str, object]:
+    """What was logged as `extra={"fields": ...}`."""
+    return getattr(record, "fields", {})
+
+
+class _TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
-        record.message = level + one_line(record.message.strip())
+        fields = (f"{key}={json.dumps(value)}" for key, value in _fields(record).items())
+        record.message = level + one_line(" ".join([record.message.strip(), *fields]))
         return super().formatMessage(record)
 
 
+class _JsonFormatter(logging.Formatter):
+    def __init__(self, role: str) -> None:
+        super().__init__()
+        self._role = role
+
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "severity": record.levelname,
+            "role": self._role,
+            "pid": record.process,
+            "logger": record.name,
+            "message": record.getMessage().strip(),
+            **_fields(record),
+        }
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
+
+
+def write_json(command: str) -> None:
+    for handler in logging.getLogger().handlers:
+        handler.setFormatter(_JsonFormatter(os.environ.get(NAME_VARIABLE) or command))
+
+
 def configure(command: str, *, is_role: bool) -> None:
-    name = one_line(os.environ.get(NAME_VARIABLE) or command).replace("%", "%%")
-    prefix = f"%(asctime)s {name}[%(process)d]" if is_role else f"tercet {command}:"
+    name = one_line(os.environ.get(NAME_VARIABLE) or command)
+    prefix = f"%(asctime)s {name.replace('%', '%%')}[%(process)d]" if is_role else f"tercet {command}:"
     handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter(f"{prefix} %(message)s", "%Y-%m-%d %H:%M:%S"))
+    handler.setFormatter(_TextFormatter(f"{prefix} %(message)s", "%Y-%m-%d %H:%M:%S"))
     # Some libraries lower their own loggers' levels, so the root's level alone would let them through.
     handler.addFilter(lambda record: record.levelno >= logging.WARNING or record.name.startswith("tercet"))
     logging.basicConfig(level=logging.WARNING, handlers=[handler])

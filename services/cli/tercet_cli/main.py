@@ -48,6 +48,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # A model may write what the locale cannot.
     try:
         values = read_values(name, command.summary, arguments[1:], os.environ)
+        if values.get("log_format") == "json":
+            logs.write_json(name)
         code = pkgutil.resolve_name(f"tercet_cli.{command.function}")(values)
         sys.stdout.flush()
         return code

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 import uvloop
+from opentelemetry.trace import Tracer
 
 from tercet.v1 import drafter_pb2, drafter_pb2_grpc
 from tercet_drafter.method import Method
@@ -13,6 +14,7 @@ from tercet_drafter.servicer import Drafter, DrafterServicer
 from tercet_serving import checkpoint
 from tercet_serving.lifecycle import bind_role, serving
 from tercet_serving.settings import DrafterSettings
+from tercet_serving.tracing import open_tracer
 
 logger = logging.getLogger(__name__)
 
@@ -24,12 +26,15 @@ def run(settings: DrafterSettings, on_listening: Callable[[str], None]) -> None:
 
     Raises StartupError if the drafter cannot start.
     """
-    uvloop.run(_serve(settings, on_listening))
+    with open_tracer("drafter", settings.otlp_traces_endpoint) as tracer:
+        uvloop.run(_serve(settings, on_listening, tracer))
 
 
-async def _serve(settings: DrafterSettings, on_listening: Callable[[str], None]) -> None:
+async def _serve(
+    settings: DrafterSettings, on_listening: Callable[[str], None], tracer: Tracer | None
+) -> None:
     rpc = bind_role("drafter", _SERVICE_NAME, settings)
-    servicer = DrafterServicer()
+    servicer = DrafterServicer(tracer)
     drafter_pb2_grpc.add_DrafterServiceServicer_to_server(servicer, rpc.server)
     # No answer needs a draft, so there is nothing to finish.
     async with serving(rpc, on_listening, partial(_load, settings), servicer.open, grace_seconds=0) as stop:

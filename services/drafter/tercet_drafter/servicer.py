@@ -8,10 +8,12 @@ from itertools import chain
 from typing import TYPE_CHECKING
 
 import grpc
+from opentelemetry.trace import Tracer
 
 from tercet.v1 import drafter_pb2, drafter_pb2_grpc
 from tercet_drafter.method import Method, TargetMismatchError
 from tercet_drafter.rules import ProtocolError, StreamRules
+from tercet_drafter.spans import TracedSession
 from tercet_serving.protocol import PROTOCOL_VERSION
 
 if TYPE_CHECKING:
@@ -27,7 +29,8 @@ class Drafter:
 
 
 class DrafterServicer(drafter_pb2_grpc.DrafterServiceServicer):
-    def __init__(self) -> None:
+    def __init__(self, tracer: Tracer | None = None) -> None:
+        self._tracer = tracer
         self._drafter: Drafter | None = None
 
     def open(self, drafter: Drafter) -> None:
@@ -43,7 +46,7 @@ class DrafterServicer(drafter_pb2_grpc.DrafterServiceServicer):
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the drafter is loading")
         try:
             target = _read_target(first, self._drafter.tokenizer_fingerprint)
-            await _answer(self._drafter.method, target, requests, context)
+            await _answer(self._drafter.method, target, requests, context, self._tracer)
         except TargetMismatchError as error:
             # The worker reports this one, and keeps dialling, which would fill the log here.
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
@@ -57,9 +60,11 @@ async def _answer(
     target: drafter_pb2.Target,
     requests: AsyncIterator[drafter_pb2.DraftRequest],
     context: "_Context",
+    tracer: Tracer | None,
 ) -> None:
     rules = StreamRules(target)
-    with closing(method.open(target)) as session:
+    plain = method.open(target)
+    with closing(TracedSession(plain, tracer) if tracer else plain) as session:
         await context.write(drafter_pb2.DraftResponse(info=method.info()))
         async for request in requests:
             if not request.HasField("batch"):

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from opentelemetry.trace import Tracer
 from prometheus_client import CollectorRegistry
 
 from tercet_scheduler.core.cell import Cell
@@ -18,14 +19,18 @@ from tercet_scheduler.engine.masks import MaskMaker
 from tercet_scheduler.engine.roster import Roster
 from tercet_scheduler.fronts.fronts import Fronts
 from tercet_scheduler.loop import Loop
+from tercet_scheduler.metrics import CellMetrics
 from tercet_scheduler.refusal import Reason, Refusal
 from tercet_scheduler.service import Service
 from tercet_scheduler.status import Monitor
+from tercet_scheduler.telemetry.latencies import Latencies
+from tercet_scheduler.telemetry.record import Telemetry
 from tercet_serving import checkpoint
 from tercet_serving.errors import StartupError
 from tercet_serving.garbage import tune_collector
 from tercet_serving.settings import SchedulerSettings
 from tercet_serving.signals import stop_requested
+from tercet_serving.tracing import open_tracer
 from tercet_serving.trust import Trust
 
 logger = logging.getLogger(__name__)
@@ -48,6 +53,17 @@ def run(settings: SchedulerSettings, on_listening: OnListening) -> None:
 async def serve(
     settings: SchedulerSettings, folder: Path, on_listening: OnListening, stop: asyncio.Event
 ) -> None:
+    with open_tracer("scheduler", settings.otlp_traces_endpoint) as tracer:
+        await _serve(settings, folder, on_listening, stop, tracer)
+
+
+async def _serve(
+    settings: SchedulerSettings,
+    folder: Path,
+    on_listening: OnListening,
+    stop: asyncio.Event,
+    tracer: Tracer | None,
+) -> None:
     trust = Trust.read(settings.cell_key, settings.cell_tls_dir)
     cell = Cell(
         prefix_caching=settings.enable_prefix_caching,
@@ -57,10 +73,11 @@ async def serve(
     roster = Roster(settings.drafter_addresses, checkpoint.tokenizer_fingerprint(folder))
     masks = MaskMaker()
     engine = Engine(cell, roster, masks, settings)
-    service = Service(engine, folder, settings)
-    monitor = Monitor(cell, roster, service.served_model_names[0])
     registry = CollectorRegistry()
-    registry.register(monitor)
+    logs_requests = settings.enable_log_requests and not settings.disable_log_requests
+    service = Service(engine, folder, settings, Telemetry(Latencies(registry), tracer, logs_requests))
+    monitor = Monitor(cell, roster, service.served_model_names[0])
+    registry.register(CellMetrics(cell, roster, monitor.status))
 
     fronts = Fronts(settings, service, monitor.status, registry)
 

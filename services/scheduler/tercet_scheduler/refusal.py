@@ -13,6 +13,9 @@ class Reason(enum.Enum):
     INTERNAL = enum.auto()  # A fault of ours, confined to this request.
 
 
+RETRY_SECONDS = {Reason.OVERLOADED: 1, Reason.UNAVAILABLE: 1}  # The hint, where trying again may help.
+
+
 class Refusal(Exception):
     """`field` is the path of the field at fault, as the protos spell it, such as "prompts[0].text"."""
 

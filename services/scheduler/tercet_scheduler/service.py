@@ -1,14 +1,14 @@
 """The request layer: what both fronts call. Every failure is a Refusal."""
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler import limits
 from tercet_scheduler.core.adapter import Adapter
-from tercet_scheduler.engine.interface import Job, Listener, Runner, ServedModel
+from tercet_scheduler.engine.interface import Runner, ServedModel
 from tercet_scheduler.grammar.compiler import GrammarCompiler
 from tercet_scheduler.grammar.constraint import GrammarConstraint
 from tercet_scheduler.intake.checks import check_size, check_token_ids
@@ -22,8 +22,10 @@ from tercet_scheduler.lora.catalog import Catalog
 from tercet_scheduler.quoting import quoted
 from tercet_scheduler.refusal import Reason, Refusal
 from tercet_scheduler.reply.choice import ChoiceBuilder
-from tercet_scheduler.reply.generation import Generation
+from tercet_scheduler.reply.generation import Generation, JobMaker
 from tercet_scheduler.reply.replay import Replayer
+from tercet_scheduler.telemetry.latencies import outcome_of
+from tercet_scheduler.telemetry.record import Record, Telemetry
 from tercet_scheduler.text.chat_template import load_chat_template
 from tercet_scheduler.text.dialect import choose_dialect
 from tercet_scheduler.text.tokenizer import Tokenizer
@@ -34,15 +36,19 @@ __all__ = ["Generation", "Service"]
 
 _MAX_INLINE_BYTES = 4096  # Less input than this is read on the event loop, as a thread would cost more.
 _NUM_TEXT_THREADS = 2
+_NO_HEADERS: Mapping[str, str] = {}
 
-type _ChoiceStart = tuple[ChoiceBuilder, Resumed | None, Callable[[Listener], Job]]
+type _ChoiceStart = tuple[ChoiceBuilder, Resumed | None, JobMaker]
 
 
 class Service:
-    def __init__(self, runner: Runner, folder: Path, settings: SchedulerSettings) -> None:
+    def __init__(
+        self, runner: Runner, folder: Path, settings: SchedulerSettings, telemetry: Telemetry | None = None
+    ) -> None:
         self.served_model_names = settings.served_model_name or (settings.source.model,)
         self.adapters = Catalog(settings, self.served_model_names, runner.served_model)
         self._runner = runner
+        self._telemetry = telemetry or Telemetry()
         self._tokenizer = Tokenizer(folder)
         template = load_chat_template(folder, settings.chat_template)
         self._has_chat_template = template is not None
@@ -56,16 +62,23 @@ class Service:
         self._grammars = GrammarCompiler(self._tokenizer.file, self._eos_token_ids)
         self._replayer = Replayer()
 
-    async def generate(self, request: pb.GenerateRequest) -> Generation:
+    async def generate(
+        self, request: pb.GenerateRequest, headers: Mapping[str, str] = _NO_HEADERS
+    ) -> Generation:
         """If this raises or is cancelled, nothing of the request is left running."""
-        model, adapter = self._served_model(request.model), self.adapters.find(request.model)
-        n = count_choices(request)
-        options = read_options(request, self._defaults, self._eos_token_ids, model)
-        num_sequences = self._quota.take(len(request.prompts), n)
+        record = Record(self._telemetry, request.request_id or uuid.uuid4().hex, headers)
+        try:
+            model, adapter = self._served_model(request.model), self.adapters.find(request.model)
+            n = count_choices(request)
+            options = read_options(request, self._defaults, self._eos_token_ids, model)
+            num_sequences = self._quota.take(len(request.prompts), n)
+        except Exception as error:
+            record.close(outcome_of(error), "", pb.Usage())
+            raise
         generation = Generation(
             self._runner,
             self._tokenizer,
-            request_id=request.request_id or uuid.uuid4().hex,
+            record=record,
             model=adapter.name if adapter else self.served_model_names[0],
             seed=options.seed,
             n=n,
@@ -74,8 +87,8 @@ class Service:
         try:
             for start in await self._prepare_choices(request, n, options, model, adapter):
                 generation.start_choice(*start)
-        except BaseException:
-            generation.close()
+        except BaseException as error:
+            generation.close(error)
             raise
         return generation
 

@@ -31,6 +31,7 @@ class RoleSettings:
     probe_port: int | None = None
     cell_key: str | None = field(default=None, repr=False)
     cell_tls_dir: str | None = None
+    otlp_traces_endpoint: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +52,8 @@ class SchedulerSettings(RoleSettings):
     tool_call_parser: str | None = None
     generation_config: str = "auto"  # Or a folder to take sampling defaults from, or "vllm" for none.
     enable_prefix_caching: bool = True
+    enable_log_requests: bool = True
+    disable_log_requests: bool = False
     max_queued_sequences: int = 4096
     min_handover_tokens: int = 64  # A prompt with fewer uncached tokens is prefilled where it is decoded.
     transfer_timeout: float = 10.0  # The longest that a pull of KV blocks may take.

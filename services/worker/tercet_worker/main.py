@@ -7,10 +7,12 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import uvloop
+from opentelemetry.trace import Tracer
 
 from tercet.v1 import worker_pb2, worker_pb2_grpc
 from tercet_serving.lifecycle import bind_role, ends_before, serving
 from tercet_serving.settings import WorkerSettings
+from tercet_serving.tracing import open_tracer
 from tercet_worker.loading import load_replica
 from tercet_worker.servicer import WorkerServicer
 
@@ -34,14 +36,18 @@ def run(
     Raises StartupError if the worker cannot start, and StepFailedError if the device fails.
     A device that hangs ends the process.
     """
-    uvloop.run(_serve(settings, on_listening, load))
+    with open_tracer("worker", settings.otlp_traces_endpoint) as tracer:
+        uvloop.run(_serve(settings, on_listening, load, tracer))
 
 
 async def _serve(
-    settings: WorkerSettings, on_listening: Callable[[str], None], load: Callable[[WorkerSettings], "Replica"]
+    settings: WorkerSettings,
+    on_listening: Callable[[str], None],
+    load: Callable[[WorkerSettings], "Replica"],
+    tracer: Tracer | None,
 ) -> None:
     rpc = bind_role("worker", _SERVICE_NAME, settings)
-    servicer = WorkerServicer()
+    servicer = WorkerServicer(tracer)
     worker_pb2_grpc.add_WorkerServiceServicer_to_server(servicer, rpc.server)
     loading = partial(load, settings)
     async with serving(rpc, on_listening, loading, servicer.open, grace_seconds=_GRACE_SECONDS) as stop:

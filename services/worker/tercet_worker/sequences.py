@@ -36,6 +36,7 @@ class Sequence:
         self.drafter = new.drafter if new.HasField("drafter") else None
         self.adapter_slot = new.adapter_slot if new.HasField("adapter_slot") else None
         self._cache_scope = new.cache_scope
+        self._traceparent = new.traceparent
 
     def draft_options(self) -> drafter_pb2.DraftOptions:
         params = self.params
@@ -44,6 +45,7 @@ class Sequence:
             choice=params.choice,
             temperature=params.temperature,
             cache_scope=self._cache_scope,
+            traceparent=self._traceparent,
         )
 
 

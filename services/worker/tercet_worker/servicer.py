@@ -7,11 +7,13 @@ from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
 import grpc
+from opentelemetry.trace import Tracer
 
 from tercet.v1 import worker_pb2, worker_pb2_grpc
 from tercet_serving.protocol import MAX_PROFILE_MS, PROTOCOL_VERSION
 from tercet_worker.errors import DrainTimeoutError, ProtocolError, StepFailedError
 from tercet_worker.profiling import take_trace
+from tercet_worker.spans import with_spans
 from tercet_worker.stream import StepStream
 
 if TYPE_CHECKING:
@@ -27,7 +29,8 @@ _TRACE_PART_BYTES = 1 << 20
 
 
 class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
-    def __init__(self) -> None:
+    def __init__(self, tracer: Tracer | None = None) -> None:
+        self._tracer = tracer
         self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # Only ever raises.
         self._replica: Replica | None = None
         self._stream: StepStream | None = None
@@ -56,7 +59,8 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
         replica = await self._admit(first, context)
         self._stream = replica.new_stream(first.hello)
         try:
-            await self._stream.run(requests, context.write)
+            with with_spans(self._tracer, requests, context.write) as ends:
+                await self._stream.run(*ends)
         except ProtocolError as error:
             logger.warning("Ending the step stream of %s: %s", context.peer(), error)
             status = (grpc.StatusCode.INVALID_ARGUMENT, str(error))

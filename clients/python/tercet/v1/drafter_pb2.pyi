@@ -233,11 +233,14 @@ class DraftOptions(_message.Message):
     CHOICE_FIELD_NUMBER: _builtins.int
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     CACHE_SCOPE_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
     seed: _builtins.int
     choice: _builtins.int
     temperature: _builtins.float
     cache_scope: _builtins.bytes
     """Sequences may share cached prefixes only if these are equal."""
+    traceparent: _builtins.str
+    """NewSequence's."""
     def __init__(
         self,
         *,
@@ -245,10 +248,11 @@ class DraftOptions(_message.Message):
         choice: _builtins.int = ...,
         temperature: _builtins.float = ...,
         cache_scope: _builtins.bytes = ...,
+        traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_scope", b"cache_scope", "choice", b"choice", "seed", b"seed", "temperature", b"temperature"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_scope", b"cache_scope", "choice", b"choice", "seed", b"seed", "temperature", b"temperature", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -129,7 +129,7 @@ class GenerateRequest(_message.Message):
     n: _builtins.int
     """Choices for each prompt. Default 1."""
     priority: _builtins.int
-    """Lower values run first and are preempted last."""
+    """Lower values run first and are preempted last. So that none starves, one place in eight goes to the oldest."""
     cache_salt: _builtins.str
     """Requests share cached prefixes only if their salts are equal."""
     truncate_prompt_tokens: _builtins.int
@@ -624,6 +624,7 @@ class GenerateResponse(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     CHOICES_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    TIMING_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     model: _builtins.str
     seed: _builtins.int
@@ -634,6 +635,8 @@ class GenerateResponse(_message.Message):
 
     @_builtins.property
     def usage(self) -> Global___Usage: ...
+    @_builtins.property
+    def timing(self) -> Global___Timing: ...
     def __init__(
         self,
         *,
@@ -642,10 +645,11 @@ class GenerateResponse(_message.Message):
         seed: _builtins.int = ...,
         choices: _abc.Iterable[Global___Choice] | None = ...,
         usage: Global___Usage | None = ...,
+        timing: Global___Timing | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["timing", b"timing", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "model", b"model", "request_id", b"request_id", "seed", b"seed", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "model", b"model", "request_id", b"request_id", "seed", b"seed", "timing", b"timing", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -680,6 +684,7 @@ class StreamGenerateResponse(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     CHOICES_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    TIMING_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """These three are set in the first message only."""
     model: _builtins.str
@@ -690,8 +695,10 @@ class StreamGenerateResponse(_message.Message):
 
     @_builtins.property
     def usage(self) -> Global___Usage:
-        """Set in the last message only."""
+        """These two are set in the last message only."""
 
+    @_builtins.property
+    def timing(self) -> Global___Timing: ...
     def __init__(
         self,
         *,
@@ -700,10 +707,11 @@ class StreamGenerateResponse(_message.Message):
         seed: _builtins.int = ...,
         choices: _abc.Iterable[Global___Choice] | None = ...,
         usage: Global___Usage | None = ...,
+        timing: Global___Timing | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["timing", b"timing", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "model", b"model", "request_id", b"request_id", "seed", b"seed", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "model", b"model", "request_id", b"request_id", "seed", b"seed", "timing", b"timing", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -850,6 +858,51 @@ class Usage(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Usage: _TypeAlias = Usage  # noqa: Y015
+
+@_typing.final
+class Timing(_message.Message):
+    """Where a request's time went, by the scheduler's clock. The four times do not overlap, and are those of
+    the choice that ended last. They leave out tokenizing, compiling a grammar and waiting for the reader.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    QUEUE_SECONDS_FIELD_NUMBER: _builtins.int
+    PREFILL_SECONDS_FIELD_NUMBER: _builtins.int
+    TRANSFER_SECONDS_FIELD_NUMBER: _builtins.int
+    DECODE_SECONDS_FIELD_NUMBER: _builtins.int
+    WORKERS_FIELD_NUMBER: _builtins.int
+    PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    queue_seconds: _builtins.float
+    """Waiting for a place on a worker: at first, and again after a preemption or a lost worker."""
+    prefill_seconds: _builtins.float
+    """From each time that it got a place until its next token."""
+    transfer_seconds: _builtins.float
+    """From its last step on one worker until it could run on at another, with any wait for room there."""
+    decode_seconds: _builtins.float
+    preemptions: _builtins.int
+    """Of all choices."""
+    @_builtins.property
+    def workers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The addresses of the workers that ran any choice, each choice's in order."""
+
+    def __init__(
+        self,
+        *,
+        queue_seconds: _builtins.float = ...,
+        prefill_seconds: _builtins.float = ...,
+        transfer_seconds: _builtins.float = ...,
+        decode_seconds: _builtins.float = ...,
+        workers: _abc.Iterable[_builtins.str] | None = ...,
+        preemptions: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_seconds", b"decode_seconds", "preemptions", b"preemptions", "prefill_seconds", b"prefill_seconds", "queue_seconds", b"queue_seconds", "transfer_seconds", b"transfer_seconds", "workers", b"workers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Timing: _TypeAlias = Timing  # noqa: Y015
 
 @_typing.final
 class TokenizeRequest(_message.Message):
@@ -1148,6 +1201,7 @@ class GetStatusResponse(_message.Message):
     DRAFTERS_FIELD_NUMBER: _builtins.int
     DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     DRAFT_TOKENS_ACCEPTED_FIELD_NUMBER: _builtins.int
+    GENERATION_TOKENS_FIELD_NUMBER: _builtins.int
     ready: _builtins.bool
     """Whether a request would be served now."""
     model: _builtins.str
@@ -1159,6 +1213,8 @@ class GetStatusResponse(_message.Message):
     draft_tokens: _builtins.int
     """Since the scheduler started: the drafts that workers verified, and those that they kept."""
     draft_tokens_accepted: _builtins.int
+    generation_tokens: _builtins.int
+    """Since the scheduler started: the tokens that were sampled and kept."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]: ...
     @_builtins.property
@@ -1175,10 +1231,11 @@ class GetStatusResponse(_message.Message):
         drafters: _abc.Iterable[Global___DrafterStatus] | None = ...,
         draft_tokens: _builtins.int = ...,
         draft_tokens_accepted: _builtins.int = ...,
+        generation_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_tokens", b"draft_tokens", "draft_tokens_accepted", b"draft_tokens_accepted", "drafters", b"drafters", "model", b"model", "ready", b"ready", "requests_running", b"requests_running", "requests_waiting", b"requests_waiting", "version", b"version", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_tokens", b"draft_tokens", "draft_tokens_accepted", b"draft_tokens_accepted", "drafters", b"drafters", "generation_tokens", b"generation_tokens", "model", b"model", "ready", b"ready", "requests_running", b"requests_running", "requests_waiting", b"requests_waiting", "version", b"version", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

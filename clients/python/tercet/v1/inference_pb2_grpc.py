@@ -37,6 +37,8 @@ class InferenceServiceStub:
     RESOURCE_EXHAUSTED  the queue is full, or the message is larger than the stated limit.
     UNAVAILABLE         no worker came in time, or the cell is shutting down. Try again, or resume.
     ABORTED             one worker after another died while it ran the request. Do not send it again.
+    A full queue and UNAVAILABLE come with a google.rpc.RetryInfo, and the same delay as grpc-retry-pushback-ms.
+    The metadata `traceparent` and `x-request-id` are honoured; the second stands in for an empty `request_id`.
     Cancelling a call, or passing its deadline, stops its work.
     """
 
@@ -100,6 +102,8 @@ class InferenceServiceServicer:
     RESOURCE_EXHAUSTED  the queue is full, or the message is larger than the stated limit.
     UNAVAILABLE         no worker came in time, or the cell is shutting down. Try again, or resume.
     ABORTED             one worker after another died while it ran the request. Do not send it again.
+    A full queue and UNAVAILABLE come with a google.rpc.RetryInfo, and the same delay as grpc-retry-pushback-ms.
+    The metadata `traceparent` and `x-request-id` are honoured; the second stands in for an empty `request_id`.
     Cancelling a call, or passing its deadline, stops its work.
     """
 
@@ -224,6 +228,8 @@ class InferenceService:
     RESOURCE_EXHAUSTED  the queue is full, or the message is larger than the stated limit.
     UNAVAILABLE         no worker came in time, or the cell is shutting down. Try again, or resume.
     ABORTED             one worker after another died while it ran the request. Do not send it again.
+    A full queue and UNAVAILABLE come with a google.rpc.RetryInfo, and the same delay as grpc-retry-pushback-ms.
+    The metadata `traceparent` and `x-request-id` are honoured; the second stands in for an empty `request_id`.
     Cancelling a call, or passing its deadline, stops its work.
     """
 

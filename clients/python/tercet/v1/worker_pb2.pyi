@@ -692,6 +692,7 @@ class NewSequence(_message.Message):
     DATA_RANK_FIELD_NUMBER: _builtins.int
     SKIPPED_BLOCKS_FIELD_NUMBER: _builtins.int
     ADAPTER_SLOT_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     epoch: _builtins.int
     """Rises each time that the sequence is added again, as after a preemption. Results repeat it."""
@@ -706,6 +707,8 @@ class NewSequence(_message.Message):
     """An index into WorkerInfo's `block_pools`: the pool that all of its block ids are of."""
     adapter_slot: _builtins.int
     """The filled slot whose adapter its rows run with. Unset, they run on the base model."""
+    traceparent: _builtins.str
+    """In W3C's form, the parent of any span that is written for it. Empty if it is not being traced."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt, then any output so far."""
@@ -732,10 +735,11 @@ class NewSequence(_message.Message):
         data_rank: _builtins.int = ...,
         skipped_blocks: _abc.Iterable[_builtins.int] | None = ...,
         adapter_slot: _builtins.int | None = ...,
+        traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "_drafter", b"_drafter", "adapter_slot", b"adapter_slot", "drafter", b"drafter", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "_drafter", b"_drafter", "adapter_slot", b"adapter_slot", "cache_scope", b"cache_scope", "data_rank", b"data_rank", "drafter", b"drafter", "epoch", b"epoch", "num_computed_tokens", b"num_computed_tokens", "num_prompt_tokens", b"num_prompt_tokens", "sampling", b"sampling", "sequence_id", b"sequence_id", "skipped_blocks", b"skipped_blocks", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "_drafter", b"_drafter", "adapter_slot", b"adapter_slot", "cache_scope", b"cache_scope", "data_rank", b"data_rank", "drafter", b"drafter", "epoch", b"epoch", "num_computed_tokens", b"num_computed_tokens", "num_prompt_tokens", b"num_prompt_tokens", "sampling", b"sampling", "sequence_id", b"sequence_id", "skipped_blocks", b"skipped_blocks", "token_ids", b"token_ids", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__adapter_slot: _TypeAlias = _typing.Literal["adapter_slot"]  # noqa: Y015
     _WhichOneofArgType__adapter_slot: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot"]  # noqa: Y015

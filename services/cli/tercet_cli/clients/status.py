@@ -1,5 +1,10 @@
 """`tercet status`."""
 
+import sys
+import time
+from typing import NoReturn
+
+import tercet
 from tercet.v1 import inference_pb2 as pb
 from tercet_cli import errors
 from tercet_cli.clients.calls import connect, json_line
@@ -7,12 +12,39 @@ from tercet_cli.flags.flag import Values
 from tercet_cli.flags.table import PROBE_TIMEOUT
 from tercet_cli.logs import one_line
 
+_WATCH_SECONDS = 1
+_CLEAR_SCREEN = "\x1b[H\x1b[J"
+
 
 def status(values: Values) -> int:
     with connect({"timeout": PROBE_TIMEOUT} | values) as client:
         cell = client.status()
+        if values.get("watch"):
+            _watch(client, cell, as_json=values.get("json", False))
     print(json_line(cell) if values.get("json") else "\n".join(map(one_line, _describe(cell))))
     return 0 if cell.ready else errors.FAILED
+
+
+def _watch(client: tercet.Client, first: pb.GetStatusResponse, *, as_json: bool) -> NoReturn:
+    """Outlasts a restart of the scheduler. On a terminal each view replaces the last."""
+    cell, read_at = first, time.monotonic()
+    lines = [json_line(cell)] if as_json else _describe(cell)
+    while True:
+        opening = _CLEAR_SCREEN if sys.stdout.isatty() and not as_json else ""
+        print(opening + "\n".join(map(one_line, lines)), flush=True)
+        time.sleep(_WATCH_SECONDS)
+        try:
+            earlier, cell = cell, client.status()
+        except tercet.TercetError as error:
+            lines = [
+                json_line(pb.GetStatusResponse(), error=error.message)
+                if as_json
+                else f"no answer: {error.message}"
+            ]
+            continue
+        earlier_at, read_at = read_at, time.monotonic()
+        rate = max(0, cell.generation_tokens - earlier.generation_tokens) / (read_at - earlier_at)
+        lines = [json_line(cell)] if as_json else [*_describe(cell), f"  output: {rate:.0f} tokens/s"]
 
 
 def _describe(cell: pb.GetStatusResponse) -> list[str]:

@@ -1,6 +1,16 @@
 """Every flag of every command. A role's flag has the name of a field in `tercet_serving.settings`."""
 
-from tercet_cli.flags import bench, lora, parallelism, parsers, platforms, pools, security, speculation
+from tercet_cli.flags import (
+    bench,
+    lora,
+    parallelism,
+    parsers,
+    platforms,
+    pools,
+    security,
+    speculation,
+    telemetry,
+)
 from tercet_cli.flags.fixed import FIXED_FLAGS, TOOL_CALL_PARSERS
 from tercet_cli.flags.flag import (
     CHAT,
@@ -168,6 +178,7 @@ _CLIENT_FLAGS = (
     Flag("--timeout", CLIENTS, parsers.seconds, "SECONDS",
          f"for a request (default: none; {PROBE_TIMEOUT} for status and health)"),
     Flag("--json", GENERATE | STATUS, parsers.boolean, None, "print the whole reply as JSON", Arity.SWITCH),
+    Flag("--watch", STATUS, parsers.boolean, None, "show it anew each second, until Ctrl-C", Arity.SWITCH),
     Flag("--live", HEALTH, parsers.boolean, None, "ask only whether the process is sound", Arity.SWITCH),
     Flag("--raw", GENERATE, parsers.boolean, None, "continue PROMPT without the chat template", Arity.SWITCH),
     Flag("--system-prompt", GENERATE | CHAT, parsers.text, "TEXT", "the conversation's system message"),
@@ -201,6 +212,7 @@ FLAGS = (
     *SOURCE_FLAGS,
     *_LISTENING_FLAGS,
     *security.FLAGS,
+    *telemetry.FLAGS,
     *_SCHEDULER_FLAGS,
     *_WORKER_FLAGS,
     *platforms.FLAGS,

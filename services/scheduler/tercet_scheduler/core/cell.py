@@ -7,6 +7,7 @@ from tercet_scheduler.core import routing
 from tercet_scheduler.core.capacity import Capacity, Role
 from tercet_scheduler.core.data_rank import DataRank
 from tercet_scheduler.core.handovers import Handovers
+from tercet_scheduler.core.phase import Phase
 from tercet_scheduler.core.queue import by_rank
 from tercet_scheduler.core.replica import Replica
 from tercet_scheduler.core.sequence import Sequence
@@ -82,6 +83,7 @@ class Cell:
     def add(self, sequence: Sequence) -> None:
         home = routing.choose_home(sequence, self._replicas.values(), self._min_handover_tokens)
         if home is None:
+            sequence.enter(Phase.QUEUE)
             self._homeless[sequence.id] = sequence
         else:
             self._enqueue(sequence, home)
@@ -111,12 +113,14 @@ class Cell:
         """Gives the sequences that the step has advanced, if only by a chunk of their prompt."""
         advanced = self._replicas[worker].apply(result)
         self._stirred.add(worker)
-        handed_over = self._handovers.sequence_ids
+        handed_over, prefill = self._handovers.sequence_ids, Phase.PREFILL
         for sequence in advanced:
             if sequence.finished:
                 self.cancel(sequence)
             elif sequence.id in handed_over:
                 self._handovers.proceed(sequence)
+            elif sequence.phase is prefill and sequence.has_grown_in_phase:
+                sequence.enter(Phase.DECODE, worker)
         return advanced
 
     def offered(self, worker: str, transfer_id: int, address: str) -> bool:

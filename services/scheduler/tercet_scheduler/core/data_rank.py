@@ -10,6 +10,7 @@ from tercet_scheduler.core.adapter_slots import AdapterSlots
 from tercet_scheduler.core.block_tables import BlockTables
 from tercet_scheduler.core.capacity import Capacity
 from tercet_scheduler.core.drafting import DraftLimits, draft_length
+from tercet_scheduler.core.phase import Phase
 from tercet_scheduler.core.pipeline import Pipeline
 from tercet_scheduler.core.placement import Placement
 from tercet_scheduler.core.queue import Queue
@@ -20,6 +21,7 @@ from tercet_scheduler.core.totals import Totals
 _by_rank = attrgetter("sequence.rank")
 
 _MAX_PASSED = 128  # Sequences that wait for an adapter's slot. Every plan looks at them again.
+_SHARE_BESIDE_LONG_PROMPT = 4  # A long prompt leaves others up to a quarter of a step.
 
 
 class DataRank:
@@ -109,6 +111,8 @@ class DataRank:
 
     def add(self, sequence: Sequence, source: Placement | None = None) -> None:
         """With a `source`, it waits for `reserve` and not for a plan."""
+        if source is None:
+            sequence.enter(Phase.QUEUE)
         self._waiting.add(sequence, source)
         self.adapter_slots.note_arrival(sequence)
 
@@ -153,6 +157,8 @@ class DataRank:
 
     def resume(self, reserved: Placement) -> None:
         reserved.num_placed_tokens = reserved.num_known_tokens = len(reserved.sequence.token_ids)
+        has_caught_up = reserved.num_uncomputed_tokens == 1 and reserved.sequence.num_output_tokens
+        reserved.sequence.enter(Phase.DECODE if has_caught_up else Phase.PREFILL, self.worker)
         self._tables.publish(reserved)
         self._held_ids.remove(reserved.sequence.id)
         insort(self._running, reserved, key=_by_rank)
@@ -218,6 +224,8 @@ class DataRank:
             num_tokens = min(lag, budget)
             if num_tokens == 0:
                 continue
+            if lag > self.capacity.max_num_batched_tokens:
+                num_tokens -= self._left_by(placement, budget // _SHARE_BESIDE_LONG_PROMPT)
             self._tables.slide(placement)
             # One that is held back gets its block too, or a newcomer would take it and then be preempted.
             if not self._tables.grow(placement, num_tokens):
@@ -232,6 +240,14 @@ class DataRank:
             budget -= num_tokens
             yield self._row(admitted, num_tokens, num_tokens == admitted.num_uncomputed_tokens)
 
+    def _left_by(self, long_prompt: Placement, most: int) -> int:
+        """What the streams and short prompts behind one that needs several more steps want of this one."""
+        behind = self._running[bisect_left(self._running, long_prompt.sequence.rank, key=_by_rank) + 1 :]
+        lags = [each.num_uncomputed_tokens for each in behind]
+        if self._waiting and not self._waiting.source_of(first := self._waiting.first) and not self.blocked:
+            lags.append(self.num_uncached_tokens(first))
+        return min(most, sum(lag for lag in lags if lag <= self.capacity.max_num_batched_tokens))
+
     def _preempt_for(self, placement: Placement, num_tokens: int) -> bool:
         """Sends worse-ranked sequences back to the queue, and tells whether the placement now has room.
 
@@ -242,6 +258,7 @@ class DataRank:
             victim = self._running[-1].sequence
             self.remove(victim)
             self.add(victim)
+            victim.count_preemption()
             self._totals.preemptions += 1
             if self._tables.grow(placement, num_tokens):
                 return True
@@ -261,6 +278,7 @@ class DataRank:
         if placement is None:
             return None
         self._enter(placement)
+        sequence.enter(Phase.PREFILL, self.worker)
         if placement.epoch == 1:
             sequence.num_cached_tokens = min(placement.num_computed_tokens, sequence.num_prompt_tokens)
             self._totals.prompt_tokens += sequence.num_prompt_tokens
@@ -268,8 +286,9 @@ class DataRank:
         return placement
 
     def _enter(self, placement: Placement) -> None:
-        self._waiting.remove(placement.sequence)
         placement.adapter_slot = self.adapter_slots.enter(placement.sequence)
+        if promoted := self._waiting.let_in(placement.sequence):
+            self.adapter_slots.leave(promoted)  # It claims a slot anew, with its new rank.
         self._placements[placement.sequence.id] = placement
         insort(self._running, placement, key=_by_rank)
 

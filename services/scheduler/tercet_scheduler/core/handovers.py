@@ -12,6 +12,7 @@ from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 
 from tercet_scheduler.core.data_rank import DataRank
+from tercet_scheduler.core.phase import Phase
 from tercet_scheduler.core.placement import Placement
 from tercet_scheduler.core.sequence import Sequence
 from tercet_scheduler.core.totals import Totals
@@ -56,6 +57,8 @@ class Handovers:
 
     def start(self, source: DataRank, placement: Placement, target: DataRank) -> None:
         source.lease(placement)
+        if not placement.num_rows_in_flight:
+            placement.sequence.enter(Phase.TRANSFER)
         handover = self._live[placement.sequence.id] = Handover(source, placement, target)
         self._enqueue(handover)
         self.reserve(target)
@@ -81,6 +84,7 @@ class Handovers:
         handover = self._live.get(sequence.id)
         if handover is None or handover.leased.num_rows_in_flight:
             return
+        sequence.enter(Phase.TRANSFER)
         if handover.reserved is None:
             self._stir(handover.target.worker)  # With no tokens in doubt, it may need fewer blocks.
         elif (transfer := handover.transfer) is None:

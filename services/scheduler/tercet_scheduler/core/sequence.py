@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from tercet_scheduler.core.adapter import Adapter
 from tercet_scheduler.core.drafting import Acceptance
 from tercet_scheduler.core.losses import Losses
+from tercet_scheduler.core.phase import Phase, Witness
 
 
 class Sequence:
@@ -22,6 +23,8 @@ class Sequence:
         cache_salt: str = "",
         scores_prompt: bool = False,
         adapter: Adapter | None = None,
+        witness: Witness | None = None,
+        traceparent: str = "",
     ) -> None:
         self.id = sequence_id  # Ids rise in order of arrival.
         self.rank = (priority, sequence_id)  # Lower runs first, and is preempted last.
@@ -39,6 +42,10 @@ class Sequence:
         self.cache_scope = hashlib.sha256(
             (b"\xff" + adapter.digest if adapter else b"") + cache_salt.encode()
         ).digest()
+        self.traceparent = traceparent  # The core only passes it on.
+        self.phase = Phase.QUEUE
+        self._len_at_phase_start = 0
+        self._witness = witness
         self._stop_token_ids = stop_token_ids
         self._scores_prompt = scores_prompt
         self._block_hashes: list[bytes] = []
@@ -53,6 +60,20 @@ class Sequence:
         if self._scores_prompt and self.num_output_tokens == 0:
             return 0
         return len(self.token_ids) - 1
+
+    @property
+    def has_grown_in_phase(self) -> bool:
+        return len(self.token_ids) > self._len_at_phase_start
+
+    def enter(self, phase: Phase, worker: str = "") -> None:
+        if phase is not self.phase:
+            self.phase, self._len_at_phase_start = phase, len(self.token_ids)
+            if self._witness:
+                self._witness.enter(phase, worker)
+
+    def count_preemption(self) -> None:
+        if self._witness:
+            self._witness.count_preemption()
 
     def extend(self, token_ids: Iterable[int]) -> int:
         """Confirms sampled tokens up to the one that finishes it, and tells how many those were."""

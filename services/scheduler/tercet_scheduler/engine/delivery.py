@@ -18,6 +18,8 @@ class Delivery:
             cache_salt=job.cache_salt,
             scores_prompt=job.sampling.HasField("prompt_logprobs"),
             adapter=job.adapter,
+            witness=job.journey,
+            traceparent=job.traceparent,
         )
         self.has_begun = False  # The listener has heard of a token.
         self._num_delivered_tokens = len(self.sequence.token_ids)

@@ -1,11 +1,12 @@
 """What the request layer hands to the engine, and what it gets back."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from tercet.v1 import worker_pb2
 from tercet_scheduler.core.adapter import Adapter
+from tercet_scheduler.engine.journey import Journey
 from tercet_scheduler.refusal import Refusal
 
 
@@ -87,6 +88,8 @@ class Job:
     constraint: Constraint | None
     listener: Listener
     adapter: Adapter | None = None
+    traceparent: str = ""
+    journey: Journey = field(default_factory=Journey)
 
 
 class Runner(Protocol):

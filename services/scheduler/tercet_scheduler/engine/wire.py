@@ -116,6 +116,7 @@ def encode_plan(
                 drafter=sequence.id % num_drafters if num_drafters else None,
                 cache_scope=sequence.cache_scope if num_drafters else None,
                 adapter_slot=row.placement.adapter_slot,
+                traceparent=sequence.traceparent,
             )
     return request
 

@@ -14,8 +14,8 @@ from google.rpc import error_details_pb2, status_pb2
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler.limits import MAX_BACKLOG_BYTES
-from tercet_scheduler.refusal import Reason, Refusal, internal, invalid
-from tercet_scheduler.service import Service
+from tercet_scheduler.refusal import RETRY_SECONDS, Reason, Refusal, internal, invalid
+from tercet_scheduler.service import Generation, Service
 from tercet_scheduler.threads import BoundedThreads
 
 logger = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class RpcFront:
 
     def add_to(self, server: grpc.aio.Server) -> None:
         handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            "Generate": self._unary(pb.GenerateRequest, self._generate),
+            "Generate": grpc.unary_unary_rpc_method_handler(self._generate),
             "StreamGenerate": grpc.unary_stream_rpc_method_handler(self._stream_generate),
             "Tokenize": self._unary(pb.TokenizeRequest, self._service.tokenize),
             "Detokenize": self._unary(pb.DetokenizeRequest, self._service.detokenize),
@@ -75,15 +75,16 @@ class RpcFront:
 
         return grpc.unary_unary_rpc_method_handler(handle)
 
-    async def _generate(self, request: pb.GenerateRequest) -> pb.GenerateResponse:
-        with await self._service.generate(request) as generation:
-            return await generation.collect()
+    async def _generate(self, raw: bytes, context: Context) -> bytes:
+        async with _failures_as_status(context):
+            with await self._start(await self._read(pb.GenerateRequest, raw), context) as generation:
+                return (await generation.collect()).SerializeToString()
 
     async def _stream_generate(self, raw: bytes, context: Context) -> None:
         # Not a generator: one that is cancelled at a `yield` keeps its blocks until it is collected.
         async with _failures_as_status(context):
             wrapper = await self._read(pb.StreamGenerateRequest, raw)
-            with await self._service.generate(wrapper.request) as generation:
+            with await self._start(wrapper.request, context) as generation:
                 response = pb.StreamGenerateResponse(
                     request_id=generation.request_id, model=generation.model, seed=generation.seed
                 )
@@ -91,8 +92,14 @@ class RpcFront:
                     response.choices.extend(choices)
                     if generation.finished:
                         response.usage.CopyFrom(generation.usage)
+                        response.timing.CopyFrom(generation.timing())
                     await context.write(response.SerializeToString())
                     response = pb.StreamGenerateResponse()
+
+    async def _start(self, request: pb.GenerateRequest, context: Context) -> Generation:
+        headers = {key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)}
+        request.request_id = request.request_id or headers.get("x-request-id", "")
+        return await self._service.generate(request, headers)
 
     async def _get_model_info(self, request: pb.GetModelInfoRequest) -> pb.GetModelInfoResponse:
         return self._service.model_info()
@@ -131,7 +138,11 @@ async def _abort(context: Context, refusal: Refusal) -> None:
         bad_request = error_details_pb2.BadRequest()
         bad_request.field_violations.add(field=_clip(refusal.field), description=message)
         status.details.add().Pack(bad_request)
-    await context.abort(code, message, (("grpc-status-details-bin", status.SerializeToString()),))
+    hint = []
+    if seconds := RETRY_SECONDS.get(refusal.reason):
+        status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay={"seconds": seconds}))
+        hint = [("grpc-retry-pushback-ms", str(1000 * seconds))]
+    await context.abort(code, message, (("grpc-status-details-bin", status.SerializeToString()), *hint))
 
 
 def _clip(text: str) -> str:

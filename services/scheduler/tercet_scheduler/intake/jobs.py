@@ -17,6 +17,7 @@ def make_job(
     resumed: Sequence[int],
     constraint: Constraint | None,
     listener: Listener,
+    traceparent: str,
 ) -> Job:
     """`choice` counts within the prompt, so that its tokens do not depend on the request's other prompts."""
     sampling = worker_pb2.SamplingParams(choice=choice)
@@ -35,4 +36,5 @@ def make_job(
         sampling=sampling,
         constraint=constraint,
         listener=listener,
+        traceparent=traceparent,
     )

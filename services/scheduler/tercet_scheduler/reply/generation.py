@@ -11,11 +11,15 @@ from tercet_scheduler.intake.resuming import Resumed
 from tercet_scheduler.refusal import Reason, Refusal
 from tercet_scheduler.reply.choice import ChoiceBuilder
 from tercet_scheduler.reply.piece import Piece
+from tercet_scheduler.telemetry.latencies import FINISHED, outcome_of
+from tercet_scheduler.telemetry.record import Record
 from tercet_scheduler.text.tokenizer import Tokenizer
 
 # Past either, making the messages would hold up other streams, so a thread does it.
 _MAX_INLINE_SCORES = 128
 _MAX_INLINE_PROMPT_TOKENS = 65536
+
+type JobMaker = Callable[[Listener, str], Job]  # Takes a traceparent too.
 
 
 class _Callbacks(NamedTuple):
@@ -31,18 +35,20 @@ class Generation:
         runner: Runner,
         tokenizer: Tokenizer,
         *,
-        request_id: str,
+        record: Record,
         model: str,
         seed: int,
         n: int,
         on_close: Callable[[], None],
     ) -> None:
-        self.request_id = request_id
+        self.request_id = record.request_id
         self.model = model
         self.seed = seed
         self.finished = False  # The last pieces have been handed to the reader.
         self.resumed: dict[int, Resumed] = {}  # By the index of the choice.
         self.token_text = tokenizer.token_text
+        self.timing = record.timing
+        self._record = record
         self._runner = runner
         self._tokenizer = tokenizer
         self._n = n
@@ -54,9 +60,7 @@ class Generation:
         self._failure: Refusal | None = None
         self._changed = asyncio.Event()
 
-    def start_choice(
-        self, choice: ChoiceBuilder, resumed: Resumed | None, make_job: Callable[[Listener], Job]
-    ) -> None:
+    def start_choice(self, choice: ChoiceBuilder, resumed: Resumed | None, make_job: JobMaker) -> None:
         """Choices are started in order of index, all before the reader begins."""
         index = len(self._choices)
         self._choices.append(choice)
@@ -68,7 +72,9 @@ class Generation:
                 self._changed.set()
                 return
         listener: Listener = _Callbacks(partial(self._advance, index), self._fail)
-        self._running[index] = self._runner.submit(make_job(listener))
+        job = make_job(listener, self._record.traceparent(index))
+        self._record.begin_choice(index, job.journey)
+        self._running[index] = self._runner.submit(job)
 
     @property
     def usage(self) -> pb.Usage:
@@ -99,15 +105,23 @@ class Generation:
             raise self._failure
         choices = await self._take_messages()
         return pb.GenerateResponse(
-            request_id=self.request_id, model=self.model, seed=self.seed, choices=choices, usage=self.usage
+            request_id=self.request_id,
+            model=self.model,
+            seed=self.seed,
+            choices=choices,
+            usage=self.usage,
+            timing=self.timing(),
         )
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None = None) -> None:
+        """`error` is what kept its choices from starting, if anything did."""
+        outcome = FINISHED if self.finished else outcome_of(self._failure or error)
         if self._running:
             self._fail(Refusal(Reason.UNAVAILABLE, "the request was cancelled"))
         if self._on_close:
             self._on_close()
             self._on_close = None
+            self._record.close(outcome, self.model, self.usage)
 
     def __enter__(self) -> Self:
         return self
@@ -118,7 +132,9 @@ class Generation:
     def _advance(self, index: int, progress: Progress) -> None:
         choice = self._choices[index]
         choice.advance(progress)
+        self._record.count_tokens(index)
         if choice.finished:
+            self._record.end_choice(index)
             sequence_id = self._running.pop(index)
             if not progress.finished:
                 self._runner.cancel(sequence_id)
@@ -129,7 +145,9 @@ class Generation:
     def _fail(self, refusal: Refusal) -> None:
         self._failure = self._failure or refusal
         while self._running:
-            self._runner.cancel(self._running.popitem()[1])
+            index, sequence_id = self._running.popitem()
+            self._record.end_choice(index)
+            self._runner.cancel(sequence_id)
         self._changed.set()
 
     async def _take_messages(self) -> list[pb.Choice]:

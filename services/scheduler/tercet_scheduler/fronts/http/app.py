@@ -13,7 +13,9 @@ from starlette.responses import Response
 from tercet_scheduler.fronts.http import adapters, errors, requests, shapes
 from tercet_scheduler.fronts.http.exchange import Exchange
 from tercet_scheduler.fronts.http.fields import Body
+from tercet_scheduler.fronts.http.replies import request_id_header
 from tercet_scheduler.fronts.http.routes import Routes
+from tercet_scheduler.limits import MAX_LABEL_CHARS
 from tercet_scheduler.refusal import Refusal
 
 _SCHEMA_REF = "#/components/schemas/{model}"
@@ -114,7 +116,10 @@ def _responses(reply: dict[str, Any], failures: tuple[int, ...]) -> dict[int | s
 
 async def _answer_failure(request: Request, error: Exception) -> Response:
     if isinstance(error, Refusal):
-        return errors.refusal_response(error)
+        response = errors.refusal_response(error)
+        if request_id := request.headers.get("x-request-id", "")[:MAX_LABEL_CHARS]:
+            response.raw_headers.append(request_id_header(request_id))
+        return response
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {request.scope['path'][:100]}"
         return errors.error_response(error.status_code, message, error.headers)

@@ -6,7 +6,7 @@ import orjson
 from starlette.responses import Response
 
 from tercet_scheduler.fronts.http.shapes import ErrorReply
-from tercet_scheduler.refusal import Reason, Refusal
+from tercet_scheduler.refusal import RETRY_SECONDS, Reason, Refusal
 
 _STATUSES = {
     Reason.INVALID: 400,
@@ -24,8 +24,7 @@ _CODES = {
     Reason.ABORTED: "aborted",
 }
 _HEADERS = {
-    Reason.OVERLOADED: {"retry-after": "1"},
-    Reason.UNAVAILABLE: {"retry-after": "1"},
+    **{reason: {"retry-after": str(seconds)} for reason, seconds in RETRY_SECONDS.items()},
     Reason.ABORTED: {"x-should-retry": "false"},  # OpenAI's packages would send it again after a 500.
 }
 _MAX_MESSAGE_CHARS = 8000

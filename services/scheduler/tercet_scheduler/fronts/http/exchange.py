@@ -5,8 +5,9 @@ import asyncio
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tercet_scheduler.fronts.http.errors import error_response
-from tercet_scheduler.limits import MAX_REQUEST_BYTES
+from tercet_scheduler.fronts.http.errors import error_response, refusal_response
+from tercet_scheduler.limits import MAX_BACKLOG_BYTES, MAX_REQUEST_BYTES
+from tercet_scheduler.refusal import Reason, Refusal
 
 
 class _TooLarge(Exception):
@@ -21,13 +22,17 @@ class Exchange:
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
+        self._arriving_bytes = 0  # Of the bodies that are not yet whole.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            body = await _read_body(scope, receive)
+            body = await self._read_body(scope, receive)
         except _TooLarge:
             response = error_response(413, f"the body is larger than {MAX_REQUEST_BYTES} bytes")
             await response(scope, receive, send)
+            return
+        except Refusal as refusal:
+            await refusal_response(refusal)(scope, receive, send)
             return
         if body is None:
             return
@@ -43,16 +48,22 @@ class Exchange:
         if not handler.cancelled():
             handler.result()
 
-
-async def _read_body(scope: Scope, receive: Receive) -> bytes | None:
-    """None if the client left before it had sent all of it."""
-    if int(Headers(scope=scope).get("content-length", 0)) > MAX_REQUEST_BYTES:
-        raise _TooLarge
-    body = bytearray()
-    while (message := await receive())["type"] == "http.request":
-        body += message["body"]
-        if len(body) > MAX_REQUEST_BYTES:
+    async def _read_body(self, scope: Scope, receive: Receive) -> bytes | None:
+        """None if the client left before it had sent all of it."""
+        if int(Headers(scope=scope).get("content-length", 0)) > MAX_REQUEST_BYTES:
             raise _TooLarge
-        if not message["more_body"]:
-            return bytes(body)
-    return None
+        body = bytearray()
+        try:
+            while (message := await receive())["type"] == "http.request":
+                body += message["body"]
+                self._arriving_bytes += len(message["body"])
+                if len(body) > MAX_REQUEST_BYTES:
+                    raise _TooLarge
+                if not message["more_body"]:
+                    return bytes(body)
+                if self._arriving_bytes > MAX_BACKLOG_BYTES:
+                    cause = f"over {MAX_BACKLOG_BYTES} bytes of requests are arriving; try again later"
+                    raise Refusal(Reason.OVERLOADED, cause)
+            return None
+        finally:
+            self._arriving_bytes -= len(body)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from starlette.responses import Response
@@ -10,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler.fronts.http import errors
-from tercet_scheduler.fronts.http.replies import Writer, event
+from tercet_scheduler.fronts.http.replies import Writer, event, request_id_header
 from tercet_scheduler.refusal import Refusal
 from tercet_scheduler.service import Generation
 
@@ -33,6 +34,7 @@ class GenerationResponse(Response):
         self._generation = generation
         self._writer = writer
         self._stream = stream
+        self._id_header = request_id_header(generation.request_id)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._generation:
@@ -43,18 +45,23 @@ class GenerationResponse(Response):
                 return
             response = await self._generation.collect()
         body = await _write(self._writer.whole, response, response.choices)
-        await Response(body, media_type="application/json")(scope, receive, send)
+        whole = Response(body, media_type="application/json")
+        whole.raw_headers.append(self._id_header)
+        await whole(scope, receive, send)
 
     async def _send_events(self, send: Send) -> None:
         """`send` waits for a slow reader; meanwhile the generation joins its pieces into one batch."""
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await send(
+            {"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS, self._id_header]}
+        )
         last = b""
         try:
             async for pieces in self._generation:
-                events = await _write(self._writer.events, pieces, pieces)
                 if self._generation.finished:
-                    last = events + self._writer.end(self._generation.usage)
+                    end = partial(self._writer.end, self._generation.usage, self._generation.timing())
+                    last = await _write(end, pieces, pieces)
                 else:
+                    events = await _write(self._writer.events, pieces, pieces)
                     await send({"type": "http.response.body", "body": events, "more_body": True})
         except Refusal as refusal:
             last = event(errors.refusal_reply(refusal))

@@ -1,9 +1,11 @@
 """Writes a generation's choices as a completion or a chat completion, whole or in chunks."""
 
 import abc
+import string
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from urllib.parse import quote
 
 import orjson
 
@@ -30,7 +32,7 @@ class _Progress:
 
 
 class Writer[B: GenerationBody](abc.ABC):
-    """Writes one request's reply: `whole`, or `events` for each batch of pieces and then `end`."""
+    """Writes one request's reply: `whole`, or `events` for each batch of pieces and `end` for the last."""
 
     def __init__(self, body: B, *, id: str, object: str, model: str, seed: int) -> None:
         self._body = body
@@ -56,17 +58,20 @@ class Writer[B: GenerationBody](abc.ABC):
         # Choices are encoded one by one, so that a large reply never holds the interpreter for long.
         opening = self._opening(response.choices)
         choices = [orjson.Fragment(orjson.dumps(self._write(choice))) for choice in response.choices]
-        return orjson.dumps(
-            {**self._envelope, **opening, "choices": choices, "usage": _usage(response.usage)}
-        )
+        ending = {"usage": _usage(response.usage), "timing": _timing(response.timing)}
+        return orjson.dumps({**self._envelope, **opening, "choices": choices, **ending})
 
     def events(self, pieces: Iterable[pb.Choice]) -> bytes:
         """A chunk for each piece, since many clients read only a chunk's first choice."""
         return b"".join([event(self._chunk(piece)) for piece in pieces])
 
-    def end(self, usage: pb.Usage) -> bytes:
-        last = event({**self._envelope, "choices": [], "usage": _usage(usage)}) if self._final_usage else b""
-        return last + b"data: [DONE]\n\n"
+    def end(self, usage: pb.Usage, timing: pb.Timing, pieces: Iterable[pb.Choice]) -> bytes:
+        chunks = list(map(self._chunk, pieces))
+        if self._final_usage:
+            chunks.append({**self._envelope, "choices": [], "usage": _usage(usage)})
+        if chunks:
+            chunks[-1]["timing"] = _timing(timing)
+        return b"".join(map(event, chunks)) + b"data: [DONE]\n\n"
 
     def _chunk(self, piece: pb.Choice) -> dict[str, object]:
         chunk = dict(self._envelope)
@@ -168,6 +173,11 @@ class ChatWriter(Writer[ChatRequest]):
         return {**self._common(piece), "message": _message(piece, reasoning, first=first), "logprobs": scores}
 
 
+def request_id_header(request_id: str) -> tuple[bytes, bytes]:
+    """An id from a body may hold what a header cannot, which is then percent-encoded."""
+    return b"x-request-id", quote(request_id, safe=string.punctuation).encode()
+
+
 def event(payload: object) -> bytes:
     return b"data: %b\n\n" % orjson.dumps(payload)
 
@@ -212,6 +222,17 @@ def _tool_call(call: pb.ToolCall) -> shapes.ToolCallReply:
 def _usage(usage: pb.Usage) -> shapes.Usage:
     counts = _token_counts(usage.prompt_tokens, usage.completion_tokens)
     return {**counts, "prompt_tokens_details": {"cached_tokens": usage.cached_tokens}}
+
+
+def _timing(timing: pb.Timing) -> shapes.Timing:
+    return {
+        "queue_seconds": timing.queue_seconds,
+        "prefill_seconds": timing.prefill_seconds,
+        "transfer_seconds": timing.transfer_seconds,
+        "decode_seconds": timing.decode_seconds,
+        "workers": list(timing.workers),
+        "preemptions": timing.preemptions,
+    }
 
 
 def _token_counts(prompt: int, completion: int) -> shapes.Usage:

@@ -108,7 +108,7 @@ class Routes:
         body, proto = await self._read(request, model)
         proto.request_id = request.headers.get("x-request-id", proto.request_id)
         with http_field_names(body.renamed_fields()):
-            generation = await self._service.generate(proto)
+            generation = await self._service.generate(proto, request.headers)
         reply = writer(body, generation.request_id, generation.model, generation.seed)
         return GenerationResponse(generation, reply, stream=bool(body.stream))
 

@@ -27,6 +27,15 @@ class Usage(TypedDict):
     prompt_tokens_details: NotRequired[PromptTokensDetails]
 
 
+class Timing(TypedDict):
+    queue_seconds: float
+    prefill_seconds: float
+    transfer_seconds: float
+    decode_seconds: float
+    workers: list[str]
+    preemptions: int
+
+
 class RankedLogprob(TypedDict):
     logprob: float
     rank: int
@@ -107,7 +116,7 @@ class ChatChunkChoice(Choice):
 
 
 class Envelope(TypedDict):
-    """Of a stream's chunks, the first has `seed`, and `stream_options` says which have `usage`."""
+    """A stream's first chunk has `seed`, and its last `timing`. `stream_options` decides on `usage`."""
 
     id: str
     object: str
@@ -115,6 +124,7 @@ class Envelope(TypedDict):
     model: str
     seed: NotRequired[int]
     usage: NotRequired[Usage]
+    timing: NotRequired[Timing]
 
 
 class Completion(Envelope):

@@ -10,7 +10,7 @@ import type { Message as Message$1 } from "@bufbuild/protobuf";
  * Describes the file tercet/v1/inference.proto.
  */
 export const file_tercet_v1_inference: GenFile = /*@__PURE__*/
-  fileDesc("Chl0ZXJjZXQvdjEvaW5mZXJlbmNlLnByb3RvEgl0ZXJjZXQudjEixQgKD0dlbmVyYXRlUmVxdWVzdBIiCgdwcm9tcHRzGAEgAygLMhEudGVyY2V0LnYxLlByb21wdBINCgVtb2RlbBgCIAEoCRISCgpyZXF1ZXN0X2lkGAMgASgJEg4KAW4YBCABKAVIAIgBARIQCghwcmlvcml0eRgFIAEoBRISCgpjYWNoZV9zYWx0GAYgASgJEiMKFnRydW5jYXRlX3Byb21wdF90b2tlbnMYByABKAVIAYgBARIRCgRzZWVkGAogASgDSAKIAQESGAoLdGVtcGVyYXR1cmUYCyABKAFIA4gBARISCgV0b3BfaxgMIAEoBUgEiAEBEhIKBXRvcF9wGA0gASgBSAWIAQESEgoFbWluX3AYDiABKAFIBogBARIdChBwcmVzZW5jZV9wZW5hbHR5GA8gASgBSAeIAQESHgoRZnJlcXVlbmN5X3BlbmFsdHkYECABKAFICIgBARIfChJyZXBldGl0aW9uX3BlbmFsdHkYESABKAFICYgBARI9Cgpsb2dpdF9iaWFzGBIgAygLMikudGVyY2V0LnYxLkdlbmVyYXRlUmVxdWVzdC5Mb2dpdEJpYXNFbnRyeRI4ChJzdHJ1Y3R1cmVkX291dHB1dHMYEyABKAsyHC50ZXJjZXQudjEuU3RydWN0dXJlZE91dHB1dHMSFwoKbWF4X3Rva2VucxgeIAEoBUgKiAEBEhIKCm1pbl90b2tlbnMYHyABKAUSDAoEc3RvcBggIAMoCRIWCg5zdG9wX3Rva2VuX2lkcxghIAMoBRISCgppZ25vcmVfZW9zGCIgASgIEhUKCGxvZ3Byb2JzGCggASgFSAuIAQESHAoPcHJvbXB0X2xvZ3Byb2JzGCkgASgFSAyIAQESDAoEZWNobxgqIAEoCBIiChppbmNsdWRlX3N0b3Bfc3RyX2luX291dHB1dBgrIAEoCBIgChNza2lwX3NwZWNpYWxfdG9rZW5zGCwgASgISA2IAQESGAoQcmVzdW1lX3Rva2VuX2lkcxgyIAMoBRIwCg5yZXN1bWVfY2hvaWNlcxgzIAMoCzIYLnRlcmNldC52MS5SZXN1bWVkQ2hvaWNlGjAKDkxvZ2l0Qmlhc0VudHJ5EgsKA2tleRgBIAEoBRINCgV2YWx1ZRgCIAEoAToCOAFCBAoCX25CGQoXX3RydW5jYXRlX3Byb21wdF90b2tlbnNCBwoFX3NlZWRCDgoMX3RlbXBlcmF0dXJlQggKBl90b3Bfa0IICgZfdG9wX3BCCAoGX21pbl9wQhMKEV9wcmVzZW5jZV9wZW5hbHR5QhQKEl9mcmVxdWVuY3lfcGVuYWx0eUIVChNfcmVwZXRpdGlvbl9wZW5hbHR5Qg0KC19tYXhfdG9rZW5zQgsKCV9sb2dwcm9ic0ISChBfcHJvbXB0X2xvZ3Byb2JzQhYKFF9za2lwX3NwZWNpYWxfdG9rZW5zIkMKDVJlc3VtZWRDaG9pY2USDQoFaW5kZXgYASABKA0SEQoJdG9rZW5faWRzGAIgAygFEhAKCGZpbmlzaGVkGAMgASgIIqMBCgZQcm9tcHQSDgoEdGV4dBgBIAEoCUgAEigKCXRva2VuX2lkcxgCIAEoCzITLnRlcmNldC52MS5Ub2tlbklkc0gAEh8KBGNoYXQYAyABKAsyDy50ZXJjZXQudjEuQ2hhdEgAEh8KEmFkZF9zcGVjaWFsX3Rva2VucxgEIAEoCEgBiAEBQgYKBGtpbmRCFQoTX2FkZF9zcGVjaWFsX3Rva2VucyIXCghUb2tlbklkcxILCgNpZHMYASADKAUixgIKBENoYXQSJAoIbWVzc2FnZXMYASADKAsyEi50ZXJjZXQudjEuTWVzc2FnZRIeCgV0b29scxgCIAMoCzIPLnRlcmNldC52MS5Ub29sEioKC3Rvb2xfY2hvaWNlGAMgASgOMhUudGVyY2V0LnYxLlRvb2xDaG9pY2USEQoJdG9vbF9uYW1lGAQgASgJEiAKE3BhcmFsbGVsX3Rvb2xfY2FsbHMYBSABKAhIAIgBARIhChljaGF0X3RlbXBsYXRlX2t3YXJnc19qc29uGAYgASgJEiIKFWFkZF9nZW5lcmF0aW9uX3Byb21wdBgHIAEoCEgBiAEBEh4KFmNvbnRpbnVlX2ZpbmFsX21lc3NhZ2UYCCABKAhCFgoUX3BhcmFsbGVsX3Rvb2xfY2FsbHNCGAoWX2FkZF9nZW5lcmF0aW9uX3Byb21wdCKIAQoHTWVzc2FnZRIMCgRyb2xlGAEgASgJEg8KB2NvbnRlbnQYAiABKAkSDAoEbmFtZRgDIAEoCRInCgp0b29sX2NhbGxzGAQgAygLMhMudGVyY2V0LnYxLlRvb2xDYWxsEhQKDHRvb2xfY2FsbF9pZBgFIAEoCRIRCglyZWFzb25pbmcYBiABKAkiQgoEVG9vbBIMCgRuYW1lGAEgASgJEhMKC2Rlc2NyaXB0aW9uGAIgASgJEhcKD3BhcmFtZXRlcnNfanNvbhgDIAEoCSJLCghUb29sQ2FsbBINCgVpbmRleBgBIAEoDRIKCgJpZBgCIAEoCRIMCgRuYW1lGAMgASgJEhYKDmFyZ3VtZW50c19qc29uGAQgASgJIo4BChFTdHJ1Y3R1cmVkT3V0cHV0cxIOCgRqc29uGAEgASgJSAASFQoLanNvbl9vYmplY3QYAiABKAhIABIPCgVyZWdleBgDIAEoCUgAEiQKBmNob2ljZRgEIAEoCzISLnRlcmNldC52MS5TdHJpbmdzSAASEQoHZ3JhbW1hchgFIAEoCUgAQggKBmZvcm1hdCIZCgdTdHJpbmdzEg4KBnZhbHVlcxgBIAMoCSKIAQoQR2VuZXJhdGVSZXNwb25zZRISCgpyZXF1ZXN0X2lkGAEgASgJEg0KBW1vZGVsGAIgASgJEgwKBHNlZWQYAyABKAMSIgoHY2hvaWNlcxgEIAMoCzIRLnRlcmNldC52MS5DaG9pY2USHwoFdXNhZ2UYBSABKAsyEC50ZXJjZXQudjEuVXNhZ2UiRAoVU3RyZWFtR2VuZXJhdGVSZXF1ZXN0EisKB3JlcXVlc3QYASABKAsyGi50ZXJjZXQudjEuR2VuZXJhdGVSZXF1ZXN0Io4BChZTdHJlYW1HZW5lcmF0ZVJlc3BvbnNlEhIKCnJlcXVlc3RfaWQYASABKAkSDQoFbW9kZWwYAiABKAkSDAoEc2VlZBgDIAEoAxIiCgdjaG9pY2VzGAQgAygLMhEudGVyY2V0LnYxLkNob2ljZRIfCgV1c2FnZRgFIAEoCzIQLnRlcmNldC52MS5Vc2FnZSLaAgoGQ2hvaWNlEg0KBWluZGV4GAEgASgNEgwKBHRleHQYAiABKAkSEQoJdG9rZW5faWRzGAMgAygFEikKCGxvZ3Byb2JzGAQgAygLMhcudGVyY2V0LnYxLlRva2VuTG9ncHJvYhIRCglyZWFzb25pbmcYBSABKAkSJwoKdG9vbF9jYWxscxgGIAMoCzITLnRlcmNldC52MS5Ub29sQ2FsbBIuCg1maW5pc2hfcmVhc29uGAcgASgOMhcudGVyY2V0LnYxLkZpbmlzaFJlYXNvbhIVCgtzdG9wX3N0cmluZxgIIAEoCUgAEhcKDXN0b3BfdG9rZW5faWQYCSABKAVIABIYChBwcm9tcHRfdG9rZW5faWRzGAogAygFEjAKD3Byb21wdF9sb2dwcm9icxgLIAMoCzIXLnRlcmNldC52MS5Ub2tlbkxvZ3Byb2JCDQoLc3RvcF9yZWFzb24ikgEKDFRva2VuTG9ncHJvYhIQCgh0b2tlbl9pZBgBIAEoBRIMCgR0ZXh0GAIgASgJEgwKBHV0ZjgYAyABKAwSFAoHbG9ncHJvYhgEIAEoAkgAiAEBEgwKBHJhbmsYBSABKA0SJAoDdG9wGAYgAygLMhcudGVyY2V0LnYxLlRva2VuTG9ncHJvYkIKCghfbG9ncHJvYiJQCgVVc2FnZRIVCg1wcm9tcHRfdG9rZW5zGAEgASgNEhkKEWNvbXBsZXRpb25fdG9rZW5zGAIgASgNEhUKDWNhY2hlZF90b2tlbnMYAyABKA0iXgoPVG9rZW5pemVSZXF1ZXN0EiEKBnByb21wdBgBIAEoCzIRLnRlcmNldC52MS5Qcm9tcHQSDQoFbW9kZWwYAiABKAkSGQoRcmV0dXJuX3Rva2VuX3N0cnMYAyABKAgiUAoQVG9rZW5pemVSZXNwb25zZRIRCgl0b2tlbl9pZHMYASADKAUSEgoKdG9rZW5fc3RycxgCIAMoCRIVCg1tYXhfbW9kZWxfbGVuGAMgASgNIjUKEURldG9rZW5pemVSZXF1ZXN0EhEKCXRva2VuX2lkcxgBIAMoBRINCgVtb2RlbBgCIAEoCSIiChJEZXRva2VuaXplUmVzcG9uc2USDAoEdGV4dBgBIAEoCSIVChNHZXRNb2RlbEluZm9SZXF1ZXN0ItQBChRHZXRNb2RlbEluZm9SZXNwb25zZRIaChJzZXJ2ZWRfbW9kZWxfbmFtZXMYASADKAkSFAoMYXJjaGl0ZWN0dXJlGAIgASgJEhUKDW1heF9tb2RlbF9sZW4YAyABKA0SEgoKdm9jYWJfc2l6ZRgEIAEoDRIVCg1lb3NfdG9rZW5faWRzGAUgAygFEhkKEWhhc19jaGF0X3RlbXBsYXRlGAYgASgIEi0KDWxvcmFfYWRhcHRlcnMYByADKAsyFi50ZXJjZXQudjEuTG9yYUFkYXB0ZXIiOQoLTG9yYUFkYXB0ZXISDAoEbmFtZRgBIAEoCRIMCgRyYW5rGAIgASgNEg4KBmRpZ2VzdBgDIAEoCSJUChZMb2FkTG9yYUFkYXB0ZXJSZXF1ZXN0EhEKCWxvcmFfbmFtZRgBIAEoCRIRCglsb3JhX3BhdGgYAiABKAkSFAoMbG9hZF9pbnBsYWNlGAMgASgIIkIKF0xvYWRMb3JhQWRhcHRlclJlc3BvbnNlEicKB2FkYXB0ZXIYASABKAsyFi50ZXJjZXQudjEuTG9yYUFkYXB0ZXIiLQoYVW5sb2FkTG9yYUFkYXB0ZXJSZXF1ZXN0EhEKCWxvcmFfbmFtZRgBIAEoCSIbChlVbmxvYWRMb3JhQWRhcHRlclJlc3BvbnNlIhIKEEdldFN0YXR1c1JlcXVlc3QigQIKEUdldFN0YXR1c1Jlc3BvbnNlEg0KBXJlYWR5GAEgASgIEg0KBW1vZGVsGAIgASgJEg8KB3ZlcnNpb24YAyABKAkSGAoQcmVxdWVzdHNfcnVubmluZxgEIAEoDRIYChByZXF1ZXN0c193YWl0aW5nGAUgASgNEigKB3dvcmtlcnMYBiADKAsyFy50ZXJjZXQudjEuV29ya2VyU3RhdHVzEioKCGRyYWZ0ZXJzGAcgAygLMhgudGVyY2V0LnYxLkRyYWZ0ZXJTdGF0dXMSFAoMZHJhZnRfdG9rZW5zGAggASgEEh0KFWRyYWZ0X3Rva2Vuc19hY2NlcHRlZBgJIAEoBCI+Cg1EcmFmdGVyU3RhdHVzEg8KB2FkZHJlc3MYASABKAkSDAoEbGl2ZRgCIAEoCBIOCgZkZXRhaWwYAyABKAki1AIKDFdvcmtlclN0YXR1cxIPCgdhZGRyZXNzGAEgASgJEgwKBGxpdmUYAiABKAgSDgoGZGV0YWlsGAMgASgJEhgKEHJlcXVlc3RzX3J1bm5pbmcYBCABKA0SGAoQcmVxdWVzdHNfd2FpdGluZxgFIAEoDRIZChFibG9ja19zaXplX3Rva2VucxgGIAEoDRIXCg9rdl9ibG9ja3NfdG90YWwYByABKA0SFgoOa3ZfYmxvY2tzX3VzZWQYCCABKA0SFAoMY29tcGlsYXRpb25zGAkgASgNEgwKBHJvbGUYCiABKAkSEAoIZHJhaW5pbmcYCyABKAgSFwoPdG9rZW5zX2NvbXB1dGVkGAwgASgEEi0KCmRhdGFfcmFua3MYDSADKAsyGS50ZXJjZXQudjEuRGF0YVJhbmtTdGF0dXMSFwoPcGlwZWxpbmVfc3RhZ2VzGA4gASgNIlwKDkRhdGFSYW5rU3RhdHVzEhgKEHJlcXVlc3RzX3J1bm5pbmcYASABKA0SGAoQcmVxdWVzdHNfd2FpdGluZxgCIAEoDRIWCg5rdl9ibG9ja3NfdXNlZBgDIAEoDSpvCgpUb29sQ2hvaWNlEhsKF1RPT0xfQ0hPSUNFX1VOU1BFQ0lGSUVEEAASFAoQVE9PTF9DSE9JQ0VfTk9ORRABEhQKEFRPT0xfQ0hPSUNFX0FVVE8QAhIYChRUT09MX0NIT0lDRV9SRVFVSVJFRBADKn0KDEZpbmlzaFJlYXNvbhIdChlGSU5JU0hfUkVBU09OX1VOU1BFQ0lGSUVEEAASFgoSRklOSVNIX1JFQVNPTl9TVE9QEAESGAoURklOSVNIX1JFQVNPTl9MRU5HVEgQAhIcChhGSU5JU0hfUkVBU09OX1RPT0xfQ0FMTFMQAzKTBQoQSW5mZXJlbmNlU2VydmljZRJDCghHZW5lcmF0ZRIaLnRlcmNldC52MS5HZW5lcmF0ZVJlcXVlc3QaGy50ZXJjZXQudjEuR2VuZXJhdGVSZXNwb25zZRJXCg5TdHJlYW1HZW5lcmF0ZRIgLnRlcmNldC52MS5TdHJlYW1HZW5lcmF0ZVJlcXVlc3QaIS50ZXJjZXQudjEuU3RyZWFtR2VuZXJhdGVSZXNwb25zZTABEkMKCFRva2VuaXplEhoudGVyY2V0LnYxLlRva2VuaXplUmVxdWVzdBobLnRlcmNldC52MS5Ub2tlbml6ZVJlc3BvbnNlEkkKCkRldG9rZW5pemUSHC50ZXJjZXQudjEuRGV0b2tlbml6ZVJlcXVlc3QaHS50ZXJjZXQudjEuRGV0b2tlbml6ZVJlc3BvbnNlEk8KDEdldE1vZGVsSW5mbxIeLnRlcmNldC52MS5HZXRNb2RlbEluZm9SZXF1ZXN0Gh8udGVyY2V0LnYxLkdldE1vZGVsSW5mb1Jlc3BvbnNlEkYKCUdldFN0YXR1cxIbLnRlcmNldC52MS5HZXRTdGF0dXNSZXF1ZXN0GhwudGVyY2V0LnYxLkdldFN0YXR1c1Jlc3BvbnNlElgKD0xvYWRMb3JhQWRhcHRlchIhLnRlcmNldC52MS5Mb2FkTG9yYUFkYXB0ZXJSZXF1ZXN0GiIudGVyY2V0LnYxLkxvYWRMb3JhQWRhcHRlclJlc3BvbnNlEl4KEVVubG9hZExvcmFBZGFwdGVyEiMudGVyY2V0LnYxLlVubG9hZExvcmFBZGFwdGVyUmVxdWVzdBokLnRlcmNldC52MS5VbmxvYWRMb3JhQWRhcHRlclJlc3BvbnNlYgZwcm90bzM");
+  fileDesc("Chl0ZXJjZXQvdjEvaW5mZXJlbmNlLnByb3RvEgl0ZXJjZXQudjEixQgKD0dlbmVyYXRlUmVxdWVzdBIiCgdwcm9tcHRzGAEgAygLMhEudGVyY2V0LnYxLlByb21wdBINCgVtb2RlbBgCIAEoCRISCgpyZXF1ZXN0X2lkGAMgASgJEg4KAW4YBCABKAVIAIgBARIQCghwcmlvcml0eRgFIAEoBRISCgpjYWNoZV9zYWx0GAYgASgJEiMKFnRydW5jYXRlX3Byb21wdF90b2tlbnMYByABKAVIAYgBARIRCgRzZWVkGAogASgDSAKIAQESGAoLdGVtcGVyYXR1cmUYCyABKAFIA4gBARISCgV0b3BfaxgMIAEoBUgEiAEBEhIKBXRvcF9wGA0gASgBSAWIAQESEgoFbWluX3AYDiABKAFIBogBARIdChBwcmVzZW5jZV9wZW5hbHR5GA8gASgBSAeIAQESHgoRZnJlcXVlbmN5X3BlbmFsdHkYECABKAFICIgBARIfChJyZXBldGl0aW9uX3BlbmFsdHkYESABKAFICYgBARI9Cgpsb2dpdF9iaWFzGBIgAygLMikudGVyY2V0LnYxLkdlbmVyYXRlUmVxdWVzdC5Mb2dpdEJpYXNFbnRyeRI4ChJzdHJ1Y3R1cmVkX291dHB1dHMYEyABKAsyHC50ZXJjZXQudjEuU3RydWN0dXJlZE91dHB1dHMSFwoKbWF4X3Rva2VucxgeIAEoBUgKiAEBEhIKCm1pbl90b2tlbnMYHyABKAUSDAoEc3RvcBggIAMoCRIWCg5zdG9wX3Rva2VuX2lkcxghIAMoBRISCgppZ25vcmVfZW9zGCIgASgIEhUKCGxvZ3Byb2JzGCggASgFSAuIAQESHAoPcHJvbXB0X2xvZ3Byb2JzGCkgASgFSAyIAQESDAoEZWNobxgqIAEoCBIiChppbmNsdWRlX3N0b3Bfc3RyX2luX291dHB1dBgrIAEoCBIgChNza2lwX3NwZWNpYWxfdG9rZW5zGCwgASgISA2IAQESGAoQcmVzdW1lX3Rva2VuX2lkcxgyIAMoBRIwCg5yZXN1bWVfY2hvaWNlcxgzIAMoCzIYLnRlcmNldC52MS5SZXN1bWVkQ2hvaWNlGjAKDkxvZ2l0Qmlhc0VudHJ5EgsKA2tleRgBIAEoBRINCgV2YWx1ZRgCIAEoAToCOAFCBAoCX25CGQoXX3RydW5jYXRlX3Byb21wdF90b2tlbnNCBwoFX3NlZWRCDgoMX3RlbXBlcmF0dXJlQggKBl90b3Bfa0IICgZfdG9wX3BCCAoGX21pbl9wQhMKEV9wcmVzZW5jZV9wZW5hbHR5QhQKEl9mcmVxdWVuY3lfcGVuYWx0eUIVChNfcmVwZXRpdGlvbl9wZW5hbHR5Qg0KC19tYXhfdG9rZW5zQgsKCV9sb2dwcm9ic0ISChBfcHJvbXB0X2xvZ3Byb2JzQhYKFF9za2lwX3NwZWNpYWxfdG9rZW5zIkMKDVJlc3VtZWRDaG9pY2USDQoFaW5kZXgYASABKA0SEQoJdG9rZW5faWRzGAIgAygFEhAKCGZpbmlzaGVkGAMgASgIIqMBCgZQcm9tcHQSDgoEdGV4dBgBIAEoCUgAEigKCXRva2VuX2lkcxgCIAEoCzITLnRlcmNldC52MS5Ub2tlbklkc0gAEh8KBGNoYXQYAyABKAsyDy50ZXJjZXQudjEuQ2hhdEgAEh8KEmFkZF9zcGVjaWFsX3Rva2VucxgEIAEoCEgBiAEBQgYKBGtpbmRCFQoTX2FkZF9zcGVjaWFsX3Rva2VucyIXCghUb2tlbklkcxILCgNpZHMYASADKAUixgIKBENoYXQSJAoIbWVzc2FnZXMYASADKAsyEi50ZXJjZXQudjEuTWVzc2FnZRIeCgV0b29scxgCIAMoCzIPLnRlcmNldC52MS5Ub29sEioKC3Rvb2xfY2hvaWNlGAMgASgOMhUudGVyY2V0LnYxLlRvb2xDaG9pY2USEQoJdG9vbF9uYW1lGAQgASgJEiAKE3BhcmFsbGVsX3Rvb2xfY2FsbHMYBSABKAhIAIgBARIhChljaGF0X3RlbXBsYXRlX2t3YXJnc19qc29uGAYgASgJEiIKFWFkZF9nZW5lcmF0aW9uX3Byb21wdBgHIAEoCEgBiAEBEh4KFmNvbnRpbnVlX2ZpbmFsX21lc3NhZ2UYCCABKAhCFgoUX3BhcmFsbGVsX3Rvb2xfY2FsbHNCGAoWX2FkZF9nZW5lcmF0aW9uX3Byb21wdCKIAQoHTWVzc2FnZRIMCgRyb2xlGAEgASgJEg8KB2NvbnRlbnQYAiABKAkSDAoEbmFtZRgDIAEoCRInCgp0b29sX2NhbGxzGAQgAygLMhMudGVyY2V0LnYxLlRvb2xDYWxsEhQKDHRvb2xfY2FsbF9pZBgFIAEoCRIRCglyZWFzb25pbmcYBiABKAkiQgoEVG9vbBIMCgRuYW1lGAEgASgJEhMKC2Rlc2NyaXB0aW9uGAIgASgJEhcKD3BhcmFtZXRlcnNfanNvbhgDIAEoCSJLCghUb29sQ2FsbBINCgVpbmRleBgBIAEoDRIKCgJpZBgCIAEoCRIMCgRuYW1lGAMgASgJEhYKDmFyZ3VtZW50c19qc29uGAQgASgJIo4BChFTdHJ1Y3R1cmVkT3V0cHV0cxIOCgRqc29uGAEgASgJSAASFQoLanNvbl9vYmplY3QYAiABKAhIABIPCgVyZWdleBgDIAEoCUgAEiQKBmNob2ljZRgEIAEoCzISLnRlcmNldC52MS5TdHJpbmdzSAASEQoHZ3JhbW1hchgFIAEoCUgAQggKBmZvcm1hdCIZCgdTdHJpbmdzEg4KBnZhbHVlcxgBIAMoCSKrAQoQR2VuZXJhdGVSZXNwb25zZRISCgpyZXF1ZXN0X2lkGAEgASgJEg0KBW1vZGVsGAIgASgJEgwKBHNlZWQYAyABKAMSIgoHY2hvaWNlcxgEIAMoCzIRLnRlcmNldC52MS5DaG9pY2USHwoFdXNhZ2UYBSABKAsyEC50ZXJjZXQudjEuVXNhZ2USIQoGdGltaW5nGAYgASgLMhEudGVyY2V0LnYxLlRpbWluZyJEChVTdHJlYW1HZW5lcmF0ZVJlcXVlc3QSKwoHcmVxdWVzdBgBIAEoCzIaLnRlcmNldC52MS5HZW5lcmF0ZVJlcXVlc3QisQEKFlN0cmVhbUdlbmVyYXRlUmVzcG9uc2USEgoKcmVxdWVzdF9pZBgBIAEoCRINCgVtb2RlbBgCIAEoCRIMCgRzZWVkGAMgASgDEiIKB2Nob2ljZXMYBCADKAsyES50ZXJjZXQudjEuQ2hvaWNlEh8KBXVzYWdlGAUgASgLMhAudGVyY2V0LnYxLlVzYWdlEiEKBnRpbWluZxgGIAEoCzIRLnRlcmNldC52MS5UaW1pbmci2gIKBkNob2ljZRINCgVpbmRleBgBIAEoDRIMCgR0ZXh0GAIgASgJEhEKCXRva2VuX2lkcxgDIAMoBRIpCghsb2dwcm9icxgEIAMoCzIXLnRlcmNldC52MS5Ub2tlbkxvZ3Byb2ISEQoJcmVhc29uaW5nGAUgASgJEicKCnRvb2xfY2FsbHMYBiADKAsyEy50ZXJjZXQudjEuVG9vbENhbGwSLgoNZmluaXNoX3JlYXNvbhgHIAEoDjIXLnRlcmNldC52MS5GaW5pc2hSZWFzb24SFQoLc3RvcF9zdHJpbmcYCCABKAlIABIXCg1zdG9wX3Rva2VuX2lkGAkgASgFSAASGAoQcHJvbXB0X3Rva2VuX2lkcxgKIAMoBRIwCg9wcm9tcHRfbG9ncHJvYnMYCyADKAsyFy50ZXJjZXQudjEuVG9rZW5Mb2dwcm9iQg0KC3N0b3BfcmVhc29uIpIBCgxUb2tlbkxvZ3Byb2ISEAoIdG9rZW5faWQYASABKAUSDAoEdGV4dBgCIAEoCRIMCgR1dGY4GAMgASgMEhQKB2xvZ3Byb2IYBCABKAJIAIgBARIMCgRyYW5rGAUgASgNEiQKA3RvcBgGIAMoCzIXLnRlcmNldC52MS5Ub2tlbkxvZ3Byb2JCCgoIX2xvZ3Byb2IiUAoFVXNhZ2USFQoNcHJvbXB0X3Rva2VucxgBIAEoDRIZChFjb21wbGV0aW9uX3Rva2VucxgCIAEoDRIVCg1jYWNoZWRfdG9rZW5zGAMgASgNIpABCgZUaW1pbmcSFQoNcXVldWVfc2Vjb25kcxgBIAEoARIXCg9wcmVmaWxsX3NlY29uZHMYAiABKAESGAoQdHJhbnNmZXJfc2Vjb25kcxgDIAEoARIWCg5kZWNvZGVfc2Vjb25kcxgEIAEoARIPCgd3b3JrZXJzGAUgAygJEhMKC3ByZWVtcHRpb25zGAYgASgNIl4KD1Rva2VuaXplUmVxdWVzdBIhCgZwcm9tcHQYASABKAsyES50ZXJjZXQudjEuUHJvbXB0Eg0KBW1vZGVsGAIgASgJEhkKEXJldHVybl90b2tlbl9zdHJzGAMgASgIIlAKEFRva2VuaXplUmVzcG9uc2USEQoJdG9rZW5faWRzGAEgAygFEhIKCnRva2VuX3N0cnMYAiADKAkSFQoNbWF4X21vZGVsX2xlbhgDIAEoDSI1ChFEZXRva2VuaXplUmVxdWVzdBIRCgl0b2tlbl9pZHMYASADKAUSDQoFbW9kZWwYAiABKAkiIgoSRGV0b2tlbml6ZVJlc3BvbnNlEgwKBHRleHQYASABKAkiFQoTR2V0TW9kZWxJbmZvUmVxdWVzdCLUAQoUR2V0TW9kZWxJbmZvUmVzcG9uc2USGgoSc2VydmVkX21vZGVsX25hbWVzGAEgAygJEhQKDGFyY2hpdGVjdHVyZRgCIAEoCRIVCg1tYXhfbW9kZWxfbGVuGAMgASgNEhIKCnZvY2FiX3NpemUYBCABKA0SFQoNZW9zX3Rva2VuX2lkcxgFIAMoBRIZChFoYXNfY2hhdF90ZW1wbGF0ZRgGIAEoCBItCg1sb3JhX2FkYXB0ZXJzGAcgAygLMhYudGVyY2V0LnYxLkxvcmFBZGFwdGVyIjkKC0xvcmFBZGFwdGVyEgwKBG5hbWUYASABKAkSDAoEcmFuaxgCIAEoDRIOCgZkaWdlc3QYAyABKAkiVAoWTG9hZExvcmFBZGFwdGVyUmVxdWVzdBIRCglsb3JhX25hbWUYASABKAkSEQoJbG9yYV9wYXRoGAIgASgJEhQKDGxvYWRfaW5wbGFjZRgDIAEoCCJCChdMb2FkTG9yYUFkYXB0ZXJSZXNwb25zZRInCgdhZGFwdGVyGAEgASgLMhYudGVyY2V0LnYxLkxvcmFBZGFwdGVyIi0KGFVubG9hZExvcmFBZGFwdGVyUmVxdWVzdBIRCglsb3JhX25hbWUYASABKAkiGwoZVW5sb2FkTG9yYUFkYXB0ZXJSZXNwb25zZSISChBHZXRTdGF0dXNSZXF1ZXN0IpwCChFHZXRTdGF0dXNSZXNwb25zZRINCgVyZWFkeRgBIAEoCBINCgVtb2RlbBgCIAEoCRIPCgd2ZXJzaW9uGAMgASgJEhgKEHJlcXVlc3RzX3J1bm5pbmcYBCABKA0SGAoQcmVxdWVzdHNfd2FpdGluZxgFIAEoDRIoCgd3b3JrZXJzGAYgAygLMhcudGVyY2V0LnYxLldvcmtlclN0YXR1cxIqCghkcmFmdGVycxgHIAMoCzIYLnRlcmNldC52MS5EcmFmdGVyU3RhdHVzEhQKDGRyYWZ0X3Rva2VucxgIIAEoBBIdChVkcmFmdF90b2tlbnNfYWNjZXB0ZWQYCSABKAQSGQoRZ2VuZXJhdGlvbl90b2tlbnMYCiABKAQiPgoNRHJhZnRlclN0YXR1cxIPCgdhZGRyZXNzGAEgASgJEgwKBGxpdmUYAiABKAgSDgoGZGV0YWlsGAMgASgJItQCCgxXb3JrZXJTdGF0dXMSDwoHYWRkcmVzcxgBIAEoCRIMCgRsaXZlGAIgASgIEg4KBmRldGFpbBgDIAEoCRIYChByZXF1ZXN0c19ydW5uaW5nGAQgASgNEhgKEHJlcXVlc3RzX3dhaXRpbmcYBSABKA0SGQoRYmxvY2tfc2l6ZV90b2tlbnMYBiABKA0SFwoPa3ZfYmxvY2tzX3RvdGFsGAcgASgNEhYKDmt2X2Jsb2Nrc191c2VkGAggASgNEhQKDGNvbXBpbGF0aW9ucxgJIAEoDRIMCgRyb2xlGAogASgJEhAKCGRyYWluaW5nGAsgASgIEhcKD3Rva2Vuc19jb21wdXRlZBgMIAEoBBItCgpkYXRhX3JhbmtzGA0gAygLMhkudGVyY2V0LnYxLkRhdGFSYW5rU3RhdHVzEhcKD3BpcGVsaW5lX3N0YWdlcxgOIAEoDSJcCg5EYXRhUmFua1N0YXR1cxIYChByZXF1ZXN0c19ydW5uaW5nGAEgASgNEhgKEHJlcXVlc3RzX3dhaXRpbmcYAiABKA0SFgoOa3ZfYmxvY2tzX3VzZWQYAyABKA0qbwoKVG9vbENob2ljZRIbChdUT09MX0NIT0lDRV9VTlNQRUNJRklFRBAAEhQKEFRPT0xfQ0hPSUNFX05PTkUQARIUChBUT09MX0NIT0lDRV9BVVRPEAISGAoUVE9PTF9DSE9JQ0VfUkVRVUlSRUQQAyp9CgxGaW5pc2hSZWFzb24SHQoZRklOSVNIX1JFQVNPTl9VTlNQRUNJRklFRBAAEhYKEkZJTklTSF9SRUFTT05fU1RPUBABEhgKFEZJTklTSF9SRUFTT05fTEVOR1RIEAISHAoYRklOSVNIX1JFQVNPTl9UT09MX0NBTExTEAMykwUKEEluZmVyZW5jZVNlcnZpY2USQwoIR2VuZXJhdGUSGi50ZXJjZXQudjEuR2VuZXJhdGVSZXF1ZXN0GhsudGVyY2V0LnYxLkdlbmVyYXRlUmVzcG9uc2USVwoOU3RyZWFtR2VuZXJhdGUSIC50ZXJjZXQudjEuU3RyZWFtR2VuZXJhdGVSZXF1ZXN0GiEudGVyY2V0LnYxLlN0cmVhbUdlbmVyYXRlUmVzcG9uc2UwARJDCghUb2tlbml6ZRIaLnRlcmNldC52MS5Ub2tlbml6ZVJlcXVlc3QaGy50ZXJjZXQudjEuVG9rZW5pemVSZXNwb25zZRJJCgpEZXRva2VuaXplEhwudGVyY2V0LnYxLkRldG9rZW5pemVSZXF1ZXN0Gh0udGVyY2V0LnYxLkRldG9rZW5pemVSZXNwb25zZRJPCgxHZXRNb2RlbEluZm8SHi50ZXJjZXQudjEuR2V0TW9kZWxJbmZvUmVxdWVzdBofLnRlcmNldC52MS5HZXRNb2RlbEluZm9SZXNwb25zZRJGCglHZXRTdGF0dXMSGy50ZXJjZXQudjEuR2V0U3RhdHVzUmVxdWVzdBocLnRlcmNldC52MS5HZXRTdGF0dXNSZXNwb25zZRJYCg9Mb2FkTG9yYUFkYXB0ZXISIS50ZXJjZXQudjEuTG9hZExvcmFBZGFwdGVyUmVxdWVzdBoiLnRlcmNldC52MS5Mb2FkTG9yYUFkYXB0ZXJSZXNwb25zZRJeChFVbmxvYWRMb3JhQWRhcHRlchIjLnRlcmNldC52MS5VbmxvYWRMb3JhQWRhcHRlclJlcXVlc3QaJC50ZXJjZXQudjEuVW5sb2FkTG9yYUFkYXB0ZXJSZXNwb25zZWIGcHJvdG8z");
 
 /**
  * @generated from message tercet.v1.GenerateRequest
@@ -45,7 +45,7 @@ export type GenerateRequest = Message$1<"tercet.v1.GenerateRequest"> & {
   n?: number | undefined;
 
   /**
-   * Lower values run first and are preempted last.
+   * Lower values run first and are preempted last. So that none starves, one place in eight goes to the oldest.
    *
    * @generated from field: int32 priority = 5;
    */
@@ -613,6 +613,11 @@ export type GenerateResponse = Message$1<"tercet.v1.GenerateResponse"> & {
    * @generated from field: tercet.v1.Usage usage = 5;
    */
   usage?: Usage | undefined;
+
+  /**
+   * @generated from field: tercet.v1.Timing timing = 6;
+   */
+  timing?: Timing | undefined;
 };
 
 /**
@@ -668,11 +673,16 @@ export type StreamGenerateResponse = Message$1<"tercet.v1.StreamGenerateResponse
   choices: Choice[];
 
   /**
-   * Set in the last message only.
+   * These two are set in the last message only.
    *
    * @generated from field: tercet.v1.Usage usage = 5;
    */
   usage?: Usage | undefined;
+
+  /**
+   * @generated from field: tercet.v1.Timing timing = 6;
+   */
+  timing?: Timing | undefined;
 };
 
 /**
@@ -861,6 +871,61 @@ export const UsageSchema: GenMessage<Usage> = /*@__PURE__*/
   messageDesc(file_tercet_v1_inference, 15);
 
 /**
+ * Where a request's time went, by the scheduler's clock. The four times do not overlap, and are those of
+ * the choice that ended last. They leave out tokenizing, compiling a grammar and waiting for the reader.
+ *
+ * @generated from message tercet.v1.Timing
+ */
+export type Timing = Message$1<"tercet.v1.Timing"> & {
+  /**
+   * Waiting for a place on a worker: at first, and again after a preemption or a lost worker.
+   *
+   * @generated from field: double queue_seconds = 1;
+   */
+  queueSeconds: number;
+
+  /**
+   * From each time that it got a place until its next token.
+   *
+   * @generated from field: double prefill_seconds = 2;
+   */
+  prefillSeconds: number;
+
+  /**
+   * From its last step on one worker until it could run on at another, with any wait for room there.
+   *
+   * @generated from field: double transfer_seconds = 3;
+   */
+  transferSeconds: number;
+
+  /**
+   * @generated from field: double decode_seconds = 4;
+   */
+  decodeSeconds: number;
+
+  /**
+   * The addresses of the workers that ran any choice, each choice's in order.
+   *
+   * @generated from field: repeated string workers = 5;
+   */
+  workers: string[];
+
+  /**
+   * Of all choices.
+   *
+   * @generated from field: uint32 preemptions = 6;
+   */
+  preemptions: number;
+};
+
+/**
+ * Describes the message tercet.v1.Timing.
+ * Use `create(TimingSchema)` to create a new message.
+ */
+export const TimingSchema: GenMessage<Timing> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 16);
+
+/**
  * @generated from message tercet.v1.TokenizeRequest
  */
 export type TokenizeRequest = Message$1<"tercet.v1.TokenizeRequest"> & {
@@ -887,7 +952,7 @@ export type TokenizeRequest = Message$1<"tercet.v1.TokenizeRequest"> & {
  * Use `create(TokenizeRequestSchema)` to create a new message.
  */
 export const TokenizeRequestSchema: GenMessage<TokenizeRequest> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 16);
+  messageDesc(file_tercet_v1_inference, 17);
 
 /**
  * @generated from message tercet.v1.TokenizeResponse
@@ -918,7 +983,7 @@ export type TokenizeResponse = Message$1<"tercet.v1.TokenizeResponse"> & {
  * Use `create(TokenizeResponseSchema)` to create a new message.
  */
 export const TokenizeResponseSchema: GenMessage<TokenizeResponse> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 17);
+  messageDesc(file_tercet_v1_inference, 18);
 
 /**
  * @generated from message tercet.v1.DetokenizeRequest
@@ -942,7 +1007,7 @@ export type DetokenizeRequest = Message$1<"tercet.v1.DetokenizeRequest"> & {
  * Use `create(DetokenizeRequestSchema)` to create a new message.
  */
 export const DetokenizeRequestSchema: GenMessage<DetokenizeRequest> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 18);
+  messageDesc(file_tercet_v1_inference, 19);
 
 /**
  * @generated from message tercet.v1.DetokenizeResponse
@@ -959,7 +1024,7 @@ export type DetokenizeResponse = Message$1<"tercet.v1.DetokenizeResponse"> & {
  * Use `create(DetokenizeResponseSchema)` to create a new message.
  */
 export const DetokenizeResponseSchema: GenMessage<DetokenizeResponse> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 19);
+  messageDesc(file_tercet_v1_inference, 20);
 
 /**
  * @generated from message tercet.v1.GetModelInfoRequest
@@ -972,7 +1037,7 @@ export type GetModelInfoRequest = Message$1<"tercet.v1.GetModelInfoRequest"> & {
  * Use `create(GetModelInfoRequestSchema)` to create a new message.
  */
 export const GetModelInfoRequestSchema: GenMessage<GetModelInfoRequest> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 20);
+  messageDesc(file_tercet_v1_inference, 21);
 
 /**
  * @generated from message tercet.v1.GetModelInfoResponse
@@ -1025,7 +1090,7 @@ export type GetModelInfoResponse = Message$1<"tercet.v1.GetModelInfoResponse"> &
  * Use `create(GetModelInfoResponseSchema)` to create a new message.
  */
 export const GetModelInfoResponseSchema: GenMessage<GetModelInfoResponse> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 21);
+  messageDesc(file_tercet_v1_inference, 22);
 
 /**
  * @generated from message tercet.v1.LoraAdapter
@@ -1056,7 +1121,7 @@ export type LoraAdapter = Message$1<"tercet.v1.LoraAdapter"> & {
  * Use `create(LoraAdapterSchema)` to create a new message.
  */
 export const LoraAdapterSchema: GenMessage<LoraAdapter> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 22);
+  messageDesc(file_tercet_v1_inference, 23);
 
 /**
  * @generated from message tercet.v1.LoadLoraAdapterRequest
@@ -1089,7 +1154,7 @@ export type LoadLoraAdapterRequest = Message$1<"tercet.v1.LoadLoraAdapterRequest
  * Use `create(LoadLoraAdapterRequestSchema)` to create a new message.
  */
 export const LoadLoraAdapterRequestSchema: GenMessage<LoadLoraAdapterRequest> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 23);
+  messageDesc(file_tercet_v1_inference, 24);
 
 /**
  * @generated from message tercet.v1.LoadLoraAdapterResponse
@@ -1106,7 +1171,7 @@ export type LoadLoraAdapterResponse = Message$1<"tercet.v1.LoadLoraAdapterRespon
  * Use `create(LoadLoraAdapterResponseSchema)` to create a new message.
  */
 export const LoadLoraAdapterResponseSchema: GenMessage<LoadLoraAdapterResponse> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 24);
+  messageDesc(file_tercet_v1_inference, 25);
 
 /**
  * @generated from message tercet.v1.UnloadLoraAdapterRequest
@@ -1123,7 +1188,7 @@ export type UnloadLoraAdapterRequest = Message$1<"tercet.v1.UnloadLoraAdapterReq
  * Use `create(UnloadLoraAdapterRequestSchema)` to create a new message.
  */
 export const UnloadLoraAdapterRequestSchema: GenMessage<UnloadLoraAdapterRequest> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 25);
+  messageDesc(file_tercet_v1_inference, 26);
 
 /**
  * @generated from message tercet.v1.UnloadLoraAdapterResponse
@@ -1136,7 +1201,7 @@ export type UnloadLoraAdapterResponse = Message$1<"tercet.v1.UnloadLoraAdapterRe
  * Use `create(UnloadLoraAdapterResponseSchema)` to create a new message.
  */
 export const UnloadLoraAdapterResponseSchema: GenMessage<UnloadLoraAdapterResponse> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 26);
+  messageDesc(file_tercet_v1_inference, 27);
 
 /**
  * @generated from message tercet.v1.GetStatusRequest
@@ -1149,7 +1214,7 @@ export type GetStatusRequest = Message$1<"tercet.v1.GetStatusRequest"> & {
  * Use `create(GetStatusRequestSchema)` to create a new message.
  */
 export const GetStatusRequestSchema: GenMessage<GetStatusRequest> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 27);
+  messageDesc(file_tercet_v1_inference, 28);
 
 /**
  * @generated from message tercet.v1.GetStatusResponse
@@ -1207,6 +1272,13 @@ export type GetStatusResponse = Message$1<"tercet.v1.GetStatusResponse"> & {
    * @generated from field: uint64 draft_tokens_accepted = 9;
    */
   draftTokensAccepted: bigint;
+
+  /**
+   * Since the scheduler started: the tokens that were sampled and kept.
+   *
+   * @generated from field: uint64 generation_tokens = 10;
+   */
+  generationTokens: bigint;
 };
 
 /**
@@ -1214,7 +1286,7 @@ export type GetStatusResponse = Message$1<"tercet.v1.GetStatusResponse"> & {
  * Use `create(GetStatusResponseSchema)` to create a new message.
  */
 export const GetStatusResponseSchema: GenMessage<GetStatusResponse> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 28);
+  messageDesc(file_tercet_v1_inference, 29);
 
 /**
  * A drafter, as a worker last found it. Workers report with their steps, so an idle cell's view is old.
@@ -1245,7 +1317,7 @@ export type DrafterStatus = Message$1<"tercet.v1.DrafterStatus"> & {
  * Use `create(DrafterStatusSchema)` to create a new message.
  */
 export const DrafterStatusSchema: GenMessage<DrafterStatus> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 29);
+  messageDesc(file_tercet_v1_inference, 30);
 
 /**
  * Only `address`, `live` and `detail` are set for a worker that is not live.
@@ -1345,7 +1417,7 @@ export type WorkerStatus = Message$1<"tercet.v1.WorkerStatus"> & {
  * Use `create(WorkerStatusSchema)` to create a new message.
  */
 export const WorkerStatusSchema: GenMessage<WorkerStatus> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 30);
+  messageDesc(file_tercet_v1_inference, 31);
 
 /**
  * A part of a worker with its own sequences and an equal share of `kv_blocks_total`.
@@ -1374,7 +1446,7 @@ export type DataRankStatus = Message$1<"tercet.v1.DataRankStatus"> & {
  * Use `create(DataRankStatusSchema)` to create a new message.
  */
 export const DataRankStatusSchema: GenMessage<DataRankStatus> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 31);
+  messageDesc(file_tercet_v1_inference, 32);
 
 /**
  * @generated from enum tercet.v1.ToolChoice
@@ -1462,6 +1534,8 @@ export const FinishReasonSchema: GenEnum<FinishReason> = /*@__PURE__*/
  *   RESOURCE_EXHAUSTED  the queue is full, or the message is larger than the stated limit.
  *   UNAVAILABLE         no worker came in time, or the cell is shutting down. Try again, or resume.
  *   ABORTED             one worker after another died while it ran the request. Do not send it again.
+ * A full queue and UNAVAILABLE come with a google.rpc.RetryInfo, and the same delay as grpc-retry-pushback-ms.
+ * The metadata `traceparent` and `x-request-id` are honoured; the second stands in for an empty `request_id`.
  * Cancelling a call, or passing its deadline, stops its work.
  *
  * @generated from service tercet.v1.InferenceService

@@ -1,0 +1,114 @@
+"""Requests that go ten times past one of the stated limits."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from tercet_scheduler import limits
+from tercet_scheduler.fronts.http import parsing, server
+
+TIMES = 10
+
+type _Fields = dict[str, Any]
+
+
+class Excess(NamedTuple):
+    limit: str  # The constant's name.
+    route: str
+    body: _Fields
+    call: str | None = None  # None for a limit that only HTTP has.
+    message: _Fields = {}  # noqa: RUF012
+    headers: dict[str, str] = {}  # noqa: RUF012
+
+
+def _completion(limit: str, prompts: list[Any], **fields: Any) -> Excess:
+    kinds = [{"text": each} if isinstance(each, str) else {"token_ids": {"ids": each}} for each in prompts]
+    return Excess(
+        limit, "/v1/completions", {"prompt": prompts, **fields}, "Generate", {"prompts": kinds, **fields}
+    )
+
+
+def _chat(limit: str, num_messages: int, schemas: list[_Fields]) -> Excess:
+    messages = [{"role": "user", "content": "a"}] * num_messages
+    functions = [{"name": f"f{index}", "parameters": schema} for index, schema in enumerate(schemas)]
+    body = {"messages": messages, "tools": [{"type": "function", "function": each} for each in functions]}
+    tools = [{"name": each["name"], "parameters_json": json.dumps(each["parameters"])} for each in functions]
+    chat = {"messages": messages, "tools": tools}
+    return Excess(limit, "/v1/chat/completions", body, "Generate", {"prompts": [{"chat": chat}]})
+
+
+def _nested(depth: int) -> _Fields:
+    schema: _Fields = {}
+    for _ in range(depth - 1):
+        schema = {"items": schema}
+    return schema
+
+
+def excesses() -> Iterator[Excess]:
+    """One at a time, as some take hundreds of megabytes."""
+    stated = {**vars(limits), **vars(parsing), **vars(server)}
+    for name in stated:
+        if name.startswith("MAX_") and (excess := _excess(name, TIMES * stated[name])):
+            yield excess
+
+
+def _excess(limit: str, size: int) -> Excess | None:
+    most_n, context = limits.MAX_N, 8000
+    match limit:
+        case "MAX_REQUEST_BYTES" | "MAX_PROMPT_CHARS":
+            return _completion(limit, ["a" * size])
+        case "MAX_HEAD_BYTES":
+            return Excess(limit, "/v1/completions", {"prompt": "a"}, headers={"x-padding": "a" * size})
+        case "MAX_JSON_VALUES":
+            return Excess(limit, "/v1/completions", {"prompt": [1] * size})
+        case "MAX_JSON_STRINGS_AND_CONTAINERS":
+            return Excess(limit, "/v1/completions", {"prompt": [[]] * size})
+        case "MAX_LABEL_CHARS":
+            return _completion(limit, ["a"], request_id="a" * size)
+        case "MAX_PROMPTS":
+            return _completion(limit, ["a"] * size)
+        case "MAX_N":
+            return _completion(limit, ["a"], n=size)
+        case "MAX_TOTAL_PROMPT_TOKENS":
+            return _completion(limit, [[1] * context] * (size // most_n // context + 1), n=most_n)
+        case "MAX_TOTAL_ECHO_CHARS":
+            text = "-" * (size // most_n // 16)
+            return _completion(limit, [text] * 16, n=most_n, echo=True, max_tokens=1)
+        case "MAX_TOTAL_PROMPT_LOGPROBS":
+            top = limits.MAX_LOGPROBS
+            return _completion(limit, [[1] * (size // most_n // top)], n=most_n, prompt_logprobs=top)
+        case "MAX_TOTAL_RESUMED_TOKENS":
+            return _completion(limit, ["a"], seed=1, resume_token_ids=[1] * size)
+        case "MAX_LOGPROBS":
+            return _completion(limit, ["a"], logprobs=size)
+        case "MAX_BIAS_ENTRIES":
+            return _completion(limit, ["a"], logit_bias=dict.fromkeys(range(size), 1.0))
+        case "MAX_STOP_TOKEN_IDS":
+            return _completion(limit, ["a"], stop_token_ids=list(range(size)))
+        case "MAX_STOP_STRINGS":
+            return _completion(limit, ["a"], stop=list(map(str, range(size))))
+        case "MAX_STOP_STRING_CHARS":
+            return _completion(limit, ["a"], stop=["a" * size])
+        case "MAX_MESSAGES":
+            return _chat(limit, size, [])
+        case "MAX_TOOLS":
+            return _chat(limit, 1, [{}] * size)
+        case "MAX_JSON_CHARS":
+            return _chat(limit, 1, [{"description": "a" * size}])
+        case "MAX_JSON_DEPTH":
+            return _chat(limit, 1, [_nested(size)])
+        case "MAX_GRAMMAR_CHARS":
+            return _completion(limit, ["a"], structured_outputs={"regex": "a" * size})
+        case "MAX_CHOICES":
+            texts = list(map(str, range(size)))
+            excess = _completion(limit, ["a"], structured_outputs={"choice": texts})
+            return excess._replace(
+                message=excess.message | {"structured_outputs": {"choice": {"values": texts}}}
+            )
+        case "MAX_DETOKENIZE_TOKENS":
+            return Excess(
+                limit, "/detokenize", {"tokens": [1] * size}, "Detokenize", {"token_ids": [1] * size}
+            )
+        case "MAX_BACKLOG_BYTES" | "MAX_GRAMMAR_BACKLOG_BYTES" | "MAX_COMPILE_SECONDS":
+            return None  # No one request's size passes these.
+    raise LookupError(f"no request is known that passes {limit}")

@@ -1,0 +1,127 @@
+"""How soon a scheduler with little memory refuses requests that are far past its limits."""
+
+import asyncio
+import io
+import json
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import aiohttp
+import grpc
+
+from benchmarks.cluster import Cluster
+from benchmarks.errors import BenchmarkError
+from benchmarks.excesses import TIMES, Excess, excesses
+from benchmarks.memory import read_resident
+from benchmarks.report import Report
+from tercet.v1 import inference_pb2 as pb
+from tercet_scheduler.fronts.rpc import SERVICE_NAME
+from tercet_scheduler.limits import (
+    MAX_BACKLOG_BYTES,
+    MAX_GRAMMAR_BACKLOG_BYTES,
+    MAX_GRAMMAR_CHARS,
+    MAX_REQUEST_BYTES,
+)
+
+MEMORY_CAP_BYTES = 3 << 29
+CAPPED = ("prlimit", f"--data={MEMORY_CAP_BYTES}")
+
+_REFUSALS = {"400", "413", "INVALID_ARGUMENT", "RESOURCE_EXHAUSTED"}
+_RESET = "connection reset"  # A server that has answered and closed may reset a client that is still writing.
+_OVERLOADS = {"429", "RESOURCE_EXHAUSTED"}
+
+type _Send = Callable[[], Awaitable[str]]
+
+
+class _Fronts:
+    """Encodes a request at once, and gives a function that sends it and tells the status."""
+
+    def __init__(self, cluster: Cluster, session: aiohttp.ClientSession) -> None:
+        self._cluster = cluster
+        self._session = session
+
+    def over_http(self, excess: Excess) -> _Send:
+        return partial(self._post, excess.route, json.dumps(excess.body).encode(), excess.headers)
+
+    def over_grpc(self, excess: Excess) -> _Send:
+        message = getattr(pb, f"{excess.call}Request")(**excess.message)
+        return partial(self._call, f"/{SERVICE_NAME}/{excess.call}", message.SerializeToString())
+
+    async def _post(self, route: str, body: bytes, headers: dict[str, str]) -> str:
+        try:
+            url = self._cluster.url + route
+            async with self._session.post(url, data=io.BytesIO(body), headers=headers) as response:
+                return str(response.status)
+        except aiohttp.ClientOSError:
+            return _RESET
+
+    async def _call(self, method: str, message: bytes) -> str:
+        try:
+            await self._cluster.channel.unary_unary(method)(message)
+        except grpc.aio.AioRpcError as error:
+            return error.code().name
+        return "OK"
+
+
+async def measure_limits(cluster: Cluster, *, with_floods: bool = True) -> Report:
+    seconds: dict[str, dict[str, float]] = {}
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, force_close=True)) as session:
+        fronts = _Fronts(cluster, session)
+        for excess in excesses():
+            seconds[excess.limit] = {"HTTP": await _time_refusal(excess, fronts.over_http(excess))}
+            if excess.call:
+                seconds[excess.limit]["gRPC"] = await _time_refusal(excess, fronts.over_grpc(excess))
+        floods = await _flood(fronts) if with_floods else {}
+    await cluster.stub.Generate(pb.GenerateRequest(prompts=[pb.Prompt(text="Still there?")], max_tokens=4))
+    peak = read_resident(cluster.members["scheduler"].process.pid).peak_bytes
+    return Report(
+        caption=" ".join(
+            [
+                f"Seconds from the first byte sent until the refusal, at {TIMES} times each limit.",
+                *(f"{name}: {dict(statuses)}." for name, statuses in floods.items()),
+                f"The scheduler's memory peaked at {peak / 1e9:.2f} GB, "
+                f"under a cap of {MEMORY_CAP_BYTES / 1e9:.2f}, and it then served a request.",
+            ]
+        ),
+        header=["Limit", "HTTP", "gRPC"],
+        rows=[
+            [name, *(f"{times[front]:.3f}" if front in times else "" for front in ("HTTP", "gRPC"))]
+            for name, times in seconds.items()
+        ],
+        figures={"seconds": seconds, "floods": floods, "peak_bytes": peak},
+    )
+
+
+async def _time_refusal(excess: Excess, send: _Send) -> float:
+    started = time.perf_counter()
+    status = await send()
+    if status not in _REFUSALS and not (excess.headers and status == _RESET):
+        raise BenchmarkError(f"a request at {TIMES} times {excess.limit} got {status}")
+    return time.perf_counter() - started
+
+
+async def _flood(fronts: _Fronts) -> dict[str, Counter[str]]:
+    """Sends at once ten times the bytes that may wait, in requests that fail only in their turn."""
+    size = MAX_REQUEST_BYTES - 1024
+    large = Excess(
+        "", "/v1/completions", {"prompt": "a" * size}, "Generate", {"prompts": [{"text": "a" * size}]}
+    )
+    grammars = [
+        Excess("", "/v1/completions", {"prompt": "a", "structured_outputs": {"regex": regex}})
+        for number in range(TIMES * MAX_GRAMMAR_BACKLOG_BYTES // MAX_GRAMMAR_CHARS)
+        for regex in [f"({number}".ljust(MAX_GRAMMAR_CHARS, "a")]
+    ]
+    count = TIMES * MAX_BACKLOG_BYTES // size
+    floods = {
+        "Large bodies over HTTP": [fronts.over_http(large)] * count,
+        "Large messages over gRPC": [fronts.over_grpc(large)] * count,
+        "Grammars": list(map(fronts.over_http, grammars)),
+    }
+    outcomes = {}
+    for name, sends in floods.items():
+        outcomes[name] = statuses = Counter(await asyncio.gather(*(send() for send in sends)))
+        if not statuses.keys() <= _REFUSALS | _OVERLOADS:
+            raise BenchmarkError(f"{name} got {dict(statuses)}")
+    return outcomes
