@@ -16,6 +16,7 @@ from benchmarks.cluster import TERCET, Cluster, run_cluster
 from benchmarks.control import measure_control
 from benchmarks.disaggregation import Traffic, compare_disaggregation
 from benchmarks.errors import BenchmarkError
+from benchmarks.lora import measure_lora
 from benchmarks.machine import ModelCost
 from benchmarks.options import compare_options
 from benchmarks.peers import compare_peers
@@ -95,6 +96,7 @@ def _build_parser() -> argparse.ArgumentParser:
     control = commands.add_parser("control", parents=[timed, model], help="keep a sleeping worker busy")
     control.add_argument("--streams", nargs="+", type=int, default=[128, 256], help="default: %(default)s")
     commands.add_parser("scaling", parents=[timed, model], help="price a token under ten times the load")
+    commands.add_parser("lora", parents=[timed, model], help="start two cells; price four LoRA adapters")
     commands.add_parser("attention", parents=[timed, model], help="price attention by length and by limit")
     commands.add_parser("experts", parents=[timed], help="price a step by its number of experts")
     loss = commands.add_parser("perplexity", parents=[common, model], help="price quantization in accuracy")
@@ -144,6 +146,8 @@ async def _run(arguments: argparse.Namespace) -> Report:
             return await measure_control(cluster, arguments.streams, vocabulary, arguments.rounds)
     if arguments.command == "scaling":
         return await measure_scaling(folder, Load(), vocabulary, arguments.rounds)
+    if arguments.command == "lora":
+        return await measure_lora(arguments.model, folder, vocabulary, arguments.rounds)
     if arguments.command == "options":
         return await compare_options(arguments.url, vocabulary, arguments.rounds)
     if arguments.command == "disaggregation":

@@ -1,6 +1,6 @@
 """Reads PEFT's adapter_config.json, and refuses by name whatever makes an adapter more than plain LoRA."""
 
-import codecs
+import json
 import math
 from dataclasses import dataclass
 from typing import Any, BinaryIO
@@ -76,16 +76,18 @@ def read_config(file: BinaryIO) -> Config:
     alpha, alphas = config.get("lora_alpha", 8), _patterns(config, "alpha_pattern")
     if not all(type(each) in (int, float) for each in (alpha, *alphas.values())):
         raise AdapterError("its lora_alpha, and each value of its alpha_pattern, must be a number")
-    patterns = tuple((_compile(pattern), value) for pattern, value in alphas.items())
-    return Config(frozenset(ranks), alpha, patterns, bool(config.get("use_rslora")))
+    if not isinstance(config.get("use_rslora") or False, bool):
+        raise AdapterError("its use_rslora must be true or false")
+    patterns = tuple((_compile(pattern), float(value)) for pattern, value in alphas.items())
+    return Config(frozenset(ranks), float(alpha), patterns, bool(config.get("use_rslora")))
 
 
 def _parse(text: bytes) -> dict[str, Any]:
     if len(text) > _MAX_BYTES:
         raise AdapterError(f"its {ADAPTER_CONFIG} is larger than {_MAX_BYTES} bytes")
     try:
-        config = orjson.loads(text.removeprefix(codecs.BOM_UTF8))
-    except orjson.JSONDecodeError as error:
+        config = orjson.loads(text.decode(json.detect_encoding(text)))  # Windows may add a BOM.
+    except ValueError as error:
         raise AdapterError(f"its {ADAPTER_CONFIG} is not valid JSON: {error}") from None
     if not isinstance(config, dict):
         raise AdapterError(f"its {ADAPTER_CONFIG} is not a JSON object")
