@@ -16,10 +16,10 @@ class PeftAdapters:
             model_folder, dtype="float32", attn_implementation="eager"
         )
         self.folders = {name: folder / name for name in configs}
-        with torch.random.fork_rng(), warnings.catch_warnings(action="ignore"):
-            torch.manual_seed(0)
+        generator = torch.Generator().manual_seed(0)
+        with warnings.catch_warnings(action="ignore"):
             for index, (name, config) in enumerate(configs.items()):
-                config = {"target_modules": "all-linear", "init_lora_weights": False} | config
+                config = {"target_modules": "all-linear"} | config
                 dtype = getattr(torch, config.pop("dtype", "float32"))
                 if index:
                     model.add_adapter(name, LoraConfig(task_type="CAUSAL_LM", **config))
@@ -27,7 +27,7 @@ class PeftAdapters:
                     model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **config), name)
                 for key, parameter in model.named_parameters():
                     if f".{name}." in key:
-                        parameter.data = parameter.data.to(dtype)
+                        parameter.data = parameter.data.normal_(0, 0.15, generator=generator).to(dtype)
             model.save_pretrained(folder, save_embedding_layers=False)
         self.model = model.float().eval()
 
