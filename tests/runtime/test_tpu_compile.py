@@ -14,6 +14,7 @@ from tercet_runtime.head_checkpoint import read_eagle3_head
 from tercet_runtime.meshes import device_bytes
 from tercet_serving.parallelism import Parallelism
 from tercet_worker.capacity import Capacity
+from tercet_worker.lora.sizes import LoraSizes
 from tercet_worker.programs import Key, compile_programs, lower_programs
 from tercet_worker.programs.forward import ForwardPass
 from tercet_worker.shapes import DeviceShapes
@@ -109,6 +110,18 @@ def test_a_step_in_four_shards_has_two_all_reduces_a_layer(platform, devices, tm
     programs = dict(lower_programs(model, platform, capacity_for(model, platform)))
 
     assert_only_activations_are_reduced(programs[Key("forward", BUCKET, 0)].compile(), model, BUCKET)
+
+
+@pytest.mark.parametrize("devices", ["v6e"], indirect=True)
+def test_a_step_with_adapters_compiles_and_a_slot_is_filled_in_place(platform, tmp_path):
+    model = abstract_model(folder_of(LLAMA_8B_CUT_SHORT, tmp_path), platform)
+    capacity = capacity_for(model, platform, lora=LoraSizes(num_slots=4, max_rank=16, dtype="bfloat16"))
+    lowered = dict(lower_programs(model, platform, capacity))
+
+    forward, fill = (lowered[key].compile() for key in (Key("forward", BUCKET, 0), Key("fill", stage=0)))
+
+    assert_pallas_updates_the_cache_in_place(forward, model, platform, capacity)
+    assert fill.memory_analysis().temp_size_in_bytes < fill.memory_analysis().alias_size_in_bytes
 
 
 @pytest.mark.parametrize("devices", ["v7x"], indirect=True)

@@ -18,6 +18,8 @@ from tercet_runtime.meshes import BY_DEVICE, WHOLE, specs_of
 from tercet_runtime.platforms.tpu import TpuPlatform
 from tercet_runtime.quantization.formats import read_format
 from tercet_serving.parallelism import Parallelism
+from tercet_worker.lora.banks import BankLayout
+from tercet_worker.lora.sizes import LoraSizes
 from tests.support.published_configs import CUT_SHORT, folder_of
 from tests.support.quantized_checkpoints import USUAL_CONFIGS
 
@@ -105,6 +107,22 @@ def test_a_sharded_mtp_layer_lowers_to_mosaic(platform, tmp_path):
     text = lowered_text(dataclasses.replace(head, forward=forward), platform)
     names = " ".join(re.findall(r'@tpu_custom_call.*kernel_name = "([^"]*)"', text)).lower()
     assert all(kernel in names for kernel in ("mla", "gmm")), names
+
+
+def test_a_step_with_adapters_lowers_with_no_more_collectives(platform, tmp_path):
+    model = abstract_model(folder_of(CUT_SHORT["Llama-3.1-8B"], tmp_path), platform, max_model_len=CONTEXT)
+    banks = BankLayout(model, platform.meshes, LoraSizes(num_slots=4, max_rank=16, dtype="bfloat16"))
+
+    def forward(weights, cache, token_ids, layout):
+        return model.adapted_forward(
+            weights[0], cache, token_ids, layout, banks.adapters(weights[1], token_ids)
+        )
+
+    text = lowered_text(
+        dataclasses.replace(model, weights=(model.weights, banks.shapes(0)), forward=forward), platform
+    )
+    assert len(re.findall(r"dot_general.*tensor<4x16x\d+xbf16>", text)) == 7 * len(model.attention_layers)
+    assert (text.count("stablehlo.all_reduce"), text.count("stablehlo.all_gather")) == (5, 0)
 
 
 def scoped_vector_bytes(jaxpr, is_scope=False):

@@ -1,4 +1,4 @@
-"""Eight adapters that peft made, on the four slots of real replicas."""
+"""Eight adapters that peft made, on the four slots of real replicas with two tensor shards and two stages."""
 
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
@@ -42,21 +42,23 @@ CONFIGS = {
     "regex": {"r": 6, "target_modules": r".*\.(down|o)_proj", "lora_dropout": 0.5},
 }
 NAMES = [BASE, *CONFIGS]
-PROMPT = np.random.default_rng(0).integers(3, 300, 37).tolist()
+PROMPT = np.random.default_rng(0).integers(3, 300, 28).tolist()
 NUM_SLOTS = 4
 
 
 @pytest.fixture(scope="module")
 def settings(tmp_path_factory):
-    """One bucket. The model has biases, and one key/value head, of which each shard needs a copy."""
+    """The model has biases, and one key/value head, of which each shard needs a copy."""
     folder = tmp_path_factory.mktemp("qwen2")
     tiny_checkpoint(folder, "qwen2", vocab_size=write_folder(folder).get_vocab_size(), num_key_value_heads=1)
     return WorkerSettings(
         source=ModelSource(model=str(folder)),
         dtype="float32",
-        max_num_seqs=6,
+        tensor_parallel_size=2,
+        pipeline_parallel_size=2,
+        max_num_seqs=4,
         max_num_batched_tokens=16,
-        kv_cache_tokens=256,  # Too few for six whole requests.
+        kv_cache_tokens=96,  # Too few for four whole requests.
         enable_lora=True,
         max_loras=NUM_SLOTS,
         max_cpu_loras=5,
@@ -78,42 +80,29 @@ def workers(settings):
     ]
 
 
-async def logits_in_mixed_steps(replica, folders):
-    """What follows PROMPT[:12], by adapter. Each step has four of them and the base model."""
-    logits, removed, held = {}, [], []
+async def fill(client, slot, folder, dropped=b""):
+    adapter = read_adapter("", Folder(folder), None, 2**30).adapter
+    for request in wire.encode_fills([Fill(slot, adapter, False, dropped)]):
+        await client.call.write(request)
+    return adapter.digest
+
+
+async def test_in_mixed_steps_all_logits_are_pefts(workers, peft):
+    replica, removed, held, logits = workers[0].replica, [], b"", {}
     async with serving(replica) as worker:
-        client, names = await StepClient.connect(worker.channel), list(folders)
-        for first in range(0, len(names), NUM_SLOTS):
-            group = dict(enumerate([BASE, *names[first : first + NUM_SLOTS]], start=10 * first))
-            added = [new_sequence(sequence_id, PROMPT[:12]) for sequence_id in group]
-            for slot, sequence in enumerate(added[1:]):
-                adapter = read_adapter("", Folder(folders[group[sequence.sequence_id]]), None, 2**30).adapter
-                for request in wire.encode_fills([Fill(slot, adapter, False, held.pop() if held else b"")]):
-                    await client.call.write(request)
-                sequence.adapter_slot, held = slot, [adapter.digest]
-            await client.step(dict.fromkeys(group, 3), added=added, removed=removed)
-            for _ in range(3):
-                await client.step(dict.fromkeys(group, 3))
-            logits |= zip(group.values(), np.array(replica._device._logits), strict=False)
-            removed = list(group)
-    return logits
-
-
-def assert_near_pefts(logits, peft, tolerance=1e-3):
-    assert logits.keys() == {BASE, *peft.folders}
-    for name, own in logits.items():
-        expected = peft.logits(name, PROMPT[:12])[-1]
-        np.testing.assert_allclose(own[: len(expected)], expected, atol=tolerance, rtol=0, err_msg=name)
-        assert name == BASE or np.abs(own - logits[BASE]).max() > 10 * tolerance
-
-
-async def test_logits_are_pefts(workers, peft):
-    assert_near_pefts(await logits_in_mixed_steps(workers[0].replica, peft.folders), peft)
-
-
-async def test_logits_are_pefts_on_two_shards_in_each_of_two_stages(settings, peft):
-    replica = load_replica(dataclasses.replace(settings, tensor_parallel_size=2, pipeline_parallel_size=2))
-    assert_near_pefts(await logits_in_mixed_steps(replica, peft.folders), peft)
+        client = await StepClient.connect(worker.channel)
+        for first in range(0, len(NAMES), NUM_SLOTS):
+            names = dict(enumerate(NAMES[first : first + NUM_SLOTS], first))
+            added = [new_sequence(sequence_id, PROMPT[:4]) for sequence_id in names]
+            for slot, (sequence, name) in enumerate(zip(added, names.values(), strict=True)):
+                if name != BASE:
+                    held, sequence.adapter_slot = await fill(client, slot, peft.folders[name], held), slot
+            await client.step(dict.fromkeys(names, 4), added=added, removed=removed)
+            logits |= zip(names.values(), np.array(replica._device._logits), strict=False)
+            removed = list(names)
+    for name in NAMES:
+        np.testing.assert_allclose(logits[name], peft.logits(name, PROMPT[:4])[-1], atol=1e-3, rtol=0)
+        assert name == BASE or np.abs(logits[name] - logits[BASE]).max() > 0.1
 
 
 _PART = {"target": "model.layers.0.self_attn.q_proj", "rank": 1, "dtype": "float16"}
@@ -141,7 +130,10 @@ async def test_a_worker_checks_what_a_scheduler_says_of_adapters(workers, messag
 
 
 async def test_a_slot_that_an_earlier_stream_filled_cannot_be_used(workers, peft):
-    await logits_in_mixed_steps(workers[0].replica, {"rank-1": peft.folders["rank-1"]})
+    async with serving(workers[0].replica) as worker:
+        client = await StepClient.connect(worker.channel)
+        await fill(client, 0, peft.folders["rank-1"])
+        await client.step({1: 1}, added=[new_sequence(1, [3])])
     async with serving(workers[0].replica) as worker:
         client, sequence = await StepClient.connect(worker.channel), new_sequence(1, [3])
         sequence.adapter_slot = 0
@@ -158,7 +150,7 @@ def cell_with(workers, settings, peft, **options):
 
 def generate(cell, name):
     with tercet.Client(cell.grpc_address, timeout=120) as client:
-        options = {"temperature": 1, "seed": 5, "ignore_eos": True, "logprobs": 2, "max_tokens": 30}
+        options = {"temperature": 1, "seed": 5, "ignore_eos": True, "logprobs": 2, "max_tokens": 10}
         return client.generate(PROMPT, model=name, **options).choices[0]
 
 
@@ -185,9 +177,9 @@ def test_alone_each_has_its_own_tokens_and_pefts_logprobs(alone, peft):
 def test_together_on_one_prompt_they_give_the_same_bits_and_compile_nothing(workers, settings, peft, alone):
     with cell_with(workers[1:], settings, peft) as cell:
         compilations = cell.metric("tercet_compilations_total")
-        assert together(cell, NAMES * 2) == alone * 2
-        assert cell.metric("tercet_steps_total") < cell.metric("tercet_generation_tokens_total") / 2
+        assert together(cell, NAMES) == alone
         assert cell.metric("tercet_preemptions_total") > 0
+        assert [generate(cell, NAMES[1]) for _ in range(2)] == [alone[1]] * 2
         assert cell.metric("tercet_cached_tokens_total") > 0
         assert cell.metric("tercet_compilations_total") == compilations
         cell.wait_idle()

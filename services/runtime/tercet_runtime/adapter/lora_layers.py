@@ -1,12 +1,11 @@
 """Finds where transformers' linear layers, which are what an adapter names, have gone in vLLM's model."""
 
-import copy
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.linear import LinearBase
@@ -48,10 +47,13 @@ def find_lora_layers(built: BuiltModel, matrices: Iterable[str]) -> tuple[LoraLa
 
 def _linear_layers(built: BuiltModel) -> Iterator[_Source]:
     """Those within the decoder's layers."""
-    config = copy.deepcopy(built.config.model_config.hf_config)
     try:
+        # Read anew, since vLLM's classes rewrite theirs.
+        config = AutoConfig.from_pretrained(built.config.model_config.model, trust_remote_code=False)
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+            model = AutoModelForCausalLM.from_config(
+                config, attn_implementation="eager", trust_remote_code=False
+            )
     except Exception as error:  # Such as a config that only vLLM has a class for.
         raise StartupError(
             f"LoRA names layers as transformers does, which cannot build {built.architecture}: "

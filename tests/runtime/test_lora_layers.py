@@ -1,0 +1,96 @@
+"""Adapters reach the right columns of each family's layers, on each platform."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+from tercet_runtime.adapter.loader import abstract_model, load_model
+from tercet_runtime.conformance.stepping import Stepper
+from tercet_runtime.platforms import select_platform
+from tercet_scheduler.lora.folder import Folder
+from tercet_scheduler.lora.reading import read_adapter
+from tercet_serving.parallelism import Parallelism
+from tercet_worker.lora.banks import BankLayout, Matrices
+from tercet_worker.lora.sizes import LoraSizes
+from tests.runtime.accelerators import gpu
+from tests.support.checkpoints import tiny_checkpoint, tiny_config
+from tests.support.families import FAMILIES
+from tests.support.peft_adapters import BASE, PeftAdapters
+
+TOKENS = np.arange(20, 28)
+NAMES = (BASE, "first", "second")
+UNGROUPED = {"num_key_value_heads": None, "head_dim": None}
+MLA = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
+
+
+def with_adapters(model, platform, folders):
+    """A model whose sequence 0 has no adapter, and whose next ones have these."""
+    layout = BankLayout(
+        model, platform.meshes, LoraSizes(num_slots=len(folders), max_rank=8, dtype="float32")
+    )
+    packed = []
+    for folder in folders:
+        parts = read_adapter("", Folder(folder), None, 2**30).adapter.parts
+        assert {part.target for part in parts} <= {target.name for target in layout.targets}
+        adapter = {
+            target: Matrices(
+                np.frombuffer(a, "f").reshape(rank, -1), np.frombuffer(b, "f").reshape(-1, rank), scale
+            )
+            for target, rank, scale, _, a, b in parts
+        }
+        packed.append(layout.pack(adapter))
+    banks = jax.tree.map(
+        lambda *slots: platform.meshes.place_shards(dict(enumerate(np.stack(slots, 1))), 0), *packed
+    )
+
+    def forward(weights, cache, token_ids, tokens):
+        slots = (np.arange(len(token_ids))[:, None] >= tokens.query_starts[1 : len(folders) + 1]).sum(1) - 1
+        return model.adapted_forward(weights[0], cache, token_ids, tokens, layout.adapters(weights[1], slots))
+
+    return dataclasses.replace(
+        model,
+        weights=(model.weights, banks),
+        forward=forward,
+        logits=lambda weights, *inputs: model.logits(weights[0], *inputs),
+    )
+
+
+def logits_beside_pefts(folder, platform, targets="all-linear"):
+    """Both are [NAMES, TOKENS, vocabulary]. Tercet's come from one step."""
+    configs = {"first": {"r": 8, "target_modules": targets}, "second": {"r": 3, "target_modules": targets}}
+    peft = PeftAdapters(folder, folder / "adapters", configs)
+    model = with_adapters(load_model(folder, platform), platform, list(peft.folders.values()))
+    step = Stepper(model, platform).step(dict.fromkeys(range(len(NAMES)), TOKENS), 32)
+    return np.stack([logits for _, logits in step.values()]), np.stack(
+        [peft.logits(name, TOKENS.tolist()) for name in NAMES]
+    )
+
+
+def cpu(shards=1, **options):
+    return select_platform(dtype="float32", parallelism=Parallelism(shards=shards), **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "platform", "targets"),
+    [
+        ("llama", cpu, "all-linear"),
+        ("gpt2", lambda: cpu(2), "all-linear"),  # Its checkpoint is transposed, and has q, k and v fused.
+        ("deepseek_v3", lambda: gpu(dtype="float32"), MLA),  # With the kernel that accelerators use.
+    ],
+)
+def test_logits_are_pefts(family, platform, targets, tmp_path):
+    folder = tiny_checkpoint(tmp_path, family, **FAMILIES.get(family, UNGROUPED))
+    own, expected = logits_beside_pefts(folder, platform(), targets)
+    np.testing.assert_allclose(own, expected, atol=1e-3, rtol=0)
+    assert np.abs(expected[1:] - expected[0]).max((1, 2)).min() > 0.1
+
+
+def test_what_adapters_cannot_change_is_not_offered(tmp_path):
+    tiny_config("deepseek_v3", **FAMILIES["deepseek_v3"]).save_pretrained(tmp_path)
+    layers = abstract_model(tmp_path, cpu()).lora_layers()
+    names = {target.name for layer in layers for target in layer.targets}
+    last = {name.removeprefix("model.layers.1.") for name in names if not name.startswith("model.layers.0.")}
+    shared = {f"mlp.shared_experts.{each}_proj" for each in ("gate", "up", "down")}
+    assert last == {f"self_attn.{each}" for each in MLA} | shared
