@@ -1,9 +1,11 @@
 import json
+from collections import Counter
 
 import pytest
 
 from benchmarks.__main__ import main
 from benchmarks.errors import BenchmarkError
+from benchmarks.lora import ADAPTERS, compare_lora
 from benchmarks.options import compare_options
 from benchmarks.peers import compare_peers, ratios_to_best_peer
 from benchmarks.workloads import BATCH, PREFILL, PREFIX, SOLO, read_vocabulary
@@ -54,6 +56,15 @@ async def test_a_miscounted_reply_fails_the_run(server, count):
     server.usage_errors[count] = -1
     with pytest.raises(BenchmarkError, match=f"{server.url} counted"):
         await compare_peers({"tercet": server.url}, [SOLO], VOCABULARY, rounds=3)
+
+
+async def test_a_batch_is_spread_evenly_over_the_adapters(server, requests):
+    with fake_server([]) as plain:
+        report = await compare_lora(plain.url, server.url, VOCABULARY, rounds=1)
+
+    models = Counter(request["model"] for request in requests[2 * BATCH.streams :])
+    assert models == {f"model-{server.server_port}": 16, **dict.fromkeys(ADAPTERS, 4)}
+    assert next(iter(report.figures["share_of_base"].items())) == ("base, without LoRA", 1)
 
 
 def test_ratio_is_of_medians_and_to_the_fastest_peer():

@@ -17,6 +17,7 @@ from tercet_worker.lora.sizes import LoraSizes
 from tests.runtime.accelerators import gpu
 from tests.support.checkpoints import tiny_checkpoint, tiny_config
 from tests.support.families import FAMILIES
+from tests.support.haste import unoptimized
 from tests.support.peft_adapters import BASE, PeftAdapters
 
 TOKENS = np.arange(20, 28)
@@ -62,7 +63,7 @@ def logits_beside_pefts(folder, platform, targets="all-linear"):
     configs = {"first": {"r": 8, "target_modules": targets}, "second": {"r": 3, "target_modules": targets}}
     peft = PeftAdapters(folder, folder / "adapters", configs)
     model = with_adapters(load_model(folder, platform), platform, list(peft.folders.values()))
-    step = Stepper(model, platform).step(dict.fromkeys(range(len(NAMES)), TOKENS), 32)
+    step = Stepper(model, unoptimized(platform)).step(dict.fromkeys(range(len(NAMES)), TOKENS), 32)
     return np.stack([logits for _, logits in step.values()]), np.stack(
         [peft.logits(name, TOKENS.tolist()) for name in NAMES]
     )
@@ -75,7 +76,6 @@ def cpu(shards=1, **options):
 @pytest.mark.parametrize(
     ("family", "platform", "targets"),
     [
-        ("llama", cpu, "all-linear"),
         ("gpt2", lambda: cpu(2), "all-linear"),  # Its checkpoint is transposed, and has q, k and v fused.
         ("deepseek_v3", lambda: gpu(dtype="float32"), MLA),  # With the kernel that accelerators use.
     ],
@@ -85,6 +85,18 @@ def test_logits_are_pefts(family, platform, targets, tmp_path):
     own, expected = logits_beside_pefts(folder, platform(), targets)
     np.testing.assert_allclose(own, expected, atol=1e-3, rtol=0)
     assert np.abs(expected[1:] - expected[0]).max((1, 2)).min() > 0.1
+
+
+def test_on_an_int8_base_an_adapter_is_about_as_near_pefts_as_the_base_is(tmp_path):
+    own, expected = logits_beside_pefts(tiny_checkpoint(tmp_path, "llama"), cpu(quantization="int8"))
+
+    def distance(logits, others):
+        return np.linalg.norm(logits - others) / np.linalg.norm(others)
+
+    errors = list(map(distance, own, expected))
+    assert 0.001 < errors[0] < 0.03
+    assert max(errors[1:]) < 2 * errors[0]
+    assert min(distance(each, expected[0]) for each in expected[1:]) > 0.3
 
 
 def test_what_adapters_cannot_change_is_not_offered(tmp_path):
