@@ -4,6 +4,7 @@ import pytest
 
 from tests.languages.breaking import check_resuming
 from tests.languages.tools import ROOT, check_example, read_tree, require, run
+from tests.support.examples import aimed_at, examples
 
 PACKAGE = ROOT / "clients/typescript"
 NPM = ("npm", "--prefer-offline", "--no-audit", "--no-fund", "--no-update-notifier")
@@ -49,6 +50,14 @@ def test_another_project_installs_it_from_its_folder(package, cell, tmp_path):
         "console.log((await connect(process.argv[2]).getStatus({})).model);"
     )
     assert run("node", "main.js", cell.grpc_address, cwd=tmp_path).stdout.strip() == cell.status().model
+
+
+def test_the_docs_examples_stream_and_go_on(package, cell):
+    first, second = (aimed_at(cell, each.text) for each in examples() if each.language == "ts")
+    script = f"{first}request.resumeTokenIds = [];{second}console.log('', request.resumeTokenIds.length);"
+    result = run("node", "--input-type=module", "--eval", script.replace(" as const", ""), cwd=package)
+    text, _, num_tokens = result.stdout.rpartition(" ")
+    assert text and 0 < int(num_tokens) <= 32
 
 
 def test_stubs_match_the_protos(package, tmp_path):
