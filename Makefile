@@ -12,7 +12,7 @@ BUILD_INPUTS := pyproject.toml requirements.lock scripts/install.sh services/ker
 # Runs a command in a network of its own. It needs unshare and iproute2, and no root.
 ISOLATED = $$(.venv/bin/python -c 'from deploy.network import ISOLATED; print(*ISOLATED)')
 
-.PHONY: install serve test test-hosts test-installs test-kubernetes models lint protos lock
+.PHONY: install serve test test-hosts test-installs test-kubernetes models lint protos lock release-interfaces
 
 install: .venv/.installed-$(EXTRAS)
 
@@ -44,6 +44,12 @@ lint: .venv/.developing
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-cache
 	.venv/bin/buf lint protos
+	.venv/bin/buf breaking protos --against protos/released.binpb
+
+# Records the protos, flags, routes, metrics and Python names that later changes must keep.
+release-interfaces: .venv/.developing
+	.venv/bin/buf build protos --exclude-source-info --output protos/released.binpb
+	.venv/bin/python -m tests.compatibility.interfaces
 
 protos: .venv/.developing
 	protos/generate.sh clients/python
