@@ -206,6 +206,8 @@ def main(argv: list[str]) -> None:
         print(report.to_markdown())
         if arguments.json:
             arguments.json.write_text(report.to_json() + "\n")
+        if report.failures:
+            raise BenchmarkError("; ".join(report.failures))
     except (BenchmarkError, StartupError, OSError) as error:
         sys.exit(f"error: {error}")
 

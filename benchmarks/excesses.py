@@ -111,4 +111,6 @@ def _excess(limit: str, size: int) -> Excess | None:
             )
         case "MAX_BACKLOG_BYTES" | "MAX_GRAMMAR_BACKLOG_BYTES" | "MAX_COMPILE_SECONDS":
             return None  # No one request's size passes these.
+        case "MAX_ADAPTERS" | "MAX_TOTAL_ADAPTER_BYTES":
+            return None  # These bound the operator's files.
     raise LookupError(f"no request is known that passes {limit}")

@@ -28,6 +28,7 @@ from tercet_scheduler.limits import (
 MEMORY_CAP_BYTES = 3 << 29
 CAPPED = ("prlimit", f"--data={MEMORY_CAP_BYTES}")
 
+_MAX_SECONDS = 1
 _REFUSALS = {"400", "413", "INVALID_ARGUMENT", "RESOURCE_EXHAUSTED"}
 _RESET = "connection reset"  # A server that has answered and closed may reset a client that is still writing.
 _OVERLOADS = {"429", "RESOURCE_EXHAUSTED"}
@@ -58,8 +59,9 @@ class _Fronts:
             return _RESET
 
     async def _call(self, method: str, message: bytes) -> str:
+        call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = self._cluster.channel.unary_unary(method)
         try:
-            await self._cluster.channel.unary_unary(method)(message)
+            await call(message)
         except grpc.aio.AioRpcError as error:
             return error.code().name
         return "OK"
@@ -91,6 +93,12 @@ async def measure_limits(cluster: Cluster, *, with_floods: bool = True) -> Repor
             for name, times in seconds.items()
         ],
         figures={"seconds": seconds, "floods": floods, "peak_bytes": peak},
+        failures=[
+            f"{name} was refused over {front} only after {each:.2f} s"
+            for name, times in seconds.items()
+            for front, each in times.items()
+            if each > _MAX_SECONDS
+        ],
     )
 
 

@@ -33,6 +33,7 @@ class Report:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     figures: Mapping[str, object]
+    failures: Sequence[str] = ()  # The command fails with these, once it has given the figures.
     processor: str = field(default_factory=describe_processor)
 
     def to_markdown(self) -> str:

@@ -134,10 +134,9 @@ def _report(
     schedule: Schedule, capacity: float, outcomes: Counter[str], medians: dict[str, list[float]]
 ) -> Report:
     growth = {name: max(each) / each[0] - 1 for name, each in medians.items()}
-    verdict = "no process" if max(growth.values(), default=0) <= MAX_GROWTH else "SOME PROCESS"
     return Report(
         caption=f"{schedule.seconds / 60:g} minutes at {2 * capacity:.1f} requests a second, twice the "
-        f"capacity measured first. Every KV block returned, and {verdict} grew by over {MAX_GROWTH:.0%}.",
+        "capacity measured first. Every KV block returned.",
         header=["Measure", "Value"],
         rows=[
             *([name, str(count)] for name, count in sorted(outcomes.items())),
@@ -147,4 +146,5 @@ def _report(
             ),
         ],
         figures={"capacity": capacity, "outcomes": outcomes, "resident_bytes": medians, "growth": growth},
+        failures=[f"{name} grew by {each:.1%}" for name, each in growth.items() if each > MAX_GROWTH],
     )
