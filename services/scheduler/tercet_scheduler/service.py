@@ -34,7 +34,7 @@ from tercet_serving.settings import SchedulerSettings
 
 __all__ = ["Generation", "Service"]
 
-_MAX_INLINE_BYTES = 4096  # Less input than this is read on the event loop, as a thread would cost more.
+_INLINE_TEXT_BYTES = 4096
 _NUM_TEXT_THREADS = 2
 _NO_HEADERS: Mapping[str, str] = {}
 
@@ -58,7 +58,9 @@ class Service:
         self._defaults = load_defaults(folder, settings.generation_config)
         self._eos_token_ids = load_eos_token_ids(folder, self._tokenizer, dialect)
         self._quota = SequenceQuota(settings.max_queued_sequences)
-        self._text_threads = BoundedThreads("tokenizing", _NUM_TEXT_THREADS, limits.MAX_BACKLOG_BYTES)
+        self._text_threads = BoundedThreads(
+            "tokenizing", _NUM_TEXT_THREADS, limits.MAX_BACKLOG_BYTES, inline_bytes=_INLINE_TEXT_BYTES
+        )
         self._grammars = GrammarCompiler(self._tokenizer.file, self._eos_token_ids)
         self._replayer = Replayer()
 
@@ -102,7 +104,7 @@ class Service:
                 token_ids=token_ids, token_strs=spellings, max_model_len=model.max_sequence_len
             )
 
-        return await self._run(tokenize, request.ByteSize())
+        return await self._text_threads.run(tokenize, request.ByteSize())
 
     async def detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
         model = self._served_model(request.model)
@@ -113,7 +115,7 @@ class Service:
             check_token_ids("token_ids", token_ids, model.vocab_size)
             return pb.DetokenizeResponse(text=self._tokenizer.decode(token_ids))
 
-        return await self._run(detokenize, request.ByteSize())
+        return await self._text_threads.run(detokenize, request.ByteSize())
 
     def model_info(self) -> pb.GetModelInfoResponse:
         model = self._runner.served_model()
@@ -148,8 +150,8 @@ class Service:
     ) -> list[_ChoiceStart]:
         """Refuses what is left to refuse, before any choice starts."""
         size = request.ByteSize()
-        prompts = await self._run(partial(self._prompts.read_all, request, n, model), size)
-        all_resumed = await self._run(
+        prompts = await self._text_threads.run(partial(self._prompts.read_all, request, n, model), size)
+        all_resumed = await self._text_threads.run(
             partial(read_resumed, request, prompts, n, options, model.vocab_size), size
         )
         constraint_makers = [await self._constraint_maker(prompt, options, model) for prompt in prompts]
@@ -184,6 +186,3 @@ class Service:
             options.eos_token_ids,
             ignore_eos=options.ignore_eos,
         )
-
-    async def _run[T](self, work: Callable[[], T], input_bytes: int) -> T:
-        return work() if input_bytes < _MAX_INLINE_BYTES else await self._text_threads.run(work, input_bytes)

@@ -13,10 +13,9 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from google.rpc import error_details_pb2, status_pb2
 
 from tercet.v1 import inference_pb2 as pb
-from tercet_scheduler.limits import MAX_BACKLOG_BYTES
 from tercet_scheduler.refusal import RETRY_SECONDS, Reason, Refusal, internal, invalid
 from tercet_scheduler.service import Generation, Service
-from tercet_scheduler.threads import BoundedThreads
+from tercet_scheduler.threads import parsing_thread
 
 logger = logging.getLogger(__name__)
 
@@ -34,8 +33,6 @@ _CODES = {
     Reason.INTERNAL: grpc.StatusCode.INTERNAL,
 }
 
-# Past this size, parsing a request costs more than handing it to a thread.
-_MAX_INLINE_BYTES = 32 * 1024
 # Clients drop trailers past 8 KiB. These hold the text three times, once percent-encoded.
 _MAX_TRAILER_TEXT_BYTES = 800
 # Looking for an unknown field runs in Python, and a request can hold millions of empty messages.
@@ -51,7 +48,7 @@ class RpcFront:
     def __init__(self, service: Service, status: Callable[[], pb.GetStatusResponse]) -> None:
         self._service = service
         self._status = status
-        self._parser = BoundedThreads("parsing", 1, MAX_BACKLOG_BYTES)
+        self._parser = parsing_thread()
 
     def add_to(self, server: grpc.aio.Server) -> None:
         handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
@@ -114,8 +111,7 @@ class RpcFront:
         return await self._service.adapters.unload(request)
 
     async def _read[M: Message](self, kind: type[M], raw: bytes) -> M:
-        parse = partial(_parse, kind, raw)
-        return await self._parser.run(parse, len(raw)) if len(raw) > _MAX_INLINE_BYTES else parse()
+        return await self._parser.run(partial(_parse, kind, raw), len(raw))
 
 
 @contextlib.asynccontextmanager

@@ -17,14 +17,10 @@ from tercet_scheduler.fronts.http.generating import GenerationResponse
 from tercet_scheduler.fronts.http.naming import http_field_names
 from tercet_scheduler.fronts.http.parsing import parse
 from tercet_scheduler.fronts.http.replies import ChatWriter, CompletionWriter, Writer
-from tercet_scheduler.limits import MAX_BACKLOG_BYTES
 from tercet_scheduler.quoting import quoted
 from tercet_scheduler.refusal import Reason, Refusal
 from tercet_scheduler.service import Service
-from tercet_scheduler.threads import BoundedThreads
-
-# Past this size, reading a body costs more than handing it to a thread.
-_MAX_INLINE_BODY_BYTES = 32 * 1024
+from tercet_scheduler.threads import parsing_thread
 
 type _PostBody = requests.GenerationBody | requests.TokenizeRequest | requests.DetokenizeRequest
 
@@ -43,8 +39,7 @@ class Routes:
         self._status = status
         self._registry = registry
         self._started = int(time.time())
-        # One thread, as each further one would take turns with the event loop at the interpreter.
-        self._parser = BoundedThreads("parsing", 1, MAX_BACKLOG_BYTES)
+        self._parser = parsing_thread()
 
     async def completions(self, request: Request) -> Response:
         """Continues one prompt or several."""
@@ -120,7 +115,7 @@ class Routes:
             body = parse(model, raw)
             return body, body.to_proto()
 
-        return await self._parser.run(read, len(raw)) if len(raw) > _MAX_INLINE_BODY_BYTES else read()
+        return await self._parser.run(read, len(raw))
 
     def _cards(self, names: list[str]) -> list[shapes.Model]:
         max_model_len, root = None, self._status().model
