@@ -2,6 +2,7 @@
 
 import importlib.metadata
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI
@@ -10,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tercet_scheduler.fronts.http import adapters, errors, requests, shapes
+from tercet_scheduler.fronts.http import errors, requests, shapes
 from tercet_scheduler.fronts.http.exchange import Exchange
 from tercet_scheduler.fronts.http.fields import Body
 from tercet_scheduler.fronts.http.replies import request_id_header
@@ -24,6 +25,7 @@ _EVENTS = {
     "description": "The reply or, with `stream`, its chunks as events. A complete stream ends with `[DONE]`.",
     "content": {"text/event-stream": {}},
 }
+_TEXT: dict[str, Any] = {"content": {"text/plain": {}}}
 _FAILURES = {
     400: "The request is at fault; `param` names the field.",
     403: "Adapters may not be loaded or unloaded here, or not from that path.",
@@ -81,22 +83,14 @@ def create_app(routes: Routes) -> FastAPI:
     )
     post("/tokenize", routes.tokenize, requests.TokenizeRequest, {"model": shapes.Tokenized})
     post("/detokenize", routes.detokenize, requests.DetokenizeRequest, {"model": shapes.Detokenized})
-    admin, text = routes.adapters, {"content": {"text/plain": {}}}
-    post(
-        "/v1/load_lora_adapter", admin.load_lora_adapter, adapters.LoadLoraAdapterRequest, text, is_admin=True
-    )
-    post(
-        "/v1/unload_lora_adapter",
-        admin.unload_lora_adapter,
-        adapters.UnloadLoraAdapterRequest,
-        text,
-        is_admin=True,
-    )
+    admin = partial(post, reply=_TEXT, is_admin=True)
+    admin("/v1/load_lora_adapter", routes.load_lora_adapter, requests.LoadLoraAdapterRequest)
+    admin("/v1/unload_lora_adapter", routes.unload_lora_adapter, requests.UnloadLoraAdapterRequest)
     get("/v1/models", routes.models, {"model": shapes.ModelList})
     get("/v1/models/{id:path}", routes.model, {"model": shapes.Model}, 404)
     get("/health", routes.health, {}, 503)
     get("/livez", routes.livez, {})
-    get("/metrics", routes.metrics, {"content": {"text/plain": {}}})
+    get("/metrics", routes.metrics, _TEXT)
 
     _, schemas = models_json_schema([(body, "validation") for body in bodies], ref_template=_SCHEMA_REF)
     app.openapi()["components"]["schemas"].update(schemas["$defs"])

@@ -259,3 +259,23 @@ class DetokenizeRequest(Body):
 
     def renamed_fields(self) -> dict[str, str]:
         return {"token_ids": "tokens"}
+
+
+class LoadLoraAdapterRequest(Body):
+    lora_name: str
+    lora_path: str
+    load_inplace: bool | None = None
+    is_3d_lora_weight: Annotated[None, Unsupported(False)] = None
+
+    def to_proto(self) -> pb.LoadLoraAdapterRequest:
+        return pb.LoadLoraAdapterRequest(
+            lora_name=self.lora_name, lora_path=self.lora_path, load_inplace=self.load_inplace
+        )
+
+
+class UnloadLoraAdapterRequest(Body):
+    lora_name: str
+    lora_int_id: Annotated[None, Unsupported()] = None
+
+    def to_proto(self) -> pb.UnloadLoraAdapterRequest:
+        return pb.UnloadLoraAdapterRequest(lora_name=self.lora_name)

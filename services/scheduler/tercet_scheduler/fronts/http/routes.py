@@ -8,11 +8,10 @@ from typing import Any
 import orjson
 import prometheus_client
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler.fronts.http import requests, shapes
-from tercet_scheduler.fronts.http.adapters import AdapterRoutes
 from tercet_scheduler.fronts.http.generating import GenerationResponse
 from tercet_scheduler.fronts.http.naming import http_field_names
 from tercet_scheduler.fronts.http.parsing import parse
@@ -22,7 +21,8 @@ from tercet_scheduler.refusal import Reason, Refusal
 from tercet_scheduler.service import Service
 from tercet_scheduler.threads import parsing_thread
 
-type _PostBody = requests.GenerationBody | requests.TokenizeRequest | requests.DetokenizeRequest
+type _TextBody = requests.GenerationBody | requests.TokenizeRequest | requests.DetokenizeRequest
+type _PostBody = _TextBody | requests.LoadLoraAdapterRequest | requests.UnloadLoraAdapterRequest
 
 
 class Routes:
@@ -34,7 +34,6 @@ class Routes:
         status: Callable[[], pb.GetStatusResponse],
         registry: prometheus_client.CollectorRegistry,
     ) -> None:
-        self.adapters = AdapterRoutes(service.adapters)
         self._service = service
         self._status = status
         self._registry = registry
@@ -69,6 +68,18 @@ class Routes:
         with http_field_names(body.renamed_fields()):
             response = await self._service.detokenize(proto)
         return _json(shapes.Detokenized(prompt=response.text))
+
+    async def load_lora_adapter(self, request: Request) -> Response:
+        """Reads a PEFT adapter from within --lora-dir, and answers once requests can name it."""
+        body, proto = await self._read(request, requests.LoadLoraAdapterRequest)
+        await self._service.adapters.load(proto)
+        return _worded_as_vllm(body.lora_name, "added")
+
+    async def unload_lora_adapter(self, request: Request) -> Response:
+        """Takes an adapter's name away. Requests that have begun with it finish with it."""
+        body, proto = await self._read(request, requests.UnloadLoraAdapterRequest)
+        await self._service.adapters.unload(proto)
+        return _worded_as_vllm(body.lora_name, "removed")
 
     async def models(self) -> Response:
         """Lists the names that requests may use."""
@@ -137,3 +148,7 @@ class Routes:
 
 def _json(reply: object) -> Response:
     return Response(orjson.dumps(reply), media_type="application/json")
+
+
+def _worded_as_vllm(lora_name: str, change: str) -> Response:
+    return PlainTextResponse(f"Success: LoRA adapter '{lora_name}' {change} successfully.")
