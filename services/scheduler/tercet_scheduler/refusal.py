@@ -25,6 +25,10 @@ class Refusal(Exception):
         self.message = message
         self.field = field
 
+    def copy(self) -> "Refusal":
+        """For raising one that is kept: its traceback would lead back to its keeper, and make a cycle."""
+        return Refusal(self.reason, self.message, self.field)
+
 
 def invalid(field: str, message: str) -> Refusal:
     return Refusal(Reason.INVALID, message, field)

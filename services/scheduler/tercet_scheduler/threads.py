@@ -31,7 +31,10 @@ class BoundedThreads:
         await self._wait_for_thread(input_bytes + _CALL_OVERHEAD_BYTES)
         result = asyncio.get_running_loop().run_in_executor(self._executor, work)
         result.add_done_callback(self._release_thread)
-        return await asyncio.shield(result)
+        try:
+            return await asyncio.shield(result)
+        finally:
+            del result  # Its exception refers to this frame, and the cycle would keep the input.
 
     async def _wait_for_thread(self, num_bytes: int) -> None:
         if self._backlog_bytes + num_bytes > self._max_backlog_bytes:

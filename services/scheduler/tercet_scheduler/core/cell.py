@@ -78,6 +78,7 @@ class Cell:
             else:
                 self.totals.migrations += 1
                 self.add(sequence)
+        lost.close()
         return ended
 
     def add(self, sequence: Sequence) -> None:

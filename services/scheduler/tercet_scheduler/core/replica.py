@@ -101,5 +101,10 @@ class Replica:
             if self.data_ranks[row.placement.data_rank].end_row(row, token_ids, num_drafted)
         ]
 
+    def close(self) -> None:
+        """Its data ranks refer back to it, so their pools would last until a full garbage collection."""
+        self.data_ranks.clear()
+        self._in_flight.clear()
+
     def _runs_suspect(self) -> bool:
         return any(each.sequence.losses.is_suspect for rank in self.data_ranks for each in rank.running())

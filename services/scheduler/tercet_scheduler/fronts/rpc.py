@@ -1,11 +1,10 @@
 """tercet.v1.InferenceService over gRPC."""
 
-import contextlib
 import itertools
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 from google.protobuf.message import DecodeError, Message
@@ -20,6 +19,7 @@ from tercet_scheduler.threads import parsing_thread
 logger = logging.getLogger(__name__)
 
 type Context = grpc.aio.ServicerContext[Any, Any]
+type _Handler[T] = Callable[[bytes, Context], Awaitable[T]]
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
 
@@ -52,8 +52,8 @@ class RpcFront:
 
     def add_to(self, server: grpc.aio.Server) -> None:
         handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            "Generate": grpc.unary_unary_rpc_method_handler(self._generate),
-            "StreamGenerate": grpc.unary_stream_rpc_method_handler(self._stream_generate),
+            "Generate": grpc.unary_unary_rpc_method_handler(_with_status(self._generate)),
+            "StreamGenerate": grpc.unary_stream_rpc_method_handler(_with_status(self._stream_generate)),
             "Tokenize": self._unary(pb.TokenizeRequest, self._service.tokenize),
             "Detokenize": self._unary(pb.DetokenizeRequest, self._service.detokenize),
             "GetModelInfo": self._unary(pb.GetModelInfoRequest, self._get_model_info),
@@ -67,31 +67,28 @@ class RpcFront:
         self, kind: type[M], answer: Callable[[M], Awaitable[Message]]
     ) -> "grpc.RpcMethodHandler[Any, Any]":
         async def handle(raw: bytes, context: Context) -> bytes:
-            async with _failures_as_status(context):
-                return (await answer(await self._read(kind, raw))).SerializeToString()
+            return (await answer(await self._read(kind, raw))).SerializeToString()
 
-        return grpc.unary_unary_rpc_method_handler(handle)
+        return grpc.unary_unary_rpc_method_handler(_with_status(handle))
 
     async def _generate(self, raw: bytes, context: Context) -> bytes:
-        async with _failures_as_status(context):
-            with await self._start(await self._read(pb.GenerateRequest, raw), context) as generation:
-                return (await generation.collect()).SerializeToString()
+        with await self._start(await self._read(pb.GenerateRequest, raw), context) as generation:
+            return (await generation.collect()).SerializeToString()
 
     async def _stream_generate(self, raw: bytes, context: Context) -> None:
         # Not a generator: one that is cancelled at a `yield` keeps its blocks until it is collected.
-        async with _failures_as_status(context):
-            wrapper = await self._read(pb.StreamGenerateRequest, raw)
-            with await self._start(wrapper.request, context) as generation:
-                response = pb.StreamGenerateResponse(
-                    request_id=generation.request_id, model=generation.model, seed=generation.seed
-                )
-                async for choices in generation:
-                    response.choices.extend(choices)
-                    if generation.finished:
-                        response.usage.CopyFrom(generation.usage)
-                        response.timing.CopyFrom(generation.timing())
-                    await context.write(response.SerializeToString())
-                    response = pb.StreamGenerateResponse()
+        wrapper = await self._read(pb.StreamGenerateRequest, raw)
+        with await self._start(wrapper.request, context) as generation:
+            response = pb.StreamGenerateResponse(
+                request_id=generation.request_id, model=generation.model, seed=generation.seed
+            )
+            async for choices in generation:
+                response.choices.extend(choices)
+                if generation.finished:
+                    response.usage.CopyFrom(generation.usage)
+                    response.timing.CopyFrom(generation.timing())
+                await context.write(response.SerializeToString())
+                response = pb.StreamGenerateResponse()
 
     async def _start(self, request: pb.GenerateRequest, context: Context) -> Generation:
         headers = {key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)}
@@ -114,20 +111,26 @@ class RpcFront:
         return await self._parser.run(partial(_parse, kind, raw), len(raw))
 
 
-@contextlib.asynccontextmanager
-async def _failures_as_status(context: Context) -> AsyncIterator[None]:
-    try:
-        yield
-    except Refusal as refusal:
-        await _abort(context, refusal)
-    except grpc.aio.BaseError:  # A write to a call that has ended.
-        raise
-    except Exception:
-        logger.exception("a call failed")
-        await _abort(context, internal())
+def _with_status[T](handler: _Handler[T]) -> _Handler[T]:
+    """Turns a handler's failure into its call's status."""
+
+    async def handle(raw: bytes, context: Context) -> T:
+        try:
+            return await handler(raw, context)
+        except Refusal as refusal:
+            failure = refusal.copy()
+        except grpc.aio.BaseError:  # A write to a call that has ended.
+            raise
+        except Exception:
+            logger.exception("a call failed")
+            failure = internal()
+        del raw  # gRPC keeps an abort's frames in a cycle, so none of them may hold the request.
+        await _abort(context, failure)
+
+    return handle
 
 
-async def _abort(context: Context, refusal: Refusal) -> None:
+async def _abort(context: Context, refusal: Refusal) -> NoReturn:
     code, message = _CODES[refusal.reason], _clip(refusal.message)
     status = status_pb2.Status(code=code.value[0], message=message)
     if refusal.field:

@@ -94,7 +94,7 @@ class Generation:
             if self._unread or not (self._running or self._failure):
                 yield await self._take_messages()
             if self._failure and not self._unread:
-                raise self._failure
+                raise self._failure.copy()
 
     async def collect(self) -> pb.GenerateResponse:
         self._is_collecting = True
@@ -102,7 +102,7 @@ class Generation:
             await self._changed.wait()
             self._changed.clear()
         if self._failure:
-            raise self._failure
+            raise self._failure.copy()
         choices = await self._take_messages()
         return pb.GenerateResponse(
             request_id=self.request_id,

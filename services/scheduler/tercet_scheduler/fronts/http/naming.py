@@ -1,8 +1,7 @@
 """Rewords the service's refusals, which name fields as the protos do, for clients of HTTP."""
 
-import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from tercet_scheduler.refusal import Refusal
 
@@ -17,18 +16,14 @@ _CHAT_PATHS = [
 ]
 
 
-@contextlib.contextmanager
-def http_field_names(renamed: Mapping[str, str]) -> Iterator[None]:
+def with_http_names(refusal: Refusal, renamed: Mapping[str, str]) -> Refusal:
     """`renamed` is a body's `renamed_fields`."""
-    try:
-        yield
-    except Refusal as refusal:
-        if not refusal.field:
-            raise
-        # A message opens with the field at fault, and may go on to mention these others.
-        mention = rf"^{re.escape(refusal.field)}(?= )|{_PATH_IN_A_PROMPT}|\bmax_tokens\b"
-        message = re.sub(mention, lambda path: _http_path(path[0], renamed), refusal.message)
-        raise Refusal(refusal.reason, message, _http_path(refusal.field, renamed)) from None
+    if not refusal.field:
+        return refusal
+    # A message opens with the field at fault, and may go on to mention these others.
+    mention = rf"^{re.escape(refusal.field)}(?= )|{_PATH_IN_A_PROMPT}|\bmax_tokens\b"
+    message = re.sub(mention, lambda path: _http_path(path[0], renamed), refusal.message)
+    return Refusal(refusal.reason, message, _http_path(refusal.field, renamed))
 
 
 def _http_path(path: str, renamed: Mapping[str, str]) -> str:

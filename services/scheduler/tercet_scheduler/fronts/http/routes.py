@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import orjson
@@ -12,8 +12,9 @@ from starlette.responses import PlainTextResponse, Response
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler.fronts.http import requests, shapes
+from tercet_scheduler.fronts.http.exchange import take_body
 from tercet_scheduler.fronts.http.generating import GenerationResponse
-from tercet_scheduler.fronts.http.naming import http_field_names
+from tercet_scheduler.fronts.http.naming import with_http_names
 from tercet_scheduler.fronts.http.parsing import parse
 from tercet_scheduler.fronts.http.replies import ChatWriter, CompletionWriter, Writer
 from tercet_scheduler.quoting import quoted
@@ -51,8 +52,7 @@ class Routes:
     async def tokenize(self, request: Request) -> Response:
         """Gives the token ids of a prompt or a conversation."""
         body, proto = await self._read(request, requests.TokenizeRequest)
-        with http_field_names(body.renamed_fields()):
-            response = await self._service.tokenize(proto)
+        response = await _naming_fields_of(body, self._service.tokenize(proto))
         return _json(
             shapes.Tokenized(
                 count=len(response.token_ids),
@@ -65,8 +65,7 @@ class Routes:
     async def detokenize(self, request: Request) -> Response:
         """Gives the text of token ids."""
         body, proto = await self._read(request, requests.DetokenizeRequest)
-        with http_field_names(body.renamed_fields()):
-            response = await self._service.detokenize(proto)
+        response = await _naming_fields_of(body, self._service.detokenize(proto))
         return _json(shapes.Detokenized(prompt=response.text))
 
     async def load_lora_adapter(self, request: Request) -> Response:
@@ -113,14 +112,13 @@ class Routes:
     ) -> Response:
         body, proto = await self._read(request, model)
         proto.request_id = request.headers.get("x-request-id", proto.request_id)
-        with http_field_names(body.renamed_fields()):
-            generation = await self._service.generate(proto, request.headers)
+        generation = await _naming_fields_of(body, self._service.generate(proto, request.headers))
         reply = writer(body, generation.request_id, generation.model, generation.seed)
         return GenerationResponse(generation, reply, stream=bool(body.stream))
 
     async def _read[B: _PostBody](self, request: Request, model: type[B]) -> tuple[B, Any]:
         """The request's body, and the proto that it stands for."""
-        raw: bytes = request.state.body
+        raw = take_body(request)
 
         def read() -> tuple[B, Any]:
             body = parse(model, raw)
@@ -144,6 +142,13 @@ class Routes:
             )
             for name in names
         ]
+
+
+async def _naming_fields_of[T](body: _TextBody, answer: Awaitable[T]) -> T:
+    try:
+        return await answer
+    except Refusal as refusal:
+        raise with_http_names(refusal, body.renamed_fields()) from None
 
 
 def _json(reply: object) -> Response:
