@@ -16,6 +16,7 @@ from tercet_scheduler.lora.folder import Folder
 from tercet_scheduler.lora.reading import Stored, check_fit, read_adapter
 from tercet_scheduler.quoting import quoted
 from tercet_scheduler.refusal import Reason, Refusal, invalid
+from tercet_scheduler.threads import BoundedThreads
 from tercet_serving import checkpoint
 from tercet_serving.errors import StartupError
 from tercet_serving.settings import LoraModule, SchedulerSettings
@@ -46,6 +47,8 @@ class Catalog:
         self._root = _find_root(settings.lora_dir) if settings.lora_dir else None
         self._entries: dict[str, _Entry] = {}
         self._loading = asyncio.Lock()  # One at a time, so that what a load has checked stays true.
+        # A read outlasts a caller who gives up, and the next must still wait for it.
+        self._reader = BoundedThreads("loading", 1, limits.MAX_BACKLOG_BYTES)
         self._num_waiting_loads = 0
         for module in settings.lora_modules:
             self._add_at_start(module, settings.source.download_dir)
@@ -105,7 +108,7 @@ class Catalog:
             raise invalid("lora_name", f"lora_name {problem}")
         read = partial(read_adapter, name, folder, self._served_model().lora_limits, self._room(name))
         try:
-            self._add(await asyncio.to_thread(read), None)
+            self._add(await self._reader.run(read, 0), None)
         except AdapterError as error:
             reason = Reason.FORBIDDEN if isinstance(error, OutsideError) else Reason.INVALID
             raise Refusal(reason, _cannot_load(name, error), "lora_path") from None

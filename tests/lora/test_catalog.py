@@ -1,0 +1,39 @@
+"""Loads whose callers give up."""
+
+import asyncio
+import threading
+
+from tercet.v1 import inference_pb2 as pb
+from tercet_scheduler.engine.interface import LoraLimits, ServedModel
+from tercet_scheduler.lora.catalog import Catalog
+from tercet_serving.settings import ModelSource, SchedulerSettings
+from tests.lora.folders import write_adapter
+from tests.support.fake_adapters import NUM_INPUTS, NUM_OUTPUTS
+
+
+class GatedTargets(dict):
+    """Holds up each read where it checks the adapter's layer."""
+
+    def __init__(self):
+        self.arrivals, self.gate = threading.Semaphore(0), threading.Event()
+
+    def get(self, target):
+        self.arrivals.release()
+        self.gate.wait(30)
+        return NUM_INPUTS, NUM_OUTPUTS
+
+
+async def test_a_retry_waits_for_the_read_that_was_given_up(tmp_path):
+    write_adapter(tmp_path / "a")
+    targets = GatedTargets()
+    settings = SchedulerSettings(source=ModelSource(model="m"), worker_addresses=(), lora_dir=str(tmp_path))
+    catalog = Catalog(settings, ("m",), lambda: ServedModel("Fake", 100, 100, 100, LoraLimits(8, targets)))
+    request = pb.LoadLoraAdapterRequest(lora_name="a", lora_path="a")
+
+    first = asyncio.create_task(catalog.load(request))
+    assert await asyncio.to_thread(targets.arrivals.acquire, timeout=30)
+    first.cancel()
+    retry = asyncio.create_task(catalog.load(request))
+    overlapped = await asyncio.to_thread(targets.arrivals.acquire, timeout=0.1)
+    targets.gate.set()
+    assert ((await retry).adapter.name, overlapped) == ("a", False)
