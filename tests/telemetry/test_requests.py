@@ -79,6 +79,13 @@ def test_an_id_stays_text_in_a_header_and_no_prompt_is_logged(http, logged, capl
     assert not any(word in str(vars(record)) for record in caplog.records for word in ("secret", "hidden"))
 
 
+def test_a_malformed_tracestate_is_not_logged(http, logged, caplog):
+    headers = {"X-Request-Id": "state", "traceparent": TRACEPARENT, "tracestate": "a secret"}
+    http.post("/v1/completions", json={"prompt": "Hi"}, headers=headers)
+    assert logged("state")["trace_id"] == TRACE_ID
+    assert "secret" not in caplog.text
+
+
 @pytest.mark.parametrize(
     ("fields", "outcome"),
     [

@@ -1,5 +1,6 @@
 """OpenTelemetry spans. Each is written once it has ended, so that an open one costs a step nothing."""
 
+import logging
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,6 +18,9 @@ type Attributes = Mapping[str, str | int | float | Sequence[str]]
 _PROPAGATOR = TraceContextTextMapPropagator()
 _PROTOCOL_VARIABLE = "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"
 _EXPORT_SECONDS = 3  # A collector that is down may hold up a role's exit for so long.
+
+# Its warnings quote a malformed `tracestate` in full, so any client could write to the log.
+logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)
 
 
 @contextmanager
