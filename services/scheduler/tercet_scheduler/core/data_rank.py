@@ -142,7 +142,8 @@ class DataRank:
 
     def reserve(self) -> Placement | None:
         """Places and holds the next in the queue, if it is being handed over and there is room."""
-        source = self._waiting.source_of(sequence) if (sequence := self._next_in_line()) else None
+        sequence = self._next_in_line() if self._waiting.has_handovers else None
+        source = self._waiting.source_of(sequence) if sequence else None
         placement = self._tables.place_like(source) if source else None
         if placement is not None:
             self._enter(placement)
@@ -211,9 +212,7 @@ class DataRank:
         for placement in self._running:
             start = placement.num_computed_tokens
             is_steady = start < placement.steady_until and start + 1 == placement.num_known_tokens
-            if (
-                is_steady and budget and placement not in held_back
-            ):  # Most rows, and they need no block table.
+            if is_steady and budget and placement not in held_back:  # Most rows: they need no block table.
                 budget -= 1
                 placement.num_computed_tokens += 1
                 placement.num_known_tokens += 1

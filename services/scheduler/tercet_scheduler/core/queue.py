@@ -34,6 +34,10 @@ class Queue:
     def first(self) -> Sequence:
         return self._sequences[0]
 
+    @property
+    def has_handovers(self) -> bool:
+        return bool(self._sources)
+
     def source_of(self, sequence: Sequence) -> Placement | None:
         """Its place on the worker that is handing it over, if one is."""
         return self._sources.get(sequence.id)
