@@ -25,6 +25,8 @@ from tercet_serving.settings import ModelSource, SchedulerSettings
 
 logger = logging.getLogger(__name__)
 
+_STOPPING_TIMES = ("shutdown_delay", "shutdown_timeout")
+
 
 def serve(values: Values) -> int:
     source = model_source(values)
@@ -48,9 +50,7 @@ def serve(values: Values) -> int:
         checkpoint.fetch_adapter(module.path, source.download_dir)
     drafters = [drafter_launch(values, os.environ)] if "speculative" in values else []
     logger.info("starting %d worker%s for %s", len(workers), "s" * (len(workers) > 1), source.model)
-    seconds = values.get("shutdown_delay", 0) + values.get(
-        "shutdown_timeout", SchedulerSettings.shutdown_timeout
-    )
+    seconds = sum(values.get(key, getattr(SchedulerSettings, key)) for key in _STOPPING_TIMES)
     with _own_way_in(values) as own:
         supervisor = Supervisor(seconds, RestartPolicy(), partial(_connect, values | own))
         scheduler = partial(scheduler_launch, values | own, os.environ)

@@ -26,6 +26,11 @@ BENCH = frozenset({"bench"})
 type Values = dict[str, Any]
 
 
+def flag_name(key: str) -> str:
+    """The inverse of `Flag.key`."""
+    return "--" + key.replace("_", "-")
+
+
 class Arity(enum.Enum):
     ONE = enum.auto()
     MANY = enum.auto()  # --flag A B

@@ -1,7 +1,18 @@
 """The flags for LoRA adapters, and how they go together."""
 
 from tercet_cli.flags import parsers
-from tercet_cli.flags.flag import CHAT, GENERATE, PLAN, SCHEDULER, SERVE, WORKER, Arity, Flag, Values
+from tercet_cli.flags.flag import (
+    CHAT,
+    GENERATE,
+    PLAN,
+    SCHEDULER,
+    SERVE,
+    WORKER,
+    Arity,
+    Flag,
+    Values,
+    flag_name,
+)
 from tercet_serving.protocol import MAX_LORA_RANK
 from tercet_serving.settings import LoraModule, WorkerSettings
 
@@ -52,8 +63,8 @@ def settle(values: Values) -> tuple[Values, list[str]]:
     """Gives the values with --enable-lora only if it is on, and what is wrong with their combination."""
     settled = dict(values)
     if not settled.pop("enable_lora", any(key in values for key in _SOURCES)):
-        given = [key.replace("_", "-") for key in (*_SOURCES, *_SIZES) if key in values]
-        return settled, [f"--{name} applies only with --enable-lora" for name in given]
+        given = [flag_name(key) for key in (*_SOURCES, *_SIZES) if key in values]
+        return settled, [f"{name} applies only with --enable-lora" for name in given]
     slots = values.get("max_loras", WorkerSettings.max_loras)
     if values.get("max_cpu_loras", slots) < slots:
         return settled, [f"--max-cpu-loras must be at least --max-loras, {slots}"]

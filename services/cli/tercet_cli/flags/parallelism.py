@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from tercet_cli.flags import parsers
-from tercet_cli.flags.flag import CHECK, DRAFTER, PLAN, SERVE, WORKER, Arity, Flag, Values
+from tercet_cli.flags.flag import CHECK, DRAFTER, PLAN, SERVE, WORKER, Arity, Flag, Values, flag_name
 from tercet_cli.flags.pools import worker_roles
 
 SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
@@ -43,7 +43,7 @@ def misfits(values: Values) -> Iterator[str]:
     if hosts == 1:
         for key in ("master_addr", "ray_address"):
             if key in values:
-                yield f"--{key.replace('_', '-')} applies only with --nnodes above 1"
+                yield f"{flag_name(key)} applies only with --nnodes above 1"
         return
     if (in_stage := devices // values.get("pipeline_parallel_size", 1)) % hosts:
         yield f"--nnodes {hosts} must divide --tensor-parallel-size times --data-parallel-size, {in_stage}"

@@ -10,9 +10,7 @@ count = parsers.integer_between(0, _MAX_WORKERS)
 
 def worker_roles(values: Values) -> list[str]:
     """One role for each worker."""
-    specialists = ["prefill"] * values.get("prefill_workers", 0) + ["decode"] * values.get(
-        "decode_workers", 0
-    )
+    specialists = [role for role in ("prefill", "decode") for _ in range(values.get(f"{role}_workers", 0))]
     return specialists + ["both"] * values.get("workers", 0 if specialists else 1)
 
 

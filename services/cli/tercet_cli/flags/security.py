@@ -14,6 +14,7 @@ from tercet_cli.flags.flag import (
     Arity,
     Flag,
     Values,
+    flag_name,
 )
 
 # A cell that was vLLM's must not fall open because its key is still under that name.
@@ -53,6 +54,6 @@ FLAGS = (
 def misfits(values: Values) -> Iterator[str]:
     for key in ("ssl_keyfile", "ssl_ca_certs"):
         if key in values and "ssl_certfile" not in values:
-            yield f"--{key.replace('_', '-')} applies only with --ssl-certfile"
+            yield f"{flag_name(key)} applies only with --ssl-certfile"
     if "ssl_cert_reqs" in values and (values["ssl_cert_reqs"] == "2") != ("ssl_ca_certs" in values):
         yield "--ssl-cert-reqs is 2 with --ssl-ca-certs, and 0 without"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tercet_cli.flags import parsers
-from tercet_cli.flags.flag import Values
+from tercet_cli.flags.flag import Values, flag_name
 from tercet_serving.protocol import MAX_SPECULATIVE_TOKENS
 from tercet_serving.settings import DrafterSettings
 
@@ -56,7 +56,7 @@ def settle(command: str, values: Values) -> tuple[Values, list[str]]:
     plain = dict(values)
     configured = plain.pop("speculative_config", {})
     problems = [
-        f"{_name(key)} is {json.dumps(plain[key])}, but --speculative-config makes it {json.dumps(value)}"
+        f"{flag_name(key)} is {json.dumps(plain[key])}, but --speculative-config makes it {json.dumps(value)}"
         for key, value in configured.items()
         if plain.get(key, value) != value
     ]
@@ -73,7 +73,7 @@ def _with_both_match_lengths(values: Values) -> Values:
 
 def _misfits(command: str, values: Values) -> Iterator[str]:
     def only_with(keys: tuple[str, ...], setting: str) -> list[str]:
-        return [f"{_name(key)} applies only with {setting}" for key in keys if key in values]
+        return [f"{flag_name(key)} applies only with {setting}" for key in keys if key in values]
 
     match values.get("speculative"):
         case None if command == "drafter":
@@ -99,7 +99,3 @@ def _misfits(command: str, values: Values) -> Iterator[str]:
             yield from only_with(("draft_model",), "--speculative eagle3; mtp drafts with a layer of MODEL")
             if command == "serve" and values.get("load_format") == "dummy":
                 yield "--speculative mtp needs the checkpoint's weights, which --load-format dummy leaves out"
-
-
-def _name(key: str) -> str:
-    return "--" + key.replace("_", "-")

@@ -16,6 +16,7 @@ from tercet_serving.checkpoint import ADAPTER_WEIGHTS
 
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 4 << 20
+_MAX_DIMENSIONS = 8
 _DTYPES = {"F32": ("float32", 4), "F16": ("float16", 2), "BF16": ("bfloat16", 2)}
 
 
@@ -66,9 +67,7 @@ def list_tensors(file: BinaryIO) -> dict[str, Tensor]:
 
 def _describe(name: str, entry: Any, first_byte: int) -> Tensor:
     match entry:
-        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(start), int(end)]} if len(
-            shape
-        ) <= 8 and all(type(size) is int and size > 0 for size in shape):
+        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(start), int(end)]} if _fits(shape):
             if dtype not in _DTYPES:
                 raise AdapterError(
                     f"its tensor {quoted(name)} is {quoted(dtype)}, not {' or '.join(_DTYPES)}"
@@ -77,6 +76,10 @@ def _describe(name: str, entry: Any, first_byte: int) -> Tensor:
             if end - start == math.prod(shape) * itemsize:
                 return Tensor(own_dtype, tuple(shape), first_byte + start, end - start)
     raise _damaged(f"the header's entry for {quoted(name)} is wrong")
+
+
+def _fits(shape: list[Any]) -> bool:
+    return len(shape) <= _MAX_DIMENSIONS and all(type(size) is int and size > 0 for size in shape)
 
 
 def _damaged(problem: str) -> AdapterError:
