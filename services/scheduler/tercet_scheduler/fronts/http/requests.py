@@ -269,7 +269,7 @@ class LoadLoraAdapterRequest(Body):
 
     def to_proto(self) -> pb.LoadLoraAdapterRequest:
         return pb.LoadLoraAdapterRequest(
-            lora_name=self.lora_name, lora_path=self.lora_path, load_inplace=self.load_inplace
+            lora_name=self.lora_name, lora_path=self.lora_path, load_inplace=bool(self.load_inplace)
         )
 
 
