@@ -10,7 +10,7 @@ from tercet_runtime.conformance.stepping import Stepper
 from tercet_runtime.platforms import select_platform
 from tercet_serving.errors import StartupError
 from tercet_serving.protocol import FINAL_STATE_ID
-from tests.support.checkpoints import tiny_checkpoint, tiny_config
+from tests.support.checkpoints import UNGROUPED, tiny_checkpoint, tiny_config
 
 TOKENS = np.arange(3, 23)
 LAYER_IDS = (2, 0, FINAL_STATE_ID, 2, 1)
@@ -41,7 +41,7 @@ def test_they_match_transformers_and_leave_the_rest_its_bits(model_type, tmp_pat
 @pytest.mark.parametrize(
     ("model_type", "settings", "message"),
     [
-        ("gpt2", {"head_dim": None, "num_key_value_heads": None}, "GPT2LMHeadModel does not offer"),
+        ("gpt2", UNGROUPED, "GPT2LMHeadModel does not offer"),
         ("qwen3", {}, r"layers \[1, 3\] of a model with 2 layers"),
     ],
 )

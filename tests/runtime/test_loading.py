@@ -18,6 +18,7 @@ from tercet_runtime.model import AttentionSpec
 from tercet_runtime.platforms import select_platform
 from tercet_serving.errors import StartupError
 from tests.support.checkpoints import (
+    UNGROUPED,
     edit_config,
     edit_tensors,
     tiny_checkpoint,
@@ -26,7 +27,6 @@ from tests.support.checkpoints import (
 )
 from tests.support.families import FAMILIES
 
-UNGROUPED = {"head_dim": None, "num_key_value_heads": None}
 TOKENS = np.arange(3, 19)
 
 

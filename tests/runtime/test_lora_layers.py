@@ -15,14 +15,13 @@ from tercet_serving.parallelism import Parallelism
 from tercet_worker.lora.banks import BankLayout, Matrices
 from tercet_worker.lora.sizes import LoraSizes
 from tests.runtime.accelerators import gpu
-from tests.support.checkpoints import tiny_checkpoint, tiny_config
+from tests.support.checkpoints import UNGROUPED, tiny_checkpoint, tiny_config
 from tests.support.families import FAMILIES
 from tests.support.haste import unoptimized
 from tests.support.peft_adapters import BASE, PeftAdapters
 
 TOKENS = np.arange(20, 28)
 NAMES = (BASE, "first", "second")
-UNGROUPED = {"num_key_value_heads": None, "head_dim": None}
 MLA = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
 
 

@@ -18,10 +18,8 @@ from tercet_runtime.head_checkpoint import read_eagle3_head
 from tercet_runtime.platforms import select_platform
 from tercet_runtime.tensors import list_tensors
 from tercet_serving.errors import StartupError
-from tests.support.checkpoints import edit_config, edit_tensors, tiny_checkpoint
+from tests.support.checkpoints import UNGROUPED, edit_config, edit_tensors, tiny_checkpoint
 from tests.support.heads import DRAFT_VOCAB_SIZE, TARGET_LAYERS, tiny_head
-
-UNGROUPED = {"head_dim": None, "num_key_value_heads": None}
 
 
 @pytest.fixture(scope="module")

@@ -15,9 +15,10 @@ from tercet_serving.parallelism import Parallelism
 from tercet_worker.capacity import largest_capacity
 from tercet_worker.programs.forward import ForwardPass
 from tercet_worker.shapes import DeviceShapes
-from tests.runtime.test_numbers import BUCKET, CHUNKS, TOKENS, UNGROUPED
+from tests.runtime.test_numbers import BUCKET, CHUNKS, TOKENS
 from tests.support.checkpoints import (
     SMOLLM2,
+    UNGROUPED,
     published_checkpoint,
     tiny_checkpoint,
     tiny_config,

@@ -22,6 +22,7 @@ TINY = {
     "eos_token_id": 2,
     "pad_token_id": 0,
 }
+UNGROUPED = {"head_dim": None, "num_key_value_heads": None}  # For an architecture that has neither setting.
 
 
 def published_checkpoint(name):
