@@ -64,10 +64,23 @@ def test_llama_70b_fits_eight_v6e_chips_with_flags_that_serve_takes(plan):
 
 
 @pytest.mark.usefixtures("no_compiler")
-@pytest.mark.parametrize(("name", "bits"), [("FP8 blocks", 8 + 32 / 128), ("AWQ", 4 + 24 / 128)])
+@pytest.mark.parametrize(
+    ("name", "bits"),
+    [("W8A8", 8), ("FP8", 8), ("W4A16", 4 + 16 / 128), ("FP8 blocks", 8 + 32 / 128), ("AWQ", 4 + 24 / 128)],
+)
 def test_a_quantized_checkpoint_is_weighed_by_its_config(name, bits, plan):
     made = plan(TWO_LAYERS | {"quantization_config": USUAL_CONFIGS[name]}, *ONE_CHIP)
     assert made["weight_bytes"] == pytest.approx(2 * 218.1e6 * bits / 8 + 2 * 2 * 128256 * 4096, rel=0.001)
+
+
+@pytest.mark.usefixtures("no_compiler")
+def test_mxfp4_is_weighed_in_the_experts_alone(plan):
+    config = CUT_SHORT["gpt-oss-20b"]
+    plain, made = (
+        plan(config | stated, *ONE_CHIP) for stated in ({}, {"quantization_config": USUAL_CONFIGS["MXFP4"]})
+    )
+    in_experts = 2 * 32 * 3 * 2880 * 2880
+    assert plain["weight_bytes"] - made["weight_bytes"] == in_experts * (16 - 4 - 16 / 32) / 8
 
 
 @pytest.mark.usefixtures("no_compiler")
@@ -77,6 +90,18 @@ def test_the_flags_for_quantization_are_weighed_and_passed_on(plan):
     assert made["weight_bytes"] == pytest.approx(2 * (41.9e6 + 2 * 176.2e6) + 2 * 128256 * 4096, rel=0.002)
     assert made["kv_cache_bytes"] == made["kv_cache_tokens"] * 2 * 8 * 128 * 2
     given = read_values("serve", "", shlex.split(" ".join(made["flags"])), {})
+    assert given.items() > read_values("serve", "", asked, {}).items()
+
+
+@pytest.mark.usefixtures("no_compiler")
+def test_the_slots_for_adapters_are_weighed_and_their_flags_passed_on(plan):
+    asked = ["--enable-lora", "--max-loras=8", "--max-lora-rank=512", "--lora-dtype=float32"]
+    made = plan(TWO_LAYERS, *ONE_CHIP, *asked)
+    # The inputs and outputs of q and o, of k and v, and of the MLP's three.
+    widths = 2 * 2 * 4096 + 2 * (4096 + 1024) + 3 * (4096 + 14336)
+    slot_bytes = made["weight_bytes"] - 2 * (2 * 218.1e6 + 2 * 128256 * 4096)
+    assert slot_bytes == pytest.approx(8 * 2 * 512 * widths * 4, rel=0.001)
+    given = read_values("serve", "", " ".join(made["flags"]).split(), {})
     assert given.items() > read_values("serve", "", asked, {}).items()
 
 

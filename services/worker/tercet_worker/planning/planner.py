@@ -149,7 +149,16 @@ def _flags(
         "--max-num-batched-tokens": settings.max_num_batched_tokens,
         "--kv-cache-tokens": pool_tokens,
     }
-    return [*parallelism.flags, *(f"{name} {value}" for name, value in values.items() if value)]
+    given = (f"{name} {value}" for name, value in values.items() if value)
+    return [*parallelism.flags, *given, *_lora_flags(settings)]
+
+
+def _lora_flags(settings: WorkerSettings) -> list[str]:
+    if not settings.enable_lora:
+        return []
+    sizes = [f"--max-loras {settings.max_loras}", f"--max-lora-rank {settings.max_lora_rank}"]
+    dtype = [] if settings.lora_dtype == "auto" else [f"--lora-dtype {settings.lora_dtype}"]
+    return ["--enable-lora", *sizes, *dtype]
 
 
 def _alternatives(demand: Demand, whole: WholeModel) -> list[str]:

@@ -11,6 +11,7 @@ from tercet_runtime.meshes import device_bytes
 from tercet_runtime.model import FlatWeights, Model
 from tercet_runtime.platforms import Platform
 from tercet_worker.capacity import Capacity, block_bytes_by_stage
+from tercet_worker.lora.banks import BankLayout
 from tercet_worker.programs.forward import ForwardPass
 from tercet_worker.programs.sampler import lower_samplers
 from tercet_worker.shapes import DeviceShapes
@@ -19,13 +20,14 @@ from tercet_worker.shapes import DeviceShapes
 class Sizes(NamedTuple):
     """Bytes on the device that has most of each."""
 
-    weights: int
+    weights: int  # With any slots for adapters.
     block: tuple[int, ...]  # For each cache group.
     scratch: int = 0  # All else: temporaries, results in flight, the sampler's state and code.
 
 
 def by_shapes(model: Model, platform: Platform, capacity: Capacity) -> Sizes:
-    weights = max(map(device_bytes, model.weights_by_stage))
+    banks = BankLayout(model, platform.meshes, capacity.lora).bytes_by_stage()
+    weights = max(device_bytes(own) + bank for own, bank in zip(model.weights_by_stage, banks, strict=True))
     return Sizes(weights, _most_of_each(block_bytes_by_stage(model, platform, capacity.block_size)))
 
 
