@@ -1,15 +1,26 @@
 """What a worker tells a drafter, and how little a bad drafter costs it."""
 
 import asyncio
+import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from tercet.v1.drafter_pb2 import DraftOptions, DraftResponse
+from tercet_serving.parallelism import Parallelism
 from tercet_worker.drafting.hidden_states import MAX_POSITIONS, HiddenStates
+from tercet_worker.replica import Replica
+from tests.support.haste import unoptimized
 from tests.support.step_client import StepClient, new_sequence
-from tests.support.toy_model import VOCAB_SIZE, reference_inputs
+from tests.support.toy_model import (
+    VOCAB_SIZE,
+    ToyPlatform,
+    reference_inputs,
+    toy_settings,
+    windowed_toy_model,
+)
 from tests.worker.cases import OPTIONS, PROMPT, expected_output, following, sequence_with, tokens_of
 from tests.worker.conftest import serving
 
@@ -72,6 +83,23 @@ async def test_the_handshake_describes_the_target_and_its_answer_is_reported_onc
     assert (target.hidden_size, target.hidden_layer_ids) == (32, [0])
     assert (client.drafters[0].detail, client.drafters[0].compilations) == ("fake", 5)
     assert not (await client.step({1: 1}, added=[new_sequence(1, [1])])).drafters
+
+
+async def test_a_drafter_has_room_for_the_sequences_of_every_data_rank(drafter):
+    platform = unoptimized(ToyPlatform().across(jax.devices()[:2], Parallelism(ranks=2)))
+    settings = toy_settings(
+        speculative="ngram", max_num_seqs=2, max_num_batched_tokens=4, draft_timeout_ms=9000
+    )
+    model = dataclasses.replace(windowed_toy_model((None,), platform), hidden_layer_ids=(0,))
+    replica = Replica(model, platform, settings, weights_fingerprint="w", tokenizer_fingerprint="t")
+    drafter.script, drafter.needs_hidden_states = lambda told, most: [1], False
+    async with serving(replica) as worker:
+        client = await StepClient.connect(worker.channel, [drafter.address])
+        await client.wait_for_drafter()
+        ranks = {1: 0, 2: 1, 3: 1}  # The wait has left a sequence on the first.
+        added = [new_sequence(key, [1], drafter=0, data_rank=rank) for key, rank in ranks.items()]
+        await client.step(rows := dict.fromkeys(ranks, 1), added=added)
+        assert (await client.step(rows, max_drafts=rows)).num_drafted == [1, 1, 1]
 
 
 async def test_heartbeats_report_on_a_drafter_before_any_step(speculating_replica, drafter):

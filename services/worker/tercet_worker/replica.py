@@ -57,7 +57,7 @@ class Replica:
             hidden_size=model.hidden_size,
             hidden_layer_ids=model.hidden_layer_ids,
             max_model_len=capacity.max_model_len,
-            max_num_seqs=capacity.max_num_seqs,
+            max_num_seqs=capacity.num_ranks * capacity.max_num_seqs,
         )
         pool = worker_pb2.BlockPool(
             num_blocks=capacity.num_blocks, later_num_blocks=capacity.blocks_by_group[1:]
