@@ -1,5 +1,6 @@
 """The compilation cache's files: whatever has happened to one, it is right or it is absent."""
 
+import importlib
 import os
 import random
 import time
@@ -80,10 +81,11 @@ def test_only_entries_left_unread_for_a_month_are_removed(entry):
 
 
 def test_the_key_follows_the_platform_and_the_compilers_settings(tmp_path, monkeypatch):
-    def key(**dtypes):
-        return open_cache(str(tmp_path), select_platform(**dtypes)).key
+    def key(**options):
+        return open_cache(str(tmp_path), select_platform(**options)).key
 
-    keys = [key(), key(dtype="float32")]
+    keys = [key(), key(dtype="float32"), key(kv_cache_dtype="fp8_e4m3"), key(kv_cache_dtype="fp8_e5m2")]
+    keys += [key(quantization="int8"), key(quantization="int4"), key(quantization_rules=["lm_head=int8"])]
     assert key() == keys[0]
     for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "JAX_DEFAULT_MATMUL_PRECISION"):
         monkeypatch.setenv(name, " ")
@@ -91,7 +93,16 @@ def test_the_key_follows_the_platform_and_the_compilers_settings(tmp_path, monke
     (tmp_path / "jaxlib-99.dist-info").mkdir()
     (tmp_path / "jaxlib-99.dist-info/METADATA").write_text("Name: jaxlib\nVersion: 99\n")
     monkeypatch.syspath_prepend(tmp_path)
-    assert len({*keys, key()}) == 6
+    assert len({*keys, key()}) == 11
+
+
+@pytest.mark.parametrize("package", ["tercet_paging", "tercet_worker"])
+def test_the_key_follows_the_source_that_shapes_a_program(package, tmp_path, monkeypatch):
+    before = open_cache(str(tmp_path), select_platform()).key
+    (tmp_path / "changed.py").write_text("changed = True")
+    spec = importlib.import_module(package).__spec__
+    monkeypatch.setattr(spec, "submodule_search_locations", [*spec.submodule_search_locations, tmp_path])
+    assert open_cache(str(tmp_path), select_platform()).key != before
 
 
 def test_a_pool_is_rounded_down_a_little_to_few_sizes():

@@ -12,7 +12,14 @@ import platformdirs
 from tercet_runtime.cache.entry import Entry
 from tercet_runtime.platforms import Platform
 
-_PACKAGES = ("tercet_drafter", "tercet_kernels", "tercet_runtime", "tercet_serving", "tercet_worker")
+_PACKAGES = (
+    "tercet_drafter",
+    "tercet_kernels",
+    "tercet_paging",
+    "tercet_runtime",
+    "tercet_serving",
+    "tercet_worker",
+)
 _LIBRARIES = (
     "jax",
     "jaxlib",
