@@ -2,6 +2,8 @@ import dataclasses
 
 import pytest
 
+from tercet_runtime.lora import LoraLayer, LoraTarget
+from tercet_runtime.model import ModuleWeights
 from tercet_runtime.platforms.accelerator import AcceleratorPlatform
 from tercet_serving.errors import StartupError
 from tercet_worker.capacity import choose_capacity, largest_capacity
@@ -49,6 +51,22 @@ def test_an_accelerator_keeps_room_for_blocks_in_transit(settings, blocks):
 def test_what_cannot_be_had_is_refused(blocks_of_memory, settings, message):
     with pytest.raises(StartupError, match=message):
         capacity_in(blocks_of_memory, **settings)
+
+
+def test_slots_for_adapters_come_out_of_the_pool_and_are_blamed_if_they_leave_none():
+    whole = ((range(32),),)
+    layers = (LoraLayer("head", (LoraTarget("head", 32, 32, whole, whole),)),)
+    weights = ModuleWeights({"head": toy_model().weights["head"]}, {})
+    model = dataclasses.replace(toy_model(), weights=weights, lora_layers=lambda: layers)
+
+    def capacity_with(max_loras):
+        """A slot takes a block and four bytes."""
+        settings = toy_settings(enable_lora=True, max_loras=max_loras, max_lora_rank=8)
+        return choose_capacity(model, ToyPlatform(40 * BLOCK_BYTES), settings)
+
+    assert capacity_with(5).num_blocks == 14
+    with pytest.raises(StartupError, match=r"KV cache: 0\.0 MiB.* slots for adapters .*--max-loras"):
+        capacity_with(30)
 
 
 @pytest.mark.parametrize(

@@ -129,9 +129,8 @@ def choose_capacity(model: Model, platform: Platform, settings: WorkerSettings) 
     if settings.kv_cache_tokens is None:
         weight_bytes = platform.footprint(list(map(device_bytes, model.weights_by_stage)))
         memory_bytes = platform.kv_memory_bytes(settings.gpu_memory_utilization, weight_bytes) - bank_bytes
-        num_blocks = min(
-            steady(_blocks_in(int(memory_bytes * (1 - share)), cache_bytes)), capacity.num_blocks
-        )
+        affordable = _blocks_in(max(0, int(memory_bytes * (1 - share))), cache_bytes, bank_bytes)
+        num_blocks = min(steady(affordable), capacity.num_blocks)
     else:
         memory_bytes = platform.free_memory_bytes() - bank_bytes
         num_blocks = min(settings.kv_cache_tokens // block_size, capacity.num_blocks)
@@ -225,11 +224,14 @@ def _bank_bytes(model: Model, platform: Platform, capacity: Capacity) -> int:
     return needed
 
 
-def _blocks_in(memory_bytes: int, cache_bytes: Callable[[int], int]) -> int:
+def _blocks_in(memory_bytes: int, cache_bytes: Callable[[int], int], bank_bytes: int) -> int:
     if memory_bytes < cache_bytes(1):
+        slots = (
+            f" The slots for adapters take {_mebibytes(bank_bytes)}: see --max-loras." if bank_bytes else ""
+        )
         raise StartupError(
             f"Too little memory is left for the KV cache: {_mebibytes(memory_bytes)}, and one block takes "
-            f"{_mebibytes(cache_bytes(1))}. Raise --gpu-memory-utilization, or serve a smaller model."
+            f"{_mebibytes(cache_bytes(1))}. Raise --gpu-memory-utilization, or serve a smaller model.{slots}"
         )
     return most_within(memory_bytes, cache_bytes)
 
