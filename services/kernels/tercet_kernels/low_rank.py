@@ -61,6 +61,4 @@ def add_low_rank(
         for part, (start, end) in enumerate(spans)
     ]
     result = (product + jnp.concatenate(changes, axis=1)).astype(product.dtype)
-    if gated:
-        result = reference.silu_and_mul(result, num_rows)
-    return result if addend is None else result + addend
+    return reference.finish_product(result, num_rows, gated, addend)

@@ -51,9 +51,16 @@ def matmul(
         result = multiply(x, packed.matrix).astype(x.dtype)
     else:
         result = _einsum("tk,nk->tn", x, _values(packed.matrix, x.dtype)).astype(x.dtype)
+    return finish_product(result, num_rows, gated, addend)
+
+
+def finish_product(
+    product: jax.Array, num_rows: jax.Array, gated: bool, addend: jax.Array | None
+) -> jax.Array:
+    """What `matmul`'s last two options add to it."""
     if gated:
-        result = silu_and_mul(result, num_rows)
-    return result if addend is None else result + addend
+        product = silu_and_mul(product, num_rows)
+    return product if addend is None else product + addend
 
 
 def pack_stack(weights: np.ndarray | Quantized) -> PackedWeight:

@@ -11,10 +11,8 @@ from tercet_runtime.config_file import read_config
 from tercet_runtime.quantization.cache_scales import is_cache_scale
 from tercet_runtime.quantization.decoding import decode
 from tercet_runtime.quantization.formats import Format, read_format
-from tercet_runtime.tensors import Tensors, list_tensors
+from tercet_runtime.tensors import FLOAT_DTYPES, NUMPY_DTYPES, Tensors, list_tensors
 from tercet_serving.errors import StartupError
-
-_SAFETENSORS_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 
 @dataclass(frozen=True)
@@ -74,9 +72,9 @@ def _matrix_dtypes(tensors: Tensors) -> set[str]:
     plain = (each for each in tensors.values() if not each.encoding)
     matrices = [each for each in plain if each.name.endswith("weight") and len(each.shape) == 2]
     for matrix in matrices:
-        if matrix.dtype not in _SAFETENSORS_DTYPES:
+        if matrix.dtype not in FLOAT_DTYPES:
             raise StartupError(
                 f"Tensor {matrix.name!r} in {matrix.path} is {matrix.dtype}, and config.json names no "
                 "quantization. Other weights must be bfloat16, float16 or float32."
             )
-    return {_SAFETENSORS_DTYPES[matrix.dtype] for matrix in matrices}
+    return {NUMPY_DTYPES[matrix.dtype].name for matrix in matrices}

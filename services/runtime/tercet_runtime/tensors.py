@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _INDEX = "model.safetensors.index.json"
 _HEADER_LENGTH_BYTES = 8
 
+FLOAT_DTYPES = ("BF16", "F16", "F32")  # Those of a weight that is not quantized, and of most scales.
 # Of the parts of quantized weights.
 NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
 
-from tercet_runtime.adapter.errors import UnsupportedFeatureError
+from tercet_runtime.adapter.errors import UnsupportedFeatureError, refuse_features
 
 # What an MLA layer also passes. The layer itself has them.
 _LATENT_SHAPES = (
@@ -86,9 +86,7 @@ class AttentionSettings(AttentionImpl):  # type: ignore[misc]
             "latent attention in a window": is_latent and self.options,
             **{f"attention {name}": value is not None for name, value in extras.items()},
         }
-        for feature, is_used in features.items():
-            if is_used:
-                raise UnsupportedFeatureError(model_config.architecture, feature)
+        refuse_features(model_config.architecture, features)
         self.num_heads = num_heads
         self.head_size = head_size
         self.scale = float(scale)

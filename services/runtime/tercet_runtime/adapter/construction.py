@@ -27,7 +27,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from tercet_runtime.adapter import sharding
 from tercet_runtime.adapter.attention import attention_layers
-from tercet_runtime.adapter.errors import UnsupportedFeatureError, describe
+from tercet_runtime.adapter.errors import describe, refuse_features
 from tercet_runtime.adapter.matrices import matrix_parameters
 from tercet_runtime.adapter.overlooked import check_settings
 from tercet_runtime.adapter.routing import expose_routing_biases, state_routing, ungroup_greedy_routing
@@ -159,29 +159,28 @@ def read_model_config(checkpoint: Checkpoint, dtype: np.dtype[Any], overrides: d
         enforce_eager=True,
     )
     state_routing(config.hf_text_config)
-    features = {
-        "sparse attention": hasattr(config.hf_text_config, "index_topk"),
+    refuse_features(checkpoint.architecture, _unsupported_features(config))
+    return config
+
+
+def _unsupported_features(config: ModelConfig) -> dict[str, bool]:
+    """Whether it uses each."""
+    text = config.hf_text_config
+    rope = getattr(text, "rope_parameters", None) or {}
+    return {
+        "sparse attention": hasattr(text, "index_topk"),
         "state-space layers": config.is_attention_free or config.is_hybrid or config.has_inner_state,
-        "chunked attention": "chunked_attention"
-        in (getattr(config.hf_text_config, "layer_types", None) or ()),
+        "chunked attention": "chunked_attention" in (getattr(text, "layer_types", None) or ()),
         # Its angles depend on the longest sequence in the batch.
-        "dynamic RoPE scaling": (getattr(config.hf_text_config, "rope_parameters", None) or {}).get(
-            "rope_type"
-        )
-        == "dynamic",
+        "dynamic RoPE scaling": rope.get("rope_type") == "dynamic",
         "an encoder": config.is_encoder_decoder,
-        "bidirectional attention": getattr(config.hf_text_config, "use_bidirectional_attention", None)
-        in (True, "all"),
+        "bidirectional attention": getattr(text, "use_bidirectional_attention", None) in (True, "all"),
         "inputs other than text": config.is_multimodal_model,
         f"a {config.runner_type} head": config.runner_type != "generate",
         # vLLM's GPT-2 scales by the head size, whatever the config says.
         "unscaled attention scores": not getattr(config.hf_config, "scale_attn_weights", True),
         "attention scaled by layer": getattr(config.hf_config, "scale_attn_by_inverse_layer_idx", False),
     }
-    for feature, is_used in features.items():
-        if is_used:
-            raise UnsupportedFeatureError(checkpoint.architecture, feature)
-    return config
 
 
 def _as_unquantized(overrides: dict[str, Any], config: PreTrainedConfig) -> PreTrainedConfig:

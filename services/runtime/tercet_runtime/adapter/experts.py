@@ -16,7 +16,7 @@ from vllm.model_executor.models.transformers.moe import TransformersMoERunner
 
 from tercet_kernels.experts import SCORINGS, Choices, Groups, Router
 from tercet_runtime.adapter.call import current_call
-from tercet_runtime.adapter.errors import UnsupportedFeatureError
+from tercet_runtime.adapter.errors import refuse_features
 from tercet_runtime.adapter.rounding import rounded
 from tercet_runtime.meshes import MODEL_AXIS
 from tercet_runtime.platforms import Kernels
@@ -76,9 +76,7 @@ def _refuse_variants(runner: MoERunner, architecture: str) -> None:
         "routing by token id": experts.hash_indices_table is not None,
         "identity experts": isinstance(runner.router, ZeroExpertRouter),
     }
-    for feature, is_used in features.items():
-        if is_used:
-            raise UnsupportedFeatureError(architecture, feature)
+    refuse_features(architecture, features)
 
 
 class _ExpertLayer:

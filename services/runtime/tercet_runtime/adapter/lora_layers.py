@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
-from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.linear import LinearBase
 
 from tercet_runtime.adapter import sharding
 from tercet_runtime.adapter.construction import BuiltModel
 from tercet_runtime.adapter.errors import describe
+from tercet_runtime.adapter.matrices import latent_expansions
 from tercet_runtime.lora import LoraLayer, LoraTarget, Ranges
 from tercet_serving.errors import StartupError
 
@@ -32,8 +32,7 @@ def find_lora_layers(built: BuiltModel, matrices: Iterable[str]) -> tuple[LoraLa
         if found := _locate(module, source[0]):
             layer, part = found
             sources[layer][part] = source
-    # MLA takes these apart, and never calls them.
-    uncalled = {layer.kv_b_proj for layer in module.modules() if isinstance(layer, MLAAttention)}
+    uncalled = latent_expansions(module)
     named, layers = dict(module.named_modules()), []
     for name in matrices:
         if (layer := named.get(name)) in sources and layer not in uncalled:

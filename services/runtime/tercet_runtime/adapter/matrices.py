@@ -27,6 +27,15 @@ def matrix_parameters(module: torch.nn.Module) -> list[torch.nn.Parameter]:
     return [*(layer.weight for _, layer in matrix_layers(module)), *stacks]
 
 
+def latent_expansions(module: torch.nn.Module) -> dict[torch.nn.Module, KeysAndValues]:
+    """The linear layers that would expand MLA's latents. They are taken apart, and never called."""
+    return {
+        layer.kv_b_proj: KeysAndValues(layer.qk_nope_head_dim, layer.v_head_dim)
+        for layer in module.modules()
+        if isinstance(layer, MLAAttention)
+    }
+
+
 def parameter_name(name: str, matrices: Container[str]) -> str:
     """A matrix goes by the name of its layer, unless the layer has several."""
     return f"{name}.weight" if name in matrices and not name.endswith("_weight") else name
@@ -34,11 +43,7 @@ def parameter_name(name: str, matrices: Container[str]) -> str:
 
 def take_matrices(module: torch.nn.Module, platform: Platform) -> dict[str, tuple[HostArray, Packing]]:
     """Tied layers share one matrix, under the name of the first."""
-    expansions = {
-        layer.kv_b_proj: KeysAndValues(layer.qk_nope_head_dim, layer.v_head_dim)
-        for layer in module.modules()
-        if isinstance(layer, MLAAttention)
-    }
+    expansions = latent_expansions(module)
     users: dict[torch.nn.Parameter, list[tuple[str, torch.nn.Module]]] = {}
     for name, layer in matrix_layers(module):
         users.setdefault(layer.weight, []).append((name, layer))

@@ -7,16 +7,16 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 import torch
-from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from tercet_kernels.quantized import FLOAT8, INT4, INT8
 from tercet_kernels.quantizing import Scheme
 from tercet_runtime.adapter.experts import expert_stacks
-from tercet_runtime.adapter.matrices import matrix_layers
+from tercet_runtime.adapter.matrices import latent_expansions, matrix_layers
 from tercet_runtime.checkpoint import Checkpoint
 from tercet_runtime.platforms import Platform
 from tercet_runtime.quantization.formats import EMBEDDING, LINEAR, Format
+from tercet_runtime.quantization.rules import Rules
 from tercet_serving.errors import StartupError
 
 _SCHEMES = {
@@ -53,29 +53,30 @@ def choose_schemes(module: torch.nn.Module, checkpoint: Checkpoint, platform: Pl
     With no tensors to read, a checkpoint's format is taken from its config.
     """
     matrices, rules = list(_matrices(module)), platform.rules
-    for rule in rules.rules:
-        if not any(rule.matches(each.layers) for each in matrices):
-            names = [
-                name for each in matrices for name in each.layers if not re.search(r"\.[1-9]\d*\.", name)
-            ]
-            raise StartupError(
-                f"--quantization-rules {str(rule)!r} matches the whole name of no layer. "
-                f"The layers have names such as {', '.join(names[:_MAX_NAMES_SHOWN])}."
-            )
+    _check_rules(rules, matrices)
+    assumed = None if checkpoint.tensors else checkpoint.format
     schemes = {}
     for each in matrices:
         asked = rules.scheme_for(each.layers, is_vocabulary=each.is_vocabulary, is_router=each.is_router)
-        stated = (
-            _stated_scheme(each, checkpoint.format) if checkpoint.format and not checkpoint.tensors else None
-        )
-        if scheme := stated or _SCHEMES.get(asked):
+        if scheme := (assumed and _stated_scheme(each, assumed)) or _SCHEMES.get(asked):
             schemes[each.name] = scheme
     return schemes
 
 
+def _check_rules(rules: Rules, matrices: list[_Matrix]) -> None:
+    names = [name for each in matrices for name in each.layers]
+    for rule in rules.rules:
+        if not rule.matches(names):
+            examples = [name for name in names if not re.search(r"\.[1-9]\d*\.", name)]
+            raise StartupError(
+                f"--quantization-rules {str(rule)!r} matches the whole name of no layer. "
+                f"The layers have names such as {', '.join(examples[:_MAX_NAMES_SHOWN])}."
+            )
+
+
 def _matrices(module: torch.nn.Module) -> Iterator[_Matrix]:
     """Not those that expand MLA's latents, half of each being multiplied along its other axis."""
-    expansions = {layer.kv_b_proj for layer in module.modules() if isinstance(layer, MLAAttention)}
+    expansions = latent_expansions(module)
     by_weight: dict[torch.nn.Parameter, _Matrix] = {}
     for name, layer in matrix_layers(module):
         if layer not in expansions:

@@ -99,10 +99,7 @@ class PluggedPlatform(AcceleratorPlatform):
         """A plug-in only multiplies. What Tercet's own kernels fuse with that is left to XLA."""
         if norm:
             x = reference.rms_norm(x, *norm, num_rows)
-        result = self._own.matmul(x, packed, num_rows)
-        if gated:
-            result = reference.silu_and_mul(result, num_rows)
-        return result if addend is None else result + addend
+        return reference.finish_product(self._own.matmul(x, packed, num_rows), num_rows, gated, addend)
 
 
 def _require(flag: str, value: object, title: str, supported: Sequence[object]) -> None:

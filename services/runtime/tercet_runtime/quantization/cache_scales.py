@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from tercet_runtime.tensors import StoredTensor, Tensors, read_tensor
+from tercet_runtime.tensors import FLOAT_DTYPES, StoredTensor, Tensors, read_tensor
 from tercet_serving.errors import StartupError
 
 # The last is the old spelling of one scale for both.
@@ -21,7 +21,7 @@ def find_cache_scales(tensors: Tensors) -> dict[int, tuple[StoredTensor, StoredT
     found: dict[int, dict[str, StoredTensor]] = {}
     for name, stored in tensors.items():
         if match := _NAME.search(name):
-            if math.prod(stored.shape) != 1 or stored.dtype not in ("BF16", "F16", "F32"):
+            if math.prod(stored.shape) != 1 or stored.dtype not in FLOAT_DTYPES:
                 raise StartupError(
                     f"Tensor {name!r} is {stored.dtype} {stored.shape}, but an FP8 cache takes one scale for "
                     "a layer's keys and one for its values. Leave --kv-cache-dtype out."

@@ -4,14 +4,13 @@ import re
 
 from tercet_runtime.quantization.encodings import Awq, Compressed, Encoding, Mxfp4Experts
 from tercet_runtime.quantization.formats import EMBEDDING, LINEAR, Format
-from tercet_runtime.tensors import StoredTensor, Tensors
+from tercet_runtime.tensors import FLOAT_DTYPES, StoredTensor, Tensors
 from tercet_serving.errors import StartupError
 
 # Activations are never rounded to a checkpoint's static scales, so those are not needed.
 _UNUSED = re.compile(
     r"\.(weight_shape|(input|output|q|k|v|prob)_zero_point|(input|output|activation|q|prob)_scale)$"
 )
-_PLAIN_DTYPES = ("BF16", "F16", "F32")
 # By method: an encoding, and how names end for the weight, and then for its codes, scales and zeros.
 _ENCODINGS: dict[str, list[tuple[type[Encoding], str, tuple[str, ...]]]] = {
     "compressed-tensors": [
@@ -45,7 +44,7 @@ def decode(tensors: Tensors, stated: Format) -> Tensors:
     codes = tuple(endings[0] for _, _, endings in _ENCODINGS[stated.method])
     for name, stored in left.items():
         is_code = name.endswith(codes) or stored.dtype.startswith("F8")
-        if is_code and not stored.encoding and stored.dtype not in _PLAIN_DTYPES:
+        if is_code and not stored.encoding and stored.dtype not in FLOAT_DTYPES:
             raise StartupError(
                 f"Tensor {name!r} is {stored.dtype}, and has no scales where {stated.method} keeps them."
             )

@@ -13,12 +13,11 @@ import numpy as np
 from tercet_kernels.quantized import FLOAT4, FLOAT8, INT4, INT8, Quantized
 from tercet_kernels.quantizing import Scheme
 from tercet_runtime.quantization.formats import Target
-from tercet_runtime.tensors import NUMPY_DTYPES, StoredTensor, read_tensor
+from tercet_runtime.tensors import FLOAT_DTYPES, NUMPY_DTYPES, StoredTensor, read_tensor
 from tercet_serving.errors import StartupError
 
 type Array = np.ndarray[Any, Any]
 
-_SCALES = ("BF16", "F16", "F32")
 _EXPONENTS = ("U8", "F8_E8M0")  # Scales that are powers of two.
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # Of eight neighbouring outputs, among a word's nibbles.
 
@@ -127,7 +126,7 @@ class Compressed(Encoding):
         _require(self.codes, stored_as[self.target.scheme.code], tuple(self.codes.shape))
         *leading, rows, groups = blocks = self._blocks
         for_rows = [blocks[:-1], (), (1,), (1, 1)] if self.target.scheme.group_size is None else []
-        _require(self.scales, _SCALES + _EXPONENTS, blocks, *for_rows)
+        _require(self.scales, FLOAT_DTYPES + _EXPONENTS, blocks, *for_rows)
         if self.zeros and self.target.scheme.has_zeros:
             is_packed = self.zeros.dtype == "I32"
             shape = (*leading, -(-rows // 8), groups) if is_packed else tuple(self.scales.shape)
@@ -155,7 +154,7 @@ class Awq(Encoding):
         assert self.zeros
         outputs, groups = self._blocks
         _require(self.codes, ("I32",), tuple(self.codes.shape[:2]))
-        _require(self.scales, _SCALES, (groups, outputs))
+        _require(self.scales, FLOAT_DTYPES, (groups, outputs))
         _require(self.zeros, ("I32",), (groups, outputs // 8))
 
 
