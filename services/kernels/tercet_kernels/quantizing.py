@@ -50,9 +50,8 @@ class Scheme:
         def round_rows(first: int) -> None:
             own = slice(first, first + rows_per_task)
             groups = rows[own].astype(np.float32).reshape(-1, result.group_size)
-            with np.errstate(
-                invalid="ignore", over="ignore"
-            ):  # A weight that is not finite spoils its scale.
+            # A weight that is not finite spoils its scale.
+            with np.errstate(invalid="ignore", over="ignore"):
                 rounded = _fit_int4(groups) if self.has_zeros else self._round_to_peak(groups)
                 for whole, part in zip(by_row, rounded, strict=True):
                     if whole is not None:

@@ -141,9 +141,8 @@ def grouped_matmul(
     group_size = codes.shape[1] // scales.shape[1]
     is_kernels = scales.shape[1] == 1 or group_size % _LEAST_GROUP == 0
     product = multiply(x, qwix.QArray(codes, wide), is_kernels=is_kernels, preferred_element_type=jnp.float32)
-    if (
-        zeros is not None
-    ):  # The kernel would dequantize every expert first. Their share is a far smaller product.
+    if zeros is not None:
+        # The kernel would dequantize every expert first. Their share is a far smaller product.
         totals = x.reshape(len(x), -1, group_size).sum(-1, dtype=jnp.float32)
         product -= multiply(totals, zeros * wide, precision=jax.lax.Precision.HIGHEST)
     return product.astype(x.dtype)

@@ -156,6 +156,5 @@ def _make_copy(copy: Copy, source: HostWeight, destination: HostWeight) -> None:
     for part, whole in zip(source, destination, strict=True):
         if whole is not None:
             bits, width = f"u{whole.itemsize}", whole.shape[-1]  # NumPy is slow to copy the narrow types.
-            copy.destination.narrowed(width).of(whole.view(bits))[...] = copy.source.narrowed(width).of(
-                np.ascontiguousarray(part).view(bits)
-            )
+            rows = copy.source.narrowed(width).of(np.ascontiguousarray(part).view(bits))
+            copy.destination.narrowed(width).of(whole.view(bits))[...] = rows

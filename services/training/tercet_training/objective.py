@@ -13,7 +13,6 @@ from tercet_training.head import Head
 _SEQUENCE_SHARES = (1, 1 / 2, 1 / 4)
 # A state says more than a distribution does, most of all about tokens that the answers seldom hold.
 _STATE_WEIGHT = 2.0
-_LABEL_TEMPERATURE = 1.0
 _TILE_ROWS = 512
 
 
@@ -29,7 +28,7 @@ class Objective:
     def __call__(self, batch: Batch) -> torch.Tensor:
         draft_ids = self._draft_ids[batch.top_token_ids]
         # Tokens outside the draft vocabulary lose their probability, so a position counts for less.
-        probabilities = (batch.top_logits / _LABEL_TEMPERATURE).softmax(-1) * (draft_ids >= 0)
+        probabilities = batch.top_logits.softmax(-1) * (draft_ids >= 0)
         states = batch.final_states.float() @ self._head.frozen.final_whitening.T
         sequences_by_depth = [math.ceil(share * len(batch.num_roots)) for share in _SEQUENCE_SHARES]
         with torch.autocast("cpu", torch.bfloat16, enabled=self._dtype == torch.bfloat16):

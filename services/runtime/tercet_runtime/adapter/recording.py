@@ -70,9 +70,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _aten.copy_.default and self._note_copy(*args[:2]):
             return args[0]
-        if (func is _aten.zero_.default or (func is _aten.fill_.Scalar and args[1] == 0)) and self._is_blank(
-            args[0]
-        ):
+        is_zeroing = func is _aten.zero_.default or (func is _aten.fill_.Scalar and args[1] == 0)
+        if is_zeroing and self._is_blank(args[0]):
             return args[0]
         if func is _aten.clone.default and self._source_of(args[0]):
             self._has_skipped_a_clone = True

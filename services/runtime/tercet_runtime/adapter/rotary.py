@@ -52,9 +52,8 @@ class RotaryTable(torch.nn.Module):  # type: ignore[misc]
     def forward(
         self, x: torch.Tensor, position_ids: torch.Tensor, layer_type: str = ""
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        return getattr(self, f"{layer_type}_cos")[position_ids], getattr(self, f"{layer_type}_sin")[
-            position_ids
-        ]
+        cos, sin = getattr(self, f"{layer_type}_cos"), getattr(self, f"{layer_type}_sin")
+        return cos[position_ids], sin[position_ids]
 
 
 def tabulate_rotary_embeddings(

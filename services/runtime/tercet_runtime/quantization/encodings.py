@@ -83,14 +83,10 @@ class Encoding(ABC):
         """From a value for each block, or one for all."""
         *_, rows, depth = self.shape
         columns, size = self.target.scheme.group_size or depth, self.scheme.group_size or depth
-        blocks = (
-            by_block.reshape(self._blocks)
-            if by_block.size > 1
-            else np.broadcast_to(by_block.flat[0], self._blocks)
-        )
-        return blocks.repeat(self.target.block_rows, -2).repeat(columns // size, -1)[
-            ..., :rows, : depth // size
-        ]
+        shape = self._blocks
+        blocks = by_block.reshape(shape) if by_block.size > 1 else np.broadcast_to(by_block.flat[0], shape)
+        groups = blocks.repeat(self.target.block_rows, -2).repeat(columns // size, -1)
+        return groups[..., :rows, : depth // size]
 
 
 class Compressed(Encoding):
@@ -100,9 +96,8 @@ class Compressed(Encoding):
     def shape(self) -> tuple[int, ...]:
         *leading, words = self.codes.shape
         word_bits = {"I32": 32, "U8": 8}.get(self.codes.dtype)
-        return *leading, words * (
-            word_bits // jax.dtypes.itemsize_bits(self.target.scheme.code) if word_bits else 1
-        )
+        codes_in_word = word_bits // jax.dtypes.itemsize_bits(self.target.scheme.code) if word_bits else 1
+        return *leading, words * codes_in_word
 
     def read(self) -> Quantized:
         code, codes = self.target.scheme.code, read_tensor(self.codes)

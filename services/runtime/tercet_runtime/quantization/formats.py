@@ -133,9 +133,8 @@ def _compressed_scheme(weights: dict[str, Any], compression: str | None) -> tupl
     if strategy == "block":
         rows, columns = map(_size, weights["block_structure"])
         return Scheme(code, columns, has_zeros, _BFLOAT16), rows
-    return Scheme(
-        code, _size(weights["group_size"]) if strategy == "group" else None, has_zeros, _BFLOAT16
-    ), 1
+    group_size = _size(weights["group_size"]) if strategy == "group" else None
+    return Scheme(code, group_size, has_zeros, _BFLOAT16), 1
 
 
 def _fp8(stated: dict[str, Any]) -> Format:
