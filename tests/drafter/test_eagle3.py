@@ -9,6 +9,7 @@ import pytest
 from tercet.v1 import drafter_pb2
 from tercet_drafter.head.loading import load_method
 from tercet_drafter.method import TargetMismatchError
+from tercet_runtime.platforms.cpu import CpuPlatform
 from tercet_serving.errors import StartupError
 from tercet_serving.settings import DrafterSettings, ModelSource
 from tests.drafter.texts import Text, assert_drafts_from, propose, tokens
@@ -26,7 +27,7 @@ def folders(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def settings(folders):
+def settings(folders, tmp_path_factory):
     head, target = map(str, folders)
     return DrafterSettings(
         source=ModelSource(model=target),
@@ -36,6 +37,7 @@ def settings(folders):
         max_num_seqs=MAX_ROWS,
         kv_cache_tokens=POOL_TOKENS,
         dtype="float32",
+        compilation_cache_dir=str(tmp_path_factory.mktemp("compiled")),
     )
 
 
@@ -64,7 +66,8 @@ def assert_every_block_is_free(session, reference):
     propose(session, removed=texts)
 
 
-def test_a_head_on_two_tensor_shards_gives_the_same_drafts(settings, reference):
+def test_a_head_on_two_tensor_shards_gives_the_same_drafts(settings, reference, monkeypatch):
+    monkeypatch.setattr(CpuPlatform, "token_buckets", lambda *_: (24,))  # It holds every step here.
     sharded = load_method(dataclasses.replace(settings, tensor_parallel_size=2, max_num_seqs=1))
     with closing(sharded.open(drafter_pb2.Target(**TARGET))) as session:
         assert_drafts_from(0, session, reference, Text(tokens(13, 3), temperature=0.8, seed=5))
