@@ -1,5 +1,7 @@
 """Logits against transformers', through chunked prefill and then decoding."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -26,11 +28,16 @@ def stepper_for(folder, platform):
     return Stepper(load_model(folder, platform), platform)
 
 
+@functools.cache
+def published_logits(name):
+    return transformers_logits(published_checkpoint(name), TOKENS)
+
+
 @pytest.mark.parametrize("name", [SMOLLM2, DISTILGPT2])
 def test_published_models_match_transformers_on_the_cpu(name):
     folder = published_checkpoint(name)
     _, logits = stepper_for(folder, select_platform(dtype="float32")).run(TOKENS, CHUNKS, BUCKET)
-    np.testing.assert_allclose(logits, transformers_logits(folder, TOKENS), atol=1e-3, rtol=0)
+    np.testing.assert_allclose(logits, published_logits(name), atol=1e-3, rtol=0)
 
 
 @pytest.mark.skipif(not cpu.multiplies_pairs(), reason="the processor has no bfloat16 dot products")

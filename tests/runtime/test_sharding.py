@@ -15,7 +15,7 @@ from tercet_serving.parallelism import Parallelism
 from tercet_worker.capacity import largest_capacity
 from tercet_worker.programs.forward import ForwardPass
 from tercet_worker.shapes import DeviceShapes
-from tests.runtime.test_numbers import BUCKET, CHUNKS, TOKENS
+from tests.runtime.test_numbers import BUCKET, CHUNKS, TOKENS, published_logits
 from tests.support.checkpoints import (
     SMOLLM2,
     UNGROUPED,
@@ -36,7 +36,7 @@ def stepper_for(folder, shards):
 def test_smollm2_in_three_shards_matches_transformers():
     folder = published_checkpoint(SMOLLM2)
     _, logits = stepper_for(folder, 3).run(TOKENS, CHUNKS, BUCKET)
-    np.testing.assert_allclose(logits, transformers_logits(folder, TOKENS), atol=1e-3, rtol=0)
+    np.testing.assert_allclose(logits, published_logits(SMOLLM2), atol=1e-3, rtol=0)
 
 
 # Between them: a norm for each head, one across heads, transposed weights, a biased LM head.

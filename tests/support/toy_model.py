@@ -179,9 +179,14 @@ def toy_settings(**changes):
     return WorkerSettings(source=ModelSource(model="toy"), **{"grpc_port": 0, **changes})
 
 
-def toy_replica(settings, model=None):
+def toy_replica(settings, model=None, cache=None):
     return Replica(
-        model or toy_model(), ToyPlatform(), settings, weights_fingerprint="w", tokenizer_fingerprint="t"
+        model or toy_model(),
+        ToyPlatform(),
+        settings,
+        weights_fingerprint="w",
+        tokenizer_fingerprint="t",
+        cache=cache,
     )
 
 

@@ -5,6 +5,7 @@ import grpc
 import pytest
 
 from tercet.v1 import worker_pb2_grpc
+from tercet_runtime.cache.entry import Entry
 from tercet_serving.rpc import UNLIMITED, RpcServer, open_channel
 from tercet_worker.servicer import WorkerServicer
 from tests.support.fake_drafter import FakeDrafter
@@ -19,9 +20,15 @@ class Worker(NamedTuple):
 
 
 @pytest.fixture(scope="session")
-def replica():
+def compiled(tmp_path_factory):
+    """The compilation cache of the plain toy model."""
+    return Entry(tmp_path_factory.mktemp("compiled"))
+
+
+@pytest.fixture(scope="session")
+def replica(compiled):
     """Shared, so that each test finds the cache and the slots as an earlier stream left them."""
-    return toy_replica(toy_settings())
+    return toy_replica(toy_settings(), cache=compiled)
 
 
 @pytest.fixture(scope="session")

@@ -49,15 +49,9 @@ class Member:
 @pytest.fixture
 async def members():
     async with contextlib.AsyncExitStack() as stack:
-        roles = ["prefill", "decode", "both"]
-        started = [
-            await stack.enter_async_context(
-                toy_worker("--host=::1", f"--role={role}", "--max-num-batched-tokens=4")
-            )
-            for role in roles
-        ]
         members = []
-        for role, (process, channel) in zip(roles, started, strict=True):
+        for role in ("prefill", "decode", "both"):  # In turn, so that only the first compiles.
+            process, channel = await stack.enter_async_context(toy_worker("--host=::1", f"--role={role}"))
             client = await StepClient.connect_when_free(channel, step_timeout_ms=30_000)
             assert worker_pb2.WorkerRole.Name(client.info.role) == f"WORKER_ROLE_{role.upper()}"
             await prefill(client, new_sequence(1, PROMPT))

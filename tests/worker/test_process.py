@@ -19,7 +19,8 @@ from tests.support.toy_model import toy_replica, toy_settings
 
 @contextlib.asynccontextmanager
 async def toy_worker(*arguments, stderr=None):
-    command = (sys.executable, "-m", "tests.support.toy_model", *arguments)
+    """It has one bucket, and so the programs of any earlier worker of its kind."""
+    command = (sys.executable, "-m", "tests.support.toy_model", "--max-num-batched-tokens=4", *arguments)
     process = await asyncio.create_subprocess_exec(
         *command, stdout=asyncio.subprocess.PIPE, stderr=stderr, cwd=Path(__file__).parents[2]
     )
@@ -70,9 +71,10 @@ async def test_a_device_failure_ends_the_stream_and_the_process():
 
 
 async def test_a_hung_step_refuses_the_next_scheduler_and_ends_the_process_at_its_deadline():
-    async with toy_worker(
-        "hanging", "--max-num-seqs=8", "--max-num-batched-tokens=4", stderr=asyncio.subprocess.PIPE
-    ) as (process, channel):
+    async with toy_worker("hanging", "--max-num-seqs=8", stderr=asyncio.subprocess.PIPE) as (
+        process,
+        channel,
+    ):
         client = await StepClient.connect_when_free(channel, step_timeout_ms=3000, heartbeat_interval_ms=20)
         await client.step({1: 1}, added=[new_sequence(1, [1])])
         await client.send({2: 1}, added=[new_sequence(2, [0])], awaits_masks=True)

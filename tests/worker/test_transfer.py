@@ -26,9 +26,9 @@ from tests.worker.test_stream import INVALID, assert_ends, assert_serves
 
 
 @pytest.fixture(scope="module")
-def other_replica():
+def other_replica(compiled):
     """On every interface as far as it knows, so that Hello gives its address."""
-    return toy_replica(toy_settings(host="0.0.0.0", role="decode"))
+    return toy_replica(toy_settings(host="0.0.0.0", role="decode"), cache=compiled)
 
 
 @pytest.fixture
