@@ -19,6 +19,7 @@ from tests.support.checkpoints import UNGROUPED, tiny_checkpoint, tiny_config
 from tests.support.families import FAMILIES
 from tests.support.haste import unoptimized
 from tests.support.peft_adapters import BASE, PeftAdapters
+from tests.support.quantized_checkpoints import awq, quantize_checkpoint
 
 TOKENS = np.arange(20, 28)
 NAMES = (BASE, "first", "second")
@@ -57,10 +58,10 @@ def with_adapters(model, platform, folders):
     )
 
 
-def logits_beside_pefts(folder, platform, targets="all-linear"):
+def logits_beside_pefts(folder, platform, targets="all-linear", pefts_base=None):
     """Both are [NAMES, TOKENS, vocabulary]. Tercet's come from one step."""
     configs = {"first": {"r": 8, "target_modules": targets}, "second": {"r": 3, "target_modules": targets}}
-    peft = PeftAdapters(folder, folder / "adapters", configs)
+    peft = PeftAdapters(pefts_base or folder, folder / "adapters", configs)
     model = with_adapters(load_model(folder, platform), platform, list(peft.folders.values()))
     step = Stepper(model, unoptimized(platform)).step(dict.fromkeys(range(len(NAMES)), TOKENS), 32)
     return np.stack([logits for _, logits in step.values()]), np.stack(
@@ -96,6 +97,13 @@ def test_on_an_int8_base_an_adapter_is_about_as_near_pefts_as_the_base_is(tmp_pa
     assert 0.001 < errors[0] < 0.03
     assert max(errors[1:]) < 2 * errors[0]
     assert min(distance(each, expected[0]) for each in expected[1:]) > 0.3
+
+
+def test_on_a_quantized_checkpoint_logits_are_pefts_on_its_dequantization(tmp_path):
+    source = tiny_checkpoint(tmp_path / "source", "llama", num_hidden_layers=1, dtype="float32")
+    folder, dequantized = quantize_checkpoint(source, tmp_path, awq(32))
+    own, expected = logits_beside_pefts(folder, cpu(), pefts_base=dequantized)
+    np.testing.assert_allclose(own, expected, atol=1e-3, rtol=0)
 
 
 def test_what_adapters_cannot_change_is_not_offered(tmp_path):
