@@ -1,5 +1,6 @@
 """Sequences as a worker reports them to a head, and the drafts that a reference would give them."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -11,6 +12,11 @@ from tercet_kernels.sampling import noise
 from tests.support.heads import HIDDEN_SIZE, VOCAB_SIZE
 
 _ids = itertools.count(1)
+
+
+@functools.cache
+def _state(token_ids, size):
+    return np.random.default_rng([len(token_ids), *token_ids]).normal(size=size)
 
 
 class Text:
@@ -25,9 +31,8 @@ class Text:
         self._num_sent = 0
 
     def states(self, start):
-        seeds = (self.token_ids[: position + 1] for position in range(start, len(self.token_ids) - 1))
-        rows = [np.random.default_rng([len(seed), *seed]).normal(size=self.state_size) for seed in seeds]
-        return np.array(rows, "<f2")
+        ends = range(start + 1, len(self.token_ids))
+        return np.array([_state(tuple(self.token_ids[:end]), self.state_size) for end in ends], "<f2")
 
     def update(self, new_token_ids=(), *, num_drafts=4, states_from=None, leaves=False):
         self.token_ids += new_token_ids

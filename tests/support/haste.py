@@ -1,8 +1,21 @@
 """Ways to make a test of a model cheaper, where neither its depth nor XLA's optimizations matter."""
 
+import pytest
+
 from tests.support.families import FAMILIES
 
 NO_OPTIMIZATION = {"xla_backend_optimization_level": 0}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_torch_thread():
+    """For a conftest to import. On tiny tensors and busy cores, threads spend their time waiting."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 def with_one_layer(family):

@@ -2,6 +2,7 @@ import pytest
 
 from tests.support import tiny_tokenizers
 from tests.support.checkpoints import tiny_checkpoint
+from tests.support.haste import one_torch_thread  # noqa: F401
 
 
 @pytest.fixture(scope="module")

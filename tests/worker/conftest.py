@@ -9,6 +9,7 @@ from tercet_runtime.cache.entry import Entry
 from tercet_serving.rpc import UNLIMITED, RpcServer, open_channel
 from tercet_worker.servicer import WorkerServicer
 from tests.support.fake_drafter import FakeDrafter
+from tests.support.haste import one_torch_thread  # noqa: F401
 from tests.support.step_client import StepClient
 from tests.support.toy_model import toy_model_with_hidden_states, toy_replica, toy_settings
 

@@ -1,0 +1,1 @@
+from tests.support.haste import one_torch_thread  # noqa: F401
