@@ -77,7 +77,7 @@ def _fit_int4(groups: Array) -> Quantized:
     """Of a few grids of 16 points, each group takes that with the least squared error."""
     values = np.ascontiguousarray(groups.T)  # NumPy is quickest along the long axis.
     low, high = np.minimum(values.min(0), 0), np.maximum(values.max(0), 0)
-    steps = _nonzero((high - low) / np.float32(_STEPS_TRIED)[:, None])
+    steps = _nonzero((high - low) / np.array(_STEPS_TRIED, np.float32)[:, None])
     zeros = np.clip(np.rint(-0.5 - (high + low) / 2 / steps), -8, 7)
 
     def levels(step: Array, zero: Array) -> Array:

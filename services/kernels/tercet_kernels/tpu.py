@@ -152,7 +152,7 @@ def _multiply_quantized(x: jax.Array, weight: Quantized) -> jax.Array:
     zeros = None if weight.zeros is None else weight.zeros.astype(weight.codes.dtype)
     # Qwix applies a row's one scale to the result. Otherwise it widens the codes to the scales' dtype.
     scales = weight.scales.astype(jnp.float32 if weight.scales.shape[1] == 1 and zeros is None else x.dtype)
-    along_depth = (([1], [1]), ([], []))
+    along_depth = (((1,), (1,)), ((), ()))
     return qwix.dot_general(
         x, qwix.QArray(weight.codes, scales, zeros), along_depth, preferred_element_type=jnp.float32
     )

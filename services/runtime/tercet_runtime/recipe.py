@@ -103,7 +103,7 @@ class Recipe:
         encodings = [tensors[copy.tensor].encoding for copy in assembly.copies]
         if not any(encodings) or not isinstance(self.placement.matrices.get(name), Single | Stack):
             return None
-        schemes, depth = {each and each.scheme for each in encodings}, assembly.shape[-1]
+        schemes, depth = {each.scheme if each else None for each in encodings}, assembly.shape[-1]
         if len(schemes) == 1 and all(
             tensors[tensor].shape[-1] == depth
             and source.has_whole_rows(depth)

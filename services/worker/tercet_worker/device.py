@@ -17,7 +17,7 @@ from tercet_runtime.cache.programs import load_or_compile
 from tercet_runtime.model import KVCache, Model
 from tercet_runtime.platforms import Platform
 from tercet_worker.capacity import Capacity
-from tercet_worker.lora.banks import PackedAdapter
+from tercet_worker.lora.banks import Banks, PackedAdapter
 from tercet_worker.packing import Int32Array
 from tercet_worker.pools import bytes_of
 from tercet_worker.programs import Key, compile_programs
@@ -81,7 +81,7 @@ class Device:
         self._turns = [None if turn is None else self._meshes.place(turn, stage) for stage in self._stages]
         shapes = DeviceShapes(model, platform, capacity)
         self.bank_layout = shapes.bank_layout
-        self._banks = [
+        self._banks: list[Banks] = [
             programs[Key("banks", stage=stage)]() if capacity.lora else [] for stage in self._stages
         ]
         self._free_bitmasks = {

@@ -82,7 +82,8 @@ def pack_stack(weights: np.ndarray | Quantized, **options: bool) -> PackedWeight
 
 
 def _pack_quantized(weight: Quantized, rounds_input: bool) -> PackedWeight:
-    code, codes = weight.codes.dtype, np.ascontiguousarray(weight.codes).view(np.uint8)
+    code = weight.codes.dtype
+    codes: np.ndarray = np.ascontiguousarray(weight.codes).view(np.uint8)
     if code in (INT4, FLOAT4):
         halves = codes.view(np.uint32) & 0x0F0F0F0F
         codes = halves[:, ::2] | halves[:, 1::2] << 4

@@ -64,8 +64,9 @@ class PluggedPlatform(AcceleratorPlatform):
             kernels = dataclasses.replace(
                 kernels, paged_attention=own.paged_attention, attention_options=options
             )
-        dtypes = {"dtype": setup.dtype.name, "kv_cache_dtype": setup.kv_cache_dtype.name}
-        super().__init__(setup.device, kernels, **dtypes)
+        super().__init__(
+            setup.device, kernels, dtype=setup.dtype.name, kv_cache_dtype=setup.kv_cache_dtype.name
+        )
         # Workers trade blocks only if their names agree, and another version may lay a block out otherwise.
         self.name = f"{plugin.name} {plugin.version}"
         self.quantization = setup.quantization
