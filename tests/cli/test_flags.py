@@ -293,6 +293,25 @@ def test_variables_set_flags_and_flags_win():
     assert problems("worker m", TERCET_MAX_NUM_SEQS="many")[0].startswith("TERCET_MAX_NUM_SEQS must be")
 
 
+def test_roles_can_share_the_workers_variables():
+    shared = {
+        "TERCET_QUANTIZATION": "int8",
+        "TERCET_ENABLE_LORA": "true",
+        "TERCET_TENSOR_PARALLEL_SIZE": "2",
+        "TERCET_MAX_MODEL_LEN": "1K",
+    }
+    assert read("worker m", **shared).keys() == {
+        "model",
+        "quantization",
+        "enable_lora",
+        "tensor_parallel_size",
+        "max_model_len",
+    }
+    assert read("scheduler m --worker-addresses a:1", **shared).keys() == {"model", "worker_addresses"}
+    assert read("drafter m --speculative ngram", **shared) == {"model": "m", "speculative": "ngram"}
+    assert "never run" in problems("worker m", TERCET_TRUST_REMOTE_CODE="1")[0]
+
+
 def test_kubernetes_service_links_give_one_warning(caplog):
     link = "tcp://127.0.0.1:8000"
     links = {"TERCET_PORT": link, "TERCET_PORT_8000_TCP": link, "TERCET_SERVICE_PORT": "8000"}

@@ -218,3 +218,10 @@ def test_a_damaged_part_is_named(name, part, tensor, message, make):
     with pytest.raises(StartupError, match=re.escape(message)) as refusal:
         read_checkpoint(folder, with_weights=True)
     assert DOWN in str(refusal.value)
+
+
+def test_a_scale_that_is_not_finite_is_named(make):
+    folder, _ = make("llama", "W8A8")
+    edit_tensors(folder, {f"{DOWN}.weight_scale": torch.full((64, 1), torch.nan)})
+    with pytest.raises(StartupError, match=rf"{DOWN}\.weight_scale' has a scale that is not finite"):
+        load_model(folder, select_platform())

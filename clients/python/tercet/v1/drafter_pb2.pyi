@@ -88,7 +88,7 @@ class Target(_message.Message):
     vocab_size: _builtins.int
     hidden_size: _builtins.int
     max_model_len: _builtins.int
-    """Bounds on what the stream will carry."""
+    """Bounds on what the stream will carry, from all data ranks together."""
     max_num_seqs: _builtins.int
     @_builtins.property
     def hidden_layer_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:

@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 # Negative numbers, and text with a space in it, are values even though they begin with a dash.
 _FLAG = re.compile(r"(--?[A-Za-z][^\s=]*)(=.*)?", re.DOTALL)
+_OBEYED_BY_A_ROLE = {flag.name for flag in FLAGS if flag.help and flag.commands & ROLES}
 _ARGPARSE_OPTIONS: dict[Arity, dict[str, Any]] = {
     Arity.ONE: {"nargs": 1},
     Arity.MANY: {"nargs": "+", "action": "extend"},
@@ -44,7 +45,9 @@ def read_values(command: str, summary: str, arguments: Sequence[str], environ: M
 
     values = {"prompt": given["prompt"]} if "prompt" in given else {}
     for flag in flags_of(command):
-        origin, texts = _texts(flag, given, environ)
+        # Roles can share their variables, so one that another role obeys is not refused.
+        is_for_others = flag.help is None and flag.name in _OBEYED_BY_A_ROLE
+        origin, texts = _texts(flag, given, {} if is_for_others else environ)
         try:
             parsed = tuple(map(flag.parse, texts))
         except ValueError as error:
@@ -54,7 +57,7 @@ def read_values(command: str, summary: str, arguments: Sequence[str], environ: M
             values[flag.key] = parsed if flag.arity in (Arity.MANY, Arity.REPEATED) else parsed[0]
     # A flag that was refused would look missing, so combinations are judged only without one.
     if not problems and command in ROLES:
-        values, problems = speculation.settle(command, values)
+        values, problems = speculation.settle(command, values, given)
         problems += [*pools.misfits(values), *parallelism.misfits(values), *platforms.misfits(values)]
         problems += security.misfits(values)
     if not problems and command in WITH_MODEL:

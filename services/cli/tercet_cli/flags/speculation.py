@@ -1,7 +1,7 @@
 """How the drafting flags go together, and vLLM's --speculative-config as another way to give them."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 from tercet_cli.flags import parsers
@@ -24,7 +24,7 @@ _CONFIG_KEYS: dict[str, tuple[str, type, Callable[[str], Any]]] = {
 _NGRAM_ONLY = ("prompt_lookup_min", "prompt_lookup_max")
 _DRAFTING = (*_NGRAM_ONLY, "draft_model", "num_speculative_tokens", "draft_timeout_ms")
 # A drafter applies these to its head.
-_MODEL_SIZES = ("max_model_len", "max_num_seqs", "kv_cache_tokens", "dtype")
+_OF_A_MODEL = ("max_model_len", "max_num_seqs", "kv_cache_tokens", "dtype", "platform")
 
 
 def config(text: str) -> Values:
@@ -51,10 +51,14 @@ def config(text: str) -> Values:
     return values
 
 
-def settle(command: str, values: Values) -> tuple[Values, list[str]]:
+def settle(command: str, values: Values, on_command_line: Container[str]) -> tuple[Values, list[str]]:
     """Gives the values with --speculative-config spelt out, and what is wrong with their combination."""
     plain = dict(values)
     configured = plain.pop("speculative_config", {})
+    if command == "drafter" and (plain | configured).get("speculative") == "ngram":
+        for key in (*_OF_A_MODEL, "tensor_parallel_size"):
+            if key not in on_command_line:  # The variable is meant for the workers.
+                plain.pop(key, None)
     problems = [
         f"{flag_name(key)} is {json.dumps(plain[key])}, but --speculative-config makes it {json.dumps(value)}"
         for key, value in configured.items()
@@ -81,7 +85,7 @@ def _misfits(command: str, values: Values) -> Iterator[str]:
         case None:
             yield from only_with(_DRAFTING, "--speculative")
         case "ngram":
-            of_a_model = (*_MODEL_SIZES, "platform") if command == "drafter" else ()
+            of_a_model = _OF_A_MODEL if command == "drafter" else ()
             yield from only_with(("draft_model",), "--speculative eagle3")
             yield from only_with(of_a_model, "--speculative eagle3 or mtp")
             if command == "drafter" and values.get("tensor_parallel_size", 1) > 1:

@@ -76,7 +76,9 @@ class Encoding(ABC):
     def _read_scales(self) -> Array:
         scales = read_tensor(self.scales)
         if self.scales.dtype in _EXPONENTS:
-            return (scales.astype(np.uint16) << 7).view(jnp.bfloat16)
+            scales = (scales.astype(np.uint16) << 7).view(jnp.bfloat16)
+        if not np.isfinite(scales).all():
+            raise StartupError(f"Tensor {self.scales.name!r} has a scale that is not finite.")
         return scales
 
     def _by_group(self, by_block: Array) -> Array:

@@ -29,7 +29,8 @@ def _rpc_connection_seconds(settings: SchedulerSettings) -> float:
     """Clients must move by old age within the delay: a gRPC server that stops cancels calls on their way."""
     if not settings.shutdown_delay:
         return settings.max_connection_age
-    return min(settings.max_connection_age, max(settings.shutdown_delay / 2, _MIN_CONNECTION_SECONDS))
+    within_delay = max(settings.shutdown_delay / 2, _MIN_CONNECTION_SECONDS)
+    return min(settings.max_connection_age or within_delay, within_delay)
 
 
 class Fronts:

@@ -1,5 +1,6 @@
 """The first host's side: it starts the others, tells them its calls, and ends if one is lost."""
 
+import dataclasses
 import functools
 import logging
 import os
@@ -53,8 +54,9 @@ class _Followers:
         with listen(settings.master_addr, 0, "--master-addr") as probe:
             coordinator = join_address(settings.master_addr, probe.getsockname()[1])
         invitation = Invitation(coordinator, settings.nnodes, shared_environment())
+        keyless = dataclasses.replace(settings, cell_key=None)  # Ray does not encrypt what it carries.
         self._actors: list[Any] = [
-            ray.remote(Follower).options(**placement).remote(settings, invitation, host)
+            ray.remote(Follower).options(**placement).remote(keyless, invitation, host)
             for host, placement in enumerate(placements, 1)
         ]
         self._all_ready = threading.Event()
