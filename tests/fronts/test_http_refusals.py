@@ -4,7 +4,7 @@ import contextlib
 import json
 import socket
 import typing
-from http.client import HTTPResponse
+from http.client import HTTPConnection, HTTPResponse
 
 import httpx
 import pytest
@@ -173,6 +173,13 @@ def test_the_body_limit_is_exact(http, chunked):
 
     assert str(MAX_REQUEST_BYTES) in error_of(post(MAX_REQUEST_BYTES + 1), 413).message
     assert post(MAX_REQUEST_BYTES).status_code == 200
+
+
+def test_a_client_that_asks_to_close_and_reads_last_still_gets_its_refusal(fake):
+    url = httpx.URL(fake.http_url)
+    with contextlib.closing(HTTPConnection(url.host, url.port)) as connection:
+        connection.request("POST", TEXT, bytes(2 * MAX_REQUEST_BYTES), {"Connection": "close"})
+        assert connection.getresponse().status == 413
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tercet_scheduler.fronts.http.errors import error_response, refusal_response
+from tercet_scheduler.fronts.http.lingering import refuse_early
 from tercet_scheduler.limits import MAX_BACKLOG_BYTES, MAX_REQUEST_BYTES
 from tercet_scheduler.refusal import Reason, Refusal
 
@@ -35,7 +36,7 @@ class Exchange:
         if scope["method"] != "POST":  # Probes need no key, so a body of theirs must count for nothing.
             await self._app(scope, receive, send)
         elif refusal := await self._read_body(scope, receive):
-            await refusal(scope, receive, send)
+            await refuse_early(refusal, receive, send)
         elif "body" in scope["state"]:
             await self._handle_while_connected(scope, receive, send)
 

@@ -4,6 +4,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tercet_scheduler.fronts.http.errors import error_response
+from tercet_scheduler.fronts.http.lingering import refuse_early
 from tercet_serving.keys import Keys
 
 OPEN_PATHS = ("/health", "/livez")
@@ -22,4 +23,4 @@ class Gate:
             await self._app(scope, receive, send)
         else:
             response = error_response(401, _NO_KEY, {"www-authenticate": "Bearer"}, "invalid_api_key")
-            await response(scope, receive, send)
+            await refuse_early(response, receive, send)
