@@ -83,7 +83,9 @@ class _Scheduler:
         settings = SchedulerSettings(source=ModelSource(model=str(folder)), worker_addresses=())
         self._info = worker_info(folder, max_num_seqs=1)
         self._vocabulary = vocabulary
-        self._engine = Engine(Cell(), Roster((), self._info.tokenizer_fingerprint), MaskMaker(), settings)
+        roster = Roster((), self._info.tokenizer_fingerprint)
+        roster.expect(_WORKER)
+        self._engine = Engine(Cell(), roster, MaskMaker(), settings)
         self._service = Service(self._engine, folder, settings)
 
     async def warm_up(self) -> None:

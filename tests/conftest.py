@@ -4,6 +4,7 @@ import tempfile
 
 import pytest
 
+from tercet_serving.garbage import tune_collector
 from tests.support.processes import served
 
 # Set before libtpu or vLLM is imported, here or in a child process: they would otherwise call out.
@@ -40,8 +41,13 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(GROUPS.get(folder, folder)))
 
 
+def pytest_collection_finish():
+    tune_collector()
+
+
 def pytest_configure(config):
     """Every run begins with an empty compilation cache, and leaves the user's alone."""
+    tune_collector()
     cache = tempfile.TemporaryDirectory(prefix="tercet-tests-")
     config.add_cleanup(cache.cleanup)
     os.environ["TERCET_COMPILATION_CACHE_DIR"] = cache.name

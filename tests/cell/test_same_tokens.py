@@ -16,6 +16,8 @@ PROMPT = (
     "trimmed the wick, wrote the weather in her book and counted the gulls on the rail. On the first night "
     "of the twelfth week, just as the fog came in from the north,"
 )
+# Workers of the same sizes share their compiled programs.
+SIZES = ("--max-num-batched-tokens=144", "--kv-cache-tokens=8192")
 MIXED_OPTIONS = [
     {"temperature": 0},
     {"temperature": 1.5, "top_k": 5, "n": 2},
@@ -58,7 +60,7 @@ def start_others(cell, count):
 
 @pytest.fixture(scope="module")
 def cell_with():
-    with tercet("worker", MODEL, "--grpc-port=0") as worker:
+    with tercet("worker", MODEL, "--grpc-port=0", *SIZES) as worker:
         address = worker.wait_for(r"127\.0\.0\.1:\d+")[0]
         with cell_of([Relay(address)], num_live=0) as cell:
             wait_until(lambda: cell.status().ready or worker.process.poll() is not None, START_SECONDS)
@@ -126,7 +128,7 @@ def streamed_logprobs(messages):
 
 def test_in_a_pair_on_ipv6_through_a_killed_worker_and_a_sigterm(alone):
     flags = ["--host=::1", "--prefill-workers=1", "--decode-workers=1", "--min-handover-tokens=8"]
-    with served(*flags, "--max-num-batched-tokens=16", "--kv-cache-tokens=1024") as cell:
+    with served(*flags, *SIZES) as cell:
         assert cell.grpc_address.startswith("[::1]:")
         (decoder,) = [child for child in cell.command.descendants() if "--role=decode" in child.cmdline()]
         stream = cell.stub.StreamGenerate(pb.StreamGenerateRequest(request=probe(max_tokens=200)))

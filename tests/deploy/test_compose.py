@@ -128,7 +128,12 @@ def head_for(image):
 def test_the_images_install_extras_that_exist_from_sources_that_are_sent():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     extras = set(re.findall(r"--extra (\w+)", (ROOT / "Dockerfile").read_text()))
-    assert extras == project["project"]["optional-dependencies"].keys() - {"serve", "bench", "pathways"}
+    assert extras == project["project"]["optional-dependencies"].keys() - {
+        "serve",
+        "bench",
+        "pathways",
+        "tracing",
+    }
     sent = re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
     wheel = project["tool"]["hatch"]["build"]["targets"]["wheel"]
     for path in [

@@ -26,7 +26,8 @@ def example(tmp_path_factory):
         if tidy.returncode:
             give_up(f"Go could not fetch the client's libraries: {tidy.stderr}")
     # Without -trimpath, the folder's changing name would defeat Go's build cache.
-    run("go", "build", "-trimpath", "-o", folder / "stream", "./examples/stream", cwd=module, **variables)
+    flags = "-trimpath", "-gcflags=all=-N -l"  # Unoptimized, it builds sooner.
+    run("go", "build", *flags, "-o", folder / "stream", "./examples/stream", cwd=module, **variables)
     return folder / "stream"
 
 

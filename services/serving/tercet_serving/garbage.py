@@ -7,6 +7,6 @@ _YOUNG_OBJECTS = 50_000
 
 
 def tune_collector() -> None:
-    """Call it once libraries are loaded, or a full collection would walk them between two steps."""
+    """It speeds imports and tracing. Call it again after them, to keep full collections from the steps."""
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS)

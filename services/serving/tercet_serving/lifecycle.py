@@ -55,6 +55,7 @@ async def serving[T](
     await rpc.start()
     try:
         on_listening(rpc.address)
+        tune_collector()
         loading = asyncio.create_task(asyncio.to_thread(load))
         if not await ends_before(loading, stop):
             logger.info("Stopped while loading")
