@@ -139,7 +139,7 @@ async def _run(arguments: argparse.Namespace) -> Report:
     scheduler = (*TERCET, "scheduler", arguments.model)
     sleeper = {"worker": (sys.executable, "-m", "benchmarks.sleeping_worker", arguments.model)}
     if arguments.command == "limits":
-        async with run_cluster((*limits.CAPPED, *scheduler), sleeper) as cluster:
+        async with run_cluster((*limits.CAPPED, *scheduler, "--disable-log-requests"), sleeper) as cluster:
             return await limits.measure_limits(cluster)
     if arguments.command == "control":
         async with run_cluster(scheduler, sleeper) as cluster:

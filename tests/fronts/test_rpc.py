@@ -156,3 +156,9 @@ def test_a_quiet_stream_survives_keepalive_pings(fake):
         time.sleep(2)  # By default, a server hangs up at the third early ping.
         fake.worker.paused = False
         assert list(stream)[-1].usage.completion_tokens == 4
+
+
+def test_a_call_that_ends_with_no_request_is_told_so(fake):
+    generate = fake.channel.stream_unary(f"/{SERVICE.full_name}/Generate")
+    error = failure(generate, iter(()))
+    assert (error.code(), error.details()) == (grpc.StatusCode.INVALID_ARGUMENT, "the call has no request")

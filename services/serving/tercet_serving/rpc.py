@@ -98,6 +98,8 @@ class RpcServer:
         max_connection_seconds: float = 0,
     ) -> None:
         options = [*_SERVER_OPTIONS, ("grpc.max_receive_message_length", max_request_bytes)]
+        if max_request_bytes != UNLIMITED:  # Or calls may send megabytes each before they are read.
+            options.append(("grpc.http2.bdp_probe", 0))
         if max_connection_seconds:  # Calls that are open by then may take as long as they need.
             options.append(("grpc.max_connection_age_ms", math.ceil(1000 * max_connection_seconds)))
         self.server = grpc.aio.server(options=options, interceptors=[guard] if guard else None)

@@ -12,6 +12,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from google.rpc import error_details_pb2, status_pb2
 
 from tercet.v1 import inference_pb2 as pb
+from tercet_scheduler.fronts.turns import Turns
 from tercet_scheduler.refusal import RETRY_SECONDS, Reason, Refusal, internal, invalid
 from tercet_scheduler.service import Generation, Service
 from tercet_scheduler.threads import parsing_thread
@@ -19,7 +20,7 @@ from tercet_scheduler.threads import parsing_thread
 logger = logging.getLogger(__name__)
 
 type Context = grpc.aio.ServicerContext[Any, Any]
-type _Handler[T] = Callable[[bytes, Context], Awaitable[T]]
+type _Handler[T] = Callable[[Context], Awaitable[T]]
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
 
@@ -42,18 +43,20 @@ _MAX_MESSAGES_SEARCHED = 1000
 class RpcFront:
     """gRPC cancels a handler when its call is cancelled or late, which closes its generation.
 
-    Handlers take bytes: the generated ones parse on the event loop, and answer UNKNOWN if that fails.
+    Handlers read their own request, as if it were a stream, which is the same on the wire. The generated ones
+    would all read at once, parse on the event loop, and answer UNKNOWN if that fails.
     """
 
     def __init__(self, service: Service, status: Callable[[], pb.GetStatusResponse]) -> None:
         self._service = service
         self._status = status
         self._parser = parsing_thread()
+        self._turns = Turns()
 
     def add_to(self, server: grpc.aio.Server) -> None:
         handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            "Generate": grpc.unary_unary_rpc_method_handler(_with_status(self._generate)),
-            "StreamGenerate": grpc.unary_stream_rpc_method_handler(_with_status(self._stream_generate)),
+            "Generate": grpc.stream_unary_rpc_method_handler(_with_status(self._generate)),
+            "StreamGenerate": grpc.stream_stream_rpc_method_handler(_with_status(self._stream_generate)),
             "Tokenize": self._unary(pb.TokenizeRequest, self._service.tokenize),
             "Detokenize": self._unary(pb.DetokenizeRequest, self._service.detokenize),
             "GetModelInfo": self._unary(pb.GetModelInfoRequest, self._get_model_info),
@@ -66,18 +69,18 @@ class RpcFront:
     def _unary[M: Message](
         self, kind: type[M], answer: Callable[[M], Awaitable[Message]]
     ) -> "grpc.RpcMethodHandler[Any, Any]":
-        async def handle(raw: bytes, context: Context) -> bytes:
-            return (await answer(await self._read(kind, raw))).SerializeToString()
+        async def handle(context: Context) -> bytes:
+            return (await answer(await self._read(kind, context))).SerializeToString()
 
-        return grpc.unary_unary_rpc_method_handler(_with_status(handle))
+        return grpc.stream_unary_rpc_method_handler(_with_status(handle))
 
-    async def _generate(self, raw: bytes, context: Context) -> bytes:
-        with await self._start(await self._read(pb.GenerateRequest, raw), context) as generation:
+    async def _generate(self, context: Context) -> bytes:
+        with await self._start(await self._read(pb.GenerateRequest, context), context) as generation:
             return (await generation.collect()).SerializeToString()
 
-    async def _stream_generate(self, raw: bytes, context: Context) -> None:
+    async def _stream_generate(self, context: Context) -> None:
         # Not a generator: one that is cancelled at a `yield` keeps its blocks until it is collected.
-        wrapper = await self._read(pb.StreamGenerateRequest, raw)
+        wrapper = await self._read(pb.StreamGenerateRequest, context)
         with await self._start(wrapper.request, context) as generation:
             response = pb.StreamGenerateResponse(
                 request_id=generation.request_id, model=generation.model, seed=generation.seed
@@ -107,16 +110,19 @@ class RpcFront:
     async def _unload_adapter(self, request: pb.UnloadLoraAdapterRequest) -> pb.UnloadLoraAdapterResponse:
         return await self._service.adapters.unload(request)
 
-    async def _read[M: Message](self, kind: type[M], raw: bytes) -> M:
-        return await self._parser.run(partial(_parse, kind, raw), len(raw))
+    async def _read[M: Message](self, kind: type[M], context: Context) -> M:
+        async with self._turns.take():
+            if not isinstance(raw := await context.read(), bytes):
+                raise invalid("", "the call has no request")
+            return await self._parser.run(partial(_parse, kind, raw), len(raw))
 
 
-def _with_status[T](handler: _Handler[T]) -> _Handler[T]:
+def _with_status[T](handler: _Handler[T]) -> Callable[[object, Context], Awaitable[T]]:
     """Turns a handler's failure into its call's status."""
 
-    async def handle(raw: bytes, context: Context) -> T:
+    async def handle(requests: object, context: Context) -> T:
         try:
-            return await handler(raw, context)
+            return await handler(context)
         except Refusal as refusal:
             failure = refusal.copy()
         except grpc.aio.BaseError:  # A write to a call that has ended.
@@ -124,7 +130,7 @@ def _with_status[T](handler: _Handler[T]) -> _Handler[T]:
         except Exception:
             logger.exception("a call failed")
             failure = internal()
-        del raw  # gRPC keeps an abort's frames in a cycle, so none of them may hold the request.
+        # gRPC keeps an abort's frames in a cycle, so none of them may hold the request.
         await _abort(context, failure)
 
     return handle
