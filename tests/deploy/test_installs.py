@@ -20,7 +20,7 @@ from tests.support.processes import Command
 pytestmark = pytest.mark.timeout(1800)
 
 UV = Path(sys.executable).with_name("uv")
-GIT_URL = f"git+{ROOT.as_uri()}"
+GIT_URL = f"git+file://localhost{ROOT}"  # Older versions of pip refuse one with no host.
 VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
 
 
