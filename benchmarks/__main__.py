@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import uvloop
 
 from benchmarks import chaos, failover, limits, soak
-from benchmarks.chart import draw_chart
+from benchmarks.chart import summarize
 from benchmarks.cluster import TERCET, Cluster, run_cluster
 from benchmarks.control import measure_control
 from benchmarks.disaggregation import Traffic, compare_disaggregation
@@ -101,7 +101,7 @@ def _build_parser() -> argparse.ArgumentParser:
     commands.add_parser("experts", parents=[timed], help="price a step by its number of experts")
     loss = commands.add_parser("perplexity", parents=[common, model], help="price quantization in accuracy")
     loss.add_argument("variants", nargs="*", choices=VARIANTS, help="beside 16 bits (default: all)")
-    chart = commands.add_parser("chart", help="draw the figures of `peers`")
+    chart = commands.add_parser("chart", help="join runs of `peers` into a table and a chart")
     chart.add_argument("figures", nargs="+", type=Path, metavar="JSON", help="what `peers --json` wrote")
     chart.add_argument("--output", type=Path, required=True, metavar="SVG")
     return parser
@@ -200,7 +200,7 @@ def main(argv: list[str]) -> None:
     arguments = _build_parser().parse_args(argv)
     try:
         if arguments.command == "chart":
-            draw_chart(arguments.figures, arguments.output)
+            print(summarize(arguments.figures, arguments.output).to_markdown())
             return
         report = uvloop.run(_run(arguments))
         print(report.to_markdown())

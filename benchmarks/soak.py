@@ -122,6 +122,8 @@ async def _restart_and_watch(
         for name in cluster.members:
             watches.create_task(memory.watch(name, name))
         for count, (number, name) in enumerate(itertools.cycle(turns), 1):
+            if count * schedule.restart_seconds >= schedule.seconds:
+                break  # The end of the run would cut it short.
             await asyncio.sleep(started + count * schedule.restart_seconds - time.monotonic())
             print(f"{number.name} to {name}, after {dict(outcomes)}", file=sys.stderr)
             await cluster.restart(name, number)

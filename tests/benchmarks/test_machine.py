@@ -25,10 +25,12 @@ def test_solo_is_held_to_the_bandwidth_and_prefill_to_the_arithmetic():
     assert share_of_limit(PREFILL, [1], limits, cost)[0] == pytest.approx(2 * (976 + 1024) / 16_000)
 
 
-def test_the_chart_has_each_servers_name_and_rate(tmp_path):
-    rates = {"tercet": {"median": 123.4}, "<peer>": {"median": 56}}
-    figures = {"model": "a/b", "processor": "a core", "workloads": {"solo": {"tokens_per_second": rates}}}
+def test_the_chart_and_the_table_have_each_servers_name_and_rate(tmp_path, capsys):
+    rates = {"tercet": {"rounds": [100, 123.4, 130]}, "<peer>": {"rounds": [56]}}
+    solo = {"tokens_per_second": rates, "ratios_to_best_peer": {"tercet": 2.2}, "share_of_limit": 0.5}
+    figures = {"model": "a/b", "processor": "a core", "workloads": {"solo": solo}}
     (tmp_path / "figures.json").write_text(json.dumps(figures))
     main(["chart", str(tmp_path / "figures.json"), "--output", str(tmp_path / "chart.svg")])
     chart = (tmp_path / "chart.svg").read_text()
     assert all(f">{text}<" in chart for text in ("tercet", "&lt;peer&gt;", "123", "56"))
+    assert "| b | solo | 123.4 (100.0–130.0) | 56.0 (56.0–56.0) | 2.20× | 50% |" in capsys.readouterr().out
