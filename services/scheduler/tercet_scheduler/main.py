@@ -27,7 +27,7 @@ from tercet_scheduler.telemetry.latencies import Latencies
 from tercet_scheduler.telemetry.record import Telemetry
 from tercet_serving import checkpoint
 from tercet_serving.errors import StartupError
-from tercet_serving.garbage import tune_collector
+from tercet_serving.garbage import keep_returning_memory, tune_collector
 from tercet_serving.settings import SchedulerSettings
 from tercet_serving.signals import stop_requested
 from tercet_serving.tracing import open_tracer
@@ -98,7 +98,9 @@ async def _serve(
     on_listening(*await fronts.start())
     async with asyncio.TaskGroup() as tasks:
         links = tasks.create_task(discovery.run())
+        returning = tasks.create_task(keep_returning_memory())
         await stop.wait()
+        returning.cancel()
         monitor.draining = True
         await update_health()
         await fronts.see_clients_off(settings.shutdown_delay, settings.shutdown_timeout)

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
-from tercet_serving.garbage import tune_collector
+from tercet_serving.garbage import keep_returning_memory, tune_collector
 from tercet_serving.guard import Guard
 from tercet_serving.keys import Keys
 from tercet_serving.rpc import UNLIMITED, RpcServer
@@ -63,7 +63,11 @@ async def serving[T](
         on_loaded(loading.result())
         tune_collector()
         await rpc.set_serving(True)
-        yield stop
+        returning = asyncio.create_task(keep_returning_memory())
+        try:
+            yield stop
+        finally:
+            returning.cancel()
     finally:
         await rpc.stop(grace_seconds)
 
