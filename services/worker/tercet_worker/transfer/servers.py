@@ -3,7 +3,9 @@
 Starting, connecting and dropping one never wait for a peer. It stops once nothing refers to it.
 """
 
+import time
 from collections import OrderedDict
+from collections.abc import Callable
 
 import jax
 from jax.experimental import transfer
@@ -12,6 +14,8 @@ from tercet_serving.rpc import join_address
 from tercet_worker.transfer.addresses import specific_ip
 
 MAX_PEERS = 16
+# A peer that restarts has a new address, so what was kept for the old one is never asked for again.
+IDLE_SECONDS = 30
 
 # A server maps three times this for each of its buffers. The library's defaults come to 6 GiB.
 _BUFFER_BYTES = 1 << 20
@@ -31,24 +35,28 @@ def start_server(device: jax.Device, host: str, num_buffers: int) -> transfer.Tr
 class PerPeer[Value]:
     """Keeps a value for each of the most recent peers. A transfer holds on to its own."""
 
-    def __init__(self) -> None:
-        self._values: OrderedDict[str, Value] = OrderedDict()
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._values: OrderedDict[str, tuple[Value, float]] = OrderedDict()  # With when it was last used.
 
     def get(self, peer: str) -> Value | None:
-        if peer in self._values:
-            self._values.move_to_end(peer)
-        return self._values.get(peer)
+        kept = self._values.pop(peer, None)
+        return self.add(peer, kept[0]) if kept else None
 
     def add(self, peer: str, value: Value) -> Value:
-        self._values[peer] = value
+        self._values[peer] = value, self._clock()
         if len(self._values) > MAX_PEERS:
             self._values.popitem(last=False)
         return value
 
     def retire(self, peer: str, value: Value) -> None:
         """The peer's next transfer gets another."""
-        if self._values.get(peer) is value:
+        if peer in self._values and self._values[peer][0] is value:
             del self._values[peer]
+
+    def drop_idle(self) -> None:
+        oldest = self._clock() - IDLE_SECONDS
+        self._values = OrderedDict((peer, kept) for peer, kept in self._values.items() if kept[1] >= oldest)
 
     def clear(self) -> None:
         self._values.clear()

@@ -55,6 +55,9 @@ class Source:
         if failed:
             self._servers.retire(held.reservation.peer, held.server)
 
+    def drop_idle_servers(self) -> None:
+        self._servers.drop_idle()
+
     def close(self) -> None:
         for transfer_id in list(self._held):
             self.end(transfer_id, failed=True)

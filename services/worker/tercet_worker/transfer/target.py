@@ -58,6 +58,9 @@ class Target:
         finally:
             self._staging.release(reservation, awaited)
 
+    def drop_idle_servers(self) -> None:
+        self._links.drop_idle()
+
     def close(self) -> None:
         self._links.clear()
 

@@ -77,6 +77,8 @@ class Transfers:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
             self._staging.sweep()
+            self._source.drop_idle_servers()
+            self._target.drop_idle_servers()
 
     def close(self) -> None:
         for task in self._pulls.values():
