@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tercet_kernels import cpu, reference
+from tercet_kernels.cpu import library
 
 WEIGHT_DTYPES = [jnp.bfloat16, np.float16, np.float32]
 
@@ -61,6 +62,51 @@ def test_every_16_bit_weight_is_widened_exactly(dtype):
     weight = np.arange(1 << 16, dtype=np.uint16).view(dtype).reshape(256, 256)
     embedded = cpu.embed(cpu.pack_weight(weight), np.arange(256))
     np.testing.assert_array_equal(embedded, weight.astype(np.float32))
+
+
+def test_every_bfloat16_value_survives_compaction():
+    bits = np.arange(1 << 16, dtype=np.uint16)
+    shuffled = np.random.default_rng(0).permutation(bits)
+    for span in (256, 16, 18):  # Of a piece's exponents: all, the most that fit, and too many.
+        order = np.argsort((shuffled >> 7 & 255) // span, stable=True)
+        weight = shuffled[order].view(jnp.bfloat16).reshape(-1, 16)
+        embedded = cpu.embed(cpu.pack_weight(weight, compact=True), np.arange(len(weight)))
+        assert np.asarray(embedded).tobytes() == weight.astype(np.float32).tobytes()
+
+
+def has_compact_weights():
+    return library.instruction_set() in ("avx2", "avx512")
+
+
+def test_ordinary_weights_are_compacted_to_little_over_12_bits():
+    if not has_compact_weights():
+        pytest.skip("only x86-64 has compact weights")
+    packed = cpu.pack_weight(normal(256, 1024).astype(jnp.bfloat16), compact=True)
+    end = packed.panels.view(np.int64)[256 // library.panel_width()]
+    assert 12 < 8 * end / (256 * 1024) < 12.4
+
+
+@pytest.mark.parametrize(("outputs", "depth"), [(2, 16), (38, 48), (192, 1040), (64, 30)])
+def test_a_compact_weight_gives_the_bits_of_a_plain_one(outputs, depth):
+    x, weight, norm = normal(130, depth), normal(outputs, depth, seed=1), (normal(depth, seed=2), 0.1)
+    weight[np.abs(weight) < 0.002] = 0  # So that about a third of the pieces stay as they are.
+    sizes = np.array([0, 70, 1])
+
+    @jax.jit
+    def run(single, stack, num_rows):
+        fused = cpu.matmul(x, single, num_rows, norm=norm, gated=True, addend=normal(130, outputs // 2))
+        return cpu.matmul(x, single, num_rows), fused, cpu.grouped_matmul(x, stack, sizes)[:71]
+
+    weight = weight.astype(jnp.bfloat16)
+    stack = np.stack([weight, -weight, weight[::-1]])
+    plain, compact = (
+        (cpu.pack_weight(weight, compact=each), cpu.pack_stack(stack, compact=each)) for each in (False, True)
+    )
+    assert (compact[0].panels.dtype == np.uint8) == (has_compact_weights() and depth % 16 == 0)
+    expected = run(*plain, 130)
+    for count in [*range(1, 27), 130]:
+        for result, wanted in zip(run(*compact, count), expected, strict=True):
+            assert np.asarray(result)[:count].tobytes() == np.asarray(wanted)[:count].tobytes()
 
 
 @pytest.mark.parametrize(("rows", "outputs", "depth"), [(1, 1, 2), (13, 49, 34), (3, 5, 17), (130, 96, 1030)])

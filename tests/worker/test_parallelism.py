@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import math
 from collections import Counter
 
 import grpc
-import jax
 import numpy as np
 import pytest
 
+from tercet_kernels.cpu import library
 from tercet_runtime import compilations
 from tercet_runtime.cache import models
 from tercet_runtime.cache.entry import Entry
@@ -150,11 +151,20 @@ async def test_a_warm_start_compiles_nothing_and_gives_the_same_bits(start, star
     ids=str,
 )
 def test_each_device_holds_only_its_share_of_the_matrices(started, parallelism, share):
+    def without_index(packed, num_bytes):
+        """A compact weight also says where its panels and pieces are, which does not divide evenly."""
+        if not packed.compact_depth:
+            return num_bytes
+        shape = packed.num_outputs, packed.depth
+        return num_bytes / library.compact_bytes(*shape) * 2 * math.prod(shape)
+
     def bytes_by_device(model):
-        matrices = len(jax.tree.leaves(model.weights.matrices))
+        matrices = [packed for _, packed in sorted(model.weights.matrices.items())]
         held = Counter()
-        for array in jax.tree.leaves([own[:matrices] for own in model.weights_by_stage]):
-            held.update({shard.device: shard.data.nbytes for shard in array.addressable_shards})
+        for own in model.weights_by_stage:
+            for packed, array in zip(matrices, own, strict=False):
+                for shard in () if array is None else array.addressable_shards:
+                    held[shard.device] += without_index(packed, shard.data.nbytes)
         return held
 
     (whole,) = bytes_by_device(started(ONE_DEVICE)[2]).values()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from tercet_kernels.cores import usable_cores
 
@@ -61,6 +62,20 @@ def target(kernel: str) -> str:
     """The name under which XLA knows a kernel."""
     _load()
     return f"tercet_{kernel}"
+
+
+def compact_bytes(num_outputs: int, depth: int) -> int:
+    """The room that `compact` needs, or 0 if the instruction set in use cannot compact such a weight."""
+    num_panels = -(-num_outputs // panel_width())
+    count = _open().tercet_compact_bytes
+    count.restype = ctypes.c_int64
+    return count(ctypes.c_int64(num_panels), ctypes.c_int64(depth))
+
+
+def compact(rows: np.ndarray, out: np.ndarray) -> None:
+    """Packs a contiguous bfloat16 weight of whole panels, as native/compact.cc describes."""
+    sizes = map(ctypes.c_int64, (len(rows) // panel_width(), rows.shape[1]))
+    _open().tercet_compact(rows.ctypes, *sizes, out.ctypes)
 
 
 def supported_instruction_sets() -> list[str]:

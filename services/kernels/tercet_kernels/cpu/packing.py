@@ -26,16 +26,20 @@ class PackedWeight:
     A panel is two vectors wide, so the packing belongs to the instruction set in use.
     """
 
-    # [ceil(N / width), K, width], or uint32 with K / 2 if paired, and with K / 8 for 4-bit codes
+    # [ceil(N / width), K, width], or uint32 with K / 2 if paired, and with K / 8 for 4-bit codes;
+    # or bytes, if compact
     panels: jax.Array | np.ndarray
     num_outputs: int = dataclasses.field(metadata={"static": True})
     # Of a quantized weight: its scales and any zeros, each [ceil(N / width), groups, width].
     groups: tuple[jax.Array | np.ndarray, ...] = ()
     code: int = dataclasses.field(default=0, metadata={"static": True})
     rounds_input: bool = dataclasses.field(default=False, metadata={"static": True})
+    compact_depth: int = dataclasses.field(default=0, metadata={"static": True})
 
     @property
     def depth(self) -> int:
+        if self.compact_depth:
+            return self.compact_depth
         values_in_word = _RUN_DEPTH if self.code else 2
         return self.panels.shape[1] * (values_in_word if self.panels.dtype == np.uint32 else 1)
 
@@ -46,9 +50,12 @@ class PackedWeight:
 
 
 def pack_weight(
-    weight: np.ndarray | Quantized, *, paired: bool = False, rounds_input: bool = False
+    weight: np.ndarray | Quantized, *, compact: bool = False, paired: bool = False, rounds_input: bool = False
 ) -> PackedWeight:
     """Packs a weight [N, K], keeping its values. The result is on the host, for the caller to place.
+
+    With `compact`, a bfloat16 weight whose depth is a multiple of 16 is read in about 12 bits a value
+    on x86-64, unless it is paired. No bit of it or of a product changes.
 
     With `paired`, a bfloat16 weight of even depth is packed for the processor's bfloat16 dot products,
     if it has them. A matmul with such a weight first rounds its input to bfloat16.
@@ -64,6 +71,11 @@ def pack_weight(
         raise ValueError(f"CPU weights must be bfloat16, float16 or float32, not {weight.dtype}")
     if paired and library.multiplies_pairs() and weight.dtype == jnp.bfloat16 and weight.shape[1] % 2 == 0:
         weight = np.ascontiguousarray(weight).view(np.uint32)
+    if compact and weight.dtype == jnp.bfloat16 and (size := library.compact_bytes(*weight.shape)):
+        library.compact(
+            np.ascontiguousarray(_padded(weight)), panels := _ARENA.empty((size,), np.dtype("u1"))
+        )
+        return PackedWeight(panels, len(weight), compact_depth=weight.shape[1])
     # The two vectors of a bfloat16 panel are interleaved, so that a shift and a mask widen them.
     return PackedWeight(_panels(weight, halves=2 if weight.dtype == jnp.bfloat16 else 1), len(weight))
 
@@ -98,11 +110,14 @@ def _pack_quantized(weight: Quantized, rounds_input: bool) -> PackedWeight:
     )
 
 
+def _padded(rows: np.ndarray) -> np.ndarray:
+    padding = -len(rows) % library.panel_width()
+    return np.concatenate([rows, np.zeros((padding, rows.shape[1]), rows.dtype)]) if padding else rows
+
+
 def _panels(rows: np.ndarray, halves: int = 1) -> np.ndarray:
     depth, width = rows.shape[1], library.panel_width()
-    if padding := -len(rows) % width:
-        rows = np.concatenate([rows, np.zeros((padding, depth), rows.dtype)])
-    columns = rows.reshape(-1, halves, width // halves, depth).transpose(0, 3, 2, 1)
+    columns = _padded(rows).reshape(-1, halves, width // halves, depth).transpose(0, 3, 2, 1)
     panels = _ARENA.empty(columns.shape, rows.dtype)
     panels[...] = columns
     return panels.reshape(-1, depth, width)

@@ -50,7 +50,11 @@ class CpuPlatform(Platform):
         except cpu.KernelsUnavailableError as error:
             raise StartupError(str(error)) from error
         self._is_paired = precision == "bfloat16" and cpu.multiplies_pairs()
-        packing: dict[str, Any] = {"paired": self._is_paired, "rounds_input": rules.uses("int4")}
+        packing: dict[str, Any] = {
+            "compact": True,
+            "paired": self._is_paired,
+            "rounds_input": rules.uses("int4"),
+        }
         kernels = dataclasses.replace(
             Kernels.from_module(cpu),
             pack_weight=functools.partial(cpu.pack_weight, **packing),

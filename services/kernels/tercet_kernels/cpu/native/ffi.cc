@@ -114,19 +114,32 @@ std::optional<Weight> QuantizedWeightOf(const AnyBuffer& panels, const Quantizat
 
 // The `num_outputs` rows of a weight from `first` on, which begins a panel.
 Weight RowsOf(Weight weight, int64_t first, int64_t num_outputs) {
+  weight.num_outputs = num_outputs;
+  if (weight.panel_starts) {
+    weight.panel_starts += first / backend->kernels.panel_width;
+    return weight;
+  }
   const auto advance = [](const void* from, int64_t bytes) { return static_cast<const char*>(from) + bytes; };
   const int64_t bits = weight.code != Code::kNone ? BitsOf(weight.code) : weight.is_paired ? 32 : 8 * SizeOf(weight.dtype);
   Groups& groups = weight.groups;
   weight.panels = advance(weight.panels, first * weight.depth * bits / 8);
   if (groups.scales) groups.scales = advance(groups.scales, first * groups.count * SizeOf(groups.scale_dtype));
   if (groups.zeros) groups.zeros += first * groups.count;
-  weight.num_outputs = num_outputs;
+  return weight;
+}
+
+std::optional<Weight> CompactWeightOf(const AnyBuffer& panels, int64_t num_outputs, int64_t depth) {
+  const int64_t bytes = CompactBytes(backend->kernels, CeilDiv(num_outputs, backend->kernels.panel_width), depth);
+  if (bytes == 0 || !HasShape(panels, {bytes})) return std::nullopt;
+  Weight weight{panels.untyped_data(), Dtype::kBfloat16, depth, num_outputs};
+  weight.panel_starts = static_cast<const int64_t*>(weight.panels);
   return weight;
 }
 
 std::optional<Weight> WeightOf(const AnyBuffer& panels, const Quantization& quantization, int64_t num_outputs,
                                int64_t depth) {
   if (quantization.code != 0) return QuantizedWeightOf(panels, quantization, num_outputs, depth);
+  if (panels.element_type() == ffi::U8) return CompactWeightOf(panels, num_outputs, depth);
   const int64_t width = backend->kernels.panel_width;
   const bool is_paired = panels.element_type() == ffi::U32 && depth % 2 == 0 && MultipliesPairs();
   const auto dtype = is_paired ? Dtype::kBfloat16 : DtypeOf(panels);
@@ -210,8 +223,9 @@ Error HandleEmbed(AnyBuffer panels, Ints<1> token_ids, ffi::RemainingArgs groups
   }
   const int32_t* ids = token_ids.typed_data();
   for (int64_t row = 0; row < count; ++row) TERCET_CHECK_RANGE("a token id", ids[row], 0, num_outputs - 1);
+  const auto unpack_row = weight->panel_starts ? backend->kernels.compact.unpack_row : backend->kernels.unpack_row;
   ForEachRow(backend->pool, count, depth, [&](int64_t row) {
-    backend->kernels.unpack_row(*weight, ids[row], out->typed_data() + row * depth);
+    unpack_row(*weight, ids[row], out->typed_data() + row * depth);
   });
   return Error::Success();
 }
@@ -478,6 +492,14 @@ extern "C" int tercet_configure(const char* instruction_set, int num_threads) {
 
 // Whether the configured kernels take paired weights.
 extern "C" int tercet_multiplies_pairs() { return MultipliesPairs(); }
+
+extern "C" int64_t tercet_compact_bytes(int64_t num_panels, int64_t depth) {
+  return CompactBytes(backend.value().kernels, num_panels, depth);
+}
+
+extern "C" void tercet_compact(const uint16_t* rows, int64_t num_panels, int64_t depth, void* out) {
+  Compact(backend.value().kernels, rows, num_panels, depth, out);
+}
 
 // clang-format off
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_matmul, HandleMatmul, BindQuantization(ffi::Ffi::Bind()

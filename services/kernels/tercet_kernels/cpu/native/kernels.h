@@ -45,6 +45,10 @@ struct Groups {
   const int8_t* zeros;  // May be null.
 };
 
+// A compact weight (isa/compact.h) has whole pieces of this depth.
+constexpr int64_t kPieceDepth = 16;
+constexpr int64_t FloorBytes(int64_t depth) { return RoundUp(depth / kPieceDepth, kLineBytes); }
+
 // [panels, depth, panel_width], as packing.py writes it.
 struct Weight {
   const void* panels;
@@ -57,6 +61,8 @@ struct Weight {
   Code code = Code::kNone;  // If it has one, that stands in for `dtype`.
   Groups groups = {};
   bool rounds_input = false;  // To 8 bits, for products of integers.
+  // If not null, the weight is compact. Each panel begins so many bytes into `panels`, and the last entry ends them.
+  const int64_t* panel_starts = nullptr;
 };
 
 // What a matmul does on the way, to save passes over its rows. The bits are those of separate kernels.
@@ -113,6 +119,16 @@ constexpr int64_t PartialSize(int64_t head_dim) { return PeakIndex(head_dim) + k
 struct LowRankJob;
 struct LowRankTile;
 
+// All are null for an instruction set that has no compact weights.
+struct CompactKernels {
+  // Takes `panel_width` rows of a bfloat16 weight, and returns how many bytes it wrote.
+  int64_t (*pack_panel)(const uint16_t* weight_rows, int64_t depth, uint8_t* panel);
+  // These are as in Kernels. `plain` has room for one panel in bfloat16.
+  void (*multiply)(const MatmulJob& job, const float* tiles, int64_t first_tile, int64_t end_tile,
+                   int64_t first_column, int64_t end_column, void* plain);
+  void (*unpack_row)(const Weight& weight, int64_t row, float* out);
+};
+
 struct Kernels {
   const char* name;
   int64_t panel_width;
@@ -123,6 +139,7 @@ struct Kernels {
   // Computes the results of a range of tiles, in a range of columns that begins on a panel.
   void (*multiply)(const MatmulJob& job, const float* tiles, int64_t first_tile, int64_t end_tile,
                    int64_t first_column, int64_t end_column);
+  CompactKernels compact;
   void (*unpack_row)(const Weight& weight, int64_t row, float* out);
 
   void (*write_cache)(const CachedHead& head, int64_t position, const float* key, const float* value);

@@ -53,9 +53,13 @@ void Matmul(const Backend& backend, const float* x, int64_t num_rows, const Weig
   // Captured by value, so that a helper finds it all in neighbouring lines.
   backend.pool.ForEach(num_bands * band_tasks, [=, &kernels](int64_t task) {
     const int64_t band = task / band_tasks, column = task % band_tasks * kTaskColumns;
-    kernels.multiply(job, shared ? shared : PrivateTiles(kernels, job, job_number),
-                     band * job.num_tiles / num_bands, (band + 1) * job.num_tiles / num_bands, column,
-                     std::min(column + kTaskColumns, job.OutWidth()));
+    const float* tiles = shared ? shared : PrivateTiles(kernels, job, job_number);
+    const int64_t first_tile = band * job.num_tiles / num_bands, end_tile = (band + 1) * job.num_tiles / num_bands;
+    const int64_t end_column = std::min(column + kTaskColumns, job.OutWidth());
+    if (!job.weight.panel_starts) return kernels.multiply(job, tiles, first_tile, end_tile, column, end_column);
+    thread_local Scratch scratch;
+    float* plain = scratch.Floats(job.weight.depth * kernels.panel_width / 2);
+    kernels.compact.multiply(job, tiles, first_tile, end_tile, column, end_column, plain);
   });
 }
 

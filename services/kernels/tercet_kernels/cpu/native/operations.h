@@ -28,6 +28,12 @@ void ForEachRow(ThreadPool& pool, int64_t num_rows, int64_t row_size, const Body
 void Matmul(const Backend& backend, const float* x, int64_t num_rows, const Weight& weight,
             const Fusion& fusion, float* out);
 
+// The room that a compact weight takes at most. Its size cannot follow its values, as programs are compiled for it.
+// It is 0 if such a weight cannot be compact.
+int64_t CompactBytes(const Kernels& kernels, int64_t num_panels, int64_t depth);
+// From bfloat16 [num_panels * panel_width, depth]. `out` begins on a line.
+void Compact(const Kernels& kernels, const uint16_t* rows, int64_t num_panels, int64_t depth, void* out);
+
 struct AttentionJob {
   const float* q;  // A token has [num_heads, head_dim].
   const float* k;  // A token has [num_kv_heads, head_dim], as in `v`.

@@ -7,6 +7,13 @@
 #include "quantized.h"
 #include "rowwise.h"
 
+#if defined(TERCET_ISA_avx512) || defined(TERCET_ISA_avx2)
+#include "compact.h"
+#define TERCET_COMPACT_KERNELS CompactPanel, MultiplyCompact, UnpackCompactRow
+#else
+#define TERCET_COMPACT_KERNELS
+#endif
+
 #define TERCET_QUOTE(name) #name
 #define TERCET_NAME(isa) TERCET_QUOTE(isa)
 #define TERCET_JOIN(prefix, name) prefix##name
@@ -24,6 +31,7 @@ const Kernels TERCET_TABLE(TERCET_ISA) = {
     .multiply = [](const MatmulJob& job, auto... rest) {
       (job.weight.code == Code::kNone ? Multiply : MultiplyQuantized)(job, rest...);
     },
+    .compact = {TERCET_COMPACT_KERNELS},
     .unpack_row = [](const Weight& weight, auto... rest) {
       (weight.code == Code::kNone ? UnpackRow : UnpackQuantizedRow)(weight, rest...);
     },

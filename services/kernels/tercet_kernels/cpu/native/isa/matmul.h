@@ -67,9 +67,15 @@ TERCET_INLINE PanelRow LoadPanelRow(const T* from) {
   return {Load(from), Load(from + kLanes)};
 }
 
-TERCET_INLINE PanelRow LoadPanelRow(const Bfloat16* from) {
-  const Words pairs = LoadBits<Words>(from);
-  return {Vec(pairs << 16), Vec(pairs & 0xffff0000)};
+TERCET_INLINE PanelRow Widened(Words bfloat16s) { return {Vec(bfloat16s << 16), Vec(bfloat16s & 0xffff0000)}; }
+TERCET_INLINE PanelRow LoadPanelRow(const Bfloat16* from) { return Widened(LoadBits<Words>(from)); }
+
+// Through memory, since GCC 12 can miscompile a vector subscript that is not constant.
+TERCET_INLINE float ColumnOf(PanelRow row, int64_t column) {
+  float values[kPanelWidth];
+  Store(values, row.left);
+  Store(values + kLanes, row.right);
+  return values[column];
 }
 
 void PackTile(const MatmulJob& job, int64_t tile, float* tiles) {
@@ -97,13 +103,19 @@ struct Prefetch {
   int64_t stride;
 };
 
-template <int kRows, typename T>
+struct Ready {
+  TERCET_INLINE void operator()() const {}
+};
+
+// It calls prepare() before it reads each kLineFloats rows of the panel.
+template <int kRows, typename T, typename Prepare = Ready>
 __attribute__((noinline)) void MultiplyTile(const float* x, const T* panel, int64_t depth, Prefetch prefetch,
-                                            PanelRow* sums) {
+                                            PanelRow* sums, Prepare prepare = {}) {
   Vec left[kRows], right[kRows];
   TERCET_UNROLL for (int r = 0; r < kRows; ++r) left[r] = right[r] = Vec{};
   for (int64_t line = 0; line < depth; line += kLineFloats, x += kRows * kLineFloats) {
     const int64_t count = Least(kLineFloats, depth - line);
+    prepare();
     for (int64_t k = 0; k < count; ++k, panel += kPanelWidth, prefetch.address += prefetch.stride) {
       __builtin_prefetch(reinterpret_cast<const void*>(prefetch.address), 0, kToSecondLevel);
       __builtin_prefetch(panel + kNearRows * kPanelWidth);
@@ -124,13 +136,10 @@ __attribute__((noinline)) void MultiplyTile(const float* x, const T* panel, int6
 }
 
 // Only the first tile would miss the cache, so the tiles share the fetching of the next panel.
-template <typename T>
-Prefetch PlanPrefetch(const T* panel, int64_t depth, int64_t tile, int64_t num_tiles) {
-  constexpr int64_t kRowBytes = kPanelWidth * sizeof(T);
+TERCET_INLINE Prefetch PlanPrefetch(const void* panel, int64_t bytes, int64_t depth, int64_t tile, int64_t num_tiles) {
   const auto address = reinterpret_cast<uintptr_t>(panel);
-  if (num_tiles == 1) return {address + kStreamAheadBytes, kRowBytes};
-  const int64_t stride = CeilDiv(kRowBytes, num_tiles);
-  return {address + depth * (kRowBytes + tile * stride), stride};
+  const int64_t stride = CeilDiv(bytes, depth * num_tiles);
+  return {address + (num_tiles == 1 ? kStreamAheadBytes : bytes + tile * depth * stride), stride};
 }
 
 // A panel's results for some rows begin at index `start`. These lines are often in another core's cache.
@@ -170,35 +179,42 @@ struct Complete {
   }
 };
 
-// Multiplies a range of tiles by the panel that begins at `weight_column`, into the result from `column` on.
-template <typename T, typename Finish>
-void MultiplyPanel(const MatmulJob& job, const float* tiles, int64_t first_tile, int64_t end_tile,
-                   int64_t weight_column, int64_t column, Finish finish) {
-  const int64_t depth = job.weight.depth, width = job.OutWidth(), left = width - column;
-  const T* panel = static_cast<const T*>(job.weight.panels) + weight_column * depth;
-  for (int64_t tile = first_tile; tile < end_tile; ++tile) {
-    const int64_t first_row = job.FirstRow(tile), num_rows = job.FirstRow(tile + 1) - first_row;
-    const int64_t start = first_row * width + column;
-    PrefetchResults(job, start, num_rows);
-    PanelRow sums[kMaxTileRows];
-    const Prefetch prefetch = PlanPrefetch(panel, depth, tile - first_tile, end_tile - first_tile);
-    WithCount<kMaxTileRows>(num_rows, [&](auto rows) {
-      MultiplyTile<rows()>(tiles + first_row * job.PackedRowSize(), panel, depth, prefetch, sums);
-    });
-    StoreResults(job, start, num_rows, left, sums, finish);
+// Takes the arguments of Multiply, and multiply_tile(the weight's column at which a panel begins, a tile's place
+// in the range, its number of rows as a constant, its activations, where to write its sums).
+template <typename TileBody>
+void MultiplyPanels(const MatmulJob& job, const float* tiles, int64_t first_tile, int64_t end_tile,
+                    int64_t first_column, int64_t end_column, TileBody multiply_tile) {
+  const Fusion fusion = job.fusion;
+  const int64_t width = job.OutWidth();
+  for (int64_t column = first_column; column < end_column; column += kPanelWidth) {
+    const auto multiply_panel = [&](int64_t weight_column, auto finish) {
+      for (int64_t tile = first_tile; tile < end_tile; ++tile) {
+        const int64_t first_row = job.FirstRow(tile), num_rows = job.FirstRow(tile + 1) - first_row;
+        const int64_t start = first_row * width + column;
+        PrefetchResults(job, start, num_rows);
+        PanelRow sums[kMaxTileRows];
+        WithCount<kMaxTileRows>(num_rows, [&](auto rows) {
+          multiply_tile(weight_column, tile - first_tile, rows, tiles + first_row * job.PackedRowSize(), sums);
+        });
+        StoreResults(job, start, num_rows, width - column, sums, finish);
+      }
+    };
+    // The gates wait in the result until their other halves are ready.
+    if (fusion.is_gated) multiply_panel(column, Activate{});
+    multiply_panel(column + (fusion.is_gated ? width : 0), Complete{fusion, job.out});
   }
 }
 
 void Multiply(const MatmulJob& job, const float* tiles, int64_t first_tile, int64_t end_tile,
               int64_t first_column, int64_t end_column) {
-  const Fusion fusion = job.fusion;
+  const int64_t depth = job.weight.depth, num_tiles = end_tile - first_tile;
   WithElement(job.weight.dtype, job.weight.is_paired, [&]<typename T>(T) {
-    for (int64_t column = first_column; column < end_column; column += kPanelWidth) {
-      // The gates wait in the result until their other halves are ready.
-      if (fusion.is_gated) MultiplyPanel<T>(job, tiles, first_tile, end_tile, column, column, Activate{});
-      const int64_t weight_column = column + (fusion.is_gated ? job.OutWidth() : 0);
-      MultiplyPanel<T>(job, tiles, first_tile, end_tile, weight_column, column, Complete{fusion, job.out});
-    }
+    const auto multiply_tile = [&](int64_t column, int64_t tile, auto rows, const float* x, PanelRow* sums) {
+      const T* panel = static_cast<const T*>(job.weight.panels) + column * depth;
+      const Prefetch prefetch = PlanPrefetch(panel, depth * kPanelWidth * sizeof(T), depth, tile, num_tiles);
+      MultiplyTile<rows()>(x, panel, depth, prefetch, sums);
+    };
+    MultiplyPanels(job, tiles, first_tile, end_tile, first_column, end_column, multiply_tile);
   });
 }
 
@@ -214,14 +230,7 @@ void UnpackRow(const Weight& weight, int64_t row, float* out) {
   }
   WithType(weight.dtype, [&](auto type) {
     const auto* panel = static_cast<const decltype(type)*>(weight.panels) + (row - column) * weight.depth;
-    for (int64_t k = 0; k < weight.depth; ++k) {
-      const PanelRow weights = LoadPanelRow(panel + k * kPanelWidth);
-      // Through memory, since GCC 12 can miscompile a vector subscript that is not constant.
-      float widened[kPanelWidth];
-      Store(widened, weights.left);
-      Store(widened + kLanes, weights.right);
-      out[k] = widened[column];
-    }
+    for (int64_t k = 0; k < weight.depth; ++k) out[k] = ColumnOf(LoadPanelRow(panel + k * kPanelWidth), column);
   });
 }
 

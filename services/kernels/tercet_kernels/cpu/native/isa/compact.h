@@ -1,0 +1,187 @@
+// A bfloat16 weight that is held in about 12 bits a value, with no loss. One stream then reads a quarter less.
+//
+// A value's high byte is its sign and seven bits of its exponent. A panel is cut along its depth into pieces, and
+// nearly always those seven bits are, throughout a piece, at most 7 above its floor. Four bits then stand for the
+// byte, so four rows are two vectors of low bytes and one of such codes. Any other piece is stored as it is.
+// A panel is a byte for each piece's floor, padded to whole lines, and then the pieces end to end.
+#pragma once
+
+#include "matmul.h"
+
+namespace tercet {
+namespace {
+
+using RowBits = uint16_t __attribute__((vector_size(2 * kPanelWidth)));  // As in a plain bfloat16 panel.
+
+// These work within each 16 bytes. LookUp takes each byte of i, which is under 16, as an index into t's.
+// The zips interleave the first or the second eight bytes of each, and Unzip undoes both for the low bytes.
+#if defined(TERCET_ISA_avx512)
+TERCET_INLINE RowBits LookUp(RowBits t, RowBits i) { return RowBits(_mm512_shuffle_epi8(__m512i(t), __m512i(i))); }
+TERCET_INLINE RowBits ZipFirst(RowBits a, RowBits b) { return RowBits(_mm512_unpacklo_epi8(__m512i(a), __m512i(b))); }
+TERCET_INLINE RowBits ZipSecond(RowBits a, RowBits b) { return RowBits(_mm512_unpackhi_epi8(__m512i(a), __m512i(b))); }
+TERCET_INLINE RowBits Unzip(RowBits a, RowBits b) { return RowBits(_mm512_packus_epi16(__m512i(a), __m512i(b))); }
+#elif defined(TERCET_ISA_avx2)
+TERCET_INLINE RowBits LookUp(RowBits t, RowBits i) { return RowBits(_mm256_shuffle_epi8(__m256i(t), __m256i(i))); }
+TERCET_INLINE RowBits ZipFirst(RowBits a, RowBits b) { return RowBits(_mm256_unpacklo_epi8(__m256i(a), __m256i(b))); }
+TERCET_INLINE RowBits ZipSecond(RowBits a, RowBits b) { return RowBits(_mm256_unpackhi_epi8(__m256i(a), __m256i(b))); }
+TERCET_INLINE RowBits Unzip(RowBits a, RowBits b) { return RowBits(_mm256_packus_epi16(__m256i(a), __m256i(b))); }
+#endif
+
+constexpr uint8_t kNoFloor = 255;
+constexpr int kLinesOfFourRows = CeilDiv(3 * sizeof(RowBits), kLineBytes);
+constexpr int kMaxCompactRows = kMaxTileRows * 2 / 3;
+static_assert(kPieceDepth == kLineFloats, "a piece meets one line of each row of a tile");
+
+uint8_t FloorOf(const RowBits (&rows)[kPieceDepth]) {
+  RowBits lows = rows[0] & 0x7fff, highs = lows;
+  for (RowBits row : rows) {
+    row &= 0x7fff;
+    lows = row < lows ? row : lows, highs = row > highs ? row : highs;
+  }
+  int64_t low = lows[0], high = highs[0];
+  TERCET_UNROLL for (int lane = 1; lane < kPanelWidth; ++lane) {
+    low = Least(low, lows[lane]), high = Most(high, highs[lane]);
+  }
+  const int64_t floor = Most((high >> 8) - 7, 0);
+  return low >> 8 < floor ? kNoFloor : floor;
+}
+
+int64_t CompactPanel(const uint16_t* weight_rows, int64_t depth, uint8_t* panel) {
+  auto* next = reinterpret_cast<RowBits*>(panel + FloorBytes(depth));
+  for (int64_t piece = 0; piece < depth / kPieceDepth; ++piece) {
+    uint16_t gathered[kPieceDepth][kLanes][2];
+    for (int column = 0; column < kPanelWidth; ++column) {
+      const uint16_t* from = weight_rows + column * depth + piece * kPieceDepth;
+      TERCET_UNROLL for (int k = 0; k < kPieceDepth; ++k) gathered[k][column % kLanes][column / kLanes] = from[k];
+    }
+    RowBits rows[kPieceDepth];
+    std::memcpy(rows, gathered, sizeof rows);
+    const uint16_t floor = panel[piece] = FloorOf(rows);
+    if (floor == kNoFloor) {
+      for (RowBits row : rows) *next++ = row;
+      continue;
+    }
+    const auto code = [&](int k) { return ((rows[k] >> 8 & 0x7f) - floor) | (rows[k] >> 12 & 8); };
+    for (int k = 0; k < kPieceDepth; k += 4) {
+      *next++ = Unzip(rows[k] & 0xff, rows[k + 1] & 0xff);
+      *next++ = Unzip(rows[k + 2] & 0xff, rows[k + 3] & 0xff);
+      *next++ = Unzip(code(k) | code(k + 2) << 4, code(k + 1) | code(k + 3) << 4);
+    }
+  }
+  return RoundUp(reinterpret_cast<uint8_t*>(next) - panel, kLineBytes);
+}
+
+// Goes through a panel, a piece at a time.
+class PieceReader {
+ public:
+  PieceReader(const uint8_t* panel, int64_t depth)
+      : floors_(panel), next_(reinterpret_cast<const RowBits*>(panel + FloorBytes(depth))) {}
+
+  // Calls body(k, the bits of row k) for each row of the next piece, and before() ahead of each four.
+  template <typename Body, typename Before = Ready>
+  TERCET_INLINE void Read(Body body, Before before = {}) {
+    const uint8_t floor = *floors_++;
+    if (__builtin_expect(floor == kNoFloor, 0)) {
+      for (int64_t k = 0; k < kPieceDepth; ++k) {
+        if (k % 4 == 0) before();
+        body(k, LoadBits<RowBits>(next_++));
+      }
+      return;
+    }
+    const RowBits high_bytes = HighBytes(floor);
+    for (int64_t k = 0; k < kPieceDepth; k += 4, next_ += 3) {
+      before();
+      TERCET_UNROLL for (int line = 0; line < kLinesOfFourRows; ++line) {
+        __builtin_prefetch(reinterpret_cast<const char*>(next_ + kNearRows) + line * kLineBytes);
+      }
+      const RowBits codes = LoadBits<RowBits>(next_ + 2);
+      TERCET_UNROLL for (int half = 0; half < 2; ++half) {
+        const RowBits lows = LoadBits<RowBits>(next_ + half);
+        const RowBits highs = LookUp(high_bytes, codes >> 4 * half & 0x0f0f);
+        body(k + 2 * half, ZipFirst(lows, highs));
+        body(k + 2 * half + 1, ZipSecond(lows, highs));
+      }
+    }
+  }
+
+ private:
+  // What each of the 16 codes stands for.
+  static TERCET_INLINE RowBits HighBytes(uint8_t floor) {
+    using Octets = uint8_t __attribute__((vector_size(sizeof(RowBits))));
+    using Longs = uint64_t __attribute__((vector_size(sizeof(RowBits))));
+    Longs above_floor;
+    TERCET_UNROLL for (int i = 0; i < kLanes / 2; ++i) above_floor[i] = i % 2 ? 0x8786858483828180 : 0x0706050403020100;
+    return RowBits(Octets(above_floor) + floor);
+  }
+
+  const uint8_t* floors_;
+  const RowBits* next_;
+};
+
+// MultiplyTile, for so few rows that the registers also hold what restores the weights.
+template <int kRows>
+__attribute__((noinline)) void MultiplyCompactTile(const float* x, PieceReader pieces, int64_t depth,
+                                                   Prefetch prefetch, PanelRow* sums) {
+  Vec left[kRows], right[kRows];
+  TERCET_UNROLL for (int r = 0; r < kRows; ++r) left[r] = right[r] = Vec{};
+  const auto multiply = [&](int64_t k, RowBits bits) __attribute__((always_inline)) {
+    const PanelRow weights = Widened(Words(bits));
+    TERCET_UNROLL for (int r = 0; r < kRows; ++r) {
+      const Vec input = Splat(x[r * kLineFloats + k]);
+      left[r] = Fma(input, weights.left, left[r]);
+      right[r] = Fma(input, weights.right, right[r]);
+    }
+  };
+  const auto read_ahead = [&]() __attribute__((always_inline)) {
+    TERCET_UNROLL for (int line = 0; line < kLinesOfFourRows; ++line) {
+      const uintptr_t address = prefetch.address + prefetch.stride * 4 * line / kLinesOfFourRows;
+      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kToSecondLevel);
+    }
+    prefetch.address += 4 * prefetch.stride;
+  };
+  for (int64_t k = 0; k < depth; k += kPieceDepth, x += kRows * kLineFloats) pieces.Read(multiply, read_ahead);
+  TERCET_UNROLL for (int r = 0; r < kRows; ++r) sums[r] = {left[r], right[r]};
+}
+
+// Writes a panel's plain rows, a piece at each call.
+struct Restore {
+  PieceReader pieces;
+  RowBits* plain;
+
+  TERCET_INLINE void operator()() {
+    pieces.Read([&](int64_t k, RowBits bits) __attribute__((always_inline)) {
+      std::memcpy(plain + k, &bits, sizeof bits);
+    });
+    plain += kPieceDepth;
+  }
+};
+
+// The first tile restores a panel as it goes, and the others read that copy.
+void MultiplyCompact(const MatmulJob& job, const float* tiles, int64_t first_tile, int64_t end_tile,
+                     int64_t first_column, int64_t end_column, void* plain) {
+  const int64_t depth = job.weight.depth, num_tiles = end_tile - first_tile;
+  const auto multiply_tile = [&](int64_t column, int64_t tile, auto rows, const float* x, PanelRow* sums) {
+    const int64_t* starts = job.weight.panel_starts + column / kPanelWidth;
+    __builtin_prefetch(starts + 2 * kLineBytes / sizeof *starts);
+    const uint8_t* panel = static_cast<const uint8_t*>(job.weight.panels) + starts[0];
+    const PieceReader pieces(panel, depth);
+    const Prefetch prefetch = PlanPrefetch(panel, starts[1] - starts[0], depth, tile, num_tiles);
+    if constexpr (rows() <= kMaxCompactRows) {
+      if (num_tiles == 1) return MultiplyCompactTile<rows()>(x, pieces, depth, prefetch, sums);
+    }
+    const auto* copy = static_cast<const Bfloat16*>(plain);
+    if (tile > 0) return MultiplyTile<rows()>(x, copy, depth, prefetch, sums);
+    MultiplyTile<rows()>(x, copy, depth, prefetch, sums, Restore{pieces, static_cast<RowBits*>(plain)});
+  };
+  MultiplyPanels(job, tiles, first_tile, end_tile, first_column, end_column, multiply_tile);
+}
+
+void UnpackCompactRow(const Weight& weight, int64_t row, float* out) {
+  PieceReader pieces(static_cast<const uint8_t*>(weight.panels) + weight.panel_starts[row / kPanelWidth], weight.depth);
+  for (const float* end = out + weight.depth; out < end; out += kPieceDepth) {
+    pieces.Read([&](int64_t k, RowBits bits) { out[k] = ColumnOf(Widened(Words(bits)), row % kPanelWidth); });
+  }
+}
+
+}  // namespace
+}  // namespace tercet
