@@ -9,6 +9,8 @@ import pytest
 
 from tercet.v1.worker_pb2 import Offered
 from tercet_runtime import compilations
+from tercet_worker.transfer import addresses, servers
+from tercet_worker.transfer.addresses import reach
 from tests.support.step_client import StepClient, new_sequence
 from tests.support.toy_model import BLOCK_BYTES, BLOCK_SIZE, MAX_MODEL_LEN, toy_replica, toy_settings
 from tests.worker.cases import (
@@ -80,6 +82,19 @@ async def test_output_from_before_the_move_counts_for_penalties_and_min_tokens(s
         *await target.decode([1], 6),
     ]
     assert tokens_of(results)[1] == output[2:]
+
+
+async def test_a_hand_over_after_an_idle_time_goes_through_new_servers(source, target, monkeypatch):
+    connected = []
+    monkeypatch.setattr(addresses, "reach", lambda *args: connected.append(args[0]) or reach(*args))
+    monkeypatch.setattr(servers, "IDLE_SECONDS", 0)
+    for sequence_id in (1, 2):
+        await prefill(source, new_sequence(sequence_id, PROMPT))
+        offered, block_ids = await source.offer(sequence_id), target.take_blocks(3)
+        await asyncio.sleep(0.7)  # A sweep drops both sides' servers, though the offer holds on to its own.
+        assert not (await target.pull(offered, block_ids)).error
+        await assert_continues(target, sequence_id, PROMPT, block_ids)
+    assert len(set(connected)) == 2
 
 
 async def test_only_missing_blocks_move_and_padding_is_written_nowhere(source, target):
