@@ -44,8 +44,12 @@ def run(settings: SchedulerSettings, on_listening: OnListening) -> None:
 
     tune_collector()
 
+    def on_started(http_address: str, grpc_address: str) -> None:
+        tune_collector()
+        on_listening(http_address, grpc_address)
+
     async def main() -> None:
-        await serve(settings, folder, on_listening, stop_requested())
+        await serve(settings, folder, on_started, stop_requested())
 
     asyncio.run(main(), loop_factory=Loop)
 
