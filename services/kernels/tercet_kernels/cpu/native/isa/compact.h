@@ -38,10 +38,11 @@ uint8_t FloorOf(const RowBits (&rows)[kPieceDepth]) {
     row &= 0x7fff;
     lows = row < lows ? row : lows, highs = row > highs ? row : highs;
   }
-  int64_t low = lows[0], high = highs[0];
-  TERCET_UNROLL for (int lane = 1; lane < kPanelWidth; ++lane) {
-    low = Least(low, lows[lane]), high = Most(high, highs[lane]);
-  }
+  uint16_t lanes[2][kPanelWidth];  // Through memory, as in ColumnOf.
+  std::memcpy(lanes[0], &lows, sizeof lows);
+  std::memcpy(lanes[1], &highs, sizeof highs);
+  int64_t low = 0x7fff, high = 0;
+  for (int lane = 0; lane < kPanelWidth; ++lane) low = Least(low, lanes[0][lane]), high = Most(high, lanes[1][lane]);
   const int64_t floor = Most((high >> 8) - 7, 0);
   return low >> 8 < floor ? kNoFloor : floor;
 }
