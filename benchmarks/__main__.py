@@ -19,7 +19,7 @@ from benchmarks.errors import BenchmarkError
 from benchmarks.lora import measure_lora
 from benchmarks.machine import ModelCost
 from benchmarks.options import compare_options
-from benchmarks.peers import compare_peers
+from benchmarks.peers import PAUSE_SECONDS, compare_peers
 from benchmarks.perplexity import VARIANTS, measure_perplexity, read_windows
 from benchmarks.replies import Shape
 from benchmarks.report import Report
@@ -134,7 +134,8 @@ async def _run(arguments: argparse.Namespace) -> Report:
     if arguments.command == "peers":
         workloads = [WORKLOADS[name] for name in arguments.workloads]
         urls = _by_name(arguments.servers)
-        report = await compare_peers(urls, workloads, vocabulary, arguments.rounds, _cost_of(folder))
+        cost = _cost_of(folder)
+        report = await compare_peers(urls, workloads, vocabulary, arguments.rounds, cost, PAUSE_SECONDS)
         return replace(report, figures={"model": arguments.model, **report.figures})
     scheduler = (*TERCET, "scheduler", arguments.model)
     sleeper = {"worker": (sys.executable, "-m", "benchmarks.sleeping_worker", arguments.model)}

@@ -1,5 +1,6 @@
 """Tercet beside other servers of the same weights."""
 
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
@@ -11,6 +12,9 @@ from benchmarks.server import GREEDY, connect
 from benchmarks.turns import Contender, Rates, take_turns
 from benchmarks.workloads import PREFILL, SOLO, Workload
 
+# vLLM keeps a core busy for a second after its last reply, which would slow whatever is measured next.
+PAUSE_SECONDS = 1.5
+
 
 async def compare_peers(
     urls: Mapping[str, str],
@@ -18,12 +22,14 @@ async def compare_peers(
     vocabulary: Sequence[int],
     rounds: int,
     cost: ModelCost | None = None,
+    pause_seconds: float = 0,
 ) -> Report:
     """`urls` is by server name, with Tercet first. With a `cost`, the machine's limits take turns too."""
     limits: dict[Workload, list[Limits]] = {each: [] for each in (SOLO, PREFILL) if cost}
 
     def measure_limits(workload: Workload) -> None:
         if workload in limits:
+            time.sleep(pause_seconds)
             limits[workload].append(probe())
 
     async with AsyncExitStack() as stack:
@@ -35,7 +41,7 @@ async def compare_peers(
         ]
         results = {
             workload: await take_turns(
-                contenders, workload, vocabulary, rounds, partial(measure_limits, workload)
+                contenders, workload, vocabulary, rounds, partial(measure_limits, workload), pause_seconds
             )
             for workload in workloads
         }

@@ -1,5 +1,6 @@
 """Has contenders take turns at a workload, so that a noisy host costs them alike."""
 
+import asyncio
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +26,7 @@ async def take_turns(
     vocabulary: Sequence[int],
     rounds: int,
     before_round: Callable[[], None] = lambda: None,
+    pause_seconds: float = 0,
 ) -> Rates:
     warm_up = draw_round(workload.warm_up(), vocabulary)
     for contender in contenders:
@@ -35,6 +37,7 @@ async def take_turns(
         before_round()
         round_ = draw_round(workload, vocabulary)
         for contender in order:
+            await asyncio.sleep(pause_seconds)
             rate = await contender.server.measure(round_, contender.options)
             rates[contender.name].append(rate)
             log_turn(workload.name, number, rounds, contender.name, rate)
