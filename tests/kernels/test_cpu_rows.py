@@ -86,7 +86,9 @@ def test_ordinary_weights_are_compacted_to_little_over_12_bits():
     assert 12 < 8 * end / (256 * 1024) < 12.4
 
 
-@pytest.mark.parametrize(("outputs", "depth"), [(2, 16), (38, 48), (192, 1040), (64, 30)])
+@pytest.mark.parametrize(
+    ("outputs", "depth"), [(2, 16), (38, 48), (192, 1040), (330, 32), (448, 32), (64, 30)]
+)
 def test_a_compact_weight_gives_the_bits_of_a_plain_one(outputs, depth):
     x, weight, norm = normal(130, depth), normal(outputs, depth, seed=1), (normal(depth, seed=2), 0.1)
     weight[np.abs(weight) < 0.002] = 0  # So that about a third of the pieces stay as they are.

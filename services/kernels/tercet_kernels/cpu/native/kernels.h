@@ -47,6 +47,7 @@ struct Groups {
 
 // A compact weight (isa/compact.h) has whole pieces of this depth.
 constexpr int64_t kPieceDepth = 16;
+constexpr int kCompactStreams = 4;
 constexpr int64_t FloorBytes(int64_t depth) { return RoundUp(depth / kPieceDepth, kLineBytes); }
 
 // [panels, depth, panel_width], as packing.py writes it.
@@ -119,13 +120,17 @@ constexpr int64_t PartialSize(int64_t head_dim) { return PeakIndex(head_dim) + k
 struct LowRankJob;
 struct LowRankTile;
 
-// All are null for an instruction set that has no compact weights.
+// All are zero for an instruction set that has no compact weights.
 struct CompactKernels {
+  int64_t max_few_rows;
   // Takes `panel_width` rows of a bfloat16 weight, and returns how many bytes it wrote.
   int64_t (*pack_panel)(const uint16_t* weight_rows, int64_t depth, uint8_t* panel);
-  // These are as in Kernels. `plain` has room for one panel in bfloat16.
+  // As in Kernels. `plain` has room for one panel in bfloat16.
   void (*multiply)(const MatmulJob& job, const float* tiles, int64_t first_tile, int64_t end_tile,
                    int64_t first_column, int64_t end_column, void* plain);
+  // For at most `max_few_rows`. It computes every `stride`th panel of the result from `first_panel` on, and
+  // these must read at most kCompactStreams of the weight's.
+  void (*multiply_few)(const MatmulJob& job, const float* tile, int64_t first_panel, int64_t stride);
   void (*unpack_row)(const Weight& weight, int64_t row, float* out);
 };
 

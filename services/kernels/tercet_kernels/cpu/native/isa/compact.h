@@ -28,7 +28,6 @@ TERCET_INLINE RowBits Unzip(RowBits a, RowBits b) { return RowBits(_mm256_packus
 #endif
 
 constexpr uint8_t kNoFloor = 255;
-constexpr int kLinesOfFourRows = CeilDiv(3 * sizeof(RowBits), kLineBytes);
 constexpr int kMaxCompactRows = kMaxTileRows * 2 / 3;
 static_assert(kPieceDepth == kLineFloats, "a piece meets one line of each row of a tile");
 
@@ -75,32 +74,40 @@ int64_t CompactPanel(const uint16_t* weight_rows, int64_t depth, uint8_t* panel)
 // Goes through a panel, a piece at a time.
 class PieceReader {
  public:
-  PieceReader(const uint8_t* panel, int64_t depth)
-      : floors_(panel), next_(reinterpret_cast<const RowBits*>(panel + FloorBytes(depth))) {}
+  PieceReader() = default;
+  PieceReader(const Weight& weight, int64_t panel)
+      : floors_(static_cast<const uint8_t*>(weight.panels) + weight.panel_starts[panel]),
+        next_(reinterpret_cast<const RowBits*>(floors_ + FloorBytes(weight.depth))) {}
 
-  // Calls body(k, the bits of row k) for each row of the next piece, and before() ahead of each four.
-  template <typename Body, typename Before = Ready>
-  TERCET_INLINE void Read(Body body, Before before = {}) {
-    const uint8_t floor = *floors_++;
-    if (__builtin_expect(floor == kNoFloor, 0)) {
-      for (int64_t k = 0; k < kPieceDepth; ++k) {
-        if (k % 4 == 0) before();
-        body(k, LoadBits<RowBits>(next_++));
-      }
-      return;
+  bool IsCompact() const { return *floors_ != kNoFloor; }
+
+  // Calls body(k, the bits of row k) for each row of the next piece.
+  template <typename Body>
+  TERCET_INLINE void Read(Body body) {
+    if (__builtin_expect(IsCompact(), 1)) {
+      return ReadCompact<1>(this, [&](int, int64_t k, RowBits bits) __attribute__((always_inline)) { body(k, bits); });
     }
-    const RowBits high_bytes = HighBytes(floor);
-    for (int64_t k = 0; k < kPieceDepth; k += 4, next_ += 3) {
-      before();
-      TERCET_UNROLL for (int line = 0; line < kLinesOfFourRows; ++line) {
-        __builtin_prefetch(reinterpret_cast<const char*>(next_ + kNearRows) + line * kLineBytes);
-      }
-      const RowBits codes = LoadBits<RowBits>(next_ + 2);
-      TERCET_UNROLL for (int half = 0; half < 2; ++half) {
-        const RowBits lows = LoadBits<RowBits>(next_ + half);
-        const RowBits highs = LookUp(high_bytes, codes >> 4 * half & 0x0f0f);
-        body(k + 2 * half, ZipFirst(lows, highs));
-        body(k + 2 * half + 1, ZipSecond(lows, highs));
+    ++floors_;
+    for (int64_t k = 0; k < kPieceDepth; ++k) body(k, LoadBits<RowBits>(next_++));
+  }
+
+  // The same, with body(reader, k, bits), for several readers in turns. Each one's next piece is compact.
+  template <int kCount, typename Body>
+  static TERCET_INLINE void ReadCompact(PieceReader* readers, Body body) {
+    RowBits high_bytes[kCount];
+    const RowBits* next[kCount];
+    TERCET_UNROLL for (int i = 0; i < kCount; ++i) {
+      high_bytes[i] = HighBytes(*readers[i].floors_++);
+      next[i] = readers[i].next_;
+      readers[i].next_ += kPieceDepth / 4 * 3;
+    }
+    TERCET_UNROLL for (int64_t k = 0; k < kPieceDepth; k += 2) {
+      TERCET_UNROLL for (int i = 0; i < kCount; ++i) {
+        const RowBits* four_rows = next[i] + k / 4 * 3;
+        const RowBits lows = LoadBits<RowBits>(four_rows + k % 4 / 2);
+        const RowBits highs = LookUp(high_bytes[i], LoadBits<RowBits>(four_rows + 2) >> k % 4 * 2 & 0x0f0f);
+        body(i, k, ZipFirst(lows, highs));
+        body(i, k + 1, ZipSecond(lows, highs));
       }
     }
   }
@@ -119,29 +126,64 @@ class PieceReader {
   const RowBits* next_;
 };
 
-// MultiplyTile, for so few rows that the registers also hold what restores the weights.
-template <int kRows>
-__attribute__((noinline)) void MultiplyCompactTile(const float* x, PieceReader pieces, int64_t depth,
-                                                   Prefetch prefetch, PanelRow* sums) {
-  Vec left[kRows], right[kRows];
-  TERCET_UNROLL for (int r = 0; r < kRows; ++r) left[r] = right[r] = Vec{};
-  const auto multiply = [&](int64_t k, RowBits bits) __attribute__((always_inline)) {
+// Adds the products of a piece from each of kCount panels to their sums.
+template <int kCount, int kRows>
+TERCET_INLINE void MultiplyPieces(const float* x, PieceReader* readers, PanelRow (*sums)[kRows]) {
+  if constexpr (kCount == 2) {
+    if (__builtin_expect(!readers[0].IsCompact() || !readers[1].IsCompact(), 0)) {
+      for (int i = 0; i < kCount; ++i) MultiplyPieces<1>(x, readers + i, sums + i);
+      return;
+    }
+  }
+  Vec left[kCount][kRows], right[kCount][kRows];
+  TERCET_UNROLL for (int i = 0; i < kCount; ++i) {
+    TERCET_UNROLL for (int r = 0; r < kRows; ++r) left[i][r] = sums[i][r].left, right[i][r] = sums[i][r].right;
+  }
+  const auto add_row = [&](int i, int64_t k, RowBits bits) __attribute__((always_inline)) {
     const PanelRow weights = Widened(Words(bits));
     TERCET_UNROLL for (int r = 0; r < kRows; ++r) {
       const Vec input = Splat(x[r * kLineFloats + k]);
-      left[r] = Fma(input, weights.left, left[r]);
-      right[r] = Fma(input, weights.right, right[r]);
+      left[i][r] = Fma(input, weights.left, left[i][r]);
+      right[i][r] = Fma(input, weights.right, right[i][r]);
     }
   };
-  const auto read_ahead = [&]() __attribute__((always_inline)) {
-    TERCET_UNROLL for (int line = 0; line < kLinesOfFourRows; ++line) {
-      const uintptr_t address = prefetch.address + prefetch.stride * 4 * line / kLinesOfFourRows;
-      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kToSecondLevel);
-    }
-    prefetch.address += 4 * prefetch.stride;
-  };
-  for (int64_t k = 0; k < depth; k += kPieceDepth, x += kRows * kLineFloats) pieces.Read(multiply, read_ahead);
-  TERCET_UNROLL for (int r = 0; r < kRows; ++r) sums[r] = {left[r], right[r]};
+  if constexpr (kCount == 1) {
+    readers->Read([&](int64_t k, RowBits bits) __attribute__((always_inline)) { add_row(0, k, bits); });
+  } else {
+    PieceReader::ReadCompact<kCount>(readers, add_row);
+  }
+  TERCET_UNROLL for (int i = 0; i < kCount; ++i) {
+    TERCET_UNROLL for (int r = 0; r < kRows; ++r) sums[i][r] = {left[i][r], right[i][r]};
+  }
+}
+
+// Memory serves several streams faster than one. On Zen 3, prefetching only slows them.
+template <int kRows>
+__attribute__((noinline)) void MultiplyStreams(const MatmulJob& job, const float* x, int64_t first_panel,
+                                               int64_t stride) {
+  constexpr int kTogether = kRows <= 2 ? 2 : 1;  // Or each multiply-add would wait for the one before.
+  const Weight& weight = job.weight;
+  const int64_t width = job.OutWidth();
+  PieceReader streams[kCompactStreams];
+  int count = 0;
+  for (int64_t panel = first_panel; panel * kPanelWidth < width; panel += stride) {
+    streams[count++] = PieceReader(weight, panel);
+    if (job.fusion.is_gated) streams[count++] = PieceReader(weight, panel + width / kPanelWidth);
+  }
+  if (count % kTogether) streams[count] = streams[0];  // Its sums are dropped.
+  PanelRow sums[kCompactStreams][kRows] = {};
+  for (int64_t k = 0; k < weight.depth; k += kPieceDepth, x += kRows * kLineFloats) {
+    for (int i = 0; i < count; i += kTogether) MultiplyPieces<kTogether>(x, streams + i, sums + i);
+  }
+  count = 0;
+  for (int64_t column = first_panel * kPanelWidth; column < width; column += stride * kPanelWidth) {
+    if (job.fusion.is_gated) StoreResults(job, column, kRows, width - column, sums[count++], Activate{});
+    StoreResults(job, column, kRows, width - column, sums[count++], Complete{job.fusion, job.out});
+  }
+}
+
+void MultiplyFewCompact(const MatmulJob& job, const float* tile, int64_t first_panel, int64_t stride) {
+  WithCount<kMaxCompactRows>(job.num_rows, [&](auto rows) { MultiplyStreams<rows()>(job, tile, first_panel, stride); });
 }
 
 // Writes a panel's plain rows, a piece at each call.
@@ -165,20 +207,17 @@ void MultiplyCompact(const MatmulJob& job, const float* tiles, int64_t first_til
     const int64_t* starts = job.weight.panel_starts + column / kPanelWidth;
     __builtin_prefetch(starts + 2 * kLineBytes / sizeof *starts);
     const uint8_t* panel = static_cast<const uint8_t*>(job.weight.panels) + starts[0];
-    const PieceReader pieces(panel, depth);
     const Prefetch prefetch = PlanPrefetch(panel, starts[1] - starts[0], depth, tile, num_tiles);
-    if constexpr (rows() <= kMaxCompactRows) {
-      if (num_tiles == 1) return MultiplyCompactTile<rows()>(x, pieces, depth, prefetch, sums);
-    }
     const auto* copy = static_cast<const Bfloat16*>(plain);
     if (tile > 0) return MultiplyTile<rows()>(x, copy, depth, prefetch, sums);
-    MultiplyTile<rows()>(x, copy, depth, prefetch, sums, Restore{pieces, static_cast<RowBits*>(plain)});
+    const Restore restore{PieceReader(job.weight, column / kPanelWidth), static_cast<RowBits*>(plain)};
+    MultiplyTile<rows()>(x, copy, depth, prefetch, sums, restore);
   };
   MultiplyPanels(job, tiles, first_tile, end_tile, first_column, end_column, multiply_tile);
 }
 
 void UnpackCompactRow(const Weight& weight, int64_t row, float* out) {
-  PieceReader pieces(static_cast<const uint8_t*>(weight.panels) + weight.panel_starts[row / kPanelWidth], weight.depth);
+  PieceReader pieces(weight, row / kPanelWidth);
   for (const float* end = out + weight.depth; out < end; out += kPieceDepth) {
     pieces.Read([&](int64_t k, RowBits bits) { out[k] = ColumnOf(Widened(Words(bits)), row % kPanelWidth); });
   }

@@ -9,7 +9,7 @@
 
 #if defined(TERCET_ISA_avx512) || defined(TERCET_ISA_avx2)
 #include "compact.h"
-#define TERCET_COMPACT_KERNELS CompactPanel, MultiplyCompact, UnpackCompactRow
+#define TERCET_COMPACT_KERNELS kMaxCompactRows, CompactPanel, MultiplyCompact, MultiplyFewCompact, UnpackCompactRow
 #else
 #define TERCET_COMPACT_KERNELS
 #endif
