@@ -89,7 +89,10 @@ def _score(folder: Path, windows: NDArray[np.int32], variant: Variant) -> _Score
         logits = logits - logits.max(1, keepdims=True)
         chosen = logits[np.arange(len(logits)), window[size // 2 + 1 :]]
         losses.append(np.log(np.exp(logits).sum(1, dtype=np.float64)) - chosen)
-    sizes = {name: device_bytes([packed]) for name, packed in model.weights.matrices.items()}
+    sizes = {}
+    for name, packed in model.weights.matrices.items():
+        shape = getattr(packed, "compact_shape", ())  # Its index would flatter the other variants.
+        sizes[name] = 2 * math.prod(shape) if shape else device_bytes([packed])
     # A layer's matrices have its number in their names.
     in_layers = (count for name, count in sizes.items() if any(map(str.isdecimal, name.split("."))))
     return _Scores(np.concatenate(losses), sum(sizes.values()), sum(in_layers))

@@ -41,7 +41,8 @@ def llama(tmp_path):
 
 
 def matrix_dtypes(model):
-    return {leaf.dtype.name for leaf in jax.tree.leaves(model.weights.matrices)}
+    matrices = model.weights.matrices.values()
+    return {"bfloat16" if packed.compact_shape else packed.panels.dtype.name for packed in matrices}
 
 
 def test_a_model_describes_itself(llama, platform):

@@ -34,12 +34,12 @@ class PackedWeight:
     groups: tuple[jax.Array | np.ndarray, ...] = ()
     code: int = dataclasses.field(default=0, metadata={"static": True})
     rounds_input: bool = dataclasses.field(default=False, metadata={"static": True})
-    compact_depth: int = dataclasses.field(default=0, metadata={"static": True})
+    compact_shape: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})  # If compact.
 
     @property
     def depth(self) -> int:
-        if self.compact_depth:
-            return self.compact_depth
+        if self.compact_shape:
+            return self.compact_shape[1]
         values_in_word = _RUN_DEPTH if self.code else 2
         return self.panels.shape[1] * (values_in_word if self.panels.dtype == np.uint32 else 1)
 
@@ -75,7 +75,7 @@ def pack_weight(
         library.compact(
             np.ascontiguousarray(_padded(weight)), panels := _ARENA.empty((size,), np.dtype("u1"))
         )
-        return PackedWeight(panels, len(weight), compact_depth=weight.shape[1])
+        return PackedWeight(panels, len(weight), compact_shape=weight.shape)
     # The two vectors of a bfloat16 panel are interleaved, so that a shift and a mask widen them.
     return PackedWeight(_panels(weight, halves=2 if weight.dtype == jnp.bfloat16 else 1), len(weight))
 
