@@ -55,6 +55,8 @@ def assert_any_batch_gives(whole, x, packed):
         ((128, 552), (INT8, 552)),
         ((128, 552), (FLOAT8, 24, jnp.bfloat16)),
         ((128, 552), (INT4, 184, np.float16, True)),
+        ((38, 64), (INT8, 16, jnp.bfloat16)),  # Fewer panels than one row reads at once.
+        ((330, 64), (INT8, 32)),
         ((38, 64), (INT4, 32)),
         ((38, 64), (FLOAT4, 32, jnp.bfloat16)),
         ((38, 64), (INT8, 4)),  # Too small a group for the kernels.

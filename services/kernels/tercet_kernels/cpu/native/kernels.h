@@ -47,7 +47,6 @@ struct Groups {
 
 // A compact weight (isa/compact.h) has whole pieces of this depth.
 constexpr int64_t kPieceDepth = 16;
-constexpr int kCompactStreams = 4;
 constexpr int64_t FloorBytes(int64_t depth) { return RoundUp(depth / kPieceDepth, kLineBytes); }
 
 // [panels, depth, panel_width], as packing.py writes it.
@@ -117,20 +116,26 @@ constexpr int64_t PeakIndex(int64_t head_dim) { return RoundUp(head_dim, kLineFl
 constexpr int64_t TotalIndex(int64_t head_dim) { return PeakIndex(head_dim) + 1; }
 constexpr int64_t PartialSize(int64_t head_dim) { return PeakIndex(head_dim) + kLineFloats; }
 
+constexpr int kStreams = 4;
+
+// For a matmul of at most `max_rows`. A task computes every `stride`th panel of the result from `first_panel` on,
+// and these must read at most kStreams of the weight's.
+struct FewRows {
+  int64_t max_rows;
+  void (*multiply)(const MatmulJob& job, const float* tile, int64_t first_panel, int64_t stride);
+};
+
 struct LowRankJob;
 struct LowRankTile;
 
 // All are zero for an instruction set that has no compact weights.
 struct CompactKernels {
-  int64_t max_few_rows;
+  FewRows few;
   // Takes `panel_width` rows of a bfloat16 weight, and returns how many bytes it wrote.
   int64_t (*pack_panel)(const uint16_t* weight_rows, int64_t depth, uint8_t* panel);
   // As in Kernels. `plain` has room for one panel in bfloat16.
   void (*multiply)(const MatmulJob& job, const float* tiles, int64_t first_tile, int64_t end_tile,
                    int64_t first_column, int64_t end_column, void* plain);
-  // For at most `max_few_rows`. It computes every `stride`th panel of the result from `first_panel` on, and
-  // these must read at most kCompactStreams of the weight's.
-  void (*multiply_few)(const MatmulJob& job, const float* tile, int64_t first_panel, int64_t stride);
   void (*unpack_row)(const Weight& weight, int64_t row, float* out);
 };
 
@@ -144,6 +149,7 @@ struct Kernels {
   // Computes the results of a range of tiles, in a range of columns that begins on a panel.
   void (*multiply)(const MatmulJob& job, const float* tiles, int64_t first_tile, int64_t end_tile,
                    int64_t first_column, int64_t end_column);
+  FewRows few_int8;
   CompactKernels compact;
   void (*unpack_row)(const Weight& weight, int64_t row, float* out);
 

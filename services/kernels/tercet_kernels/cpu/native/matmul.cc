@@ -36,6 +36,11 @@ const float* SharedTiles(const Backend& backend, const MatmulJob& job) {
   return tiles;
 }
 
+FewRows FewRowsFor(const Kernels& kernels, const Weight& weight) {
+  if (weight.panel_starts) return kernels.compact.few;
+  return weight.code == Code::kInt8 ? kernels.few_int8 : FewRows{};
+}
+
 }  // namespace
 
 void Matmul(const Backend& backend, const float* x, int64_t num_rows, const Weight& weight,
@@ -45,12 +50,12 @@ void Matmul(const Backend& backend, const float* x, int64_t num_rows, const Weig
   const MatmulJob job{weight, fusion, x, num_rows, CeilDiv(num_rows, kernels.max_tile_rows), out};
   static std::atomic<uint64_t> num_jobs = 0;
   const uint64_t job_number = ++num_jobs;
-  if (weight.panel_starts && num_rows <= kernels.compact.max_few_rows) {
+  if (const FewRows few = FewRowsFor(kernels, weight); num_rows <= few.max_rows) {
     // A task's panels lie far apart, so that the next task goes on from where each of them ends.
     const int64_t num_panels = CeilDiv(job.OutWidth(), kernels.panel_width);
-    const int64_t num_tasks = CeilDiv(num_panels, kCompactStreams / (fusion.is_gated ? 2 : 1));
+    const int64_t num_tasks = CeilDiv(num_panels, kStreams / (fusion.is_gated ? 2 : 1));
     return backend.pool.ForEach(num_tasks, [=, &kernels](int64_t task) {
-      kernels.compact.multiply_few(job, PrivateTiles(kernels, job, job_number), task, num_tasks);
+      few.multiply(job, PrivateTiles(kernels, job, job_number), task, num_tasks);
     });
   }
   const float* shared = num_rows > kMaxPrivateRows ? SharedTiles(backend, job) : nullptr;

@@ -25,6 +25,7 @@ TERCET_INLINE void WithCode(Code code, Body body) {
 
 class CodePanel {
  public:
+  CodePanel() = default;
   CodePanel(const Weight& weight, int64_t column)
       : group_size_(weight.groups.size),
         row_bytes_(kPanelWidth * BitsOf(weight.code) / 8),
@@ -56,24 +57,34 @@ class CodePanel {
     return {FromInt8(LoadBits<Bytes>(own)) + 8, FromInt8(LoadBits<Bytes>(own + kLanes)) + 8};
   }
 
-  // Calls body(k, j, the weights at depth k + j) in order, where j < kRunDepth, and k is a multiple of that.
-  template <Code kCode, bool kReadsAhead, typename Body>
-  TERCET_INLINE void ForEachRow(int64_t first, int64_t end, Body body) const {
+  // Reads several panels of one weight in turns. Calls body(i, k, j, panel i's weights at depth k + j) in order
+  // of depth, where j < kRunDepth, and k is a multiple of that.
+  template <Code kCode, int kCount, bool kReadsAhead, typename Body>
+  static TERCET_INLINE void ForEachRow(const CodePanel* panels, int64_t first, int64_t end, Body body) {
     constexpr int64_t kRunBytes = kRunDepth * kPanelWidth * BitsOf(kCode) / 8;
-    const uint8_t* run = codes_ + first / kRunDepth * kRunBytes;
-    for (int64_t k = first, group = uint32_t(first) / uint32_t(group_size_); k < end; ++group) {
-      PanelRow scales = Scales(group), offsets = {};
-      if constexpr (kCode == Code::kFloat8) scales = {scales.left * kE4m3Unit, scales.right * kE4m3Unit};
-      if constexpr (kCode == Code::kInt4) {
-        offsets = Offsets(group);
-        offsets = {offsets.left + kWhole, offsets.right + kWhole};
-      }
-      for (const int64_t stop = Least(end, (group + 1) * group_size_); k < stop; k += kRunDepth, run += kRunBytes) {
-        if constexpr (kReadsAhead) ReadAhead<kRunBytes>(run);
-        TERCET_UNROLL for (int j = 0; j < kRunDepth; ++j) {
-          body(k, j, PanelRow{Decode<kCode>(run, j, 0, offsets.left) * scales.left,
-                              Decode<kCode>(run, j, kLanes, offsets.right) * scales.right});
+    const int64_t group_size = panels->group_size_;
+    const uint8_t* runs[kCount];
+    TERCET_UNROLL for (int i = 0; i < kCount; ++i) runs[i] = panels[i].codes_ + first / kRunDepth * kRunBytes;
+    for (int64_t k = first, group = uint32_t(first) / uint32_t(group_size); k < end; ++group) {
+      PanelRow scales[kCount], offsets[kCount] = {};
+      TERCET_UNROLL for (int i = 0; i < kCount; ++i) {
+        scales[i] = panels[i].Scales(group);
+        if constexpr (kCode == Code::kFloat8) scales[i] = {scales[i].left * kE4m3Unit, scales[i].right * kE4m3Unit};
+        if constexpr (kCode == Code::kInt4) {
+          offsets[i] = panels[i].Offsets(group);
+          offsets[i] = {offsets[i].left + kWhole, offsets[i].right + kWhole};
         }
+      }
+      for (const int64_t stop = Least(end, (group + 1) * group_size); k < stop; k += kRunDepth) {
+        TERCET_UNROLL for (int i = 0; kReadsAhead && i < kCount; ++i) ReadAhead<kRunBytes>(runs[i]);
+        TERCET_UNROLL for (int j = 0; j < kRunDepth; ++j) {
+          TERCET_UNROLL for (int i = 0; i < kCount; ++i) {
+            body(i, k, j,
+                 PanelRow{Decode<kCode>(runs[i], j, 0, offsets[i].left) * scales[i].left,
+                          Decode<kCode>(runs[i], j, kLanes, offsets[i].right) * scales[i].right});
+          }
+        }
+        TERCET_UNROLL for (int i = 0; i < kCount; ++i) runs[i] += kRunBytes;
       }
     }
   }

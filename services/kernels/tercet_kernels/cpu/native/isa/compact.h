@@ -6,7 +6,7 @@
 // A panel is a byte for each piece's floor, padded to whole lines, and then the pieces end to end.
 #pragma once
 
-#include "matmul.h"
+#include "streams.h"
 
 namespace tercet {
 namespace {
@@ -157,33 +157,22 @@ TERCET_INLINE void MultiplyPieces(const float* x, PieceReader* readers, PanelRow
   }
 }
 
-// Memory serves several streams faster than one. On Zen 3, prefetching only slows them.
 template <int kRows>
-__attribute__((noinline)) void MultiplyStreams(const MatmulJob& job, const float* x, int64_t first_panel,
-                                               int64_t stride) {
+__attribute__((noinline)) void MultiplyCompactStreams(const MatmulJob& job, const float* x, int64_t first_panel,
+                                                      int64_t stride) {
   constexpr int kTogether = kRows <= 2 ? 2 : 1;  // Or each multiply-add would wait for the one before.
-  const Weight& weight = job.weight;
-  const int64_t width = job.OutWidth();
-  PieceReader streams[kCompactStreams];
-  int count = 0;
-  for (int64_t panel = first_panel; panel * kPanelWidth < width; panel += stride) {
-    streams[count++] = PieceReader(weight, panel);
-    if (job.fusion.is_gated) streams[count++] = PieceReader(weight, panel + width / kPanelWidth);
-  }
-  if (count % kTogether) streams[count] = streams[0];  // Its sums are dropped.
-  PanelRow sums[kCompactStreams][kRows] = {};
-  for (int64_t k = 0; k < weight.depth; k += kPieceDepth, x += kRows * kLineFloats) {
-    for (int i = 0; i < count; i += kTogether) MultiplyPieces<kTogether>(x, streams + i, sums + i);
-  }
-  count = 0;
-  for (int64_t column = first_panel * kPanelWidth; column < width; column += stride * kPanelWidth) {
-    if (job.fusion.is_gated) StoreResults(job, column, kRows, width - column, sums[count++], Activate{});
-    StoreResults(job, column, kRows, width - column, sums[count++], Complete{job.fusion, job.out});
-  }
+  MultiplyStreams<kRows>(job, first_panel, stride, [&](const int64_t* panels, int count, auto* sums) {
+    PieceReader streams[kStreams];
+    for (int i = 0; i < kStreams; ++i) streams[i] = PieceReader(job.weight, panels[i]);
+    for (int64_t k = 0; k < job.weight.depth; k += kPieceDepth, x += kRows * kLineFloats) {
+      for (int i = 0; i < count; i += kTogether) MultiplyPieces<kTogether>(x, streams + i, sums + i);
+    }
+  });
 }
 
 void MultiplyFewCompact(const MatmulJob& job, const float* tile, int64_t first_panel, int64_t stride) {
-  WithCount<kMaxCompactRows>(job.num_rows, [&](auto rows) { MultiplyStreams<rows()>(job, tile, first_panel, stride); });
+  WithCount<kMaxCompactRows>(job.num_rows,
+                             [&](auto rows) { MultiplyCompactStreams<rows()>(job, tile, first_panel, stride); });
 }
 
 // Writes a panel's plain rows, a piece at each call.

@@ -9,7 +9,7 @@
 
 #if defined(TERCET_ISA_avx512) || defined(TERCET_ISA_avx2)
 #include "compact.h"
-#define TERCET_COMPACT_KERNELS kMaxCompactRows, CompactPanel, MultiplyCompact, MultiplyFewCompact, UnpackCompactRow
+#define TERCET_COMPACT_KERNELS {kMaxCompactRows, MultiplyFewCompact}, CompactPanel, MultiplyCompact, UnpackCompactRow
 #else
 #define TERCET_COMPACT_KERNELS
 #endif
@@ -31,6 +31,7 @@ const Kernels TERCET_TABLE(TERCET_ISA) = {
     .multiply = [](const MatmulJob& job, auto... rest) {
       (job.weight.code == Code::kNone ? Multiply : MultiplyQuantized)(job, rest...);
     },
+    .few_int8 = {1, MultiplyRowByInt8},
     .compact = {TERCET_COMPACT_KERNELS},
     .unpack_row = [](const Weight& weight, auto... rest) {
       (weight.code == Code::kNone ? UnpackRow : UnpackQuantizedRow)(weight, rest...);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "codes.h"
+#include "streams.h"
 
 namespace tercet {
 namespace {
@@ -11,26 +12,37 @@ constexpr int kMaxDirectRows = kMaxTileRows / 3;
 // For more, this much of a panel's depth is widened at a time, into the first-level cache.
 constexpr int64_t kSliceDepth = 4096 / kPanelWidth;
 
-template <int kRows, Code kCode>
-__attribute__((noinline)) void MultiplyDirectly(const float* x, const CodePanel panel, int64_t depth,
-                                                PanelRow* sums) {
-  Vec left[kRows], right[kRows];
-  TERCET_UNROLL for (int r = 0; r < kRows; ++r) left[r] = right[r] = Vec{};
-  panel.ForEachRow<kCode, true>(0, depth, [&](uint64_t k, int j, PanelRow weights) __attribute__((always_inline)) {
+template <int kCount, int kRows, Code kCode>
+__attribute__((noinline)) void MultiplyDirectly(const float* x, const CodePanel* panels, int64_t depth,
+                                                PanelRow (*sums)[kRows]) {
+  Vec left[kCount][kRows] = {}, right[kCount][kRows] = {};
+  const auto add_row = [&](int i, uint64_t k, int j, PanelRow weights) __attribute__((always_inline)) {
     const float* run = x + k / kLineFloats * kRows * kLineFloats + k % kLineFloats;
     TERCET_UNROLL for (int r = 0; r < kRows; ++r) {
       const Vec input = Splat(run[r * kLineFloats + j]);
-      left[r] = Fma(input, weights.left, left[r]);
-      right[r] = Fma(input, weights.right, right[r]);
+      left[i][r] = Fma(input, weights.left, left[i][r]);
+      right[i][r] = Fma(input, weights.right, right[i][r]);
     }
+  };
+  CodePanel::ForEachRow<kCode, kCount, kCount == 1>(panels, 0, depth, add_row);
+  TERCET_UNROLL for (int i = 0; i < kCount; ++i) {
+    TERCET_UNROLL for (int r = 0; r < kRows; ++r) sums[i][r] = {left[i][r], right[i][r]};
+  }
+}
+
+// With more rows, or with codes that take longer to widen, arithmetic is the bound and streams gain nothing.
+void MultiplyRowByInt8(const MatmulJob& job, const float* tile, int64_t first_panel, int64_t stride) {
+  MultiplyStreams<1>(job, first_panel, stride, [&](const int64_t* panels, int, auto* sums) {
+    CodePanel streams[kStreams];
+    for (int i = 0; i < kStreams; ++i) streams[i] = CodePanel(job.weight, panels[i] * kPanelWidth);
+    MultiplyDirectly<kStreams, 1, Code::kInt8>(tile, streams, job.weight.depth, sums);
   });
-  TERCET_UNROLL for (int r = 0; r < kRows; ++r) sums[r] = {left[r], right[r]};
 }
 
 __attribute__((noinline)) void Widen(const CodePanel panel, Code code, int64_t first, int64_t end,
                                      PanelRow* slice) {
   WithCode(code, [&](auto known) {
-    panel.ForEachRow<known(), false>(first, end, [&](int64_t k, int j, PanelRow weights) {
+    CodePanel::ForEachRow<known(), 1, false>(&panel, first, end, [&](int, int64_t k, int j, PanelRow weights) {
       slice[k - first + j] = weights;
     });
   });
@@ -65,7 +77,9 @@ void MultiplyWidened(const MatmulJob& job, const float* tiles, const int64_t* fi
   if (num_tiles == 1 && num_rows <= kMaxDirectRows) {
     return WithCode(job.weight.code, [&](auto code) {
       WithCount<kMaxDirectRows>(num_rows, [&](auto rows) {
-        MultiplyDirectly<rows(), code()>(tiles + first_rows[0] * job.PackedRowSize(), panel, depth, sums);
+        PanelRow own[1][rows()];
+        MultiplyDirectly<1, rows(), code()>(tiles + first_rows[0] * job.PackedRowSize(), &panel, depth, own);
+        std::memcpy(sums, own, sizeof own);
       });
     });
   }
