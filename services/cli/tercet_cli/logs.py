@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from datetime import UTC, datetime
+from typing import Any
 
 # `tercet serve` gives each child a name such as decode-2.
 NAME_VARIABLE = "TERCET_LOG_NAME"
@@ -29,6 +30,10 @@ class _TextFormatter(logging.Formatter):
         fields = (f"{key}={json.dumps(value)}" for key, value in _fields(record).items())
         record.message = level + one_line(" ".join([record.message.strip(), *fields]))
         return super().formatMessage(record)
+
+    def formatException(self, ei: Any) -> str:
+        """Indented, so that no text in an exception can pose as a record."""
+        return "\n".join(f"  {one_line(line)}" for line in super().formatException(ei).split("\n"))
 
 
 class _JsonFormatter(logging.Formatter):
