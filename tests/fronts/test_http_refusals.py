@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import select
 import socket
+import time
 import typing
 from http.client import HTTPConnection, HTTPResponse
 
@@ -12,7 +14,7 @@ from openai.types import ErrorObject, completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 
 from tercet_scheduler.fronts.http import parsing, requests
-from tercet_scheduler.fronts.http.server import MAX_HEAD_BYTES
+from tercet_scheduler.fronts.http.connection import MAX_HEAD_BYTES
 from tercet_scheduler.limits import MAX_REQUEST_BYTES
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -198,6 +200,47 @@ def test_a_bad_head_is_answered_without_waiting_for_more(fake, head, status):
         with contextlib.closing(HTTPResponse(connection)) as response:
             response.begin()
             error_of(httpx.Response(response.status, content=response.read()), status)
+
+
+@pytest.fixture
+def hasty(fake, monkeypatch):
+    """A connection whose headers have little time."""
+    monkeypatch.setattr("tercet_scheduler.fronts.http.connection.MAX_HEAD_SECONDS", 0.5)
+    url = httpx.URL(fake.http_url)
+    with contextlib.closing(HTTPConnection(url.host, url.port, timeout=30)) as connection:
+        connection.connect()
+        yield connection
+
+
+@pytest.mark.parametrize("is_reused", [False, True])
+def test_headers_that_trickle_without_end_are_cut_off(hasty, is_reused):
+    if is_reused:
+        hasty.request("GET", "/livez")
+        hasty.getresponse().read()
+    hasty.sock.sendall(b"GET /livez HTTP/1.1\r\nx: ")
+    for _ in range(300):
+        if select.select([hasty.sock], [], [], 0.07)[0]:
+            break
+        hasty.sock.sendall(b"a")
+    else:
+        pytest.fail("each byte won more time")
+    with contextlib.closing(HTTPResponse(hasty.sock)) as response:
+        response.begin()
+        assert "headers" in error_of(httpx.Response(response.status, content=response.read()), 408).message
+
+
+def test_the_time_for_headers_limits_neither_a_body_nor_the_wait_between_requests(hasty):
+    body = json.dumps({"prompt": "a"}).encode()
+    for _ in range(2):
+        hasty.sock.sendall(b"POST /tokenize HTTP/1.1\r\n")
+        time.sleep(0.02)
+        hasty.sock.sendall(b"host: a\r\ncontent-length: %d\r\n\r\n" % len(body))
+        assert not select.select([hasty.sock], [], [], 0.6)[0]
+        hasty.sock.sendall(body)
+        with contextlib.closing(HTTPResponse(hasty.sock)) as response:
+            response.begin()
+            assert json.loads(response.read())["count"] == 1
+        assert not select.select([hasty.sock], [], [], 0.6)[0]
 
 
 def test_wrong_routes_methods_and_models(http):

@@ -6,14 +6,12 @@ import socket
 import ssl
 from collections.abc import Callable
 
-import orjson
 import prometheus_client
 import uvicorn
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler.fronts.http.app import create_app
-from tercet_scheduler.fronts.http.errors import error_reply
+from tercet_scheduler.fronts.http.connection import MAX_HEAD_BYTES, Connection
 from tercet_scheduler.fronts.http.gate import Gate
 from tercet_scheduler.fronts.http.parting import Parting
 from tercet_scheduler.fronts.http.routes import Routes
@@ -21,27 +19,10 @@ from tercet_scheduler.service import Service
 from tercet_serving.keys import Keys
 from tercet_serving.settings import SchedulerSettings
 
-MAX_HEAD_BYTES = 64 * 1024
-
 # Longer than clients and load balancers keep an idle connection, so they never reuse one as it closes.
 _KEEP_ALIVE_SECONDS = 650
 # How long `stop` lets replies that are already written reach their clients.
 _FLUSH_SECONDS = 1.0
-
-_BAD_REQUEST = (
-    b"HTTP/1.1 400 Bad Request\r\n"
-    b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n%b"
-)
-
-
-class _Connection(H11Protocol):
-    """Not httptools: it takes headers of any size, and drops the body of a request that offers HTTP/2."""
-
-    def send_400_response(self, msg: str) -> None:
-        message = f"the request is not valid HTTP/1.1, or its headers are larger than {MAX_HEAD_BYTES} bytes"
-        body = orjson.dumps(error_reply(400, message))
-        self.transport.write(_BAD_REQUEST % (len(body), body))
-        self.transport.close()
 
 
 class HttpServer:
@@ -63,7 +44,7 @@ class HttpServer:
             ssl_keyfile=settings.ssl_keyfile,
             ssl_ca_certs=settings.ssl_ca_certs,
             ssl_cert_reqs=ssl.CERT_REQUIRED if settings.ssl_ca_certs else ssl.CERT_NONE,
-            http=_Connection,
+            http=Connection,
             h11_max_incomplete_event_size=MAX_HEAD_BYTES,
             limit_connection_max_age=math.ceil(settings.max_connection_age) or None,
             ws="none",
