@@ -76,6 +76,20 @@ def test_in_a_pool_whose_unused_slots_hold_nan(stepper, alone):
     assert_same_bits(stepper.run(TOKENS, [21, 1, 14], 24), alone)
 
 
+def test_when_the_last_layer_skips_other_rows(stepper, alone, monkeypatch):
+    inputs = stepper.inputs
+    for wanted in ([], [35], [3, 4, 20], list(range(len(TOKENS)))):
+
+        def masked_inputs(chunks, bucket, wanted=wanted):
+            token_ids, layout = inputs(chunks, bucket)
+            return token_ids, layout._replace(is_wanted=np.isin(np.arange(bucket), wanted))
+
+        monkeypatch.setattr(stepper, "inputs", masked_inputs)
+        hidden, _ = stepper.run(TOKENS, [len(TOKENS)], 144)
+        assert np.isfinite(hidden).all()
+        assert (hidden == alone[0]).all(1).nonzero()[0].tolist() == (wanted or [0])
+
+
 def kernel_calls(model, platform):
     """How often a compiled step calls each native kernel, and how many loops of XLA's own it has."""
     stepper = Stepper(model, platform)

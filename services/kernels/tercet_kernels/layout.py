@@ -23,6 +23,8 @@ class TokenLayout(NamedTuple):
     num_seqs: jax.Array  # []
     num_decodes: jax.Array  # []; this many leading sequences have one new token each
     num_tokens: jax.Array  # []; equals query_starts[num_seqs]
+    # bool [T]; for a model, and not for kernels. If given, the other rows' hidden states are unspecified.
+    is_wanted: jax.Array | None = None
 
     def of_group(self, group: int) -> "TokenLayout":
         """The layout for the layers of one cache group. Tables of shape [S, B] serve every group."""

@@ -116,7 +116,7 @@ class Placement:
             part_of(each) for each in platform.cache_shapes(model.attention_layers, num_blocks, block_size)
         ]
         shapes = (tokens,), (tokens + 1,), (tokens,), (tokens, num_blocks), (), (), ()
-        layout = TokenLayout._make(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes)
+        layout = TokenLayout._make([*(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes), None])
 
         def step(weights: ModuleWeights, cache: list[jax.Array], layout: TokenLayout) -> Any:
             hidden, cache = model.forward(weights, cache, layout.positions, layout)

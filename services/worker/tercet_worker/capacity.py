@@ -52,6 +52,7 @@ class Capacity:
     num_ranks: int = 1
     num_stages: int = 1
     lora: LoraSizes | None = None
+    skips_unwanted_rows: bool = False  # In the last layer: those of a prompt that give no logits.
 
     @property
     def max_steps_in_flight(self) -> int:
@@ -168,6 +169,8 @@ def largest_capacity(model: Model, platform: Platform, settings: WorkerSettings)
         num_ranks=platform.meshes.parallelism.ranks,
         num_stages=platform.meshes.parallelism.stages,
         lora=LoraSizes.of(settings, platform),
+        # A head reads the hidden state of every row.
+        skips_unwanted_rows=platform.skips_padding and not model.hidden_layer_ids,
     )
     return dataclasses.replace(capacity, num_blocks=capacity.pool_sizes.needed(max_num_seqs)[0])
 

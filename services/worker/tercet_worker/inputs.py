@@ -48,7 +48,7 @@ def forward_input(ranks: list[list[Row]], packing: ForwardPacking) -> tuple[Int3
 
 
 def _fill(inputs: ForwardInputs[Int32Array], rows: list[Row]) -> dict[Sequence, int]:
-    token_ids, positions, query_starts, kv_lens, counts, adapter_slots, block_tables = inputs
+    token_ids, positions, query_starts, kv_lens, counts, adapter_slots, is_wanted, block_tables = inputs
     offsets = {}
     offset = num_decodes = 0
     # Attention kernels want rows of a single token first.
@@ -62,6 +62,10 @@ def _fill(inputs: ForwardInputs[Int32Array], rows: list[Row]) -> dict[Sequence, 
             token_ids[offset + 1 : offset + count] = row.drafts
         if sequence.adapter_slot is not None:
             adapter_slots[offset : offset + count] = sequence.adapter_slot + 1
+        if row.scores_prompt:
+            is_wanted[offset : offset + count] = True
+        elif row.samples:
+            is_wanted[offset + count - 1 - len(row.drafts) : offset + count] = True
         if count == 1:
             positions[offset] = start
             num_decodes += 1

@@ -37,6 +37,7 @@ class ForwardInputs[Array](NamedTuple):
     kv_lens: Array  # [S]
     counts: Array  # [3]; num_seqs, num_decodes and num_tokens
     adapter_slots: Array  # [T], or empty without LoRA; one more than each token's, so 0 is the base model
+    is_wanted: Array  # [T], or empty where every hidden state is computed
     block_tables: Array  # [cache groups, S, blocks per sequence]
 
 
@@ -48,8 +49,9 @@ class ForwardPacking:
         rows = capacity.row_bucket(token_bucket)
         self._tables_shape = len(capacity.groups), rows, capacity.blocks_per_sequence
         slots = token_bucket if capacity.lora else 0
+        wanted = token_bucket if capacity.skips_unwanted_rows and token_bucket > rows else 0
         sizes = ForwardInputs(
-            token_bucket, token_bucket, rows + 1, rows, 3, slots, math.prod(self._tables_shape)
+            token_bucket, token_bucket, rows + 1, rows, 3, slots, wanted, math.prod(self._tables_shape)
         )
         self.size = sum(sizes)
         self._spans = [slice(*span) for span in itertools.pairwise(itertools.accumulate(sizes, initial=0))]

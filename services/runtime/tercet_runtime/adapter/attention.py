@@ -75,6 +75,7 @@ def _attention(
 ) -> torch.Tensor:
     call, kernels = current_call.get(), platform.kernels
     state = call.cache[index], call.layouts[index]
+    call.attended.add(index)
     scales = CacheScales(layer)
     if kernels.rotary_attention and (unturned := _unturned(query, key, value, spec.head_dim, scales)):
         out, call.cache[index] = kernels.rotary_attention(

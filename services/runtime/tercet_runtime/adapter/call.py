@@ -1,12 +1,13 @@
 """What layers need from the call being traced, which vLLM's signatures have no room for."""
 
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 
 from tercet_kernels.layout import TokenLayout
+from tercet_runtime.adapter.wanted import WantedRows
 from tercet_runtime.lora import Adapters
 from tercet_runtime.model import KVCache
 
@@ -21,6 +22,12 @@ class Call:
     layouts: list[TokenLayout]
     cache: KVCache
     adapters: Adapters | None = None
+    wanted: WantedRows | None = None
+    attended: set[int] = field(default_factory=set)  # The attention layers that have been traced.
+
+    def rows_to_multiply(self, num_given: int) -> WantedRows | None:
+        """None stands for all of them."""
+        return self.wanted if num_given == self.bucket and len(self.attended) == len(self.cache) else None
 
 
 current_call: ContextVar[Call] = ContextVar("current_call")

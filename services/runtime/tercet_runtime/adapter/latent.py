@@ -40,5 +40,6 @@ def latent_attention(
         scale=layer.impl.scale,
         latent_dim=layer.kv_lora_rank,
     )
+    call.attended.add(index)
     values = kernels.matmul_by_head(scales.restore(attended), to_values, call.num_rows)
     return torch_view(values.reshape(call.bucket, -1))

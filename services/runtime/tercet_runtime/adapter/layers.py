@@ -22,6 +22,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from tercet_runtime.adapter.call import current_call
 from tercet_runtime.adapter.origins import origin_of, remember
 from tercet_runtime.adapter.rotary import Rotated, watch_rotation
+from tercet_runtime.lora import Adapters
 from tercet_runtime.platforms import Kernels
 
 type RowKernel = Callable[..., jax.Array]  # (rows, number of real rows, **options)
@@ -48,24 +49,33 @@ class KernelMatrix:
     def apply(
         self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
-        packed = current_call.get().matrices[self._name]
-        adapters = current_call.get().adapters
         source, norm = origin_of(x, _Normed) or (jax_view(x), None)
-
-        def matmul(rows: jax.Array, num_rows: jax.Array, **options: Any) -> jax.Array:
-            if adapters is None or self._name not in adapters.layers:
-                return self._kernels.matmul(rows, packed, num_rows, norm=norm, **options)
-            # An adapter's product comes before the gate, so its kernel takes over what follows the matmul.
-            bank, index, widths = adapters.layers[self._name]
-            inputs = self._kernels.matmul(rows, packed, num_rows, norm=norm), rows, bank, adapters.slots
-            return self._kernels.add_low_rank(
-                *inputs, num_rows, layer=index, widths=widths, norm=norm, **options
-            )
-
+        matmul = functools.partial(self._multiply_wanted, norm=norm)
         product = remember(_by_rows(source, matmul), _Product(source, matmul))
         if bias is None and isinstance(layer, ParallelLMHead):
             bias = layer.bias  # A class may load one, and then not pass it.
         return product if bias is None else product + bias
+
+    def _multiply_wanted(self, rows: jax.Array, num_rows: jax.Array, **options: Any) -> jax.Array:
+        call = current_call.get()
+        adapters, wanted = call.adapters, call.rows_to_multiply(len(rows))
+        if wanted is None:
+            return self._multiply(rows, num_rows, adapters, **options)
+        if "addend" in options:
+            options["addend"] = options["addend"][wanted.order]
+        adapters = adapters and adapters._replace(slots=adapters.slots[wanted.order])
+        return self._multiply(rows[wanted.order], wanted.num_rows, adapters, **options)[wanted.places]
+
+    def _multiply(
+        self, rows: jax.Array, num_rows: jax.Array, adapters: Adapters | None, *, norm: Any, **options: Any
+    ) -> jax.Array:
+        packed = current_call.get().matrices[self._name]
+        if adapters is None or self._name not in adapters.layers:
+            return self._kernels.matmul(rows, packed, num_rows, norm=norm, **options)
+        # An adapter's product comes before the gate, so its kernel takes over what follows the matmul.
+        bank, index, widths = adapters.layers[self._name]
+        inputs = self._kernels.matmul(rows, packed, num_rows, norm=norm), rows, bank, adapters.slots
+        return self._kernels.add_low_rank(*inputs, num_rows, layer=index, widths=widths, norm=norm, **options)
 
     def embedding(self, layer: torch.nn.Module, token_ids: torch.Tensor) -> torch.Tensor:
         rows = self._kernels.embed(current_call.get().matrices[self._name], jax_view(token_ids).reshape(-1))

@@ -18,6 +18,7 @@ from tercet_runtime.adapter.call import Call, current_call
 from tercet_runtime.adapter.errors import describe
 from tercet_runtime.adapter.rounding import round_products
 from tercet_runtime.adapter.sharding import group_of
+from tercet_runtime.adapter.wanted import WantedRows
 from tercet_runtime.lora import Adapters
 from tercet_runtime.model import AttentionSpec, KVCache, ModuleWeights, cache_groups
 from tercet_serving.errors import StartupError
@@ -57,7 +58,7 @@ class TracedModule:
         """The module's `forward(*args)`, with attention over the cache."""
         bucket = len(layout.positions)
         by_window = {
-            window: layout.of_group(group)
+            window: layout.of_group(group)._replace(is_wanted=None)
             for group, window in enumerate(cache_groups(self._attention_layers))
         }
         layouts = [by_window[layer.window] for layer in self._attention_layers]
@@ -69,6 +70,7 @@ class TracedModule:
             layouts,
             list(cache),
             adapters,
+            None if layout.is_wanted is None else WantedRows.from_mask(layout.is_wanted),
         )
         return self._trace("forward", weights.tensors, call, *args), call.cache
 

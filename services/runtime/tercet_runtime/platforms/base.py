@@ -35,6 +35,8 @@ class Platform(ABC):
     takes_quantized_weights: ClassVar[bool] = True
     # Whether a row has the same bits in any batch, bucket and chunking.
     is_batch_invariant: ClassVar[bool] = False
+    # Whether a matmul pays only for its real rows.
+    skips_padding: ClassVar[bool] = False
     # Rows that the sampler takes at a time; None is all at once.
     sampler_tile_rows: ClassVar[int | None] = None
     # The share of KV memory that is set aside for blocks in transit. The host's is taken as needed.

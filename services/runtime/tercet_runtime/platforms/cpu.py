@@ -31,6 +31,7 @@ class CpuPlatform(Platform):
     default_max_num_seqs = 64
     doubling_tokens = 8
     is_batch_invariant = True
+    skips_padding = True
     # XLA orders a sum by the shape of its operand. One row at a time always has the same shape.
     sampler_tile_rows = 1
     compiler_options = MappingProxyType(

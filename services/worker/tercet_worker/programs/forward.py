@@ -168,5 +168,7 @@ def _unpack(packing: ForwardPacking, packed: jax.Array) -> tuple[jax.Array, Toke
     layout = TokenLayout(
         inputs.positions, inputs.query_starts, inputs.kv_lens, inputs.block_tables, *inputs.counts
     )
+    if len(inputs.is_wanted):
+        layout = layout._replace(is_wanted=inputs.is_wanted != 0)
     layout = layout if len(inputs.block_tables) > 1 else layout.of_group(0)
     return inputs.token_ids, layout, inputs.adapter_slots - 1

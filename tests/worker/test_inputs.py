@@ -1,0 +1,31 @@
+"""The host's input to a forward pass."""
+
+from unittest.mock import Mock
+
+from tercet_worker.capacity import Capacity
+from tercet_worker.inputs import forward_input
+from tercet_worker.packing import ForwardPacking
+from tercet_worker.sequences import Row
+
+
+def row(start, end, *, samples, drafts=(), prompt_logprobs=None):
+    sequence = Mock(
+        token_ids=[7] * 9, num_prompt_tokens=8, adapter_slot=None, prompt_logprobs=prompt_logprobs
+    )
+    return Row(sequence, start, end, (), samples, len(drafts), drafts)
+
+
+def test_the_rows_wanted_are_those_that_give_logits():
+    sizes = {"vocab_size": 9, "max_model_len": 16, "block_size": 16, "num_blocks": 1, "max_num_seqs": 5}
+    capacity = Capacity(**sizes, max_num_batched_tokens=16, token_buckets=(16,), skips_unwanted_rows=True)
+    packing = ForwardPacking(capacity, 16)
+    rows_and_wanted = [
+        (row(8, 9, samples=True), [1]),
+        (row(0, 3, samples=False), [0, 0, 0]),
+        (row(5, 8, samples=True), [0, 0, 1]),
+        (row(8, 9, samples=True, drafts=(1, 2)), [1, 1, 1]),
+        (row(0, 2, samples=False, prompt_logprobs=0), [1, 1]),
+    ]
+    rows, wanted = zip(*rows_and_wanted, strict=True)
+    packed, _ = forward_input([list(rows)], packing)
+    assert packing.split(packed).is_wanted.tolist() == [bit for bits in (*wanted, [0] * 4) for bit in bits]
