@@ -8,6 +8,7 @@ import logging, sys
 from tercet_cli import logs
 
 logs.configure("worker", is_role=True)
+logging.getLogger("tercet_worker").addHandler(logging.StreamHandler(sys.stdout))  # As some libraries do.
 try:
     raise ValueError(sys.argv[1])
 except ValueError:

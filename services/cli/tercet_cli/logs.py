@@ -25,6 +25,10 @@ def _fields(record: logging.LogRecord) -> dict[str, object]:
 
 
 class _TextFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        record.exc_text = None  # A library's own handler may have left its rendering there.
+        return super().format(record)
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
         fields = (f"{key}={json.dumps(value)}" for key, value in _fields(record).items())
