@@ -243,6 +243,18 @@ def test_the_time_for_headers_limits_neither_a_body_nor_the_wait_between_request
         assert not select.select([hasty.sock], [], [], 0.6)[0]
 
 
+def test_a_body_that_comes_after_its_reply_gets_no_second_one(hasty):
+    def send_late(body):
+        hasty.request("GET", "/livez", headers={"content-length": "2"})
+        hasty.getresponse().read()
+        hasty.sock.sendall(body)
+
+    send_late(b"ab")
+    assert not select.select([hasty.sock], [], [], 0.7)[0]
+    send_late(b"a")
+    assert hasty.sock.recv(1) == b""
+
+
 def test_wrong_routes_methods_and_models(http):
     assert "/docs" in error_of(http.get("/docs"), 404).message
     response = http.get(TEXT)

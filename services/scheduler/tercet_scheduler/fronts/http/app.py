@@ -30,7 +30,7 @@ _FAILURES = {
     400: "The request is at fault; `param` names the field.",
     403: "Adapters may not be loaded or unloaded here, or not from that path.",
     404: "The model is not served here.",
-    408: "The body stopped arriving.",
+    408: "The headers took too long, or the body stopped arriving.",
     413: "The body is too large.",
     429: "The queue is full.",
     500: "One worker after another died while it ran the request, or the server failed.",

@@ -3,6 +3,7 @@
 import asyncio
 from http import HTTPStatus
 
+import h11
 import orjson
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
@@ -26,17 +27,16 @@ class Connection(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, transport.close)
+        self._wait_idle()
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
         if self.cycle and not self.cycle.response_complete:
             self._stop_head_timer()
+        elif self.conn.their_state is h11.IDLE and not self.conn.trailing_data[0]:
+            self._wait_idle()  # That was the end of a body that came after its reply.
         elif self._head_timer is None:
-            cause = f"the request's headers did not arrive within {MAX_HEAD_SECONDS:g} s"
-            self._head_timer = self.loop.call_later(
-                MAX_HEAD_SECONDS, self._refuse, HTTPStatus.REQUEST_TIMEOUT, cause
-            )
+            self._head_timer = self.loop.call_later(MAX_HEAD_SECONDS, self._time_out)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_head_timer()
@@ -46,6 +46,17 @@ class Connection(H11Protocol):
     def send_400_response(self, msg: str) -> None:
         cause = f"the request is not valid HTTP/1.1, or its headers are larger than {MAX_HEAD_BYTES} bytes"
         self._refuse(HTTPStatus.BAD_REQUEST, cause)
+
+    def _wait_idle(self) -> None:
+        self._stop_head_timer()
+        self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
+
+    def _time_out(self) -> None:
+        if self.conn.their_state is h11.IDLE:
+            cause = f"the request's headers did not arrive within {MAX_HEAD_SECONDS:g} s"
+            self._refuse(HTTPStatus.REQUEST_TIMEOUT, cause)
+        else:  # What still arrives is the body of a request that has had its reply.
+            self.transport.close()
 
     def _stop_head_timer(self) -> None:
         if self._head_timer:
