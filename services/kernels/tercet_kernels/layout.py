@@ -8,7 +8,7 @@ import jax
 class TokenLayout(NamedTuple):
     """A ragged batch: the new tokens of each sequence, end to end, then padding.
 
-    T is the step's token bucket, S its sequence bucket, and every array is int32. Entries past
+    T is the step's token bucket, S its sequence bucket, and every number is int32. Entries past
     `num_seqs` are zero, except that `query_starts` repeats its last real value.
 
     A table is indexed by position // block size. Entries before a row's window may be any valid

@@ -22,12 +22,14 @@ class Call:
     layouts: list[TokenLayout]
     cache: KVCache
     adapters: Adapters | None = None
-    wanted: WantedRows | None = None
+    is_wanted: jax.Array | None = None
     attended: set[int] = field(default_factory=set)  # The attention layers that have been traced.
 
     def rows_to_multiply(self, num_given: int) -> WantedRows | None:
         """None stands for all of them."""
-        return self.wanted if num_given == self.bucket and len(self.attended) == len(self.cache) else None
+        if self.is_wanted is None or num_given != self.bucket or len(self.attended) < len(self.cache):
+            return None
+        return WantedRows.from_mask(self.is_wanted)
 
 
 current_call: ContextVar[Call] = ContextVar("current_call")

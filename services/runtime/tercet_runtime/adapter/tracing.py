@@ -18,7 +18,6 @@ from tercet_runtime.adapter.call import Call, current_call
 from tercet_runtime.adapter.errors import describe
 from tercet_runtime.adapter.rounding import round_products
 from tercet_runtime.adapter.sharding import group_of
-from tercet_runtime.adapter.wanted import WantedRows
 from tercet_runtime.lora import Adapters
 from tercet_runtime.model import AttentionSpec, KVCache, ModuleWeights, cache_groups
 from tercet_serving.errors import StartupError
@@ -70,7 +69,7 @@ class TracedModule:
             layouts,
             list(cache),
             adapters,
-            None if layout.is_wanted is None else WantedRows.from_mask(layout.is_wanted),
+            layout.is_wanted,
         )
         return self._trace("forward", weights.tensors, call, *args), call.cache
 
