@@ -62,10 +62,6 @@ def _fill(inputs: ForwardInputs[Int32Array], rows: list[Row]) -> dict[Sequence, 
             token_ids[offset + 1 : offset + count] = row.drafts
         if sequence.adapter_slot is not None:
             adapter_slots[offset : offset + count] = sequence.adapter_slot + 1
-        if row.scores_prompt:
-            is_wanted[offset : offset + count] = True
-        elif row.samples:
-            is_wanted[offset + count - 1 - len(row.drafts) : offset + count] = True
         if count == 1:
             positions[offset] = start
             num_decodes += 1
@@ -78,7 +74,19 @@ def _fill(inputs: ForwardInputs[Int32Array], rows: list[Row]) -> dict[Sequence, 
         offset += count
     query_starts[len(rows) :] = offset
     counts[:] = len(rows), num_decodes, offset
+    if len(is_wanted):
+        _mark_wanted(is_wanted, rows, offsets)
     return offsets
+
+
+def _mark_wanted(is_wanted: Int32Array, rows: list[Row], offsets: dict[Sequence, int]) -> None:
+    for row in rows:
+        first = offsets[row.sequence]
+        end = first + row.num_tokens
+        if row.scores_prompt:
+            is_wanted[first:end] = True
+        elif row.samples:
+            is_wanted[end - 1 - len(row.drafts) : end] = True
 
 
 def samples_of(rows: list[Row], offsets: dict[Sequence, int], bucket: int, num_ranks: int) -> Samples:
