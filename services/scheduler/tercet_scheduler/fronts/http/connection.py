@@ -49,7 +49,9 @@ class Connection(H11Protocol):
 
     def _wait_idle(self) -> None:
         self._stop_head_timer()
-        self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
+        self.timeout_keep_alive_task = self.loop.call_later(
+            self.timeout_keep_alive, self.timeout_keep_alive_handler
+        )
 
     def _time_out(self) -> None:
         if self.conn.their_state is h11.IDLE:
