@@ -28,6 +28,12 @@ def error_of(response, status=400):
     return ErrorObject.model_validate(response.json()["error"])
 
 
+def read_reply(sock):
+    with contextlib.closing(HTTPResponse(sock)) as response:
+        response.begin()
+        return httpx.Response(response.status, content=response.read())
+
+
 def nested(depth):
     return json.loads('{"a":' * depth + "1" + "}" * depth)
 
@@ -197,9 +203,7 @@ def test_a_bad_head_is_answered_without_waiting_for_more(fake, head, status):
     url = httpx.URL(fake.http_url)
     with socket.create_connection((url.host, url.port), timeout=30) as connection:
         connection.sendall(head)
-        with contextlib.closing(HTTPResponse(connection)) as response:
-            response.begin()
-            error_of(httpx.Response(response.status, content=response.read()), status)
+        error_of(read_reply(connection), status)
 
 
 @pytest.fixture
@@ -224,9 +228,7 @@ def test_headers_that_trickle_without_end_are_cut_off(hasty, is_reused):
         hasty.sock.sendall(b"a")
     else:
         pytest.fail("each byte won more time")
-    with contextlib.closing(HTTPResponse(hasty.sock)) as response:
-        response.begin()
-        assert "headers" in error_of(httpx.Response(response.status, content=response.read()), 408).message
+    assert "headers" in error_of(read_reply(hasty.sock), 408).message
 
 
 def test_the_time_for_headers_limits_neither_a_body_nor_the_wait_between_requests(hasty):
@@ -237,9 +239,7 @@ def test_the_time_for_headers_limits_neither_a_body_nor_the_wait_between_request
         hasty.sock.sendall(b"host: a\r\ncontent-length: %d\r\n\r\n" % len(body))
         assert not select.select([hasty.sock], [], [], 0.6)[0]
         hasty.sock.sendall(body)
-        with contextlib.closing(HTTPResponse(hasty.sock)) as response:
-            response.begin()
-            assert json.loads(response.read())["count"] == 1
+        assert read_reply(hasty.sock).json()["count"] == 1
         assert not select.select([hasty.sock], [], [], 0.6)[0]
 
 
