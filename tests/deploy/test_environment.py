@@ -1,6 +1,7 @@
 """The packages that the Makefile installs, taken together."""
 
 import importlib.metadata
+import sysconfig
 from collections import defaultdict
 
 # A build script that several of vLLM's dependencies ship by accident. Nothing imports it.
@@ -10,7 +11,8 @@ STRAYS = {"build_backend.py"}
 def test_no_two_packages_install_different_files_at_one_path():
     """uv installs in parallel, so which of the two is left would differ between installs."""
     owners = defaultdict(dict)
-    for distribution in importlib.metadata.distributions():
+    # Not all of sys.path, to which setuptools adds its own copies of some packages.
+    for distribution in importlib.metadata.distributions(path=[sysconfig.get_path("purelib")]):
         for file in distribution.files or ():
             if file.hash and str(file) not in STRAYS:
                 owners[str(file)][file.hash.value] = distribution
