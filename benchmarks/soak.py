@@ -34,6 +34,7 @@ class Schedule:
     seconds: float
     restart_seconds: float = 300
     warm_up_seconds: float = 120  # Of each process, from when the load first reaches it.
+    load: float = 2  # The rate of arrivals, as a multiple of the measured capacity.
 
     @property
     def window_seconds(self) -> float:
@@ -83,7 +84,7 @@ async def run_soak(
                 end = time.monotonic() + schedule.seconds
                 while time.monotonic() < end:
                     tasks.create_task(visit())
-                    await asyncio.sleep(rng.expovariate(2 * capacity))
+                    await asyncio.sleep(rng.expovariate(schedule.load * capacity))
                 upkeep.cancel()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
@@ -137,8 +138,8 @@ def _report(
 ) -> Report:
     growth = {name: max(each) / each[0] - 1 for name, each in medians.items()}
     return Report(
-        caption=f"{schedule.seconds / 60:g} minutes at {2 * capacity:.1f} requests a second, twice the "
-        "capacity measured first. Every KV block returned.",
+        caption=f"{schedule.seconds / 60:g} minutes at {schedule.load * capacity:.1f} requests a second, "
+        f"{schedule.load:g} times the capacity measured first. Every KV block returned.",
         header=["Measure", "Value"],
         rows=[
             *([name, str(count)] for name, count in sorted(outcomes.items())),

@@ -20,7 +20,8 @@ async def test_signals_to_each_role_and_then_overload_change_no_reply_and_leak_n
         report = await run_chaos(cluster, Load(SHAPE, freeze_seconds=3), 9, VOCABULARY, seed=0)
         assert report.figures["Replies, all equal to their undisturbed ones"] >= 9
 
-        schedule = Schedule(seconds=6, restart_seconds=60, warm_up_seconds=2)
+        # Capacity is measured for one second, in which another test may take most of the processors.
+        schedule = Schedule(seconds=6, restart_seconds=60, warm_up_seconds=2, load=8)
         report = await run_soak(cluster, SHAPE, schedule, VOCABULARY, seed=0)
         assert {ANSWERED, OVERLOADED} <= report.figures["outcomes"].keys()
         assert report.figures["growth"].keys() == cluster.members.keys()
