@@ -6,7 +6,7 @@ import select
 import socket
 import time
 import typing
-from http.client import HTTPConnection, HTTPResponse
+from http.client import HTTPConnection
 
 import httpx
 import pytest
@@ -16,6 +16,7 @@ from openai.types.chat import completion_create_params as chat_create_params
 from tercet_scheduler.fronts.http import parsing, requests
 from tercet_scheduler.fronts.http.connection import MAX_HEAD_BYTES
 from tercet_scheduler.limits import MAX_REQUEST_BYTES
+from tests.support.raw_http import read_reply
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 VALID = {TEXT: {"prompt": "a"}, CHAT: {"messages": [{"role": "user", "content": "a"}]}}
@@ -26,12 +27,6 @@ def error_of(response, status=400):
     assert len(response.content) < 10_000
     assert set(response.json()["error"]) == {"message", "type", "param", "code"}
     return ErrorObject.model_validate(response.json()["error"])
-
-
-def read_reply(sock):
-    with contextlib.closing(HTTPResponse(sock)) as response:
-        response.begin()
-        return httpx.Response(response.status, content=response.read())
 
 
 def nested(depth):

@@ -5,7 +5,6 @@ import itertools
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from http.client import HTTPResponse
 
 import grpc
 import httpx
@@ -17,6 +16,7 @@ from tercet.v1.inference_pb2_grpc import InferenceServiceStub
 from tercet_serving.errors import StartupError
 from tests.support.endpoints import wait_until
 from tests.support.fake_cell import fake_cell
+from tests.support.raw_http import read_reply
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI is retiring /v1/completions.
 
@@ -146,9 +146,7 @@ def test_a_stalled_http_reader_holds_nobody_up_and_loses_nothing(fake):
     options = {"stream": True, "return_token_ids": True, "return_tokens_as_token_ids": True}
     with post_without_reading(fake, **options, **BULKY) as connection:
         run_until_only_the_reader_is_left(fake)
-        with contextlib.closing(HTTPResponse(connection)) as response:
-            response.begin()
-            *events, done = response.read().removesuffix(b"\n\n").split(b"\n\n")
+        *events, done = read_reply(connection).content.removesuffix(b"\n\n").split(b"\n\n")
     choices = [json.loads(event.removeprefix(b"data: "))["choices"][0] for event in events]
     pieces = [choice["token_ids"] for choice in choices if choice["index"] == 0]
     assert [each for piece in pieces for each in piece] == list(range(501, 1301))
