@@ -106,6 +106,20 @@ def test_after_a_prefix_hit(cell_with, alone):
     assert reply.choices[0].logprobs == alone.logprobs
 
 
+def test_in_bursts_which_also_leave_the_same_bits_in_the_cache(cell_with, alone):
+    with cell_with() as cell:
+        others = start_others(cell, 2)
+        reply = cell.stub.Generate(probe(logprobs=None, prompt_logprobs=None))
+        assert reply.choices[0].token_ids == alone.token_ids
+        assert all(other.result().choices for other in others)
+        assert max(len(plan.sequence_ids) for plan in cell.worker.plans if plan.burst_tokens) > 1
+
+        request = probe(prompt_logprobs=None, resume_token_ids=alone.token_ids[:-1])
+        resumed = cell.stub.Generate(request)
+    assert cell.worker.plans[-1].added[0].num_computed_tokens > len(alone.prompt_logprobs) + 16
+    assert resumed.choices[0].logprobs[-1] == alone.logprobs[-1]
+
+
 def test_after_preemption(cell_with, alone):
     with cell_with(num_blocks=8) as cell:
         request = probe(priority=1)

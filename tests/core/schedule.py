@@ -82,7 +82,7 @@ class Schedule:
             prefix_caching=rng.random() < 0.85,
             min_handover_tokens=rng.choice([1, 1, 4]),
             workers={},
-            draft_limits=draft_limits(per_step=6),
+            draft_limits=draft_limits(per_step=6) if speculating else None,
             block_size=self._block_size,
             num_blocks=num_blocks,
             staging_blocks=rng.choice([4, 100]),
@@ -159,7 +159,8 @@ class Schedule:
             self._seen["cancellations"] += 1
 
     def send(self, name):
-        if self._core.send(name):
+        if command := self._core.send(name):
+            self._seen["bursts"] += bool(getattr(command, "burst_tokens", 0))
             self._check_blocks(name)
 
     def work(self, name):
@@ -224,7 +225,7 @@ class Schedule:
         writes = {}  # Block: its writer, and the last step in flight that writes it.
         for plan in worker.in_flight:
             for row in plan.rows:
-                end = row.start + row.num_tokens + row.max_drafts
+                end = row.start + row.num_tokens + row.max_extra
                 for block in _blocks(row.placement, row.start // size, -(-end // size)):
                     assert writes.get(block, (row.placement,))[0] is row.placement, "a block has two writers"
                     writes[block] = row.placement, plan.step_id

@@ -7,6 +7,7 @@ import pytest
 from tests.core.harness import BOTH, DECODE, PREFILL
 from tests.core.schedule import Schedule
 from tests.support.fake_adapters import lora_limits
+from tests.support.fake_worker import bursting
 
 LAYOUTS = [
     (PREFILL, DECODE),
@@ -90,6 +91,15 @@ def test_hand_overs_deaths_and_drains_among_workers_of_different_ranks_and_stage
         "preemptions",
     ]
     assert_exercised(seen, events, 50)
+
+
+def test_bursts_in_calm_and_in_storm():
+    options = {"speculating": False, "pool_blocks": range(5, 21), "shapes": [bursting(), bursting(2, 3)]}
+    calm = (Schedule(seed, (BOTH,), **options) for seed in range(200))
+    stormy = (Schedule(seed, LAYOUTS[seed % 5], **options) for seed in range(400))
+    seen = run_all(calm, CALM | {"arrive": 2}, 300) + run_all(stormy, STORMY | {"arrive": 4}, 120)
+    assert_exercised(seen, ["bursts"], 1000)
+    assert_exercised(seen, ["cancellations", "preemptions", "handovers", "migrations", "deaths"], 50)
 
 
 def test_more_adapters_than_slots_in_calm_and_in_storm():

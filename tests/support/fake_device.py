@@ -33,6 +33,7 @@ class FakeSequence:
     digests: list  # Of each computed token, and all before it.
     adapter_slot: int | None = None
     adapter: int = 0  # What that slot held when the sequence was added. Its digests start from this.
+    end_token_ids: tuple = ()
     row_start: int = 0  # Of its row in the latest step, or else of its next.
 
     @property
@@ -101,6 +102,8 @@ class FakeDevice:
             num_drafted=map(len, drafts) if plan.max_drafts else [],
             compilations=self.info.compilations,
         )
+        if plan.burst_tokens:
+            return self._burst(plan, result)
         for sequence_id, num_tokens, own_drafts in zip(
             plan.sequence_ids[:], plan.num_tokens[:], drafts, strict=True
         ):
@@ -135,6 +138,27 @@ class FakeDevice:
             assert block[0] == group
             self._cache[block] = slots.copy()
 
+    def _burst(self, plan, result):
+        rows = {sequence_id: self.sequences[sequence_id] for sequence_id in plan.sequence_ids[:]}
+        assert 1 < plan.burst_tokens <= self.info.burst_limits.max_tokens
+        assert len(rows) <= self.info.burst_limits.max_rows
+        assert len(rows) * plan.burst_tokens <= self.info.max_num_batched_tokens
+        assert (plan.num_tokens[:], plan.awaits_masks) == ([1] * len(rows), False)
+        assert not any(sequence.sampling.HasField("logprobs") for sequence in rows.values())
+        count, has_ended = 0, False
+        while count < plan.burst_tokens and not has_ended:
+            count += 1
+            for sequence_id, sequence in rows.items():
+                self._compute(sequence_id, sequence, 1, result)
+                assert sequence.num_computed_tokens == len(sequence.token_ids) < self.info.max_model_len
+                self._sample(sequence, None)
+                has_ended |= sequence.token_ids[-1] in sequence.end_token_ids
+        for sequence in rows.values():
+            result.epochs.append(sequence.epoch)
+            result.num_sampled.append(count)
+            result.token_ids.extend(sequence.token_ids[-count:])
+        return result
+
     def _update_sequences(self, plan):
         for sequence_id in plan.removed_sequence_ids[:]:
             del self.sequences[sequence_id]
@@ -154,6 +178,7 @@ class FakeDevice:
                 list(accumulate(computed, _extend_digest, initial=adapter))[1:],
                 slot,
                 adapter,
+                tuple(added.end_token_ids),
             )
         assert len(self.sequences) <= self.info.max_num_seqs
         for group, (new_blocks, size) in enumerate(zip(plan.new_blocks[:], self._pool_sizes, strict=True)):

@@ -21,6 +21,11 @@ def draft_limits(per_row=4, per_step=16, doubling_tokens=8):
     )
 
 
+def bursting(max_rows=4, max_tokens=8):
+    """Arguments of `worker_info`."""
+    return {"burst_limits": worker_pb2.BurstLimits(max_rows=max_rows, max_tokens=max_tokens)}
+
+
 def worker_info(*, num_blocks=4096, block_size=16, data_ranks=1, groups=None, **fields):
     """`groups` has each cache group's number of blocks by its window, or by None."""
     groups = groups or {None: num_blocks}

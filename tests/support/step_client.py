@@ -25,6 +25,7 @@ def new_sequence(
     num_computed_tokens=0,
     drafter=None,
     data_rank=0,
+    end_token_ids=(),
     **sampling,
 ):
     return worker_pb2.NewSequence(
@@ -35,6 +36,7 @@ def new_sequence(
         num_computed_tokens=num_computed_tokens,
         drafter=drafter,
         data_rank=data_rank,
+        end_token_ids=end_token_ids,
         sampling=worker_pb2.SamplingParams(**{"top_p": 1, "repetition_penalty": 1, **sampling}),
     )
 
@@ -48,7 +50,7 @@ class StepClient:
         self.blocks = {}
         self.drafters = {}  # The latest state of each, by index.
         self._computed = {}  # As if the drafts in flight were all kept.
-        self._max_drafts = {}  # By step id.
+        self._max_extra = {}  # By step id.
         self._unread = defaultdict(deque)
         self._step_ids = itertools.count(1)
         self._free_blocks = np.random.default_rng(0).permutation(info.block_pools[0].num_blocks).tolist()
@@ -69,18 +71,28 @@ class StepClient:
                 return await cls.connect(channel, **hello)
             await asyncio.sleep(0.05)
 
-    def plan(self, rows, *, added=(), removed=(), prefixes=None, awaits_masks=False, max_drafts=None):
+    def plan(
+        self,
+        rows,
+        *,
+        added=(),
+        removed=(),
+        prefixes=None,
+        awaits_masks=False,
+        max_drafts=None,
+        burst_tokens=0,
+    ):
         """`rows` and `max_drafts` map sequence ids to numbers, and `prefixes` to their first blocks."""
-        max_drafts = dict(max_drafts or {})
+        extra = dict.fromkeys(rows, burst_tokens - 1) if burst_tokens else dict(max_drafts or {})
         for sequence_id in removed:
             self._free_blocks += self.blocks.pop(sequence_id)
-            for in_flight in self._max_drafts.values():
+            for in_flight in self._max_extra.values():
                 in_flight.pop(sequence_id, None)
         for new in added:
             self.blocks[new.sequence_id], self._computed[new.sequence_id] = [], new.num_computed_tokens
         new_blocks = worker_pb2.NewBlocks()
         for sequence_id, num_tokens in rows.items():
-            self._computed[sequence_id] += num_tokens + max_drafts.get(sequence_id, 0)
+            self._computed[sequence_id] += num_tokens + extra.get(sequence_id, 0)
             needed = -(-self._computed[sequence_id] // self.info.cache_groups[0].block_size_tokens)
             fresh = list((prefixes or {}).get(sequence_id, ()))
             fresh += [
@@ -90,7 +102,7 @@ class StepClient:
             new_blocks.counts.append(len(fresh))
             new_blocks.block_ids.extend(fresh)
         step_id = next(self._step_ids)
-        self._max_drafts[step_id] = max_drafts
+        self._max_extra[step_id] = extra
         return worker_pb2.Plan(
             step_id=step_id,
             removed_sequence_ids=removed,
@@ -100,6 +112,7 @@ class StepClient:
             new_blocks=[new_blocks],
             awaits_masks=awaits_masks,
             max_drafts=[max_drafts.get(sequence_id, 0) for sequence_id in rows] if max_drafts else [],
+            burst_tokens=burst_tokens,
         )
 
     async def send(self, rows, **changes):
@@ -169,7 +182,7 @@ class StepClient:
         result = await self.read("result")
         self.drafters |= {state.drafter: state for state in result.drafters}
         num_sampled = dict(zip(result.sequence_ids, result.num_sampled, strict=True))
-        for sequence_id, most in self._max_drafts.pop(result.step_id, {}).items():
+        for sequence_id, most in self._max_extra.pop(result.step_id, {}).items():
             self._computed[sequence_id] -= most and most + 1 - num_sampled[sequence_id]
         return result
 

@@ -39,6 +39,7 @@ class ToyPlatform(Platform):
     default_max_num_seqs = 4
     doubling_tokens = 3
     sampler_tile_rows = 1
+    burst_bytes = 1  # So there are bursts only on request.
 
     def __init__(self, memory_bytes=1 << 20):
         super().__init__(

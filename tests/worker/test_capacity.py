@@ -1,11 +1,14 @@
 import dataclasses
 
+import jax
 import pytest
 
 from tercet_runtime.lora import LoraLayer, LoraTarget
+from tercet_runtime.meshes import device_bytes
 from tercet_runtime.model import ModuleWeights
 from tercet_runtime.platforms.accelerator import AcceleratorPlatform
 from tercet_serving.errors import StartupError
+from tercet_serving.parallelism import Parallelism
 from tercet_worker.capacity import choose_capacity, largest_capacity
 from tercet_worker.planning.demand import Room
 from tests.support.toy_model import BLOCK_BYTES, ToyPlatform, toy_model, toy_settings, windowed_toy_model
@@ -117,3 +120,30 @@ def test_a_plan_counts_windows_as_a_worker_does(windows, streams, context_of_fou
 
     settings = dataclasses.replace(settings, max_num_seqs=streams)
     assert choose_capacity(model, platform, settings).blocks_by_group == largest.pool_sizes.needed(streams)
+
+
+def burst_tokens(weights_in_a_burst, devices=1, **settings):
+    class Bursting(ToyPlatform):
+        burst_bytes = int(weights_in_a_burst * device_bytes(toy_model().weights_by_stage[0]))
+
+    platform = Bursting().across(jax.devices()[:devices], Parallelism(ranks=devices))
+    return largest_capacity(toy_model(), platform, toy_settings(**settings)).max_burst_tokens
+
+
+def test_a_burst_follows_the_size_of_the_weights_or_the_flag():
+    assert [burst_tokens(each) for each in (0, 0.5, 1.9, 3.5, 100)] == [1, 1, 1, 3, 8]
+    assert [burst_tokens(3, max_burst_tokens=each) for each in (1, 20)] == [1, 20]
+
+
+@pytest.mark.parametrize(
+    ("weights_in_a_burst", "options", "cause"),
+    [
+        (0, {}, "on platform 'toy'"),
+        (5, {"devices": 2}, "several devices"),
+        (5, {"speculative": "ngram"}, "--spec"),
+    ],
+)
+def test_where_there_can_be_no_bursts_asking_for_them_is_refused(weights_in_a_burst, options, cause):
+    assert burst_tokens(weights_in_a_burst, **options) == burst_tokens(0, max_burst_tokens=1) == 1
+    with pytest.raises(StartupError, match=f"--max-burst-tokens must be 1 .*{cause}"):
+        burst_tokens(weights_in_a_burst, max_burst_tokens=2, **options)

@@ -68,8 +68,14 @@ def workers(settings):
     ]
 
 
-def generate(cell, prompt):
-    options = {"temperature": 1, "seed": 5, "ignore_eos": True, "logprobs": 2, "max_tokens": OUTPUT_TOKENS}
+def generate(cell, prompt, logprobs=2):
+    options = {
+        "temperature": 1,
+        "seed": 5,
+        "ignore_eos": True,
+        "logprobs": logprobs,
+        "max_tokens": OUTPUT_TOKENS,
+    }
     return cell.stub.Generate(
         pb.GenerateRequest(prompts=[{"token_ids": {"ids": prompt}}], **options), timeout=120
     )
@@ -78,6 +84,12 @@ def generate(cell, prompt):
 def together(cell):
     with ThreadPoolExecutor() as clients:
         return [reply.choices for reply in clients.map(generate, [cell] * len(PROMPTS), PROMPTS)]
+
+
+def assert_same_without_logprobs(cell, alone, *, in_bursts):
+    before = cell.metric("tercet_steps_total")
+    assert generate(cell, PROMPTS[2], None).choices[0].token_ids == alone[2][0].token_ids
+    assert (cell.metric("tercet_steps_total") - before < OUTPUT_TOKENS / 2) == in_bursts
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +121,11 @@ def test_in_a_batch_that_is_preempted_and_after_a_prefix_hit(settings, workers, 
         again = generate(cell, PROMPTS[0])
         assert (again.choices, again.usage.cached_tokens) == (alone[0], 48)
         cell.wait_idle()
+
+
+def test_in_bursts_if_it_is_on_one_device(settings, workers, alone):
+    with cell_of(workers[1:], model=settings.source.model) as cell:
+        assert_same_without_logprobs(cell, alone, in_bursts=settings.tensor_parallel_size == 1)
 
 
 def test_after_a_hand_over(settings, workers, alone):

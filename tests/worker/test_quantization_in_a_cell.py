@@ -11,7 +11,13 @@ from tests.support.checkpoints import edit_tensors, tiny_checkpoint
 from tests.support.fake_cell import cell_of
 from tests.support.haste import NO_OPTIMIZATION
 from tests.support.tiny_tokenizers import write_folder
-from tests.worker.test_families_in_a_cell import PROMPTS, InProcess, generate, together
+from tests.worker.test_families_in_a_cell import (
+    PROMPTS,
+    InProcess,
+    assert_same_without_logprobs,
+    generate,
+    together,
+)
 
 
 def test_in_a_batch_that_is_preempted_and_after_a_hand_over(tmp_path, monkeypatch):
@@ -40,6 +46,7 @@ def test_in_a_batch_that_is_preempted_and_after_a_hand_over(tmp_path, monkeypatc
         alone = [generate(cell, prompt).choices for prompt in PROMPTS]
         assert together(cell) == alone
         assert cell.metric("tercet_preemptions_total") > 0
+        assert_same_without_logprobs(cell, alone, in_bursts=True)
     with cell_of(workers, model=str(tmp_path), min_handover_tokens=1) as cell:
         assert generate(cell, PROMPTS[0]).choices == alone[0]
         assert cell.metric("tercet_handovers_total") == 1

@@ -3,6 +3,7 @@
 PROTOCOL_VERSION = 1
 
 MAX_SPECULATIVE_TOKENS = 16
+MAX_BURST_TOKENS = 64
 MAX_LOGPROBS = 20
 MAX_BIAS_ENTRIES = 1024
 MAX_STOP_TOKEN_IDS = 128  # The request's own and the model's end tokens, together.

@@ -73,6 +73,7 @@ class WorkerSettings(RoleSettings):
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
+    max_burst_tokens: int | None = None
     kv_cache_tokens: int | None = None
     gpu_memory_utilization: float | None = None
     platform: str = "auto"

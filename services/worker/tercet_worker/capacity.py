@@ -28,6 +28,8 @@ _DEFAULT_DRAFTS_PER_ROW = {"ngram": 7, "eagle3": 3, "mtp": 3}
 _MAX_DOUBLINGS = 4
 _MAX_DRAFTS_PER_STEP = 256
 
+_DEFAULT_BURST_TOKENS = 8  # At most. Longer ones gain little, and a new request waits for one.
+
 # A transfer is padded to a whole small piece, which is at most this.
 _SMALL_PIECE_TOKENS = 64
 _SMALL_PIECE_BLOCKS = 4
@@ -48,6 +50,7 @@ class Capacity:
     groups: tuple[CacheGroup, ...] = (CacheGroup(window=None, block_bytes=1),)
     max_drafts_per_row: int = 0
     max_drafts_per_step: int = 0
+    max_burst_tokens: int = 1  # For each row.
     staging_blocks: int = 0  # The most that may be in transit, padding included.
     num_ranks: int = 1
     num_stages: int = 1
@@ -60,19 +63,24 @@ class Capacity:
         return self.num_stages + 1
 
     @property
+    def burst_rows(self) -> int:
+        """The most in a burst: those of the smallest step. Larger steps are long beside their dispatch."""
+        return self.row_bucket(self.token_buckets[0]) if self.max_burst_tokens > 1 else 0
+
+    @property
     def blocks_per_sequence(self) -> int:
         return math.ceil(self.max_model_len / self.block_size)
 
     @cached_property
     def pool_sizes(self) -> PoolSizes:
-        drafts = self.max_drafts_per_row
+        extra = self.max_drafts_per_row or self.max_burst_tokens - 1
         return PoolSizes(
             groups=self.groups,
             block_size=self.block_size,
             max_model_len=self.max_model_len,
             max_num_seqs=self.max_num_seqs,
             chunk_tokens=self.max_num_batched_tokens,
-            decode_tokens=self.max_steps_in_flight * (1 + drafts) if drafts else 1,
+            decode_tokens=self.max_steps_in_flight * (1 + extra) if extra else 1,
         )
 
     @cached_property
@@ -166,6 +174,7 @@ def largest_capacity(model: Model, platform: Platform, settings: WorkerSettings)
         max_drafts_per_step=min(
             max_num_seqs * drafts_per_row, _MAX_DOUBLINGS * platform.doubling_tokens, _MAX_DRAFTS_PER_STEP
         ),
+        max_burst_tokens=_burst_tokens(model, platform, settings),
         num_ranks=platform.meshes.parallelism.ranks,
         num_stages=platform.meshes.parallelism.stages,
         lora=LoraSizes.of(settings, platform),
@@ -203,6 +212,21 @@ def _drafts_per_row(settings: WorkerSettings) -> int:
     if not 1 <= count <= MAX_SPECULATIVE_TOKENS:
         raise StartupError(f"--num-speculative-tokens must be from 1 to {MAX_SPECULATIVE_TOKENS}.")
     return count
+
+
+def _burst_tokens(model: Model, platform: Platform, settings: WorkerSettings) -> int:
+    if not platform.burst_bytes:
+        obstacle = f"on platform {platform.name!r}"
+    elif platform.meshes.parallelism.num_devices > 1:
+        obstacle = "on several devices"
+    elif settings.speculative:
+        obstacle = "with --speculative"
+    else:
+        affordable = platform.burst_bytes // device_bytes(model.weights_by_stage[0])
+        return settings.max_burst_tokens or max(1, min(affordable, _DEFAULT_BURST_TOKENS))
+    if (settings.max_burst_tokens or 1) > 1:
+        raise StartupError(f"--max-burst-tokens must be 1 {obstacle}.")
+    return 1
 
 
 def _check_sampler_fits(capacity: Capacity, platform: Platform) -> None:

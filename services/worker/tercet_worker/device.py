@@ -18,9 +18,10 @@ from tercet_runtime.model import KVCache, Model
 from tercet_runtime.platforms import Platform
 from tercet_worker.capacity import Capacity
 from tercet_worker.lora.banks import Banks, PackedAdapter
-from tercet_worker.packing import Int32Array
+from tercet_worker.packing import BurstInputs, Int32Array
 from tercet_worker.pools import bytes_of
 from tercet_worker.programs import Key, compile_programs
+from tercet_worker.programs.burst import Carried
 from tercet_worker.programs.forward import weights_taken
 from tercet_worker.programs.lowering import first_turn
 from tercet_worker.shapes import DeviceShapes
@@ -183,6 +184,13 @@ class Device:
         """None stands for the tokens that were just sampled."""
         scored = self._tokens if token_ids is None else token_ids
         return self._run(Key("score", self._sample_bucket), self._logits, scored, num_alternatives)
+
+    def burst(self, inputs: BurstInputs[Int32Array]) -> jax.Array:
+        """Each row's tokens, followed by NO_TOKEN. It is for a replica of one device."""
+        carried = Carried(self._caches[0], self._last_tokens, self._state)
+        tokens, carried = self._run(Key("burst"), self._weights[0], carried, inputs, self._banks[0])
+        self._caches[0], self._last_tokens, self._state = carried
+        return tokens
 
     async def room_to_copy(self, block_ids: BlocksByGroup) -> None:
         """Waits for earlier gathers, writes and fills, if many are queued behind a step."""

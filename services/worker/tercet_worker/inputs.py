@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from tercet.v1 import worker_pb2
 from tercet_kernels.sampling import NO_TOKEN, RowOptions
+from tercet_serving.protocol import MAX_STOP_TOKEN_IDS
 from tercet_worker.errors import ProtocolError
 from tercet_worker.packing import NO_ROW, ForwardInputs, ForwardPacking, Int32Array
 from tercet_worker.sampling_setup import row_options
@@ -113,6 +114,13 @@ def options_input(samples: Samples) -> Int32Array:
     packed[samples.places] = [sample.sequence.options for sample in samples.each]
     packed[samples.places, _POSITION_COLUMN] = [sample.position for sample in samples.each]
     packed[samples.places, _DRAFT_COLUMN] = [sample.draft for sample in samples.each]
+    return packed
+
+
+def end_tokens_input(samples: Samples) -> Int32Array:
+    packed = np.full((samples.num_places, MAX_STOP_TOKEN_IDS), NO_TOKEN, np.int32)
+    for sample, place in zip(samples.each, samples.places, strict=True):
+        packed[place, : len(sample.sequence.end_token_ids)] = sample.sequence.end_token_ids
     return packed
 
 

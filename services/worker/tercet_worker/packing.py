@@ -41,6 +41,15 @@ class ForwardInputs[Array](NamedTuple):
     block_tables: Array  # [cache groups, S, blocks per sequence]
 
 
+class BurstInputs[Array](NamedTuple):
+    """A burst is sent seldom, so its inputs travel apart."""
+
+    packed: Array  # As for the forward pass of its first token.
+    options: Array  # [S, fields]; as for the full sampler
+    end_token_ids: Array  # [S, most stop ids], padded with NO_TOKEN
+    num_tokens: Array  # []; the most for each row
+
+
 class ForwardPacking:
     """Where each part lies in one data rank's input, for one token bucket."""
 

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from tercet.v1 import worker_pb2
 from tercet_worker.drafting.drafters import Drafters
 from tercet_worker.inbox import Inbox
-from tercet_worker.results import Outcome, StepOutputs
+from tercet_worker.results import BurstOutputs, Outcome, StepOutputs
 from tercet_worker.runner import StepRunner
 from tercet_worker.sampling_setup import needs_slot_state
 from tercet_worker.sequences import SequenceTable, Step
@@ -18,7 +18,8 @@ _MAX_QUEUED_ADDITIONS = 4
 class Pipeline:
     """A step goes on the device behind the one before it, unless it needs that one's tokens on the host.
 
-    It needs them to ask for drafts, and to learn its own positions if the one before it verified any.
+    It needs them to ask for drafts, and to learn its own positions if the one before it verified any or
+    was a burst.
 
     JAX blocks its caller, and so the heartbeats, once 32 programs are queued. Scoring a prompt takes many,
     as can setting up many sequences, so neither is queued behind a forward pass.
@@ -41,12 +42,17 @@ class Pipeline:
     def drafter_states(self) -> list[worker_pb2.DrafterState]:
         return self._drafters.states()
 
-    async def run(self, inbox: Inbox) -> AsyncIterator[StepOutputs | worker_pb2.Drafts]:
+    async def run(self, inbox: Inbox) -> AsyncIterator[StepOutputs | BurstOutputs | worker_pb2.Drafts]:
         """Gives each step once it is wholly on the device, and before it any drafts that its masks need."""
         while True:
             step = await self._prepare(await inbox.next_plan())
             self._last_step = step
             self._all_settled.clear()
+            if step.is_burst:
+                with self._watchdog.watching():
+                    burst = self._runner.burst(step)
+                yield burst
+                continue
             with self._watchdog.watching():
                 unsampled = self._runner.forward(step)
                 if any(row.scores_prompt for row in step.rows):
@@ -63,7 +69,7 @@ class Pipeline:
                 outputs = self._runner.sample(unsampled, masks)
             yield outputs
 
-    def collect(self, outputs: StepOutputs) -> Outcome:
+    def collect(self, outputs: StepOutputs | BurstOutputs) -> Outcome:
         """Blocks, so it is for another thread."""
         with self._watchdog.watching():
             return outputs.collect()
@@ -83,7 +89,7 @@ class Pipeline:
         return outcome.response
 
     async def _prepare(self, plan: worker_pb2.Plan) -> Step:
-        if self._last_step is not None and self._last_step.has_drafts:
+        if self._last_step is not None and self._last_step.is_open_ended:
             await self._all_settled.wait()
         step = self._sequences.apply(plan)
         self._drafters.track(step)

@@ -91,6 +91,7 @@ class Replica:
             staging_blocks=capacity.staging_blocks,
             staging_unit_blocks=capacity.piece_sizes[0],
             draft_limits=_draft_limits(capacity, platform),
+            burst_limits=_burst_limits(capacity),
             lora_limits=_lora_limits(capacity, self._device, settings),
         )
 
@@ -156,6 +157,12 @@ def _lora_limits(
             for each in device.bank_layout.targets
         ],
     )
+
+
+def _burst_limits(capacity: Capacity) -> worker_pb2.BurstLimits | None:
+    if not capacity.burst_rows:
+        return None
+    return worker_pb2.BurstLimits(max_rows=capacity.burst_rows, max_tokens=capacity.max_burst_tokens)
 
 
 def _draft_limits(capacity: Capacity, platform: Platform) -> worker_pb2.DraftLimits | None:

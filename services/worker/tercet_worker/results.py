@@ -1,7 +1,7 @@
 """Waits for a step's outputs and turns them into its Result."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
     """A step that has run."""
 
     step: Step
-    hidden: jax.Array
+    hidden: jax.Array | None  # A burst leaves none.
     offsets: list[int]  # For each row, where its tokens begin in `hidden`.
     kept: list[list[int]]  # For each row, the sampled tokens that count.
     response: worker_pb2.StepResponse
@@ -48,26 +48,13 @@ class StepOutputs:
     def collect(self) -> Outcome:
         """Blocks until the step has run. It reads nothing that changes, so any thread may call it."""
         rows = self.step.rows
-        response = worker_pb2.StepResponse()
-        result = response.result
-        result.step_id = self.step.id
-        result.sequence_ids.extend([row.sequence.id for row in rows])
-        result.epochs.extend([row.sequence.epoch for row in rows])
-        if self.step.may_have_drafts:
-            result.num_drafted.extend([len(row.drafts) for row in rows])
         bounds = list(itertools.accumulate((row.samples + len(row.drafts) for row in rows), initial=0))
-
         tokens = self._wait_for_tokens()
-        kept = [
-            [token for token in tokens[first:end] if token != NO_TOKEN]
-            for first, end in itertools.pairwise(bounds)
-        ]
-        result.num_sampled.extend([len(own) for own in kept])
-        result.token_ids.extend([token for own in kept for token in own])
+        kept, response = _answer(self.step, (tokens[first:end] for first, end in itertools.pairwise(bounds)))
+        result = response.result
         if self.scores is not None:
             self._add_logprobs(result, _fetch(self.scores, self.places), bounds)
         self._add_prompt_logprobs(result)
-        result.compilations = compilations.count()
         return Outcome(self.step, self.hidden, self.offsets, kept, response)
 
     def _wait_for_tokens(self) -> list[int]:
@@ -91,6 +78,33 @@ class StepOutputs:
                 lambda *pieces: np.concatenate(pieces), *itertools.starmap(_fetch, prompt.pieces)
             )
             _fill(entry, scores, slice(None), prompt.num_alternatives)
+
+
+class BurstOutputs(NamedTuple):
+    """As `StepOutputs`."""
+
+    step: Step
+    tokens: jax.Array
+
+    def collect(self) -> Outcome:
+        sampled = np.asarray(self.tokens)[: len(self.step.rows)].tolist()
+        return Outcome(self.step, None, [], *_answer(self.step, sampled))
+
+
+def _answer(step: Step, sampled: Iterable[list[int]]) -> tuple[list[list[int]], worker_pb2.StepResponse]:
+    """Those of each row's samples that it keeps, and a result with all but the logprobs."""
+    kept = [[token for token in own if token != NO_TOKEN] for own in sampled]
+    response = worker_pb2.StepResponse()
+    result = response.result
+    result.step_id = step.id
+    result.sequence_ids.extend([row.sequence.id for row in step.rows])
+    result.epochs.extend([row.sequence.epoch for row in step.rows])
+    if step.may_have_drafts:
+        result.num_drafted.extend([len(row.drafts) for row in step.rows])
+    result.num_sampled.extend([len(own) for own in kept])
+    result.token_ids.extend([token for own in kept for token in own])
+    result.compilations = compilations.count()
+    return kept, response
 
 
 def _fetch(scores: TokenScores, rows: Sequence[int]) -> TokenScores:

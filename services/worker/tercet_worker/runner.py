@@ -2,13 +2,15 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from tercet.v1 import worker_pb2
 from tercet_worker import inputs, sampling_setup
 from tercet_worker.capacity import Capacity
 from tercet_worker.device import Device
 from tercet_worker.inputs import Samples
-from tercet_worker.packing import NO_ROW, ForwardPacking, pad_rows
-from tercet_worker.results import PromptScores, StepOutputs
+from tercet_worker.packing import NO_ROW, BurstInputs, ForwardPacking, pad_rows
+from tercet_worker.results import BurstOutputs, PromptScores, StepOutputs
 from tercet_worker.sequences import Row, Step
 
 
@@ -21,7 +23,7 @@ class Unsampled(NamedTuple):
 
 
 class StepRunner:
-    """Each step goes through `forward`, `select` and `sample` before the next begins."""
+    """Each step goes through `forward`, `select` and `sample`, or through `burst`, before the next begins."""
 
     def __init__(self, device: Device, capacity: Capacity) -> None:
         self._device = device
@@ -69,6 +71,13 @@ class StepRunner:
         if max(wanted) != NO_ROW:
             outputs.scores = self._device.score(None, pad_rows(wanted, samples.places, samples.num_places))
         return outputs
+
+    def burst(self, step: Step) -> BurstOutputs:
+        packed, offsets = inputs.forward_input([step.rows], self._packings[self._capacity.token_buckets[0]])
+        samples = inputs.samples_of(step.rows, offsets, self._capacity.burst_rows, 1)
+        options, end_token_ids = inputs.options_input(samples), inputs.end_tokens_input(samples)
+        num_tokens = np.array(step.burst_tokens, np.int32)
+        return BurstOutputs(step, self._device.burst(BurstInputs(packed, options, end_token_ids, num_tokens)))
 
     def _upload_slots(self, step: Step) -> None:
         for sequence in step.added:

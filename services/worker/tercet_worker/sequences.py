@@ -28,6 +28,7 @@ class Sequence:
         # Tokens sampled since then stay on the device, where only the last is needed.
         self.token_ids: Int32Array = np.array(new.token_ids, np.int32)
         self.num_prompt_tokens = new.num_prompt_tokens
+        self.end_token_ids = list(new.end_token_ids)
         self.params = params = new.sampling
         self.options = sampling_setup.row_options(params, slot, new.num_prompt_tokens)
         self.needs_full_sampler = sampling_setup.needs_full_sampler(params)
@@ -79,7 +80,17 @@ class Step(NamedTuple):
     rows: list[Row]
     awaits_masks: bool
     may_have_drafts: bool
+    burst_tokens: int = 0
     has_drafts: bool = False
+
+    @property
+    def is_burst(self) -> bool:
+        return self.burst_tokens > 1
+
+    @property
+    def is_open_ended(self) -> bool:
+        """Only its outcome tells how far its sequences advance."""
+        return self.has_drafts or self.is_burst
 
     def with_drafts(self, drafts: Drafts) -> Self:
         rows = [row._replace(drafts=drafts.get(row.sequence.id, ())) for row in self.rows]
@@ -88,7 +99,7 @@ class Step(NamedTuple):
 
 @dataclass(slots=True)
 class _Progress:
-    """Where a sequence will stand once every planned step has run, if none keeps a draft."""
+    """Where a sequence will stand once every planned step has run, if no row keeps more than one token."""
 
     sequence: Sequence
     num_computed_tokens: int
@@ -124,17 +135,19 @@ class SequenceTable:
                     self._append_blocks(self._find(sequence_id), group, block_ids[taken : taken + count])
                     taken += count
         rows = [
-            self._advance(self._find(sequence_id), num_tokens, max_drafts)
+            self._advance(self._find(sequence_id), num_tokens, max_drafts, plan.burst_tokens)
             for sequence_id, num_tokens, max_drafts in itertools.zip_longest(
                 plan.sequence_ids, plan.num_tokens, plan.max_drafts, fillvalue=0
             )
         ]
-        return Step(plan.step_id, removed, added, rows, plan.awaits_masks, bool(plan.max_drafts))
+        return Step(
+            plan.step_id, removed, added, rows, plan.awaits_masks, bool(plan.max_drafts), plan.burst_tokens
+        )
 
     def record(self, step: Step, kept: list[list[int]]) -> None:
         """Takes the tokens that a step kept."""
-        if step.has_drafts:
-            self._keep_drafts(step, kept)
+        if step.is_open_ended:
+            self._keep_extra(step, kept)
         # A pipeline's sampler is on other devices than its first layer, so tokens go back through the host.
         if self._capacity.num_stages > 1:
             for row, token_ids in zip(step.rows, kept, strict=True):
@@ -145,13 +158,13 @@ class SequenceTable:
     def sequence(self, sequence_id: int) -> Sequence:
         return self._find(sequence_id).sequence
 
-    def _keep_drafts(self, step: Step, kept: list[list[int]]) -> None:
-        """Moves the table past the drafts that a step kept. No plan may be applied between the two.
+    def _keep_extra(self, step: Step, kept: list[list[int]]) -> None:
+        """Moves the table past what each row kept after its first token. No plan may be applied meanwhile.
 
         A rejected draft needs no undoing: its place in the cache is written again before it is read.
         """
         for row, token_ids in zip(step.rows, kept, strict=True):
-            if row.drafts:
+            if len(token_ids) > 1:
                 progress = self._progress[row.sequence.id]
                 progress.num_computed_tokens += len(token_ids) - 1
                 progress.num_known_tokens += len(token_ids) - 1
@@ -200,7 +213,7 @@ class SequenceTable:
         progress.block_tables = tuple(tables)
         progress.num_slots = min(map(len, tables)) * self._capacity.block_size
 
-    def _advance(self, progress: _Progress, num_tokens: int, max_drafts: int) -> Row:
+    def _advance(self, progress: _Progress, num_tokens: int, max_drafts: int, burst_tokens: int) -> Row:
         sequence, start = progress.sequence, progress.num_computed_tokens
         end = start + num_tokens
         if not start < end <= progress.num_known_tokens:
@@ -210,7 +223,11 @@ class SequenceTable:
             )
         if max_drafts and start < len(sequence.token_ids):
             raise ProtocolError(f"sequence {sequence.id}: max_drafts is only for a row of one sampled token")
-        if (reach := end + max_drafts) > self._capacity.max_model_len:
+        if burst_tokens > 1 and (start < len(sequence.token_ids) or sequence.logprobs is not None):
+            raise ProtocolError(
+                f"sequence {sequence.id}: a burst is only for rows of one sampled token, without logprobs"
+            )
+        if (reach := end + max(max_drafts, burst_tokens - 1)) > self._capacity.max_model_len:
             raise ProtocolError(
                 f"sequence {sequence.id} is past max_model_len, {self._capacity.max_model_len}"
             )

@@ -53,4 +53,5 @@ class _StepSpans:
         for sequence_id, computed, sampled in zip(
             plan.sequence_ids, plan.num_tokens, result.num_sampled, strict=True
         ):
-            self._stays.count(sequence_id, since, steps=1, computed_tokens=computed, sampled_tokens=sampled)
+            own = sampled if plan.burst_tokens > 1 else computed
+            self._stays.count(sequence_id, since, steps=1, computed_tokens=own, sampled_tokens=sampled)

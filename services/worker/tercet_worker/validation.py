@@ -43,6 +43,8 @@ def check_plan(plan: worker_pb2.Plan, step_id: int, capacity: Capacity) -> None:
         raise ProtocolError("a sequence has two rows")
     if plan.max_drafts:
         _check_max_drafts(plan.max_drafts, num_rows, capacity)
+    if plan.burst_tokens > 1:
+        _check_burst(plan, capacity)
 
 
 def check_budget(num_tokens: int, max_drafts: int, capacity: Capacity) -> None:
@@ -58,6 +60,14 @@ def _check_max_drafts(max_drafts: Sequence[int], num_rows: int, capacity: Capaci
     _check_range("each of max_drafts", max(max_drafts), 0, capacity.max_drafts_per_row)
 
 
+def _check_burst(plan: worker_pb2.Plan, capacity: Capacity) -> None:
+    _check_range("burst_tokens", plan.burst_tokens, 0, capacity.max_burst_tokens)
+    _check_range("the number of a burst's rows", len(plan.sequence_ids), 1, capacity.burst_rows)
+    check_budget(len(plan.sequence_ids) * plan.burst_tokens, 0, capacity)
+    if plan.awaits_masks:
+        raise ProtocolError("a burst cannot await masks")
+
+
 def check_new_sequence(
     new: worker_pb2.NewSequence, capacity: Capacity, num_drafters: int, filled_slots: Container[int]
 ) -> None:
@@ -68,6 +78,8 @@ def check_new_sequence(
         _check_range("data_rank", new.data_rank, 0, capacity.num_ranks - 1)
         _check_skipped_blocks(new, capacity)
         _check_token_ids("token_ids", new.token_ids, capacity.vocab_size)
+        _check_range("the number of end_token_ids", len(new.end_token_ids), 0, MAX_STOP_TOKEN_IDS)
+        _check_token_ids("end_token_ids", new.end_token_ids, capacity.vocab_size)
         _check_sampling(new.sampling, capacity.vocab_size)
         if new.HasField("drafter") and new.drafter >= num_drafters:
             raise ProtocolError(f"drafter {new.drafter} is not among the stream's {num_drafters}")

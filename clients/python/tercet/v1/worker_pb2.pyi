@@ -265,6 +265,7 @@ class WorkerInfo(_message.Message):
     STAGING_UNIT_BLOCKS_FIELD_NUMBER: _builtins.int
     PIPELINE_STAGES_FIELD_NUMBER: _builtins.int
     LORA_LIMITS_FIELD_NUMBER: _builtins.int
+    BURST_LIMITS_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     weights_fingerprint: _builtins.str
     """The workers of a cell agree on both fingerprints, and the scheduler on the tokenizer's."""
@@ -313,6 +314,10 @@ class WorkerInfo(_message.Message):
     def lora_limits(self) -> Global___LoraLimits:
         """Unset if the worker was not compiled to run adapters."""
 
+    @_builtins.property
+    def burst_limits(self) -> Global___BurstLimits:
+        """Unset if the worker runs no bursts. One that does has one data rank and one stage, and verifies no drafts."""
+
     def __init__(
         self,
         *,
@@ -337,14 +342,38 @@ class WorkerInfo(_message.Message):
         staging_unit_blocks: _builtins.int = ...,
         pipeline_stages: _builtins.int = ...,
         lora_limits: Global___LoraLimits | None = ...,
+        burst_limits: Global___BurstLimits | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["draft_limits", b"draft_limits", "lora_limits", b"lora_limits"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["burst_limits", b"burst_limits", "draft_limits", b"draft_limits", "lora_limits", b"lora_limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_pools", b"block_pools", "cache_groups", b"cache_groups", "compilations", b"compilations", "draft_limits", b"draft_limits", "dtype", b"dtype", "lora_limits", b"lora_limits", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_steps_in_flight", b"max_steps_in_flight", "pipeline_stages", b"pipeline_stages", "platform", b"platform", "protocol_version", b"protocol_version", "quantization", b"quantization", "role", b"role", "staging_blocks", b"staging_blocks", "staging_unit_blocks", b"staging_unit_blocks", "tokenizer_fingerprint", b"tokenizer_fingerprint", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_pools", b"block_pools", "burst_limits", b"burst_limits", "cache_groups", b"cache_groups", "compilations", b"compilations", "draft_limits", b"draft_limits", "dtype", b"dtype", "lora_limits", b"lora_limits", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_steps_in_flight", b"max_steps_in_flight", "pipeline_stages", b"pipeline_stages", "platform", b"platform", "protocol_version", b"protocol_version", "quantization", b"quantization", "role", b"role", "staging_blocks", b"staging_blocks", "staging_unit_blocks", b"staging_unit_blocks", "tokenizer_fingerprint", b"tokenizer_fingerprint", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerInfo: _TypeAlias = WorkerInfo  # noqa: Y015
+
+@_typing.final
+class BurstLimits(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MAX_ROWS_FIELD_NUMBER: _builtins.int
+    MAX_TOKENS_FIELD_NUMBER: _builtins.int
+    max_rows: _builtins.int
+    max_tokens: _builtins.int
+    """For each row."""
+    def __init__(
+        self,
+        *,
+        max_rows: _builtins.int = ...,
+        max_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_rows", b"max_rows", "max_tokens", b"max_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BurstLimits: _TypeAlias = BurstLimits  # noqa: Y015
 
 @_typing.final
 class LoraLimits(_message.Message):
@@ -601,10 +630,17 @@ class Plan(_message.Message):
     NEW_BLOCKS_FIELD_NUMBER: _builtins.int
     AWAITS_MASKS_FIELD_NUMBER: _builtins.int
     MAX_DRAFTS_FIELD_NUMBER: _builtins.int
+    BURST_TOKENS_FIELD_NUMBER: _builtins.int
     step_id: _builtins.int
     """Counts up from 1 on each stream."""
     awaits_masks: _builtins.bool
     """One Masks message for this step will follow. The forward pass does not wait for it; sampling does."""
+    burst_tokens: _builtins.int
+    """Above 1, the step is a burst: it runs up to so many times, and each time every row computes the token that
+    it has just sampled. It ends early once any row has sampled one of its `end_token_ids`. All rows keep the same
+    number of tokens, and advance by that as with drafts. The next step starts only once the burst has ended.
+    Its rows each compute one sampled token, and have neither masks nor logprobs.
+    """
     @_builtins.property
     def removed_sequence_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Earlier steps that name these still run and report them."""
@@ -638,10 +674,11 @@ class Plan(_message.Message):
         new_blocks: _abc.Iterable[Global___NewBlocks] | None = ...,
         awaits_masks: _builtins.bool = ...,
         max_drafts: _abc.Iterable[_builtins.int] | None = ...,
+        burst_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "awaits_masks", b"awaits_masks", "max_drafts", b"max_drafts", "new_blocks", b"new_blocks", "num_tokens", b"num_tokens", "removed_sequence_ids", b"removed_sequence_ids", "sequence_ids", b"sequence_ids", "step_id", b"step_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "awaits_masks", b"awaits_masks", "burst_tokens", b"burst_tokens", "max_drafts", b"max_drafts", "new_blocks", b"new_blocks", "num_tokens", b"num_tokens", "removed_sequence_ids", b"removed_sequence_ids", "sequence_ids", b"sequence_ids", "step_id", b"step_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -693,6 +730,7 @@ class NewSequence(_message.Message):
     SKIPPED_BLOCKS_FIELD_NUMBER: _builtins.int
     ADAPTER_SLOT_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    END_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     epoch: _builtins.int
     """Rises each time that the sequence is added again, as after a preemption. Results repeat it."""
@@ -721,6 +759,10 @@ class NewSequence(_message.Message):
         before the window of its first token to compute. Empty is none for any group.
         """
 
+    @_builtins.property
+    def end_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """At most 128. These only end a burst: the scheduler still ends the sequence."""
+
     def __init__(
         self,
         *,
@@ -736,10 +778,11 @@ class NewSequence(_message.Message):
         skipped_blocks: _abc.Iterable[_builtins.int] | None = ...,
         adapter_slot: _builtins.int | None = ...,
         traceparent: _builtins.str = ...,
+        end_token_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "_drafter", b"_drafter", "adapter_slot", b"adapter_slot", "drafter", b"drafter", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "_drafter", b"_drafter", "adapter_slot", b"adapter_slot", "cache_scope", b"cache_scope", "data_rank", b"data_rank", "drafter", b"drafter", "epoch", b"epoch", "num_computed_tokens", b"num_computed_tokens", "num_prompt_tokens", b"num_prompt_tokens", "sampling", b"sampling", "sequence_id", b"sequence_id", "skipped_blocks", b"skipped_blocks", "token_ids", b"token_ids", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "_drafter", b"_drafter", "adapter_slot", b"adapter_slot", "cache_scope", b"cache_scope", "data_rank", b"data_rank", "drafter", b"drafter", "end_token_ids", b"end_token_ids", "epoch", b"epoch", "num_computed_tokens", b"num_computed_tokens", "num_prompt_tokens", b"num_prompt_tokens", "sampling", b"sampling", "sequence_id", b"sequence_id", "skipped_blocks", b"skipped_blocks", "token_ids", b"token_ids", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__adapter_slot: _TypeAlias = _typing.Literal["adapter_slot"]  # noqa: Y015
     _WhichOneofArgType__adapter_slot: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot"]  # noqa: Y015

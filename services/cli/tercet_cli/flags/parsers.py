@@ -9,7 +9,7 @@ from fractions import Fraction
 from typing import Any
 from urllib.parse import urlsplit
 
-from tercet_serving.protocol import MAX_PROFILE_MS
+from tercet_serving.protocol import MAX_BURST_TOKENS, MAX_PROFILE_MS
 
 _MAX_INT32 = 2**31 - 1
 _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
@@ -115,4 +115,5 @@ token_count = _checked(
     lambda count: 0 < count <= _MAX_INT32,
 )
 port = integer_between(0, 65535)
+burst_length = integer_between(1, MAX_BURST_TOKENS)
 positive = integer_between(1, _MAX_INT32)

@@ -115,6 +115,8 @@ _WORKER_FLAGS = (
          "the most sequences in a step (default: the platform's)"),
     Flag("--max-num-batched-tokens", SERVE | WORKER | PLAN, parsers.token_count, "TOKENS",
          "the most tokens in a step (default: the platform's)"),
+    Flag("--max-burst-tokens", SERVE | WORKER, parsers.burst_length, "N",
+         "the most that a CPU decodes for a stream in one step (default: up to 8, for a small model)"),
     Flag("--kv-cache-tokens", SERVE | WORKER, parsers.token_count, "TOKENS",
          "the size of a worker's KV pool (default: from its memory)"),
     Flag("--gpu-memory-utilization", SERVE | WORKER | PLAN, parsers.share, "SHARE",

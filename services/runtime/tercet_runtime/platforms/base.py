@@ -41,6 +41,8 @@ class Platform(ABC):
     sampler_tile_rows: ClassVar[int | None] = None
     # The share of KV memory that is set aside for blocks in transit. The host's is taken as needed.
     staging_share: ClassVar[float] = 0
+    # By default, a burst has as many tokens as read so many bytes of weights. With 0, there can be none.
+    burst_bytes: ClassVar[int] = 0
     # For every `jax.jit` whose results reach a client.
     compiler_options: Mapping[str, Any] = MappingProxyType({})
     # More, for one that reads the weights inside a loop.

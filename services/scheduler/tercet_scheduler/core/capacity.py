@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tercet_paging.groups import window_blocks
+from tercet_scheduler.core.bursts import BurstLimits
 from tercet_scheduler.core.drafting import DraftLimits
 
 
@@ -41,6 +42,7 @@ class Capacity:
     staging_blocks: int
     staging_unit_blocks: int
     draft_limits: DraftLimits | None = None  # None if the worker or the cell does not speculate.
+    burst_limits: BurstLimits | None = None  # Only without those.
     num_adapter_slots: int = 0  # These two are for all data ranks together.
     max_held_adapters: int = 0
 

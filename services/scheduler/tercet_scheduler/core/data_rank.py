@@ -8,6 +8,7 @@ from operator import attrgetter
 
 from tercet_scheduler.core.adapter_slots import AdapterSlots
 from tercet_scheduler.core.block_tables import BlockTables
+from tercet_scheduler.core.bursts import BurstLimits, extra_tokens
 from tercet_scheduler.core.capacity import Capacity
 from tercet_scheduler.core.drafting import DraftLimits, draft_length
 from tercet_scheduler.core.phase import Phase
@@ -177,6 +178,8 @@ class DataRank:
         rows = list(self._catch_up(pipeline.held_back(self._running)))
         if limits := self.capacity.draft_limits:
             self._add_drafts(rows, limits, step_id)
+        elif self.capacity.burst_limits:
+            self._add_burst(rows, self.capacity.burst_limits)
         self._tables.end_plan()
         return rows
 
@@ -192,18 +195,19 @@ class DataRank:
             self._tables.end_row(placement)
             return False
         placement.num_rows_in_flight -= 1
-        if row.max_drafts:
-            self._settle_drafts(row, num_drafted, len(token_ids) - 1)
+        if row.max_extra:
+            self._settle_extra(row, num_drafted, len(token_ids) - 1)
         self._totals.generated_tokens += placement.sequence.extend(token_ids)
         return True
 
-    def _settle_drafts(self, row: Row, num_drafted: int, num_accepted: int) -> None:
+    def _settle_extra(self, row: Row, num_drafted: int, num_kept: int) -> None:
         placement = row.placement
-        placement.num_computed_tokens -= row.max_drafts - num_accepted
-        placement.num_known_tokens -= row.max_drafts - num_accepted
-        placement.sequence.acceptance.record(num_drafted, num_accepted)
-        self._totals.draft_tokens += num_drafted
-        self._totals.accepted_draft_tokens += num_accepted
+        placement.num_computed_tokens -= row.max_extra - num_kept
+        placement.num_known_tokens -= row.max_extra - num_kept
+        if self.capacity.draft_limits:
+            placement.sequence.acceptance.record(num_drafted, num_kept)
+            self._totals.draft_tokens += num_drafted
+            self._totals.accepted_draft_tokens += num_kept
 
     def _catch_up(self, held_back: Set[Placement]) -> Iterator[Row]:
         budget = self.capacity.max_num_batched_tokens
@@ -309,9 +313,23 @@ class DataRank:
             count = min(wanted, budget, placement.num_tokens_left)
             if count and self._tables.grow(placement, count):
                 budget -= count
-                placement.num_computed_tokens += count
-                placement.num_known_tokens += count
-                row.max_drafts = count
-                if placement.num_sent_slots < placement.num_slots:
-                    pairs = zip(row.new_blocks, self._tables.take_unsent(placement), strict=True)
-                    row.new_blocks = [[*planned, *more] for planned, more in pairs]
+                self._extend(row, count)
+
+    def _add_burst(self, rows: list[Row], limits: BurstLimits) -> None:
+        """Only when it keeps no sequence waiting, and only from free blocks."""
+        if self._waiting or len(rows) < len(self._placements):
+            return
+        count = extra_tokens(rows, limits, self.capacity.max_num_batched_tokens - len(rows))
+        if count and all(self._tables.grow(row.placement, count) for row in rows):
+            for row in rows:
+                self._extend(row, count)
+
+    def _extend(self, row: Row, count: int) -> None:
+        """Lets a row keep so many more tokens. It has their blocks."""
+        placement = row.placement
+        placement.num_computed_tokens += count
+        placement.num_known_tokens += count
+        row.max_extra = count
+        if placement.num_sent_slots < placement.num_slots:
+            pairs = zip(row.new_blocks, self._tables.take_unsent(placement), strict=True)
+            row.new_blocks = [[*planned, *more] for planned, more in pairs]

@@ -29,7 +29,7 @@ class BlockTable:
 
 @dataclass(eq=False, slots=True)
 class Placement:
-    """Counts run ahead of the worker: they include what has been planned, as if every draft were kept."""
+    """Counts run ahead of the worker: they include what has been planned, as if all that may be were kept."""
 
     sequence: Sequence
     epoch: int

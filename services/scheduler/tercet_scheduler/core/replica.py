@@ -64,6 +64,9 @@ class Replica:
         """Gives the next step, or None if there is none to send until another event."""
         if len(self._in_flight) == self.capacity.max_steps_in_flight:
             return None
+        # What arrives during a burst should not find a second one ahead of it.
+        if self._in_flight and self._in_flight[-1].burst_tokens:
+            return None
         step_id = self._last_step_id + 1
         rows: list[Row] = []
         for data_rank in self.data_ranks:
@@ -72,9 +75,11 @@ class Replica:
             return None
         self._last_step_id = step_id
         removed_ids = [each for data_rank in self.data_ranks for each in data_rank.take_removed()]
-        has_drafts = self.capacity.draft_limits is not None and any(row.max_drafts for row in rows)
+        has_drafts = self.capacity.draft_limits is not None and any(row.max_extra for row in rows)
+        burst_tokens = 1 + rows[0].max_extra if rows[0].max_extra and not has_drafts else 0
         sequence_ids = [row.placement.sequence.id for row in rows]
-        plan = Plan(step_id, removed_ids, rows, sequence_ids, has_drafts, self._adapter_slots.take_fills())
+        fills = self._adapter_slots.take_fills()
+        plan = Plan(step_id, removed_ids, rows, sequence_ids, has_drafts, burst_tokens, fills)
         self._in_flight.append(plan)
         self._pipeline.begin(plan)
         return plan
@@ -92,7 +97,10 @@ class Replica:
         self._in_flight.popleft()
         self._pipeline.end(plan)
         self._totals.steps += 1
-        self.num_tokens_computed += sum([row.num_tokens for row in plan.rows])
+        if plan.burst_tokens:
+            self.num_tokens_computed += sum(map(len, result.token_ids))
+        else:
+            self.num_tokens_computed += sum([row.num_tokens for row in plan.rows])
         return [
             row.placement.sequence
             for row, token_ids, num_drafted in zip(

@@ -22,6 +22,7 @@ class Sequence:
         priority: int = 0,
         cache_salt: str = "",
         scores_prompt: bool = False,
+        may_burst: bool = True,
         adapter: Adapter | None = None,
         witness: Witness | None = None,
         traceparent: str = "",
@@ -37,6 +38,8 @@ class Sequence:
         self.num_cached_tokens = 0  # The prefix hit of its first placement.
         self.losses = Losses()
         self.acceptance = Acceptance()
+        self.stop_token_ids = stop_token_ids
+        self.may_burst = may_burst  # No token of it needs a mask or a score.
         self.adapter = adapter
         # No text has the byte 0xff, so no salt can pass for an adapter.
         self.cache_scope = hashlib.sha256(
@@ -46,7 +49,6 @@ class Sequence:
         self.phase = Phase.QUEUE
         self._len_at_phase_start = 0
         self._witness = witness
-        self._stop_token_ids = stop_token_ids
         self._scores_prompt = scores_prompt
         self._block_hashes: list[bytes] = []
 
@@ -82,7 +84,7 @@ class Sequence:
             count += 1
             self.token_ids.append(token_id)
             self.losses.strikes = 0
-            if token_id in self._stop_token_ids or len(self.token_ids) == self.max_len:
+            if token_id in self.stop_token_ids or len(self.token_ids) == self.max_len:
                 self.finished = True
                 break
         return count

@@ -11,9 +11,9 @@ from tercet_scheduler.core.placement import Placement
 @dataclass(slots=True)
 class Row:
     placement: Placement
-    start: int  # The position of its first token, if the drafts in flight are all kept.
+    start: int  # The position of its first token, if the rows in flight keep all that they may.
     num_tokens: int
-    max_drafts: int
+    max_extra: int  # What it may keep after its first sample: drafts, or the rest of a burst.
     new_blocks: abc.Sequence[abc.Sequence[int]]  # For each cache group.
     admits: bool  # The worker has yet to be told of this placement.
     samples: bool
@@ -33,6 +33,7 @@ class Plan:
     rows: list[Row]
     sequence_ids: list[int]  # Of the rows.
     has_drafts: bool
+    burst_tokens: int  # The most for each row, or 0 if it is no burst.
     fills: list[Fill]  # To be sent before it.
 
 
@@ -51,10 +52,12 @@ class Result:
         if self.sequence_ids != plan.sequence_ids or self.epochs != [row.placement.epoch for row in rows]:
             return False
         counts = list(map(len, self.token_ids))
+        if plan.burst_tokens:
+            return not any(self.num_drafted) and 0 < min(counts) == max(counts) <= plan.burst_tokens
         if not any(self.num_drafted):
             return counts == [row.samples for row in rows]
         return all(
-            num_drafted <= row.max_drafts and row.samples <= count <= row.samples + num_drafted
+            num_drafted <= row.max_extra and row.samples <= count <= row.samples + num_drafted
             for row, count, num_drafted in zip(rows, counts, self.num_drafted, strict=True)
         )
 

@@ -17,6 +17,7 @@ class Delivery:
             priority=job.priority,
             cache_salt=job.cache_salt,
             scores_prompt=job.sampling.HasField("prompt_logprobs"),
+            may_burst=job.constraint is None and not job.sampling.HasField("logprobs"),
             adapter=job.adapter,
             witness=job.journey,
             traceparent=job.traceparent,

@@ -6,6 +6,7 @@ from itertools import accumulate, chain, pairwise
 
 from tercet.v1 import worker_pb2
 from tercet_scheduler.core.adapter_slots import Fill
+from tercet_scheduler.core.bursts import BurstLimits
 from tercet_scheduler.core.capacity import CacheGroup, Capacity, Role
 from tercet_scheduler.core.drafting import DraftLimits
 from tercet_scheduler.core.step import Plan, ProtocolError, Result
@@ -55,6 +56,7 @@ def decode_capacity(
         staging_blocks=info.staging_blocks,
         staging_unit_blocks=info.staging_unit_blocks or 1,
         draft_limits=draft_limits if has_drafters else None,
+        burst_limits=_decode_burst_limits(info),
         num_adapter_slots=lora.num_slots,
         max_held_adapters=lora.max_held_adapters,
     )
@@ -64,6 +66,14 @@ def decode_capacity(
     if capacity.max_steps_in_flight < capacity.num_stages:
         raise ProtocolError("it allows fewer steps in flight than it has pipeline stages")
     return capacity
+
+
+def _decode_burst_limits(info: worker_pb2.WorkerInfo) -> BurstLimits | None:
+    if info.burst_limits.max_tokens < 2:
+        return None
+    if len(info.block_pools) > 1 or info.pipeline_stages > 1 or info.HasField("draft_limits"):
+        raise ProtocolError("it cannot run bursts with data ranks, pipeline stages or drafts")
+    return BurstLimits(max_rows=info.burst_limits.max_rows, max_tokens=info.burst_limits.max_tokens)
 
 
 def _decode_groups(info: worker_pb2.WorkerInfo) -> tuple[CacheGroup, ...]:
@@ -93,11 +103,12 @@ def encode_plan(
     message = request.plan
     message.step_id = plan.step_id
     message.awaits_masks = awaits_masks
+    message.burst_tokens = plan.burst_tokens
     message.removed_sequence_ids.extend(plan.removed_sequence_ids)
     message.sequence_ids.extend(plan.sequence_ids)
     message.num_tokens.extend([row.num_tokens for row in plan.rows])
     if plan.has_drafts:
-        message.max_drafts.extend([row.max_drafts for row in plan.rows])
+        message.max_drafts.extend([row.max_extra for row in plan.rows])
     for group in range(len(plan.rows[0].new_blocks)):
         by_row = [row.new_blocks[group] for row in plan.rows]
         message.new_blocks.add(counts=list(map(len, by_row)), block_ids=list(chain(*filter(None, by_row))))
@@ -117,6 +128,7 @@ def encode_plan(
                 cache_scope=sequence.cache_scope if num_drafters else None,
                 adapter_slot=row.placement.adapter_slot,
                 traceparent=sequence.traceparent,
+                end_token_ids=sequence.stop_token_ids,
             )
     return request
 
@@ -173,7 +185,7 @@ def decode_drafts(drafts: worker_pb2.Drafts, plan: Plan | None, vocab_size: int)
     """Gives the drafts of the oldest plan in flight, by sequence id."""
     if plan is None or (drafts.step_id, len(drafts.counts)) != (plan.step_id, len(plan.rows)):
         raise ProtocolError(f"the drafts of step {drafts.step_id} were not the ones due")
-    if any(count > row.max_drafts for count, row in zip(drafts.counts, plan.rows, strict=True)):
+    if any(count > row.max_extra for count, row in zip(drafts.counts, plan.rows, strict=True)):
         raise ProtocolError(f"step {drafts.step_id} has more drafts than were planned")
     token_ids = _split_tokens(drafts.token_ids, drafts.counts, vocab_size)
     return dict(zip(plan.sequence_ids, token_ids, strict=True))

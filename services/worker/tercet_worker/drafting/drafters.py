@@ -60,7 +60,7 @@ class Drafters:
 
     def record(self, outcome: Outcome) -> None:
         """Takes note of the tokens that a step kept, and of the hidden states that led to them."""
-        if not self._output_ids:
+        if not self._output_ids or outcome.hidden is None:
             return
         spans = {}
         for row, offset, kept in zip(outcome.step.rows, outcome.offsets, outcome.kept, strict=True):

@@ -10,6 +10,7 @@ from tercet_runtime.model import Model
 from tercet_runtime.platforms import Platform
 from tercet_worker.capacity import Capacity
 from tercet_worker.programs.adapters import lower_banks
+from tercet_worker.programs.burst import lower_burst
 from tercet_worker.programs.copies import lower_copies
 from tercet_worker.programs.forward import ForwardPass
 from tercet_worker.programs.lowering import Key
@@ -48,6 +49,8 @@ def lower_programs(model: Model, platform: Platform, capacity: Capacity) -> Iter
         if capacity.lora:
             yield from lower_banks(platform, shapes, stage)
     forward_pass = ForwardPass(model, platform, capacity, shapes)
+    if capacity.burst_rows:  # It takes the longest to compile.
+        yield lower_burst(forward_pass, model.weights_by_stage[0], platform, capacity, shapes)
     lowered_rows = set()
     for tokens in capacity.token_buckets:
         yield from forward_pass.lower(tokens)

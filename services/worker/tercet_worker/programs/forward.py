@@ -75,9 +75,9 @@ class ForwardPass:
         def forward(
             flat: FlatWeights, cache: KVCache, last_tokens: jax.Array, packed: jax.Array, banks: list[Bank]
         ) -> tuple[jax.Array, KVCache]:
-            token_ids, layout, slots = _unpack(packing, packed)
-            token_ids = jnp.where(token_ids < 0, last_tokens[jnp.maximum(~token_ids, 0)], token_ids)
-            hidden, cache = self._forward(flat, cache, token_ids, layout, slots, banks)
+            token_ids, layout, slots = unpack(packing, packed)
+            token_ids = with_sampled(token_ids, last_tokens)
+            hidden, cache = self.hidden_states(flat, cache, token_ids, layout, slots, banks)
             return self._publish(hidden), cache
 
         return [(forward, self._shapes.last_tokens())]
@@ -85,10 +85,10 @@ class ForwardPass:
     def _pipeline(self, packing: ForwardPacking) -> list[tuple[Any, Any]]:
         caches = [self._shapes.cache(stage) for stage in range(self._capacity.num_stages)]
         cache_parts = [part_of(layer) for cache in caches for layer in cache]
-        inputs = jax.eval_shape(partial(_unpack, packing), jax.ShapeDtypeStruct((packing.size,), jnp.int32))
+        inputs = jax.eval_shape(partial(unpack, packing), jax.ShapeDtypeStruct((packing.size,), jnp.int32))
         bank_parts = self._banks.parts()
         parts = self._platform.meshes.as_one_device(
-            lambda: stages.split(self._forward, self._weight_parts, cache_parts, *inputs, bank_parts)
+            lambda: stages.split(self.hidden_states, self._weight_parts, cache_parts, *inputs, bank_parts)
         )
 
         def forward(
@@ -102,7 +102,7 @@ class ForwardPass:
             before, after = (sum(map(len, others)) for others in (caches[:index], caches[index + 1 :]))
             all_layers = [*[None] * before, *cache, *[None] * after]
             all_banks = [array for bank in banks for array in bank or [None] * len(Bank._fields)]
-            arguments = [*flat, *all_layers, *jax.tree.leaves(_unpack(packing, packed)), *all_banks]
+            arguments = [*flat, *all_layers, *jax.tree.leaves(unpack(packing, packed)), *all_banks]
             results, sent = parts[index].run(arguments, [each[0] for each in received])
             if index < len(parts) - 1:
                 return [each[None] for each in sent], results
@@ -123,7 +123,7 @@ class ForwardPass:
         rows = self._capacity.sample_bucket(tokens)
         parts = jax.ShapeDtypeStruct((tokens, width), dtype), jax.ShapeDtypeStruct((rows,), jnp.int32)
         (traced,) = self._platform.meshes.as_one_device(
-            lambda: stages.split(self._logits, self._weight_parts, *parts)
+            lambda: stages.split(self.logits, self._weight_parts, *parts)
         )
         read = set(traced.arguments)
         weights = [leaf if index in read else None for index, leaf in enumerate(self._weights[-1])]
@@ -137,7 +137,7 @@ class ForwardPass:
             ((specs_of(weights), BY_RANK, BY_RANK), BY_RANK),
         )
 
-    def _forward(
+    def hidden_states(
         self,
         flat: FlatWeights,
         cache: KVCache,
@@ -152,7 +152,7 @@ class ForwardPass:
         assert self._model.adapted_forward
         return self._model.adapted_forward(*inputs, self._banks.adapters(banks, slots))
 
-    def _logits(self, flat: FlatWeights, hidden: jax.Array, token_indices: jax.Array) -> jax.Array:
+    def logits(self, flat: FlatWeights, hidden: jax.Array, token_indices: jax.Array) -> jax.Array:
         chosen = hidden[jnp.maximum(token_indices, 0)]
         return self._model.logits(
             jax.tree.unflatten(self._structure, flat), chosen, count_rows(token_indices)
@@ -162,7 +162,12 @@ class ForwardPass:
         return self._platform.meshes.join_ranks(hidden) if self._hidden_spec == WHOLE else hidden
 
 
-def _unpack(packing: ForwardPacking, packed: jax.Array) -> tuple[jax.Array, TokenLayout, jax.Array]:
+def with_sampled(token_ids: jax.Array, last_tokens: jax.Array) -> jax.Array:
+    """Puts the token that a slot sampled last in place of each ~slot."""
+    return jnp.where(token_ids < 0, last_tokens[jnp.maximum(~token_ids, 0)], token_ids)
+
+
+def unpack(packing: ForwardPacking, packed: jax.Array) -> tuple[jax.Array, TokenLayout, jax.Array]:
     """The token ids, their layout, and their adapters' slots."""
     inputs = packing.split(packed)
     layout = TokenLayout(

@@ -19,6 +19,7 @@ class Key(NamedTuple):
         "allocate",
         "forward",
         "logits",
+        "burst",
         "greedy",
         "full",
         "score",

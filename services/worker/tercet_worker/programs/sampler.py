@@ -54,7 +54,7 @@ def _greedy(
     slots, drafts = places.T
     tokens = sampling.sample_greedy(logits, bitmasks, count_rows(slots), tile_rows=platform.sampler_tile_rows)
     kept = sampling.keep_agreeing(tokens, drafts)
-    return platform.meshes.join_ranks(kept), _remember(last_tokens, slots, drafts, kept)
+    return platform.meshes.join_ranks(kept), remember(last_tokens, slots, drafts, kept)
 
 
 def _full(
@@ -77,7 +77,7 @@ def _full(
         tile_rows=platform.sampler_tile_rows,
         max_drafts=max_drafts,
     )
-    return platform.meshes.join_ranks(kept), _remember(last_tokens, options.slot, options.draft, kept), state
+    return platform.meshes.join_ranks(kept), remember(last_tokens, options.slot, options.draft, kept), state
 
 
 def _score(
@@ -103,6 +103,6 @@ def _upload(platform: Platform, state: SlotState, place: jax.Array, row: SlotSta
     return jax.tree.map(put, state, row)
 
 
-def _remember(last_tokens: jax.Array, slots: jax.Array, drafts: jax.Array, kept: jax.Array) -> jax.Array:
+def remember(last_tokens: jax.Array, slots: jax.Array, drafts: jax.Array, kept: jax.Array) -> jax.Array:
     slots = jnp.where(sampling.is_last_kept(kept, drafts), slots, NO_ROW)
     return last_tokens.at[slots].set(kept, mode="drop", wrap_negative_indices=False)

@@ -1,0 +1,95 @@
+"""When the core plans a burst, and how long. Each token is the last plus one."""
+
+import pytest
+
+from tercet_scheduler.core.step import ProtocolError, Result
+from tercet_scheduler.engine import wire
+from tests.core.harness import Harness, output
+from tests.support.fake_worker import bursting, draft_limits, worker_info
+
+
+def burst_lengths(core):
+    """Runs to the end, and gives each step's: 0 for a plain one."""
+    lengths = []
+    while plans := core.exchange("a"):
+        lengths += [plan.burst_tokens for plan in plans]
+    core.settle()
+    return lengths
+
+
+def until_a_burst(core, length):
+    while (plan := core.send("a")).burst_tokens < length:
+        core.answer()
+    return plan
+
+
+def test_bursts_grow_with_the_reply_and_end_with_it():
+    core = Harness(**bursting())
+    sequence = core.add([1], 30)
+    assert burst_lengths(core) == [0, 0, 3, 6, 8, 8, 3]
+    assert output(sequence) == list(range(2, 32))
+    assert (core.replica.num_tokens_computed, core.cell.totals.accepted_draft_tokens) == (30, 0)
+
+
+def test_a_stop_token_cuts_it_short_for_every_row_and_the_others_go_on():
+    core = Harness(**bursting())
+    stopping, other = core.add([1], 30, stop_token_ids=frozenset({15})), core.add([100], 30)
+    assert burst_lengths(core) == [0, 0, 3, 6, 8, 8, 8]
+    assert (output(stopping), output(other)) == (list(range(2, 16)), list(range(101, 131)))
+
+
+def test_a_request_that_arrives_waits_for_one_burst_at_most():
+    core = Harness(**bursting())
+    core.add([1], 60)
+    until_a_burst(core, 8)
+    assert core.send("a") is None
+    late = core.add([7, 8], 5)
+    core.answer()
+    plan = core.send("a")
+    assert (plan.burst_tokens, plan.sequence_ids) == (0, [1, late.id])
+
+
+@pytest.mark.parametrize(
+    ("info", "options"),
+    [
+        (bursting(max_rows=1), {}),
+        (bursting(), {"may_burst": False}),
+        (bursting() | {"max_num_batched_tokens": 3}, {}),
+    ],
+    ids=["too many rows", "one needs masks or scores", "no budget"],
+)
+def test_two_streams_decode_plainly(info, options):
+    core = Harness(**info)
+    core.add([1], 20), core.add([2], 20, **options)
+    assert burst_lengths(core) == [0] * 20
+
+
+def test_there_is_none_while_a_sequence_waits():
+    core = Harness(**bursting(), max_num_seqs=1)
+    core.add([1], 10), core.add([2], 10)
+    assert burst_lengths(core) == [0] * 12 + [3, 5]
+
+
+def test_a_burst_never_preempts():
+    core = Harness(**bursting(), num_blocks=5)
+    first, second = core.add([1], 12), core.add([50], 8)
+    assert max(burst_lengths(core)) > 1
+    assert (output(first), output(second)) == (list(range(2, 14)), list(range(51, 59)))
+    assert core.cell.totals.preemptions == 0
+
+
+@pytest.mark.parametrize("counts", [(0, 0), (2, 3), (9, 9)])
+def test_a_result_must_give_every_row_as_many_tokens_within_the_plan(counts):
+    core = Harness(**bursting())
+    core.add([1], 60), core.add([2], 60)
+    plan = until_a_burst(core, 8)
+    with pytest.raises(ProtocolError, match="does not match"):
+        core.cell.apply("a", Result(plan.step_id, [1, 2], [1, 1], [[5] * each for each in counts], [0, 0]))
+
+
+@pytest.mark.parametrize(
+    "other", [{"data_ranks": 2}, {"pipeline_stages": 2}, {"draft_limits": draft_limits()}]
+)
+def test_a_worker_cannot_offer_bursts_beside(other):
+    with pytest.raises(ProtocolError, match="cannot run bursts"):
+        wire.decode_capacity(worker_info(**bursting(), **other))
