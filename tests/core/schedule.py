@@ -82,7 +82,7 @@ class Schedule:
             prefix_caching=rng.random() < 0.85,
             min_handover_tokens=rng.choice([1, 1, 4]),
             workers={},
-            draft_limits=draft_limits(per_step=6) if speculating else None,
+            draft_limits=draft_limits(per_step=6),
             block_size=self._block_size,
             num_blocks=num_blocks,
             staging_blocks=rng.choice([4, 100]),

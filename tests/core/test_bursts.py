@@ -2,6 +2,7 @@
 
 import pytest
 
+from tercet_scheduler.core.drafting import PROBE_PERIOD
 from tercet_scheduler.core.step import ProtocolError, Result
 from tercet_scheduler.engine import wire
 from tests.core.harness import Harness, output
@@ -78,6 +79,23 @@ def test_a_burst_never_preempts():
     assert core.cell.totals.preemptions == 0
 
 
+def test_bursts_fill_the_time_between_trials_of_drafts_and_give_way_to_good_ones():
+    trials = []
+
+    def drafter(sequence, most):
+        trials.append(len(sequence.output))
+        return [sequence.token_ids[-1] + 1 + each if trials[-1] > 200 else 0 for each in range(most)]
+
+    core = Harness(drafter=drafter, draft_limits=draft_limits(), num_blocks=256, **bursting())
+    sequence = core.add([1], 500)
+    lengths = burst_lengths(core)
+    assert output(sequence) == list(range(2, 502))
+    assert [each + 1 for each in trials if 20 < each < 200] == list(range(PROBE_PERIOD, 200, PROBE_PERIOD))
+    assert sum(lengths) > 180
+    assert lengths[-30:] == [0] * 30
+    assert sum(lengths) + lengths.count(0) + core.cell.totals.accepted_draft_tokens == 500
+
+
 @pytest.mark.parametrize("counts", [(0, 0), (2, 3), (9, 9)])
 def test_a_result_must_give_every_row_as_many_tokens_within_the_plan(counts):
     core = Harness(**bursting())
@@ -87,9 +105,7 @@ def test_a_result_must_give_every_row_as_many_tokens_within_the_plan(counts):
         core.cell.apply("a", Result(plan.step_id, [1, 2], [1, 1], [[5] * each for each in counts], [0, 0]))
 
 
-@pytest.mark.parametrize(
-    "other", [{"data_ranks": 2}, {"pipeline_stages": 2}, {"draft_limits": draft_limits()}]
-)
+@pytest.mark.parametrize("other", [{"data_ranks": 2}, {"pipeline_stages": 2}])
 def test_a_worker_cannot_offer_bursts_beside(other):
     with pytest.raises(ProtocolError, match="cannot run bursts"):
         wire.decode_capacity(worker_info(**bursting(), **other))

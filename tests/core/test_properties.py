@@ -7,7 +7,7 @@ import pytest
 from tests.core.harness import BOTH, DECODE, PREFILL
 from tests.core.schedule import Schedule
 from tests.support.fake_adapters import lora_limits
-from tests.support.fake_worker import bursting
+from tests.support.fake_worker import bursting, draft_limits
 
 LAYOUTS = [
     (PREFILL, DECODE),
@@ -100,6 +100,13 @@ def test_bursts_in_calm_and_in_storm():
     seen = run_all(calm, CALM | {"arrive": 2}, 300) + run_all(stormy, STORMY | {"arrive": 4}, 120)
     assert_exercised(seen, ["bursts"], 1000)
     assert_exercised(seen, ["cancellations", "preemptions", "handovers", "migrations", "deaths"], 50)
+
+
+def test_bursts_between_drafts():
+    drafts_for_one = bursting() | {"draft_limits": draft_limits(doubling_tokens=1)}
+    options = {"speculating": True, "pool_blocks": range(9, 21), "shapes": [drafts_for_one]}
+    schedules = (Schedule(seed, (BOTH,), **options) for seed in range(200))
+    assert_exercised(run_all(schedules, CALM, 300), ["bursts", "accepted_draft_tokens"], 100)
 
 
 def test_more_adapters_than_slots_in_calm_and_in_storm():

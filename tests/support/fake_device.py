@@ -143,7 +143,7 @@ class FakeDevice:
         assert 1 < plan.burst_tokens <= self.info.burst_limits.max_tokens
         assert len(rows) <= self.info.burst_limits.max_rows
         assert len(rows) * plan.burst_tokens <= self.info.max_num_batched_tokens
-        assert (plan.num_tokens[:], plan.awaits_masks) == ([1] * len(rows), False)
+        assert (plan.num_tokens[:], plan.awaits_masks, plan.max_drafts[:]) == ([1] * len(rows), False, [])
         assert not any(sequence.sampling.HasField("logprobs") for sequence in rows.values())
         count, has_ended = 0, False
         while count < plan.burst_tokens and not has_ended:

@@ -78,7 +78,7 @@ class FakeDrafter(drafter_pb2_grpc.DrafterServiceServicer):
             sequence = self.sequences.setdefault(key, ToldSequence(key, update.options))
             sequence.token_ids += update.token_ids
             width = target.hidden_size * len(target.hidden_layer_ids)
-            states = np.frombuffer(update.hidden_states, "<f2").reshape(-1, width)
+            states = np.frombuffer(update.hidden_states, "<f2").reshape(-1, width or 1)
             sequence.hidden_states |= enumerate(states, len(sequence.token_ids) - 1 - len(states))
             if update.leaves:
                 self.left.append(sequence)

@@ -6,13 +6,15 @@ from tercet.v1.worker_pb2 import BurstLimits, StepRequest
 from tercet_worker.programs import Key
 from tests.support.step_client import StepClient, new_sequence
 from tests.support.toy_model import MAX_MODEL_LEN, toy_replica, toy_settings
-from tests.worker.cases import OPTIONS, PROMPT, expected_output, sequence_with, tokens_of
+from tests.worker.cases import OPTIONS, PROMPT, expected_output, following, sequence_with, tokens_of
 from tests.worker.test_stream import INVALID, assert_ends, assert_serves
 
 
 @pytest.fixture(scope="module")
 def replica():
-    return toy_replica(toy_settings(max_burst_tokens=8, max_num_seqs=5))
+    return toy_replica(
+        toy_settings(max_burst_tokens=8, max_num_seqs=5, speculative="ngram", draft_timeout_ms=9000)
+    )
 
 
 async def test_the_handshake_gives_the_limits(client):
@@ -49,6 +51,21 @@ async def test_an_end_token_stops_all_rows_and_the_step_behind_goes_on_from_ther
     assert tokens_of(results) == {1: expected_output([7], 5, OPTIONS[0]), 2: expected[:5]}
 
 
+async def test_a_drafter_hears_of_a_bursts_tokens_and_its_drafts_feed_the_next(worker, drafter):
+    truth = PROMPT + expected_output(PROMPT, 30, OPTIONS[4])
+    drafter.script, drafter.needs_hidden_states = following(truth, 2), False
+    client = await StepClient.connect(worker.channel, [drafter.address])
+    await client.wait_for_drafter()
+    await client.send({1: len(PROMPT)}, added=[sequence_with(1, PROMPT, OPTIONS[4], drafter=0)])
+    results = [
+        await client.step({1: 1}, **each) for each in [{"burst_tokens": 5}, {"max_drafts": {1: 3}}] * 2
+    ]
+    results.append(await client.result())
+    assert [result.num_sampled[0] for result in results] == [1, 5, 3, 5, 3]
+    assert PROMPT + tokens_of(results)[1] == truth[: len(PROMPT) + 17]
+    assert drafter.sequences[1].token_ids == truth[: len(PROMPT) + 14]
+
+
 def test_neither_the_cache_nor_the_samplers_state_is_copied(replica):
     device = replica._device
     held = sum(each.nbytes for each in (*device._caches[0], *device._state))
@@ -62,6 +79,7 @@ def test_neither_the_cache_nor_the_samplers_state_is_copied(replica):
         ([1, 2, 3, 4, 5], {}, "a burst's rows"),
         ([1, 2, 3, 4], {}, "max_num_batched_tokens"),
         ([1], {"awaits_masks": True}, "masks"),
+        ([1], {"max_drafts": [1]}, "verify drafts"),
         ([1], {}, "too few blocks"),
         ([2], {}, "without logprobs"),
         ([3], {}, "one sampled token"),

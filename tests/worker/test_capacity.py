@@ -133,6 +133,7 @@ def burst_tokens(weights_in_a_burst, devices=1, **settings):
 def test_a_burst_follows_the_size_of_the_weights_or_the_flag():
     assert [burst_tokens(each) for each in (0, 0.5, 1.9, 3.5, 100)] == [1, 1, 1, 3, 8]
     assert [burst_tokens(3, max_burst_tokens=each) for each in (1, 20)] == [1, 20]
+    assert burst_tokens(3.5, speculative="ngram") == 3
 
 
 @pytest.mark.parametrize(
@@ -140,7 +141,7 @@ def test_a_burst_follows_the_size_of_the_weights_or_the_flag():
     [
         (0, {}, "on platform 'toy'"),
         (5, {"devices": 2}, "several devices"),
-        (5, {"speculative": "ngram"}, "--spec"),
+        (5, {"speculative": "eagle3"}, "--speculative eagle3"),
     ],
 )
 def test_where_there_can_be_no_bursts_asking_for_them_is_refused(weights_in_a_burst, options, cause):

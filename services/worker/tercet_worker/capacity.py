@@ -73,7 +73,7 @@ class Capacity:
 
     @cached_property
     def pool_sizes(self) -> PoolSizes:
-        extra = self.max_drafts_per_row or self.max_burst_tokens - 1
+        extra = max(self.max_drafts_per_row, self.max_burst_tokens - 1)
         return PoolSizes(
             groups=self.groups,
             block_size=self.block_size,
@@ -219,8 +219,8 @@ def _burst_tokens(model: Model, platform: Platform, settings: WorkerSettings) ->
         obstacle = f"on platform {platform.name!r}"
     elif platform.meshes.parallelism.num_devices > 1:
         obstacle = "on several devices"
-    elif settings.speculative:
-        obstacle = "with --speculative"
+    elif settings.speculative not in (None, "ngram"):  # A head needs the hidden states of every token.
+        obstacle = f"with --speculative {settings.speculative}"
     else:
         affordable = platform.burst_bytes // device_bytes(model.weights_by_stage[0])
         return settings.max_burst_tokens or max(1, min(affordable, _DEFAULT_BURST_TOKENS))

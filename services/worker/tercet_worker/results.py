@@ -88,7 +88,7 @@ class BurstOutputs(NamedTuple):
 
     def collect(self) -> Outcome:
         sampled = np.asarray(self.tokens)[: len(self.step.rows)].tolist()
-        return Outcome(self.step, None, [], *_answer(self.step, sampled))
+        return Outcome(self.step, None, [0] * len(sampled), *_answer(self.step, sampled))
 
 
 def _answer(step: Step, sampled: Iterable[list[int]]) -> tuple[list[list[int]], worker_pb2.StepResponse]:

@@ -64,8 +64,8 @@ def _check_burst(plan: worker_pb2.Plan, capacity: Capacity) -> None:
     _check_range("burst_tokens", plan.burst_tokens, 0, capacity.max_burst_tokens)
     _check_range("the number of a burst's rows", len(plan.sequence_ids), 1, capacity.burst_rows)
     check_budget(len(plan.sequence_ids) * plan.burst_tokens, 0, capacity)
-    if plan.awaits_masks:
-        raise ProtocolError("a burst cannot await masks")
+    if plan.awaits_masks or plan.max_drafts:
+        raise ProtocolError("a burst can neither await masks nor verify drafts")
 
 
 def check_new_sequence(

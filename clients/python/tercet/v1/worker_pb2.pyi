@@ -316,7 +316,7 @@ class WorkerInfo(_message.Message):
 
     @_builtins.property
     def burst_limits(self) -> Global___BurstLimits:
-        """Unset if the worker runs no bursts. One that does has one data rank and one stage, and verifies no drafts."""
+        """Unset if the worker runs no bursts. One that does has one data rank and one stage."""
 
     def __init__(
         self,
@@ -639,7 +639,7 @@ class Plan(_message.Message):
     """Above 1, the step is a burst: it runs up to so many times, and each time every row computes the token that
     it has just sampled. It ends early once any row has sampled one of its `end_token_ids`. All rows keep the same
     number of tokens, and advance by that as with drafts. The next step starts only once the burst has ended.
-    Its rows each compute one sampled token, and have neither masks nor logprobs.
+    Its rows each compute one sampled token, and have no masks, drafts or logprobs.
     """
     @_builtins.property
     def removed_sequence_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:

@@ -42,7 +42,7 @@ class Capacity:
     staging_blocks: int
     staging_unit_blocks: int
     draft_limits: DraftLimits | None = None  # None if the worker or the cell does not speculate.
-    burst_limits: BurstLimits | None = None  # Only without those.
+    burst_limits: BurstLimits | None = None
     num_adapter_slots: int = 0  # These two are for all data ranks together.
     max_held_adapters: int = 0
 

@@ -10,7 +10,7 @@ from tercet_scheduler.core.adapter_slots import AdapterSlots
 from tercet_scheduler.core.block_tables import BlockTables
 from tercet_scheduler.core.bursts import BurstLimits, extra_tokens
 from tercet_scheduler.core.capacity import Capacity
-from tercet_scheduler.core.drafting import DraftLimits, draft_length
+from tercet_scheduler.core.drafting import PROBE_PERIOD, DraftLimits, draft_length
 from tercet_scheduler.core.phase import Phase
 from tercet_scheduler.core.pipeline import Pipeline
 from tercet_scheduler.core.placement import Placement
@@ -54,6 +54,7 @@ class DataRank:
         self._running: list[Placement] = []  # In order of rank.
         self._held_ids: set[int] = set()
         self._removed_ids: list[int] = []  # Retired since the last plan.
+        self._num_spared_steps = 0  # By bursts. They count towards the next trial of drafts.
 
     @property
     def num_waiting(self) -> int:
@@ -176,10 +177,11 @@ class DataRank:
     def plan_rows(self, step_id: int, pipeline: Pipeline) -> list[Row]:
         """Its part of the next step, which must be sent unless no data rank has any."""
         rows = list(self._catch_up(pipeline.held_back(self._running)))
+        step_number = step_id + self._num_spared_steps
         if limits := self.capacity.draft_limits:
-            self._add_drafts(rows, limits, step_id)
-        elif self.capacity.burst_limits:
-            self._add_burst(rows, self.capacity.burst_limits)
+            self._add_drafts(rows, limits, step_number)
+        if self.capacity.burst_limits:
+            self._add_burst(rows, self.capacity.burst_limits, step_number)
         self._tables.end_plan()
         return rows
 
@@ -204,7 +206,7 @@ class DataRank:
         placement = row.placement
         placement.num_computed_tokens -= row.max_extra - num_kept
         placement.num_known_tokens -= row.max_extra - num_kept
-        if self.capacity.draft_limits:
+        if not row.is_burst:
             placement.sequence.acceptance.record(num_drafted, num_kept)
             self._totals.draft_tokens += num_drafted
             self._totals.accepted_draft_tokens += num_kept
@@ -301,7 +303,7 @@ class DataRank:
         placement.num_known_tokens += samples
         return Row(placement, start, num_tokens, 0, self._tables.begin_row(placement), admits, samples)
 
-    def _add_drafts(self, rows: list[Row], limits: DraftLimits, step_id: int) -> None:
+    def _add_drafts(self, rows: list[Row], limits: DraftLimits, step_number: int) -> None:
         """Drafts get what is left of the budget and of the free blocks, so they never delay or preempt."""
         spare = self.capacity.max_num_batched_tokens - sum(row.num_tokens for row in rows)
         budget = min(spare, limits.max_drafts_per_step)
@@ -309,19 +311,23 @@ class DataRank:
             placement = row.placement
             if not row.decodes:
                 continue
-            wanted = draft_length(placement.sequence.acceptance, limits, len(rows), step_id)
+            wanted = draft_length(placement.sequence.acceptance, limits, len(rows), step_number)
             count = min(wanted, budget, placement.num_tokens_left)
             if count and self._tables.grow(placement, count):
                 budget -= count
                 self._extend(row, count)
 
-    def _add_burst(self, rows: list[Row], limits: BurstLimits) -> None:
-        """Only when it keeps no sequence waiting, and only from free blocks."""
+    def _add_burst(self, rows: list[Row], limits: BurstLimits, step_number: int) -> None:
+        """Only when it keeps no sequence waiting and displaces no draft, and only from free blocks."""
         if self._waiting or len(rows) < len(self._placements):
             return
         count = extra_tokens(rows, limits, self.capacity.max_num_batched_tokens - len(rows))
+        if self.capacity.draft_limits:
+            count = min(count, -(step_number + 1) % PROBE_PERIOD)
         if count and all(self._tables.grow(row.placement, count) for row in rows):
+            self._num_spared_steps += count
             for row in rows:
+                row.is_burst = True
                 self._extend(row, count)
 
     def _extend(self, row: Row, count: int) -> None:

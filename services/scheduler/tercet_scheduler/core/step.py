@@ -17,6 +17,7 @@ class Row:
     new_blocks: abc.Sequence[abc.Sequence[int]]  # For each cache group.
     admits: bool  # The worker has yet to be told of this placement.
     samples: bool
+    is_burst: bool = False
 
     @property
     def decodes(self) -> bool:

@@ -71,8 +71,8 @@ def decode_capacity(
 def _decode_burst_limits(info: worker_pb2.WorkerInfo) -> BurstLimits | None:
     if info.burst_limits.max_tokens < 2:
         return None
-    if len(info.block_pools) > 1 or info.pipeline_stages > 1 or info.HasField("draft_limits"):
-        raise ProtocolError("it cannot run bursts with data ranks, pipeline stages or drafts")
+    if len(info.block_pools) > 1 or info.pipeline_stages > 1:
+        raise ProtocolError("it cannot run bursts with data ranks or pipeline stages")
     return BurstLimits(max_rows=info.burst_limits.max_rows, max_tokens=info.burst_limits.max_tokens)
 
 

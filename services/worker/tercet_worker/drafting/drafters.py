@@ -60,14 +60,14 @@ class Drafters:
 
     def record(self, outcome: Outcome) -> None:
         """Takes note of the tokens that a step kept, and of the hidden states that led to them."""
-        if not self._output_ids or outcome.hidden is None:
+        if not self._output_ids:
             return
         spans = {}
         for row, offset, kept in zip(outcome.step.rows, outcome.offsets, outcome.kept, strict=True):
             if (output_ids := self._output_ids.get(row.sequence)) is not None:
                 output_ids += kept
                 spans[row.sequence.id] = slice(offset, offset + row.end - row.start + len(kept[1:]))
-        if self._has_hidden_states:
+        if self._has_hidden_states and outcome.hidden is not None:
             self._hidden_states.add(outcome.step.id, outcome.hidden, spans)
         for sequence in [sequence for sequence, step in self._leaving.items() if step is outcome.step]:
             del self._leaving[sequence]
