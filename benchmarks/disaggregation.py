@@ -46,8 +46,8 @@ class _Round(NamedTuple):
 
 
 _LABELS = (
-    "Median gap between tokens, ms",
-    "p99 gap between tokens, ms",
+    "Median gap between messages, ms",
+    "p99 gap between messages, ms",
     "A long prompt's first token, s",
     "Output tokens per second",
     "Prompt and output tokens per second",
@@ -118,7 +118,8 @@ async def _run(server: Server, requests: list[_Request]) -> _Round:
     seconds = time.perf_counter() - started
     if replies[0][-1] < requests[-1].delay:
         raise BenchmarkError("the streams ended before the last long prompt arrived")
-    gaps = [1000 * (later - earlier) for times in replies for earlier, later in pairwise(times)]
+    messages = [sorted(set(times)) for times in replies]  # The tokens of a burst come together.
+    gaps = [1000 * (later - earlier) for times in messages for earlier, later in pairwise(times)]
     output_tokens = sum(map(len, replies))
     return _Round(
         median(gaps),

@@ -6,9 +6,10 @@ from benchmarks.disaggregation import Traffic, compare_disaggregation
 from benchmarks.errors import BenchmarkError
 from tests.core.harness import DECODE, PREFILL
 from tests.support.fake_cell import fake_cell
+from tests.support.fake_worker import bursting
 
 TRAFFIC = Traffic(
-    streams=2, stream_output_tokens=20, arrivals=2, arrival_seconds=0.005, arrival_prompt_tokens=100
+    streams=2, stream_output_tokens=100, arrivals=2, arrival_seconds=0.005, arrival_prompt_tokens=100
 )
 VOCABULARY = range(1000, 2000)
 
@@ -16,8 +17,8 @@ VOCABULARY = range(1000, 2000)
 @pytest.fixture(scope="module")
 def cells():
     with (
-        fake_cell(workers=[{"role": PREFILL}, {"role": DECODE}]) as pair,
-        fake_cell(workers=[{}, {}]) as mixed,
+        fake_cell(workers=[{"role": PREFILL}, {"role": DECODE} | bursting()]) as pair,
+        fake_cell(workers=[bursting()] * 2) as mixed,
     ):
         for worker in pair.workers + mixed.workers:
             worker.step_seconds = 0.001

@@ -71,7 +71,7 @@ def test_there_is_none_while_a_sequence_waits():
     assert burst_lengths(core) == [0] * 12 + [3, 5]
 
 
-def test_a_burst_never_preempts():
+def test_a_burst_takes_only_free_blocks():
     core = Harness(**bursting(), num_blocks=5)
     first, second = core.add([1], 12), core.add([50], 8)
     assert max(burst_lengths(core)) > 1

@@ -51,6 +51,13 @@ async def test_an_end_token_stops_all_rows_and_the_step_behind_goes_on_from_ther
     assert tokens_of(results) == {1: expected_output([7], 5, OPTIONS[0]), 2: expected[:5]}
 
 
+async def test_a_sequence_that_a_burst_adds_without_a_row_gets_its_options(client):
+    biased = {"bias": {20: 100}}
+    await client.step({1: 1}, added=[new_sequence(1, [7])])
+    await client.step({1: 1}, burst_tokens=3, added=[sequence_with(2, PROMPT, OPTIONS[0] | biased)])
+    assert (await client.step({2: len(PROMPT)})).token_ids == [20]
+
+
 async def test_a_drafter_hears_of_a_bursts_tokens_and_its_drafts_feed_the_next(worker, drafter):
     truth = PROMPT + expected_output(PROMPT, 30, OPTIONS[4])
     drafter.script, drafter.needs_hidden_states = following(truth, 2), False

@@ -68,8 +68,8 @@ def workers(settings):
     ]
 
 
-def generate(cell, prompt, logprobs=2):
-    options = {
+def generate(cell, prompt, logprobs=2, **options):
+    options |= {
         "temperature": 1,
         "seed": 5,
         "ignore_eos": True,
@@ -90,6 +90,11 @@ def assert_same_without_logprobs(cell, alone, *, in_bursts):
     before = cell.metric("tercet_steps_total")
     assert generate(cell, PROMPTS[2], None).choices[0].token_ids == alone[2][0].token_ids
     assert (cell.metric("tercet_steps_total") - before < OUTPUT_TOKENS / 2) == in_bursts
+
+    # The prefix cache now holds what those steps wrote, and a logprob shows its every bit.
+    resumed = generate(cell, PROMPTS[2], resume_token_ids=alone[2][0].token_ids[:-1])
+    assert resumed.usage.cached_tokens == len(PROMPTS[2])
+    assert resumed.choices[0].logprobs[-1] == alone[2][0].logprobs[-1]
 
 
 @pytest.fixture(scope="module")

@@ -148,15 +148,15 @@ def cell_with(workers, settings, peft, **options):
     )
 
 
-def generate(cell, name):
+def generate(cell, name, **changes):
     with tercet.Client(cell.grpc_address, timeout=120) as client:
         options = {"temperature": 1, "seed": 5, "ignore_eos": True, "logprobs": 2, "max_tokens": 10}
-        return client.generate(PROMPT, model=name, **options).choices[0]
+        return client.generate(PROMPT, model=name, **options | changes).choices[0]
 
 
-def together(cell, names):
+def together(cell, names, **changes):
     with ThreadPoolExecutor(len(names)) as clients:
-        return list(clients.map(generate, [cell] * len(names), names))
+        return list(clients.map(lambda name: generate(cell, name, **changes), names))
 
 
 @pytest.fixture(scope="module")
@@ -183,6 +183,18 @@ def test_together_on_one_prompt_they_give_the_same_bits_and_compile_nothing(work
         assert cell.metric("tercet_cached_tokens_total") > 0
         assert cell.metric("tercet_compilations_total") == compilations
         cell.wait_idle()
+
+
+def test_on_one_device_they_share_bursts(settings, peft):
+    single = dataclasses.replace(
+        settings, tensor_parallel_size=1, pipeline_parallel_size=1, kv_cache_tokens=512
+    )
+    names, options = NAMES[:NUM_SLOTS], {"max_tokens": 60}
+    with cell_with([InProcess(load_replica(single))], settings, peft) as cell:
+        expected = [generate(cell, name, **options).token_ids for name in names]
+        before = cell.metric("tercet_steps_total")
+        assert [each.token_ids for each in together(cell, names, logprobs=None, **options)] == expected
+        assert cell.metric("tercet_steps_total") - before < 60
 
 
 def test_after_a_hand_over(workers, settings, peft, alone):

@@ -46,6 +46,7 @@ def test_in_a_batch_that_is_preempted_and_after_a_hand_over(tmp_path, monkeypatc
         alone = [generate(cell, prompt).choices for prompt in PROMPTS]
         assert together(cell) == alone
         assert cell.metric("tercet_preemptions_total") > 0
+    with cell_of(workers[1:], model=str(tmp_path)) as cell:
         assert_same_without_logprobs(cell, alone, in_bursts=True)
     with cell_of(workers, model=str(tmp_path), min_handover_tokens=1) as cell:
         assert generate(cell, PROMPTS[0]).choices == alone[0]

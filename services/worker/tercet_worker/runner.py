@@ -73,6 +73,7 @@ class StepRunner:
         return outputs
 
     def burst(self, step: Step) -> BurstOutputs:
+        self._upload_slots(step)
         packed, offsets = inputs.forward_input([step.rows], self._packings[self._capacity.token_buckets[0]])
         samples = inputs.samples_of(step.rows, offsets, self._capacity.burst_rows, 1)
         options, end_token_ids = inputs.options_input(samples), inputs.end_tokens_input(samples)

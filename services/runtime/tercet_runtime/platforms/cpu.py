@@ -32,7 +32,7 @@ class CpuPlatform(Platform):
     doubling_tokens = 8
     is_batch_invariant = True
     skips_padding = True
-    burst_bytes = 2_200_000_000  # Two cores read them in under a tenth of a second.
+    burst_bytes = 2_300_000_000  # Two cores read them in under a tenth of a second.
     # XLA orders a sum by the shape of its operand. One row at a time always has the same shape.
     sampler_tile_rows = 1
     compiler_options = MappingProxyType(
