@@ -5,9 +5,12 @@ import contextlib
 import gc
 import mmap
 import weakref
+from types import SimpleNamespace
 
 import psutil
+import pytest
 
+from tercet_serving import garbage
 from tercet_serving.garbage import keep_returning_memory
 
 
@@ -31,6 +34,24 @@ async def test_a_cycle_is_freed_though_too_few_objects_were_made_to_start_the_co
     alive = weakref.ref(cycle)
     del cycle
     assert await returned_until(lambda: alive() is None)
+
+
+@pytest.mark.parametrize(("busy_share", "num_waits"), [(0.4, 1), (0.9, 6)])
+async def test_a_busy_loop_puts_it_off_but_not_for_good(monkeypatch, busy_share, num_waits):
+    waits = []
+
+    async def sleep(seconds):
+        waits.append(seconds)
+
+    def collect():
+        raise InterruptedError
+
+    monkeypatch.setattr(garbage, "asyncio", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(garbage, "time", SimpleNamespace(thread_time=lambda: busy_share * sum(waits)))
+    monkeypatch.setattr(garbage, "gc", SimpleNamespace(collect=collect))
+    with pytest.raises(InterruptedError):
+        await keep_returning_memory()
+    assert waits == [10] * num_waits
 
 
 async def test_freed_pages_between_live_ones_go_back_to_the_system():

@@ -3,10 +3,14 @@
 import asyncio
 import ctypes
 import gc
+import time
 
 # A step's objects live until it is answered. Below this many, they die before any collection looks at them.
 _YOUNG_OBJECTS = 50_000
 _RETURN_SECONDS = 10
+# A collection stops a loop with 256 streams for 10 to 40 ms, so a busy one puts it off, but not for good.
+_BUSY_SHARE = 0.5
+_MAX_WAITS = 6
 
 
 def tune_collector() -> None:
@@ -16,10 +20,14 @@ def tune_collector() -> None:
 
 
 async def keep_returning_memory(seconds: float = _RETURN_SECONDS) -> None:
-    """glibc keeps the pages of what was freed: hundreds of megabytes after compiling, tens after a burst."""
+    """glibc keeps the pages of what was freed: hundreds of megabytes after compiling, tens after a flood."""
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     while True:
-        await asyncio.sleep(seconds)
+        for _ in range(_MAX_WAITS):
+            before = time.thread_time()
+            await asyncio.sleep(seconds)
+            if time.thread_time() - before < _BUSY_SHARE * seconds:
+                break
         gc.collect()
         if trim:
             await asyncio.to_thread(trim, ctypes.c_size_t(0))
