@@ -225,7 +225,7 @@ class Schedule:
         writes = {}  # Block: its writer, and the last step in flight that writes it.
         for plan in worker.in_flight:
             for row in plan.rows:
-                end = row.start + row.num_tokens + row.max_extra
+                end = row.start + (row.burst_tokens or row.num_tokens + row.max_drafts)
                 for block in _blocks(row.placement, row.start // size, -(-end // size)):
                     assert writes.get(block, (row.placement,))[0] is row.placement, "a block has two writers"
                     writes[block] = row.placement, plan.step_id

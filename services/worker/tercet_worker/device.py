@@ -86,7 +86,7 @@ class Device:
             programs[Key("banks", stage=stage)]() if capacity.lora else [] for stage in self._stages
         ]
         self._free_bitmasks = {
-            rows: self._meshes.place(~np.zeros(shapes.bitmasks(rows).shape, np.uint32))
+            rows: self._meshes.place(shapes.free_bitmasks(rows))
             for rows in map(capacity.sample_bucket, capacity.token_buckets)
         }
         # For each group, the stages that have layers of it, and where those are in the stage's cache.

@@ -4,8 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
+from numpy.typing import NDArray
 
 from tercet_kernels.sampling import SlotState
 from tercet_runtime.meshes import BY_RANK, WHOLE
@@ -61,6 +63,10 @@ class DeviceShapes:
 
     def bitmasks(self, rows: int) -> jax.ShapeDtypeStruct:
         return self.array((self._capacity.num_ranks * rows, self._capacity.mask_words), jnp.uint32)
+
+    def free_bitmasks(self, rows: int) -> NDArray[np.uint32]:
+        """They allow every token."""
+        return ~np.zeros(self.bitmasks(rows).shape, np.uint32)
 
     def slot_state(self) -> SlotState:
         return self._slots(self._capacity.max_num_seqs, BY_RANK)

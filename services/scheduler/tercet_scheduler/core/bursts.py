@@ -20,7 +20,7 @@ def extra_tokens(rows: Sequence[Row], limits: BurstLimits, spare_tokens: int) ->
     """
     if not 0 < len(rows) <= limits.max_rows:
         return 0
-    if not all(row.decodes and not row.max_extra and row.placement.sequence.may_burst for row in rows):
+    if not all(row.decodes and not row.max_drafts and row.placement.sequence.may_burst for row in rows):
         return 0
     return min(
         limits.max_tokens - 1,

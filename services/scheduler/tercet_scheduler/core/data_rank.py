@@ -10,7 +10,7 @@ from tercet_scheduler.core.adapter_slots import AdapterSlots
 from tercet_scheduler.core.block_tables import BlockTables
 from tercet_scheduler.core.bursts import BurstLimits, extra_tokens
 from tercet_scheduler.core.capacity import Capacity
-from tercet_scheduler.core.drafting import PROBE_PERIOD, DraftLimits, draft_length
+from tercet_scheduler.core.drafting import DraftLimits, draft_length, steps_before_probe
 from tercet_scheduler.core.phase import Phase
 from tercet_scheduler.core.pipeline import Pipeline
 from tercet_scheduler.core.placement import Placement
@@ -197,19 +197,19 @@ class DataRank:
             self._tables.end_row(placement)
             return False
         placement.num_rows_in_flight -= 1
-        if row.max_extra:
-            self._settle_extra(row, num_drafted, len(token_ids) - 1)
+        if row.max_drafts:
+            self._settle_drafts(row, num_drafted, len(token_ids) - 1)
+        elif row.burst_tokens:
+            placement.shift(len(token_ids) - row.burst_tokens)
         self._totals.generated_tokens += placement.sequence.extend(token_ids)
         return True
 
-    def _settle_extra(self, row: Row, num_drafted: int, num_kept: int) -> None:
+    def _settle_drafts(self, row: Row, num_drafted: int, num_accepted: int) -> None:
         placement = row.placement
-        placement.num_computed_tokens -= row.max_extra - num_kept
-        placement.num_known_tokens -= row.max_extra - num_kept
-        if not row.is_burst:
-            placement.sequence.acceptance.record(num_drafted, num_kept)
-            self._totals.draft_tokens += num_drafted
-            self._totals.accepted_draft_tokens += num_kept
+        placement.shift(num_accepted - row.max_drafts)
+        placement.sequence.acceptance.record(num_drafted, num_accepted)
+        self._totals.draft_tokens += num_drafted
+        self._totals.accepted_draft_tokens += num_accepted
 
     def _catch_up(self, held_back: Set[Placement]) -> Iterator[Row]:
         budget = self.capacity.max_num_batched_tokens
@@ -315,6 +315,7 @@ class DataRank:
             count = min(wanted, budget, placement.num_tokens_left)
             if count and self._tables.grow(placement, count):
                 budget -= count
+                row.max_drafts = count
                 self._extend(row, count)
 
     def _add_burst(self, rows: list[Row], limits: BurstLimits, step_number: int) -> None:
@@ -323,19 +324,17 @@ class DataRank:
             return
         count = extra_tokens(rows, limits, self.capacity.max_num_batched_tokens - len(rows))
         if self.capacity.draft_limits:
-            count = min(count, -(step_number + 1) % PROBE_PERIOD)
+            count = min(count, steps_before_probe(step_number))
         if count and all(self._tables.grow(row.placement, count) for row in rows):
             self._num_spared_steps += count
             for row in rows:
-                row.is_burst = True
+                row.burst_tokens = 1 + count
                 self._extend(row, count)
 
     def _extend(self, row: Row, count: int) -> None:
         """Lets a row keep so many more tokens. It has their blocks."""
         placement = row.placement
-        placement.num_computed_tokens += count
-        placement.num_known_tokens += count
-        row.max_extra = count
+        placement.shift(count)
         if placement.num_sent_slots < placement.num_slots:
             pairs = zip(row.new_blocks, self._tables.take_unsent(placement), strict=True)
             row.new_blocks = [[*planned, *more] for planned, more in pairs]

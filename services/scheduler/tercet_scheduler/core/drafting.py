@@ -45,7 +45,7 @@ class Acceptance:
         return self.accepted / (self.accepted + self.rejected)
 
 
-def draft_length(acceptance: Acceptance, limits: DraftLimits, num_streams: int, step_id: int) -> int:
+def draft_length(acceptance: Acceptance, limits: DraftLimits, num_streams: int, step_number: int) -> int:
     empty_step = limits.doubling_tokens
     if num_streams > empty_step:  # The device is busy with arithmetic, and even good drafts gain little.
         return 0
@@ -57,4 +57,9 @@ def draft_length(acceptance: Acceptance, limits: DraftLimits, num_streams: int, 
         chance *= acceptance.rate
     if length and acceptance.gain > _WAIT_COST * empty_step / step:
         return length
-    return max(length, 1) if step_id % PROBE_PERIOD == 0 else 0
+    return max(length, 1) if step_number % PROBE_PERIOD == 0 else 0
+
+
+def steps_before_probe(step_number: int) -> int:
+    """How many lie between that step and the next at which all sequences are tried."""
+    return PROBE_PERIOD - 1 - step_number % PROBE_PERIOD

@@ -78,3 +78,8 @@ class Placement:
     def num_confirmed_tokens(self) -> int:
         """How many leading tokens a later step will find in the blocks, with ids that the scheduler knows."""
         return min(self.num_computed_tokens, len(self.sequence.token_ids))
+
+    def shift(self, num_tokens: int) -> None:
+        """Counts more that a row may keep after its first sample or, if negative, those that it did not."""
+        self.num_computed_tokens += num_tokens
+        self.num_known_tokens += num_tokens

@@ -75,12 +75,10 @@ class Replica:
             return None
         self._last_step_id = step_id
         removed_ids = [each for data_rank in self.data_ranks for each in data_rank.take_removed()]
-        burst_tokens = 1 + rows[0].max_extra if rows[0].is_burst else 0
-        may_draft = self.capacity.draft_limits is not None and not burst_tokens
-        has_drafts = may_draft and any(row.max_extra for row in rows)
+        has_drafts = self.capacity.draft_limits is not None and any(row.max_drafts for row in rows)
         sequence_ids = [row.placement.sequence.id for row in rows]
         fills = self._adapter_slots.take_fills()
-        plan = Plan(step_id, removed_ids, rows, sequence_ids, has_drafts, burst_tokens, fills)
+        plan = Plan(step_id, removed_ids, rows, sequence_ids, has_drafts, rows[0].burst_tokens, fills)
         self._in_flight.append(plan)
         self._pipeline.begin(plan)
         return plan

@@ -13,11 +13,11 @@ class Row:
     placement: Placement
     start: int  # The position of its first token, if the rows in flight keep all that they may.
     num_tokens: int
-    max_extra: int  # What it may keep after its first sample: drafts, or the rest of a burst.
+    max_drafts: int
     new_blocks: abc.Sequence[abc.Sequence[int]]  # For each cache group.
     admits: bool  # The worker has yet to be told of this placement.
     samples: bool
-    is_burst: bool = False
+    burst_tokens: int = 0  # As its plan's.
 
     @property
     def decodes(self) -> bool:
@@ -58,7 +58,7 @@ class Result:
         if not any(self.num_drafted):
             return counts == [row.samples for row in rows]
         return all(
-            num_drafted <= row.max_extra and row.samples <= count <= row.samples + num_drafted
+            num_drafted <= row.max_drafts and row.samples <= count <= row.samples + num_drafted
             for row, count, num_drafted in zip(rows, counts, self.num_drafted, strict=True)
         )
 

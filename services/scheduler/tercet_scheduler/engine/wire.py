@@ -108,7 +108,7 @@ def encode_plan(
     message.sequence_ids.extend(plan.sequence_ids)
     message.num_tokens.extend([row.num_tokens for row in plan.rows])
     if plan.has_drafts:
-        message.max_drafts.extend([row.max_extra for row in plan.rows])
+        message.max_drafts.extend([row.max_drafts for row in plan.rows])
     for group in range(len(plan.rows[0].new_blocks)):
         by_row = [row.new_blocks[group] for row in plan.rows]
         message.new_blocks.add(counts=list(map(len, by_row)), block_ids=list(chain(*filter(None, by_row))))
@@ -185,7 +185,7 @@ def decode_drafts(drafts: worker_pb2.Drafts, plan: Plan | None, vocab_size: int)
     """Gives the drafts of the oldest plan in flight, by sequence id."""
     if plan is None or (drafts.step_id, len(drafts.counts)) != (plan.step_id, len(plan.rows)):
         raise ProtocolError(f"the drafts of step {drafts.step_id} were not the ones due")
-    if any(count > row.max_extra for count, row in zip(drafts.counts, plan.rows, strict=True)):
+    if any(count > row.max_drafts for count, row in zip(drafts.counts, plan.rows, strict=True)):
         raise ProtocolError(f"step {drafts.step_id} has more drafts than were planned")
     token_ids = _split_tokens(drafts.token_ids, drafts.counts, vocab_size)
     return dict(zip(plan.sequence_ids, token_ids, strict=True))

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.stages import Lowered
 
@@ -55,7 +54,6 @@ def lower_burst(
     A token that was not sampled is NO_TOKEN.
     """
     packing, rows = ForwardPacking(capacity, capacity.token_buckets[0]), capacity.burst_rows
-    free_masks = ~np.zeros(shapes.bitmasks(rows).shape, np.uint32)
 
     def burst(
         flat: FlatWeights, carried: Carried, inputs: BurstInputs[jax.Array], banks: list[Bank]
@@ -71,7 +69,7 @@ def lower_burst(
             hidden, cache = forward_pass.hidden_states(flat, loop.cache, loop.latest, layout, slots, banks)
             tokens, state = sample_full(
                 forward_pass.logits(flat, hidden, token_indices),
-                jnp.asarray(free_masks),
+                jnp.asarray(shapes.free_bitmasks(rows)),
                 options._replace(position=options.position + loop.num_done),
                 loop.state,
                 first.num_seqs,
