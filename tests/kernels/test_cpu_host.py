@@ -34,6 +34,12 @@ for scheme in (Scheme(INT8), Scheme(INT4, 32, has_zeros=True)):
     results.append(cpu.matmul(x, cpu.pack_weight(scheme.quantize(x), integer_products=[scheme.code]), 700))
 for weight in (x.astype(jnp.bfloat16), Scheme(INT8).quantize(x))[: 2 * (os.environ["PAIRED"] == "1")]:
     results.append(cpu.matmul(x, cpu.pack_weight(weight, paired=True), 700))
+narrow, is_paired = x.astype(jnp.bfloat16), os.environ["PAIRED"] == "1"
+few_rows_weights = [cpu.pack_weight(narrow[:640], compact=True, paired=pairs) for pairs in (False, is_paired)]
+for integer_products in ([], [INT8]):
+    few_rows_weights.append(cpu.pack_weight(Scheme(INT8).quantize(x[:640]), integer_products=integer_products))
+for weight in few_rows_weights:
+    results += [cpu.matmul(x[:30], weight, rows, gated=True)[:rows] for rows in (1, 2, 4, 8, 11, 30)]
 sequences = cases.random_sequences([600], 9, 3, 64)
 steps = [[(0, 0, 500)], [(0, 500, 570)], [(0, 570, 599)], [(0, 599, 600)]]
 results += cases.run_steps(cpu, sequences, steps, 512, np.float16)[0]
@@ -73,6 +79,11 @@ def test_bits_do_not_depend_on_the_number_of_threads():
     assert one[1] == five[1]
 
 
+def test_bits_do_not_depend_on_how_far_ahead_weights_are_read():
+    near, far = (python("-c", DIGEST, PAIRED="1", TERCET_CPU_PREFETCH=each) for each in ("near", "far"))
+    assert near.stdout == far.stdout != ""
+
+
 def test_callers_on_several_threads_get_their_own_results():
     inputs = np.random.default_rng(0).standard_normal((4, 40, 256), np.float32)
     packed = jax.device_put(cpu.pack_weight(inputs.reshape(-1, 256)))
@@ -98,7 +109,9 @@ def test_the_environment_chooses_the_instruction_set():
 
 
 @pytest.mark.slow_after(1)
-@pytest.mark.parametrize(("name", "value"), [("TERCET_CPU_ISA", "sse9"), ("TERCET_CPU_THREADS", "0")])
+@pytest.mark.parametrize(
+    ("name", "value"), [("TERCET_CPU_ISA", "sse9"), ("TERCET_CPU_THREADS", "0"), ("TERCET_CPU_PREFETCH", "1")]
+)
 def test_a_bad_setting_is_refused_by_name(name, value):
     result = python("-c", "from tercet_kernels import cpu; cpu.num_threads()", **{name: value})
     assert f"KernelsUnavailableError: {name} is '{value}'" in result.stderr

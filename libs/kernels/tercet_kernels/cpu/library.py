@@ -70,6 +70,15 @@ def has_amx() -> bool:
     return _load().has_amx
 
 
+def prefetch_distance() -> str:
+    """How far ahead matmuls read their weights, as TERCET_CPU_PREFETCH spells it. It changes no result."""
+    default = "far" if _open().tercet_far_prefetch_is_faster() else "near"
+    choice = os.environ.get("TERCET_CPU_PREFETCH") or default
+    if choice not in ("near", "far"):
+        raise KernelsUnavailableError(f"TERCET_CPU_PREFETCH is {choice!r}, but must be near or far")
+    return choice
+
+
 def target(kernel: str) -> str:
     """The name under which XLA knows a kernel."""
     _load()
@@ -111,7 +120,7 @@ def _open() -> ctypes.CDLL:
 def _load() -> _Settings:
     library = _open()
     isa, threads = _choose_instruction_set(), _choose_num_threads()
-    width = library.tercet_configure(isa.encode(), threads)
+    width = library.tercet_configure(isa.encode(), threads, prefetch_distance() == "far")
     for kernel in _KERNELS:
         name = f"tercet_{kernel}"
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")

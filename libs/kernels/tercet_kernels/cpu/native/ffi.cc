@@ -464,10 +464,11 @@ extern "C" const char* tercet_instruction_sets() {
 }
 
 // Takes one of those names, and returns the width of its weight panels.
-extern "C" int tercet_configure(const char* instruction_set, int num_threads) {
+extern "C" int tercet_configure(const char* instruction_set, int num_threads, int prefetches_far) {
   for (const InstructionSet& each : SupportedInstructionSets()) {
     if (!backend && std::strcmp(each.name, instruction_set) == 0) {
-      backend.emplace(Backend{*each.kernels, *each.integers, *new ThreadPool(num_threads), each.amx});
+      backend.emplace(
+          Backend{*each.kernels, *each.integers, *new ThreadPool(num_threads), each.amx, prefetches_far != 0});
     }
   }
   return backend.value().kernels.panel_width;
@@ -475,6 +476,7 @@ extern "C" int tercet_configure(const char* instruction_set, int num_threads) {
 
 extern "C" int tercet_multiplies_pairs() { return MultipliesPairs(backend.value().kernels); }
 extern "C" int tercet_pairs_are_faster() { return PairsAreFaster(backend.value().kernels, backend->amx); }
+extern "C" int tercet_far_prefetch_is_faster() { return FarPrefetchIsFaster(); }
 extern "C" int tercet_has_amx() { return backend.value().amx != nullptr; }
 
 extern "C" int64_t tercet_compact_bytes(int64_t num_panels, int64_t depth) {

@@ -60,6 +60,18 @@ std::vector<InstructionSet> SupportedInstructionSets() {
   return supported;
 }
 
+// On AMD's Zen 5, the processor's own prefetching falls behind as soon as there is arithmetic between the reads.
+bool FarPrefetchIsFaster() {
+#if defined(__x86_64__)
+  constexpr unsigned kZen5Family = 26;
+  unsigned eax, ebx, ecx, edx;
+  return __builtin_cpu_is("amd") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) &&
+         (eax >> 8 & 0xf) + (eax >> 20 & 0xff) >= kZen5Family;
+#else
+  return false;
+#endif
+}
+
 #if defined(__x86_64__)
 
 bool MultipliesPairs(const Kernels& kernels) {

@@ -23,4 +23,7 @@ bool MultipliesPairs(const Kernels& kernels);
 // the results, and so must be the same at every start.
 bool PairsAreFaster(const Kernels& kernels, bool has_amx);
 
+// Whether matmuls are faster on this processor with MatmulJob's `prefetches_far`.
+bool FarPrefetchIsFaster();
+
 }  // namespace tercet

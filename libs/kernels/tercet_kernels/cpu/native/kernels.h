@@ -90,6 +90,8 @@ struct MatmulJob {
   int64_t num_rows, num_tiles;
   int64_t packed_row_size;  // The room that a row takes in a tile, in floats.
   float* out;
+  // The weight is read as one stream, and prefetched from far ahead straight into the first-level cache. No bit changes.
+  bool prefetches_far = false;
 
   constexpr int64_t FirstRow(int64_t tile) const { return tile * num_rows / num_tiles; }
   constexpr int64_t OutWidth() const { return weight.num_outputs / (fusion.is_gated ? 2 : 1); }

@@ -10,6 +10,9 @@ namespace {
 
 // A band of activations stays in the second-level cache while the weight streams past it.
 constexpr int64_t kBandBytes = 256 << 10;
+// Each band restores a compact weight again. Processors that prefetch far read a larger band fast enough from their
+// third-level cache.
+constexpr int64_t kFarBandBytes = 2 << 20;
 constexpr int64_t kTaskColumns = 32;
 
 }  // namespace
@@ -21,9 +24,10 @@ void Matmul(const Backend& backend, const float* x, int64_t num_rows, const Weig
   const MatmulKernels& kernels = backend.For(weight);
   const int64_t panel_width = backend.kernels.panel_width;
   const int64_t num_tiles = CeilDiv(num_rows, kernels.max_tile_rows);
-  const MatmulJob job{weight, fusion, x, num_rows, num_tiles, kernels.packed_row_size(weight.depth), out};
+  const MatmulJob job{weight, fusion, x, num_rows, num_tiles, kernels.packed_row_size(weight.depth), out,
+                      backend.prefetches_far};
   const InputTiles tiles(backend.pool, job, kernels.pack_tile);
-  if (num_rows <= kernels.few.max_rows) {
+  if (num_rows <= kernels.few.max_rows && !job.prefetches_far) {
     // A task's panels lie far apart, so that the next task goes on from where each of them ends.
     const int64_t num_panels = CeilDiv(job.OutWidth(), panel_width);
     const int64_t num_tasks = CeilDiv(num_panels, kStreams / (fusion.is_gated ? 2 : 1));
@@ -32,7 +36,8 @@ void Matmul(const Backend& backend, const float* x, int64_t num_rows, const Weig
     });
   }
 
-  const int64_t rows_that_fit = kBandBytes / (job.packed_row_size * SizeOf(Dtype::kFloat32));
+  const int64_t band_bytes = job.prefetches_far && weight.panel_starts ? kFarBandBytes : kBandBytes;
+  const int64_t rows_that_fit = band_bytes / (job.packed_row_size * SizeOf(Dtype::kFloat32));
   // However deep the rows, a band has enough to hide the reading of the weight. Wider vectors need more.
   const int64_t band_rows = std::max(rows_that_fit, 3 * panel_width / 2);
   const int64_t num_bands = CeilDiv(job.num_tiles, std::max<int64_t>(band_rows / kernels.max_tile_rows, 1));

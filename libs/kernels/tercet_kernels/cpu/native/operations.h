@@ -14,6 +14,7 @@ struct Backend {
   const IntegerKernels& integers;
   ThreadPool& pool;
   const AmxKernels* amx = nullptr;
+  bool prefetches_far = false;  // As in MatmulJob.
 
   const MatmulKernels& For(const Weight& weight) const {
     const bool is_int8 = weight.code == Code::kInt8;

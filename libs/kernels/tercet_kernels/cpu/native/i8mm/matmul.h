@@ -161,7 +161,7 @@ void MultiplyRowPairs(const MatmulJob& job, const MatmulTask& task) {
   const auto multiply_tile = [&](int64_t column, int64_t tile, int64_t num_rows, const float* x, PanelRow* rows) {
     const CodePanel panel(job.weight, column);
     const int64_t bytes = job.weight.depth * panel.row_bytes();
-    const Prefetch prefetch = PlanPrefetch(panel.codes(), bytes, bytes / kLineBytes, tile, num_tiles);
+    const Prefetch prefetch = PlanPrefetch(job, panel.codes(), bytes, bytes / kLineBytes, tile, num_tiles);
     const auto* pairs = reinterpret_cast<const RowPair<typename Matrices::Block>*>(x);
     const int64_t num_pairs = CeilDiv(num_rows, 2);
     PairSums sums[kTileRows / 2];

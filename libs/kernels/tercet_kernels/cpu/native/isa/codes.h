@@ -35,7 +35,7 @@ TERCET_INLINE void PrefetchWordRow(const uint8_t* row, Prefetch& prefetch) {
   TERCET_UNROLL for (int64_t offset = 0; offset < kWordRowBytes; offset += kLineBytes) {
     const uintptr_t far = prefetch.address + uint64_t(prefetch.stride) * offset / kWordRowBytes;
     __builtin_prefetch(reinterpret_cast<const void*>(far), 0, kToSecondLevel);
-    __builtin_prefetch(row + offset + kNearBytes);
+    __builtin_prefetch(row + offset + kNearBytes + prefetch.lead);
   }
   prefetch.address += prefetch.stride;
 }

@@ -32,6 +32,7 @@ TERCET_INLINE RowBits Unzip(RowBits a, RowBits b) { return RowBits(_mm256_packus
 #endif
 
 constexpr uint8_t kNoFloor = 255;
+constexpr int64_t kPieceLines = kPieceDepth * 3 / 4 * sizeof(RowBits) / kLineBytes;  // Of a compact piece.
 constexpr int kMaxCompactRows = kMaxTileRows * 2 / 3;
 static_assert(kPieceDepth == kLineFloats, "a piece meets one line of each row of a tile, or half of one in pairs");
 
@@ -91,6 +92,9 @@ class PieceReader {
   const uint8_t* position() const { return reinterpret_cast<const uint8_t*>(next_); }
   bool IsCompact() const { return *floors_ != kNoFloor; }
 
+  // Asks for line `line` of a piece that lies far ahead.
+  TERCET_INLINE void PrefetchFar(int64_t line) const { __builtin_prefetch(position() + kFarBytes + line * kLineBytes); }
+
   // Calls body(k, the bits of row k) for each row of the next piece.
   template <typename Body>
   TERCET_INLINE void Read(Body body) {
@@ -147,7 +151,7 @@ TERCET_INLINE void WithCompactElement([[maybe_unused]] const Weight& weight, Bod
 
 // Adds to `sums` the products of kCount panels' next pieces, which hold the depths from `first` to `end`.
 // Several panels take only one piece each.
-template <typename T, int kCount, int kRows>
+template <typename T, int kCount, bool kPrefetchesFar = false, int kRows>
 TERCET_INLINE void MultiplyPieces(const float* tile, uint64_t first, uint64_t end, PieceReader* readers,
                                   PanelRow (*sums)[kRows]) {
   if constexpr (kCount == 2) {
@@ -162,7 +166,9 @@ TERCET_INLINE void MultiplyPieces(const float* tile, uint64_t first, uint64_t en
   }
   do {
     const float* x = tile + first / kLineFloats * kRows * kLineFloats + first % kLineFloats;
+    const PieceReader at_start = *readers;
     const auto add_vector = [&](int i, int64_t k, RowBits bits) __attribute__((always_inline)) {
+      if (kPrefetchesFar && k < kPieceLines) at_start.PrefetchFar(k);
       TERCET_UNROLL for (int r = 0; r < kRows; ++r) {
         const Vec input = Splat(x[r * kLineFloats + k / kValuesIn<T>]);
         if constexpr (std::is_same_v<T, Pair>) {
@@ -210,13 +216,25 @@ void MultiplyFewCompact(const MatmulJob& job, const float* tile, int64_t first_p
   });
 }
 
+// A few rows by one whole panel, which is never restored.
+template <int kRows, typename T>
+__attribute__((noinline)) void MultiplyCompactPanel(const float* x, PieceReader pieces, int64_t depth, PanelRow* sums) {
+  PanelRow own[1][kRows] = {};
+  MultiplyPieces<T, 1, true>(x, 0, depth, &pieces, own);
+  std::memcpy(sums, own, sizeof own);
+}
+
 // Writes a panel's plain rows: at each call, as many as hold `num_values` of the depth.
 struct Restore {
   PieceReader pieces;
   RowBits* plain;
+  bool prefetches_far;
 
   TERCET_INLINE void operator()(int64_t num_values) {
     for (; num_values > 0; num_values -= kPieceDepth, plain += kPieceDepth) {
+      if (prefetches_far) {
+        TERCET_UNROLL for (int64_t line = 0; line < kPieceLines; ++line) pieces.PrefetchFar(line);
+      }
       pieces.Read([&](int64_t k, RowBits bits) __attribute__((always_inline)) {
         std::memcpy(plain + k, &bits, sizeof bits);
       });
@@ -231,10 +249,15 @@ void MultiplyCompact(const MatmulJob& job, const MatmulTask& task) {
     MultiplyPanels(job, task, [&](int64_t column, int64_t tile, int64_t num_rows, const float* x, PanelRow* sums) {
       const int64_t* starts = job.weight.panel_starts + column / kPanelWidth;
       __builtin_prefetch(starts + 2 * kLineBytes / sizeof *starts);
+      const PieceReader pieces(job.weight, column / kPanelWidth);
+      if (job.num_rows <= kMaxCompactRows) {
+        return WithCount<kMaxCompactRows>(num_rows,
+                                          [&](auto rows) { MultiplyCompactPanel<rows(), T>(x, pieces, depth, sums); });
+      }
       const uint8_t* panel = static_cast<const uint8_t*>(job.weight.panels) + starts[0];
-      const Prefetch prefetch = PlanPrefetch(panel, starts[1] - starts[0], depth, tile, num_tiles);
+      const Prefetch prefetch = PlanPrefetch(job, panel, starts[1] - starts[0], depth, tile, num_tiles);
       const auto* copy = static_cast<const T*>(task.scratch);
-      const Restore restore{PieceReader(job.weight, column / kPanelWidth), static_cast<RowBits*>(task.scratch)};
+      const Restore restore{pieces, static_cast<RowBits*>(task.scratch), job.prefetches_far};
       WithCount<kMaxTileRows>(num_rows, [&](auto rows) {
         if (tile > 0) return MultiplyTile<rows()>(x, copy, depth, prefetch, sums);
         MultiplyTile<rows()>(x, copy, depth, prefetch, sums, restore);

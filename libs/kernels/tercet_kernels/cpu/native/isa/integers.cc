@@ -16,7 +16,7 @@ void MultiplyRounded(const MatmulJob& job, const MatmulTask& task) {
   const int64_t word_rows = job.weight.depth / Products::kWordDepth, num_tiles = task.end_tile - task.first_tile;
   const auto multiply_tile = [&](int64_t column, int64_t tile, int64_t num_rows, const float* x, PanelRow* sums) {
     const CodePanel panel(job.weight, column);
-    const Prefetch prefetch = PlanPrefetch(panel.codes(), word_rows * kWordRowBytes, word_rows, tile, num_tiles);
+    const Prefetch prefetch = PlanPrefetch(job, panel.codes(), word_rows * kWordRowBytes, word_rows, tile, num_tiles);
     const auto* blocks = reinterpret_cast<const typename Products::Block*>(x);
     Products::MultiplyTile(blocks, num_rows, panel, job.weight.groups.count, prefetch, sums);
   };

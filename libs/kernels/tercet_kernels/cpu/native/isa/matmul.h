@@ -16,6 +16,8 @@ constexpr int64_t kStreamAheadBytes = 8192;
 // Reads from memory stop at the second-level cache, which can wait for more lines at once than the first.
 // They go on to the first when they are so many of a panel's rows away.
 constexpr int64_t kNearRows = 16;
+// With `prefetches_far`, a lone tile has no stop at the second level, and reads so much further ahead into the first.
+constexpr int64_t kFarBytes = 5120;
 
 struct PanelRow {
   Vec left, right;
@@ -62,6 +64,7 @@ void PackTile(const MatmulJob& job, int64_t tile, float* tiles) {
 struct Prefetch {
   uintptr_t address;
   int64_t stride;
+  int64_t lead = 0;  // Bytes by which it reads further ahead into the first-level cache.
 };
 
 struct Ready {
@@ -79,11 +82,12 @@ __attribute__((noinline)) void MultiplyTile(const float* x, const T* panel, int6
     prepare(count * kValuesIn<T>);
     for (int64_t k = 0; k < count; ++k, panel += kPanelWidth, prefetch.address += prefetch.stride) {
       __builtin_prefetch(reinterpret_cast<const void*>(prefetch.address), 0, kToSecondLevel);
-      __builtin_prefetch(panel + kNearRows * kPanelWidth);
+      const T* const near = panel + kNearRows * kPanelWidth + uint64_t(prefetch.lead) / sizeof(T);
+      __builtin_prefetch(near);
       if constexpr (kPanelWidth * sizeof(T) > kLineBytes) {
         __builtin_prefetch(reinterpret_cast<const void*>(prefetch.address + prefetch.stride / 2), 0,
                            kToSecondLevel);
-        __builtin_prefetch(panel + kNearRows * kPanelWidth + kLanes);
+        __builtin_prefetch(near + kLanes);
       }
       const PanelRow weights = LoadPanelRow(panel);
       TERCET_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -97,8 +101,11 @@ __attribute__((noinline)) void MultiplyTile(const float* x, const T* panel, int6
 }
 
 // Only the first tile would miss the cache, so the tiles share the fetching of the next panel.
-TERCET_INLINE Prefetch PlanPrefetch(const void* panel, int64_t bytes, int64_t depth, int64_t tile, int64_t num_tiles) {
+// A tile that prefetches far asks the second level only for a line that it has, which spares its loop a branch.
+TERCET_INLINE Prefetch PlanPrefetch(const MatmulJob& job, const void* panel, int64_t bytes, int64_t depth, int64_t tile,
+                                    int64_t num_tiles) {
   const auto address = reinterpret_cast<uintptr_t>(panel);
+  if (num_tiles == 1 && job.prefetches_far) return {reinterpret_cast<uintptr_t>(&job), 0, kFarBytes};
   const int64_t stride = CeilDiv(bytes, depth * num_tiles);
   return {address + (num_tiles == 1 ? kStreamAheadBytes : bytes + tile * depth * stride), stride};
 }
@@ -169,7 +176,7 @@ void Multiply(const MatmulJob& job, const MatmulTask& task) {
   WithElement(job.weight.dtype, job.weight.is_paired, [&]<typename T>(T) {
     const auto multiply_tile = [&](int64_t column, int64_t tile, int64_t num_rows, const float* x, PanelRow* sums) {
       const T* panel = static_cast<const T*>(job.weight.panels) + column * depth;
-      const Prefetch prefetch = PlanPrefetch(panel, depth * kPanelWidth * sizeof(T), depth, tile, num_tiles);
+      const Prefetch prefetch = PlanPrefetch(job, panel, depth * kPanelWidth * sizeof(T), depth, tile, num_tiles);
       WithCount<kMaxTileRows>(num_rows, [&](auto rows) { MultiplyTile<rows()>(x, panel, depth, prefetch, sums); });
     };
     MultiplyPanels(job, task, multiply_tile);

@@ -1,5 +1,5 @@
 // A few rows are bound by the reading of the weight, and memory serves several streams faster than one.
-// On Zen 3, prefetching only slows them.
+// On Zen 3, prefetching only slows them. Zen 5 is the other way round: see `prefetches_far`.
 #pragma once
 
 #include "matmul.h"
