@@ -1,6 +1,7 @@
 """`tercet scheduler`, `tercet worker` and `tercet drafter`: one role, in this process."""
 
 from contextlib import nullcontext
+from functools import partial
 
 from tercet_cli.errors import UsageError
 from tercet_cli.extras import require_extra
@@ -34,14 +35,19 @@ def scheduler(values: Values) -> int:
 def worker(values: Values) -> int:
     source = model_source(values)
     require_extra("worker")
+    from tercet_drafter import in_worker
+    from tercet_runtime.tpu_host import check_whole_slice
     from tercet_worker import loading, main
     from tercet_worker.multi_host import leader
 
     settings = from_values(WorkerSettings, values, source=source)
     if settings.nnodes > 1:
         require_extra("ray")
+        if settings.platform in ("auto", "tpu"):
+            check_whole_slice(settings.nnodes)
+    load_drafter = in_worker.load_drafter if settings.draft_devices == "worker" else None
     with leader.leading() if settings.nnodes > 1 else nullcontext(loading.load_replica) as load:
-        main.run(settings, lambda grpc: print_addresses(grpc=grpc), load)
+        main.run(settings, lambda grpc: print_addresses(grpc=grpc), partial(load, load_drafter=load_drafter))
     return 0
 
 

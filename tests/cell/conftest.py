@@ -73,11 +73,13 @@ def ngram_drafter():
 @pytest.fixture(scope="session")
 def eagle3_drafter(cell, tmp_path_factory):
     """Its head knows the greedy replies to QUOTING and LOOPING, and little else."""
-    from tests.cell.memorizing import memorizing_head
+    from tests.support.checkpoints import published_checkpoint
+    from tests.support.memorizing import memorizing_head
 
     prompts = [pb.Prompt(text=QUOTING), pb.Prompt(text=LOOPING)]
     request = pb.GenerateRequest(prompts=prompts, temperature=0, max_tokens=80)
-    head = memorizing_head(tmp_path_factory.mktemp("head"), cell.stub.Generate(request).choices)
+    choices = cell.stub.Generate(request).choices
+    head = memorizing_head(tmp_path_factory.mktemp("head"), published_checkpoint(MODEL), choices)
     with Role(
         "drafter", "--speculative=eagle3", f"--draft-model={head}", "--kv-cache-tokens=4096"
     ) as drafter:

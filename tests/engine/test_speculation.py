@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tercet.v1 import inference_pb2 as pb
+from tercet.v1 import worker_pb2
 from tests.support.endpoints import wait_until
 from tests.support.fake_cell import EOS, fake_cell
 from tests.support.fake_worker import draft_limits
@@ -59,3 +60,22 @@ def test_a_reply_is_the_same_with_drafts(cells, options):
 def test_a_worker_that_cannot_verify_does_not_join_a_cell_with_drafters():
     with fake_cell(drafter_addresses=NOWHERE, num_live=0) as cell:
         wait_until(lambda: "without --speculative" in cell.status().workers[0].detail)
+
+
+def test_only_a_worker_with_a_drafter_of_its_own_gets_drafts_in_a_cell_with_no_other():
+    own = draft_limits()
+    own.has_own_drafter = True
+    request = pb.GenerateRequest(prompts=[pb.Prompt(text="Hi")], max_tokens=12, ignore_eos=True)
+    fallback = {"draft_limits": draft_limits(), "role": worker_pb2.WORKER_ROLE_PREFILL}
+    with fake_cell(workers=[{"draft_limits": own}, fallback]) as cell:
+        first, second = cell.workers
+        first.drafter = second.drafter = lambda sequence, most: [1000] * most
+        assert [each.address for each in cell.status().drafters] == [first.address]
+        cell.stub.Generate(request, timeout=60)
+        drafted = cell.metric("tercet_draft_tokens_total")
+        assert drafted > 0
+
+        cell.run(first.stop())
+        wait_until(lambda: not cell.status().drafters)
+        cell.stub.Generate(request, timeout=60)
+        assert cell.metric("tercet_draft_tokens_total") == drafted

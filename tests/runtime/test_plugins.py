@@ -190,9 +190,9 @@ def test_a_failure_to_read_its_memory_is_one_line(variant):
         select_platform("variant").kv_memory_bytes(None)
 
 
-def test_serve_gives_the_platform_to_its_workers_and_not_to_its_drafter():
+def test_serve_gives_the_platform_to_its_workers_and_not_to_a_drafter_on_the_cpu():
     flags = "m --platform example -q int8 --speculative eagle3 --draft-model h"
-    values = read_values("serve", "", flags.split(), {})
+    values = read_values("serve", "", [*flags.split(), "--draft-devices=cpu"], {})
     (worker,) = worker_specs(values, {})
     assert {"--platform=example", "--quantization=int8"} < set(worker.command)
     assert "--platform=example" not in drafter_spec(values, {}).command

@@ -18,7 +18,7 @@ from tercet_common.settings import ModelSource, WorkerSettings
 from tercet_drafter.ngram import NgramMethod
 from tercet_drafter.servicer import Drafter, DrafterServicer
 from tercet_worker.servicer import WorkerServicer
-from tercet_worker.spec_decode.link import DrafterLink
+from tercet_worker.spec_decode.remote_link import RemoteLink
 from tests.security.calls import HEALTH, bearer, code_of, reflected_methods
 from tests.support.endpoints import MODEL, wait_until
 from tests.support.fake_cell import cell_of, text_folder
@@ -128,7 +128,7 @@ async def test_a_worker_takes_drafts_only_from_a_drafter(folder, detail, ours):
         max_num_seqs=1,
     )
     async with running("drafter", cell_key="key", cell_tls_dir=str(ours / folder)) as address:
-        link = DrafterLink(address, target, CellCredentials.read("key", str(ours / "worker")))
+        link = RemoteLink(address, target, CellCredentials.read("key", str(ours / "worker")))
         linking = asyncio.create_task(link.keep_open())
         await asyncio.to_thread(wait_until, lambda: detail in link.detail)
         assert (link.session is not None) == (folder == "drafter")

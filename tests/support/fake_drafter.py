@@ -67,9 +67,9 @@ class FakeDrafter(drafter_pb2_grpc.DrafterServiceServicer):
                 self.violations.append(error)
                 raise
             await self.running.wait()
-            yield self.tamper(drafter_pb2.DraftResponse(proposals=self._propose(request.batch, target)))
+            yield self.tamper(drafter_pb2.DraftResponse(proposals=self.propose(request.batch, target)))
 
-    def _propose(self, batch, target):
+    def propose(self, batch, target):
         for sequence_id in batch.removed_sequence_ids:
             del self.sequences[sequence_id]
         proposals = drafter_pb2.Proposals(compilations=5)

@@ -176,7 +176,7 @@ def toy_settings(**changes):
     return WorkerSettings(source=ModelSource(model="toy"), **{"grpc_port": 0, **changes})
 
 
-def toy_replica(settings, model=None, cache=None):
+def toy_replica(settings, model=None, cache=None, draft_method=None):
     return Replica(
         model or toy_model(),
         ToyPlatform(),
@@ -184,6 +184,7 @@ def toy_replica(settings, model=None, cache=None):
         weights_fingerprint="w",
         tokenizer_fingerprint="t",
         cache=cache,
+        draft_method=draft_method,
     )
 
 

@@ -4,6 +4,7 @@ import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from tercet_cli.cell.child_process import ProcessSpec
 from tercet_cli.cell.core_affinity import CoreShare, share_host_cores
@@ -11,21 +12,34 @@ from tercet_cli.command_settings import ServeSettings
 from tercet_cli.commands import COMMANDS, VARIABLES
 from tercet_common.dataclass_flags import Values, from_values
 from tercet_common.settings import ParallelSettings
-from tercet_runtime.tpu_host import worker_environments
+from tercet_runtime.tpu_host import PCI_DEVICES, ChipShares, usable_chips
 
 # The parent has fetched the model, so every child reads the same revision and none waits for the hub.
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 _THREADS_VARIABLE = "TERCET_CPU_THREADS"
 
 
-def worker_specs(values: Values, environ: Mapping[str, str]) -> list[ProcessSpec]:
-    roles = from_values(ServeSettings, values).worker_roles
+def uses_tpu_chips(values: Values, environ: Mapping[str, str], pci_devices: Path) -> bool:
+    return values.get("platform", "tpu") == "tpu" and bool(usable_chips(environ, pci_devices))
+
+
+def share_chips(values: Values, environ: Mapping[str, str], pci_devices: Path) -> ChipShares | None:
+    """Returns None if there are no chips to share. A replica that spans hosts takes each host whole."""
     parallel = from_values(ParallelSettings, values)
-    devices_each = parallel.parallelism.num_devices // parallel.nnodes
-    if values.get("platform", "tpu") == "tpu":
-        chips = worker_environments(len(roles), environ, devices_each=devices_each)
-    else:
-        chips = [{} for _ in roles]
+    if parallel.nnodes > 1 or not uses_tpu_chips(values, environ, pci_devices):
+        return None
+    num_workers = len(from_values(ServeSettings, values).worker_roles)
+    return ChipShares(num_workers, parallel.parallelism.num_devices, environ, pci_devices)
+
+
+def worker_specs(
+    values: Values, environ: Mapping[str, str], pci_devices: Path = PCI_DEVICES
+) -> list[ProcessSpec]:
+    roles = from_values(ServeSettings, values).worker_roles
+    shares = share_chips(values, environ, pci_devices)
+    chips = shares.worker_environments() if shares else [{} for _ in roles]
+    if values.get("draft_devices") != "worker":
+        values = {key: value for key, value in values.items() if key != "draft_devices"}
     specs = []
     numbers: Counter[str] = Counter()
     for role, chip in zip(roles, chips, strict=True):
@@ -37,13 +51,20 @@ def worker_specs(values: Values, environ: Mapping[str, str]) -> list[ProcessSpec
     return list(map(_pin_to_cores, specs, share_host_cores(len(specs))))
 
 
-def drafter_spec(values: Values, environ: Mapping[str, str]) -> ProcessSpec:
+def drafter_spec(values: Values, environ: Mapping[str, str], pci_devices: Path = PCI_DEVICES) -> ProcessSpec:
+    """Runs it on the CPU, unless --draft-devices is a number."""
     # The pool, platform, dtype and shards are the target's, and n-gram lookup has no model to size.
     withheld = {"kv_cache_tokens", "platform", "dtype", "tensor_parallel_size"}
     if values["speculative"] == "ngram":
         withheld |= {"max_model_len", "max_num_seqs"}
     own = {key: value for key, value in values.items() if key not in withheld}
-    # Accelerators belong to the workers.
+    if isinstance(devices := values.get("draft_devices"), int):
+        shares = share_chips(values, environ, pci_devices)
+        assert shares
+        own |= {"platform": "tpu", "tensor_parallel_size": devices}
+        return _role_spec(
+            "drafter", _behind_scheduler(own), {**environ, **shares.drafter_environment(devices)}
+        )
     return _role_spec("drafter", _behind_scheduler(own), {**environ, "JAX_PLATFORMS": "cpu"})
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 import tercet
 from tercet.v1 import inference_pb2 as pb
 from tercet_cli.cell.child_commands import drafter_spec, scheduler_spec, worker_specs
+from tercet_cli.cell.draft_devices import settle_draft_devices
 from tercet_cli.cell.supervised_process import RestartPolicy
 from tercet_cli.cell.supervisor import STOP_SIGNALS, Supervisor
 from tercet_cli.cell_keys import saved_key
@@ -42,13 +43,15 @@ def serve(values: Values) -> int:
     makes_key = "cell_key" not in values
     if makes_key:  # With no key, the host's other users could drive the workers.
         values = values | {"cell_key": secrets.token_urlsafe()}
+    values = settle_draft_devices(values, os.environ)
     workers = worker_specs(values, os.environ)
     model_files.fetch(source, weights=values.get("load_format") != "dummy")
     if "draft_model" in values:
         model_files.fetch_draft_model(values["draft_model"], source, weights=True)
     for module in settings.lora_modules:
         model_files.fetch_adapter(module.path, source.download_dir)
-    drafters = [drafter_spec(values, os.environ)] if "speculative" in values else []
+    needs_drafter = "speculative" in values and values.get("draft_devices") != "worker"
+    drafters = [drafter_spec(values, os.environ)] if needs_drafter else []
     logger.info("starting %d worker%s for %s", len(workers), "s" * (len(workers) > 1), source.model)
     shutdown_seconds = settings.shutdown_delay + settings.shutdown_timeout
     with _private_socket(values) as socket_flag, ExitStack() as while_serving:

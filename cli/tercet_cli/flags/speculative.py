@@ -90,8 +90,13 @@ def _check_method(command: str, values: Values) -> Iterator[str]:
 
     if values.get("speculative") != "draft":
         yield from only_with(("draft_quantization",), "--speculative draft")
-    if values.get("speculative") not in (None, "ngram"):
+    if values.get("speculative") in (None, "ngram"):
+        yield from only_with(("draft_devices",), "--speculative draft, eagle3 or mtp")
+    else:
         yield from only_with(_NGRAM_ONLY, "--speculative ngram")
+    if command == "worker" and (devices := values.get("draft_devices", "worker")) != "worker":
+        yield f"--draft-devices {devices} is for `tercet serve`; give worker, or run `tercet drafter` apart"
+    loads_drafter = command != "worker" or values.get("draft_devices") == "worker"
     match values.get("speculative"):
         case None if command == "drafter":
             yield "--speculative is missing: give ngram, draft, eagle3 or mtp"
@@ -107,15 +112,15 @@ def _check_method(command: str, values: Values) -> Iterator[str]:
             if low and high and low > high:
                 yield f"--prompt-lookup-min {low} is above --prompt-lookup-max {high}"
         case "draft":
-            if "draft_model" not in values and command != "worker":
+            if "draft_model" not in values and loads_drafter:
                 yield "--speculative draft needs --draft-model, a smaller model with the same vocabulary"
         case "eagle3":
             # Without a draft head's configuration, a worker sends the layers that most of them read.
-            if "draft_model" not in values and command != "worker":
+            if "draft_model" not in values and loads_drafter:
                 yield "--speculative eagle3 needs --draft-model; `tercet train-drafter` makes one"
         case "mtp":
             yield from only_with(
                 ("draft_model",), "--speculative eagle3 or draft; mtp drafts with a layer of MODEL"
             )
-            if command == "serve" and values.get("load_format") == "dummy":
+            if loads_drafter and values.get("load_format") == "dummy":
                 yield "--speculative mtp needs the checkpoint's weights, which --load-format dummy leaves out"

@@ -21,6 +21,15 @@ _parallel_size = types.integer_between(1, MAX_DEVICES)
 _ngram_length = types.integer_between(1, 32)  # The n-gram index has an entry for each token and length.
 
 
+def _parse_draft_devices(text: str) -> str | int | None:
+    if text in ("auto", "worker", "cpu"):
+        return None if text == "auto" else text
+    try:
+        return _parallel_size.parse(text)
+    except ValueError:
+        raise ValueError(f"must be auto, worker, cpu or a number of TPU devices, not {text!r}") from None
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSource:
     model: str = setting(REQUIRED, types.text("MODEL"), "another way to give MODEL")
@@ -293,9 +302,19 @@ class WorkerSettings(LoraSettings, ParallelSettings, RoleSettings):
         types.one_of("ngram", "draft", "eagle3", "mtp", draft_model="draft", deepseek_mtp="mtp"),
         "how tokens are drafted",
     )
-    # A worker reads only its configuration, to learn which layers' hidden states to send.
+    # A worker with no drafter of its own reads only its configuration, for the hidden states to send.
     draft_model: str | None = setting(
         None, types.text("DRAFTER"), "the smaller model or EAGLE3 draft head: a name on the hub, or a folder"
+    )
+    draft_quantization: str | None = setting(
+        None,
+        types.FlagType("NAME", scheme_named),
+        "what the smaller model's weights are rounded to as they load: int8, fp8 or int4",
+    )
+    draft_devices: str | int = setting(
+        "auto",
+        types.FlagType("WHERE", _parse_draft_devices),
+        "worker runs the draft head or model inside each worker; serve also takes cpu, or N TPU devices",
     )
     num_speculative_tokens: int | None = setting(
         None,
@@ -320,11 +339,7 @@ class DrafterSettings(RoleSettings):
 
     # These apply to the draft model or draft head, and not to the target model.
     draft_model: str | None = same_as(WorkerSettings, "draft_model")
-    draft_quantization: str | None = setting(
-        None,
-        types.FlagType("NAME", scheme_named),
-        "what the smaller model's weights are rounded to as they load: int8, fp8 or int4",
-    )
+    draft_quantization: str | None = same_as(WorkerSettings, "draft_quantization")
     max_model_len: int | None = same_as(WorkerSettings, "max_model_len", help="the longest sequence drafted")
     max_num_seqs: int | None = same_as(WorkerSettings, "max_num_seqs")
     kv_cache_tokens: int | None = same_as(WorkerSettings, "kv_cache_tokens", default_help=None)

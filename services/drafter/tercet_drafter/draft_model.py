@@ -23,13 +23,14 @@ from tercet_drafter.draft_head.sequence import DraftSequence, Window
 from tercet_kernels.layout import TokenLayout
 from tercet_platform import Platform
 from tercet_runtime.compilation_cache.models import load_model
+from tercet_runtime.execution.drafter_host import DrafterHost
 from tercet_runtime.model import DraftHead, KVCache, Model, Weights
 from tercet_runtime.target_shape import TargetShape
 
 logger = logging.getLogger(__name__)
 
 
-def load_method(settings: DrafterSettings) -> ModelMethod:
+def load_method(settings: DrafterSettings, host: DrafterHost | None = None) -> ModelMethod:
     if settings.draft_model is None:
         raise StartupError("--speculative draft needs --draft-model.")
     logger.info("Fetching %s", settings.draft_model)
@@ -39,12 +40,14 @@ def load_method(settings: DrafterSettings) -> ModelMethod:
             f"--draft-model {settings.draft_model} has another vocabulary than {settings.source.model}, "
             "so its tokens would mean nothing there. Use a smaller model of the same family."
         )
-    platform, cache = open_platform(settings, settings.draft_quantization)
+    platform, cache = open_platform(settings, folder, host)
     model, cache = load_model(cache, folder, platform, load_format="auto")
     logger.info("The draft model's fingerprint is %s", model.weights_fingerprint)
     context = min(model.max_model_len, settings.max_model_len or model.max_model_len)
     head = _as_head(dataclasses.replace(model, max_model_len=context), platform)
-    return ModelMethod(settings.draft_model, head, ModelCache, platform, settings, cache.under("drafts"))
+    return ModelMethod(
+        settings.draft_model, head, ModelCache, platform, settings, cache.under("drafts"), host
+    )
 
 
 def _have_same_vocabulary(first: Path, second: Path) -> bool:

@@ -1,6 +1,7 @@
 """Loads a replica from its settings. The slow imports happen here, once the worker is already listening."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,10 +12,14 @@ from tercet_runtime import eagle3, mtp
 if TYPE_CHECKING:
     from tercet_platform import Platform
     from tercet_runtime.compilation_cache.entry import CacheEntry
+    from tercet_runtime.execution.drafter_host import DrafterHost
     from tercet_runtime.model import Model
     from tercet_worker.replica import Replica
+    from tercet_worker.spec_decode.own_drafter import Method
 
 logger = logging.getLogger(__name__)
+
+type LoadDrafter = Callable[[WorkerSettings, DrafterHost], Method]
 
 
 class Loaded(NamedTuple):
@@ -25,6 +30,7 @@ class Loaded(NamedTuple):
     cache: "CacheEntry"
     weights_fingerprint: str
     tokenizer_fingerprint: str
+    draft_method: "Method | None"  # Of the worker's own drafter.
 
     @property
     def fingerprint(self) -> tuple[str, str]:
@@ -32,14 +38,15 @@ class Loaded(NamedTuple):
         return self.weights_fingerprint, self.cache.key
 
 
-def load_replica(settings: WorkerSettings) -> "Replica":
-    loaded = load_part(settings)
+def load_replica(settings: WorkerSettings, load_drafter: LoadDrafter | None = None) -> "Replica":
+    loaded = load_part(settings, load_drafter)
     from tercet_worker.replica import Replica
 
     return Replica(settings=settings, **loaded._asdict())
 
 
-def load_part(settings: WorkerSettings) -> Loaded:
+def load_part(settings: WorkerSettings, load_drafter: LoadDrafter | None = None) -> Loaded:
+    """With `load_drafter`, this host also runs a drafter, which takes its memory before the KV pool does."""
     is_dummy = settings.load_format == "dummy"
     logger.info("Fetching %s", settings.source.model)
     folder = model_files.fetch(settings.source, weights=not is_dummy)
@@ -68,9 +75,19 @@ def load_part(settings: WorkerSettings) -> Loaded:
         hidden_layer_ids=hidden_layer_ids,
     )
     logger.info("The weights' fingerprint is %s", model.weights_fingerprint)
-    return Loaded(
-        model, platform, cache, model.weights_fingerprint, model_files.tokenizer_fingerprint(folder)
-    )
+    fingerprints = model.weights_fingerprint, model_files.tokenizer_fingerprint(folder)
+    draft_method = _load_own_drafter(load_drafter, model, platform, settings) if load_drafter else None
+    return Loaded(model, platform, cache, *fingerprints, draft_method)
+
+
+def _load_own_drafter(
+    load_drafter: LoadDrafter, model: "Model", platform: "Platform", settings: WorkerSettings
+) -> "Method":
+    from tercet_worker.spec_decode.hosting import drafter_host
+
+    method = load_drafter(settings, drafter_host(model, platform, settings))
+    logger.info("Drafting inside the worker: %s", method.description)
+    return method
 
 
 def _hidden_layer_ids(settings: WorkerSettings, folder: Path) -> tuple[int, ...]:
@@ -81,4 +98,6 @@ def _hidden_layer_ids(settings: WorkerSettings, folder: Path) -> tuple[int, ...]
     if settings.draft_model is None:
         return eagle3.hidden_layer_ids(folder, None)
     head = model_files.fetch_draft_model(settings.draft_model, settings.source, weights=False)
+    if settings.draft_devices == "worker":
+        eagle3.fit_head(folder, head)  # A wrong head is refused before the model's weights are loaded.
     return eagle3.hidden_layer_ids(folder, head)

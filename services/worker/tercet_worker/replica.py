@@ -27,6 +27,9 @@ from tercet_worker.lora.slots import LoraSlots
 from tercet_worker.sequences import SequenceTable
 from tercet_worker.sizing import choose_capacity
 from tercet_worker.spec_decode.drafters import Drafters
+from tercet_worker.spec_decode.link import DrafterLink
+from tercet_worker.spec_decode.own_drafter import Method, OwnDrafter, OwnLink
+from tercet_worker.spec_decode.remote_link import RemoteLink
 from tercet_worker.step_loop import StepLoop
 from tercet_worker.step_stream import StepStream
 from tercet_worker.watchdog import Watchdog
@@ -42,11 +45,14 @@ class Replica:
         weights_fingerprint: str,
         tokenizer_fingerprint: str,
         cache: CacheEntry | None = None,
+        draft_method: Method | None = None,
         make_device: Callable[[Capacity], Device] | None = None,
     ) -> None:
         self._credentials = CellCredentials.read(settings.cell_key, settings.cell_tls_dir)
         self._transfer_host = configured_host(settings)
-        self._capacity = capacity = choose_capacity(model, platform, settings)
+        self._own_drafter = OwnDrafter(draft_method) if draft_method else None
+        drafter_bytes = draft_method.memory_bytes if draft_method else 0
+        self._capacity = capacity = choose_capacity(model, platform, settings, drafter_bytes)
         self._device = make_device(capacity) if make_device else Device(model, platform, capacity, cache)
         self._inputs = {kind: INPUTS[kind] for kind in model.input_kinds}
         self._head = HEADS[model.head_kind](self._device)
@@ -99,7 +105,7 @@ class Replica:
             quantization=platform.quantization or "",
             staging_blocks=capacity.staging_blocks,
             staging_unit_blocks=capacity.piece_sizes[0],
-            draft_limits=_draft_limits(capacity, platform),
+            draft_limits=_draft_limits(capacity, platform, has_own_drafter=draft_method is not None),
             burst_limits=_burst_limits(capacity),
             lora_limits=_lora_limits(capacity, self._device, settings),
             encrypts_blocks=self._credentials.certificates is not None and settings.kv_transfer != "direct",
@@ -124,17 +130,21 @@ class Replica:
     def is_idle(self) -> bool:
         return all(map(is_ready, (*self._device.caches, self._head.last_tokens)))
 
+    @property
+    def is_drafting(self) -> bool:
+        return self._own_drafter is not None and self._own_drafter.is_busy
+
     def new_stream(self, hello: worker_pb2.Hello) -> StepStream:
         """Start a stream with no sequences and no transfers. An earlier one must not be used again."""
         capacity, host = self._capacity, self._transfer_host or hello.worker_host
         self._watchdog.timeout_ms = hello.step_timeout_ms
-        addresses = hello.drafter_addresses if capacity.max_drafts_per_row else ()
-        drafters = Drafters(addresses, self._target, self._draft_timeout_seconds, self._credentials)
+        links = self._drafter_links(hello)
+        drafters = Drafters(links, self._target, self._draft_timeout_seconds)
         limits = self._info.lora_limits
         max_fills = capacity.max_steps_in_flight * limits.num_slots
         inbox = Inbox(capacity.max_steps_in_flight, capacity.max_open_transfers + max_fills)
         lora_slots = LoraSlots(self._device, limits, inbox)
-        sequences = SequenceTable(capacity, self._inputs, self._head, len(addresses), lora_slots.filled)
+        sequences = SequenceTable(capacity, self._inputs, self._head, len(links), lora_slots.filled)
         step_loop = StepLoop(sequences, self._head, drafters, self._watchdog)
         transport = (
             EncryptedTransport(self._credentials, host)
@@ -148,6 +158,12 @@ class Replica:
         """Apply an ended stream's step timeout to the work that it left on the device."""
         if not self.is_idle:
             self._collector.submit(self._watchdog.watching()(self._wait_for_device))
+
+    def _drafter_links(self, hello: worker_pb2.Hello) -> list[DrafterLink]:
+        if self._own_drafter:
+            return [OwnLink(self._own_drafter, self._target)]
+        addresses = hello.drafter_addresses if self._capacity.max_drafts_per_row else ()
+        return [RemoteLink(address, self._target, self._credentials) for address in addresses]
 
     def _wait_for_device(self) -> None:
         jax.block_until_ready((self._device.caches, self._head.last_tokens, self._head.state))
@@ -182,11 +198,14 @@ def _burst_limits(capacity: Capacity) -> worker_pb2.BurstLimits | None:
     return worker_pb2.BurstLimits(max_rows=capacity.burst_rows, max_tokens=capacity.max_burst_tokens)
 
 
-def _draft_limits(capacity: Capacity, platform: Platform) -> worker_pb2.DraftLimits | None:
+def _draft_limits(
+    capacity: Capacity, platform: Platform, *, has_own_drafter: bool
+) -> worker_pb2.DraftLimits | None:
     if not capacity.max_drafts_per_row:
         return None
     return worker_pb2.DraftLimits(
         max_drafts_per_row=capacity.max_drafts_per_row,
         max_drafts_per_step=capacity.max_drafts_per_step,
         doubling_tokens=platform.doubling_tokens,
+        has_own_drafter=has_own_drafter,
     )

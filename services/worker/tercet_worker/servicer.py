@@ -40,7 +40,7 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
 
     @property
     def is_device_busy(self) -> bool:
-        return self._replica is not None and not self._replica.is_idle
+        return self._replica is not None and (not self._replica.is_idle or self._replica.is_drafting)
 
     def open(self, replica: "Replica") -> None:
         self._replica = replica

@@ -28,8 +28,10 @@ _MAX_DOUBLINGS = 4
 _MAX_DRAFTS_PER_STEP = 256
 
 
-def choose_capacity(model: Model, platform: Platform, settings: WorkerSettings) -> Capacity:
-    """Fill in what the settings leave open. Call it once the weights are on the devices."""
+def choose_capacity(
+    model: Model, platform: Platform, settings: WorkerSettings, drafter_bytes: int = 0
+) -> Capacity:
+    """Fill in what the settings leave open. Call it once the weights and any drafter are on the devices."""
     capacity = largest_capacity(model, platform, settings)
     head_bytes = platform.meshes.footprint([HEADS[model.head_kind].reserved_bytes(capacity, platform)])
     _check_free(
@@ -49,6 +51,7 @@ def choose_capacity(model: Model, platform: Platform, settings: WorkerSettings) 
     share = platform.staging_share
     if settings.kv_cache_tokens is None:
         weight_bytes = platform.meshes.footprint(list(map(device_bytes, model.weights_by_stage)))
+        weight_bytes += drafter_bytes
         memory_bytes = platform.kv_memory_bytes(settings.gpu_memory_utilization, weight_bytes) - reserved
         affordable = _blocks_in(
             max(0, int(memory_bytes * (1 - share))), cache_bytes, bank_bytes, sampling_bytes

@@ -193,7 +193,9 @@ class Hello(_message.Message):
     """
     @_builtins.property
     def drafter_addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The drafters that this stream's sequences may be assigned. The worker keeps dialling them."""
+        """The drafters that this stream's sequences may be assigned. The worker keeps dialling them, unless it
+        has a drafter of its own.
+        """
 
     def __init__(
         self,
@@ -539,21 +541,27 @@ class DraftLimits(_message.Message):
     MAX_DRAFTS_PER_ROW_FIELD_NUMBER: _builtins.int
     MAX_DRAFTS_PER_STEP_FIELD_NUMBER: _builtins.int
     DOUBLING_TOKENS_FIELD_NUMBER: _builtins.int
+    HAS_OWN_DRAFTER_FIELD_NUMBER: _builtins.int
     max_drafts_per_row: _builtins.int
     max_drafts_per_step: _builtins.int
     """For each data rank."""
     doubling_tokens: _builtins.int
     """The number of tokens that doubles the time of an empty step. It tells the scheduler what a draft costs."""
+    has_own_drafter: _builtins.bool
+    """A drafter runs inside the worker. It is the stream's only one, and takes the place of Hello's
+    `drafter_addresses`, with the index 0.
+    """
     def __init__(
         self,
         *,
         max_drafts_per_row: _builtins.int = ...,
         max_drafts_per_step: _builtins.int = ...,
         doubling_tokens: _builtins.int = ...,
+        has_own_drafter: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["doubling_tokens", b"doubling_tokens", "max_drafts_per_row", b"max_drafts_per_row", "max_drafts_per_step", b"max_drafts_per_step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["doubling_tokens", b"doubling_tokens", "has_own_drafter", b"has_own_drafter", "max_drafts_per_row", b"max_drafts_per_row", "max_drafts_per_step", b"max_drafts_per_step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,8 +3,10 @@
 Lowering needs only shapes: the weights may be abstract, and the devices compile-only.
 """
 
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +21,9 @@ from tercet_runtime.compilation_cache.programs import load_or_compile
 
 _COUNTER_SIZE = 4096
 _COMPILER_THREADS = 2
+# A worker and its own drafter launch programs from two threads. Launches that overlapped could reach two
+# devices in opposite orders, and each device would then wait in a collective for the other.
+_SHARDED_LAUNCH = threading.Lock()
 
 
 class ProgramKey(NamedTuple):
@@ -88,8 +93,10 @@ class Programs:
         self._counters = [
             None if counter is None else meshes.place(counter, stage) for stage in range(len(meshes.stages))
         ]
+        self._launching = _SHARDED_LAUNCH if meshes.stages[0].size > 1 else nullcontext()
 
     def run(self, key: ProgramKey, *arguments: Any) -> Any:
         """Run a program that `lower` made."""
-        result, self._counters[key.stage] = self.compiled[key](*arguments, self._counters[key.stage])
+        with self._launching:
+            result, self._counters[key.stage] = self.compiled[key](*arguments, self._counters[key.stage])
         return result

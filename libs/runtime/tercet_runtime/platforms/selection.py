@@ -17,22 +17,28 @@ from tercet_runtime.platforms.discovery import BUILT_IN, find_plugin, platform_n
 from tercet_runtime.platforms.flags import check_flags
 
 
-def select_platform(name: str = "auto", *, parallelism: Parallelism = ONE_DEVICE, **flags: Any) -> Platform:
+def select_platform(
+    name: str = "auto",
+    *,
+    parallelism: Parallelism = ONE_DEVICE,
+    devices: Sequence[jax.Device] = (),
+    **flags: Any,
+) -> Platform:
     """Open the devices and start the named platform on them. `flags` are the keywords of `check_flags`.
 
     `auto` is the platform of JAX's default device: a TPU or GPU if there is one, unless JAX_PLATFORMS
-    differs.
+    differs. `devices` are for a process that has opened its own already.
     """
     if name in ("auto", *BUILT_IN):
         if name in ("auto", "tpu") and tpu_host.usable_chips():
             require_tpu_extra()
-        devices = open_devices(parallelism, None if name == "auto" else name)
+        devices = devices or open_devices(parallelism, None if name == "auto" else name)
         platform = create_platform(_built_in_for(devices[0]), devices[0], parallelism=parallelism, **flags)
     else:
         plugin = find_plugin(name)
         # The flags are checked before any device is opened.
         setup = check_flags(plugin.platform_class, f"platform {name!r}", parallelism=parallelism, **flags)
-        devices = open_devices(parallelism, plugin.platform_class.jax_backend)
+        devices = devices or open_devices(parallelism, plugin.platform_class.jax_backend)
         platform = plugin.start(setup(device=devices[0]))
     platform.use_meshes(Meshes(devices, parallelism))
     return platform

@@ -8,6 +8,7 @@ from tercet_platform import Platform
 from tercet_platform.meshes import device_bytes
 from tercet_runtime.compilation_cache.programs import round_num_blocks
 from tercet_runtime.execution.capacity import StepCapacity, check_requested_pool
+from tercet_runtime.execution.drafter_host import DrafterHost
 from tercet_runtime.kv_cache import choose_block_size, kv_cache_shapes
 from tercet_runtime.model import DraftHead
 
@@ -23,17 +24,23 @@ class Capacity(StepCapacity):
 
 
 def choose_capacity(
-    head: DraftHead, platform: Platform, settings: DrafterSettings, pool_share: float
+    head: DraftHead,
+    platform: Platform,
+    settings: DrafterSettings,
+    pool_share: float,
+    host: DrafterHost | None,
 ) -> Capacity:
     """Fill in what the settings leave open. Call it once the weights are on the device.
 
-    `pool_share` is the default pool's memory, as a share of a worker's.
+    `pool_share` is the default pool's memory, as a share of a worker's. A `host` sizes the pool itself.
     """
     max_num_seqs = settings.max_num_seqs or platform.default_max_num_seqs
     block_size = choose_block_size(platform, head.attention_layers, head.max_model_len, max_num_seqs)
-    one_block = kv_cache_shapes(platform, head.attention_layers, 1, block_size)
-    block_bytes = platform.meshes.footprint([device_bytes(one_block)])
-    if settings.kv_cache_tokens is None:
+    block_bytes = pool_bytes(head, platform, 1, block_size)
+    if host:
+        num_tokens = host.pool_tokens(weight_bytes(head, platform), block_bytes / block_size)
+        num_blocks = max(1, cdiv(num_tokens, block_size))
+    elif settings.kv_cache_tokens is None:
         affordable = int(platform.kv_memory_bytes(None) * pool_share) // block_bytes
         num_blocks = max(
             1, min(round_num_blocks(affordable), max_num_seqs * cdiv(head.max_model_len, block_size))
@@ -55,3 +62,12 @@ def choose_capacity(
         block_size=block_size,
         num_blocks=num_blocks,
     )
+
+
+def weight_bytes(head: DraftHead, platform: Platform) -> int:
+    return platform.meshes.footprint([device_bytes([head.weights, head.target_token_ids])])
+
+
+def pool_bytes(head: DraftHead, platform: Platform, num_blocks: int, block_size: int) -> int:
+    shapes = kv_cache_shapes(platform, head.attention_layers, num_blocks, block_size)
+    return platform.meshes.footprint([device_bytes(shapes)])

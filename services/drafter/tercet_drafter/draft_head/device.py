@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+import jax
 import numpy as np
 
 from tercet_drafter.draft_head import programs
@@ -11,7 +12,7 @@ from tercet_drafter.draft_head.step import NO_DRAFT
 from tercet_platform import Platform
 from tercet_runtime.compilation_cache.entry import CacheEntry
 from tercet_runtime.execution.programs import ProgramKey, Programs
-from tercet_runtime.model import DraftHead
+from tercet_runtime.model import DraftHead, KVCache
 
 
 class Device:
@@ -23,7 +24,11 @@ class Device:
         self._packings = {bucket: step_packing(capacity, bucket) for bucket in capacity.token_buckets}
         lowered = programs.lower_programs(head, platform, capacity)
         self._programs = Programs(platform, cache and cache.under(capacity), lowered)
-        self._cache = self._programs.compiled[ProgramKey("allocate")]()
+        self.allocate_cache()
+
+    def allocate_cache(self) -> None:
+        self._cache: KVCache = []  # There may be no room for a new one beside the old.
+        self._cache = jax.block_until_ready(self._programs.compiled[ProgramKey("allocate")]())
 
     def copy_block(self, source: int, destination: int) -> None:
         block_ids = np.array([source, destination], np.int32)

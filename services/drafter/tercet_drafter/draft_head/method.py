@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tercet.v1 import drafter_pb2
 from tercet_common.settings import DrafterSettings
-from tercet_drafter.draft_head.capacity import choose_capacity
+from tercet_drafter.draft_head.capacity import choose_capacity, pool_bytes, weight_bytes
 from tercet_drafter.draft_head.device import Device
 from tercet_drafter.draft_head.kv_cache import DraftCache
 from tercet_drafter.draft_head.packing import Row, pack_sampling
@@ -13,6 +13,7 @@ from tercet_drafter.method import TargetMismatchError
 from tercet_platform import Platform
 from tercet_runtime import compilation_counter
 from tercet_runtime.compilation_cache.entry import CacheEntry
+from tercet_runtime.execution.drafter_host import DrafterHost
 from tercet_runtime.model import DraftHead
 from tercet_runtime.target_shape import TargetShape
 
@@ -26,15 +27,18 @@ class ModelMethod:
         platform: Platform,
         settings: DrafterSettings,
         compilation_cache: CacheEntry,
+        host: DrafterHost | None,
     ) -> None:
-        capacity = choose_capacity(head, platform, settings, kv_cache.pool_share)
+        self._capacity = capacity = choose_capacity(head, platform, settings, kv_cache.pool_share, host)
         self._name = settings.speculative
         self._target = head.target
         self._needs_hidden_states = capacity.state_size > 0
         self._device = Device(head, platform, capacity, compilation_cache)
         self._kv_cache = kv_cache(capacity, self._device)
+        pool = pool_bytes(head, platform, capacity.num_blocks, capacity.block_size)
+        self.memory_bytes = weight_bytes(head, platform) + pool
         self.description = (
-            f"{title} on {platform.description}, "
+            f"{title} on {' '.join([platform.description, *platform.meshes.parallelism.flags])}, "
             f"with a vocabulary of {head.draft_vocab_size:,}, a context of {head.max_model_len:,} "
             f"and a cache of {capacity.num_blocks * capacity.block_size:,} tokens"
         )
@@ -55,6 +59,11 @@ class ModelMethod:
         if self._needs_hidden_states and (difference := self._target.difference_from(shape)):
             raise TargetMismatchError(difference)
         return ModelSession(self._device, self._kv_cache)
+
+    def restart(self) -> None:
+        """Empty the KV cache, which a failed step may have lost or half written. Close all sessions first."""
+        self._device.allocate_cache()
+        self._kv_cache = type(self._kv_cache)(self._capacity, self._device)
 
 
 class ModelSession:

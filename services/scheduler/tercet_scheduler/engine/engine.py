@@ -34,6 +34,7 @@ _NOT_FINITE = (
 class _Stream:
     """The state of one worker's step stream."""
 
+    num_drafters: int  # Those that its sequences may be assigned.
     wakeup: asyncio.Event = field(default_factory=asyncio.Event)
     unmasked_step_ids: set[int] = field(default_factory=set)
     # The drafts of the oldest step in flight, from their report until the step's result.
@@ -101,11 +102,12 @@ class Engine:
         self._wake()
 
     def attach(self, worker: str, info: worker_pb2.WorkerInfo) -> None:
+        num_drafters = 1 if info.draft_limits.has_own_drafter else len(self._workers.shared_drafters)
         capacity = step_messages.decode_capacity(
-            info, has_drafters=bool(self._workers.drafters), has_adapters=self._has_adapters
+            info, has_drafters=num_drafters > 0, has_adapters=self._has_adapters
         )
         self._workers.join(worker, info, capacity.kv_cache_tokens)
-        self._streams[worker] = _Stream()
+        self._streams[worker] = _Stream(num_drafters)
         self._cell.add_worker(worker, capacity)
         self._requests.update_wait_timers()
         self._wake()
@@ -168,7 +170,7 @@ class Engine:
             case "pulled":
                 self._receive_pulled(worker, response.pulled)
             case "heartbeat":
-                self._workers.record_drafters(response.heartbeat.drafters)
+                self._workers.record_drafters(worker, response.heartbeat.drafters)
                 if response.heartbeat.draining and not self._cell.workers[worker].is_draining:
                     logger.info("worker %s is draining", worker)
                     self._cell.drain_worker(worker)
@@ -220,7 +222,7 @@ class Engine:
             plan,
             self._requests.head_fields_of,
             awaits_masks=awaits_masks,
-            num_drafters=len(self._workers.drafters),
+            num_drafters=stream.num_drafters,
         )
 
     async def _make_masks(self, plan: StepPlan, drafts: dict[int, list[int]]) -> worker_pb2.StepRequest:

@@ -15,14 +15,6 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class WorkerRecord:
-    address: str
-    detail: str = "not reached yet"
-    kv_cache_tokens: int = 0  # Zero while it is not live.
-    compilations: int = 0
-
-
-@dataclass
 class DrafterRecord:
     """A drafter's status, as a worker last reported it."""
 
@@ -30,6 +22,15 @@ class DrafterRecord:
     live: bool = False
     detail: str = "no worker has reported on it yet"
     compilations: int = 0
+
+
+@dataclass
+class WorkerRecord:
+    address: str
+    detail: str = "not reached yet"
+    kv_cache_tokens: int = 0  # Zero while it is not live.
+    compilations: int = 0
+    own_drafter: DrafterRecord | None = None  # One that runs inside it, while it is live.
 
 
 def _identity(info: worker_pb2.WorkerInfo) -> dict[str, object]:
@@ -65,7 +66,7 @@ class WorkerRegistry:
     def __init__(self, drafters: Iterable[str], tokenizer_fingerprint: str) -> None:
         self._records: dict[str, WorkerRecord] = {}
         self._compilations_of_departed = 0
-        self.drafters = [DrafterRecord(address) for address in drafters]
+        self.shared_drafters = [DrafterRecord(address) for address in drafters]
         # The first worker fixes the rest for good, so no stream resumes on other weights after an outage.
         self._cell_identity: dict[str, object] = {
             "protocol version": PROTOCOL_VERSION,
@@ -75,6 +76,10 @@ class WorkerRegistry:
 
     def __iter__(self) -> Iterator[WorkerRecord]:
         return iter(self._records.values())
+
+    @property
+    def drafters(self) -> list[DrafterRecord]:
+        return [*self.shared_drafters, *(record.own_drafter for record in self if record.own_drafter)]
 
     def served_model(self) -> ServedModel:
         if self.model is None:
@@ -100,7 +105,10 @@ class WorkerRegistry:
             raise ProtocolError("; ".join(differences))
         self._cell_identity = identity
         self._keep_if_restarted(self._records[address].compilations, info.compilations)
-        self._records[address] = WorkerRecord(address, info.platform, kv_cache_tokens, info.compilations)
+        own_drafter = DrafterRecord(address) if info.draft_limits.has_own_drafter else None
+        self._records[address] = WorkerRecord(
+            address, info.platform, kv_cache_tokens, info.compilations, own_drafter
+        )
         largest_pool = max(record.kv_cache_tokens for record in self)
         self.model = ServedModel(
             info.architecture,
@@ -120,17 +128,19 @@ class WorkerRegistry:
             logger.info("worker %s left: %s", address, reason)
         elif was_live or (not expected and reason != record.detail):
             logger.warning("worker %s %s: %s", address, "was lost" if was_live else "cannot join", reason)
-        record.detail, record.kv_cache_tokens = reason, 0
+        record.detail, record.kv_cache_tokens, record.own_drafter = reason, 0, None
 
     def record_result(self, address: str, result: worker_pb2.Result) -> None:
         self._records[address].compilations = result.compilations
-        self.record_drafters(result.drafters)
+        self.record_drafters(address, result.drafters)
 
-    def record_drafters(self, states: Iterable[worker_pb2.DrafterState]) -> None:
+    def record_drafters(self, address: str, states: Iterable[worker_pb2.DrafterState]) -> None:
+        own_drafter = self._records[address].own_drafter
+        drafters = [own_drafter] if own_drafter else self.shared_drafters
         for state in states:
-            if state.drafter >= len(self.drafters):
+            if state.drafter >= len(drafters):
                 raise ProtocolError(f"it reported on drafter {state.drafter}, which the cell does not have")
-            record = self.drafters[state.drafter]
+            record = drafters[state.drafter]
             record.live, record.detail = state.live, state.detail
             if state.live:
                 self._keep_if_restarted(record.compilations, state.compilations)
@@ -139,7 +149,7 @@ class WorkerRegistry:
     @property
     def compilations(self) -> int:
         of_workers = self._compilations_of_departed + sum(record.compilations for record in self)
-        return of_workers + sum(each.compilations for each in self.drafters)
+        return of_workers + sum(each.compilations for each in self.shared_drafters)
 
     def _keep_if_restarted(self, count_before: int, count: int) -> None:
         """Keep a restarted process's old count: it starts from zero, and the cell's total must not fall."""

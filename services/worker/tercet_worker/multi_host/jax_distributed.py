@@ -6,8 +6,12 @@ from typing import NamedTuple
 
 # The hosts must compile the same programs, and sum in the same way.
 _SHARED_PREFIXES = ("JAX_", "LIBTPU_INIT_ARGS", "TERCET_CPU_ISA", "TOKAMAX_", "TPU_", "XLA_FLAGS")
-# These say which host of a slice, or which of its chips, a process has.
-_OWN_VARIABLES = ("TPU_WORKER_ID", "TPU_VISIBLE_CHIPS", "TPU_PROCESS_PORT")
+# These say which host a process is, or which of that host's devices it has.
+_OWN_VARIABLES = (
+    *("TPU_WORKER_ID", "TPU_HOSTNAME_OVERRIDE", "TPU_PROCESS_PORT"),
+    *("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES", "TPU_VISIBLE_DEVICE_PATHS"),
+    *("JAX_LOCAL_DEVICE_IDS", "JAX_PARTITION_INDEX"),
+)
 
 JOIN_SECONDS = 300
 
@@ -23,7 +27,10 @@ def shared_environment() -> dict[str, str]:
 
 
 def join(join_info: JoinInfo, host: int) -> None:
-    """Block until all hosts have joined. Call it before importing JAX, which reads its variables then."""
+    """Block until all hosts have joined. Call it before importing JAX, which reads its variables then.
+
+    On a TPU, `jax.process_index()` follows the host's place in the slice, and need not equal `host`.
+    """
     for name in shared_environment():
         if not name.startswith("TPU_"):  # Those describe the host's own chips, unless the first host differs.
             del os.environ[name]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from tercet_common.rpc import join_address, listen
 from tercet_common.settings import WorkerSettings
-from tercet_worker.loading import Loaded, load_part
+from tercet_worker.loading import LoadDrafter, Loaded, load_part
 from tercet_worker.multi_host.follower import Follower
 from tercet_worker.multi_host.jax_distributed import JoinInfo, join, leave, shared_environment
 from tercet_worker.multi_host.placement_group import reserve_hosts
@@ -29,14 +29,14 @@ _SILENCE_SECONDS = 120
 
 
 @contextmanager
-def leading() -> Iterator[Callable[[WorkerSettings], "Replica"]]:
-    """Yield a function that loads a replica on several hosts. The followers are dismissed on exit."""
+def leading() -> Iterator[Callable[..., "Replica"]]:
+    """Yield a `loading.load_replica` for several hosts. The followers are dismissed on exit."""
     with ExitStack() as stack:
 
-        def load_replica(settings: WorkerSettings) -> "Replica":
+        def load_replica(settings: WorkerSettings, load_drafter: LoadDrafter | None = None) -> "Replica":
             followers = _Followers(settings)
             stack.callback(followers.dismiss)
-            loaded = load_part(settings)
+            loaded = load_part(settings, load_drafter)
             from tercet_worker.replica import Replica
 
             make_device = functools.partial(followers.make_device, loaded)

@@ -3,10 +3,8 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Iterable
 
 from tercet.v1 import drafter_pb2, worker_pb2
-from tercet_common.cell_credentials import CellCredentials
 from tercet_worker.sequences import Drafts, Sequence, Step
 from tercet_worker.spec_decode.hidden_states import HiddenStates
 from tercet_worker.spec_decode.link import DrafterLink
@@ -19,13 +17,9 @@ class Drafters:
     """A drafter hears of a sequence only when drafts are wanted for it, or it is handed over."""
 
     def __init__(
-        self,
-        addresses: Iterable[str],
-        target: drafter_pb2.Target,
-        timeout_seconds: float | None,
-        credentials: CellCredentials,
+        self, links: list[DrafterLink], target: drafter_pb2.Target, timeout_seconds: float | None
     ) -> None:
-        self._links = [DrafterLink(address, target, credentials) for address in addresses]
+        self._links = links
         self._wait = DraftWait(timeout_seconds)
         self._step_started = 0.0  # When the device began on the step that will be recorded next.
         self._num_unrecorded = 0
@@ -64,7 +58,9 @@ class Drafters:
 
     def hand_over(self, sequence: Sequence, unrecorded: Step | None) -> None:
         """Send a leaving sequence's hidden states to its drafter, since the next worker will lack them."""
-        if sequence.drafter is None or not self._has_hidden_states:
+        if sequence.drafter is None or not (
+            self._has_hidden_states and self._links[sequence.drafter].is_shared
+        ):
             return
         if unrecorded is None:
             self._send_last_update(sequence)
@@ -120,7 +116,7 @@ class Drafters:
         return [
             worker_pb2.DrafterState(
                 drafter=index,
-                live=link.session is not None,
+                live=link.is_live,
                 detail=link.detail,
                 compilations=link.session.compilations if link.session else 0,
             )

@@ -1,99 +1,42 @@
-"""Keeps the stream to one drafter open."""
+"""A step stream's connection to one drafter, wherever that runs."""
 
-import asyncio
 import logging
-from typing import NoReturn
+from abc import ABC, abstractmethod
+from typing import ClassVar, NoReturn
 
-import grpc
-
-from tercet.v1 import drafter_pb2, drafter_pb2_grpc
-from tercet_common.cell_credentials import CellCredentials
-from tercet_common.rpc import open_channel
-from tercet_worker.spec_decode.session import DrafterError, Session
+from tercet_worker.spec_decode.session import Session
 
 logger = logging.getLogger(__name__)
 
-type _Stream = grpc.aio.StreamStreamCall[drafter_pb2.DraftRequest, drafter_pb2.DraftResponse]
-
-_REDIAL_SECONDS = 0.25
-_HANDSHAKE_SECONDS = 30
-_MAX_DETAIL_CHARACTERS = 500
+MAX_DETAIL_CHARACTERS = 500
 
 
-class DrafterLink:
-    def __init__(self, address: str, target: drafter_pb2.Target, credentials: CellCredentials) -> None:
-        self._credentials = credentials
-        self._address = address
-        self._target = target
+class DrafterLink(ABC):
+    is_shared: ClassVar[bool]  # Whether other workers use the drafter too, so that it can follow a hand-over.
+
+    def __init__(self, name: str) -> None:
+        self._name = name  # In logs.
         self._last_warning = ""
-        self.session: Session | None = None  # While the drafter is live.
+        self.session: Session | None = None  # While it is open.
         self.detail = "it has not answered yet"  # Its method, or why it is not live.
 
+    @property
+    def is_live(self) -> bool:
+        return self.session is not None
+
+    @abstractmethod
     async def keep_open(self) -> NoReturn:
-        async with open_channel(self._address, self._credentials, "drafter") as channel:
-            stub = drafter_pb2_grpc.DrafterServiceStub(channel)
-            while True:
-                stream: _Stream = stub.Draft(metadata=self._credentials.metadata)
-                try:
-                    await self._serve_stream(stream)
-                except grpc.aio.AioRpcError as error:
-                    is_starting = self.session is None and error.code() == grpc.StatusCode.UNAVAILABLE
-                    self._lose(error.details() or error.code().name, expected=is_starting)
-                except DrafterError as error:
-                    self._lose(str(error), expected=False)
-                finally:
-                    stream.cancel()
-                await asyncio.sleep(_REDIAL_SECONDS)
+        """Carry the session's batches and answers, and open a new session after each failure."""
 
-    async def _serve_stream(self, stream: _Stream) -> NoReturn:
-        info = await _handshake(stream, self._target)
-        self.session = session = Session(info, self._target.vocab_size)
-        self.detail = info.method[:_MAX_DETAIL_CHARACTERS]
-        # A write to a paused drafter can block, and an open read is what notices a dead one.
-        writer = asyncio.create_task(_write_batches(stream, session))
-        try:
-            while True:
-                session.receive((await _read(stream, "proposals")).proposals)
-                self._last_warning = ""
-        finally:
-            writer.cancel()
-
-    def _lose(self, reason: str, *, expected: bool) -> None:
+    def _lose(self, reason: str, *, expected: bool = False, error: Exception | None = None) -> None:
         if self.session is not None:
             self.session.close()
-        self.session, self.detail = None, reason[:_MAX_DETAIL_CHARACTERS]
+        self.session = None
+        self._report(reason, expected=expected, error=error)
+
+    def _report(self, reason: str, *, expected: bool = False, error: Exception | None = None) -> None:
+        """Say why the drafter is not live. The warning comes once, with the traceback of any `error`."""
+        self.detail = reason[:MAX_DETAIL_CHARACTERS]
         if not expected and self.detail != self._last_warning:
             self._last_warning = self.detail
-            logger.warning("Going on without the drafter at %r: %r", self._address, self.detail)
-
-
-async def _handshake(stream: _Stream, target: drafter_pb2.Target) -> drafter_pb2.DrafterInfo:
-    try:
-        async with asyncio.timeout(_HANDSHAKE_SECONDS):
-            await _write(stream, drafter_pb2.DraftRequest(target=target))
-            return (await _read(stream, "info")).info
-    except TimeoutError:
-        raise DrafterError(f"it did not answer the handshake within {_HANDSHAKE_SECONDS} s") from None
-
-
-async def _write_batches(stream: _Stream, session: Session) -> None:
-    while await _write(stream, await session.next_request()):
-        pass
-
-
-async def _write(stream: _Stream, request: drafter_pb2.DraftRequest) -> bool:
-    """Write a request. Return False if the stream has closed; a read then says why."""
-    try:
-        await stream.write(request)
-    except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
-        return False
-    return True
-
-
-async def _read(stream: _Stream, body: str) -> drafter_pb2.DraftResponse:
-    response = await stream.read()
-    if not isinstance(response, drafter_pb2.DraftResponse):
-        raise DrafterError("it closed the stream")
-    if not response.HasField(body):  # type: ignore[arg-type]
-        raise DrafterError(f"it sent {response.WhichOneof('body')} in place of {body}")
-    return response
+            logger.warning("Going on without %s: %r", self._name, self.detail, exc_info=error)

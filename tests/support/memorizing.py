@@ -1,4 +1,4 @@
-"""A head for the real model that is trained in seconds, since it need only learn a few replies by heart."""
+"""A head that is trained in seconds, since it need only learn a few replies by heart."""
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -8,26 +8,23 @@ from tercet_drafter.training.export import export_head
 from tercet_drafter.training.initialization import initial_head
 from tercet_drafter.training.trainer import Trainer
 from tercet_runtime.eagle3 import hidden_layer_ids
-from tests.support.checkpoints import published_checkpoint
-from tests.support.endpoints import MODEL
 
 _EPOCHS = 24
 
 
-def memorizing_head(folder, choices):
-    """`choices` are the model's own."""
+def memorizing_head(folder, target, choices):
+    """`choices` are those of the model in `target`."""
     # A worker is starting meanwhile, and torch's threads spin while they wait for each other.
     num_threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        _train(folder, choices)
+        _train(folder, target, choices)
     finally:
         torch.set_num_threads(num_threads)
     return folder
 
 
-def _train(folder, choices):
-    target = published_checkpoint(MODEL)
+def _train(folder, target, choices):
     layer_ids = hidden_layer_ids(target, None)
     model = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32).requires_grad_(False)
     answers = [_answer(model, layer_ids, choice) for choice in choices]
