@@ -17,6 +17,7 @@ from tercet_common.parallelism import Parallelism
 from tercet_common.protocol import FINAL_STATE_ID
 from tercet_common.settings import DrafterSettings, ModelSource, WorkerSettings
 from tercet_drafter.draft_head.loading import load_method
+from tercet_drafter.in_worker import load_drafter
 from tercet_drafter.method import TargetMismatchError
 from tercet_platform.meshes import BY_DEVICE, WHOLE, specs_of
 from tercet_runtime.conformance.stepper import Stepper
@@ -171,10 +172,10 @@ def test_a_bad_tensor_is_named(name, tensor, message, copy):
 
 @pytest.mark.slow
 def test_a_cell_with_data_ranks_accepts_most_drafts_and_changes_no_bit(method, tmp_path, monkeypatch):
-    """This process has imported vLLM already, so it compiles the programs, and both cells start warm."""
+    """This process has imported vLLM already, so it compiles the programs, and every cell starts warm."""
     model = agreeing_checkpoint(tmp_path)
-    for speculative in (None, "mtp"):
-        load_replica(WorkerSettings(**location(model), speculative=speculative, **WORKER_SIZES))
+    load_replica(WorkerSettings(**location(model), **WORKER_SIZES))
+    load_replica(WorkerSettings(**location(model), speculative="mtp", **WORKER_SIZES), load_drafter)
     monkeypatch.setenv("JAX_NO_TRACING", "1")  # A trace would raise.
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in WORKER_SIZES.items()]
     prompts = [pb.Prompt(token_ids=pb.TokenIds(ids=tokens(size, size))) for size in (3, 9, 21, 50)]
@@ -187,26 +188,32 @@ def test_a_cell_with_data_ranks_accepts_most_drafts_and_changes_no_bit(method, t
     with served(*flags, model=model) as plain:
         expected = [plain.stub.Generate(request).choices for request in requests]
 
-    # The timeout is so long that a busy machine loses no drafts.
-    with served(*flags, "--speculative=mtp", "--draft-timeout-ms=2000", model=model) as cell:
-        # A worker reports on its drafter with a step, and a reply of one token asks for no draft.
-        probe = pb.GenerateRequest(prompts=prompts[:1], max_tokens=1)
-        wait_until(lambda: cell.stub.Generate(probe) and cell.status().drafters[0].live)
-        for request, choices in zip(requests, expected, strict=True):
-            before = draft_counts(cell)
-            assert cell.stub.Generate(request).choices == choices
-            cell.wait_idle()
-            drafted, accepted = draft_counts(cell) - before
-            print(
-                f"At temperature {request.temperature}, {accepted:.0f} of {drafted:.0f} drafts were accepted"
-            )
-            assert drafted > accepted >= 0.7 * drafted
-            # One draft a step could give only half of the tokens, and so could one of the two ranks.
-            assert accepted > len(prompts) * request.max_tokens / 2
-        assert cell.metric("tercet_compilations_total") == 0
-        mapped = Path(f"/proc/{cell.command.role('drafter').pid}/maps").read_text()
-    assert "site-packages/jaxlib/" in mapped
-    assert "site-packages/torch/" not in mapped  # Importing vLLM imports torch.
+    for draft_devices, drafting_role in (("cpu", "drafter"), ("worker", "worker")):
+        # The timeout is so long that a busy machine loses no drafts.
+        drafting = ["--speculative=mtp", "--draft-timeout-ms=2000", f"--draft-devices={draft_devices}"]
+        with served(*flags, *drafting, model=model) as cell:
+            # A worker reports on its drafter with a step, and a reply of one token asks for no draft.
+            probe = pb.GenerateRequest(prompts=prompts[:1], max_tokens=1)
+            wait_until(lambda: cell.stub.Generate(probe) and cell.status().drafters[0].live)  # noqa: B023
+            for request, choices in zip(requests, expected, strict=True):
+                assert_mostly_drafted(cell, request, choices)
+            assert cell.metric("tercet_compilations_total") == 0
+            roles = {word for child in cell.command.descendants() for word in child.cmdline()}
+            assert ("drafter" in roles) == (drafting_role == "drafter")
+            mapped = Path(f"/proc/{cell.command.role(drafting_role).pid}/maps").read_text()
+        assert "site-packages/jaxlib/" in mapped
+        assert "site-packages/torch/" not in mapped  # Importing vLLM imports torch.
+
+
+def assert_mostly_drafted(cell, request, choices):
+    before = draft_counts(cell)
+    assert cell.stub.Generate(request).choices == choices
+    cell.wait_idle()
+    drafted, accepted = draft_counts(cell) - before
+    print(f"At temperature {request.temperature}, {accepted:.0f} of {drafted:.0f} drafts were accepted")
+    assert drafted > accepted >= 0.7 * drafted
+    # One draft a step could give only half of the tokens, and so could one of the two ranks.
+    assert accepted > len(request.prompts) * request.max_tokens / 2
 
 
 def draft_counts(cell):
