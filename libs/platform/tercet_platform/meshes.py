@@ -14,8 +14,8 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jax.stages import Lowered
 
-from tercet_common.errors import StartupError
 from tercet_common.parallelism import ONE_DEVICE, Parallelism
+from tercet_platform.topology import arrange_devices
 
 DATA_AXIS, MODEL_AXIS = "data", "model"
 
@@ -32,18 +32,9 @@ class Meshes:
 
     def __init__(self, devices: Sequence[jax.Device], parallelism: Parallelism = ONE_DEVICE) -> None:
         self.parallelism = parallelism
-        # Every stage spans all hosts, so that all hosts run the same programs and activations stay on theirs.
-        hosts = sorted({device.process_index for device in devices})
-        by_host = [[device for device in devices if device.process_index == host] for host in hosts]
-        if len(set(map(len, by_host))) > 1 or len(by_host[0]) % parallelism.stages:
-            raise StartupError(
-                f"The hosts have {', '.join(str(len(own)) for own in by_host)} of the replica's devices. "
-                "Each must have the same number, and a multiple of --pipeline-parallel-size."
-            )
-        grid = np.array(by_host).reshape(len(hosts), parallelism.stages, -1).swapaxes(0, 1)
         self.stages = tuple(
             Mesh(own, (DATA_AXIS, MODEL_AXIS), axis_types=(AxisType.Auto, AxisType.Auto))
-            for own in grid.reshape(parallelism.stages, parallelism.dp_ranks, parallelism.shards)
+            for own in arrange_devices(devices, parallelism)
         )
         self._is_single = len(devices) == 1
 
