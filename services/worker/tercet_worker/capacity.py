@@ -37,6 +37,8 @@ class Capacity(StepCapacity):
     lora: LoraSizes | None = None
     # The last layer skips the tokens whose hidden states the head does not read.
     skips_unwanted_rows: bool = False
+    # Logits and sampling are sized by a step's samples. Where rows of padding are free, they need not be.
+    buckets_samples: bool = True
 
     @property
     def max_steps_in_flight(self) -> int:

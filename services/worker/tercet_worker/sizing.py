@@ -97,6 +97,7 @@ def largest_capacity(model: Model, platform: Platform, settings: WorkerSettings)
         lora=LoraSizes.of(settings, platform),
         # A draft head reads the hidden state of every token.
         skips_unwanted_rows=platform.skips_padding and not model.hidden_layer_ids,
+        buckets_samples=not (platform.skips_padding and platform.sampler_tile_rows),
     )
     return dataclasses.replace(capacity, num_blocks=pools_for_streams(capacity, max_num_seqs)[0])
 

@@ -136,6 +136,21 @@ class ForwardPass:
             ((specs_of(weights), BY_DP_RANK, BY_DP_RANK), BY_DP_RANK),
         )
 
+    def lower_selection(
+        self, key: ProgramKey, hidden: jax.ShapeDtypeStruct, buckets: list[int]
+    ) -> LoweredProgram:
+        """Lower a program that picks rows of hidden states, and gives them as each of these buckets would.
+
+        It takes an index for each row of the last bucket. A smaller bucket gets the first of those rows.
+        """
+
+        def select(hidden: jax.Array, indices: jax.Array) -> list[jax.Array]:
+            chosen = hidden[indices]
+            return [self._publish(chosen[:bucket]) for bucket in buckets]
+
+        arguments = hidden, self.shapes.sent_rows(buckets[-1])
+        return lower(self._platform, key, select, arguments, (BY_DP_RANK, self._hidden_spec))
+
     def unflatten(self, flat: FlatWeights) -> Weights:
         return jax.tree.unflatten(self._structure, flat)
 

@@ -23,7 +23,7 @@ from tercet_runtime.execution.programs import LoweredProgram, ProgramKey, lower
 from tercet_runtime.model import FlatWeights, KVCache, Model
 from tercet_worker.errors import ProtocolError
 from tercet_worker.heads import Head
-from tercet_worker.heads.sample.inputs import NO_ROW, free_bitmasks, options_input, samples_of
+from tercet_worker.heads.sample.inputs import NO_ROW, free_bitmasks, options_input, place_samples, samples_of
 from tercet_worker.heads.sample.outputs import keep_tokens
 from tercet_worker.heads.sample.params import unpack_options
 from tercet_worker.heads.sample.shared_ops import logits_of, store_last, with_filler
@@ -66,7 +66,7 @@ class _PendingBurst(NamedTuple):
 
 
 def start_burst(head: Head, step: Step, batch: InputBatch) -> _PendingBurst:
-    samples = samples_of(step.rows, batch, head.capacity.burst_rows, head.capacity)
+    samples = place_samples(samples_of(step.rows, batch), head.capacity.burst_rows, head.capacity)
     end_token_ids = np.full((samples.num_places, MAX_STOP_TOKEN_IDS), NO_TOKEN, np.int32)
     for place, (sequence, *_) in enumerate(samples.each):
         if sequence.logprobs is not None:

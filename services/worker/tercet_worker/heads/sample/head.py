@@ -11,9 +11,9 @@ from tercet.v1 import worker_pb2
 from tercet_runtime.execution.packing import Int32Array
 from tercet_runtime.execution.programs import ProgramKey
 from tercet_worker.heads import Head, PendingStep
-from tercet_worker.heads.sample import inputs, programs
+from tercet_worker.heads.sample import buckets, inputs, programs
 from tercet_worker.heads.sample.burst import start_burst
-from tercet_worker.heads.sample.inputs import NO_ROW, Samples, pad_rows
+from tercet_worker.heads.sample.inputs import NO_ROW, pad_rows
 from tercet_worker.heads.sample.outputs import PromptScores, SampledOutputs
 from tercet_worker.heads.sample.params import SampledSequence, sampled
 from tercet_worker.input_batch import InputBatch
@@ -49,40 +49,47 @@ class SampleHead(Head):
         if step.plan.burst_tokens > 1:
             return start_burst(self, step, batch)
         hidden = self.forward(batch)
-        samples = inputs.samples_of(
-            step.rows, batch, self.capacity.sample_bucket(batch.token_bucket), self.capacity
-        )
+        each, capacity = inputs.samples_of(step.rows, batch), self.capacity
+        bucket = buckets.logits_bucket(capacity, batch.token_bucket, inputs.most_on_a_rank(each, capacity))
+        samples = inputs.place_samples(each, capacity.sample_bucket(bucket), capacity)
         outputs = _PendingSamples(step, hidden, batch, samples, head=self)
         if scored := [row for row in step.rows if row.is_wholly_read]:
             # Scoring a prompt takes many programs, which must not queue up behind a forward pass.
             await asyncio.to_thread(hidden.block_until_ready)
-            outputs.prompt_scores = [self._score_prompt(row, hidden, batch, samples) for row in scored]
+            outputs.prompt_scores = [self._score_prompt(row, hidden, batch) for row in scored]
         if not self.device.caches_nan and not all(row.has_output for row in step.rows):
             # No logits would show a NaN in a chunk that samples nothing.
             outputs.is_finite = self.device.run(ProgramKey("check", batch.token_bucket), hidden)
-        if samples.each:
-            token_indices = [sample.token_index for sample in samples.each]
-            outputs.logits = self._logits(
-                hidden, batch, pad_rows(token_indices, samples.places, samples.num_places)
-            )
+        if each:
+            indices = pad_rows([sample.token_index for sample in each], samples.places, samples.num_places)
+            outputs.logits = self._logits(hidden, batch, bucket, indices)
         return outputs
 
-    def _logits(self, hidden: jax.Array, batch: InputBatch, token_indices: Int32Array) -> jax.Array:
-        return self.device.run_on_weights(ProgramKey("logits", batch.token_bucket), hidden, token_indices)
+    def _logits(self, hidden: jax.Array, batch: InputBatch, bucket: int, indices: Int32Array) -> jax.Array:
+        """Queue the logits of the tokens at `indices`, with the program of token bucket `bucket`."""
+        if bucket < batch.token_bucket:
+            smaller = buckets.smaller_buckets(self.capacity, batch.token_bucket)
+            selected, indices = buckets.select_inputs(indices, self.capacity.num_dp_ranks, smaller[-1])
+            by_bucket = self.device.run(ProgramKey("select", batch.token_bucket), hidden, selected)
+            hidden = by_bucket[smaller.index(bucket)]
+        return self.device.run_on_weights(ProgramKey("logits", bucket), hidden, indices)
 
-    def _score_prompt(self, row: Row, hidden: jax.Array, batch: InputBatch, samples: Samples) -> PromptScores:
+    def _score_prompt(self, row: Row, hidden: jax.Array, batch: InputBatch) -> PromptScores:
         """Score each prompt token that follows one of the row's, a sample bucket at a time."""
-        sequence, bucket, size = sampled(row.sequence), samples.bucket, samples.num_places
+        sequence, capacity = sampled(row.sequence), self.capacity
         num_alternatives, offset = sequence.params.prompt_logprobs, batch.offsets[sequence]
         targets = sequence.token_ids[row.start + 1 : min(row.end + 1, sequence.num_prompt_tokens)].tolist()
-        pieces = []
-        for first in range(0, len(targets), bucket):
-            piece = targets[first : first + bucket]
-            places = range(sequence.dp_rank * bucket, sequence.dp_rank * bucket + len(piece))
+        pieces, most = [], capacity.sample_bucket(batch.token_bucket)
+        for first in range(0, len(targets), most):
+            piece = targets[first : first + most]
+            bucket = buckets.logits_bucket(capacity, batch.token_bucket, len(piece))
+            rows = capacity.sample_bucket(bucket)
+            size = capacity.num_dp_ranks * rows
+            places = range(sequence.dp_rank * rows, sequence.dp_rank * rows + len(piece))
             token_indices = pad_rows(range(offset + first, offset + first + len(piece)), places, size)
             scores = self.device.run(
-                ProgramKey("score", bucket),
-                self._logits(hidden, batch, token_indices),
+                ProgramKey("score", rows),
+                self._logits(hidden, batch, bucket, token_indices),
                 pad_rows(piece, places, size),
                 pad_rows([num_alternatives] * len(piece), places, size),
             )

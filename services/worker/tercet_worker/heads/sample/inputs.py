@@ -1,7 +1,7 @@
 """Builds the samplers' inputs for a step. Each array is new, since the device may read it much later."""
 
 import itertools
-from collections import abc
+from collections import Counter, abc
 from typing import NamedTuple
 
 import numpy as np
@@ -44,7 +44,7 @@ class Samples(NamedTuple):
     num_places: int
 
 
-def samples_of(rows: list[Row], batch: InputBatch, bucket: int, capacity: Capacity) -> Samples:
+def samples_of(rows: list[Row], batch: InputBatch) -> list[Sample]:
     """List the samples of each row that has an output: after its last known token, then after each draft."""
     samples = []
     for row in rows:
@@ -53,6 +53,17 @@ def samples_of(rows: list[Row], batch: InputBatch, bucket: int, capacity: Capaci
             last = batch.offsets[sequence] + row.end - row.start - 1
             for depth, draft in enumerate((NO_TOKEN, *row.drafts)):
                 samples.append(Sample(sequence, row.end + depth, draft, last + depth))
+    return samples
+
+
+def most_on_a_rank(samples: list[Sample], capacity: Capacity) -> int:
+    if capacity.num_dp_ranks == 1:
+        return len(samples)
+    return max(Counter(sample.sequence.dp_rank for sample in samples).values(), default=0)
+
+
+def place_samples(samples: list[Sample], bucket: int, capacity: Capacity) -> Samples:
+    """Give each sample one of its rank's `bucket` rows."""
     counters = [itertools.count(dp_rank * bucket) for dp_rank in range(capacity.num_dp_ranks)]
     places = [next(counters[sample.sequence.dp_rank]) for sample in samples]
     return Samples(samples, places, bucket, len(counters) * bucket)

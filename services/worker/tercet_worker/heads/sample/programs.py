@@ -14,6 +14,7 @@ from tercet_platform import Platform
 from tercet_platform.meshes import BY_DP_RANK, WHOLE
 from tercet_runtime.execution.programs import LoweredProgram, ProgramKey, lower
 from tercet_worker.capacity import Capacity
+from tercet_worker.heads.sample import buckets
 from tercet_worker.heads.sample.burst import lower_burst
 from tercet_worker.heads.sample.params import unpack_options
 from tercet_worker.heads.sample.shared_ops import count_rows, logits_of, store_last
@@ -44,7 +45,12 @@ def lower_bucket(forward: ForwardPass, tokens: int, hidden: jax.ShapeDtypeStruct
     def is_finite(hidden: jax.Array) -> jax.Array:
         return platform.meshes.gather_dp_ranks(jnp.isfinite(hidden).all(1).astype(jnp.int32))
 
-    yield forward.lower_on_weights(ProgramKey("logits", tokens), partial(logits_of, forward), hidden, rows)
+    if tokens in buckets.logits_buckets(capacity, tokens):
+        yield forward.lower_on_weights(
+            ProgramKey("logits", tokens), partial(logits_of, forward), hidden, rows
+        )
+    if sizes := buckets.smaller_buckets(capacity, tokens):
+        yield forward.lower_selection(ProgramKey("select", tokens), hidden, sizes)
     if not platform.caches_nan:
         yield lower(platform, ProgramKey("check", tokens), is_finite, (hidden,), (BY_DP_RANK, WHOLE))
     if not smaller:
