@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tercet_kernels import cpu, reference
-from tercet_kernels.moe import Groups
+from tercet_kernels.moe import Choices, Groups, mix_in_passes
 
 RNG = np.random.default_rng(0)
 WEIGHTS = RNG.standard_normal((5, 37, 24)).astype(jnp.bfloat16)
@@ -26,6 +26,21 @@ def test_each_token_gets_the_weighted_sum_of_those_of_its_experts_that_are_here(
     expected = np.einsum("tc,tcnk,tk->tn", weights * is_here, WEIGHTS.astype(np.float64)[experts % 5], x)
     np.testing.assert_allclose(joined[:9], expected[:9], atol=1e-4, equal_nan=False)
     assert groups.num_rows == is_here[:9].sum()
+
+
+@pytest.mark.parametrize(("num_here", "passes"), [(0, []), (4, [4]), (9, [4, 4, 1]), (22, [4] * 5 + [2])])
+def test_passes_take_only_the_tokens_that_chose_an_expert_here(num_here, passes):
+    x, here, taken = RNG.standard_normal((22, 3), np.float32), RNG.permutation(22) < num_here, []
+    experts = np.stack([np.full(22, -1), np.where(here, 4, 5)], 1)
+
+    def mix(x, choices, num_tokens):
+        jax.debug.callback(lambda count: taken.append(min(int(count), len(x))), num_tokens, ordered=True)
+        return x * choices.weights[:, 1:]
+
+    mixed = mix_in_passes(mix, jnp.asarray(x), Choices(x[:, :2], experts), 5, pass_tokens=4)
+    np.testing.assert_array_equal(mixed, np.where(here[:, None], x * x[:, 1:2], 0))
+    jax.effects_barrier()
+    assert taken == passes
 
 
 def test_a_head_has_the_bits_of_a_matmul_by_its_own_weight():

@@ -92,6 +92,7 @@ def test_every_weight_is_read_exactly(name, make):
         ("qwen3_moe", "W8A8", Parallelism(shards=2, by_expert=True), 4),
         ("llama", "AWQ", Parallelism(shards=2), 4),
         ("deepseek_v3", "DeepSeek's FP8", Parallelism(), 7),
+        ("deepseek_v3", "DeepSeek's FP8", Parallelism(dp_ranks=2, shards=2, by_expert=True), 7),
         ("gpt_oss", "gpt-oss's MXFP4", Parallelism(shards=2), 2),
     ],
 )

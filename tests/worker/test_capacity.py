@@ -95,6 +95,19 @@ def test_a_pool_that_would_take_the_samplers_room_is_refused(settings, message, 
         choose_capacity(model, tpu_with_free(3 << 30, monkeypatch), toy_settings(**settings))
 
 
+def test_the_tokens_that_ranks_send_to_each_others_experts_come_out_of_the_pool():
+    def num_blocks(by_expert):
+        """Two ranks' inputs and results, of 24 tokens and 32 floats, take twelve blocks."""
+        parallelism = Parallelism(dp_ranks=2, by_expert=by_expert)
+        platform = ToyPlatform(80 * BLOCK_BYTES).across(jax.devices()[:2], parallelism)
+        return choose_capacity(
+            dataclasses.replace(toy_model(), num_experts=4), platform, toy_settings()
+        ).num_blocks
+
+    # Virtual devices share the host's memory, so each has half of it.
+    assert (num_blocks(by_expert=False), num_blocks(by_expert=True)) == (20, 8)
+
+
 def test_slots_for_adapters_come_out_of_the_pool_and_are_blamed_if_they_leave_none():
     whole = ((range(32),),)
     layers = (LoraLayer("head", (LoraTarget("head", 32, 32, whole, whole),)),)

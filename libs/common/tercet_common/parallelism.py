@@ -1,5 +1,6 @@
 """How one replica is spread over devices."""
 
+import math
 from dataclasses import dataclass
 
 MAX_DEVICES = 4096
@@ -7,14 +8,18 @@ MAX_DEVICES = 4096
 
 @dataclass(frozen=True, kw_only=True)
 class Parallelism:
-    dp_ranks: int = 1  # Data-parallel ranks, each with a copy of the model and sequences of its own.
+    dp_ranks: int = 1  # Data-parallel ranks, each with sequences and a KV pool of its own.
     stages: int = 1  # Pipeline stages, each with consecutive layers.
     shards: int = 1  # Tensor shards, each with a part of every layer of its stage.
-    by_expert: bool = False  # Expert parallelism: a shard has whole experts, and not a part of each.
+    by_expert: bool = False  # Expert parallelism: a device has a few whole experts, not a part of each.
 
     @property
     def num_devices(self) -> int:
         return self.dp_ranks * self.stages * self.shards
+
+    def expert_ranks(self, num_experts: int) -> int:
+        """How many data-parallel ranks share one copy of the experts: the most that get equal numbers."""
+        return math.gcd(self.dp_ranks, num_experts // self.shards) if self.by_expert and num_experts else 1
 
     @property
     def flags(self) -> list[str]:

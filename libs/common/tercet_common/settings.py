@@ -191,7 +191,7 @@ class ParallelSettings:
         1, _parallel_size, "copies of the model in one worker, each with a KV pool", short="-dp"
     )
     enable_expert_parallel: bool = switch(
-        False, "give each tensor shard whole experts, not a part of each", short="-ep"
+        False, "spread whole experts over the tensor shards and data-parallel ranks", short="-ep"
     )
     nnodes: int = setting(1, _parallel_size, "Ray nodes that share those devices, this host among them")
     master_addr: str | None = setting(None, types.local_ip, "this host's address, as its Ray node has it")

@@ -87,5 +87,33 @@ class Groups:
         return _sum_in_order(jnp.where(self._is_taken[:, :, None], terms, 0))
 
 
+def mix_in_passes(
+    mix: Callable[[jax.Array, Choices, jax.Array], jax.Array],
+    x: jax.Array,
+    choices: Choices,
+    num_experts: int,
+    pass_tokens: int,
+) -> jax.Array:
+    """Apply `mix(x, choices, number of real tokens)` to the tokens that chose any of `range(num_experts)`.
+
+    The others get zeros. Of all ranks' tokens, few choose a given device's experts. So those few are taken
+    `pass_tokens` at a time: memory is bounded whatever the routing, and time follows their number.
+    """
+    if len(x) <= pass_tokens:
+        return mix(x, choices, jnp.int32(len(x)))
+    is_here = ((choices.experts >= 0) & (choices.experts < num_experts)).any(1)
+    num_here = is_here.sum(dtype=jnp.int32)
+    queue = jnp.sort(jnp.where(is_here, jnp.arange(len(x)), len(x)))
+    queue = jnp.pad(queue, (0, -len(x) % pass_tokens), constant_values=len(x)).reshape(-1, pass_tokens)
+
+    def run_pass(index: jax.Array, mixed: jax.Array) -> jax.Array:
+        tokens = queue[index]
+        inputs = jax.tree.map(lambda each: jnp.take(each, tokens, axis=0, mode="clip"), (x, choices))
+        rows = mix(*inputs, num_here - index * pass_tokens)
+        return mixed.at[tokens].set(rows, indices_are_sorted=True, mode="drop")
+
+    return jax.lax.fori_loop(0, -(-num_here // pass_tokens), run_pass, jnp.zeros_like(x))
+
+
 def _sum_in_order(terms: jax.Array) -> jax.Array:
     return functools.reduce(jnp.add, jnp.unstack(terms, axis=1))

@@ -4,6 +4,7 @@ Every program is written for one device and runs under `shard_map`, so the only 
 what it asks for. An array that differs among devices is their parts, joined along the first axis.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -42,10 +43,13 @@ class Meshes:
     def local_devices(self) -> list[jax.Device]:
         return [device for mesh in self.stages for device in mesh.local_devices]
 
-    @property
-    def local_shards(self) -> list[int]:
-        """The tensor shards that this host holds."""
-        return sorted({shard for stage in range(len(self.stages)) for shard, _ in self._local(stage)})
+    @functools.cached_property
+    def local_places(self) -> list[tuple[int, int]]:
+        """The (data-parallel rank, tensor shard) of each device that this host has in every stage."""
+        own = set(self.stages[0].local_devices)
+        return [
+            (rank, shard) for (rank, shard), each in np.ndenumerate(self.stages[0].devices) if each in own
+        ]
 
     def sharding(self, spec: PartitionSpec = WHOLE, stage: int = -1) -> NamedSharding:
         return NamedSharding(self.stages[stage], WHOLE if self._is_single else spec)
@@ -63,6 +67,12 @@ class Meshes:
 
     def place_shards(self, shards: Mapping[int, np.ndarray[Any, Any]], stage: int) -> jax.Array:
         return self._join([shards[shard] for shard, _ in self._local(stage)], BY_SHARD, stage)
+
+    def place_parts(
+        self, parts: Sequence[np.ndarray[Any, Any]], spec: PartitionSpec, stage: int
+    ) -> jax.Array:
+        """Make an array of a part for each of `local_places`."""
+        return self._join(parts, spec, stage)
 
     def pass_on(self, array: jax.Array, stage: int) -> jax.Array:
         """Start sending each device's part to the matching device of the next stage."""

@@ -72,6 +72,8 @@ class Model:
     stage_weights: tuple[FlatWeights, ...] = ()
     # Finds the layers that LoRA adapters may change. It is slow, so only a worker with adapters calls it.
     lora_layers: Callable[[], tuple[LoraLayer, ...]] = tuple
+    num_experts: int = 0  # The routed experts of a layer, on all devices together.
+    expert_stacks: tuple[str, ...] = ()  # The names of their weights, among the matrices.
     weights_fingerprint: str = ""  # See fingerprint.py. Empty for an abstract model.
     # Its kinds of input and head, by their names in the worker's `kinds` module.
     input_kinds: tuple[str, ...] = ("token_ids",)

@@ -3,11 +3,12 @@
 A plan holds none of the checkpoint's values, so it serves any with the same config and tensor shapes.
 """
 
+import functools
 import itertools
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ import numpy as np
 from tercet_kernels.quantized import Quantized
 from tercet_kernels.quantizing import Scheme
 from tercet_platform import Platform
+from tercet_platform.meshes import Meshes
 from tercet_runtime.checkpoint import check_fit
 from tercet_runtime.checkpoint_tensors import Tensors, read_tensors
 from tercet_runtime.quantization.cache_scales import find_cache_scales, read_cache_scales
@@ -97,7 +99,20 @@ class WeightLoadPlan:
         check_fit(platform.meshes.footprint(device_bytes), platform.least_free_memory().free_bytes)
         found = find_cache_scales(tensors) if self.cache_scales else {}
         scales = [(name, read_cache_scales(found[layer])) for name, layer in self.cache_scales.items()]
-        return itertools.chain(scales, assemble(self.parameter_plans, tensors, stored))
+        is_needed = functools.partial(self._is_needed, platform.meshes)
+        return itertools.chain(scales, assemble(self.parameter_plans, tensors, stored, is_needed))
+
+    def _is_needed(self, meshes: Meshes, name: str, copy: TensorCopy) -> bool:
+        """Whether a copy may fill what this host's devices hold. One of another host's expert does not."""
+        spec = self.placement.shard_specs.get(name)
+        if spec is None or spec.axis:
+            return True
+        row_size = math.prod(self.parameter_plans[name].shape[1:])
+        return any(
+            copy.destination.offset < rows.stop * row_size and rows.start * row_size < copy.destination.end
+            for shard in spec.local_shards(meshes)
+            for rows in spec.ranges[shard]
+        )
 
     def _stored_scheme(self, name: str, tensors: Tensors) -> Scheme | None:
         """Return the checkpoint's scheme for a matrix, if the matrix can stay quantized."""
@@ -120,18 +135,22 @@ class WeightLoadPlan:
         totals = [0] * len(platform.meshes.stages)
         for name, (shape, dtype, _) in self.parameter_plans.items():
             size = schemes[name].num_bytes(shape) if name in schemes else math.prod(shape) * dtype.itemsize
-            shards = platform.meshes.parallelism.shards if name in self.placement.shard_specs else 1
+            shards = len(spec.ranges) if (spec := self.placement.shard_specs.get(name)) else 1
             for stage in self.placement.stages.get(name, (0,)):
                 totals[stage] += size // shards
         return totals
 
 
 def assemble(
-    parameter_plans: Mapping[str, ParameterPlan], tensors: Tensors, schemes: Mapping[str, Scheme]
+    parameter_plans: Mapping[str, ParameterPlan],
+    tensors: Tensors,
+    schemes: Mapping[str, Scheme],
+    is_needed: Callable[[str, TensorCopy], bool],
 ) -> Iterator[tuple[str, HostWeight]]:
     """Yield each parameter as soon as it is complete, so that the host holds few at a time.
 
-    The parameters in `schemes` are quantized in the checkpoint, and stay quantized.
+    The parameters in `schemes` are quantized in the checkpoint, and stay quantized. A copy that is not
+    needed leaves zeros, which take no memory. Its tensor is still read, since the fingerprint covers it.
     """
     uses: dict[str, list[tuple[str, TensorCopy]]] = defaultdict(list)
     for name, parameter in parameter_plans.items():
@@ -144,7 +163,8 @@ def assemble(
             if name not in begun:
                 shape, dtype, _ = parameter_plans[name]
                 begun[name] = schemes[name].blank(shape) if name in schemes else np.zeros(shape, dtype)
-            _make_copy(copy, values, begun[name])
+            if is_needed(name, copy):
+                _make_copy(copy, values, begun[name])
             copies_due[name] -= 1
             if not copies_due[name]:
                 yield name, begun.pop(name)

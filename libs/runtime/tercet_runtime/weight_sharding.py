@@ -1,4 +1,4 @@
-"""Where each weight goes: which part of it to each tensor shard, and to which pipeline stages."""
+"""Where each weight goes: which part of it to each device, and to which pipeline stages."""
 
 import dataclasses
 import functools
@@ -11,12 +11,13 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
 from tercet_kernels.layout import TokenLayout
 from tercet_kernels.quantized import Quantized
 from tercet_kernels.quantizing import Scheme
 from tercet_platform import Platform
-from tercet_platform.meshes import BY_SHARD, WHOLE, part_of
+from tercet_platform.meshes import BY_DEVICE, BY_SHARD, WHOLE, Meshes, part_of
 from tercet_runtime import pipeline_stages as stages
 from tercet_runtime.kv_cache import choose_block_size, kv_cache_shapes
 from tercet_runtime.model import FlatWeights, Model, ModuleWeights
@@ -31,6 +32,13 @@ class ShardSpec(NamedTuple):
 
     axis: int
     ranges: tuple[tuple[range, ...], ...]  # For each shard.
+    # How many data-parallel ranks divide the weight, which only experts do. `ranges` has each one's in turn.
+    dp_ranks: int = 1
+
+    def local_shards(self, meshes: Meshes) -> list[int]:
+        """Return the index in `ranges` for each of this host's devices in a stage."""
+        shards = meshes.parallelism.shards
+        return [rank % self.dp_ranks * shards + shard for rank, shard in meshes.local_places]
 
     def take(self, whole: HostWeight, shard: int) -> HostWeight:
         if not isinstance(whole, Quantized):
@@ -82,27 +90,33 @@ class WeightPlacement:
     def place(self, arrays: NamedArrays, platform: Platform, quantize: Quantize) -> PlacedWeights:
         """Put unsharded arrays on the devices. Each is placed before the next is read."""
         meshes = platform.meshes
-        own_shards = meshes.local_shards
 
-        def put(stage: int, is_sharded: bool, *parts: HostArray) -> jax.Array:
-            if not is_sharded:
+        def own_shards(spec: ShardSpec) -> list[int]:
+            return sorted(set(spec.local_shards(meshes)))
+
+        def put(stage: int, spec: ShardSpec | None, *parts: HostArray) -> jax.Array:
+            if spec is None:
                 return meshes.place(parts[0], stage).block_until_ready()
-            return meshes.place_shards(dict(zip(own_shards, parts, strict=True)), stage).block_until_ready()
+            by_shard = dict(zip(own_shards(spec), parts, strict=True))
+            by_device = [by_shard[shard] for shard in spec.local_shards(meshes)]
+            return meshes.place_parts(by_device, _partition(spec), stage).block_until_ready()
 
         def parts_of(name: str, whole: HostWeight) -> Iterable[HostWeight]:
             spec, scheme = self.shard_specs.get(name), self.schemes.get(name)
-            for part in (spec.take(whole, shard) for shard in own_shards) if spec else [whole]:
+            for part in (spec.take(whole, shard) for shard in own_shards(spec)) if spec else [whole]:
                 yield quantize(scheme, part) if scheme and not isinstance(part, Quantized) else part
 
         return self._pack_and_put(((name, parts_of(name, whole)) for name, whole in arrays), platform, put)
 
-    def describe(self, arrays: NamedArrays, platform: Platform) -> PlacedWeights:
-        """Return a ShapeDtypeStruct for each weight, given arrays of one shard's shapes."""
+    def describe(self, arrays: Iterable[tuple[str, HostArray]], platform: Platform) -> PlacedWeights:
+        """Return a ShapeDtypeStruct for each weight, given arrays of one tensor shard's shapes."""
 
-        def put(stage: int, is_sharded: bool, part: HostArray) -> jax.ShapeDtypeStruct:
-            return platform.meshes.describe(part, BY_SHARD if is_sharded else WHOLE, stage)
+        def put(stage: int, spec: ShardSpec | None, part: HostArray) -> jax.ShapeDtypeStruct:
+            return platform.meshes.describe(part, _partition(spec), stage)
 
-        def held(name: str, part: HostWeight) -> HostWeight:
+        def held(name: str, part: HostArray) -> HostWeight:
+            if spec := self.shard_specs.get(name):
+                part = part[: len(part) // spec.dp_ranks]
             return self.schemes[name].blank(part.shape) if name in self.schemes else part
 
         return self._pack_and_put(((name, [held(name, part)]) for name, part in arrays), platform, put)
@@ -144,10 +158,16 @@ class WeightPlacement:
             is_matrix = name in self.matrices
             packed = [pack(part, self.matrices[name], platform) if is_matrix else part for part in parts]
             for stage in self.stages.get(name, (0,)):
-                weight = jax.tree.map(functools.partial(put, stage, name in self.shard_specs), *packed)
+                weight = jax.tree.map(functools.partial(put, stage, self.shard_specs.get(name)), *packed)
                 for weights in (merged, by_stage[stage]):
                     (weights.matrices if is_matrix else weights.tensors).setdefault(name, weight)
         paths = [path for path, _ in jax.tree.leaves_with_path(merged)]
         return PlacedWeights(
             merged, tuple(list(map(dict(jax.tree.leaves_with_path(own)).get, paths)) for own in by_stage)
         )
+
+
+def _partition(spec: ShardSpec | None) -> PartitionSpec:
+    if spec is None:
+        return WHOLE
+    return BY_DEVICE if spec.dp_ranks > 1 else BY_SHARD

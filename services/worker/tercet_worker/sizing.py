@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from tercet_common.errors import StartupError
+from tercet_common.parallelism import Parallelism
 from tercet_common.protocol import MAX_SPECULATIVE_TOKENS
 from tercet_common.settings import WorkerSettings
 from tercet_platform import Platform
@@ -40,7 +41,10 @@ def choose_capacity(
     bank_bytes = platform.meshes.footprint(BankLayout(model, platform.meshes, capacity.lora).bytes_by_stage())
     _check_free(platform, bank_bytes, "The slots for adapters need", "--max-loras or --max-lora-rank")
     sampling_bytes = head_bytes if platform.reserves_sampler_memory else 0
-    reserved = bank_bytes + sampling_bytes
+    exchange = expert_exchange_bytes(model, platform, capacity, platform.meshes.parallelism)
+    exchange_bytes = platform.meshes.footprint([exchange] * capacity.num_stages)
+    _check_free(platform, exchange_bytes, "Sending tokens to experts needs", "--max-num-batched-tokens")
+    reserved = bank_bytes + sampling_bytes + exchange_bytes
     block_size = capacity.block_size
     block_bytes = block_bytes_by_stage(model, platform, block_size)
 
@@ -100,6 +104,15 @@ def largest_capacity(model: Model, platform: Platform, settings: WorkerSettings)
         buckets_samples=not (platform.skips_padding and platform.sampler_tile_rows),
     )
     return dataclasses.replace(capacity, num_blocks=pools_for_streams(capacity, max_num_seqs)[0])
+
+
+def expert_exchange_bytes(
+    model: Model, platform: Platform, capacity: Capacity, parallelism: Parallelism
+) -> int:
+    """What a device holds of the tokens of all ranks that share its experts: their inputs and results."""
+    if (ranks := parallelism.expert_ranks(model.num_experts)) == 1:
+        return 0
+    return 2 * ranks * capacity.token_buckets[-1] * model.hidden_size * platform.dtype.itemsize
 
 
 def block_bytes_by_stage(model: Model, platform: Platform, block_size: int) -> list[list[int]]:

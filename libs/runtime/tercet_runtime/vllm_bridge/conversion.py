@@ -19,6 +19,7 @@ from tercet_runtime.lora import LoraBatch
 from tercet_runtime.model import KVCache, Model, ModuleWeights
 from tercet_runtime.vllm_bridge import attention, norms, patches, pipeline_parallel, tensor_parallel
 from tercet_runtime.vllm_bridge.errors import UnsupportedFeatureError
+from tercet_runtime.vllm_bridge.expert_parallel import find_expert_specs
 from tercet_runtime.vllm_bridge.kv_cache_scales import add_cache_scales
 from tercet_runtime.vllm_bridge.lora_layers import find_lora_layers
 from tercet_runtime.vllm_bridge.matrices import (
@@ -28,7 +29,7 @@ from tercet_runtime.vllm_bridge.matrices import (
     take_matrices,
 )
 from tercet_runtime.vllm_bridge.model_builder import BuiltModel
-from tercet_runtime.vllm_bridge.moe import bind_experts
+from tercet_runtime.vllm_bridge.moe import bind_experts, count_experts, is_expert_stack
 from tercet_runtime.vllm_bridge.quantization_schemes import choose_schemes
 from tercet_runtime.vllm_bridge.rotary import RotaryTable
 from tercet_runtime.vllm_bridge.torch_arrays import take
@@ -55,7 +56,7 @@ def convert(built: BuiltModel, checkpoint: Checkpoint, platform: Platform) -> Co
         tensor_parallel.find_shard_specs(module, architecture, built.num_shards)
         if built.num_shards > 1
         else {}
-    )
+    ) | find_expert_specs(module, platform.meshes.parallelism)
     patches.replace_transformers_rotary(module, functools.partial(RotaryTable, config=model_config))
     for layer in module.modules():
         if type(layer) is torch.nn.LayerNorm and len(layer.normalized_shape) == 1:
@@ -144,6 +145,8 @@ def to_jax(converted: ConvertedModel, hidden_layer_ids: tuple[int, ...]) -> Mode
         forward=forward,
         logits=logits,
         lora_layers=functools.cache(find_layers),
+        num_experts=count_experts(converted.built.module),
+        expert_stacks=tuple(filter(is_expert_stack, converted.placement.matrices)),
     )
 
 

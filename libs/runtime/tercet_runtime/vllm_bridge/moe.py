@@ -15,10 +15,10 @@ from vllm.model_executor.layers.fused_moe.router.zero_expert_router import ZeroE
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.models.transformers.moe import TransformersMoERunner
 
-from tercet_kernels.moe import SCORINGS, Choices, Groups, Router
-from tercet_platform.meshes import MODEL_AXIS
+from tercet_kernels.moe import SCORINGS, Choices, Groups, Router, mix_in_passes
 from tercet_runtime.vllm_bridge import patches
 from tercet_runtime.vllm_bridge.errors import refuse_features
+from tercet_runtime.vllm_bridge.expert_parallel import ExpertGroup
 from tercet_runtime.vllm_bridge.fma_barrier import rounded
 from tercet_runtime.vllm_bridge.trace_context import current_trace
 
@@ -52,6 +52,16 @@ def expert_stacks(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Param
             yield from ((f"{name}.{stack}", getattr(layer, stack)) for stack in _STACKS)
 
 
+def count_experts(module: torch.nn.Module) -> int:
+    """Return the most routed experts that any layer has, on all devices together."""
+    layers = (layer for layer in module.modules() if isinstance(layer, TercetRoutedExperts))
+    return max((layer.global_num_experts for layer in layers), default=0)
+
+
+def is_expert_stack(name: str) -> bool:
+    return name.rpartition(".")[2] in _STACKS
+
+
 def bind_experts(module: torch.nn.Module, architecture: str) -> None:
     """Point each MoE layer at its packed weights. Call it after `take_matrices`."""
     for name, layer in module.named_modules():
@@ -82,7 +92,26 @@ class TercetRoutedExperts(RoutedExperts):  # type: ignore[misc]
             delattr(self, stack)
         self._expert_map = self.expert_mask = None  # They describe shard 0, and all shards run one trace.
 
-    def run_groups(self, rows: jax.Array, groups: Groups) -> jax.Array:
+    def run(self, x: jax.Array, choices: Choices) -> jax.Array:
+        """Return each token's weighted sum over its chosen experts, or this tensor shard's term of it."""
+        trace = current_trace.get()
+        group = ExpertGroup(trace.platform.meshes.parallelism, self.global_num_experts)
+        first, num_own = group.first_own_expert(), group.experts_each
+
+        def mix(x: jax.Array, choices: Choices, num_tokens: jax.Array) -> jax.Array:
+            groups = Groups(choices.experts, num_own, num_tokens)
+            rows = self._run_groups(groups.spread(x), groups)
+            return groups.join(rows, choices.weights, rounded).astype(x.dtype)
+
+        if group.num_ranks == 1:
+            return mix(x, choices._replace(experts=choices.experts - first), trace.num_rows)
+        # A pass reads the weights again, so it takes at least as many tokens as make that worthwhile.
+        pass_tokens = max(len(x), num_own * trace.platform.doubling_tokens)
+        is_real = (jnp.arange(len(x)) < trace.num_rows)[:, None]
+        x, weights, experts = group.dispatch((x, choices.weights, jnp.where(is_real, choices.experts, -1)))
+        return group.combine(mix_in_passes(mix, x, Choices(weights, experts - first), num_own, pass_tokens))
+
+    def _run_groups(self, rows: jax.Array, groups: Groups) -> jax.Array:
         """Pass each group of rows through its expert's MLP."""
         inner = self._project("w13", rows, groups)
         if (name := self.activation.value) == "silu":
@@ -144,12 +173,11 @@ class TercetMoERunner(MoERunner):  # type: ignore[misc]
 
     def run_experts(self, hidden_states: torch.Tensor, choices: Choices) -> torch.Tensor:
         """Return each token's weighted sum over its chosen experts, plus the shared experts' output."""
-        config, x, num_own = self.moe_config, jax_view(hidden_states), self.routed_experts.local_num_experts
-        first = jax.lax.axis_index(MODEL_AXIS) * num_own if config.ep_size > 1 else 0
-        groups = Groups(choices.experts - first, num_own, current_trace.get().num_rows)
-        rows = self.routed_experts.run_groups(groups.spread(x), groups)
-        weights = choices.weights * self.routed_scaling_factor
-        total = torch_view(groups.join(rows, weights, rounded).astype(x.dtype))
+        config, choices = (
+            self.moe_config,
+            choices._replace(weights=choices.weights * self.routed_scaling_factor),
+        )
+        total = torch_view(self.routed_experts.run(jax_view(hidden_states), choices))
         if self.shared_experts is not None:
             total = total + patches.call_shared_experts(self.shared_experts, hidden_states)
         if config.tp_size * config.ep_size > 1 and not config.skip_final_all_reduce:

@@ -20,6 +20,7 @@ from tercet_runtime.vllm_bridge.conversion import ConvertedModel
 from tercet_runtime.vllm_bridge.kv_cache_scales import cache_scale_layers
 from tercet_runtime.vllm_bridge.matrices import parameter_name
 from tercet_runtime.vllm_bridge.model_builder import BuiltModel
+from tercet_runtime.vllm_bridge.moe import expert_stacks
 from tercet_runtime.vllm_bridge.quantization_schemes import choose_schemes
 from tercet_runtime.vllm_bridge.torch_arrays import as_tensor
 from tercet_runtime.weight_load_plan import ParameterPlan, WeightLoadPlan
@@ -118,5 +119,7 @@ def _check_filled_fit(built: BuiltModel, checkpoint: Checkpoint, platform: Platf
         matrix = built.module.get_parameter(parameter_name(name, schemes))
         sizes[matrix] = scheme.num_bytes(tuple(matrix.shape))
     parallelism = platform.meshes.parallelism
+    for _, stack in expert_stacks(built.module):
+        sizes[stack] //= parallelism.expert_ranks(len(stack))
     on_device = (sum(sizes.values()) - unfilled) // (parallelism.shards * parallelism.stages)
     check_fit(on_device, platform.least_free_memory().free_bytes)

@@ -54,11 +54,10 @@ def _by_input(layer: Any) -> ShardSpecs:
 
 
 def _by_expert(layer: Any) -> ShardSpecs:
-    """Give each shard whole experts with --enable-expert-parallel, and otherwise a part of each."""
+    """Give each shard a part of each expert, unless `expert_parallel.py` deals them out whole."""
     config = layer.moe_config
     if config.ep_size > 1:
-        spec = _shard_spec(0, config.ep_size, (layer.local_num_experts, 1))
-        return dict.fromkeys(("w13_weight", "w13_bias", "w2_weight", "w2_bias"), spec)
+        return {}
     width, activation = layer.intermediate_size_per_partition, layer.activation
     widths = [2 * width] if activation.value == "swigluoai" else [width] * (1 + activation.is_gated)
     inner = _shard_spec(1, config.tp_size, *((each, 1) for each in widths))

@@ -40,6 +40,8 @@ class ForwardPass:
         self._weight_parts, self._structure = jax.tree.flatten(jax.tree.map(part_of, model.weights))
         # A drafter is sent the hidden states of any rank, from one host.
         self._hidden_spec = WHOLE if model.hidden_layer_ids else BY_DP_RANK
+        # Experts that serve several ranks take their tokens in a loop of passes.
+        self._has_expert_loops = shapes.platform.meshes.parallelism.expert_ranks(model.num_experts) > 1
 
     def lower(self, tokens: int) -> Generator[LoweredProgram, None, jax.ShapeDtypeStruct]:
         """Yield each stage's program for a token bucket, and return the shape of the hidden states."""
@@ -59,6 +61,7 @@ class ForwardPass:
                     (sent_spec, BY_DEVICE),
                 ),
                 donate=1,
+                options=self._platform.loop_compiler_options if self._has_expert_loops else None,
             )
             yield key, lowered
         (hidden, _), _ = lowered.out_info
