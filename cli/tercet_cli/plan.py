@@ -35,7 +35,8 @@ def plan(values: Values) -> int:
     if not devices.has_tpu_compiler():
         logger.warning("libtpu is not installed, so nothing is compiled. Install 'tercet[tpu]' on x86-64.")
     has_sizes = any(key.endswith("_parallel_size") for key in values)
-    result = planner.plan(worker, target, choose_parallelism=not has_sizes)
+    by_expert = values.get("enable_expert_parallel")
+    result = planner.plan(worker, target, choose_parallelism=not has_sizes, by_expert=by_expert)
     lines = (
         [json.dumps(dataclasses.asdict(result))] if settings.json else _report(result, worker.source.model)
     )
@@ -57,6 +58,7 @@ def _report(result: "SlicePlan", model: str) -> Iterator[str]:
     yield f"  KV cache  {_gibibytes(result.kv_cache_bytes)}, or {held}"
     for window, tokens in result.window_cache_tokens.items():
         yield f"            layers with a window of {window:,} hold {tokens:,} tokens"
+    yield f"Tokens that the slice holds: {result.slice_cache_tokens:,}"
     yield f"Streams that fit: {result.streams:,}"
     if result.fits:
         yield f"Serve it with: tercet serve {shlex.quote(model)} {' '.join(result.flags)}"

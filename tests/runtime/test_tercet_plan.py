@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import subprocess
 
 import jax
 import pytest
@@ -15,7 +16,8 @@ from tercet_runtime.vllm_bridge.loader import abstract_model
 from tercet_worker.planning import devices, sizes
 from tercet_worker.sizing import largest_capacity
 from tests.support.checkpoints import tiny_config
-from tests.support.published_configs import CUT_SHORT, LLAMA_8B, LLAMA_70B, folder_of
+from tests.support.processes import TERCET
+from tests.support.published_configs import CUT_SHORT, DEEPSEEK_V3, LLAMA_8B, LLAMA_70B, folder_of
 from tests.support.quantized_checkpoints import USUAL_CONFIGS
 from tests.support.toy_model import toy_settings
 
@@ -170,6 +172,41 @@ def test_layers_with_a_window_leave_their_memory_to_the_others(plan):
 def test_expert_parallelism_is_kept_when_the_sizes_are_chosen(plan):
     made = plan(CUT_SHORT["Mixtral-8x7B"], "--target=v6e-4", "-ep", "--json")
     assert made["flags"][:2] == ["--tensor-parallel-size 4", "--enable-expert-parallel"]
+
+
+@pytest.mark.slow
+def test_deepseek_v3_on_a_v7x_slice_holds_over_four_times_what_tensor_shards_would(tmp_path):
+    """In a process of its own, which can have sixteen virtual devices."""
+    command = [*TERCET, "plan", folder_of(DEEPSEEK_V3, tmp_path), "--target=v7x-16", "--json"]
+    made = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert made["flags"][:3] == ["--data-parallel-size 16", "--enable-expert-parallel", "--nnodes 2"]
+    assert made["slice_cache_tokens"] == 16 * made["kv_cache_tokens"]
+    # Sixteen tensor shards that each keep an eighth for transfers hold 524,288 tokens, or three streams.
+    assert made["slice_cache_tokens"] >= 4 * 524_288
+    assert made["streams"] >= 4 * 3
+    # A sixteenth of the 654 billion weights of its experts, and all of the other 17 billion.
+    assert 654e9 / 16 + 17e9 < made["weight_bytes"] < 1.1 * (654e9 / 16 + 17e9)
+
+
+@pytest.mark.usefixtures("no_compiler")
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(
+    ("name", "flags", "chosen"),
+    [
+        ("DeepSeek-V3", [], {"data_parallel_size": 8, "enable_expert_parallel": True}),
+        ("DeepSeek-V3", ["--no-enable-expert-parallel"], {"data_parallel_size": 8}),
+        (
+            "Qwen3-30B-A3B",
+            [],
+            {"tensor_parallel_size": 4, "data_parallel_size": 2, "enable_expert_parallel": True},
+        ),
+        ("Mixtral-8x7B", [], {"tensor_parallel_size": 8}),
+    ],
+)
+def test_experts_are_spread_over_ranks_where_that_holds_more(name, flags, chosen, plan):
+    made = plan(CUT_SHORT[name], "--target=v7x-8", "--max-model-len=4096", "--json", *flags)
+    given = read_values("serve", "", " ".join(made["flags"]).split(), {})
+    assert given == chosen | {"max_model_len": 4096, "kv_cache_tokens": made["kv_cache_tokens"]}
 
 
 @pytest.mark.slow

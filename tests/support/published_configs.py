@@ -70,6 +70,12 @@ CUT_SHORT = {
         scoring_func="sigmoid", topk_method="noaux_tc", rope_scaling=_DEEPSEEK_ROPE),
 }
 # fmt: on
+DEEPSEEK_V3 = CUT_SHORT["DeepSeek-V3"] | {
+    "num_hidden_layers": 61,
+    "first_k_dense_replace": 3,
+    "max_position_embeddings": 163840,
+    "quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]},
+}
 
 
 def folder_of(config, folder):

@@ -66,8 +66,8 @@ class Demand:
     def kv_cache_budget(self, target: Slice, own: Sizes) -> KVCacheBudget:
         memory = devices.memory_bytes(target.chip)
         # A worker takes the sampler's bytes out of its share. The compiler's scratch includes them already.
-        allowed = memory * self.utilization - self.sampler_bytes
-        usable = memory * _USABLE_SHARE - max(own.scratch, self.sampler_bytes)
+        allowed = memory * self.utilization - self.sampler_bytes - own.exchange
+        usable = memory * _USABLE_SHARE - max(own.scratch, self.sampler_bytes + own.exchange)
         spare = min(allowed, usable) - own.weights
         return KVCacheBudget(max(0, int(spare * (1 - self.staging_share))), own.block, self.capacity)
 
@@ -75,11 +75,13 @@ class Demand:
         return math.ceil(self.streams / parallelism.dp_ranks)
 
     def best_parallelism(self, target: Slice, whole: WholeModel) -> Parallelism | None:
-        for candidate in whole.candidates(target):
+        def room(candidate: Parallelism) -> float:
             streams = self.streams_on_rank(candidate)
-            if self.kv_cache_budget(target, whole.estimate(candidate)).with_limits(streams).holds(streams):
-                return candidate
-        return None
+            budget = self.kv_cache_budget(target, whole.estimate(candidate)).with_limits(streams)
+            blocks = candidate.dp_ranks * budget.memory_bytes / sum(budget.block_bytes)
+            return blocks if budget.holds(streams) else 0
+
+        return whole.choose(target, room)
 
 
 def _greatest(most: int, fits: Callable[[int], bool]) -> int:

@@ -1,11 +1,20 @@
 """Chooses a model's parallelism on a slice, from its size on one device."""
 
+import functools
+import itertools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 from tercet_common.parallelism import Parallelism, tensor_parallel_sizes
+from tercet_platform import Platform
+from tercet_platform.meshes import device_bytes
+from tercet_runtime.model import Model
+from tercet_worker.capacity import Capacity
+from tercet_worker.planning import sizes
 from tercet_worker.planning.sizes import Sizes
 from tercet_worker.planning.slices import Slice
+from tercet_worker.sizing import expert_exchange_bytes
 
 
 class WholeModel(NamedTuple):
@@ -13,28 +22,72 @@ class WholeModel(NamedTuple):
     num_layers: int
     num_heads: int
     num_kv_heads: int
+    num_experts: int
+    expert_bytes: int  # Out of `sizes.weights`.
+    exchange_bytes: Callable[[Parallelism], int]
+    by_expert: bool | None  # --enable-expert-parallel, or None if it is left open.
+
+    @classmethod
+    def of(cls, model: Model, platform: Platform, capacity: Capacity, *, by_expert: bool | None) -> Self:
+        """Measure a model that was built for one device."""
+        first = model.attention_layers[0]
+        return cls(
+            sizes=sizes.by_shapes(model, platform, capacity),
+            num_layers=len(model.attention_layers),
+            num_heads=first.num_heads,
+            num_kv_heads=first.num_kv_heads,
+            num_experts=model.num_experts,
+            expert_bytes=device_bytes(model.weights.matrices[name] for name in model.expert_stacks),
+            exchange_bytes=functools.partial(expert_exchange_bytes, model, platform, capacity),
+            by_expert=by_expert,
+        )
+
+    def choose(self, target: Slice, room: Callable[[Parallelism], float]) -> Parallelism | None:
+        """Return the layout to serve with. `room` is the slice's KV cache, or 0 where the streams do not fit.
+
+        It has the fewest stages that will do. Of those it is the first that fits, unless spreading the
+        experts over data-parallel ranks holds more.
+        """
+        for _, alike in itertools.groupby(self.candidates(target), lambda each: each.stages):
+            if fitting := list(filter(room, alike)):
+                return max([fitting[0], *filter(self._spreads_experts, fitting)], key=room)
+        return None
 
     def candidates(self, target: Slice) -> list[Parallelism]:
-        """The ways to use the whole slice, with as many tensor shards as help, fewest stages first."""
+        """The ways to use the whole slice, fewest stages first."""
         devices = target.num_devices
-        allowed = tensor_parallel_sizes(self.num_heads, self.num_kv_heads)
-        # A shard past the key/value heads holds a copy of one, and so adds no room for streams.
-        shards = max(size for size in allowed if devices % size == 0 and size <= self.num_kv_heads)
-        on_host, left = devices // target.num_hosts, devices // shards
-        candidates = [
-            Parallelism(dp_ranks=left // stages, stages=stages, shards=shards)
-            for stages in range(1, self.num_layers + 1)
-            if left % stages == on_host % stages == 0
+        allowed = [
+            size for size in tensor_parallel_sizes(self.num_heads, self.num_kv_heads) if devices % size == 0
         ]
-        widest = max(size for size in allowed if devices % size == 0)
-        if widest > shards:
-            candidates.insert(1, Parallelism(dp_ranks=devices // widest, shards=widest))
-        return candidates
+        # A shard past the key/value heads holds a copy of one, and so adds no room for streams.
+        useful = max(size for size in allowed if size <= self.num_kv_heads)
+        candidates = self._layouts(target, useful, by_expert=bool(self.by_expert))
+        if allowed[-1] > useful:
+            candidates += self._layouts(target, allowed[-1], by_expert=bool(self.by_expert))[:1]
+        for shards in allowed:
+            if self.by_expert is not False and self.num_experts % shards == 0:
+                candidates += filter(self._spreads_experts, self._layouts(target, shards, by_expert=True))
+        return sorted(candidates, key=lambda each: each.stages)
 
     def estimate(self, parallelism: Parallelism) -> Sizes:
         share = math.ceil(self.num_layers / parallelism.stages) / self.num_layers
         head_shards = min(parallelism.shards, self.num_kv_heads)
+        own_experts = self.expert_bytes / parallelism.expert_ranks(self.num_experts)
+        on_rank = self.sizes.weights - self.expert_bytes + own_experts
         return Sizes(
-            weights=int(self.sizes.weights * share / parallelism.shards),
+            weights=int(on_rank * share / parallelism.shards),
             block=tuple(int(size * share / head_shards) for size in self.sizes.block),
+            exchange=self.exchange_bytes(parallelism),
         )
+
+    def _layouts(self, target: Slice, shards: int, *, by_expert: bool) -> list[Parallelism]:
+        """A layout with so many tensor shards for each number of stages, ascending."""
+        on_host, left = target.num_devices // target.num_hosts, target.num_devices // shards
+        return [
+            Parallelism(dp_ranks=left // stages, stages=stages, shards=shards, by_expert=by_expert)
+            for stages in range(1, self.num_layers + 1)
+            if left % stages == on_host % stages == 0
+        ]
+
+    def _spreads_experts(self, parallelism: Parallelism) -> bool:
+        return self.num_experts % parallelism.shards == 0 and parallelism.expert_ranks(self.num_experts) > 1

@@ -43,13 +43,19 @@ class SlicePlan:
     kv_cache_bytes: int
     kv_cache_tokens: int  # For each data-parallel rank, in the layers that see furthest.
     window_cache_tokens: dict[int, int]  # The same for each attention window.
+    slice_cache_tokens: int  # The `kv_cache_tokens` of all ranks together.
     flags: list[str]  # The flags for `tercet serve`. Empty if it does not fit.
     longest_context_tokens: int  # For the streams wanted.
     alternatives: list[str]  # If it does not fit: the smallest slice of each chip that would, by shapes.
 
 
-def plan(settings: WorkerSettings, target: Slice, *, choose_parallelism: bool) -> SlicePlan:
-    """`settings.max_num_seqs` is the streams wanted of the whole slice; None is one."""
+def plan(
+    settings: WorkerSettings, target: Slice, *, choose_parallelism: bool, by_expert: bool | None
+) -> SlicePlan:
+    """`settings.max_num_seqs` is the streams wanted of the whole slice; None is one.
+
+    A `by_expert` of None leaves expert parallelism to be chosen with the parallel sizes.
+    """
     if not choose_parallelism:
         _check_parallelism(settings.parallelism, target)
     build = functools.partial(
@@ -61,10 +67,7 @@ def plan(settings: WorkerSettings, target: Slice, *, choose_parallelism: bool) -
     platform, all_devices = devices.open_slice(target, settings)
     model = build(platform)
     capacity = largest_capacity(model, platform, settings)
-    first, num_layers = model.attention_layers[0], len(model.attention_layers)
-    whole = WholeModel(
-        sizes.by_shapes(model, platform, capacity), num_layers, first.num_heads, first.num_kv_heads
-    )
+    whole = WholeModel.of(model, platform, capacity, by_expert=by_expert)
     sampler_bytes = HEADS[model.head_kind].reserved_bytes
     demand = Demand(
         streams=settings.max_num_seqs or 1,
@@ -77,8 +80,7 @@ def plan(settings: WorkerSettings, target: Slice, *, choose_parallelism: bool) -
     parallelism = settings.parallelism
     if choose_parallelism:
         lightest = min(whole.candidates(target), key=lambda each: whole.estimate(each).weights)
-        chosen = demand.best_parallelism(target, whole) or lightest
-        parallelism = dataclasses.replace(chosen, by_expert=parallelism.by_expert)
+        parallelism = demand.best_parallelism(target, whole) or lightest
     if parallelism.num_devices > 1:
         platform = platform.across(all_devices[: parallelism.num_devices], parallelism)
         model = build(platform)
@@ -126,6 +128,7 @@ def plan(settings: WorkerSettings, target: Slice, *, choose_parallelism: bool) -
             for group, tokens in zip(capacity.groups, pool_tokens, strict=True)
             if group.state.window_tokens
         },
+        slice_cache_tokens=parallelism.dp_ranks * pool_tokens[0],
         flags=_flags(settings, target, parallelism, model.max_model_len, pool_tokens[0]) if fits else [],
         longest_context_tokens=budget.longest_context(demand.streams_on_rank(parallelism)),
         alternatives=[] if fits else _alternatives(of_any_slice, whole),

@@ -14,7 +14,7 @@ from tercet_worker.kinds import HEADS
 from tercet_worker.lora.banks import BankLayout
 from tercet_worker.programs.catalog import lower_step
 from tercet_worker.shapes import DeviceShapes
-from tercet_worker.sizing import block_bytes_by_stage
+from tercet_worker.sizing import block_bytes_by_stage, expert_exchange_bytes
 
 
 class Sizes(NamedTuple):
@@ -23,12 +23,15 @@ class Sizes(NamedTuple):
     weights: int  # With any slots for adapters.
     block: tuple[int, ...]  # For each cache group.
     scratch: int = 0  # All else: temporaries, results in flight, the sampler's state and code.
+    exchange: int = 0  # The part of that in which data-parallel ranks send tokens to each other's experts.
 
 
 def by_shapes(model: Model, platform: Platform, capacity: Capacity) -> Sizes:
     banks = BankLayout(model, platform.meshes, capacity.lora).bytes_by_stage()
     weights = max(device_bytes(own) + bank for own, bank in zip(model.weights_by_stage, banks, strict=True))
-    return Sizes(weights, _most_of_each(block_bytes_by_stage(model, platform, capacity.block_size)))
+    block = _most_of_each(block_bytes_by_stage(model, platform, capacity.block_size))
+    exchange = expert_exchange_bytes(model, platform, capacity, platform.meshes.parallelism)
+    return Sizes(weights, block, exchange=exchange)
 
 
 def by_compiler(model: Model, platform: Platform, capacity: Capacity) -> Sizes:
@@ -61,6 +64,7 @@ def by_compiler(model: Model, platform: Platform, capacity: Capacity) -> Sizes:
         + results * capacity.max_steps_in_flight
         + device_bytes([HEADS[model.head_kind].state_shapes(shapes)])
         + code * num_buckets,
+        exchange=expert_exchange_bytes(model, platform, capacity, platform.meshes.parallelism),
     )
 
 
