@@ -6,6 +6,7 @@ from tercet_cli import command_settings
 from tercet_cli.bench.settings import BenchSettings
 from tercet_cli.flags.speculative import SpeculativeConfigSettings
 from tercet_cli.flags.vllm_noop_flags import COMPAT_FLAGS, FRONTEND_COMPAT_FLAGS
+from tercet_cli.self_test.settings import SelfTestSettings
 from tercet_common.dataclass_flags import Flag, flags_of
 from tercet_common.settings import DrafterSettings, ModelSource, SchedulerSettings, WorkerSettings
 from tercet_drafter.training.settings import TrainingSettings
@@ -46,6 +47,12 @@ _PLANNED = (
     *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "enable_expert_parallel"),
     *("enable_lora", "max_loras", "max_lora_rank", "lora_dtype"),
 )
+# The settings of the cell that a self-test starts.
+_SELF_TESTED = (
+    *(key for key in _PLANNED if "lora" not in key),
+    *("platform", "load_format", "max_num_seqs", "kv_cache_tokens"),
+    *("workers", "prefill_workers", "decode_workers"),
+)
 
 COMMANDS = {
     "serve": Command("cell.serve:serve", "Serve a model from a scheduler and workers on this host.", _SERVE),
@@ -66,6 +73,11 @@ COMMANDS = {
         "check_platform:check_platform",
         "Run the conformance tests on a platform.",
         flags_of(command_settings.CheckPlatformSettings),
+    ),
+    "self-test": Command(
+        "self_test.command:self_test",
+        "Check this host's kernels and a whole cell, and write a report.",
+        flags_of(ModelSource, SelfTestSettings) | {key: _SERVE[key] for key in _SELF_TESTED},
     ),
     "generate": _client(
         "generate", "Answer a prompt, or a file of requests.", command_settings.GenerateSettings

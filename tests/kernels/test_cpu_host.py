@@ -36,8 +36,8 @@ for weight in (x.astype(jnp.bfloat16), Scheme(INT8).quantize(x))[: 2 * (os.envir
     results.append(cpu.matmul(x, cpu.pack_weight(weight, paired=True), 700))
 narrow, is_paired = x.astype(jnp.bfloat16), os.environ["PAIRED"] == "1"
 few_rows_weights = [cpu.pack_weight(narrow[:640], compact=True, paired=pairs) for pairs in (False, is_paired)]
-for integer_products in ([], [INT8]):
-    few_rows_weights.append(cpu.pack_weight(Scheme(INT8).quantize(x[:640]), integer_products=integer_products))
+for codes in ([], [INT8]):
+    few_rows_weights.append(cpu.pack_weight(Scheme(INT8).quantize(x[:640]), integer_products=codes))
 for weight in few_rows_weights:
     results += [cpu.matmul(x[:30], weight, rows, gated=True)[:rows] for rows in (1, 2, 4, 8, 11, 30)]
 sequences = cases.random_sequences([600], 9, 3, 64)

@@ -44,7 +44,7 @@ def worker_specs(
     numbers: Counter[str] = Counter()
     for role, chip in zip(roles, chips, strict=True):
         numbers[role] += 1
-        spec = _role_spec("worker", _behind_scheduler(values) | {"role": role}, {**environ, **chip})
+        spec = command_spec("worker", _behind_scheduler(values) | {"role": role}, {**environ, **chip})
         specs.append(replace(spec, name=f"{'worker' if role == 'both' else role}-{numbers[role]}"))
     if len(specs) == 1 or any(chips) or environ.get(_THREADS_VARIABLE):
         return specs
@@ -62,10 +62,10 @@ def drafter_spec(values: Values, environ: Mapping[str, str], pci_devices: Path =
         shares = share_chips(values, environ, pci_devices)
         assert shares
         own |= {"platform": "tpu", "tensor_parallel_size": devices}
-        return _role_spec(
+        return command_spec(
             "drafter", _behind_scheduler(own), {**environ, **shares.drafter_environment(devices)}
         )
-    return _role_spec("drafter", _behind_scheduler(own), {**environ, "JAX_PLATFORMS": "cpu"})
+    return command_spec("drafter", _behind_scheduler(own), {**environ, "JAX_PLATFORMS": "cpu"})
 
 
 def scheduler_spec(
@@ -75,7 +75,7 @@ def scheduler_spec(
     drafter_addresses: Sequence[str],
 ) -> ProcessSpec:
     addresses = {"worker_addresses": worker_addresses, "drafter_addresses": drafter_addresses}
-    return replace(_role_spec("scheduler", values | addresses, environ), loads_while_listening=False)
+    return replace(command_spec("scheduler", values | addresses, environ), loads_while_listening=False)
 
 
 def _behind_scheduler(values: Values) -> Values:
@@ -90,9 +90,9 @@ def _pin_to_cores(spec: ProcessSpec, share: CoreShare) -> ProcessSpec:
     )
 
 
-def _role_spec(role: str, values: Values, environ: Mapping[str, str]) -> ProcessSpec:
-    """Passes on those of `values` that are settings of `role`."""
-    flags = COMMANDS[role].flags
+def command_spec(command: str, values: Values, environ: Mapping[str, str]) -> ProcessSpec:
+    """Passes on those of `values` that are settings of the command."""
+    flags = COMMANDS[command].flags
     given = [(flags[key], value) for key, value in values.items() if key in flags and flags[key].help]
     arguments = [each for flag, value in given if not flag.secret for each in flag.format_arguments(value)]
     # The parent has read the flags' variables already, and a child's port is not the cell's.
@@ -100,5 +100,5 @@ def _role_spec(role: str, values: Values, environ: Mapping[str, str]) -> Process
     environment |= {flag.variable: flag.format_variable(value) for flag, value in given if flag.secret}
     # -P keeps files in the working folder from shadowing modules.
     return ProcessSpec(
-        role, [sys.executable, "-P", "-m", "tercet_cli", role, *arguments], environment | _OFFLINE
+        command, [sys.executable, "-P", "-m", "tercet_cli", command, *arguments], environment | _OFFLINE
     )

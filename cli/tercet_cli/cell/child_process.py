@@ -9,7 +9,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import IO, Self
 
 from tercet_cli.listen_addresses import parse_address
 from tercet_cli.logs import NAME_VARIABLE
@@ -40,7 +40,9 @@ class ProcessSpec:
 class ChildProcess:
     """A running child. Create it on the main thread: Linux kills it when the thread that forked it ends."""
 
-    def __init__(self, spec: ProcessSpec) -> None:
+    def __init__(self, spec: ProcessSpec, log: IO[str] | None = None) -> None:
+        """What the child prints goes to `log`, or else to standard error."""
+        self._log = log
         self._output, output = os.pipe()
         os.set_blocking(self._output, False)
         try:
@@ -49,6 +51,7 @@ class ChildProcess:
                 env={**spec.environment, NAME_VARIABLE: spec.name},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
+                stderr=log,
                 # A terminal's Ctrl-C then reaches only the parent, which stops the roles in order.
                 start_new_session=True,
                 preexec_fn=_preexec_function(os.getpid(), spec.cores),
@@ -59,7 +62,8 @@ class ChildProcess:
         finally:
             os.close(output)
         self._partial_line = b""
-        self.name = f"{spec.name}[{self._process.pid}]"
+        self.pid = self._process.pid
+        self.name = f"{spec.name}[{self.pid}]"
         self.addresses: dict[str, str] = {}  # By protocol, as the child announces them.
 
     def poll(self) -> int | None:
@@ -87,7 +91,7 @@ class ChildProcess:
             if announced[0] == "gRPC":  # The other roles' logs know it by this address.
                 logger.info("%s listens at %s", self.name, announced[1])
         else:
-            print(line, file=sys.stderr)
+            print(line, file=self._log or sys.stderr, flush=True)
 
 
 def describe_exit(code: int) -> str:
