@@ -108,8 +108,8 @@ def mix_in_passes(
 
     def run_pass(index: jax.Array, mixed: jax.Array) -> jax.Array:
         tokens = queue[index]
-        inputs = jax.tree.map(lambda each: jnp.take(each, tokens, axis=0, mode="clip"), (x, choices))
-        rows = mix(*inputs, num_here - index * pass_tokens)
+        take = functools.partial(jnp.take, indices=tokens, axis=0, mode="clip")
+        rows = mix(take(x), Choices(*map(take, choices)), num_here - index * pass_tokens)
         return mixed.at[tokens].set(rows, indices_are_sorted=True, mode="drop")
 
     return jax.lax.fori_loop(0, -(-num_here // pass_tokens), run_pass, jnp.zeros_like(x))
