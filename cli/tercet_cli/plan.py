@@ -58,8 +58,11 @@ def _report(result: "SlicePlan", model: str) -> Iterator[str]:
     yield f"  KV cache  {_gibibytes(result.kv_cache_bytes)}, or {held}"
     for window, tokens in result.window_cache_tokens.items():
         yield f"            layers with a window of {window:,} hold {tokens:,} tokens"
+    yield f"  staging   {_gibibytes(result.staging_bytes)}, or {result.staging_tokens:,} tokens in transit"
     yield f"Tokens that the slice holds: {result.slice_cache_tokens:,}"
     yield f"Streams that fit: {result.streams:,}"
+    whole = ", the whole context" if result.handover_tokens == result.context_tokens else ""
+    yield f"A hand-over can move {result.handover_tokens:,} tokens{whole}."
     if result.fits:
         yield f"Serve it with: tercet serve {shlex.quote(model)} {' '.join(result.flags)}"
         return

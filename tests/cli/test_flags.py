@@ -182,6 +182,15 @@ def test_serve_starts_a_worker_for_each_role(flags, roles):
     assert [(launch.name, read_launch(launch)["role"]) for launch in launches] == list(roles.items())
 
 
+@pytest.mark.parametrize(
+    ("flags", "tokens"),
+    [("", 0), ("--kv-staging-tokens 1K", 1024), ("--workers 2", None), ("--decode-workers 1", None)],
+)
+def test_the_only_worker_of_a_cell_keeps_no_room_for_transfers(flags, tokens):
+    launches = worker_specs(read(f"serve m {flags}"), {"JAX_PLATFORMS": "cpu"})
+    assert {read_launch(launch).get("kv_staging_tokens") for launch in launches} == {tokens}
+
+
 @pytest.mark.parametrize(("flags", "total"), [("--workers 0", 0), ("--workers 60 --decode-workers 5", 65)])
 def test_the_number_of_workers_is_bounded(flags, total):
     (problem,) = problems(f"serve m {flags}")

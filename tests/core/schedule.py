@@ -10,6 +10,7 @@ import zlib
 from collections import Counter
 
 from tercet_common.kv_cache.block_counts import window_blocks
+from tercet_scheduler.core.kv_transfers import Offer
 from tests.core.harness import Harness, burst_tokens, output
 from tests.support.fake_adapters import numbered_adapter
 from tests.support.fake_transfers import blocks_of
@@ -85,7 +86,8 @@ class Schedule:
             draft_limits=draft_limits(per_step=6),
             block_size=self._block_size,
             num_blocks=num_blocks,
-            staging_blocks=rng.choice([4, 100]),
+            staging_blocks=rng.choice([4, 16, 100]),
+            staging_unit_blocks=rng.choice([1, 2]),
             max_num_seqs=rng.randint(1, 8),
             max_num_batched_tokens=chunk,
             groups=_random_groups(rng, self._block_size, num_blocks, chunk) if self._has_windows else None,
@@ -161,6 +163,8 @@ class Schedule:
     def send(self, name):
         if command := self._core.send(name):
             self._seen["bursts"] += bool(burst_tokens(command))
+            if isinstance(command, Offer):
+                self._count_offer(name, command)
             self._check_blocks(name)
 
     def work(self, name):
@@ -215,6 +219,12 @@ class Schedule:
         self._seen["deaths"] += name in self._silent
         self._silent.discard(name)
         self._cut_short.update(sequence.id for sequence in self._core.kill(name))
+
+    def _count_offer(self, name, offer):
+        running = [each for dp_rank in self._core.cell.workers[name].dp_ranks for each in dp_rank.running()]
+        is_early = offer.sequence_id in [each.sequence.id for each in running]
+        assert offer.sequence_stays or not is_early, "a sequence runs on after it was said to have left"
+        self._seen.update(early_offers=is_early, later_offers=offer.sequence_stays and not is_early)
 
     def _check_blocks(self, name):
         """Of the rows in flight, one allocation writes a block, and others name it only in later steps.

@@ -28,13 +28,14 @@ def pulling():
     return core, sequence, pull.transfer_id
 
 
-@pytest.mark.parametrize(("length", "num_blocks"), [(7, 2), (8, 2), (9, 3)])
-def test_the_copy_follows_the_last_chunk_and_nothing_is_computed_twice(length, num_blocks):
+@pytest.mark.parametrize(("length", "num_blocks"), [(7, 1), (8, 1), (9, 2)])
+def test_a_copy_follows_each_chunk_and_nothing_is_computed_twice(length, num_blocks):
     core = pair(max_num_batched_tokens=5)
     sequence = core.add(range(length), 5)
     commands = core.exchange("p")
-    assert list(map(type, commands)) == [StepPlan, StepPlan, Offer]
-    assert len(commands[-1].blocks[0]) == num_blocks
+    assert list(map(type, commands)) == [StepPlan, Offer, StepPlan, Offer]
+    offers = [(len(offer.blocks[0]), offer.sequence_stays) for offer in commands[1::2]]
+    assert offers == [(1, True), (num_blocks, False)]
     assert output(sequence) == [length]  # Before any pull.
     core.settle()
     assert output(sequence) == list(range(length, length + 5))
@@ -65,7 +66,7 @@ def test_choices_of_one_prompt_move_it_once():
 
 
 def test_offers_wait_for_staging_memory_in_a_line_for_each_pair():
-    core = pair(staging_blocks=12, staging_unit_blocks=2)
+    core = pair(staging_blocks=8, staging_unit_blocks=2)
     for first in range(3):
         core.add([first] * 3, 3)
     assert [type(command) for command in core.exchange("p")] == [StepPlan, Offer, Offer]

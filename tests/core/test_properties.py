@@ -68,6 +68,20 @@ def test_10000_schedules_of_hand_overs_deaths_drains_late_messages_and_expired_l
     assert_exercised(seen, [*events, "preemptions", "accepted_draft_tokens"], 500)
 
 
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("seeds", [range(100), range(100, 1000)], ids=["100", "900"])
+def test_long_prompts_in_many_transfers_among_workers_with_any_staging(seeds):
+    small = [{"staging_blocks": size, "max_num_batched_tokens": 3} for size in (2, 4, 9, 16, 40)]
+    shapes = [*(staging | shape for shape in SHAPES for staging in small), {"staging_blocks": 0}]
+    schedules = (
+        Schedule(seed, LAYOUTS[seed % 5], speculating=seed % 3 == 0, pool_blocks=range(8, 25), shapes=shapes)
+        for seed in seeds
+    )
+    weights = STORMY | {"arrive": 4, "end_pull": 20, "expire_lease": 0.5, "die": 0.4, "drain": 0.3}
+    events = ["early_offers", "later_offers", "handovers", "failed_transfers", "deaths", "cancellations"]
+    assert_exercised(run_all(schedules, weights, 150), [*events, "preemptions"], len(seeds) // 10)
+
+
 @pytest.mark.slow
 def test_arrivals_cancellations_and_preemptions_over_ranks_and_stages():
     schedules = (

@@ -152,10 +152,17 @@ def next_offer(core, name):
     return None
 
 
+def blocks_moved(core, num_sequences=1):
+    """For each group, how many the prefill worker offers while the target answers nothing."""
+    offers = [command for _ in range(100) for command in core.exchange("p") if isinstance(command, Offer)]
+    assert sum(not offer.sequence_stays for offer in offers) == num_sequences
+    return [sum(len(offer.blocks[group]) for offer in offers) for group in range(2)]
+
+
 def test_a_hand_over_leases_and_moves_only_the_window():
     core = pair()
     sequence = core.add(range(130), 9)
-    assert next_offer(core, "p") == used(core, "p") == used(core, "d") == [33, WINDOW_BLOCKS + 1]
+    assert blocks_moved(core) == used(core, "p") == used(core, "d") == [33, WINDOW_BLOCKS + 1]
     core.settle()
     assert core.cell.workers["d"].num_tokens_computed == 8
     assert_counts_up(sequence)
@@ -167,7 +174,7 @@ def test_each_group_moves_only_what_the_target_lacks(shared, moved):
     core.add(range(130), 2)
     core.settle()
     core.add([*range(shared), *range(1000, 1130 - shared)], 2)
-    assert next_offer(core, "p") == moved
+    assert blocks_moved(core) == moved
     core.settle()
 
 
@@ -177,7 +184,7 @@ def test_hand_overs_do_not_queue_behind_a_prefix_that_has_arrived_without_its_wi
     core.settle()
     for first in (1000, 2000):
         core.add([*range(64), *range(first, first + 40)], 2)
-    assert [next_offer(core, "p"), next_offer(core, "p")] == [[10, WINDOW_BLOCKS]] * 2
+    assert blocks_moved(core, 2) == [2 * 10, 2 * WINDOW_BLOCKS]
     core.settle()
 
 

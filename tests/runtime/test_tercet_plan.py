@@ -77,8 +77,29 @@ def test_only_mla_has_blocks_wider_than_the_matrix_unit(name, target, context, b
 def test_the_pool_leaves_room_for_the_sampler(plan):
     made = plan(CUT_SHORT["gemma-3-1b"], "--target=v5e-1", "--json")
     assert made["sampler_bytes"] == 2 << 30
-    with_staging = made["kv_cache_bytes"] * 8 / 7
+    with_staging = made["kv_cache_bytes"] + made["staging_bytes"]
     assert made["weight_bytes"] + with_staging + made["sampler_bytes"] <= 0.9 * made["memory_bytes"]
+
+
+@pytest.mark.usefixtures("no_compiler")
+def test_a_worker_that_never_transfers_has_the_staging_area_for_its_pool(plan):
+    usual, without = (plan(TWO_LAYERS, *ONE_CHIP, *flags) for flags in ([], ["--kv-staging-tokens=0"]))
+    assert (usual["handover_tokens"], usual["staging_bytes"]) == (
+        256,
+        usual["staging_tokens"] * 2 * 8 * 128 * 2 * 2,
+    )
+    assert (without["handover_tokens"], without["staging_bytes"]) == (0, 0)
+    assert without["kv_cache_tokens"] >= usual["kv_cache_tokens"]
+    assert "--kv-staging-tokens 0" in without["flags"]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_compiler")
+def test_llama_70b_on_eight_v6e_chips_hands_over_its_whole_context(plan):
+    made = plan(LLAMA_70B, "--target=v6e-8", "--json")
+    assert made["handover_tokens"] == made["context_tokens"] == 131072
+    assert made["staging_tokens"] == 8 * 2048
+    assert made["staging_bytes"] == made["staging_tokens"] * 80 * 128 * 2 * 2  # One head of each layer.
 
 
 @pytest.mark.slow

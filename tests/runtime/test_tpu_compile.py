@@ -85,6 +85,7 @@ def capacity_for(model, platform, **drafts):
         token_buckets=(BUCKET,),
         block_size=block_size,
         num_blocks=POOL_TOKENS // block_size,
+        staging_blocks=8,
         **drafts,
     )
 

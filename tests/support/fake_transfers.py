@@ -15,7 +15,7 @@ class FakeTransfers:
     def __init__(self, address, device, network):
         self.address = address  # Empty makes every offer fail.
         self.pulls = {}  # Unanswered, by transfer id.
-        self._offer_ids = set()
+        self._offers = {}  # Open, by transfer id.
         self._device = device
         self._network = network
 
@@ -25,10 +25,10 @@ class FakeTransfers:
             return self._offer(request.offer)
         if request.HasField("pull"):
             self.pulls[request.pull.transfer_id] = request.pull
+            self._check_staging()
             return None
         transfer_id = request.end_transfer.transfer_id
-        if transfer_id in self._offer_ids:
-            self._offer_ids.remove(transfer_id)
+        if self._offers.pop(transfer_id, None):
             del self._network[transfer_id]
         return self.end_pull(transfer_id, "it was ended") if transfer_id in self.pulls else None
 
@@ -45,8 +45,16 @@ class FakeTransfers:
         return worker_pb2.StepResponse(pulled=pulled)
 
     def close(self):
-        while self._offer_ids:
-            del self._network[self._offer_ids.pop()]
+        while self._offers:
+            del self._network[self._offers.popitem()[0]]
+
+    def _check_staging(self):
+        info = self._device.info
+        counts = [
+            count for each in (*self._offers.values(), *self.pulls.values()) for count in each.group_counts
+        ]
+        staged = sum(count + -count % (info.staging_unit_blocks or 1) for count in counts)
+        assert staged <= info.staging_blocks, "the staging area overflowed"
 
     def _offer(self, offer):
         assert offer.transfer_id not in self._network
@@ -54,7 +62,8 @@ class FakeTransfers:
         blocks = self._device.cache_blocks(offer.data_rank, blocks_of(offer))
         assert all(block in self._device.sequences[offer.sequence_id].tables[block[0]] for block in blocks)
         if self.address:
-            self._offer_ids.add(offer.transfer_id)
+            self._offers[offer.transfer_id] = offer
+            self._check_staging()
             self._network[offer.transfer_id] = self.address, self._device.read_blocks(blocks)
         error = "" if self.address else "it has no address"
         offered = worker_pb2.Offered(transfer_id=offer.transfer_id, address=self.address, error=error)

@@ -41,7 +41,7 @@ def worker_info(*, num_blocks=4096, block_size=16, data_ranks=1, groups=None, **
         "max_num_batched_tokens": 512,
         "max_steps_in_flight": fields.get("pipeline_stages", 1) + 1,
         "compilations": 7,
-        "staging_blocks": num_blocks,
+        "staging_blocks": 8 * num_blocks,
         "block_pools": [worker_pb2.BlockPool(num_blocks=first, later_num_blocks=later)] * data_ranks,
         "cache_groups": [
             worker_pb2.CacheGroup(block_size_tokens=block_size, dtype="float16", window_tokens=window)

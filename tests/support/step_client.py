@@ -146,7 +146,7 @@ class StepClient:
     def take_blocks(self, count):
         return [self._free_blocks.pop() for _ in range(count)]
 
-    async def offer(self, sequence_id, block_ids=None, peer="peer", data_rank=0):
+    async def offer(self, sequence_id, block_ids=None, peer="peer", **fields):
         """Gives the Offered."""
         block_ids = block_ids or self.blocks[sequence_id]
         await self.write(
@@ -155,24 +155,24 @@ class StepClient:
                 "sequence_id": sequence_id,
                 "block_ids": block_ids,
                 "peer": peer,
-                "data_rank": data_rank,
+                **fields,
             }
         )
         return await self.read("offered")
 
-    async def send_pull(self, offered, block_ids, timeout_ms=60_000, data_rank=0):
+    async def send_pull(self, offered, block_ids, timeout_ms=60_000, **fields):
         await self.write(
             pull={
                 "transfer_id": offered.transfer_id,
                 "address": offered.address,
                 "block_ids": block_ids,
                 "timeout_ms": timeout_ms,
-                "data_rank": data_rank,
+                **fields,
             }
         )
 
-    async def pull(self, offered, block_ids, timeout_ms=60_000, data_rank=0):
-        await self.send_pull(offered, block_ids, timeout_ms, data_rank)
+    async def pull(self, offered, block_ids, timeout_ms=60_000, **fields):
+        await self.send_pull(offered, block_ids, timeout_ms, **fields)
         return await self.read("pulled")
 
     async def end(self, offered, failed=False):

@@ -58,7 +58,7 @@ def test_neither_program_copies_the_cache(platform):
     for key, lowered in lower_copies(shapes, 0):
         program = lowered.compile()
         memory = program.memory_analysis()
-        assert memory.alias_size_in_bytes == (sum(layer_bytes) if key.name == "write" else 0)
+        assert memory.alias_size_in_bytes == (sum(layer_bytes) if key.name.startswith("write") else 0)
         assert memory.temp_size_in_bytes < min(layer_bytes)
         assert not re.search(r"\[1024,[\d,]+\]\S* copy\(", program.as_text())
 
@@ -79,23 +79,34 @@ def test_a_tpus_fp8_blocks_move_between_tensor_sizes(head_dim):
                 queries, k[:, heads], v[:, heads]
             )
 
-    def run(name, shards, blocks, *piece):
+    def run(name, shards, blocks, *arguments):
         platform = whole.across(jax.devices()[:shards], Parallelism(shards=shards))
         model = dataclasses.replace(toy_model(), attention_layers=(AttentionSpec(2, 2 // shards, head_dim),))
         capacity = capacity_for(model, block_size=8, num_blocks=1)
         programs = dict(lower_copies(DeviceShapes(model, platform, capacity), 0))
-        size = capacity.piece_sizes[0]
-        block_ids = split([0], [size], -1 if piece else 0)[0]
-        program = programs[ProgramKey(name, size, 0)].compile()
-        return jax.device_get(
-            program([blocks], np.int32(0), block_ids, *piece, ordering_counter(platform.meshes))[0]
-        )
+        program = programs[ProgramKey(name, capacity.piece_sizes[0], 0)].compile()
+        (arrays, _), _ = program([blocks], *arguments, ordering_counter(platform.meshes))
+        return jax.device_get(arrays)
 
     by_shards = {1: np.asarray(block(slice(2))), 2: np.concatenate([block(slice(1)), block(slice(1, 2))])}
-    for source, target in ((1, 2), (2, 1)):
-        piece = run("gather", source, by_shards[source])
-        (written,), _ = run("write", target, np.ones_like(by_shards[target]), piece)
+    heads = run("gather", 1, by_shards[1], np.zeros(4, np.int32))
+    (of_shards,) = run("gather", 2, by_shards[2], np.zeros(4, np.int32))
+    assert np.concatenate(heads).tobytes() == of_shards.tobytes()
+    for target, piece in ((1, heads), (2, [of_shards])):
+        (block_ids,) = split([0], [4], -1)
+        (written,) = run("write", target, np.ones_like(by_shards[target]), np.int32(0), block_ids, piece)
         assert written.tobytes() == by_shards[target].tobytes()
+
+
+def test_no_device_sends_another_anything():
+    parallelism = Parallelism(dp_ranks=2, shards=4)
+    platform = create_platform(CpuPlatform, jax.devices()[0]).across(jax.devices()[:8], parallelism)
+    model = dataclasses.replace(toy_model(), attention_layers=(AttentionSpec(2, 1, 32, kv_copies=2),) * 2)
+    shapes = DeviceShapes(model, platform, capacity_for(model, block_size=16, num_blocks=64))
+    programs = dict(lower_copies(shapes, 0))
+    assert len(programs) == 8
+    for program in programs.values():
+        assert not re.search("all_gather|all_reduce|all_to_all|collective", program.as_text())
 
 
 @pytest.mark.parametrize(

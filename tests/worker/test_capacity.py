@@ -36,7 +36,16 @@ def test_the_pool_follows_memory_or_the_flag_up_to_what_can_be_used(blocks_of_me
     assert capacity_in(blocks_of_memory, **settings).num_blocks == num_blocks
 
 
-@pytest.mark.parametrize(("settings", "blocks"), [({}, (35, 5)), ({"kv_cache_tokens": 64}, (16, 10))])
+@pytest.mark.parametrize(
+    ("settings", "blocks"),
+    [
+        ({}, (36, 4)),  # An eighth, in whole pieces.
+        ({"kv_cache_tokens": 64}, (16, 10)),
+        ({"kv_staging_tokens": 0}, (40, 0)),
+        ({"kv_staging_tokens": 50}, (28, 12)),
+        ({"kv_staging_tokens": 120, "kv_cache_tokens": 64}, (16, 30)),
+    ],
+)
 def test_an_accelerator_keeps_room_for_blocks_in_transit(settings, blocks):
     class Accelerator(ToyPlatform):
         staging_share = Platform.staging_share
@@ -51,6 +60,8 @@ def test_an_accelerator_keeps_room_for_blocks_in_transit(settings, blocks):
         (40, {"gpu_memory_utilization": 0.01}, "Too little memory"),
         (40, {"max_num_seqs": 100}, "Lower --max-num-seqs"),
         (40, {"speculative": "ngram", "num_speculative_tokens": 17}, "from 1 to 16"),
+        (40, {"kv_staging_tokens": 7}, "must be 0 or at least 8"),
+        (40, {"kv_staging_tokens": 0, "role": "decode"}, "A decode worker needs room for KV transfers"),
         (40, {"kv_cache_tokens": 3}, "at least one block, which is 4 tokens"),
         (40, {"kv_cache_tokens": 164}, "enough for 160 tokens"),
     ],
@@ -58,6 +69,13 @@ def test_an_accelerator_keeps_room_for_blocks_in_transit(settings, blocks):
 def test_what_cannot_be_had_is_refused(blocks_of_memory, settings, message):
     with pytest.raises(StartupError, match=message):
         capacity_in(blocks_of_memory, **settings)
+
+
+def test_staging_does_not_grow_with_memory_or_the_context(monkeypatch):
+    for memory_bytes, context in ((8 << 30, 1 << 15), (64 << 30, 1 << 20)):
+        model = dataclasses.replace(toy_model(), max_model_len=context)
+        capacity = choose_capacity(model, tpu_with_free(memory_bytes, monkeypatch), toy_settings())
+        assert capacity.staging_blocks * capacity.block_size == 8 * capacity.max_num_batched_tokens
 
 
 def tpu_with_free(num_bytes, monkeypatch):

@@ -190,19 +190,12 @@ async def test_an_offer_ended_before_its_turn_is_answered(source):
     assert await source.read("offered") == Offered(transfer_id=1, error="the transfer was ended")
 
 
-async def test_staging_is_bounded_shared_and_freed(worker, source):
+async def test_staging_is_bounded_and_freed(worker, source):
     await assert_serves(source)
     whole = range(MAX_MODEL_LEN // BLOCK_SIZE)  # A quarter of the bound.
-    offers = [await source.offer(1, whole, peer) for peer in "aaabcd"]
-    assert ["staging memory" in offered.error for offered in offers] == [
-        False,
-        False,
-        True,
-        False,
-        False,
-        True,
-    ]
-    assert offers[0].address == offers[1].address != offers[3].address
+    offers = [await source.offer(1, whole, peer) for peer in "aabcd"]
+    assert ["staging memory" in offered.error for offered in offers] == [False] * 4 + [True]
+    assert offers[0].address == offers[1].address != offers[2].address
     staged = staged_arrays()
     await source.end(offers[0], failed=True)
     await source.end(offers[1])
@@ -214,6 +207,31 @@ async def test_staging_is_bounded_shared_and_freed(worker, source):
     source = await StepClient.connect(worker.channel)
     await assert_serves(source)
     assert all([(await source.offer(1, whole, peer)).address for peer in "abcd"])
+
+
+async def test_a_source_may_hold_half_of_the_targets_staging_and_then_waits(source, target):
+    await assert_serves(source)
+    whole = range(MAX_MODEL_LEN // BLOCK_SIZE)
+    offers = [await source.offer(1, whole, peer) for peer in "aaab"]
+    await target.send({2: 1}, added=[new_sequence(2, [1])], awaits_masks=True)  # No write can pass it.
+    offered = staged_arrays()
+    for each in offers:
+        await target.send_pull(each, whole)
+    await asyncio.sleep(0.3)
+    assert len(staged_arrays()) - len(offered) == 3 * 2  # Each has two pieces.
+    await target.send_masks(1, {})
+    assert [(await target.read("pulled")).error for _ in offers] == [""] * 4
+
+
+async def test_a_worker_with_no_staging_compiles_no_copies_and_moves_nothing():
+    replica = toy_replica(toy_settings(kv_staging_tokens=0, max_num_batched_tokens=4))
+    assert not [key for key in replica._device.compiled if key.name.startswith(("gather", "write"))]
+    assert replica.description.endswith("no room for KV transfers")
+    async with serving(replica) as worker:
+        client = await StepClient.connect(worker.channel)
+        await assert_serves(client)
+        assert "no staging memory" in (await client.offer(1)).error
+        assert "no staging memory" in (await client.pull(Offered(transfer_id=1), [0])).error
 
 
 @on_both_paths
@@ -275,6 +293,9 @@ async def test_a_worker_on_every_interface_offers_where_it_was_reached(other, ho
         ({"block_ids": [64]}, "each of"),
         ({"block_ids": [1, 1]}, "distinct"),
         ({"transfer_id": 1}, "already begun"),
+        ({"peer_placement": {"num_shards": 1, "layer_stages": [0]}}, "the number of devices"),
+        ({"peer_placement": {"layer_stages": [0], "hosts": [0]}}, "0 shards"),
+        ({"peer_placement": {"num_shards": 1, "layer_stages": [1], "hosts": [0]}}, "each layer a stage"),
     ],
 )
 async def test_a_bad_transfer_ends_only_its_stream(worker, client, kind, changes, cause):

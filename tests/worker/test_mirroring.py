@@ -1,15 +1,33 @@
-"""A follower repeats the leader's calls of `Device`, from messages that hold no device array."""
+"""A follower repeats the leader's calls of `Device` and `Endpoint`, from messages with no device array."""
 
+import dataclasses
+import functools
 import pickle
 
 import numpy as np
+import pytest
 
+from tercet_common.errors import StartupError
 from tercet_worker.device import Device
+from tercet_worker.kv_transfer.block_copier import BlockCopier
+from tercet_worker.kv_transfer.endpoint import Endpoint, open_transport
+from tercet_worker.kv_transfer.parts import Placement
+from tercet_worker.kv_transfer.staging import Staging
+from tercet_worker.multi_host.endpoints import EndpointReceiver, FollowerEndpoints, LeadingEndpoint
+from tercet_worker.multi_host.follower import own_credentials
 from tercet_worker.multi_host.mirroring import CallReceiver, CallSender
 from tercet_worker.replica import Replica
-from tests.support.step_client import StepClient
+from tests.support.step_client import StepClient, new_sequence
 from tests.support.toy_model import ToyPlatform, toy_model, toy_settings
-from tests.worker.cases import OPTIONS, PROMPT, expected_output, sequence_with, tokens_of
+from tests.worker.cases import (
+    OPTIONS,
+    PROMPT,
+    assert_continues,
+    expected_output,
+    prefill,
+    sequence_with,
+    tokens_of,
+)
 from tests.worker.conftest import serving
 
 
@@ -39,3 +57,55 @@ async def test_a_follower_computes_the_same_and_keeps_only_what_the_leader_does(
     assert tokens_of(results)[1] == expected_output(PROMPT, 41, OPTIONS[4])
     np.testing.assert_array_equal(*(device.caches for device in devices))
     assert max(sizes) < 50  # Each of the 41 steps returned 12 arrays.
+
+
+async def test_a_follower_sends_the_parts_that_it_holds_itself(compiled, client):
+    """Here both hosts compute everything, and their placement says that the second has the only shard."""
+    model, platform, placement = toy_model(), ToyPlatform(), Placement(1, (0,), (1,))
+    receivers = []
+    followers = FollowerEndpoints(lambda call: receivers[0](pickle.loads(pickle.dumps(call))), 1)
+
+    def make_device(capacity):
+        leader, follower = (Device(model, platform, capacity, compiled) for _ in range(2))
+        leader.layout = follower.layout = dataclasses.replace(leader.layout, placements=(placement,))
+        leader.mirror = CallSender(CallReceiver(follower))
+        copier, staging = BlockCopier(follower), Staging(capacity.staging_blocks)
+
+        def make_endpoint():
+            endpoint = Endpoint(copier, open_transport(copier, "127.0.0.1", None), staging)
+            endpoint._host = 1
+            return endpoint
+
+        receivers.append(EndpointReceiver(make_endpoint, functools.partial(followers.receive, 1)))
+        return leader
+
+    parts = {"make_device": make_device, "make_endpoint": functools.partial(LeadingEndpoint, followers)}
+    replica = Replica(
+        model, platform, toy_settings(), weights_fingerprint="w", tokenizer_fingerprint="t", **parts
+    )
+    async with serving(replica) as worker:
+        source = await StepClient.connect(worker.channel)
+        await prefill(source, new_sequence(1, PROMPT))
+        offered = await source.offer(1, peer_placement=client.info.block_pools[0].placement)
+        assert offered.address.startswith(",127.0.0.1:")
+        pulled = await client.pull(
+            offered, block_ids := client.take_blocks(3), peer_placement=placement.encode()
+        )
+        assert not pulled.error
+        await assert_continues(client, 1, PROMPT, block_ids)
+
+        offered.transfer_id, offered.address = 1, ",nowhere"
+        assert "on host 1, 'nowhere' is not an IP" in (await source.pull(offered, [0])).error
+        await source.close()
+
+
+def test_a_follower_finds_its_credentials_on_its_own_host(certificates, monkeypatch, tmp_path):
+    settings = toy_settings(cell_tls_dir=str(certificates / "worker"))
+    monkeypatch.delenv("TERCET_CELL_KEY", raising=False)
+    assert own_credentials(settings, has_cell_key=False).certificates
+    with pytest.raises(StartupError, match="started without TERCET_CELL_KEY"):
+        own_credentials(settings, has_cell_key=True)
+    monkeypatch.setenv("TERCET_CELL_KEY", "key")
+    assert own_credentials(settings, has_cell_key=True).key == "key"
+    with pytest.raises(StartupError, match=r"cannot read --cell-tls-dir.*--kv-transfer direct"):
+        own_credentials(toy_settings(cell_tls_dir=str(tmp_path)), has_cell_key=True)

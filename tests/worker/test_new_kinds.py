@@ -174,7 +174,7 @@ async def test_a_fixed_size_state_takes_one_block_whatever_the_length():
         replica_of((AVERAGE,), max_burst_tokens=4),
         [TOKENS[:40], TOKENS[:40], TOKENS[50:53], [7]],
     )
-    assert replica.info().block_pools == [worker_pb2.BlockPool(num_blocks=3)]
+    assert [(pool.num_blocks, *pool.later_num_blocks) for pool in replica.info().block_pools] == [(3,)]
     async with served(replica) as cell:
         for prompt, outputs in zip(prompts, await cell.run(*prompts, max_tokens=24), strict=True):
             assert_greedy((AVERAGE,), prompt, outputs, 24)

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import math
+import weakref
 from collections import Counter
 
 import grpc
 import numpy as np
 import pytest
+from scipy.special import log_softmax
 
 from tercet_common.parallelism import ONE_DEVICE, Parallelism
 from tercet_kernels.cpu import library
@@ -15,9 +17,13 @@ from tercet_runtime import compilation_counter
 from tercet_runtime.compilation_cache import models
 from tercet_runtime.compilation_cache.entry import CacheEntry
 from tercet_runtime.platforms import select_platform
+from tercet_scheduler.core.sequence import Sequence
 from tercet_worker.device import Device
+from tercet_worker.kv_transfer.direct_transport import DirectTransport
 from tercet_worker.replica import Replica
+from tests.core.harness import DECODE, PREFILL, output
 from tests.support.checkpoints import tiny_checkpoint, transformers_logits
+from tests.support.core_cell import CoreCell
 from tests.support.step_client import StepClient, new_sequence
 from tests.support.toy_model import toy_settings
 from tests.worker.cases import OPTIONS, sequence_with, tokens_of
@@ -25,6 +31,8 @@ from tests.worker.conftest import serving
 
 BUCKET = 24
 PROMPTS = [np.random.default_rng(length).integers(0, 300, length).tolist() for length in (21, 9, 14)]
+STAGING_TOKENS = 128
+LONG_PROMPT = np.random.default_rng(0).integers(0, 300, 10 * STAGING_TOKENS).tolist()
 TENSOR_2, TENSOR_4 = Parallelism(shards=2), Parallelism(shards=4)
 DATA, PIPELINE = Parallelism(dp_ranks=2), Parallelism(stages=3)
 MIXED = Parallelism(dp_ranks=2, stages=2, shards=2)
@@ -41,7 +49,7 @@ def folder(tmp_path_factory):
     """Its LM head is its embedding, which both ends of a pipeline need."""
     settings = {"num_hidden_layers": 3, "tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}
     # Each shard's matrices are whole panels of the CPU's kernels, so none is padded.
-    sizes = {"vocab_size": 330, "head_dim": 32, "intermediate_size": 128}
+    sizes = {"vocab_size": 330, "head_dim": 32, "intermediate_size": 128, "max_position_embeddings": 1296}
     return tiny_checkpoint(tmp_path_factory.mktemp("model"), "llama", **settings, **sizes)
 
 
@@ -61,7 +69,9 @@ def start(folder, tmp_path_factory):
             made.append(RecordingDevice(model, platform, capacity, entry))
             return made[0]
 
-        settings = toy_settings(max_num_seqs=3, max_num_batched_tokens=BUCKET)
+        settings = toy_settings(
+            max_num_seqs=3, max_num_batched_tokens=BUCKET, kv_staging_tokens=STAGING_TOKENS
+        )
         fingerprints = {"weights_fingerprint": "w", "tokenizer_fingerprint": "t"}
         return Replica(model, platform, settings, **fingerprints, make_device=make_device), made[0], model
 
@@ -179,7 +189,7 @@ def test_each_device_holds_only_its_share_of_the_matrices(started, parallelism, 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "target"),
-    [(TENSOR_2, TENSOR_4), (TENSOR_4, DATA), (DATA, TENSOR_2), (MIXED, MIXED)],
+    [(TENSOR_2, TENSOR_4), (TENSOR_4, DATA), (DATA, TENSOR_2), (MIXED, MIXED), (MIXED, ONE_DEVICE)],
     ids=str,
 )
 async def test_blocks_move_between_replicas_of_other_shapes(start, started, folder, source, target):
@@ -189,14 +199,112 @@ async def test_blocks_move_between_replicas_of_other_shapes(start, started, fold
         assert first.info.cache_groups == second.info.cache_groups
         from_rank, to_rank = source.dp_ranks - 1, target.dp_ranks - 1
         await first.step({1: len(prompt)}, added=[new_sequence(1, prompt, data_rank=from_rank)])
-        offered = await first.offer(1, data_rank=from_rank)
-        pulled = await second.pull(offered, block_ids := second.take_blocks(2), data_rank=to_rank)
+        here, there = first.info.block_pools[from_rank].placement, second.info.block_pools[to_rank].placement
+        offered = await first.offer(1, data_rank=from_rank, peer_placement=there)
+        block_ids = second.take_blocks(2)
+        pulled = await second.pull(offered, block_ids, data_rank=to_rank, peer_placement=here)
         assert not offered.error + pulled.error
         moved = new_sequence(1, [*prompt, 7], num_computed_tokens=len(prompt), data_rank=to_rank)
         await second.step({1: 1}, added=[moved], prefixes={1: block_ids})
     logits, token_indices = device.latest
     expected = transformers_logits(folder, [*prompt, 7])[-1:]
     np.testing.assert_allclose(np.asarray(logits)[token_indices >= 0], expected, atol=1e-4, rtol=0)
+
+
+@pytest.fixture
+def most_staged(monkeypatch):
+    """For sending and receiving, the most bytes that the transport's arrays have taken on each device."""
+    most, seen = {"sent": Counter(), "received": Counter()}, {"sent": [], "received": []}
+    offer, pull = DirectTransport.offer, DirectTransport.pull
+
+    def note(side, arrays):
+        seen[side] += map(weakref.ref, arrays)
+        held = Counter()
+        for array in (each() for each in seen[side]):
+            if array is not None and not array.is_deleted():
+                held[array.device] += array.nbytes
+        most[side] |= held
+        return arrays
+
+    async def pulling(*arguments):
+        return note("received", await pull(*arguments))
+
+    monkeypatch.setattr(DirectTransport, "offer", lambda *given: offer(*given[:-1], note("sent", given[-1])))
+    monkeypatch.setattr(DirectTransport, "pull", pulling)
+    return most
+
+
+@contextlib.asynccontextmanager
+async def with_long_prompt(started, **parallelisms):
+    """Gives a cell that has yet to run, and its one sequence. A worker named "source" prefills."""
+    async with CoreCell(temperature=1, seed=5, logprobs=0) as core:
+        for name, parallelism in parallelisms.items():
+            await core.join(name, started(parallelism)[0], PREFILL if name == "source" else DECODE)
+        core.cell.add(sequence := Sequence(1, LONG_PROMPT, max_tokens=8, needs_host_per_token=True))
+        yield core, sequence
+
+
+async def undisturbed(started, **parallelisms):
+    async with with_long_prompt(started, **parallelisms) as (core, sequence):
+        await core.run()
+    return output(sequence), core.logprobs[1]
+
+
+UNEQUAL = [
+    (TENSOR_2, ONE_DEVICE),
+    (TENSOR_4, TENSOR_2),
+    (TENSOR_2, TENSOR_4),
+    (PIPELINE, MIXED),
+    (MIXED, PIPELINE),
+]
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(("source", "target"), UNEQUAL, ids=str)
+async def test_a_prompt_of_ten_times_the_staging_area_is_handed_over(
+    started, folder, most_staged, source, target
+):
+    async with with_long_prompt(started, source=source, target=target) as (core, sequence):
+        before = compilation_counter.count()
+        await core.run(until=lambda: output(sequence))
+        during_prefill = core.pulled_bytes
+        await core.run()
+        assert compilation_counter.count() == before
+
+    computed = {name: worker.num_tokens_computed for name, worker in core.cell.workers.items()}
+    assert computed == {"source": len(LONG_PROMPT), "target": 7}
+    tokens = output(sequence)
+    expected = log_softmax(transformers_logits(folder, LONG_PROMPT + tokens)[-9:-1], axis=1)
+    np.testing.assert_allclose(core.logprobs[1], expected[np.arange(8), tokens], atol=1e-4, rtol=0)
+
+    token_bytes = 3 * 2 * 2 * 32 * 4  # Layers, heads, keys and values, their size, float32.
+    assert core.pulled_bytes == len(LONG_PROMPT) * token_bytes
+    assert 0 < core.pulled_bytes - during_prefill <= BUCKET * token_bytes
+
+    for side, parallelism in (("sent", source), ("received", target)):
+        own_heads, own_layers = max(1, 2 // parallelism.shards), math.ceil(3 / parallelism.stages)
+        assert len(most_staged[side]) == parallelism.stages * 2 // own_heads
+        assert (
+            max(most_staged[side].values()) <= STAGING_TOKENS * token_bytes * own_heads / 2 * own_layers / 3
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("source", "target"), [(TENSOR_4, TENSOR_2), (PIPELINE, MIXED)], ids=str)
+@pytest.mark.parametrize("dying", ["source", "target"])
+async def test_a_death_in_mid_transfer_changes_no_token(started, source, target, dying):
+    """Bits differ between meshes, so each run is compared with one in which the same meshes do the work."""
+    working = {"target": target} if dying == "source" else {"source": source, "target": target}
+    expected = await undisturbed(started, **working)
+    async with with_long_prompt(started, source=source, target=target) as (core, sequence):
+        await core.run(until=lambda: core.pulled_bytes > 1 << 19 and core.is_transferring)
+        assert not output(sequence)
+        core.kill(dying)
+        if dying == "target":
+            await core.join("spare", started(target)[0], DECODE)
+        await core.run()
+    assert (output(sequence), core.logprobs[1]) == expected
+    assert (core.cell.totals.failed_transfers, core.cell.totals.handovers) == (1, dying == "target")
 
 
 @pytest.mark.slow

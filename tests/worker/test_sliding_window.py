@@ -1,7 +1,5 @@
 """Layers with a window: the scheduler's core drives toy workers, whose pools make it reuse every block."""
 
-import asyncio
-import contextlib
 import functools
 
 import grpc
@@ -9,14 +7,11 @@ import jax
 import numpy as np
 import pytest
 
-from tercet.v1 import worker_pb2
 from tercet_common.parallelism import ONE_DEVICE, Parallelism
 from tercet_runtime.compilation_cache.entry import CacheEntry
-from tercet_scheduler.core.cell import Cell
 from tercet_scheduler.core.sequence import Sequence
-from tercet_scheduler.core.step import StepPlan
-from tercet_scheduler.engine import step_messages
 from tercet_worker.replica import Replica
+from tests.support.core_cell import CoreCell
 from tests.support.step_client import StepClient, new_sequence
 from tests.support.toy_model import (
     BLOCK_BYTES,
@@ -29,7 +24,6 @@ from tests.support.toy_model import (
 from tests.worker.conftest import serving
 
 HYBRID = (5, None, 5)  # Over two stages, the second has no layer of the first group.
-GREEDY = worker_pb2.SamplingParams(top_p=1, repetition_penalty=1)
 TOKENS = np.random.default_rng(0).integers(0, VOCAB_SIZE, 120).tolist()
 
 
@@ -44,41 +38,15 @@ def replica_of(windows, role="both", parallelism=ONE_DEVICE, cache_folder=None):
 
 
 async def generate(replicas, prompts, length):
-    """Runs each prompt to so many tokens. Gives the sequences, the cell's totals and each pull's bytes."""
-    cell, clients, pulled_bytes = Cell(), {}, []
+    """Runs each prompt to so many tokens. Gives the sequences, the cell's totals and the bytes pulled."""
     sequences = [Sequence(key, prompt, max_tokens=length - len(prompt)) for key, prompt in enumerate(prompts)]
-    async with contextlib.AsyncExitStack() as stack, asyncio.timeout(60):
+    async with CoreCell() as core:
         for name, replica in zip("ab", replicas, strict=False):
-            worker = await stack.enter_async_context(serving(replica))
-            clients[name] = await StepClient.connect_when_free(worker.channel)
-            cell.add_worker(name, step_messages.decode_capacity(clients[name].info))
+            await core.join(name, replica)
         for sequence in sequences:
-            cell.add(sequence)
-        reads = {asyncio.create_task(client.call.read()): name for name, client in clients.items()}
-        while not all(replica.is_empty for replica in cell.workers.values()):
-            while dirty := cell.take_dirty():
-                for name in dirty:
-                    while command := cell.next_command(name):
-                        await clients[name].call.write(
-                            step_messages.encode_plan(
-                                command, lambda _: {"sampling": GREEDY}, awaits_masks=False
-                            )
-                            if isinstance(command, StepPlan)
-                            else step_messages.encode_transfer(command, 60)
-                        )
-            for read in (await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED))[0]:
-                name, response = reads.pop(read), read.result()
-                reads[asyncio.create_task(clients[name].call.read())] = name
-                if response.HasField("offered"):
-                    cell.offered(name, response.offered.transfer_id, response.offered.address)
-                elif response.HasField("pulled"):
-                    cell.pulled(name, response.pulled.transfer_id, succeeded=not response.pulled.error)
-                    pulled_bytes.append(response.pulled.size_bytes)
-                else:
-                    cell.apply(name, step_messages.decode_result(response.result, VOCAB_SIZE))
-        for read in reads:
-            read.cancel()
-    return sequences, cell.totals, pulled_bytes
+            core.cell.add(sequence)
+        await core.run()
+    return sequences, core.cell.totals, core.pulled_bytes
 
 
 def assert_greedy(sequences, windows, length):
@@ -101,19 +69,23 @@ async def test_tokens_survive_reuse_prefix_hits_and_preemption():
 @pytest.mark.slow
 async def test_a_model_of_only_windows_serves_a_context_longer_than_its_pools():
     replica = replica_of((3, 8))
-    assert replica.info().block_pools == [worker_pb2.BlockPool(num_blocks=11, later_num_blocks=[8])]
+    assert [(pool.num_blocks, *pool.later_num_blocks) for pool in replica.info().block_pools] == [(11, 8)]
     sequences, _, _ = await generate([replica], [TOKENS[:50], TOKENS[60:70], TOKENS[70:]], 64)
     assert_greedy(sequences, (3, 8), 64)
 
 
 @pytest.mark.slow
-async def test_a_hand_over_between_ranks_and_stages_moves_only_the_window(tmp_path):
-    spread = Parallelism(dp_ranks=2, stages=2)
-    replicas = [replica_of(HYBRID, role, spread, tmp_path) for role in ("prefill", "decode")]
+@pytest.mark.parametrize("target_stages", [2, 1])
+async def test_a_hand_over_between_ranks_and_stages_moves_only_the_window(target_stages, tmp_path_factory):
+    folder = tmp_path_factory.getbasetemp() / "windows"
+    replicas = [
+        replica_of(HYBRID, role, Parallelism(dp_ranks=2, stages=stages), folder)
+        for role, stages in (("prefill", 2), ("decode", target_stages))
+    ]
     sequences, totals, pulled_bytes = await generate(replicas, [TOKENS[:42], TOKENS[60:102]], 56)
     assert_greedy(sequences, HYBRID, 56)
     assert totals.handovers == 2
-    assert pulled_bytes == [(11 + 2 * 2) * BLOCK_BYTES] * 2
+    assert pulled_bytes == 2 * (11 + 2 * 2) * BLOCK_BYTES
 
 
 def plan_with(skipped_blocks=(0, 1), full=(0, 1, 2), windowed=(0, 1)):

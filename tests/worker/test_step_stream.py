@@ -42,7 +42,7 @@ async def test_the_handshake_gives_the_limits(client):
         block_size_bytes=BLOCK_BYTES,
         state_kind="full_attention",
         dtype="float32",
-        layout="toy: 1 x [4, 1, 2, 32], in pieces of [2, 8]",
+        layout="toy: 1 x 1 x [4, 1, 2, 32], in pieces of [2, 8]",
     )
     assert (info.cache_groups, info.dtype, info.quantization) == ([group], "float32", "")
     assert (info.input_kinds, info.head_kind) == (["token_ids"], "sample")

@@ -36,6 +36,8 @@ def worker_specs(
     values: Values, environ: Mapping[str, str], pci_devices: Path = PCI_DEVICES
 ) -> list[ProcessSpec]:
     roles = from_values(ServeSettings, values).worker_roles
+    if roles == ["both"]:  # No other worker can join this cell, so there is none to hand over to.
+        values = {"kv_staging_tokens": 0} | values
     shares = share_chips(values, environ, pci_devices)
     chips = shares.worker_environments() if shares else [{} for _ in roles]
     if values.get("draft_devices") != "worker":

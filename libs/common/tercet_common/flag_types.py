@@ -154,6 +154,12 @@ token_count = _checked(
     "a count from 1 to 2147483647, such as 8192, 8K or 8.2k",
     lambda count: 0 < count <= _MAX_INT32,
 )
+token_count_or_zero = _checked(
+    "TOKENS",
+    _parse_suffixed,
+    "a count from 0 to 2147483647, such as 0, 8192 or 8K",
+    lambda count: 0 <= count <= _MAX_INT32,
+)
 context_length = FlagType(
     "TOKENS", lambda value: None if value.lower() in ("auto", "-1") else token_count.parse(value)
 )

@@ -1,6 +1,6 @@
 """Constants that both ends of a step stream must share. Workers compile for these sizes."""
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 
 MAX_SPECULATIVE_TOKENS = 16
 MAX_BURST_TOKENS = 64

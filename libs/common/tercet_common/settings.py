@@ -244,6 +244,12 @@ class WorkerSettings(LoraSettings, ParallelSettings, RoleSettings):
         "auto encrypts KV blocks if there is a --cell-tls-dir; direct is JAX's transfer, never encrypted",
         role_only=True,
     )
+    kv_staging_tokens: int | None = setting(
+        None,
+        types.token_count_or_zero,
+        "room for KV blocks in transit; with 0 it hands none over, and takes none",
+        default_help="eight chunks of a prompt; 0 for the only worker of serve",
+    )
 
     # Capacity
     max_model_len: int | None = setting(

@@ -81,7 +81,8 @@ class Platform(ABC):
     doubling_tokens: int = 150  # How many tokens take as long to compute as the weights take to read.
     sampler_tile_rows: int | None = None  # The rows that the sampler takes at a time, or None for all.
     reserves_sampler_memory: bool = True  # Whether the KV pool must leave room for the sampler's arrays.
-    staging_share: float = 1 / 8  # The share of KV memory that is set aside for KV transfers.
+    # The most of KV memory that KV transfers get by default. With 0, what they use comes from elsewhere.
+    staging_share: float = 1 / 8
     burst_bytes: int = 0  # A default burst reads this many bytes of weights in all. 0 turns bursts off.
     # If set, it runs in place of a model's rotary embedding and `paged_attention`, on the same cache.
     rotary_attention: Callable[..., tuple[jax.Array, jax.Array]] | None = None

@@ -15,6 +15,7 @@ from tercet_worker.lora.sizes import LoraSizes
 _SMALL_PIECE_TOKENS = 64
 _SMALL_PIECE_BLOCKS = 4
 _SMALL_PIECES_IN_LARGE = 8
+_LARGE_PIECE_TOKENS = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +32,7 @@ class Capacity(StepCapacity):
     max_drafts_per_row: int = 0
     max_drafts_per_step: int = 0
     max_burst_tokens: int = 1  # The most tokens that a row samples in a burst.
-    staging_blocks: int = 0  # The most blocks that may be in transit, padding included.
+    staging_blocks: int = 0  # The most blocks in transit, of any group and for all ranks, with padding.
     num_dp_ranks: int = 1
     num_stages: int = 1
     lora: LoraSizes | None = None
@@ -67,7 +68,9 @@ class Capacity(StepCapacity):
         """The numbers of blocks in which transfers move, ascending. Each divides the next."""
         most = self.blocks_per_sequence
         small = max(1, min(_SMALL_PIECE_BLOCKS, _SMALL_PIECE_TOKENS // self.block_size, most // 8))
-        factor = min(_SMALL_PIECES_IN_LARGE, most // 2 // small)
+        factor = min(
+            _SMALL_PIECES_IN_LARGE, most // 2 // small, _LARGE_PIECE_TOKENS // (small * self.block_size)
+        )
         return (small, small * factor) if factor > 1 else (small,)
 
     @property
@@ -80,7 +83,7 @@ class Capacity(StepCapacity):
 
     def staging_for(self, counts: Iterable[int]) -> int:
         """How much of `staging_blocks` a transfer takes, given its number of blocks in each group."""
-        return staged_blocks(list(counts), self.block_bytes, self.piece_sizes[0])
+        return staged_blocks(counts, self.piece_sizes[0])
 
     def sample_bucket(self, token_bucket: int) -> int:
         """The most rows of logits in a step of that size: one for each row, and one for each draft."""

@@ -3,12 +3,12 @@
 import asyncio
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable
 from typing import Any, Concatenate
 
 import jax
 import numpy as np
-from jax.sharding import make_single_device_sharding
 from numpy.typing import NDArray
 
 from tercet_platform import Platform
@@ -17,14 +17,15 @@ from tercet_runtime.execution.packing import Int32Array
 from tercet_runtime.execution.programs import ProgramKey, Programs
 from tercet_runtime.model import FlatWeights, KVCache, Model
 from tercet_worker.capacity import Capacity
-from tercet_worker.kv_transfer.pieces import BlocksByGroup, Piece, split
+from tercet_worker.kv_transfer.parts import CacheLayout
 from tercet_worker.lora.banks import Banks, PackedAdapter
 from tercet_worker.programs.catalog import lower_programs
 from tercet_worker.shapes import DeviceShapes
 
 # JAX blocks the caller once 32 programs are queued, which would stop the heartbeats. Steps take the rest.
 _MAX_QUEUED_COPIES = 16
-_POLL_SECONDS = 0.001
+POLL_SECONDS = 0.001
+_POLL_SHARE = 0.02  # Polling slows in proportion to the time waited.
 
 # Takes a method's name, its arguments, and a function that makes the call on this host.
 type Mirror = Callable[[str, tuple[Any, ...], Callable[[], Any]], Any]
@@ -33,6 +34,15 @@ type Mirror = Callable[[str, tuple[Any, ...], Callable[[], Any]], Any]
 def is_ready(array: jax.Array) -> bool:
     """Whether an array has been computed, or has failed."""
     return array.is_ready()  # type: ignore[attr-defined]  # The stubs lack it.
+
+
+async def until_ready(arrays: Iterable[jax.Array]) -> None:
+    """Wait for arrays, and raise if one has failed. It polls, so that no thread waits for a frozen peer."""
+    start = time.monotonic()
+    for array in arrays:
+        while not is_ready(array):  # noqa: ASYNC110  # An array has no callback.
+            await asyncio.sleep(max(POLL_SECONDS, (time.monotonic() - start) * _POLL_SHARE))
+        array.block_until_ready()
 
 
 def _on_every_host[**P, R](
@@ -59,15 +69,16 @@ class Device:
         self, model: Model, platform: Platform, capacity: Capacity, cache: CacheEntry | None
     ) -> None:
         self.mirror: Mirror | None = None
-        self.jax_device = platform.meshes.local_devices[0]  # Where blocks arrive.
         self.caches_nan = platform.caches_nan
-        self._meshes = platform.meshes
+        self.meshes = platform.meshes
         self.capacity = capacity
         self._stages = range(capacity.num_stages)
         shapes = DeviceShapes(model, platform, capacity)
         self.bank_layout = shapes.bank_layout
-        # The room for staging follows free memory, and shapes no program.
-        entry = cache and cache.under(dataclasses.replace(capacity, staging_blocks=0))
+        self.layout = CacheLayout.of(shapes)
+        # The room for staging follows free memory. Programs depend only on whether there is any.
+        has_staging = min(capacity.staging_blocks, 1)
+        entry = cache and cache.under(dataclasses.replace(capacity, staging_blocks=has_staging))
         self._programs = Programs(platform, entry, lower_programs(shapes))
         self.compiled = compiled = self._programs.compiled
         self._weights = model.weights_by_stage
@@ -76,23 +87,10 @@ class Device:
         self._banks: list[Banks] = [
             compiled[ProgramKey("banks", stage=stage)]() if capacity.lora else [] for stage in self._stages
         ]
-        # For each group, the stages that have layers of it, and their indices in the stage's cache.
-        self._layers: list[dict[int, list[int]]] = [{} for _ in capacity.groups]
-        for stage in self._stages:
-            for group, indices in shapes.layers_by_group(stage).items():
-                self._layers[group][stage] = indices
-        sharding = make_single_device_sharding(self.jax_device)
-        self._piece_shapes = {
-            (group, size): [
-                jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=sharding)
-                for stage in stages
-                for each in compiled[ProgramKey("gather", size, stage, group)].out_info[0]
-            ]
-            for group, stages in enumerate(self._layers)
-            for size in capacity.piece_sizes
-        }
-        self._num_queued_copies = 0  # An upper bound: all have run once `_last_copy` is ready.
-        self._last_copy: jax.Array | None = None
+        self._layers_by_group = [shapes.layers_by_group(stage) for stage in self._stages]
+        # For each stage, the gathers, writes and LoRA fills that may be queued, and the last of them.
+        self._num_queued_copies = [0] * capacity.num_stages
+        self._last_copies: dict[int, jax.Array] = {}
         jax.block_until_ready(self._caches)
 
     @property
@@ -106,17 +104,13 @@ class Device:
         }
         return {key: executable.fingerprint for key, executable in executables.items()}
 
-    def block_shapes(self, group: int) -> list[tuple[int, ...]]:
-        """The shapes of one block's arrays in transit."""
-        return [each.shape[1:] for each in self._piece_shapes[group, self.capacity.piece_sizes[0]]]
-
     @_on_every_host
     def allocate(self, key: ProgramKey) -> Any:
         return self.compiled[key]()
 
     @_on_every_host
     def place(self, array: NDArray[Any]) -> Any:
-        return self._meshes.place(array)
+        return self.meshes.place(array)
 
     @_on_every_host
     def run(self, key: ProgramKey, *arguments: Any) -> Any:
@@ -141,7 +135,7 @@ class Device:
         passed = carried if len(self._stages) == 1 else []
         for stage in self._stages:
             if stage:
-                passed = [self._meshes.pass_on(each, stage - 1) for each in passed]
+                passed = [self.meshes.pass_on(each, stage - 1) for each in passed]
             key = ProgramKey(name, token_bucket, stage)
             passed, self._caches[stage] = self._programs.run(
                 key, self._weights[stage], self._caches[stage], passed, inputs, self._banks[stage]
@@ -153,68 +147,41 @@ class Device:
         for stage in self._stages:
             key, own = ProgramKey("fill", stage=stage), self.bank_layout.place(adapter, stage)
             self._banks[stage] = self._programs.run(key, self._banks[stage], np.int32(lora_slot), own)
-        self._note_copies(len(self._stages), jax.tree.leaves(self._banks)[-1])
+            if banks := jax.tree.leaves(self._banks[stage]):
+                self._note_copy(stage, banks[-1])
 
-    async def wait_for_copy_queue(self, block_ids: BlocksByGroup) -> None:
-        """Wait for earlier gathers, writes and LoRA fills, if copying these blocks would queue too many."""
-        num_pieces = len(self.piece_shapes(block_ids))
-        while (last := self._last_copy) is not None and not last.is_deleted() and not is_ready(last):
-            if self._num_queued_copies + num_pieces <= _MAX_QUEUED_COPIES:
-                return
-            await asyncio.sleep(_POLL_SECONDS)
-        self._num_queued_copies = 0
+    async def wait_for_copy_queue(self, num_copies: int) -> None:
+        """Wait for earlier gathers, writes and LoRA fills, if that many more would overfill a stage."""
+        for stage in self._stages:
+            while (last := self._last_copies.get(stage)) is not None:
+                if last.is_deleted() or is_ready(last):
+                    del self._last_copies[stage]
+                    self._num_queued_copies[stage] = 0
+                elif self._num_queued_copies[stage] + num_copies <= _MAX_QUEUED_COPIES:
+                    break
+                else:
+                    await asyncio.sleep(POLL_SECONDS)
 
-    @_on_every_host
-    def gather_blocks(self, dp_rank: int, block_ids: BlocksByGroup) -> list[Piece]:
-        """Copy blocks out of the cache. Padding repeats one of them, so that no other sequence's leaks."""
-        pieces = [
-            [
-                array.addressable_data(0)
-                for stage in self._layers[group]
-                for array in self._programs.run(
-                    ProgramKey("gather", len(ids), stage, group),
-                    self._cache_of(stage, group),
-                    np.int32(dp_rank),
-                    np.where(ids < 0, ids[0], ids),
-                )
-            ]
-            for group, ids in self._split(block_ids)
-        ]
-        self._note_copies(len(pieces), pieces[-1][-1])
-        return pieces
+    def gather_blocks(self, key: ProgramKey, block_ids: Int32Array) -> tuple[list[jax.Array], jax.Array]:
+        """Run a gather of `block_copies.py`. Each host's endpoint calls this and the next for itself."""
+        arrays, done = self._programs.run(key, self._cache_of(key), block_ids)
+        self._note_copy(key.stage, done)
+        return arrays, done
 
-    def piece_shapes(self, block_ids: BlocksByGroup) -> list[list[jax.ShapeDtypeStruct]]:
-        """The shapes of what `gather_blocks` returns for these blocks."""
-        return [self._piece_shapes[group, len(ids)] for group, ids in self._split(block_ids)]
+    def write_blocks(
+        self, key: ProgramKey, dp_rank: int, block_ids: Int32Array, arrays: list[jax.Array]
+    ) -> jax.Array:
+        """Run a write of `block_copies.py`, and return an array that is ready after it."""
+        done: jax.Array
+        written, done = self._programs.run(key, self._cache_of(key), np.int32(dp_rank), block_ids, arrays)
+        for index, layer in zip(self._layers_by_group[key.stage][key.group], written, strict=True):
+            self._caches[key.stage][index] = layer
+        self._note_copy(key.stage, done)
+        return done
 
-    @_on_every_host
-    def write_blocks(self, dp_rank: int, block_ids: BlocksByGroup, pieces: list[Piece]) -> list[jax.Array]:
-        """Copy blocks into the cache. Return arrays that are ready once the pieces are no longer needed."""
-        done: dict[tuple[int, int], jax.Array] = {}
-        for (group, ids), piece in zip(self._split(block_ids), pieces, strict=True):
-            arrays = iter(piece)
-            for stage, indices in self._layers[group].items():
-                key = ProgramKey("write", len(ids), stage, group)
-                (*_, expected, _), _ = self.compiled[key].args_info
-                own = [self._meshes.place(next(arrays), stage) for _ in expected]
-                written, done[group, stage] = self._programs.run(
-                    key, self._cache_of(stage, group), np.int32(dp_rank), ids, own
-                )
-                for index, layer in zip(indices, written, strict=True):
-                    self._caches[stage][index] = layer
-        awaited = list(done.values())
-        self._note_copies(len(pieces), awaited[-1])
-        return awaited
+    def _cache_of(self, key: ProgramKey) -> KVCache:
+        return [self._caches[key.stage][index] for index in self._layers_by_group[key.stage][key.group]]
 
-    def _split(self, block_ids: BlocksByGroup) -> Iterator[tuple[int, Int32Array]]:
-        """Yield each piece's group and block ids, with -1 for padding."""
-        for group, own in enumerate(block_ids):
-            for ids in split(own, self.capacity.piece_sizes, -1):
-                yield group, ids
-
-    def _cache_of(self, stage: int, group: int) -> KVCache:
-        return [self._caches[stage][index] for index in self._layers[group][stage]]
-
-    def _note_copies(self, count: int, last: jax.Array) -> None:
-        self._num_queued_copies += count
-        self._last_copy = last
+    def _note_copy(self, stage: int, done: jax.Array) -> None:
+        self._num_queued_copies[stage] += 1
+        self._last_copies[stage] = done

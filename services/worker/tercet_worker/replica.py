@@ -1,5 +1,6 @@
 """A model that is ready to serve: sized, compiled, and with its KV cache allocated."""
 
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,9 +19,10 @@ from tercet_worker.device import Device, is_ready
 from tercet_worker.inbox import Inbox
 from tercet_worker.kinds import HEADS, INPUTS
 from tercet_worker.kv_transfer.addresses import configured_host
-from tercet_worker.kv_transfer.direct_transport import DirectTransport
+from tercet_worker.kv_transfer.block_copier import BlockCopier
+from tercet_worker.kv_transfer.endpoint import Endpoint, MakeEndpoint, encrypts_blocks, open_transport
+from tercet_worker.kv_transfer.parts import CacheLayout
 from tercet_worker.kv_transfer.staging import Staging
-from tercet_worker.kv_transfer.tls_transport import EncryptedTransport
 from tercet_worker.kv_transfer.transfers import Transfers
 from tercet_worker.lora.sizes import max_held_adapters
 from tercet_worker.lora.slots import LoraSlots
@@ -47,6 +49,7 @@ class Replica:
         cache: CacheEntry | None = None,
         draft_method: Method | None = None,
         make_device: Callable[[Capacity], Device] | None = None,
+        make_endpoint: MakeEndpoint = Endpoint,
     ) -> None:
         self._credentials = CellCredentials.read(settings.cell_key, settings.cell_tls_dir)
         self._transfer_host = configured_host(settings)
@@ -57,6 +60,8 @@ class Replica:
         self._inputs = {kind: INPUTS[kind] for kind in model.input_kinds}
         self._head = HEADS[model.head_kind](self._device)
         self._wait_for_device()
+        self._make_endpoint = make_endpoint
+        self._copier = BlockCopier(self._device)
         self._staging = Staging(capacity.staging_blocks)
         self._collector = ThreadPoolExecutor(1, "collector")
         self._watchdog = Watchdog()
@@ -70,9 +75,7 @@ class Replica:
             max_model_len=capacity.max_model_len,
             max_num_seqs=capacity.num_dp_ranks * capacity.max_num_seqs,
         )
-        pool = worker_pb2.BlockPool(
-            num_blocks=capacity.num_blocks, later_num_blocks=capacity.blocks_by_group[1:]
-        )
+        first, *later = capacity.blocks_by_group
         self._info = worker_pb2.WorkerInfo(
             protocol_version=PROTOCOL_VERSION,
             weights_fingerprint=weights_fingerprint,
@@ -88,12 +91,15 @@ class Replica:
             max_num_batched_tokens=capacity.max_num_batched_tokens,
             max_steps_in_flight=capacity.max_steps_in_flight,
             pipeline_stages=capacity.num_stages,
-            block_pools=[pool] * capacity.num_dp_ranks,
+            block_pools=[
+                worker_pb2.BlockPool(num_blocks=first, later_num_blocks=later, placement=placement.encode())
+                for placement in self._device.layout.placements
+            ],
             cache_groups=[
                 worker_pb2.CacheGroup(
                     block_size_tokens=capacity.block_size,
                     dtype=platform.kv_cache_dtype.name,
-                    layout=_cache_layout(self._device.block_shapes(index), platform, capacity),
+                    layout=_describe_layout(self._device.layout, index, platform, capacity),
                     state_kind=group.state.kind,
                     window_tokens=group.state.window_tokens,
                     block_size_bytes=group.block_bytes,
@@ -108,7 +114,7 @@ class Replica:
             draft_limits=_draft_limits(capacity, platform, has_own_drafter=draft_method is not None),
             burst_limits=_burst_limits(capacity),
             lora_limits=_lora_limits(capacity, self._device, settings),
-            encrypts_blocks=self._credentials.certificates is not None and settings.kv_transfer != "direct",
+            encrypts_blocks=encrypts_blocks(settings),
         )
 
     @property
@@ -119,7 +125,8 @@ class Replica:
             + (f" for layers with a window of {window:,}" if (window := group.state.window_tokens) else "")
             for group, num_blocks in zip(capacity.groups, capacity.blocks_by_group, strict=True)
         )
-        return f"{self._info.architecture} on {self._info.platform}, with a KV cache of {pools}"
+        staging = "" if capacity.staging_blocks else " and no room for KV transfers"
+        return f"{self._info.architecture} on {self._info.platform}, with a KV cache of {pools}{staging}"
 
     def info(self) -> worker_pb2.WorkerInfo:
         info = worker_pb2.WorkerInfo(compilations=compilation_counter.count())
@@ -146,12 +153,11 @@ class Replica:
         lora_slots = LoraSlots(self._device, limits, inbox)
         sequences = SequenceTable(capacity, self._inputs, self._head, len(links), lora_slots.filled)
         step_loop = StepLoop(sequences, self._head, drafters, self._watchdog)
-        transport = (
-            EncryptedTransport(self._credentials, host)
-            if self._info.encrypts_blocks
-            else DirectTransport(self._device.jax_device, host)
+        transport = open_transport(
+            self._copier, host, self._credentials if self._info.encrypts_blocks else None
         )
-        transfers = Transfers(self._device, transport, self._staging, inbox, step_loop.hand_over)
+        endpoint = self._make_endpoint(self._copier, transport, self._staging)
+        transfers = Transfers(self._device, endpoint, inbox, step_loop.hand_over)
         return StepStream(inbox, step_loop, transfers, lora_slots, self._collector, self.info(), hello)
 
     def watch_leftovers(self) -> None:
@@ -169,9 +175,10 @@ class Replica:
         jax.block_until_ready((self._device.caches, self._head.last_tokens, self._head.state))
 
 
-def _cache_layout(block_shapes: list[tuple[int, ...]], platform: Platform, capacity: Capacity) -> str:
-    """Describe a block's layout. It names the platform, whose kernels give the axes their meaning."""
-    shapes = ", ".join(f"{layers} x {shape}" for layers, *shape in block_shapes)
+def _describe_layout(layout: CacheLayout, group: int, platform: Platform, capacity: Capacity) -> str:
+    """Describe a group's blocks. It names the platform, whose kernels give the axes their meaning."""
+    alike = Counter(layer for layer in layout.layers if layer.group == group)
+    shapes = ", ".join(f"{count} x {layer.num_heads} x {list(layer.shape)}" for layer, count in alike.items())
     return f"{platform.name}: {shapes}, in pieces of {list(capacity.piece_sizes)}"
 
 

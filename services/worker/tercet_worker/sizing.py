@@ -18,6 +18,7 @@ from tercet_worker.capacity import Capacity
 from tercet_worker.heads.sample.burst import choose_burst_tokens
 from tercet_worker.kinds import HEADS
 from tercet_worker.kv_cache_sizes import KVCacheGroup, bytes_of, pools_for_streams, pools_with_first
+from tercet_worker.kv_transfer.sizes import staging_bytes, wanted_staging_blocks, with_staging_within
 from tercet_worker.lora.banks import BankLayout
 from tercet_worker.lora.sizes import LoraSizes
 
@@ -52,24 +53,30 @@ def choose_capacity(
         pools = pools_with_first(capacity, num_blocks)
         return platform.meshes.footprint([bytes_of(pools, stage) for stage in block_bytes])
 
+    one_block = [platform.meshes.footprint(by_stage) for by_stage in zip(*block_bytes, strict=True)]
     share = platform.staging_share
+    if share and settings.kv_staging_tokens is not None:
+        asked = staging_bytes(capacity, one_block)
+        _check_free(platform, asked, "KV transfers need", "--kv-staging-tokens")
+        reserved, share = reserved + asked, 0
     if settings.kv_cache_tokens is None:
         weight_bytes = platform.meshes.footprint(list(map(device_bytes, model.weights_by_stage)))
         weight_bytes += drafter_bytes
         memory_bytes = platform.kv_memory_bytes(settings.gpu_memory_utilization, weight_bytes) - reserved
-        affordable = _blocks_in(
-            max(0, int(memory_bytes * (1 - share))), cache_bytes, bank_bytes, sampling_bytes
-        )
+        if share:
+            capacity = with_staging_within(capacity, one_block, memory_bytes * share)
+            memory_bytes -= staging_bytes(capacity, one_block)
+        affordable = _blocks_in(max(0, memory_bytes), cache_bytes, bank_bytes, sampling_bytes)
         num_blocks = min(round_num_blocks(affordable), capacity.num_blocks)
     else:
         memory_bytes = max(0, platform.least_free_memory().free_bytes - reserved)
         num_tokens = min(settings.kv_cache_tokens, capacity.num_blocks * block_size)
         num_blocks = check_requested_pool(num_tokens, block_size, cache_bytes, memory_bytes)
-    staging_blocks = capacity.staging_for(pools_with_first(capacity, num_blocks))
-    if share:
-        staging_bytes = min(memory_bytes - cache_bytes(num_blocks), int(memory_bytes * share))
-        staging_blocks = min(staging_blocks, staging_bytes // sum(capacity.block_bytes))
-    return dataclasses.replace(capacity, num_blocks=num_blocks, staging_blocks=staging_blocks)
+        if share:
+            spare = min(memory_bytes - cache_bytes(num_blocks), memory_bytes * share)
+            capacity = with_staging_within(capacity, one_block, spare)
+    _check_role(capacity, settings)
+    return dataclasses.replace(capacity, num_blocks=num_blocks)
 
 
 def largest_capacity(model: Model, platform: Platform, settings: WorkerSettings) -> Capacity:
@@ -103,7 +110,11 @@ def largest_capacity(model: Model, platform: Platform, settings: WorkerSettings)
         skips_unwanted_rows=platform.skips_padding and not model.hidden_layer_ids,
         buckets_samples=not (platform.skips_padding and platform.sampler_tile_rows),
     )
-    return dataclasses.replace(capacity, num_blocks=pools_for_streams(capacity, max_num_seqs)[0])
+    return dataclasses.replace(
+        capacity,
+        num_blocks=pools_for_streams(capacity, max_num_seqs)[0],
+        staging_blocks=wanted_staging_blocks(capacity, settings.kv_staging_tokens),
+    )
 
 
 def expert_exchange_bytes(
@@ -126,7 +137,7 @@ def block_bytes_by_stage(model: Model, platform: Platform, block_size: int) -> l
 
 
 def _whole_block_bytes(model: Model, platform: Platform, block_size: int, state: StateSpec) -> int:
-    """The size of a block in transit, which is on one device with all of its group's layers and heads."""
+    """The size of a block in transit, with all of its group's layers and heads."""
     shards = platform.meshes.parallelism.shards
     return sum(
         device_bytes([layer_cache_shape(platform, layer, 1, block_size)]) * shards // layer.kv_copies
@@ -147,6 +158,16 @@ def _drafts_per_row(model: Model, settings: WorkerSettings) -> int:
     if not 1 <= count <= MAX_SPECULATIVE_TOKENS:
         raise StartupError(f"--num-speculative-tokens must be from 1 to {MAX_SPECULATIVE_TOKENS}.")
     return count
+
+
+def _check_role(capacity: Capacity, settings: WorkerSettings) -> None:
+    if settings.role != "both" and not capacity.staging_blocks:
+        cause = (
+            "--kv-staging-tokens is 0"
+            if settings.kv_staging_tokens == 0
+            else "the KV cache leaves none. Lower --kv-cache-tokens, or give --kv-staging-tokens"
+        )
+        raise StartupError(f"A {settings.role} worker needs room for KV transfers, but {cause}.")
 
 
 def _check_free(platform: Platform, num_bytes: int, subject: str, flags: str) -> None:

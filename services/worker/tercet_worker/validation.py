@@ -4,8 +4,10 @@ import itertools
 from collections.abc import Container, Sequence
 
 from tercet.v1 import worker_pb2
+from tercet_common.parallelism import MAX_DEVICES
 from tercet_worker.capacity import Capacity
 from tercet_worker.errors import ProtocolError
+from tercet_worker.kv_transfer.parts import CacheLayout, Placement
 
 
 def check_plan(plan: worker_pb2.Plan, step_id: int, capacity: Capacity) -> None:
@@ -86,6 +88,24 @@ def transfer_blocks(transfer: worker_pb2.Offer | worker_pb2.Pull, capacity: Capa
         if len(set(block_ids)) != len(block_ids):
             raise ProtocolError(f"{name} must be distinct")
     return by_group
+
+
+def peer_placement(transfer: worker_pb2.Offer | worker_pb2.Pull, layout: CacheLayout) -> Placement:
+    """Check and return the placement of a transfer's other end. Its `data_rank` has been checked."""
+    if not transfer.HasField("peer_placement"):
+        return layout.placements[transfer.data_rank]
+    name, placement = (
+        f"transfer {transfer.transfer_id}'s peer_placement",
+        Placement.decode(transfer.peer_placement),
+    )
+    shards, stages, hosts = placement
+    check_range(f"the number of devices in {name}", len(hosts), 1, MAX_DEVICES)
+    check_range(f"each host in {name}", max(hosts), 0, MAX_DEVICES - 1)
+    if not shards or any(max(shards, each.num_heads) % min(shards, each.num_heads) for each in layout.layers):
+        raise ProtocolError(f"{name} has {shards} shards, which do not suit the model's heads")
+    if len(stages) != len(layout.layers) or len(hosts) % shards or max(stages) >= len(hosts) // shards:
+        raise ProtocolError(f"{name} must give each layer a stage, and each of a stage's shards a host")
+    return placement
 
 
 def check_token_ids(name: str, token_ids: Sequence[int], vocab_size: int) -> None:

@@ -22,7 +22,7 @@ class FetchRequest(_message.Message):
 
     TRANSFER_ID_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.int
-    """From the Offer."""
+    """The Offer's, plus 2^40 times the number of the fetching host, modulo 2^64."""
     def __init__(
         self,
         *,

@@ -27,7 +27,7 @@ if _version_not_supported:
 
 class BlockServiceStub:
     """How a worker fetches another's KV blocks when both have `WorkerInfo.encrypts_blocks`.
-    It is served at the address in Offered, under mutual TLS, and to workers only.
+    Each of the source's hosts serves it at its address in Offered, under mutual TLS, and to workers only.
     """
 
     def __init__(self, channel):
@@ -45,11 +45,12 @@ class BlockServiceStub:
 
 class BlockServiceServicer:
     """How a worker fetches another's KV blocks when both have `WorkerInfo.encrypts_blocks`.
-    It is served at the address in Offered, under mutual TLS, and to workers only.
+    Each of the source's hosts serves it at its address in Offered, under mutual TLS, and to workers only.
     """
 
     def Fetch(self, request, context):
-        """Sends the arrays of an offer one after another, each in row-major order. An offer can be fetched once.
+        """Sends what this host offers one of the target's hosts: arrays, one after another, each in row-major order.
+        They can be fetched once.
         The blocks are whole only if the call ends with OK. It fails with:
         UNAUTHENTICATED    without the cell's key, if it has one
         PERMISSION_DENIED  for a certificate that is not a worker's
@@ -79,7 +80,7 @@ def add_BlockServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class BlockService:
     """How a worker fetches another's KV blocks when both have `WorkerInfo.encrypts_blocks`.
-    It is served at the address in Offered, under mutual TLS, and to workers only.
+    Each of the source's hosts serves it at its address in Offered, under mutual TLS, and to workers only.
     """
 
     @staticmethod

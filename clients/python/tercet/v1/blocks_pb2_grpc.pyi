@@ -28,7 +28,7 @@ GRPC_VERSION: str
 
 class BlockServiceStub:
     """How a worker fetches another's KV blocks when both have `WorkerInfo.encrypts_blocks`.
-    It is served at the address in Offered, under mutual TLS, and to workers only.
+    Each of the source's hosts serves it at its address in Offered, under mutual TLS, and to workers only.
     """
 
     @_typing.overload
@@ -36,7 +36,8 @@ class BlockServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> BlockServiceAsyncStub: ...
     Fetch: _grpc.UnaryStreamMultiCallable[_blocks_pb2.FetchRequest, _blocks_pb2.FetchResponse]
-    """Sends the arrays of an offer one after another, each in row-major order. An offer can be fetched once.
+    """Sends what this host offers one of the target's hosts: arrays, one after another, each in row-major order.
+    They can be fetched once.
     The blocks are whole only if the call ends with OK. It fails with:
       UNAUTHENTICATED    without the cell's key, if it has one
       PERMISSION_DENIED  for a certificate that is not a worker's
@@ -48,12 +49,13 @@ class BlockServiceStub:
 @_typing.type_check_only
 class BlockServiceAsyncStub(BlockServiceStub):
     """How a worker fetches another's KV blocks when both have `WorkerInfo.encrypts_blocks`.
-    It is served at the address in Offered, under mutual TLS, and to workers only.
+    Each of the source's hosts serves it at its address in Offered, under mutual TLS, and to workers only.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Fetch: _aio.UnaryStreamMultiCallable[_blocks_pb2.FetchRequest, _blocks_pb2.FetchResponse]  # type: ignore[assignment]
-    """Sends the arrays of an offer one after another, each in row-major order. An offer can be fetched once.
+    """Sends what this host offers one of the target's hosts: arrays, one after another, each in row-major order.
+    They can be fetched once.
     The blocks are whole only if the call ends with OK. It fails with:
       UNAUTHENTICATED    without the cell's key, if it has one
       PERMISSION_DENIED  for a certificate that is not a worker's
@@ -64,7 +66,7 @@ class BlockServiceAsyncStub(BlockServiceStub):
 
 class BlockServiceServicer(metaclass=_abc_1.ABCMeta):
     """How a worker fetches another's KV blocks when both have `WorkerInfo.encrypts_blocks`.
-    It is served at the address in Offered, under mutual TLS, and to workers only.
+    Each of the source's hosts serves it at its address in Offered, under mutual TLS, and to workers only.
     """
 
     @_abc_1.abstractmethod
@@ -73,7 +75,8 @@ class BlockServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _blocks_pb2.FetchRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_blocks_pb2.FetchResponse], _abc.AsyncIterator[_blocks_pb2.FetchResponse]]:
-        """Sends the arrays of an offer one after another, each in row-major order. An offer can be fetched once.
+        """Sends what this host offers one of the target's hosts: arrays, one after another, each in row-major order.
+        They can be fetched once.
         The blocks are whole only if the call ends with OK. It fails with:
           UNAUTHENTICATED    without the cell's key, if it has one
           PERMISSION_DENIED  for a certificate that is not a worker's

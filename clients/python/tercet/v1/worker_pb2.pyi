@@ -297,9 +297,9 @@ class WorkerInfo(_message.Message):
     dtype: _builtins.str
     """What the forward pass computes in, as NumPy names it."""
     staging_blocks: _builtins.int
-    """Room for blocks in transit. A transfer takes a multiple of `staging_unit_blocks` of each KV cache group,
-    and a group's block counts as its share of all groups' `block_size_bytes`. One peer may use half of the
-    room. An Offer or a Pull that does not fit is answered with an error.
+    """Room for blocks in transit, for all data ranks together. A block of any KV cache group counts as one, and a
+    transfer takes a multiple of `staging_unit_blocks` for each group. An Offer that does not fit is answered
+    with an error. A Pull waits for room, of which one source may hold half. With 0, no block can move.
     """
     staging_unit_blocks: _builtins.int
     pipeline_stages: _builtins.int
@@ -575,25 +575,67 @@ class BlockPool(_message.Message):
 
     NUM_BLOCKS_FIELD_NUMBER: _builtins.int
     LATER_NUM_BLOCKS_FIELD_NUMBER: _builtins.int
+    PLACEMENT_FIELD_NUMBER: _builtins.int
     num_blocks: _builtins.int
     """The first group's ids run from 0 up to this."""
     @_builtins.property
     def later_num_blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The same for each group after the first."""
 
+    @_builtins.property
+    def placement(self) -> Global___KVPlacement: ...
     def __init__(
         self,
         *,
         num_blocks: _builtins.int = ...,
         later_num_blocks: _abc.Iterable[_builtins.int] | None = ...,
+        placement: Global___KVPlacement | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["placement", b"placement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["later_num_blocks", b"later_num_blocks", "num_blocks", b"num_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["later_num_blocks", b"later_num_blocks", "num_blocks", b"num_blocks", "placement", b"placement"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___BlockPool: _TypeAlias = BlockPool  # noqa: Y015
+
+@_typing.final
+class KVPlacement(_message.Message):
+    """Which devices hold a data rank's blocks. Given each other's, the two ends of a transfer work out which
+    parts of the blocks go from which device to which.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUM_SHARDS_FIELD_NUMBER: _builtins.int
+    LAYER_STAGES_FIELD_NUMBER: _builtins.int
+    HOSTS_FIELD_NUMBER: _builtins.int
+    num_shards: _builtins.int
+    """The tensor shards of each stage. They divide a layer's key/value heads in order, or if they outnumber
+    them, neighbours hold copies of one.
+    """
+    @_builtins.property
+    def layer_stages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The pipeline stage of each layer that keeps state."""
+
+    @_builtins.property
+    def hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each stage in turn, the number of each shard's host."""
+
+    def __init__(
+        self,
+        *,
+        num_shards: _builtins.int = ...,
+        layer_stages: _abc.Iterable[_builtins.int] | None = ...,
+        hosts: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hosts", b"hosts", "layer_stages", b"layer_stages", "num_shards", b"num_shards"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KVPlacement: _TypeAlias = KVPlacement  # noqa: Y015
 
 @_typing.final
 class CacheGroup(_message.Message):
@@ -1171,14 +1213,20 @@ class Offer(_message.Message):
     PEER_FIELD_NUMBER: _builtins.int
     DATA_RANK_FIELD_NUMBER: _builtins.int
     GROUP_COUNTS_FIELD_NUMBER: _builtins.int
+    PEER_PLACEMENT_FIELD_NUMBER: _builtins.int
+    SEQUENCE_STAYS_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.int
     """Unique: no scheduler uses it twice."""
     sequence_id: _builtins.int
-    """The sequence that is leaving. It has had its last row here, and is removed only after this."""
+    """Whose blocks they are. Unless `sequence_stays`, it is leaving: it has had its last row here, and is
+    removed only after this.
+    """
     peer: _builtins.str
     """A name for the target, so that a frozen one can be kept from holding up the others."""
     data_rank: _builtins.int
     """The data rank whose pool holds the blocks."""
+    sequence_stays: _builtins.bool
+    """The Offer says nothing of the sequence, which may run on. Of a hand-over's Offers, at most one lacks this."""
     @_builtins.property
     def block_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The blocks of each KV cache group in turn: at least one in all, and no more than a sequence can have."""
@@ -1186,6 +1234,10 @@ class Offer(_message.Message):
     @_builtins.property
     def group_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """For each cache group, how many of `block_ids` are its own. It may be empty if there is one group."""
+
+    @_builtins.property
+    def peer_placement(self) -> Global___KVPlacement:
+        """That of the target's pool. Unset, it is the same as the source's."""
 
     def __init__(
         self,
@@ -1196,10 +1248,12 @@ class Offer(_message.Message):
         peer: _builtins.str = ...,
         data_rank: _builtins.int = ...,
         group_counts: _abc.Iterable[_builtins.int] | None = ...,
+        peer_placement: Global___KVPlacement | None = ...,
+        sequence_stays: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["peer_placement", b"peer_placement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_ids", b"block_ids", "data_rank", b"data_rank", "group_counts", b"group_counts", "peer", b"peer", "sequence_id", b"sequence_id", "transfer_id", b"transfer_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_ids", b"block_ids", "data_rank", b"data_rank", "group_counts", b"group_counts", "peer", b"peer", "peer_placement", b"peer_placement", "sequence_id", b"sequence_id", "sequence_stays", b"sequence_stays", "transfer_id", b"transfer_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1207,7 +1261,7 @@ Global___Offer: _TypeAlias = Offer  # noqa: Y015
 
 @_typing.final
 class Offered(_message.Message):
-    """The source has queued the copy on its device. The copy may not be complete yet."""
+    """The source has made the copy, so a Pull waits for none of the source's steps."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1216,7 +1270,9 @@ class Offered(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.int
     address: _builtins.str
-    """Where to pull from. Empty if the blocks could not be offered."""
+    """Where to pull from: an address for each of the source's hosts, by number and joined by commas. That of a
+    host with nothing to send is empty. The whole is empty if the blocks could not be offered.
+    """
     error: _builtins.str
     """A human-readable reason, if they could not."""
     def __init__(
@@ -1248,6 +1304,7 @@ class Pull(_message.Message):
     TIMEOUT_MS_FIELD_NUMBER: _builtins.int
     DATA_RANK_FIELD_NUMBER: _builtins.int
     GROUP_COUNTS_FIELD_NUMBER: _builtins.int
+    PEER_PLACEMENT_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.int
     address: _builtins.str
     """From Offered."""
@@ -1262,6 +1319,10 @@ class Pull(_message.Message):
     def group_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """As in the Offer."""
 
+    @_builtins.property
+    def peer_placement(self) -> Global___KVPlacement:
+        """That of the source's pool. Unset, it is the same as the target's."""
+
     def __init__(
         self,
         *,
@@ -1271,10 +1332,11 @@ class Pull(_message.Message):
         timeout_ms: _builtins.int = ...,
         data_rank: _builtins.int = ...,
         group_counts: _abc.Iterable[_builtins.int] | None = ...,
+        peer_placement: Global___KVPlacement | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["peer_placement", b"peer_placement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_ids", b"block_ids", "data_rank", b"data_rank", "group_counts", b"group_counts", "timeout_ms", b"timeout_ms", "transfer_id", b"transfer_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_ids", b"block_ids", "data_rank", b"data_rank", "group_counts", b"group_counts", "peer_placement", b"peer_placement", "timeout_ms", b"timeout_ms", "transfer_id", b"transfer_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

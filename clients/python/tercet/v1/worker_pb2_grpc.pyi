@@ -47,9 +47,10 @@ class WorkerServiceStub:
     so a step reads what an earlier one wrote, answered or not. Every planned row runs.
     A new stream starts with no sequences, no transfers and no block holding anything.
 
-    A hand-over moves KV blocks between two workers, and never through the scheduler. It sends
-    the source an Offer, and passes the address in Offered to the target in a Pull. After Pulled,
-    or to give up, it sends EndTransfer. None of these counts as a step, and no step waits for a peer.
+    A hand-over moves KV blocks between two workers, and never through the scheduler, in transfers that
+    each fit both workers' staging. For each, the scheduler sends the source an Offer, and passes the
+    address in Offered to the target in a Pull. After Pulled, or to give up, it sends EndTransfer.
+    None of these counts as a step, and no step waits for a peer.
     At most 1,024 transfers, or four times `max_num_seqs` if that is more, may be open.
 
     The worker ends the call with:
@@ -87,9 +88,10 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     so a step reads what an earlier one wrote, answered or not. Every planned row runs.
     A new stream starts with no sequences, no transfers and no block holding anything.
 
-    A hand-over moves KV blocks between two workers, and never through the scheduler. It sends
-    the source an Offer, and passes the address in Offered to the target in a Pull. After Pulled,
-    or to give up, it sends EndTransfer. None of these counts as a step, and no step waits for a peer.
+    A hand-over moves KV blocks between two workers, and never through the scheduler, in transfers that
+    each fit both workers' staging. For each, the scheduler sends the source an Offer, and passes the
+    address in Offered to the target in a Pull. After Pulled, or to give up, it sends EndTransfer.
+    None of these counts as a step, and no step waits for a peer.
     At most 1,024 transfers, or four times `max_num_seqs` if that is more, may be open.
 
     The worker ends the call with:
@@ -130,9 +132,10 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         so a step reads what an earlier one wrote, answered or not. Every planned row runs.
         A new stream starts with no sequences, no transfers and no block holding anything.
 
-        A hand-over moves KV blocks between two workers, and never through the scheduler. It sends
-        the source an Offer, and passes the address in Offered to the target in a Pull. After Pulled,
-        or to give up, it sends EndTransfer. None of these counts as a step, and no step waits for a peer.
+        A hand-over moves KV blocks between two workers, and never through the scheduler, in transfers that
+        each fit both workers' staging. For each, the scheduler sends the source an Offer, and passes the
+        address in Offered to the target in a Pull. After Pulled, or to give up, it sends EndTransfer.
+        None of these counts as a step, and no step waits for a peer.
         At most 1,024 transfers, or four times `max_num_seqs` if that is more, may be open.
 
         The worker ends the call with:

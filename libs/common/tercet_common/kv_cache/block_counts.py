@@ -1,6 +1,10 @@
 """Block arithmetic that both ends share, so that a worker's pools hold what a scheduler admits."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
+
+# A pair of workers may fill half of the staging area. Four transfers at once keep a source's steps, the
+# network and a target's steps from waiting for each other.
+TRANSFERS_IN_STAGING = 8
 
 
 def cdiv(dividend: int, divisor: int) -> int:
@@ -22,7 +26,12 @@ def window_blocks(window: int, block_size: int, num_tokens: int) -> int:
     return blocks_behind(window, block_size) + cdiv(block_size - 1 + num_tokens, block_size)
 
 
-def staged_blocks(counts: Sequence[int], block_bytes: Sequence[int], unit: int) -> int:
-    """The staging memory for `counts` blocks of each group, in units of a block with every layer."""
-    total = sum((count + -count % unit) * size for count, size in zip(counts, block_bytes, strict=True))
-    return cdiv(total, sum(block_bytes))
+def staged_blocks(counts: Iterable[int], unit: int) -> int:
+    """The staging that a transfer takes, given its number of blocks in each KV cache group."""
+    return sum(count + -count % unit for count in counts)
+
+
+def max_transfer_blocks(staging_blocks: int, unit: int) -> int:
+    """The most blocks in one of a hand-over's transfers. It is 0 if the staging area is too small for any."""
+    num_units = staging_blocks // unit
+    return unit * max(num_units // TRANSFERS_IN_STAGING, min(num_units, 1))

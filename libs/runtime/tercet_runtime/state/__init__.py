@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class TransferFormat(NamedTuple):
     """How a layer's blocks leave a device and return, in a form that suits any number of tensor shards."""
 
-    axis: int | None = None  # The axis along which the shards' parts join. None if each has the whole.
+    axis: int | None = None  # The axis of an unpacked block that counts heads. None if it moves whole.
     unpack: Callable[[jax.Array], jax.Array] = lambda blocks: blocks
     pack: Callable[[jax.Array], jax.Array] = lambda blocks: blocks
 
@@ -48,6 +48,10 @@ class StateSpec(ABC):
     def max_skipped_blocks(self, num_computed_tokens: int, block_size: int) -> int:
         """How many leading block table entries are never read after that many tokens."""
         return 0
+
+    def num_transfer_heads(self, layer: "AttentionSpec", platform: Platform) -> int:
+        """How many equal parts a block of the whole layer moves in. With one, every shard has all of it."""
+        return 1
 
     def transfer_format(self, layer: "AttentionSpec", platform: Platform, block_size: int) -> TransferFormat:
         return TransferFormat()

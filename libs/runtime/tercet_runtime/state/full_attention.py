@@ -32,11 +32,18 @@ class FullAttention(StateSpec):
     def max_table_length(self, num_tokens: int, block_size: int) -> int:
         return cdiv(num_tokens, block_size)
 
+    def num_transfer_heads(self, layer: "AttentionSpec", platform: Platform) -> int:
+        """A platform that cannot have tensor shards need not lay its cache out by head."""
+        shards = platform.meshes.parallelism.shards
+        if shards == 1 and all(size == 1 for size in platform.tensor_parallel_sizes):
+            return 1
+        return layer.num_kv_heads * shards // layer.kv_copies
+
     def transfer_format(self, layer: "AttentionSpec", platform: Platform, block_size: int) -> TransferFormat:
-        """Each key/value head travels once, in order, without the padding that a kernel may add."""
+        """Each key/value head travels by itself, without the padding that a kernel may add."""
         heads = (layer.num_kv_heads, layer.head_dim)
         return TransferFormat(
-            _head_axis(layer, platform, block_size),
+            _head_axis(layer, platform, block_size) if self.num_transfer_heads(layer, platform) > 1 else None,
             lambda blocks: platform.unpack_heads(blocks, *heads),
             lambda blocks: platform.pack_heads(blocks, *heads),
         )
@@ -46,23 +53,20 @@ class FullAttention(StateSpec):
         return bool(self.window_tokens), -self.window_tokens, self.kind
 
 
-def _head_axis(layer: "AttentionSpec", platform: Platform, block_size: int) -> int | None:
+def _head_axis(layer: "AttentionSpec", platform: Platform, block_size: int) -> int:
     """Find which axis of an unpacked block counts heads, by seeing which grows with their number."""
-    shards = platform.meshes.parallelism.shards
-    if (count := shards // layer.kv_copies) == 1:
-        return None
 
     def unpacked(num_kv_heads: int) -> jax.Array:
         shape = platform.cache_shape(1, block_size, num_kv_heads, layer.head_dim)
         block = jnp.empty(shape, platform.kv_cache_dtype)
         return platform.unpack_heads(block, num_kv_heads, layer.head_dim)
 
-    own, whole, more = (
-        jax.eval_shape(partial(unpacked, times * layer.num_kv_heads)).shape for times in (1, count, 2 * count)
-    )
-    axis = next(axis for axis, size in enumerate(whole) if more[axis] != size)
-    if whole != (*own[:axis], count * own[axis], *own[axis + 1 :]):
+    count = layer.num_kv_heads
+    one, two, own = (jax.eval_shape(partial(unpacked, heads)).shape for heads in (1, 2, count))
+    axis = next((axis for axis, size in enumerate(one) if two[axis] == 2 * size), None)
+    if axis is None or own != (*one[:axis], count * one[axis], *one[axis + 1 :]):
         raise StartupError(
-            f"The cache of the {platform.name} platform cannot be divided by head among {shards} shards."
+            f"The cache of the {platform.name} platform cannot be divided by head, so its blocks cannot move "
+            "between tensor shards. With --kv-staging-tokens 0, none will."
         )
     return axis

@@ -26,5 +26,8 @@ class Latent(FullAttention):
         shape = platform.latent_cache_shape(num_blocks, block_size, self.latent_dim, rope_dim)
         return jax.ShapeDtypeStruct(shape, platform.kv_cache_dtype)
 
+    def num_transfer_heads(self, layer: "AttentionSpec", platform: Platform) -> int:
+        return 1
+
     def transfer_format(self, layer: "AttentionSpec", platform: Platform, block_size: int) -> TransferFormat:
         return TransferFormat()

@@ -42,6 +42,8 @@ class Allocation:
     # A decode before this position takes the fast path: it is not the last, and needs and fills no block.
     fast_path_until: int = 0
     num_rows_in_flight: int = 0  # A pull into its blocks counts as one.
+    is_early: bool = False  # Reserved for a sequence that another worker is still prefilling.
+    may_move_early: bool = True  # Cleared if a hand-over that began during its prefill was dropped.
     retired: bool = False  # Finished, cancelled, preempted or handed over. Later results are dropped.
     is_discarded: bool = False  # Its blocks may be wrong, and have been removed from the prefix cache.
 

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Mapping
 
 from tercet_scheduler.core import nonfinite_logits, routing
+from tercet_scheduler.core.allocation import Allocation
 from tercet_scheduler.core.handovers import Handovers
 from tercet_scheduler.core.kv_transfers import TransferCommand
 from tercet_scheduler.core.phase import Phase
@@ -24,7 +25,7 @@ class Cell:
         self._prefix_caching = prefix_caching
         self._min_handover_tokens = min_handover_tokens
         self._workers: dict[str, WorkerScheduler] = {}
-        # An unfinished sequence is in one of these two, by id. During a hand-over it belongs to the target.
+        # An unfinished sequence is in one of these two, by id. Once it is leased it belongs to the target.
         self._assigned: dict[int, RankScheduler] = {}
         self._unassigned: dict[int, Sequence] = {}
         self._dirty: set[str] = set()  # The workers that may have something new to do.
@@ -48,7 +49,7 @@ class Cell:
     def add_worker(self, worker: str, capacity: WorkerCapacity) -> None:
         """Add a worker, and route the sequences that have not started again so that it gets its share."""
         self._workers[worker] = WorkerScheduler(
-            worker, capacity, self.totals, prefix_caching=self._prefix_caching
+            worker, capacity, self.totals, self._handovers.give_way, prefix_caching=self._prefix_caching
         )
         self._dirty.update(self._workers)
         queued = [sequence for scheduler in self._workers.values() for sequence in scheduler.waiting()]
@@ -62,16 +63,17 @@ class Cell:
     def drain_worker(self, worker: str) -> None:
         """Give a worker nothing new. Its sequences keep running there until others can take them."""
         self._workers[worker].is_draining = True
+        self._handovers.drop_early(worker)
         self._dirty.add(worker)
 
     def remove_worker(self, worker: str) -> list[Sequence]:
         """Have others recompute a lost worker's sequences. Return those given up after too many crashes."""
         lost = self._workers.pop(worker)
+        moving = self._handovers.forget(worker)
         for sequence in lost.admitted():
             sequence.crashes.total += 1
         for sequence in lost.executing():
             sequence.crashes.without_progress += 1
-        moving = self._handovers.forget(worker)
         ended = []
         for sequence in dict.fromkeys(moving + lost.admitted() + lost.waiting()):
             self.cancel(sequence)
@@ -154,17 +156,41 @@ class Cell:
             return
         workers = self._workers.values()
         for allocation in [each for dp_rank in source.dp_ranks for each in dp_rank.running()]:
-            if (
-                allocation.is_worth_moving
-                and (source.is_draining or allocation.is_prefilled)
-                and (target := routing.choose_target(allocation, source, workers))
-            ):
-                self._assigned[allocation.sequence.id] = target
-                self.totals.migrations += source.is_draining
-                self._handovers.start(source.dp_ranks[allocation.dp_rank], allocation, target)
+            if not allocation.is_worth_moving:
+                continue
+            if source.is_draining or allocation.is_prefilled:
+                self._hand_over(source, allocation)
+            else:
+                self._move_early(source, allocation)
         if source.is_draining:
             for sequence in source.waiting():
                 if routing.choose_rank(sequence, workers, self._min_handover_tokens):
                     self.cancel(sequence)
                     self.totals.migrations += 1
                     self.add(sequence)
+
+    def _hand_over(self, source: WorkerScheduler, allocation: Allocation) -> None:
+        sequence = allocation.sequence
+        target = self._handovers.early_target(sequence) or routing.choose_target(
+            allocation, source, self._workers.values()
+        )
+        if target is None:
+            return
+        self.totals.migrations += source.is_draining
+        if routing.can_transfer(source, target):
+            self._assigned[sequence.id] = target
+            self._handovers.start(source.dp_ranks[allocation.dp_rank], allocation, target)
+        else:
+            self.cancel(sequence)
+            self._enqueue(sequence, target)
+
+    def _move_early(self, source: WorkerScheduler, allocation: Allocation) -> None:
+        """Move the blocks of a prompt's planned chunks, if it will have tokens left to decode."""
+        if self._handovers.early_target(allocation.sequence):
+            self._handovers.continue_early(allocation.sequence)
+        elif (
+            allocation.may_move_early
+            and allocation.num_tokens_left > 1
+            and (target := routing.choose_target(allocation, source, self._workers.values()))
+        ):
+            self._handovers.start_early(source.dp_ranks[allocation.dp_rank], allocation, target)

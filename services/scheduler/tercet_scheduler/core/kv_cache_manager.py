@@ -27,10 +27,13 @@ class KVCacheManager:
     def num_cached_tokens(self, sequence: Sequence) -> int:
         return self._find_prefix(sequence)[0].num_cached_tokens
 
-    def first_missing_block(self, source: Allocation) -> int:
-        """The index of the first block that a hand-over would have to bring, in the first group."""
-        hit = self._managers[0].find_for_transfer(source.sequence, source.num_confirmed_tokens)
-        return hit.num_cached_tokens // self._block_size
+    def first_missing_hash(self, sequence: Sequence, num_tokens: int) -> bytes | None:
+        """The hash of the first full block that a hand-over of `num_tokens` brings to the first group."""
+        size = self._block_size
+        index = self._managers[0].find_for_transfer(sequence, num_tokens).num_cached_tokens // size
+        return (
+            sequence.block_hash(index, size) if self.prefix_caching and index < num_tokens // size else None
+        )
 
     def allocate(self, sequence: Sequence) -> Allocation | None:
         """Allocate the blocks that a sequence needs to start its prefill.
@@ -52,11 +55,21 @@ class KVCacheManager:
         ]
         return self._allocate(source.sequence, hits, source.num_computed_tokens, source.num_known_tokens)
 
-    def blocks_to_move(self, owner: Allocation, target: Allocation, num_tokens: int) -> list[list[int]]:
-        """For each group, those of `owner`'s blocks that hold what `target` lacks of `num_tokens` tokens."""
+    def allocate_for_prompt_in_progress(self, sequence: Sequence) -> Allocation | None:
+        """Allocate what a sequence will need once another worker has prefilled it."""
+        length = len(sequence.token_ids)
+        hits = [each.find_for_transfer(sequence, length) for each in self._managers]
+        return self._allocate(sequence, hits, length, length + 1)
+
+    def num_settled_tokens(self, num_tokens: int) -> list[int]:
+        """For each group, how many of `num_tokens` computed tokens can move while the sequence runs on."""
+        return [manager.num_settled_tokens(num_tokens) for manager in self._managers]
+
+    def blocks_to_move(self, owner: Allocation, starts: list[int], ends: list[int]) -> list[list[int]]:
+        """For each group, those of `owner`'s blocks that bring a copy from its start up to its end."""
         return [
-            manager.blocks_to_move(table, hit.num_cached_tokens, num_tokens)
-            for manager, table, hit in zip(self._managers, owner.tables, target.tables, strict=True)
+            manager.blocks_to_move(table, start, end) if start < end else []
+            for manager, table, start, end in zip(self._managers, owner.tables, starts, ends, strict=True)
         ]
 
     def has_room_for(self, num_tokens: int) -> bool:

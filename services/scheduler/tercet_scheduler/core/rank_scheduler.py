@@ -35,6 +35,7 @@ class RankScheduler:
         totals: Totals,
         lora_slots: LoraSlots,
         worker_runs_suspect: Callable[[], bool],
+        before_preempting: Callable[["RankScheduler"], None],
         *,
         prefix_caching: bool,
     ) -> None:
@@ -45,6 +46,7 @@ class RankScheduler:
         self.kv_cache = KVCacheManager(dp_rank, capacity, prefix_caching=prefix_caching)
         self._totals = totals
         self._worker_runs_suspect = worker_runs_suspect
+        self._before_preempting = before_preempting
         self._no_blocks = ((),) * len(capacity.groups)
         # A sequence is either waiting or admitted. An admitted one runs, unless a hand-over has paused it.
         self._waiting = WaitingQueue()
@@ -60,9 +62,15 @@ class RankScheduler:
 
     @property
     def num_running(self) -> int:
-        """A sequence that is being handed over counts once, at its target."""
-        arriving = sum(not self._allocations[paused].is_known_to_worker for paused in self._paused_ids)
-        return len(self._running) + arriving
+        """A sequence that is being handed over counts once: at its target, if it has left its source."""
+        paused = map(self._allocations.__getitem__, self._paused_ids)
+        return len(self._running) + sum(not (each.is_known_to_worker or each.is_early) for each in paused)
+
+    @property
+    def num_streams(self) -> int:
+        """The sequences that run or wait here, and those that will come once they are prefilled."""
+        num_early = sum(self._allocations[paused].is_early for paused in self._paused_ids)
+        return self.num_running + self.num_waiting + num_early
 
     @property
     def num_blocks_used(self) -> int:
@@ -134,6 +142,18 @@ class RankScheduler:
         if allocation is not None:
             self._start(allocation)
             self._pause(allocation)
+        return allocation
+
+    def reserve_early(self, sequence: Sequence) -> Allocation | None:
+        """Reserve for a sequence that another worker is prefilling, if there is room and no queue."""
+        if self._waiting or len(self._allocations) == self.capacity.max_num_seqs:
+            return None
+        if sequence.crashes.is_suspect or not self.lora_slots.admits(sequence):
+            return None
+        if allocation := self.kv_cache.allocate_for_prompt_in_progress(sequence):
+            allocation.is_early, allocation.lora_slot = True, self.lora_slots.acquire(sequence)
+            self._allocations[sequence.id] = allocation
+            self._paused_ids.add(sequence.id)
         return allocation
 
     def resume(self, reserved: Allocation) -> None:
@@ -236,6 +256,9 @@ class RankScheduler:
         Blocks that a step in flight still uses are freed with its result. Preempting more
         sequences in the meantime would throw away their work for nothing.
         """
+        self._before_preempting(self)
+        if self.kv_cache.grow(allocation, num_tokens):
+            return True
         while not self.kv_cache.num_pending_frees and self._running[-1] is not allocation:
             victim = self._running[-1].sequence
             self.remove(victim)

@@ -34,14 +34,20 @@ def choose_target(
     """Choose a rank to hand a sequence over to.
 
     Hand-overs only go from draining to prefill to decode workers, so they cannot deadlock. A draining worker
-    keeps running a sequence until a target has room for it.
+    keeps running a sequence until a target has room for it. Any other keeps it if its blocks cannot move.
     """
     sequence = allocation.sequence
     prefillers, targets = _by_role(sequence, workers)
     if source.is_draining:
         num_tokens = allocation.num_known_tokens  # Errs towards waiting, as it counts on no prefix hit.
         targets = [target for target in targets or prefillers if target.has_room_for(sequence, num_tokens)]
+    else:
+        targets = [target for target in targets if can_transfer(source, target)]
     return _cheapest(sequence, targets, _MOVED_TOKEN_COST)
+
+
+def can_transfer(source: WorkerScheduler, target: RankScheduler) -> bool:
+    return bool(source.capacity.max_transfer_blocks and target.capacity.max_transfer_blocks)
 
 
 def reroutes(dp_ranks: list[RankScheduler]) -> Iterator[tuple[Sequence, RankScheduler]]:
@@ -82,7 +88,7 @@ def _adapter_cost(sequence: Sequence, dp_rank: RankScheduler) -> int:
 def _cheapest(sequence: Sequence, dp_ranks: list[RankScheduler], token_cost: float) -> RankScheduler | None:
     def cost(each: RankScheduler) -> tuple[float, int]:
         """A tie goes to another worker before another rank, which would share its steps."""
-        load = each.num_backlog_tokens + _STREAM_COST * (each.num_running + each.num_waiting)
+        load = each.num_backlog_tokens + _STREAM_COST * each.num_streams
         load += _adapter_cost(sequence, each)
         return load + token_cost * each.num_uncached_tokens(sequence), each.dp_rank
 

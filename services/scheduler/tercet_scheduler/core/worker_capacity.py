@@ -4,6 +4,7 @@ import enum
 from dataclasses import dataclass
 from functools import cached_property
 
+from tercet_common.kv_cache.block_counts import max_transfer_blocks
 from tercet_scheduler.core.heads import Head
 from tercet_scheduler.core.lookahead import Lookahead
 from tercet_scheduler.core.state import StateManager
@@ -24,7 +25,6 @@ class KVCacheGroup:
     manager: type[StateManager]
     window: int  # In tokens, or 0 if the kind has none.
     num_blocks: int
-    block_bytes: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,8 +41,9 @@ class WorkerCapacity:
     max_num_seqs: int
     max_num_batched_tokens: int
     max_steps_in_flight: int
-    staging_blocks: int
+    staging_blocks: int  # For all ranks together.
     staging_unit_blocks: int
+    placements: tuple[bytes, ...]  # Each rank's KVPlacement, which the core only passes on to its peers.
     lookaheads: tuple[Lookahead, ...]  # In order of preference. A step uses one at most.
     num_lora_slots: int  # This and the next are for all ranks together.
     max_held_adapters: int
@@ -51,3 +52,8 @@ class WorkerCapacity:
     def kv_cache_tokens(self) -> int:
         """The longest sequence that the KV cache can serve."""
         return min(group.manager.max_sequence_tokens(group, self) for group in self.groups)
+
+    @property
+    def max_transfer_blocks(self) -> int:
+        """The most blocks in one KV transfer, or 0 if the worker takes part in none."""
+        return max_transfer_blocks(self.staging_blocks, self.staging_unit_blocks)

@@ -1,6 +1,7 @@
 """Schedules one worker: each of its steps is made of the rows that its data-parallel ranks plan."""
 
 from collections import deque
+from collections.abc import Callable
 from itertools import count, islice, repeat
 
 from tercet_scheduler.core.lora_slots import LoraSlots
@@ -13,7 +14,16 @@ from tercet_scheduler.core.worker_capacity import WorkerCapacity
 
 
 class WorkerScheduler:
-    def __init__(self, name: str, capacity: WorkerCapacity, totals: Totals, *, prefix_caching: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        capacity: WorkerCapacity,
+        totals: Totals,
+        before_preempting: Callable[[RankScheduler], None],
+        *,
+        prefix_caching: bool,
+    ) -> None:
+        """`before_preempting` is called with a rank that is short of blocks, and may free some."""
         self.name = name
         self.capacity = capacity
         self.is_draining = False
@@ -21,7 +31,14 @@ class WorkerScheduler:
         self._lora_slots = slots = LoraSlots(capacity.num_lora_slots, capacity.max_held_adapters)
         self.dp_ranks = [
             RankScheduler(
-                name, index, capacity, totals, slots, self._runs_suspect, prefix_caching=prefix_caching
+                name,
+                index,
+                capacity,
+                totals,
+                slots,
+                self._runs_suspect,
+                before_preempting,
+                prefix_caching=prefix_caching,
             )
             for index in range(capacity.num_dp_ranks)
         ]

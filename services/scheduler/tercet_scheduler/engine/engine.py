@@ -197,18 +197,14 @@ class Engine:
 
     def _receive_offered(self, worker: str, offered: worker_pb2.Offered) -> None:
         if self._cell.offered(worker, offered.transfer_id, offered.address) and not offered.address:
-            logger.warning(
-                "worker %s could not offer KV blocks, so they are recomputed: %r", worker, offered.error
-            )
+            logger.warning("worker %s could not offer KV blocks: %r", worker, offered.error)
 
     def _receive_pulled(self, worker: str, pulled: worker_pb2.Pulled) -> None:
         was_wanted = self._cell.pulled(worker, pulled.transfer_id, succeeded=not pulled.error)
         self._cell.totals.transfer_seconds += self._leases.stop(pulled.transfer_id)
         self._cell.totals.transferred_bytes += pulled.size_bytes
         if was_wanted and pulled.error:
-            logger.warning(
-                "worker %s could not pull KV blocks, so it recomputes them: %r", worker, pulled.error
-            )
+            logger.warning("worker %s could not pull KV blocks: %r", worker, pulled.error)
 
     def _expire_lease(self, transfer_id: int) -> None:
         self._cell.expire_lease(transfer_id)

@@ -63,6 +63,7 @@ def decode_capacity(
         max_steps_in_flight=info.max_steps_in_flight,
         staging_blocks=info.staging_blocks,
         staging_unit_blocks=info.staging_unit_blocks or 1,
+        placements=tuple(pool.placement.SerializeToString() for pool in info.block_pools),
         lookaheads=tuple(_decode_lookaheads(info, groups, has_drafters)),
         num_lora_slots=lora.num_slots,
         max_held_adapters=lora.max_held_adapters,
@@ -121,7 +122,6 @@ def _decode_groups(info: worker_pb2.WorkerInfo) -> tuple[KVCacheGroup, ...]:
             ),
             window=group.window_tokens,
             num_blocks=size,
-            block_bytes=group.block_size_bytes or 1,
         )
         for group, size in zip(info.cache_groups, sizes, strict=True)
     )
@@ -188,9 +188,15 @@ def encode_transfer(command: TransferCommand, timeout_seconds: float) -> worker_
         "data_rank": command.dp_rank,
         "block_ids": chain(*command.blocks),
         "group_counts": map(len, command.blocks),
+        "peer_placement": worker_pb2.KVPlacement.FromString(command.peer_placement),
     }
     if isinstance(command, Offer):
-        offer = worker_pb2.Offer(sequence_id=command.sequence_id, peer=command.peer, **common)
+        offer = worker_pb2.Offer(
+            sequence_id=command.sequence_id,
+            sequence_stays=command.sequence_stays,
+            peer=command.peer,
+            **common,
+        )
         return worker_pb2.StepRequest(offer=offer)
     pull = worker_pb2.Pull(address=command.address, timeout_ms=milliseconds(timeout_seconds), **common)
     return worker_pb2.StepRequest(pull=pull)

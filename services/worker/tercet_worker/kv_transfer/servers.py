@@ -13,22 +13,33 @@ from jax.experimental import transfer
 from tercet_common.rpc import join_address
 from tercet_worker.kv_transfer.addresses import specific_ip
 
-MAX_PEERS = 16
+MAX_PEERS = 64  # Each host of a source is one.
 # A peer that restarts has a new address, so what was kept for the old one is never asked for again.
 IDLE_SECONDS = 30
 
-# A server maps three times this for each of its buffers. The library's defaults come to 6 GiB.
-_BUFFER_BYTES = 1 << 20
-SENDING_BUFFERS = 4
+# Each is a TCP connection, with a thread at either end. Both ends must have the same number.
+_CHANNELS = 8
+# An array travels in chunks, each through a buffer on the host. A server maps three chunks for each of its
+# buffers, so the library's default of 256 MiB would take 6 GiB for every peer.
+_MAX_CHUNK_BYTES = 16 << 20
+_CHUNK_MULTIPLE = 1 << 20
+SENDING_BUFFERS = _CHANNELS
 # A chunk that arrives for a failed array never returns its buffer. If that used up the buffers, the
-# server's thread and the pull's arrays would leak, so they hold more than the sockets between can.
-RECEIVING_BUFFERS = 16
+# server's thread and the pull's arrays would leak, so there are as many as a sender can have under way.
+RECEIVING_BUFFERS = 2 * SENDING_BUFFERS
 
 
-def start_server(device: jax.Device, host: str, num_buffers: int) -> transfer.TransferServer:
+def start_server(
+    device: jax.Device, host: str, num_buffers: int, max_array_bytes: int
+) -> transfer.TransferServer:
+    """The server can reach all of this host's devices. No chunk need be larger than the largest array."""
     address = join_address(specific_ip(host), 0)
     return transfer.start_transfer_server(
-        device.client, address, [address], max_num_parallel_copies=num_buffers, transfer_size=_BUFFER_BYTES
+        device.client,
+        address,
+        [address] * _CHANNELS,
+        max_num_parallel_copies=num_buffers,
+        transfer_size=min(_MAX_CHUNK_BYTES, max_array_bytes + -max_array_bytes % _CHUNK_MULTIPLE),
     )
 
 

@@ -1,10 +1,11 @@
-"""Bounds the memory of blocks in transit."""
+"""Bounds the memory of the blocks in transit on one host's devices."""
 
+import asyncio
 from dataclasses import dataclass, field
 
 import jax
 
-from tercet_worker.device import is_ready
+from tercet_worker.device import POLL_SECONDS, is_ready
 from tercet_worker.errors import TransferError
 
 
@@ -14,6 +15,7 @@ class Reservation:
     num_blocks: int
     # Set on release: the arrays that must be ready before its memory is really free.
     awaited: list[jax.Array] | None = field(default=None, repr=False)
+    is_abandoned: bool = False  # Those wait for a peer, and not only for the device.
 
 
 class Staging:
@@ -23,21 +25,27 @@ class Staging:
         self._num_blocks = num_blocks
         self._reservations: set[Reservation] = set()
 
+    async def wait_to_send(self, num_blocks: int) -> None:
+        """Wait for room, or raise TransferError. Steps queue behind an offer, so it waits for no peer."""
+        while num_blocks > (free := self._num_free()):
+            if not any(each.awaited and not each.is_abandoned for each in self._reservations):
+                raise self._no_room(num_blocks, free)
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def wait_to_receive(self, peer: str, num_blocks: int) -> None:
+        """The same for a pull. A peer must leave as much free as it holds, in case it is frozen."""
+        while num_blocks > (free := self._num_free() - self._num_held_by(peer)):
+            if all(each.is_abandoned for each in self._reservations):
+                raise self._no_room(num_blocks, max(0, free))
+            await asyncio.sleep(POLL_SECONDS)
+
     def reserve(self, peer: str, num_blocks: int) -> Reservation:
-        """Reserve room. A peer must leave as much free as it holds, so a frozen one cannot take it all."""
-        self.sweep()
-        free = self._num_blocks - sum(each.num_blocks for each in self._reservations)
-        own = sum(each.num_blocks for each in self._reservations if each.peer == peer)
-        if num_blocks > free - own:
-            raise TransferError(
-                f"no staging memory for {num_blocks} blocks: {free} of {self._num_blocks} are free, "
-                f"and this peer holds {own}"
-            )
+        """Take the room that was just waited for."""
         self._reservations.add(reservation := Reservation(peer, num_blocks))
         return reservation
 
-    def release(self, reservation: Reservation, awaited: list[jax.Array]) -> None:
-        reservation.awaited = awaited
+    def release(self, reservation: Reservation, awaited: list[jax.Array], *, abandoned: bool = False) -> None:
+        reservation.awaited, reservation.is_abandoned = awaited, abandoned
         self.sweep()
 
     def sweep(self) -> None:
@@ -46,3 +54,15 @@ class Staging:
             for each in self._reservations
             if each.awaited is None or not all(map(is_ready, each.awaited))
         }
+
+    def _num_free(self) -> int:
+        self.sweep()
+        return self._num_blocks - sum(each.num_blocks for each in self._reservations)
+
+    def _num_held_by(self, peer: str) -> int:
+        return sum(each.num_blocks for each in self._reservations if each.peer == peer)
+
+    def _no_room(self, num_blocks: int, num_free: int) -> TransferError:
+        return TransferError(
+            f"no staging memory for {num_blocks} blocks: {num_free} of {self._num_blocks} can be had"
+        )

@@ -13,15 +13,14 @@ import jax
 import numpy as np
 from jax.errors import JaxRuntimeError
 
-from tercet.v1 import blocks_pb2, blocks_pb2_grpc, worker_pb2
+from tercet.v1 import blocks_pb2, blocks_pb2_grpc
 from tercet_common.cell_credentials import CellCredentials
 from tercet_common.errors import StartupError
 from tercet_common.lifecycle import role_auth_interceptor
 from tercet_common.rpc import RpcServer, join_address, open_channel
 from tercet_worker.errors import TransferError
 from tercet_worker.kv_transfer import addresses
-from tercet_worker.kv_transfer.pieces import Piece
-from tercet_worker.kv_transfer.transport import PieceShapes, Transport
+from tercet_worker.kv_transfer.transport import Parcel, Transport
 
 type _FetchCall = grpc.aio.UnaryStreamCall[blocks_pb2.FetchRequest, blocks_pb2.FetchResponse]
 
@@ -63,7 +62,7 @@ class EncryptedTransport(blocks_pb2_grpc.BlockServiceServicer, Transport):
         self._credentials = credentials
         self._host = host
         self._rpc: RpcServer | None = None
-        self._offers: dict[int, _Offer] = {}  # By transfer id.
+        self._offers: dict[int, _Offer] = {}  # By key.
 
     async def start(self) -> None:
         if self._rpc:
@@ -82,13 +81,13 @@ class EncryptedTransport(blocks_pb2_grpc.BlockServiceServicer, Transport):
         blocks_pb2_grpc.add_BlockServiceServicer_to_server(self, self._rpc.server)
         await self._rpc.start()
 
-    def offer(self, offer: worker_pb2.Offer, arrays: list[jax.Array]) -> str:
+    def offer(self, key: int, peer: str, arrays: list[jax.Array]) -> str:
         assert self._rpc
-        self._offers[offer.transfer_id] = _Offer(arrays)
+        self._offers[key] = _Offer(arrays)
         return self._rpc.address
 
-    def end(self, transfer_id: int, *, failed: bool) -> None:
-        self._offers.pop(transfer_id).end()
+    def end(self, key: int, *, failed: bool) -> None:
+        self._offers.pop(key).end()
 
     def close(self) -> None:
         if self._rpc:
@@ -112,23 +111,23 @@ class EncryptedTransport(blocks_pb2_grpc.BlockServiceServicer, Transport):
         if offer.is_ended:
             await context.abort(grpc.StatusCode.ABORTED, "the source ended the transfer")
 
-    async def pull(self, pull: worker_pb2.Pull, shapes: PieceShapes, filling: list[jax.Array]) -> list[Piece]:
-        address = join_address(*addresses.parse(pull.address))
+    async def pull(self, parcel: Parcel, timeout_ms: int, filling: list[jax.Array]) -> list[jax.Array]:
+        address = join_address(*addresses.parse(parcel.address))
         async with open_channel(address, self._credentials, "worker") as channel:
             call: _FetchCall = blocks_pb2_grpc.BlockServiceStub(channel).Fetch(
-                blocks_pb2.FetchRequest(transfer_id=pull.transfer_id),
-                timeout=pull.timeout_ms / 1000 + _DEADLINE_MARGIN_SECONDS,
+                blocks_pb2.FetchRequest(transfer_id=parcel.key),
+                timeout=timeout_ms / 1000 + _DEADLINE_MARGIN_SECONDS,
                 metadata=self._credentials.metadata,
             )
             try:
-                pieces = [[await _receive_array(call, shape) for shape in piece] for piece in shapes]
+                arrays = [await _receive_array(call, shape) for shape in parcel.shapes]
                 if isinstance(await call.read(), blocks_pb2.FetchResponse):
                     raise TransferError("the source offered more blocks than were pulled")
             except grpc.aio.AioRpcError as error:
                 raise TransferError(f"the pull failed: {error.details()}") from None
             except JaxRuntimeError as error:
                 raise TransferError(f"the pull failed: {error}") from None
-        return pieces
+        return arrays
 
 
 async def _receive_array(call: _FetchCall, shape: jax.ShapeDtypeStruct) -> jax.Array:

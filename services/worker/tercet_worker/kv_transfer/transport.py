@@ -1,13 +1,16 @@
-"""What carries blocks between workers. `direct` and `encrypted` each have one."""
+"""What carries arrays between two workers' hosts. `direct` and `encrypted` each have one."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 
-from tercet.v1 import worker_pb2
-from tercet_worker.kv_transfer.pieces import Piece
 
-type PieceShapes = list[list[jax.ShapeDtypeStruct]]
+class Parcel(NamedTuple):
+    """The arrays that one host offers one other in a transfer, as the receiver knows them."""
+
+    address: str
+    key: int
+    shapes: list[jax.ShapeDtypeStruct]  # Each with the device that it should arrive on.
 
 
 class Transport(Protocol):
@@ -16,14 +19,14 @@ class Transport(Protocol):
     async def start(self) -> None:
         """Get ready to offer, if it is not ready yet. Raises TransferError."""
 
-    def offer(self, offer: worker_pb2.Offer, arrays: list[jax.Array]) -> str:
+    def offer(self, key: int, peer: str, arrays: list[jax.Array]) -> str:
         """Take over `arrays`, and give the address to pull them from. Raises TransferError."""
 
-    def end(self, transfer_id: int, *, failed: bool) -> None:
+    def end(self, key: int, *, failed: bool) -> None:
         """Free an offer's arrays. A pull of them now fails."""
 
-    async def pull(self, pull: worker_pb2.Pull, shapes: PieceShapes, filling: list[jax.Array]) -> list[Piece]:
-        """Give the pieces once all have arrived, or raise TransferError. It may be cancelled at any time.
+    async def pull(self, parcel: Parcel, timeout_ms: int, filling: list[jax.Array]) -> list[jax.Array]:
+        """Give the arrays once all have arrived, or raise TransferError. It may be cancelled at any time.
 
         It appends to `filling` any arrays that keep their memory until they are ready, even if it has failed.
         """

@@ -71,6 +71,6 @@ class LoraSlots:
 
     async def _write(self, slot: int, packing: asyncio.Future[PackedAdapter]) -> None:
         adapter = await packing
-        await self._device.wait_for_copy_queue([])
+        await self._device.wait_for_copy_queue(1)
         self._device.fill_lora_slot(slot, adapter)
         self.filled.add(slot)

@@ -1,22 +1,35 @@
 """The Ray actor on each host but the first. It loads its part of the model and repeats the leader's calls."""
 
 import logging
+import os
 import queue
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
+from tercet_common.cell_credentials import CellCredentials
 from tercet_common.errors import StartupError
 from tercet_common.settings import WorkerSettings
 from tercet_worker.loading import load_part
 from tercet_worker.multi_host.jax_distributed import JoinInfo, join, leave
 
+if TYPE_CHECKING:
+    from tercet_worker.device import Device
+    from tercet_worker.kv_transfer.endpoint import Endpoint
+    from tercet_worker.multi_host.endpoints import Answer
+
 logger = logging.getLogger(__name__)
+
+TRANSFER = "transfer"  # The subject of a message that holds an `EndpointCall`.
+_KEY_VARIABLE = "TERCET_CELL_KEY"
 
 
 class Follower:
     """The work is on a thread of its own, so that the actor answers while a step or a compilation runs."""
 
-    def __init__(self, settings: WorkerSettings, join_info: JoinInfo, host: int) -> None:
+    def __init__(self, settings: WorkerSettings, join_info: JoinInfo, host: int, has_cell_key: bool) -> None:
+        self._has_cell_key = has_cell_key
+        self._answers: queue.SimpleQueue[Answer | None] = queue.SimpleQueue()
         # The first host waits for each step's collectives, so its steps in flight bound this.
         self._messages: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
         self._is_ready = False
@@ -24,10 +37,15 @@ class Follower:
         threading.Thread(target=self._run, args=(settings, join_info, host), daemon=True).start()
 
     def send(self, subject: Any, details: Any) -> None:
-        """Take a message: the capacity and fingerprint, the programs' fingerprints, then `Device` calls."""
+        """Take a message: the capacity and fingerprint, the programs' fingerprints, and then calls."""
         self._messages.put((subject, details))
 
+    def next_answer(self) -> "Answer | None":
+        """Block until the transfer endpoint has an answer. None means that the follower has stopped."""
+        return self._answers.get()
+
     def stop(self) -> None:
+        self._answers.put(None)
         leave()
 
     def report(self) -> tuple[bool, str | None]:
@@ -39,6 +57,7 @@ class Follower:
             join(join_info, host)
             loaded = load_part(settings)
             from tercet_worker.device import Device
+            from tercet_worker.multi_host.endpoints import EndpointReceiver
             from tercet_worker.multi_host.mirroring import CallReceiver
 
             capacity, fingerprint = self._messages.get()
@@ -49,12 +68,43 @@ class Follower:
             device = Device(loaded.model, loaded.platform, capacity, loaded.cache)
             if self._messages.get() != ("programs", device.program_fingerprints):
                 raise StartupError("it compiled other programs than the first host, so they would never meet")
+            transfer = EndpointReceiver(self._endpoint_maker(device, settings), self._answers.put)
             self._is_ready = True
             repeat = CallReceiver(device)
             while True:
-                repeat(*self._messages.get())
+                subject, details = self._messages.get()
+                if subject == TRANSFER:
+                    transfer(details)
+                else:
+                    repeat(subject, details)
         except StartupError as error:
             self._failure = str(error)
         except Exception as error:
             logger.exception("Host %d failed", host)
             self._failure = f"{type(error).__name__}: {error}"
+
+    def _endpoint_maker(self, device: "Device", settings: WorkerSettings) -> Callable[[], "Endpoint"]:
+        """This host offers its blocks at the address of its Ray node."""
+        import ray
+
+        from tercet_worker.kv_transfer.block_copier import BlockCopier
+        from tercet_worker.kv_transfer.endpoint import Endpoint, encrypts_blocks, open_transport
+        from tercet_worker.kv_transfer.staging import Staging
+
+        copier, staging = BlockCopier(device), Staging(device.capacity.staging_blocks)
+        encrypts = device.capacity.staging_blocks and encrypts_blocks(settings)
+        credentials = own_credentials(settings, self._has_cell_key) if encrypts else None
+        address = ray.util.get_node_ip_address()
+        return lambda: Endpoint(copier, open_transport(copier, address, credentials), staging)
+
+
+def own_credentials(settings: WorkerSettings, has_cell_key: bool) -> CellCredentials:
+    """Read a follower's credentials on its own host, since Ray would carry the leader's in the clear."""
+    remedy = "Each host needs it to encrypt its KV blocks, unless the worker has --kv-transfer direct"
+    key = os.environ.get(_KEY_VARIABLE) if has_cell_key else None
+    if has_cell_key and not key:
+        raise StartupError(f"its Ray node was started without {_KEY_VARIABLE}. {remedy}")
+    try:
+        return CellCredentials.read(key, settings.cell_tls_dir)
+    except StartupError as error:
+        raise StartupError(f"it cannot read --cell-tls-dir ({error}). {remedy}") from error

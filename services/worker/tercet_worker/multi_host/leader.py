@@ -6,19 +6,21 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from tercet_common.rpc import join_address, listen
 from tercet_common.settings import WorkerSettings
 from tercet_worker.loading import LoadDrafter, Loaded, load_part
-from tercet_worker.multi_host.follower import Follower
+from tercet_worker.multi_host.follower import TRANSFER, Follower
 from tercet_worker.multi_host.jax_distributed import JoinInfo, join, leave, shared_environment
 from tercet_worker.multi_host.placement_group import reserve_hosts
 
 if TYPE_CHECKING:
     from tercet_worker.capacity import Capacity
     from tercet_worker.device import Device
+    from tercet_worker.kv_transfer.endpoint import MakeEndpoint
+    from tercet_worker.multi_host.endpoints import FollowerEndpoints
     from tercet_worker.replica import Replica
 
 logger = logging.getLogger(__name__)
@@ -26,6 +28,7 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.5
 # Ray's own checks find a dead node sooner. This is for a frozen process, and one that loads holds the GIL.
 _SILENCE_SECONDS = 120
+_ANSWERS = "answers"  # The actors' thread for `next_answer`, which blocks.
 
 
 @contextmanager
@@ -40,7 +43,10 @@ def leading() -> Iterator[Callable[..., "Replica"]]:
             from tercet_worker.replica import Replica
 
             make_device = functools.partial(followers.make_device, loaded)
-            return Replica(settings=settings, **loaded._asdict(), make_device=make_device)
+            make_endpoint = followers.link_endpoints()
+            return Replica(
+                settings=settings, **loaded._asdict(), make_device=make_device, make_endpoint=make_endpoint
+            )
 
         yield load_replica
 
@@ -55,10 +61,12 @@ class _Followers:
             coordinator = join_address(settings.master_addr, probe.getsockname()[1])
         join_info = JoinInfo(coordinator, settings.nnodes, shared_environment())
         keyless = dataclasses.replace(settings, cell_key=None)  # Ray does not encrypt what it carries.
+        actor_class: Any = ray.remote(concurrency_groups={_ANSWERS: 1})(Follower)
         self._actors: list[Any] = [
-            ray.remote(Follower).options(**placement).remote(keyless, join_info, host)
+            actor_class.options(**placement).remote(keyless, join_info, host, bool(settings.cell_key))
             for host, placement in enumerate(placements, 1)
         ]
+        self._listeners: list[threading.Thread] = []
         self._all_ready = threading.Event()
         self._is_dismissed = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="hosts", daemon=True)
@@ -70,7 +78,8 @@ class _Followers:
             actor.stop.remote()
         leave()  # A lost host never leaves, and the watcher then ends the process.
         self._is_dismissed.set()
-        self._watcher.join()
+        for thread in (self._watcher, *self._listeners):
+            thread.join()
 
     def make_device(self, loaded: Loaded, capacity: "Capacity") -> "Device":
         from tercet_worker.device import Device
@@ -82,6 +91,26 @@ class _Followers:
         self._all_ready.wait()
         device.mirror = CallSender(self._send)
         return device
+
+    def link_endpoints(self) -> "MakeEndpoint":
+        from tercet_worker.multi_host.endpoints import FollowerEndpoints, LeadingEndpoint
+
+        endpoints = FollowerEndpoints(functools.partial(self._send, TRANSFER), len(self._actors))
+        for host in range(1, len(self._actors) + 1):
+            listener = threading.Thread(
+                target=self._listen, args=(host, endpoints), name="answers", daemon=True
+            )
+            self._listeners.append(listener)
+            listener.start()
+        return functools.partial(LeadingEndpoint, endpoints)
+
+    def _listen(self, host: int, endpoints: "FollowerEndpoints") -> None:
+        import ray
+
+        next_answer = self._actors[host - 1].next_answer.options(concurrency_group=_ANSWERS)
+        with suppress(ray.exceptions.RayError):  # The watcher reports a lost host.
+            while answer := ray.get(next_answer.remote()):
+                endpoints.receive(host, answer)
 
     def _send(self, subject: Any, details: Any) -> None:
         """Send a message to every follower. Ray keeps one caller's calls in order."""

@@ -13,9 +13,6 @@ from typing import Any
 
 import jax
 
-# Their results are staging memory, which must be freed promptly, and no later call takes them.
-_BLOCK_COPIES = ("gather_blocks", "write_blocks")
-
 
 @dataclass(frozen=True)
 class _Reference:
@@ -36,7 +33,7 @@ class CallSender:
         encoded = jax.tree.map(lambda each: self._references.get(id(each), each), arguments)
         self._send(method, (jax.device_get(encoded), dropped))
         result = call()
-        for array in _kept_results(method, result):
+        for array in jax.tree.leaves(result):
             reference = self._references[id(array)] = _Reference(next(self._numbers))
             weakref.finalize(array, self._drop, id(array), reference)
         return result
@@ -59,9 +56,5 @@ class CallReceiver:
         arguments = jax.tree.map(
             lambda each: self.results[each] if isinstance(each, _Reference) else each, encoded
         )
-        for array in _kept_results(method, getattr(self._device, method)(*arguments)):
+        for array in jax.tree.leaves(getattr(self._device, method)(*arguments)):
             self.results[_Reference(next(self._numbers))] = array
-
-
-def _kept_results(method: str, result: Any) -> list[jax.Array]:
-    return [] if method in _BLOCK_COPIES else jax.tree.leaves(result)

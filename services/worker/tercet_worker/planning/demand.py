@@ -6,11 +6,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tercet_common.kv_cache.block_counts import max_transfer_blocks
 from tercet_common.parallelism import Parallelism
 from tercet_runtime.compilation_cache.programs import round_num_blocks
 from tercet_runtime.execution.capacity import most_within
 from tercet_worker.capacity import Capacity
 from tercet_worker.kv_cache_sizes import bytes_of, pools_for_streams, pools_with_first
+from tercet_worker.kv_transfer.sizes import staging_bytes, with_staging_within
 from tercet_worker.planning import devices
 from tercet_worker.planning.parallelism import WholeModel
 from tercet_worker.planning.sizes import Sizes
@@ -54,13 +56,19 @@ class KVCacheBudget:
         most = max(self.memory_bytes // self.block_bytes[0], math.ceil(self.capacity.max_model_len / size))
         return size * _greatest(most, lambda blocks: self.with_limits(streams, blocks * size).holds(streams))
 
+    def longest_handover(self) -> int:
+        """The most tokens that one hand-over can move: if a transfer fits, the longest sequence that does."""
+        if not max_transfer_blocks(self.capacity.staging_blocks, self.capacity.piece_sizes[0]):
+            return 0
+        return min(self.capacity.max_model_len, self.longest_context(1))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Demand:
     streams: int
     capacity: Capacity
     utilization: float
-    staging_share: float
+    staging_share: float | None  # The most of the KV memory for transfers. None if a flag gives their room.
     sampler_bytes: int
 
     def kv_cache_budget(self, target: Slice, own: Sizes) -> KVCacheBudget:
@@ -69,7 +77,10 @@ class Demand:
         allowed = memory * self.utilization - self.sampler_bytes - own.exchange
         usable = memory * _USABLE_SHARE - max(own.scratch, self.sampler_bytes + own.exchange)
         spare = min(allowed, usable) - own.weights
-        return KVCacheBudget(max(0, int(spare * (1 - self.staging_share))), own.block, self.capacity)
+        capacity = self.capacity
+        if self.staging_share is not None:
+            capacity = with_staging_within(capacity, own.block, spare * self.staging_share)
+        return KVCacheBudget(max(0, int(spare) - staging_bytes(capacity, own.block)), own.block, capacity)
 
     def streams_on_rank(self, parallelism: Parallelism) -> int:
         return math.ceil(self.streams / parallelism.dp_ranks)

@@ -16,6 +16,7 @@ from tercet_platform.interface import DEFAULT_UTILIZATION
 from tercet_runtime.vllm_bridge.loader import abstract_model
 from tercet_worker.kinds import HEADS
 from tercet_worker.kv_cache_sizes import bytes_of
+from tercet_worker.kv_transfer.sizes import staging_bytes
 from tercet_worker.planning import devices, sizes
 from tercet_worker.planning.demand import Demand
 from tercet_worker.planning.parallelism import WholeModel
@@ -44,6 +45,9 @@ class SlicePlan:
     kv_cache_tokens: int  # For each data-parallel rank, in the layers that see furthest.
     window_cache_tokens: dict[int, int]  # The same for each attention window.
     slice_cache_tokens: int  # The `kv_cache_tokens` of all ranks together.
+    staging_bytes: int  # Kept free for KV blocks in transit.
+    staging_tokens: int  # How many those hold at once, for all ranks together.
+    handover_tokens: int  # The most that one hand-over can move through them.
     flags: list[str]  # The flags for `tercet serve`. Empty if it does not fit.
     longest_context_tokens: int  # For the streams wanted.
     alternatives: list[str]  # If it does not fit: the smallest slice of each chip that would, by shapes.
@@ -73,7 +77,7 @@ def plan(
         streams=settings.max_num_seqs or 1,
         capacity=capacity,
         utilization=settings.gpu_memory_utilization or DEFAULT_UTILIZATION,
-        staging_share=platform.staging_share,
+        staging_share=platform.staging_share if settings.kv_staging_tokens is None else None,
         sampler_bytes=sampler_bytes(capacity, platform),
     )
 
@@ -129,6 +133,9 @@ def plan(
             if group.state.window_tokens
         },
         slice_cache_tokens=parallelism.dp_ranks * pool_tokens[0],
+        staging_bytes=staging_bytes(budget.capacity, own.block),
+        staging_tokens=budget.capacity.staging_blocks * capacity.block_size,
+        handover_tokens=budget.longest_handover(),
         flags=_flags(settings, target, parallelism, model.max_model_len, pool_tokens[0]) if fits else [],
         longest_context_tokens=budget.longest_context(demand.streams_on_rank(parallelism)),
         alternatives=[] if fits else _alternatives(of_any_slice, whole),
@@ -162,6 +169,9 @@ def _flags(
         "--max-num-seqs": settings.max_num_seqs,
         "--max-num-batched-tokens": settings.max_num_batched_tokens,
         "--kv-cache-tokens": pool_tokens,
+        "--kv-staging-tokens": None
+        if settings.kv_staging_tokens is None
+        else str(settings.kv_staging_tokens),
     }
     given = (f"{name} {value}" for name, value in values.items() if value)
     return [*parallelism.flags, *given, *_lora_flags(settings)]

@@ -21,7 +21,8 @@ def lower_programs(shapes: DeviceShapes) -> Iterator[LoweredProgram]:
     yield ProgramKey("allocate"), lower_zeros((shapes.last_tokens(), head_state))
     for stage in range(capacity.num_stages):
         yield ProgramKey("allocate", stage=stage), lower_zeros(shapes.cache(stage))
-        yield from lower_copies(shapes, stage)
+        if capacity.staging_blocks:
+            yield from lower_copies(shapes, stage)
         if capacity.lora:
             yield from lower_banks(shapes, stage)
     for number, tokens in enumerate(capacity.token_buckets, 1):

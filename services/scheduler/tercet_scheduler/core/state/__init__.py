@@ -40,6 +40,10 @@ class StateManager(ABC):
     def blocks_to_move(self, table: BlockTable, num_cached_tokens: int, num_tokens: int) -> list[int]:
         """The blocks that bring a copy of the state from `num_cached_tokens` up to `num_tokens`."""
 
+    def num_settled_tokens(self, num_tokens: int) -> int:
+        """How many of `num_tokens` computed tokens are in blocks that later tokens will not write to."""
+        return 0
+
     def num_blocks_to_admit(self, hit: BlockTable, num_arriving_tokens: int, num_tokens: int) -> int:
         """How many blocks a sequence needs after its prefix hit. A KV transfer brings the arriving tokens."""
         return self.num_missing_blocks(hit, num_tokens)

@@ -27,6 +27,9 @@ class FullAttentionManager(StateManager):
         start, end = num_cached_tokens // self.block_size, cdiv(num_tokens, self.block_size)
         return table.blocks[start - table.first : end - table.first]
 
+    def num_settled_tokens(self, num_tokens: int) -> int:
+        return num_tokens - num_tokens % self.block_size
+
     def find_prefix(self, sequence: Sequence, max_tokens: int) -> BlockTable:
         return self.find_for_transfer(sequence, max_tokens)
 

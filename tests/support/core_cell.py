@@ -1,0 +1,98 @@
+"""The scheduler's core over real workers in this process, with nothing else between them."""
+
+import asyncio
+import contextlib
+from collections import defaultdict, deque
+
+from tercet.v1 import worker_pb2
+from tercet_scheduler.core.cell import Cell
+from tercet_scheduler.core.kv_transfers import EndTransfer
+from tercet_scheduler.core.step import StepPlan
+from tercet_scheduler.engine import step_messages
+from tests.support.step_client import StepClient
+from tests.worker.conftest import serving
+
+
+class CoreCell(contextlib.AsyncExitStack):
+    """Results wait for the transfers that are under way, as if the network were faster than any step."""
+
+    def __init__(self, **sampling):
+        super().__init__()
+        self.cell = Cell()
+        self.logprobs = defaultdict(list)  # By sequence id.
+        self.pulled_bytes = 0
+        self._sampling = {"sampling": worker_pb2.SamplingParams(top_p=1, repetition_penalty=1, **sampling)}
+        self._clients, self._reads = {}, {}
+        self._results = deque()
+        self._unanswered = set()  # Offers and pulls, by worker and transfer id.
+
+    async def join(self, name, replica, role=None):
+        """A replica that was killed may join again, under another name."""
+        worker = await self.enter_async_context(serving(replica))
+        client = self._clients[name] = await StepClient.connect_when_free(worker.channel)
+        self.callback(self._disconnect, name)
+        client.info.role = role or client.info.role
+        self.cell.add_worker(name, step_messages.decode_capacity(client.info))
+        self._reads[name] = asyncio.create_task(client.call.read())
+
+    def kill(self, name):
+        """Ends its stream, and with that its offers and its pulls."""
+        self._disconnect(name)
+        self._results = deque(each for each in self._results if each[0] != name)
+        self._unanswered = {each for each in self._unanswered if each[0] != name}
+        assert self.cell.remove_worker(name) == []
+
+    @property
+    def is_transferring(self):
+        return bool(self._unanswered)
+
+    async def run(self, until=lambda: False):
+        """Runs until the condition holds, or every worker is empty."""
+        async with asyncio.timeout(120):
+            while not all(worker.is_empty for worker in self.cell.workers.values()):
+                await self._send_all()
+                if until():
+                    return
+                if self._results and not self._unanswered:
+                    self._apply(*self._results.popleft())
+                    continue
+                await asyncio.wait(self._reads.values(), return_when=asyncio.FIRST_COMPLETED)
+                for name, read in list(self._reads.items()):
+                    if read.done():
+                        self._reads[name] = asyncio.create_task(self._clients[name].call.read())
+                        self._receive(name, read.result())
+
+    def _disconnect(self, name):
+        if client := self._clients.pop(name, None):
+            self._reads.pop(name).cancel()
+            client.call.cancel()
+
+    async def _send_all(self):
+        while dirty := [name for name in self.cell.take_dirty() if name in self._clients]:
+            for name in dirty:
+                while command := self.cell.next_command(name):
+                    await self._clients[name].call.write(self._encode(name, command))
+
+    def _encode(self, name, command):
+        if isinstance(command, StepPlan):
+            return step_messages.encode_plan(command, lambda _: self._sampling, awaits_masks=False)
+        if not isinstance(command, EndTransfer):
+            self._unanswered.add((name, command.transfer_id))
+        return step_messages.encode_transfer(command, 60)
+
+    def _receive(self, name, response):
+        if response.HasField("offered"):
+            self._unanswered.remove((name, response.offered.transfer_id))
+            self.cell.offered(name, response.offered.transfer_id, response.offered.address)
+        elif response.HasField("pulled"):
+            self._unanswered.remove((name, response.pulled.transfer_id))
+            self.cell.pulled(name, response.pulled.transfer_id, succeeded=not response.pulled.error)
+            self.pulled_bytes += response.pulled.size_bytes
+        else:
+            self._results.append((name, response.result))
+
+    def _apply(self, name, result):
+        decoded = step_messages.decode_result(result, self._clients[name].info.vocab_size)
+        advanced = [sequence.id for sequence in self.cell.apply(name, decoded)]
+        for entry in result.logprobs:
+            self.logprobs[entry.sequence_id] += entry.logprobs if entry.sequence_id in advanced else []
