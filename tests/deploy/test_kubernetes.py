@@ -78,6 +78,7 @@ def test_the_schemas_refuse_a_misspelt_field():
         ("cpu", {("both", 1)}),
         ("gke-tpu", {("prefill", 1), ("decode", 1)}),
         ("gke-tpu-multihost", {("both", 4)}),
+        ("gke-tpu-multihost-disaggregated", {("prefill", 4), ("decode", 4)}),
     ],
 )
 def test_workers_have_their_roles_and_as_many_chips_as_their_mesh(cell, expected, secrets):
@@ -147,8 +148,12 @@ def test_every_pod_has_time_to_drain(all_pods, roles):
     assert scheduler.flags["shutdown_delay"] / 2 > probe["periodSeconds"] * probe["failureThreshold"]
     for follower in (pod for pod in all_pods if pod.component == "follower"):
         stay = follower.container["lifecycle"]["preStop"]["sleep"]["seconds"]
-        leader = the("worker", roles).spec["terminationGracePeriodSeconds"]
-        assert leader <= stay < follower.spec["terminationGracePeriodSeconds"]
+        leader = the("worker", [pod for pod in roles if pod.workload is follower.workload])
+        assert (
+            leader.spec["terminationGracePeriodSeconds"]
+            <= stay
+            < follower.spec["terminationGracePeriodSeconds"]
+        )
 
 
 def test_the_network_lets_through_only_what_a_cell_needs(objects, all_pods):

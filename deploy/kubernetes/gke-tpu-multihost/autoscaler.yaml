@@ -3,8 +3,6 @@ kind: HorizontalPodAutoscaler
 metadata:
   name: worker
 spec:
-  scaleTargetRef: {apiVersion: leaderworkerset.x-k8s.io/v1, kind: LeaderWorkerSet, name: worker}
-  maxReplicas: 4
   metrics:
     - type: External
       external:

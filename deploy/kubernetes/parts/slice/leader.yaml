@@ -29,10 +29,10 @@ spec:
             - --master-addr=$(POD_IP)
             - --tensor-parallel-size=8
             - --data-parallel-size=2
-            - --max-model-len=4K
             - --shutdown-timeout=60
-            # KV blocks travel unencrypted, between workers only (see network-policy.yaml). Encrypting them
-            # would slow hand-overs and hide nothing: Ray passes the same blocks to the other hosts in the clear.
+            # KV blocks travel unencrypted, between workers' hosts only (see network-policy.yaml), as Ray's calls
+            # and their tokens do. To encrypt the blocks, remove this line, and give the other hosts in
+            # replicas.yaml the leader's cell-tls volume and TERCET_CELL_KEY.
             - --kv-transfer=direct
           env:
             - name: POD_IP
