@@ -24,10 +24,13 @@ class Device:
         self._packings = {bucket: step_packing(capacity, bucket) for bucket in capacity.token_buckets}
         lowered = programs.lower_programs(head, platform, capacity)
         self._programs = Programs(platform, cache and cache.under(capacity), lowered)
+        self._cache: KVCache = []
         self.allocate_cache()
 
     def allocate_cache(self) -> None:
-        self._cache: KVCache = []  # There may be no room for a new one beside the old.
+        for layer in self._cache:  # There may be no room for a new cache beside the old.
+            if not layer.is_deleted():
+                layer.delete()
         self._cache = jax.block_until_ready(self._programs.compiled[ProgramKey("allocate")]())
 
     def copy_block(self, source: int, destination: int) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import queue
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 from typing import Any, NoReturn, Protocol
@@ -17,8 +17,6 @@ from tercet_worker.spec_decode.session import Session
 _HUNG_SECONDS = 30.0
 # A restart allocates the drafter's KV pool, so the delay doubles while it keeps failing.
 _FIRST_RESTART_SECONDS, _MAX_RESTART_SECONDS = 0.25, 30.0
-
-type _Calls = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]]
 
 
 class MethodSession(Protocol):
@@ -45,20 +43,28 @@ class OwnDrafter:
 
     def __init__(self, method: Method) -> None:
         self.method = method
-        self._calls: _Calls = queue.SimpleQueue()
-        self._last_call: Future[Any] | None = None
-        # Not an executor's thread, which the process would wait for as it exits.
-        threading.Thread(target=_run_calls, args=(self._calls,), name="drafter", daemon=True).start()
+        self.is_busy = False
+        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]]] = queue.SimpleQueue()
+        # An executor's thread would cost more for each call, and the process would wait for it as it exits.
+        threading.Thread(target=self._run_calls, name="drafter", daemon=True).start()
 
-    @property
-    def is_busy(self) -> bool:
-        return self._last_call is not None and not self._last_call.done()
-
-    def submit[T](self, call: Callable[[], T]) -> Future[T]:
-        """Queue a call behind all earlier ones."""
-        self._last_call = future = Future[T]()
+    def submit[T](self, call: Callable[[], T]) -> asyncio.Future[T]:
+        """Queue a call behind all earlier ones. It runs even if its future is cancelled."""
+        future = asyncio.get_running_loop().create_future()
         self._calls.put((call, future))
         return future
+
+    def _run_calls(self) -> NoReturn:
+        while True:
+            call, future = self._calls.get()
+            self.is_busy = True
+            try:
+                settle = partial(future.set_result, call())
+            except Exception as error:
+                settle = partial(future.set_exception, error)
+            self.is_busy = False
+            with suppress(RuntimeError):  # The loop has closed.
+                future.get_loop().call_soon_threadsafe(_unless_cancelled, future, settle)
 
 
 class OwnLink(DrafterLink):
@@ -105,7 +111,7 @@ class OwnLink(DrafterLink):
 
     async def _call[T](self, call: Callable[[], T]) -> T:
         """Wait for as long as the call takes: a draft model may be reading a long prompt."""
-        answer = asyncio.wrap_future(self._drafter.submit(call))
+        answer = self._drafter.submit(call)
         timer = asyncio.get_running_loop().call_later(_HUNG_SECONDS, self._report_hung)
         try:
             return await answer
@@ -124,14 +130,6 @@ def _propose(session: MethodSession, batch: drafter_pb2.DraftBatch) -> drafter_p
     return drafter_pb2.Proposals(counts=map(len, drafts), token_ids=chain.from_iterable(drafts))
 
 
-def _run_calls(calls: _Calls) -> NoReturn:
-    while True:
-        _run_call(*calls.get())
-
-
-def _run_call[T](call: Callable[[], T], future: Future[T]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(call())
-        except Exception as error:
-            future.set_exception(error)
+def _unless_cancelled(future: asyncio.Future[Any], settle: Callable[[], None]) -> None:
+    if not future.cancelled():
+        settle()
