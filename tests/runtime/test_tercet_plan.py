@@ -202,8 +202,8 @@ def test_deepseek_v3_on_a_v7x_slice_holds_over_four_times_what_tensor_shards_wou
     made = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert made["flags"][:3] == ["--data-parallel-size 16", "--enable-expert-parallel", "--nnodes 2"]
     assert made["slice_cache_tokens"] == 16 * made["kv_cache_tokens"]
-    # Sixteen tensor shards that each keep an eighth for transfers hold 524,288 tokens, or three streams.
-    assert made["slice_cache_tokens"] >= 4 * 524_288
+    # With --tensor-parallel-size 16 it holds 573,440 tokens, or three streams.
+    assert made["slice_cache_tokens"] >= 4 * 573_440
     assert made["streams"] >= 4 * 3
     # A sixteenth of the 654 billion weights of its experts, and all of the other 17 billion.
     assert 654e9 / 16 + 17e9 < made["weight_bytes"] < 1.1 * (654e9 / 16 + 17e9)
