@@ -15,7 +15,7 @@ ISOLATED = $$(.venv/bin/python -c 'from deploy.network import ISOLATED; print(*I
 # tests/conftest.py groups and orders the tests.
 PYTEST_ON_TWO_CORES = .venv/bin/pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder -rfEs
 
-.PHONY: install serve test test-all test-hosts test-installs test-kubernetes test-tpu-kernels test-emulated models lint protos lock release-interfaces
+.PHONY: install serve test test-all test-hosts test-installs test-kubernetes test-emulated models lint protos lock release-interfaces
 
 install: .venv/.installed-$(EXTRAS)
 
@@ -28,7 +28,7 @@ test: .venv/.developing
 # `source .ci/install-tools` provides the programs that it drives.
 test-all: .venv/.compiling-for-tpu
 	$(PYTEST_ON_TWO_CORES) $(ARGS)
-	$(MAKE) test-hosts test-tpu-kernels ARGS=
+	$(MAKE) test-hosts ARGS=
 
 # Replicas that span Ray nodes.
 test-hosts: .venv/.developing
@@ -42,10 +42,6 @@ test-installs: .venv/.developing
 test-kubernetes: .venv/.developing
 	model=$$(.venv/bin/python -c 'from tests.support.chat_model import chat_model; print(chat_model())') && \
 		TERCET_TEST_MODEL=$$model $(ISOLATED) .venv/bin/pytest tests/deploy/test_cluster.py $(ARGS)
-
-# Runs the TPU's real kernels on the CPU, in JAX's Pallas interpreter.
-test-tpu-kernels: .venv/.developing
-	.venv/bin/pytest tests/interpreter/test_tpu_kernels.py $(ARGS)
 
 # On x86-64, it needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-emulated: .venv/.developing

@@ -20,6 +20,7 @@ os.environ.update(
     VLLM_HOST_IP="127.0.0.1",
     RAY_USAGE_STATS_ENABLED="0",
 )
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # For NumPy. More would spin between the simulator's products.
 
 
 # For the tests of parallelism. A variable would reach child processes, which must ask for their own.
@@ -28,14 +29,13 @@ importlib.import_module("jax").config.update("jax_num_cpu_devices", 8)
 collect_ignore = [
     "emulated",  # It needs a cross-compiler and QEMU.
     "hosts",  # It changes the network, and so runs only in namespaces of its own.
-    "interpreter",  # It takes minutes.
 ]
 
 # The folders of a group run in one process. Those of the first share a real cell. Those of the second
 # share the import of vLLM, and libtpu, which only one process on a host may load.
 GROUPS = {
     **dict.fromkeys(("agents", "cell", "client", "languages"), "cell"),
-    **dict.fromkeys(("drafter", "runtime", "training", "worker"), "runtime"),
+    **dict.fromkeys(("drafter", "interpreter", "runtime", "training", "worker"), "runtime"),
 }
 
 _WORKER_USED_STAND_IN = pytest.StashKey[bool]()
@@ -53,7 +53,8 @@ def pytest_collection_modifyitems(items):
             if num_cases[item.function] > marker.args[0]:
                 item.add_marker(pytest.mark.slow)
         folder = item.path.parent.name
-        item.add_marker(pytest.mark.xdist_group(GROUPS.get(folder, folder)))
+        if folder != "interpreter" or not item.get_closest_marker("slow"):  # Those go to any free process.
+            item.add_marker(pytest.mark.xdist_group(GROUPS.get(folder, folder)))
 
 
 def pytest_collection_finish():

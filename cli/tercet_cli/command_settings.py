@@ -48,6 +48,9 @@ class CheckPlatformSettings:
     kv_cache_dtype: str = same_as(WorkerSettings, "kv_cache_dtype")
     quantization: str | None = same_as(WorkerSettings, "quantization")
     tensor_parallel_size: int = same_as(WorkerSettings, "tensor_parallel_size")
+    simulate: str | None = setting(
+        None, types.one_of("v5e", "v6e", "v7x"), "run this TPU's real kernels on the CPU, in an interpreter"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

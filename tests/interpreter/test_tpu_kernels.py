@@ -1,4 +1,4 @@
-"""The TPU's real kernels against the plain references. Run them with `make test-tpu-kernels`."""
+"""The TPU's real kernels against the plain references, in cases that `check-platform` leaves out."""
 
 import dataclasses
 import functools
@@ -12,9 +12,16 @@ from jax.experimental.pallas import tpu as pltpu
 
 from tercet_kernels import reference, tpu
 from tercet_kernels.layout import TokenLayout
-from tests.support.tpu_chips import DEVICE_KINDS, on_chip
+from tercet_kernels.quantized import FLOAT4, FLOAT8, INT4, INT8, Quantized
+from tercet_kernels.simulation.simulator import Simulator
+from tercet_kernels.simulation.tpu_interpreter import TpuInterpreter
+from tercet_runtime.conformance.attention import Case, check_case
+from tercet_runtime.model import AttentionSpec
+from tercet_runtime.platforms.selection import simulate_platform
+from tests.support.tpu_chips import DEVICE_KINDS
 
-REAL = {"mesh": None, "is_emulated": False}
+pytestmark = pytest.mark.slow
+
 HUGE = 3e38  # It is finite, and overflows in the kernel's sums.
 
 
@@ -42,13 +49,8 @@ def layout_of(rows, num_tokens, num_seqs, table_width):
 
 
 def attention_on(device_kind, kernel=tpu.paged_attention, **options):
-    jitted = jax.jit(functools.partial(kernel, **options, **REAL))
-
-    def attend(*inputs):
-        with on_chip(device_kind):
-            return jax.device_get(jitted(*inputs))
-
-    return attend
+    jitted = jax.jit(functools.partial(kernel, **options, launch=Simulator(TpuInterpreter(device_kind))))
+    return lambda *inputs: jax.device_get(jitted(*inputs))
 
 
 def assert_close(actual, expected, tolerance=0.05):
@@ -57,10 +59,8 @@ def assert_close(actual, expected, tolerance=0.05):
     assert (errors < tolerance).all(), errors
 
 
-@pytest.mark.parametrize("block_size", [256, 512])
-def test_a_long_context_reads_its_own_pages_whatever_the_size_of_a_block(block_size):
-    """For 32 heads on 8, the tuner's tile has 768 keys."""
-    count = 1024 // block_size
+def test_a_long_context_reads_its_own_pages_and_writes_no_others():
+    block_size, count = 256, 4
     blocks = np.random.default_rng(0).permutation(3 * count).reshape(3, count)
     rows = [(299, 1, blocks[0]), (999, 1, blocks[1]), (760, 12, blocks[2])]
     layout = layout_of(rows, 16, 4, 262144 // block_size)
@@ -128,7 +128,6 @@ def test_a_bad_latent_stays_in_its_sequence_and_out_of_the_blocks_that_it_leaves
     assert_only_the_spoiled_are_nan(output, clean)
 
     # The blocks' next owners have not reached the spoiled slots, but the kernel reads 128 slots at a time.
-    # Four decodes fill its lanes. For an empty lane it reads and discards `kv_lens[-1]`, which would raise.
     later, entries = layout_of([(1, 1, [block]) for block in (0, 2, 4, 6)], 48, 8, 2), normal(4, 48, 256)
     expected, _ = reference.latent_attention(q, entries, left.swapaxes(1, 2), later, **options)
     assert_close(attend(q, entries, left, later)[0][:4], expected[:4])
@@ -137,7 +136,85 @@ def test_a_bad_latent_stays_in_its_sequence_and_out_of_the_blocks_that_it_leaves
 def test_a_nan_stays_in_its_row_of_the_grouped_matmul():
     x, stack, sizes = normal(1, 32, 128), reference.pack_stack(normal(2, 3, 128, 128)), np.int32([5, 20, 7])
     x[6] = np.nan
-    with on_chip(DEVICE_KINDS["TPU_V6E"]):
-        product = np.asarray(jax.jit(functools.partial(tpu.grouped_matmul, **REAL))(x, stack, sizes))
+    product = np.asarray(simulate_platform("v6e")[0].grouped_matmul(x, stack, sizes))
     assert np.isnan(np.float32(product[6])).all()
     assert_close(*(np.delete(each, 6, 0) for each in (product, reference.grouped_matmul(x, stack, sizes))))
+
+
+@pytest.mark.parametrize(
+    ("kv_cache_dtype", "case"),
+    [
+        pytest.param("auto", Case(AttentionSpec(7, 1, 128), has_sinks=True), id="Qwen2.5-7B in 4"),
+        pytest.param("fp8", Case(AttentionSpec(9, 3, 64)), id="SmolLM2"),
+        pytest.param("fp8", Case(AttentionSpec(4, 4, 96, window=100)), id="Phi-3 in 8"),
+        pytest.param("fp8", Case(AttentionSpec(4, 2, 256, window=100), soft_cap=2), id="Gemma 2 in 4"),
+        pytest.param(
+            "auto", Case(AttentionSpec(8, 1, 64, window=128), has_sinks=True, is_long=True), id="gpt-oss"
+        ),
+    ],
+)
+def test_attention_takes_heads_that_need_padding_or_folding(kv_cache_dtype, case):
+    check_case(simulate_platform("v5e", kv_cache_dtype=kv_cache_dtype)[0], case)
+
+
+def test_mla_at_deepseeks_widths_over_several_tiles():
+    layout = layout_of([(2300, 1, range(10)), (1010, 30, range(10, 15))], 32, 4, 16)
+    q, entries, cache = normal(1, 32, 16, 576), normal(2, 32, 576), normal(3, 15, 256, 576)
+    options = {"scale": 0.07, "latent_dim": 512}
+
+    def as_the_kernels(cache):
+        return np.pad(cache, ((0, 0), (0, 0), (0, 64))).swapaxes(1, 2)
+
+    attend = attention_on(DEVICE_KINDS["TPU_7X"], tpu.latent_attention, **options)
+    output, written = attend(q, entries, as_the_kernels(cache), layout)
+    expected, expected_cache = reference.latent_attention(q, entries, cache, layout, **options)
+    assert_close(output[:31], expected[:31], 0.02)
+    # It also writes the slots just past a sequence's end, up to a multiple of 128.
+    is_same = (written == as_the_kernels(expected_cache)).all(1).ravel()
+    assert set(np.flatnonzero(~is_same)) <= {*range(2301, 2304), *range(2560 + 1040, 2560 + 1152)}
+
+
+@pytest.mark.parametrize("is_latent", [False, True])
+def test_a_data_parallel_rank_with_no_rows_writes_nothing(is_latent):
+    platform, _ = simulate_platform("v7x")
+    layout = jax.tree.map(np.zeros_like, eight_prompts())
+    if is_latent:
+        q, entries, cache = normal(1, 48, 8, 256), normal(2, 48, 256), normal(3, 8, 256, 256)
+        _, written = platform.latent_attention(q, entries, cache, layout, scale=0.1, latent_dim=128)
+    else:
+        k, cache = normal(2, 48, 1, 128), normal(3, 8, 256, 1, 2, 128)
+        _, written = platform.paged_attention(k, k, k, cache, layout, scale=0.1)
+    np.testing.assert_array_equal(written, cache)
+
+
+def test_unpacked_fp8_blocks_have_each_heads_keys_and_values_together():
+    """What a hand-over between tensor sizes relies on, in the cache that the kernel itself wrote."""
+    platform, _ = simulate_platform("v5e", kv_cache_dtype="fp8")
+    k = np.ones((48, 3, 256), jnp.bfloat16) * np.arange(1, 4, dtype=jnp.bfloat16)[:, None]
+    cache = np.zeros(platform.cache_shape(8, 128, 3, 256), platform.kv_cache_dtype)
+    _, written = platform.paged_attention(k, k, -k, cache, eight_prompts(), scale=0.1)
+    by_head = np.float32(platform.unpack_heads(written, 3, 256))[:, :5].reshape(40, 3, -1)
+    np.testing.assert_array_equal(np.abs(by_head), np.broadcast_to([[1], [2], [3]], by_head.shape))
+
+
+@pytest.mark.parametrize(
+    ("chip", "depth", "width", "code", "group"),
+    [
+        pytest.param("v6e", 2880, 720, FLOAT4, 32, id="gpt-oss in 8, up"),
+        pytest.param("v7x", 736, 2880, FLOAT4, 32, id="gpt-oss in 4, down"),
+        pytest.param("v7x", 7168, 512, FLOAT8, 128, id="DeepSeek-V3 in 8, up"),
+        pytest.param("v5e", 256, 7168, FLOAT8, 128, id="DeepSeek-V3 in 8, down"),
+        pytest.param("v5e", 96, 2048, INT8, 96, id="Qwen3-30B-A3B in 8, down"),
+        pytest.param("v6e", 96, 2048, INT4, 32, id="Qwen3-30B-A3B in 8, down, int4"),
+    ],
+)
+def test_the_grouped_matmul_at_published_experts_shapes(chip, depth, width, code, group):
+    platform, simulator = simulate_platform(chip)
+    rng = np.random.default_rng(0)
+    codes = rng.integers(-4, 5, (2, width, depth), np.int8).astype(np.float32).astype(code)
+    stack = Quantized(codes, rng.uniform(0.5, 2, (2, width, depth // group)).astype(jnp.bfloat16))
+    x, values = normal(1, 32, depth), stack.values()
+    product = platform.grouped_matmul(x, platform.pack_stack(stack), np.int32([9, 20]))
+    expected = np.concatenate([np.float32(x[:9]) @ values[0].T, np.float32(x[9:29]) @ values[1].T])
+    assert_close(product[:29], expected, 0.01)
+    assert simulator.executed.total() == 1

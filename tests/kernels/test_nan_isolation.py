@@ -1,4 +1,4 @@
-"""What the TPU's attention does with bad numbers. tests/interpreter has the same with the real kernels."""
+"""What the TPU's attention does with bad numbers, on its real kernels."""
 
 import functools
 
@@ -25,6 +25,7 @@ def attention(is_latent, kv_cache_dtype):
     return jax.jit(functools.partial(attend, scale=0.1)), inputs, np.zeros(cache, platform.kv_cache_dtype)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 3e38])
 @pytest.mark.parametrize(("is_latent", "kv_cache_dtype"), [(False, "auto"), (False, "fp8"), (True, "auto")])
 def test_a_bad_number_reaches_the_rest_of_its_prompt_and_nothing_else(is_latent, kv_cache_dtype, bad):

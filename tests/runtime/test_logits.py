@@ -9,7 +9,6 @@ from tercet_kernels import cpu
 from tercet_runtime.conformance.stepper import Stepper
 from tercet_runtime.platforms import select_platform
 from tercet_runtime.vllm_bridge.loader import load_model
-from tests.runtime.accelerators import tpu
 from tests.support.checkpoints import (
     DISTILGPT2,
     published_checkpoint,
@@ -90,24 +89,3 @@ def test_routing_that_transformers_takes_for_granted_is_followed(model_type, rou
     folder = tiny_checkpoint(tmp_path, model_type, **FAMILIES["deepseek_v3"] | routing)
     _, logits = stepper_for(folder, select_platform(dtype="float32")).run(TOKENS, CHUNKS, BUCKET)
     np.testing.assert_allclose(logits, transformers_logits(folder, TOKENS), atol=1e-4, rtol=0)
-
-
-def test_the_tpu_platform_matches_transformers_with_the_kernels_upstream_reference(tmp_path):
-    folder = tiny_checkpoint(tmp_path, "qwen3", max_position_embeddings=256)
-    platform = tpu("TPU_V5E")
-    stepper = Stepper(load_model(folder, platform), platform, context=256)
-    long, short = np.random.default_rng(1).integers(0, 300, 140), TOKENS[:12]
-    # The long sequence crosses a block's edge in a step that begins with a decode.
-    steps = [
-        {0: long[:100], 1: short[:10]},
-        {1: short[10:11], 0: long[100:139]},
-        {0: long[139:], 1: short[11:]},
-    ]
-
-    results = [stepper.step(chunks, 128) for chunks in steps]
-
-    for seq, tokens in enumerate((long, short)):
-        logits = np.concatenate([result[seq][1] for result in results])
-        expected = transformers_logits(folder, tokens)
-        errors = np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)
-        assert errors.max() < 0.1  # The arithmetic is bfloat16 throughout.

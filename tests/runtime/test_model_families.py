@@ -14,7 +14,6 @@ from tercet_runtime.conformance.stepper import Stepper
 from tercet_runtime.kv_cache import kv_cache_shapes
 from tercet_runtime.platforms import select_platform
 from tercet_runtime.vllm_bridge.loader import abstract_model, load_model
-from tests.runtime.accelerators import tpu
 from tests.runtime.test_logits import BUCKET, CHUNKS, TOKENS
 from tests.support.checkpoints import edit_config, edit_tensors, tiny_checkpoint, transformers_logits
 from tests.support.families import FAMILIES, WINDOW, WITH_EXPERTS
@@ -69,18 +68,6 @@ def test_a_window_that_is_one_too_wide_or_a_slightly_wrong_rope_would_show(
     errors = np.abs(stepper_for(tmp_path / "wrong").run(TOKENS, CHUNKS, BUCKET)[1] - expected).max(axis=1)
     assert errors[:first_wrong].max() < 1e-4
     assert errors[first_wrong:].min() > 1e-3
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("model_type", "chip"), [("gemma2", "TPU_V6E"), ("gpt_oss", "TPU_V6E"), ("deepseek_v3", "TPU_7X")]
-)
-def test_the_tpu_platform_matches_with_the_kernels_upstream_references(model_type, chip, checkpoint):
-    (folder, expected), platform = checkpoint(model_type), tpu(chip)
-    _, logits = Stepper(load_model(folder, platform), platform).run(TOKENS, CHUNKS, 32)
-    errors = np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    # The arithmetic is bfloat16, which now and then sends a token to another expert.
-    assert np.quantile(errors, 0.8) < 0.05
 
 
 def test_mla_caches_a_latent_for_each_token(checkpoint):

@@ -17,7 +17,7 @@ from tercet_kernels.tpu_attention import plan_passes
 from tercet_runtime.kv_cache import choose_block_size
 from tercet_runtime.model import AttentionSpec
 from tests.runtime.accelerators import tpu
-from tests.support.tpu_chips import DEVICE_KINDS, on_chip
+from tests.support.tpu_chips import DEVICE_KINDS, directly, on_chip
 
 # Query heads, key/value heads, their size, and the window of any layers that have one.
 HEADS = {
@@ -134,7 +134,7 @@ def test_the_kernel_is_given_the_schedule_that_256_long_streams_need():
     q, k, cache, tables = shapes = arguments(tpu("TPU_7X"), layer, 256, context, 256, 256)
     others = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((256,), (257,), (256,), (), (), ()))
     positions, starts, lengths, *counts = others
-    attend = functools.partial(tpu_kernels.paged_attention, scale=1.0, mesh=None, is_emulated=False)
+    attend = functools.partial(tpu_kernels.paged_attention, scale=1.0, launch=directly)
     with on_chip(DEVICE_KINDS["TPU_7X"]):
         traced = jax.make_jaxpr(attend)(
             q, k, k, cache, TokenLayout(positions, starts, lengths, tables, *counts)

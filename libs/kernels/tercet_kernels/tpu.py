@@ -1,32 +1,54 @@
 """A TPU's attention and grouped matmul, by tokamax's kernels, and its quantized matmul, by Qwix."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import qwix
 import tokamax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import Mesh, PartitionSpec
 from jax.typing import DTypeLike
 from tokamax._src.ops.batched_rpa.kernel.configs import KVLayout, num_lane_folds_in_head_dim
 from tokamax._src.ops.batched_rpa.kernel.wrapper import get_kv_cache_shape
 from tokamax._src.ops.experimental.mla.api import multi_head_latent_attention
+from tokamax._src.ops.gmm_v2.gmm_v2 import gmm_v2
 
 from tercet_kernels import reference
 from tercet_kernels.layout import TokenLayout
 from tercet_kernels.nan_isolation import mark_affected, zero_bad_values
-from tercet_kernels.quantized import ZERO_POINT_STEPS, Quantized
+from tercet_kernels.quantized import FLOAT4, ZERO_POINT_STEPS, Quantized
 from tercet_kernels.reference import Weight, saturate
 from tercet_kernels.tpu_attention import ragged_paged_attention
 
-_LANES = 128  # The kernels take heads, and rows for experts, in whole multiples of this.
+_LANES = 128  # The kernels take heads in whole multiples of this.
 _LATENT_HEADS = 16  # The MLA kernel takes a multiple of this many heads, so a shard's are padded.
 _FP8_PACKING = 4  # FP8 numbers in a 32-bit word.
-_LEAST_GROUP = 16  # The grouped matmul takes groups of a multiple of this.
-_MAX_TILE_ROWS = 1024  # The grouped matmul's largest tile. Its rows are padded to whole tiles.
+# The narrowest experts that the grouped matmul is given, and the multiple that a group of codes must be.
+_LEAST_DEPTH, _LEAST_WIDTH, _LEAST_GROUP = 64, 128, 16
+
+
+class Launcher(Protocol):
+    """Calls a function that holds Pallas kernels: on a chip, or in `simulation.simulator.Simulator`."""
+
+    def __call__[R](self, kernel: Callable[..., R], *arrays: Any, **options: Any) -> R: ...
+
+
+def on_mesh(mesh: Mesh) -> Launcher:
+    """Launch kernels under shard_map, because XLA cannot partition a Pallas call.
+
+    The mesh also tells them which chip they are for.
+    """
+
+    def launch[R](kernel: Callable[..., R], *arrays: Any, **options: Any) -> R:
+        call, whole = functools.partial(kernel, **options), PartitionSpec()
+        if jax.sharding.get_abstract_mesh().manual_axes:  # The whole program already does.
+            return call(*arrays)
+        return jax.shard_map(call, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)(*arrays)
+
+    return launch
 
 
 def matmul(x: jax.Array, packed: Weight, num_rows: jax.Array) -> jax.Array:
@@ -84,16 +106,14 @@ def paged_attention(
     window: int | None = None,
     soft_cap: float | None = None,
     sinks: jax.Array | None = None,
-    mesh: Mesh,
-    is_emulated: bool,
+    launch: Launcher,
 ) -> tuple[jax.Array, jax.Array]:
     """`reference.paged_attention`, on a cache of `cache_shape`."""
     options = {"sm_scale": scale, "sliding_window": window, "soft_cap": soft_cap}
     sinks = None if sinks is None else sinks.astype(jnp.float32)
     (q, k, v), is_bad = zero_bad_values(q, k, v)
     k, v = _as_stored(k, cache), _as_stored(v, cache)
-    attend = _emulated_attention if is_emulated else ragged_paged_attention
-    out, cache = _on_device(mesh, attend, q, k, v, cache, *_ragged(layout), sinks, **options)
+    out, cache = launch(ragged_paged_attention, q, k, v, cache, *_ragged(layout), sinks, **options)
     return mark_affected(out, is_bad, layout), cache
 
 
@@ -110,8 +130,7 @@ def latent_attention(
     *,
     scale: float,
     latent_dim: int,
-    mesh: Mesh,
-    is_emulated: bool,
+    launch: Launcher,
 ) -> tuple[jax.Array, jax.Array]:
     """`reference.latent_attention`, on a cache of `latent_cache_shape`. The kernel needs v7x or later."""
     (q, entries), is_bad = zero_bad_values(q, entries)
@@ -124,46 +143,48 @@ def latent_attention(
         *jnp.split(_as_stored(entries, cache), [latent_dim], axis=-1),
         cache,
     )
-    options = {"sm_scale": scale, "implementation": "xla" if is_emulated else "mosaic_tpu"}
-    out, cache = _on_device(mesh, multi_head_latent_attention, *inputs, *_ragged(layout), **options)
+    out, cache = launch(_latent_kernel, *inputs, *_ragged(layout), sm_scale=scale)
     return mark_affected(out.swapaxes(0, 1)[:, :num_heads, :latent_dim], is_bad, layout), cache
 
 
+@functools.partial(jax.jit, static_argnames="sm_scale")
+def _latent_kernel(*inputs: jax.Array, sm_scale: float) -> tuple[jax.Array, jax.Array]:
+    """It is jitted so that layers share one trace."""
+    with tokamax.config.cross_compile(True):  # It would check the process's default device, not the mesh's.
+        return multi_head_latent_attention(*inputs, sm_scale=sm_scale, implementation="mosaic_tpu")
+
+
 def grouped_matmul(
-    x: jax.Array, packed: Weight, group_sizes: jax.Array, *, mesh: Mesh, is_emulated: bool
+    x: jax.Array, packed: Weight, group_sizes: jax.Array, *, launch: Launcher, reads_fp4: bool
 ) -> jax.Array:
-    """`reference.grouped_matmul`."""
-    tile = min(max(pl.next_power_of_2(len(x)), _LANES), _MAX_TILE_ROWS)
-
-    def multiply(rows: jax.Array, weights: Any, *, fits_kernel: bool = True, **options: Any) -> jax.Array:
-        is_too_narrow = min(weights.shape[1:]) < _LANES  # As a small expert is, when cut into many shards.
-        options["implementation"] = "xla" if is_emulated or is_too_narrow or not fits_kernel else "mosaic_tpu"
-        padded = jnp.pad(rows, ((0, -len(rows) % tile), (0, 0)))
-        return _on_device(mesh, tokamax.ragged_dot, padded, weights, group_sizes, **options)[: len(rows)]
-
+    """`reference.grouped_matmul`, by `gmm_v2`. A chip that `reads_fp4` is given such codes as they are."""
+    if not _fits_grouped_kernel(packed):
+        return reference.grouped_matmul(x, packed, group_sizes)
+    # Activations stay in bfloat16, and rows of padding are left unwritten.
+    multiply = functools.partial(launch, gmm_v2, maybe_quantize_lhs=False, zero_initialize=False)
     if not isinstance(packed, Quantized):
-        return multiply(x, packed)
+        return multiply(x, packed, group_sizes)
     codes, scales, zeros = packed
+    if codes.dtype == FLOAT4 and not reads_fp4:
+        codes = codes.astype(jnp.float8_e5m2)  # It holds each of them exactly.
     wide = scales.astype(jnp.float32)
-    group_size = codes.shape[1] // scales.shape[1]
-    fits_kernel = scales.shape[1] == 1 or group_size % _LEAST_GROUP == 0
-    product = multiply(
-        x, qwix.QArray(codes, wide), fits_kernel=fits_kernel, preferred_element_type=jnp.float32
-    )
-    if zeros is not None:
-        # Given zero points, the kernel would dequantize every expert. Subtracting their term is far cheaper.
-        totals = x.reshape(len(x), -1, group_size).sum(-1, dtype=jnp.float32)
-        product -= multiply(totals, zeros * wide / ZERO_POINT_STEPS, precision=jax.lax.Precision.HIGHEST)
-    return product.astype(x.dtype)
+    if zeros is None:
+        return multiply(x, codes, group_sizes, wide[:, :, None])
+    # The kernel takes no zero points. Their term is a far smaller product, of each group's sum.
+    product = multiply(x, codes, group_sizes, wide[:, :, None], preferred_element_type=jnp.float32)
+    totals = x.reshape(len(x), scales.shape[1], -1).sum(-1, dtype=jnp.float32)
+    offsets = reference.grouped_matmul(totals, zeros * wide / ZERO_POINT_STEPS, group_sizes)
+    return (product - offsets).astype(x.dtype)
 
 
-def _emulated_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, cache: jax.Array, *others: Any, **options: Any
-) -> tuple[jax.Array, jax.Array]:
-    """Run tokamax's reference, on a cache without NaN: unlike the kernel, it reads unused slots."""
-    cache = jnp.where(jnp.isnan(cache), jnp.zeros_like(cache), cache)
-    attend = tokamax.ops.batched_ragged_paged_attention
-    return attend(q, k, v, cache, *others, implementation="reference", **options)
+def _fits_grouped_kernel(packed: Weight) -> bool:
+    """Small experts that are cut into many shards may be too narrow, or have groups that suit no tile."""
+    _, depth, width = packed.shape
+    if isinstance(packed, Quantized) and packed.scales.shape[1] > 1:
+        group = depth // packed.scales.shape[1]
+        if group % _LEAST_GROUP or (group % _LANES and _LANES % group):
+            return False
+    return depth >= _LEAST_DEPTH and width >= _LEAST_WIDTH
 
 
 def _num_folds(head_dim: int, dtype: DTypeLike) -> int:
@@ -178,19 +199,3 @@ def _ragged(layout: TokenLayout) -> tuple[jax.Array, ...]:
     # Where the kernels' three kinds of sequence end: decodes, whole prefills (unused), the rest.
     distribution = jnp.stack([layout.num_decodes, layout.num_decodes, layout.num_seqs])
     return layout.kv_lens, layout.block_tables.reshape(-1), layout.query_starts, distribution
-
-
-def _on_device[R](mesh: Mesh, kernel: Callable[..., R], *arrays: Any, **options: Any) -> R:
-    """Run a kernel under shard_map, because XLA cannot partition a Pallas call.
-
-    The mesh also tells it which chip it is for, where tokamax would check the process's default device.
-    """
-
-    def call(*parts: Any) -> R:
-        return kernel(*parts, **options)
-
-    whole = PartitionSpec()
-    with tokamax.config.cross_compile(True):
-        if jax.sharding.get_abstract_mesh().manual_axes:  # The whole program already does.
-            return call(*arrays)
-        return jax.shard_map(call, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)(*arrays)

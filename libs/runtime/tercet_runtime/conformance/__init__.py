@@ -8,14 +8,14 @@ from tercet_platform import Platform
 from tercet_runtime.conformance import attention, matmuls, model, sizes
 from tercet_runtime.conformance.tolerances import NonconformanceError
 
-__all__ = ["NonconformanceError", "checks_for"]
+__all__ = ["NonconformanceError", "cache_checks_for", "checks_for"]
 
 
 def checks_for(platform: Platform) -> dict[str, Callable[[], None]]:
     """Return the checks by name, quickest first. A failure raises NonconformanceError or the platform's
     error.
     """
-    single = platform.across(platform.meshes.local_devices[:1], ONE_DEVICE)
+    single = _on_one_device(platform)
     return {
         "memory": partial(sizes.check_memory, single),
         "buckets": partial(sizes.check_buckets, platform),
@@ -24,9 +24,23 @@ def checks_for(platform: Platform) -> dict[str, Callable[[], None]]:
         "embedding": partial(matmuls.check_embedding, single),
         "quantized weights": partial(matmuls.check_quantized, single),
         "experts": partial(matmuls.check_stacks, single),
+        **cache_checks_for(platform),
+        "model": partial(model.check_model, platform),
+    }
+
+
+def cache_checks_for(platform: Platform) -> dict[str, Callable[[], None]]:
+    """Return the checks of the kernels that read and write the KV cache."""
+    single = _on_one_device(platform)
+    return {
         "attention": partial(attention.check_attention, single),
         "attention among NaN": partial(attention.check_among_nan, single),
         "attention on moved blocks": partial(attention.check_moved_blocks, single),
+        **attention.option_checks(single),
+        "attention at a published shape": partial(attention.check_published_shape, single),
         "latent attention": partial(attention.check_latent_attention, single),
-        "model": partial(model.check_model, platform),
     }
+
+
+def _on_one_device(platform: Platform) -> Platform:
+    return platform.across(platform.meshes.local_devices[:1], ONE_DEVICE)

@@ -14,6 +14,9 @@ from tercet_runtime.conformance.tolerances import Array, random_weight, require,
 # A vocabulary, or a shard of one, fits no tile.
 _SHAPES = ((256, 128), (301, 576))
 _NUM_GROUPS = 3
+_EXPERT = 192, 320  # Neither do gpt-oss's experts, or many others' shards.
+# An idle expert and padding; groups that overflow a tile and share others; a device with no rows.
+_GROUP_SIZES = (9, 0, 20), (270, 1, 17), (0, 0, 0)
 _SCHEMES = (Scheme(INT8), Scheme(FLOAT8, 64), Scheme(INT4, 32, has_zeros=True), Scheme(FLOAT4, 32))
 
 
@@ -49,7 +52,7 @@ def check_quantized(platform: Platform) -> None:
     """Check every kernel that reads a weight on each kind of code, if the platform takes them."""
     rng = np.random.default_rng(0)
     for scheme in _SCHEMES if platform.takes_quantized_weights else ():
-        stack = scheme.quantize(rng.standard_normal((_NUM_GROUPS, *_SHAPES[0])))
+        stack = scheme.quantize(rng.standard_normal((_NUM_GROUPS, *_EXPERT)))
         _check_stack(platform, f"{scheme.code} codes", stack, stack.values().astype(np.float64))
         weight = stack.map(lambda each: each[0])
         packed, exact = _packed(platform, weight), weight.values().astype(np.float64)
@@ -64,7 +67,7 @@ def check_quantized(platform: Platform) -> None:
 def check_stacks(platform: Platform) -> None:
     """Check the matmuls by expert and by MLA head."""
     rng = np.random.default_rng(0)
-    stack = np.stack([random_weight(platform, rng, *_SHAPES[0]) for _ in range(_NUM_GROUPS)])
+    stack = np.stack([random_weight(platform, rng, *_EXPERT) for _ in range(_NUM_GROUPS)])
     exact = stack.astype(np.float64)
     packed = _check_stack(platform, "weights", stack, exact)
     x = rng.standard_normal((16, _NUM_GROUPS, stack.shape[2])).astype(platform.dtype)
@@ -74,14 +77,16 @@ def check_stacks(platform: Platform) -> None:
 
 
 def _check_stack(platform: Platform, what: str, stack: Array | Quantized, exact: Array) -> Any:
-    """Check `grouped_matmul`, with an expert that has no rows and with padding. Return the packed stack."""
+    """Check `grouped_matmul`, and return the packed stack."""
     packed = jax.tree.map(platform.meshes.place, platform.pack_stack(stack))
-    sizes = np.array([9, 0, 20], np.int32)
-    x = np.random.default_rng(1).standard_normal((32, exact.shape[2])).astype(platform.dtype)
-    experts = np.arange(_NUM_GROUPS).repeat(sizes)
-    product = _jit(platform, platform.grouped_matmul)(x, packed, sizes)[: len(experts)]
-    expected = np.einsum("tk,tnk->tn", x[: len(experts)].astype(np.float64), exact[experts])
-    require_close(f"the product with experts' {what}", product, expected, tolerance(platform, weights=True))
+    multiply, allowed = _jit(platform, platform.grouped_matmul), tolerance(platform, weights=True)
+    for sizes in _GROUP_SIZES:
+        x = np.random.default_rng(1).standard_normal((288, exact.shape[2])).astype(platform.dtype)
+        product = np.asarray(multiply(x, packed, np.array(sizes, np.int32)))
+        groups = np.split(x.astype(np.float64), np.cumsum(sizes))
+        expected = np.concatenate([rows @ weight.T for rows, weight in zip(groups, exact, strict=False)])
+        if len(expected):
+            require_close(f"the product with experts' {what}", product[: len(expected)], expected, allowed)
     return packed
 
 

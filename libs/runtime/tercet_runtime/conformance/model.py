@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 from tercet_platform import Platform
 from tercet_runtime.conformance import numpy_reference
-from tercet_runtime.conformance.pool import lengths_for, mixed_steps
+from tercet_runtime.conformance.pool import budget_for, lengths_for, mixed_steps
 from tercet_runtime.conformance.stepper import Stepper
 from tercet_runtime.conformance.tolerances import Array, random_weight, require, require_close, tolerance
 from tercet_runtime.vllm_bridge.loader import load_model
@@ -18,27 +18,36 @@ from tercet_runtime.vllm_bridge.loader import load_model
 _ERROR_GROWTH = 3  # From one kernel to the logits.
 
 
+class TinyLlama:
+    def __init__(self, platform: Platform, context: int) -> None:
+        self.tolerance = _ERROR_GROWTH * tolerance(platform, weights=True, cache=True)
+        self._cache_dtype = platform.kv_cache_dtype
+        self._config = _config(context, platform.meshes.parallelism.shards)
+        self._tensors = _tensors(self._config, platform, np.random.default_rng(0))
+        with tempfile.TemporaryDirectory(prefix="tercet-") as folder:
+            Path(folder, "config.json").write_text(json.dumps(self._config))
+            save_file(self._tensors, Path(folder, "model.safetensors"))
+            self.model = load_model(Path(folder), platform)
+
+    def exact_logits(self, token_ids: Array) -> Array:
+        return numpy_reference.llama_logits(self._config, self._tensors, token_ids, self._cache_dtype)
+
+
 def check_model(platform: Platform) -> None:
     """Check the model's logits and, on a batch-invariant platform, their bits in another batch."""
-    lengths = lengths_for(platform.block_size)
-    config, rng = _config(max(lengths), platform.meshes.parallelism.shards), np.random.default_rng(0)
-    tensors = _tensors(config, platform, rng)
-    with tempfile.TemporaryDirectory(prefix="tercet-") as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
-        save_file(tensors, Path(folder, "model.safetensors"))
-        stepper = Stepper(load_model(Path(folder), platform), platform, context=max(lengths))
-
-    prompts = [rng.integers(config["vocab_size"], size=length) for length in lengths]
-    bucket = platform.token_buckets(64)[-1]
+    lengths, rng = lengths_for(platform.block_size), np.random.default_rng(0)
+    llama = TinyLlama(platform, max(lengths))
+    stepper = Stepper(llama.model, platform, context=max(lengths))
+    prompts = [rng.integers(llama.model.vocab_size, size=length) for length in lengths]
+    bucket = platform.token_buckets(budget_for(platform.block_size))[-1]
     steps = [
         stepper.step({seq: prompts[seq][chunk] for seq, chunk in chunks.items()}, bucket)
         for chunks in mixed_steps(lengths, bucket)
     ]
     logits = [np.concatenate([step[seq][1] for step in steps if seq in step]) for seq in range(len(prompts))]
-    allowed = _ERROR_GROWTH * tolerance(platform, weights=True, cache=True)
     for prompt, own in zip(prompts, logits, strict=True):
-        expected = numpy_reference.llama_logits(config, tensors, prompt)
-        require_close(f"the model's output for {len(prompt)} tokens", own, expected, allowed)
+        what = f"the model's output for {len(prompt)} tokens"
+        require_close(what, own, llama.exact_logits(prompt), llama.tolerance)
     if platform.is_batch_invariant:
         _, alone = stepper.run(prompts[0], [1] * lengths[0], platform.token_buckets(64)[0])
         require(alone.tobytes() == logits[0].tobytes(), "a sequence has other bits alone than in a batch")

@@ -8,15 +8,33 @@ import numpy as np
 from tercet_runtime.conformance.tolerances import Array
 
 
-def attention(q: Array, k: Array, v: Array, scale: float) -> Array:
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    scale: float,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: Array | None = None,
+) -> Array:
     """Compute causal attention from q [T, H, D] over k and v [T, Hkv, D]."""
-    q, k, v = (np.repeat(x, q.shape[1] // x.shape[1], 1).astype(np.float64).swapaxes(0, 1) for x in (q, k, v))
-    scores = np.where(np.tri(q.shape[1], dtype=bool), q @ k.swapaxes(1, 2) * scale, -np.inf)
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    return (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1)
+    ages = np.arange(len(q))[:, None] - np.arange(len(q))
+    is_hidden = (ages < 0) | (ages >= (window or len(q)))
+
+    def attend(head: int) -> Array:
+        own_q, own_k, own_v = (x[:, head * x.shape[1] // q.shape[1]].astype(np.float64) for x in (q, k, v))
+        scores = own_q @ own_k.T * scale
+        scores = np.where(is_hidden, -np.inf, soft_cap * np.tanh(scores / soft_cap) if soft_cap else scores)
+        peak, sink = scores.max(-1, keepdims=True), -np.inf if sinks is None else float(sinks[head])
+        weights = np.exp(scores - peak)
+        return weights @ own_v / (weights.sum(-1, keepdims=True) + np.exp(sink - peak))
+
+    return np.stack([attend(head) for head in range(q.shape[1])], axis=1)
 
 
-def llama_logits(config: Mapping[str, Any], tensors: Mapping[str, Array], token_ids: Array) -> Array:
+def llama_logits(
+    config: Mapping[str, Any], tensors: Mapping[str, Array], token_ids: Array, cache_dtype: np.dtype[Any]
+) -> Array:
     weights = {name.removesuffix(".weight"): tensor.astype(np.float64) for name, tensor in tensors.items()}
     size = config["head_dim"]
     angles = np.arange(len(token_ids))[:, None, None] * config["rope_theta"] ** (
@@ -37,7 +55,9 @@ def llama_logits(config: Mapping[str, Any], tensors: Mapping[str, Array], token_
         q, k, v = (
             (normed @ weights[f"{layer}.self_attn.{part}_proj"].T).reshape(len(x), -1, size) for part in "qkv"
         )
-        attended = attention(rotate(q), rotate(k), v, size**-0.5).reshape(len(x), -1)
+        attended = attention(
+            rotate(q), rotate(k).astype(cache_dtype), v.astype(cache_dtype), size**-0.5
+        ).reshape(len(x), -1)
         x = x + attended @ weights[f"{layer}.self_attn.o_proj"].T
         normed = norm(x, f"{layer}.post_attention_layernorm")
         gate, up = (normed @ weights[f"{layer}.mlp.{part}_proj"].T for part in ("gate", "up"))

@@ -26,9 +26,16 @@ def require(condition: object, problem: str) -> None:
 
 def tolerance(platform: Platform, *, weights: bool = False, cache: bool = False) -> float:
     """Return the relative error allowed in a row from a kernel that reads the weights or the cache."""
-    dtypes = [platform.precision, platform.dtype.name, *([platform.kv_cache_dtype.name] if cache else [])]
+    # The references read keys and values as they are stored, so an FP8 cache's own rounding is no error.
+    has_fp8_cache = cache and platform.kv_cache_dtype.itemsize == 1
+    dtypes = [
+        platform.precision,
+        platform.dtype,
+        *([platform.kv_cache_dtype] if cache and not has_fp8_cache else []),
+    ]
     rounding = _ROUNDINGS * max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
-    return max(rounding, _QUANTIZED_TOLERANCE if weights and platform.quantization else _FLOAT32_TOLERANCE)
+    is_quantized = has_fp8_cache or (weights and platform.quantization)
+    return max(rounding, _QUANTIZED_TOLERANCE if is_quantized else _FLOAT32_TOLERANCE)
 
 
 def require_close(what: str, actual: ArrayLike, exact: Array, allowed: float) -> None:

@@ -3,7 +3,7 @@
 import importlib.util
 import pkgutil
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
@@ -15,6 +15,9 @@ from tercet_runtime import tpu_host
 from tercet_runtime.platforms.devices import open_devices
 from tercet_runtime.platforms.discovery import BUILT_IN, find_plugin, platform_names
 from tercet_runtime.platforms.flags import check_flags
+
+if TYPE_CHECKING:
+    from tercet_kernels.simulation.simulator import Simulator
 
 
 def select_platform(
@@ -42,6 +45,20 @@ def select_platform(
         platform = plugin.start(setup(device=devices[0]))
     platform.use_meshes(Meshes(devices, parallelism))
     return platform
+
+
+def simulate_platform(
+    chip: str, *, parallelism: Parallelism = ONE_DEVICE, **flags: Any
+) -> tuple[Platform, "Simulator"]:
+    """Start the platform of a chip such as `v6e` on CPU devices. Return it with what runs its kernels."""
+    from tercet_runtime.platforms.tpu import CHIPS, TpuPlatform
+
+    devices = open_devices(parallelism, "cpu")
+    setup = check_flags(TpuPlatform, "TPU", parallelism=parallelism, **flags)
+    platform = TpuPlatform(setup(device=devices[0]), CHIPS[chip])
+    platform.use_meshes(Meshes(devices, parallelism))
+    assert platform.simulator
+    return platform, platform.simulator
 
 
 def create_platform(kind: type[Platform], device: jax.Device, *arguments: Any, **flags: Any) -> Platform:

@@ -9,13 +9,18 @@ from jax.experimental.pallas import tpu as pltpu
 
 from tercet_common.errors import StartupError
 from tercet_kernels import tpu
+from tercet_kernels.simulation.simulator import Simulator
+from tercet_kernels.simulation.tpu_interpreter import DEVICE_KINDS, TpuInterpreter
 from tercet_platform import Platform, Setup
 from tercet_platform.meshes import Meshes
 from tercet_runtime.platforms.devices import device_memory
 from tercet_runtime.platforms.flags import ANY_SIZE, FP8_CACHES
 
+CHIPS = {"v5e": pltpu.ChipVersion.TPU_V5E, "v6e": pltpu.ChipVersion.TPU_V6E, "v7x": pltpu.ChipVersion.TPU_7X}
+
 _OLDEST_GENERATION = 5  # The attention kernel supports none before it.
-_OLDEST_WITH_LATENT_KERNEL = 7  # Earlier ones run MLA in plain JAX.
+_OLDEST_WITH_LATENT_KERNEL = 7  # tokamax supports none of its MLA kernels before it, so they run plain JAX.
+_OLDEST_WITH_FP4 = 7
 _BLOCK_ID_BYTES = 4
 # They let the compiler run a collective in parts, beside the matmul that feeds or follows it.
 _OVERLAP_OPTIONS = {
@@ -39,21 +44,20 @@ class TpuPlatform(Platform):
     matmul = staticmethod(tpu.matmul)
     memory = staticmethod(device_memory)
 
-    def __init__(self, setup: Setup, emulated_chip: pltpu.ChipVersion | None = None) -> None:
+    def __init__(self, setup: Setup, simulated_chip: pltpu.ChipVersion | None = None) -> None:
         """The device may be compile-only.
 
-        With `emulated_chip` it may be any device: everything is as on that chip, except that the Pallas
-        kernels give way to their upstream references.
+        With `simulated_chip` it is a CPU: everything is as on that chip, and the kernels are interpreted.
         """
         super().__init__(setup)
         (mesh,) = self.meshes.stages
-        if emulated_chip is None:
+        if simulated_chip is None:
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
                 self._chip = chip = pltpu.get_tpu_info()
             # Otherwise v7x would copy every weight into another tiling before the loop, on each call.
             self.loop_compiler_options = {"xla_tpu_control_large_2nd_minor_layout_for_x16": False}
         else:
-            self._chip = chip = pltpu.get_tpu_info_for_chip(emulated_chip, 1)
+            self._chip = chip = pltpu.get_tpu_info_for_chip(simulated_chip, 1)
         if chip.generation < _OLDEST_GENERATION:
             raise StartupError(f"TPU {chip.chip_version} is too old: Tercet needs v5e or later.")
         # `fp8` means the kind that the matrix unit reads.
@@ -66,7 +70,14 @@ class TpuPlatform(Platform):
         self.doubling_tokens = int(chip.bf16_ops_per_second / chip.mem_bw_bytes_per_second)
         self._has_fp8_cache = self.kv_cache_dtype.itemsize == 1
         self._has_latent_kernel = chip.generation >= _OLDEST_WITH_LATENT_KERNEL
-        self._mesh, self._is_emulated = mesh, emulated_chip is not None
+        self.simulator = simulated_chip and Simulator(TpuInterpreter(DEVICE_KINDS[simulated_chip]))
+        self._launch: tpu.Launcher = self.simulator or tpu.on_mesh(mesh)
+
+    @property
+    def description(self) -> str:
+        return (
+            f"{self.name} ({self._chip.chip_version}, simulated)" if self.simulator else super().description
+        )
 
     def use_meshes(self, meshes: Meshes) -> None:
         super().use_meshes(meshes)
@@ -74,13 +85,14 @@ class TpuPlatform(Platform):
             self.compiler_options = _OVERLAP_OPTIONS
 
     def grouped_matmul(self, x: jax.Array, packed: Any, group_sizes: jax.Array) -> jax.Array:
-        return tpu.grouped_matmul(x, packed, group_sizes, mesh=self._mesh, is_emulated=self._is_emulated)
+        reads_fp4 = self._chip.generation >= _OLDEST_WITH_FP4
+        return tpu.grouped_matmul(x, packed, group_sizes, launch=self._launch, reads_fp4=reads_fp4)
 
     def cache_shape(self, *sizes: Any, **named: Any) -> tuple[int, ...]:
         return tpu.cache_shape(*sizes, **named, dtype=self.kv_cache_dtype, chip=self._chip.chip_version)
 
     def paged_attention(self, *inputs: Any, **options: Any) -> tuple[jax.Array, jax.Array]:
-        return tpu.paged_attention(*inputs, **options, mesh=self._mesh, is_emulated=self._is_emulated)
+        return tpu.paged_attention(*inputs, **options, launch=self._launch)
 
     def unpack_heads(self, blocks: jax.Array, num_kv_heads: int, head_dim: int) -> jax.Array:
         return tpu.unpack_heads(blocks, num_kv_heads, head_dim) if self._has_fp8_cache else blocks
@@ -102,5 +114,5 @@ class TpuPlatform(Platform):
 
     def latent_attention(self, *inputs: Any, **options: Any) -> tuple[jax.Array, jax.Array]:
         if self._has_latent_kernel:
-            return tpu.latent_attention(*inputs, **options, mesh=self._mesh, is_emulated=self._is_emulated)
+            return tpu.latent_attention(*inputs, **options, launch=self._launch)
         return super().latent_attention(*inputs, **options)

@@ -1,0 +1,130 @@
+"""Runs a jaxpr with NumPy, one equation at a time. Nothing is compiled, and callbacks are plain calls."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+
+from tercet_kernels.simulation import numpy_ops
+from tercet_kernels.simulation.numpy_ops import Array
+
+type Function = Callable[..., Sequence[Array]]
+# By a primitive's name, what makes the function for one of its equations.
+type Rules = Mapping[str, Callable[[JaxprEqn], Function]]
+
+# Primitives that only call a jaxpr, with the parameter that holds it.
+_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+
+
+def as_function(jaxpr: Jaxpr, rules: Rules) -> Function:
+    """Return the jaxpr as a function of NumPy arrays. `rules` add primitives to those of `numpy_ops`."""
+    initial: list[Array] = []  # A slot for each variable and constant.
+    slots: dict[Any, int] = {}
+
+    def slot(atom: Any) -> int:
+        if (index := slots.setdefault(id(atom), len(initial))) == len(initial):
+            initial.append(np.asarray(atom.val, atom.aval.dtype)[()] if isinstance(atom, Literal) else None)
+        return index
+
+    for variable, value in zip(jaxpr.constvars, jaxpr.consts, strict=True):
+        initial[slot(variable)] = np.asarray(value)
+    arguments, results = [*map(slot, jaxpr.invars)], [*map(slot, jaxpr.outvars)]
+    steps, needed = [], set(results)
+    for equation in reversed(jaxpr.eqns):
+        inputs, outputs = [*map(slot, equation.invars)], [*map(slot, equation.outvars)]
+        last_used = {slot(each) for each in equation.invars if each.aval.shape} - needed
+        needed.update(inputs)
+        target = outputs if equation.primitive.multiple_results else outputs[0]
+        steps.append((_operation(equation, rules), inputs, target, last_used))
+    steps.reverse()
+
+    def run(*given: Array) -> list[Array]:
+        values = initial.copy()
+        for index, value in zip(arguments, given, strict=True):
+            values[index] = value
+        for operation, inputs, target, last_used in steps:
+            result = operation(*[values[index] for index in inputs])
+            if isinstance(target, int):
+                values[target] = result
+            else:
+                for index, value in zip(target, result, strict=True):
+                    values[index] = value
+            for index in last_used:
+                values[index] = None
+        return [values[index] for index in results]
+
+    return run
+
+
+def _operation(equation: JaxprEqn, rules: Rules) -> Callable[..., Any]:
+    name, parameters = equation.primitive.name, equation.params
+    if name in numpy_ops.PLAIN:
+        return _checked(numpy_ops.PLAIN[name], equation)
+    if name in numpy_ops.WITH_PARAMETERS:
+        return _checked(functools.partial(numpy_ops.WITH_PARAMETERS[name], **parameters), equation)
+    if name in _CALLS:
+        return as_function(parameters[_CALLS[name]], rules)
+    if name in _CONTROL_FLOW:
+        return _CONTROL_FLOW[name](rules, **parameters)
+    if name == "io_callback":
+        return parameters["callback"]
+    if name in rules:
+        return rules[name](equation)
+    raise NotImplementedError(f"The simulator lacks the primitive {name!r}. Add it to {numpy_ops.__name__}.")
+
+
+def _checked(operation: Callable[..., Array], equation: JaxprEqn) -> Callable[..., Array]:
+    """Hold an operation on arrays to its equation's type, which NumPy's promotion might not give."""
+    if equation.primitive.multiple_results or not equation.outvars[0].aval.shape:
+        return operation
+    due: Any = equation.outvars[0].aval
+
+    def run(*inputs: Array) -> Array:
+        result = operation(*inputs)
+        if result.shape != due.shape or result.dtype != due.dtype:
+            raise TypeError(f"NumPy's {equation.primitive} gave {result.dtype}{result.shape}, not {due}.")
+        return result
+
+    return run
+
+
+def _cond(rules: Rules, *, branches: Sequence[Jaxpr], **_: Any) -> Function:
+    functions = [as_function(branch, rules) for branch in branches]
+    return lambda index, *operands: functions[int(index)](*operands)
+
+
+def _while(
+    rules: Rules, *, cond_jaxpr: Jaxpr, body_jaxpr: Jaxpr, cond_nconsts: int, body_nconsts: int
+) -> Function:
+    goes_on, body = as_function(cond_jaxpr, rules), as_function(body_jaxpr, rules)
+
+    def run(*operands: Array) -> Sequence[Array]:
+        for_cond, others = operands[:cond_nconsts], operands[cond_nconsts:]
+        for_body = others[:body_nconsts]
+        carry: Sequence[Array] = others[body_nconsts:]
+        while goes_on(*for_cond, *carry)[0]:
+            carry = body(*for_body, *carry)
+        return carry
+
+    return run
+
+
+def _scan(rules: Rules, *, jaxpr: Jaxpr, length: int, ft_in: Any, **_: Any) -> Function:
+    """A loop of a fixed length. Kernels scan over no arrays: they index their buffers instead."""
+    num_constants, num_carried, num_scanned = (len(list(each)) for each in ft_in.unpack())
+    if num_scanned or len(jaxpr.outvars) != num_carried:
+        raise NotImplementedError("The simulator cannot scan over arrays.")
+    body = as_function(jaxpr, rules)
+
+    def run(*operands: Array) -> Sequence[Array]:
+        carry: Sequence[Array] = operands[num_constants:]
+        for _ in range(length):
+            carry = body(*operands[:num_constants], *carry)
+        return carry
+
+    return run
+
+
+_CONTROL_FLOW: dict[str, Callable[..., Function]] = {"cond": _cond, "while": _while, "scan": _scan}
