@@ -66,12 +66,14 @@ def test_two_hosts_hand_over_to_two_hosts_and_a_lost_node_moves_its_stream(model
             "--worker-addresses",
             *addresses,
         ]
-        stack.enter_context(tercet("scheduler", model, *flags)).wait_for("gRPC")
+        scheduler = stack.enter_context(tercet("scheduler", model, *flags))
+        scheduler.wait_for("gRPC")
         cell = Endpoints("127.0.0.1:8000", "127.0.0.1:50051")
-        wait_until(lambda: len(cell.status().workers) == 2, START_SECONDS)
+        wait_until(lambda: sum(each.live for each in cell.status().workers) == 2, START_SECONDS)
 
         (whole,) = cell.stub.Generate(request(600)).choices
-        assert cell.metric("tercet_handovers_total") == 1
+        counts = cell.metric("tercet_handovers_total"), cell.metric("tercet_kv_transfer_failures_total")
+        assert counts == (1, 0), scheduler.output
         assert [each.tokens_computed for each in cell.status().workers if each.address == addresses[1]] == [
             599
         ]

@@ -108,7 +108,7 @@ class _Followers:
         import ray
 
         next_answer = self._actors[host - 1].next_answer.options(concurrency_group=_ANSWERS)
-        with suppress(ray.exceptions.RayError):  # The watcher reports a lost host.
+        with suppress(ray.exceptions.RayActorError):  # The watcher reports a lost host.
             while answer := ray.get(next_answer.remote()):
                 endpoints.receive(host, answer)
 
