@@ -108,6 +108,7 @@ def test_the_base_install_runs_clients_and_names_the_extra_of_a_role(cell, tmp_p
     )
     for extra, command, *flags in [
         ["serve", "serve", *ANY_PORTS],
+        ["serve", "self-test"],
         ["worker", "worker"],
         ["scheduler", "scheduler", "--worker-addresses=127.0.0.1:1"],
         ["drafter", "drafter", "--speculative=ngram"],

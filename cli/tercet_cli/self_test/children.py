@@ -7,14 +7,15 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Self
-
-import psutil
+from typing import TYPE_CHECKING, Self
 
 from tercet_cli.cell.child_commands import command_spec
 from tercet_cli.cell.child_process import ChildProcess, describe_exit
 from tercet_cli.errors import CommandError
 from tercet_common.dataclass_flags import Values
+
+if TYPE_CHECKING:
+    import psutil
 
 _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 15
@@ -58,8 +59,10 @@ class LoggedCommand:
             raise CommandError(f"`tercet {self._spec.name}` {describe_exit(code)}")
         return self.child.addresses
 
-    def workers(self) -> set[psutil.Process]:
+    def workers(self) -> set["psutil.Process"]:
         """A cell's workers that are running now."""
+        import psutil  # The base install lacks it, and must get as far as naming the missing extra.
+
         found = set()
         for each in psutil.Process(self.child.pid).children():
             with contextlib.suppress(psutil.NoSuchProcess):
