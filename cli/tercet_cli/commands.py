@@ -50,7 +50,7 @@ _PLANNED = (
 # The settings of the cell that a self-test starts.
 _SELF_TESTED = (
     *(key for key in _PLANNED if "lora" not in key),
-    *("platform", "load_format", "max_num_seqs", "kv_cache_tokens"),
+    *("platform", "load_format", "max_num_seqs", "kv_cache_tokens", "compilation_cache_dir"),
     *("workers", "prefill_workers", "decode_workers"),
 )
 

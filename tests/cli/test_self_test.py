@@ -3,8 +3,10 @@
 import pytest
 
 from tercet.v1 import inference_pb2 as pb
+from tercet_cli.cell.child_commands import command_spec
 from tercet_cli.errors import CommandError
 from tercet_cli.self_test.promise import compare_replies
+from tests.cli.test_flags import read, read_launch
 from tests.support.chat_model import chat_model
 
 
@@ -46,6 +48,12 @@ def test_only_an_accelerator_may_round_its_way_to_another_token():
 def test_more_than_rounding_fails_anywhere(broken):
     with pytest.raises(CommandError):
         compare_replies(EXPECTED, broken, must_be_exact=False)
+
+
+def test_its_cell_uses_the_compilation_cache_that_the_environment_names():
+    environ = {"TERCET_COMPILATION_CACHE_DIR": "/models/compiled"}
+    cell = command_spec("serve", read("self-test m", **environ), environ)
+    assert read_launch(cell)["compilation_cache_dir"] == "/models/compiled"
 
 
 @pytest.mark.slow
