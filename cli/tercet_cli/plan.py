@@ -53,12 +53,15 @@ def _report(result: "SlicePlan", model: str) -> Iterator[str]:
     yield f"  memory    {_gibibytes(result.memory_bytes)}"
     yield f"  weights   {_gibibytes(result.weight_bytes)}"
     yield f"  scratch   {'not known' if result.scratch_bytes is None else _gibibytes(result.scratch_bytes)}"
-    yield f"  sampler   {_gibibytes(result.sampler_bytes)}{', within scratch' if result.compiled else ''}"
+    within = ", within scratch" if result.compiled else ""
+    yield f"  sampler   {_gibibytes(result.sampler_bytes)}, with the logits{within}"
     held = f"{result.kv_cache_tokens:,} tokens in blocks of {result.block_size_tokens}"
     yield f"  KV cache  {_gibibytes(result.kv_cache_bytes)}, or {held}"
     for window, tokens in result.window_cache_tokens.items():
         yield f"            layers with a window of {window:,} hold {tokens:,} tokens"
     yield f"  staging   {_gibibytes(result.staging_bytes)}, or {result.staging_tokens:,} tokens in transit"
+    if result.kernels is not None:
+        yield f"Its step lowers to Mosaic, with {len(result.kernels)} Pallas kernels."
     yield f"Tokens that the slice holds: {result.slice_cache_tokens:,}"
     yield f"Streams that fit: {result.streams:,}"
     whole = ", the whole context" if result.handover_tokens == result.context_tokens else ""

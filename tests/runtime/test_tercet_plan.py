@@ -13,7 +13,7 @@ from tercet_common.parallelism import Parallelism
 from tercet_runtime.platforms import create_platform
 from tercet_runtime.platforms.gpu import GpuPlatform
 from tercet_runtime.vllm_bridge.loader import abstract_model
-from tercet_worker.planning import devices, sizes
+from tercet_worker.planning import devices, planner, sizes
 from tercet_worker.sizing import largest_capacity
 from tests.support.checkpoints import tiny_config
 from tests.support.processes import TERCET
@@ -40,7 +40,9 @@ def plan(tmp_path, capsys):
 
 @pytest.fixture
 def no_compiler(monkeypatch):
+    """It also skips the lowering, which takes seconds, and which test_plan_lowering.py covers."""
     monkeypatch.setattr(devices, "has_tpu_compiler", lambda: False)
+    monkeypatch.setattr(planner, "lower_to_mosaic", lambda *_: None)
 
 
 @pytest.mark.usefixtures("no_compiler")

@@ -19,6 +19,7 @@ from tercet_worker.kv_cache_sizes import bytes_of
 from tercet_worker.kv_transfer.sizes import staging_bytes
 from tercet_worker.planning import devices, sizes
 from tercet_worker.planning.demand import Demand
+from tercet_worker.planning.lowering import lower_to_mosaic
 from tercet_worker.planning.parallelism import WholeModel
 from tercet_worker.planning.slices import CHIPS, Slice, slices_of
 from tercet_worker.sizing import largest_capacity
@@ -33,13 +34,15 @@ class SlicePlan:
     target: str
     fits: bool
     compiled: bool  # Otherwise the sizes come from the arrays' shapes, and scratch is not known.
+    # The Pallas kernels in a step, which has been lowered to Mosaic. None if the weights alone are too large.
+    kernels: list[str] | None
     context_tokens: int
     streams_wanted: int
     streams: int  # How many fit, each with the whole context.
     memory_bytes: int
     weight_bytes: int
     scratch_bytes: int | None
-    sampler_bytes: int  # Kept free for sampling. `scratch_bytes` includes the compiler's own count of them.
+    sampler_bytes: int  # Kept free for logits and sampling. `scratch_bytes` has the compiler's own count.
     block_size_tokens: int
     kv_cache_bytes: int
     kv_cache_tokens: int  # For each data-parallel rank, in the layers that see furthest.
@@ -96,7 +99,9 @@ def plan(
     demand = dataclasses.replace(demand, capacity=capacity, sampler_bytes=sampler_bytes(capacity, platform))
 
     # The compiler gives no analysis of a program that does not fit.
-    if compiled := devices.has_tpu_compiler() and demand.kv_cache_budget(target, own).blocks[0] > 0:
+    weights_fit = demand.kv_cache_budget(target, own).blocks[0] > 0
+    kernels = lower_to_mosaic(model, platform, capacity, target) if weights_fit else None
+    if compiled := devices.has_tpu_compiler() and weights_fit:
         logger.info("Compiling a step of %d tokens for %s", capacity.token_buckets[-1], target.name)
         try:
             own = sizes.by_compiler(model, platform, capacity)
@@ -117,6 +122,7 @@ def plan(
         target=target.name,
         fits=fits,
         compiled=compiled,
+        kernels=kernels,
         context_tokens=model.max_model_len,
         streams_wanted=demand.streams,
         streams=streams,

@@ -1,0 +1,69 @@
+"""Takes a slice's step as far as JAX goes with no TPU compiler, which is to Mosaic for its kernels.
+
+On the way, tokamax's tuners choose each kernel's tiles, and its checks see our arguments.
+"""
+
+import logging
+import re
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas import tpu as pltpu
+from jax.sharding import AbstractMesh
+
+from tercet_common.errors import StartupError
+from tercet_kernels.lora import LoraBank
+from tercet_kernels.simulation.tpu_interpreter import DEVICE_KINDS, TpuInterpreter
+from tercet_platform import Platform
+from tercet_platform.meshes import WHOLE, part_of
+from tercet_runtime.model import FlatWeights, KVCache, Model
+from tercet_worker.capacity import Capacity
+from tercet_worker.input_batch import forward_packing
+from tercet_worker.planning.kernel_memory import check_kernel_memory
+from tercet_worker.planning.slices import Slice
+from tercet_worker.programs.forward import ForwardPass, unpack
+from tercet_worker.shapes import DeviceShapes
+
+logger = logging.getLogger(__name__)
+
+_KERNEL_NAME = re.compile(r'@tpu_custom_call.*kernel_name = "([^"]*)"')
+
+
+def lower_to_mosaic(model: Model, platform: Platform, capacity: Capacity, target: Slice) -> list[str]:
+    """Lower the largest and the smallest step, and return the names of their Pallas kernels."""
+    logger.info("Lowering steps for %s", target.name)
+    shapes, mesh = DeviceShapes(model, platform, capacity), platform.meshes.stages[0]
+    device = TpuInterpreter(DEVICE_KINDS[pltpu.ChipVersion(target.chip.version)]).device
+    on_chips = AbstractMesh(mesh.axis_sizes, mesh.axis_names, mesh.axis_types, abstract_device=device)
+    buckets, names = capacity.token_buckets, set()
+    for tokens in {buckets[-1], buckets[0]}:
+        try:
+            with jax.sharding.use_abstract_mesh(on_chips):
+                step = _trace_step(shapes, on_chips, tokens)
+                check_kernel_memory(step.jaxpr.jaxpr, pltpu.get_tpu_info())
+                names.update(_KERNEL_NAME.findall(step.lower(lowering_platforms=("tpu",)).as_text()))
+        except Exception as error:  # JAX, Pallas and tokamax refuse with errors of many kinds.
+            raise StartupError(
+                f"A step of {tokens:,} tokens cannot run on a {target.name}: {error}"
+            ) from error
+    return sorted(names)
+
+
+def _trace_step(shapes: DeviceShapes, mesh: AbstractMesh, tokens: int) -> jax.stages.Traced:
+    """Trace one device's forward pass, through the layers of all stages."""
+    forward, packing = ForwardPass(shapes), forward_packing(shapes.capacity, tokens)
+
+    def step(
+        flat: FlatWeights, cache: KVCache, packed: jax.Array, banks: list[LoraBank]
+    ) -> tuple[jax.Array, KVCache]:
+        return forward.hidden_states(flat, cache, *unpack(packing, packed), banks)
+
+    parts = (
+        list(map(part_of, jax.tree.leaves(shapes.model.weights))),
+        [part_of(layer) for stage in range(shapes.capacity.num_stages) for layer in shapes.cache(stage)],
+        jax.ShapeDtypeStruct((packing.size,), jnp.int32),
+        shapes.bank_layout.parts(),
+    )
+    return jax.jit(jax.shard_map(step, mesh=mesh, in_specs=WHOLE, out_specs=WHOLE, check_vma=False)).trace(
+        *parts
+    )
