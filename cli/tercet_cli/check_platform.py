@@ -11,6 +11,7 @@ from tercet_cli.command_settings import CheckPlatformSettings
 from tercet_cli.errors import CommandError, UsageError
 from tercet_cli.extras import require_extra
 from tercet_common.dataclass_flags import Values, from_values
+from tercet_common.garbage_collection import tune_gc
 from tercet_common.parallelism import Parallelism
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ def check_platform(values: Values) -> int:
     if settings.simulate and settings.platform not in ("auto", "tpu"):
         raise UsageError(f"--simulate {settings.simulate} is a TPU, but --platform is {settings.platform}")
     require_extra("worker")
+    tune_gc()
     flags = {
         "dtype": settings.dtype,
         "kv_cache_dtype": settings.kv_cache_dtype,
@@ -33,6 +35,7 @@ def check_platform(values: Values) -> int:
     passed = (
         _check_simulated(settings.simulate, flags) if settings.simulate else _check(settings.platform, flags)
     )
+    tune_gc()  # Or Python would scan every traced program on its way out.
     if not all(passed):
         raise CommandError(f"{passed.count(False)} of {len(passed)} checks failed")
     return 0

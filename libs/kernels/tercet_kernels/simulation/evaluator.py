@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from tercet_kernels.simulation import numpy_ops
@@ -25,7 +26,7 @@ def as_function(jaxpr: Jaxpr, rules: Rules) -> Function:
 
     def slot(atom: Any) -> int:
         if (index := slots.setdefault(id(atom), len(initial))) == len(initial):
-            initial.append(np.asarray(atom.val, atom.aval.dtype)[()] if isinstance(atom, Literal) else None)
+            initial.append(np.asarray(atom.val, _type_of(atom).dtype)[()] if isinstance(atom, Literal) else None)
         return index
 
     for variable, value in zip(jaxpr.constvars, jaxpr.consts, strict=True):
@@ -34,7 +35,7 @@ def as_function(jaxpr: Jaxpr, rules: Rules) -> Function:
     steps, needed = [], set(results)
     for equation in reversed(jaxpr.eqns):
         inputs, outputs = [*map(slot, equation.invars)], [*map(slot, equation.outvars)]
-        last_used = {slot(each) for each in equation.invars if each.aval.shape} - needed
+        last_used = {slot(each) for each in equation.invars if _type_of(each).shape} - needed
         needed.update(inputs)
         target = outputs if equation.primitive.multiple_results else outputs[0]
         steps.append((_operation(equation, rules), inputs, target, last_used))
@@ -58,6 +59,10 @@ def as_function(jaxpr: Jaxpr, rules: Rules) -> Function:
     return run
 
 
+def _type_of(atom: Any) -> ShapedArray:
+    return atom.aval
+
+
 def _operation(equation: JaxprEqn, rules: Rules) -> Callable[..., Any]:
     name, parameters = equation.primitive.name, equation.params
     if name in numpy_ops.PLAIN:
@@ -77,9 +82,9 @@ def _operation(equation: JaxprEqn, rules: Rules) -> Callable[..., Any]:
 
 def _checked(operation: Callable[..., Array], equation: JaxprEqn) -> Callable[..., Array]:
     """Hold an operation on arrays to its equation's type, which NumPy's promotion might not give."""
-    if equation.primitive.multiple_results or not equation.outvars[0].aval.shape:
+    if equation.primitive.multiple_results or not _type_of(equation.outvars[0]).shape:
         return operation
-    due: Any = equation.outvars[0].aval
+    due = _type_of(equation.outvars[0])
 
     def run(*inputs: Array) -> Array:
         result = operation(*inputs)

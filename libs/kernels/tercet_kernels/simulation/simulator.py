@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
@@ -21,8 +21,8 @@ _PALLAS_CALLS = ("pallas_call", "mpmd_map")  # The second is `pl.kernel`.
 _KEPT_KERNELS = 64
 
 
-class Interpreter(Protocol):
-    """One kind of chip. It must be hashable."""
+class Interpreter(Hashable, Protocol):
+    """One kind of chip."""
 
     @property
     def device(self) -> AbstractDevice:

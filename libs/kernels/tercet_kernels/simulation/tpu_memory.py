@@ -15,8 +15,9 @@ from jax._src import source_info_util
 from jax._src.pallas.mosaic.core import AccessAssumptionTransform
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call as interpreter
 from jax._src.pallas.mosaic.interpret.utils import get_uninitialized_value
-from jax._src.state.indexing import NDIndexer, Slice
+from jax._src.state.indexing import NDIndexer
 from jax._src.state.types import BitcastTransform, ReshapeTransform
+from jax.experimental.pallas import Slice
 
 from tercet_kernels.simulation.numpy_ops import Array, KernelFaultError
 
