@@ -26,7 +26,9 @@ def as_function(jaxpr: Jaxpr, rules: Rules) -> Function:
 
     def slot(atom: Any) -> int:
         if (index := slots.setdefault(id(atom), len(initial))) == len(initial):
-            initial.append(np.asarray(atom.val, _type_of(atom).dtype)[()] if isinstance(atom, Literal) else None)
+            initial.append(
+                np.asarray(atom.val, _type_of(atom).dtype)[()] if isinstance(atom, Literal) else None
+            )
         return index
 
     for variable, value in zip(jaxpr.constvars, jaxpr.consts, strict=True):
