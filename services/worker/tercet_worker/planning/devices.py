@@ -29,7 +29,7 @@ def memory_bytes(chip: Chip) -> int:
 def open_slice(target: Slice, settings: WorkerSettings) -> tuple[Platform, list[jax.Device]]:
     """Return the platform on the first device, and all devices. They can only compile, not run."""
     jax.config.update("jax_platforms", "cpu")  # A TPU that this host has may be another process's.
-    emulated_chip = None
+    simulated_chip = None
     if has_tpu_compiler():
         set_libtpu_flags()
         os.environ.update(
@@ -40,11 +40,11 @@ def open_slice(target: Slice, settings: WorkerSettings) -> tuple[Platform, list[
         devices = topologies.get_topology_desc(target.topology, "tpu").devices
     else:
         devices = open_devices(Parallelism(shards=target.num_devices))
-        emulated_chip = pltpu.ChipVersion(target.chip.version)
+        simulated_chip = pltpu.ChipVersion(target.chip.version)
     platform = create_platform(
         TpuPlatform,
         devices[0],
-        emulated_chip,
+        simulated_chip,
         dtype=settings.dtype,
         kv_cache_dtype=settings.kv_cache_dtype,
         quantization=settings.quantization,
