@@ -56,6 +56,10 @@ def wait_for(rows, x, out, slots, semaphore):
     pltpu.make_async_copy(x.at[pl.ds(0, rows)], out.at[pl.ds(0, rows)], semaphore).wait()
 
 
+def leave_a_copy(rows, x, out, slots, semaphore):
+    pltpu.make_async_copy(x.at[pl.ds(0, rows)], out.at[pl.ds(0, rows)], semaphore).start()
+
+
 def promise_alignment(row, x, out, slots, _):
     copy_from(pl.multiple_of(row, 8), x, out, slots, _)
 
@@ -70,6 +74,7 @@ def promise_alignment(row, x, out, slots, _):
         (load_words, 4, 5, "a read out of bounds"),
         (wait_for, 8, 9, "an endless wait .* for 2304 bytes, of which 2048 come"),
         (wait_for, 8, 7, "a semaphore is not zero"),
+        (leave_a_copy, 0, 8, r"nothing waits for the copy at test_simulator.py:\d+"),
         (promise_alignment, 8, 4, "4 is promised to be a multiple of 8"),
     ],
 )

@@ -188,9 +188,19 @@ def _dma_wait(
 
 
 def _validate(token: Array, device: Array) -> Array:
-    if interpreter._get_shared_memory().get_sempahores_with_nonzero_count(int(device)):
+    memory = interpreter._get_shared_memory()
+    if memory.get_sempahores_with_nonzero_count(int(device)):
         raise KernelFaultError("a semaphore is not zero when the kernel ends")
+    # A copy that is never awaited is never made, so it has raised no semaphore and met no bounds check.
+    waiting: list[Any] = [task for each in memory.sem.values() for tasks in each.tasks for task in tasks]
+    for copy in (task.__self__ for task in waiting):
+        if not any(map(_selects_nothing, copy.src_transforms)):
+            raise KernelFaultError(f"nothing waits for the copy at {_source_line(copy.source_info)[0]}")
     return token
+
+
+def _selects_nothing(transform: Any) -> bool:
+    return isinstance(transform, NDIndexer) and 0 in transform.get_indexer_shape()
 
 
 # By their names in JAX's interpreter.
