@@ -1,5 +1,6 @@
 """`tercet plan` takes the step of every family, at its published widths, to Mosaic for each chip."""
 
+import dataclasses
 import functools
 import json
 
@@ -11,12 +12,16 @@ from jax.experimental.pallas import tpu as pltpu
 
 from tercet_cli.main import main
 from tercet_common.errors import StartupError
+from tercet_kernels import tpu
+from tercet_kernels.quantized import INT4, Quantized
 from tercet_worker.planning import devices
 from tercet_worker.planning.kernel_memory import check_kernel_memory
 from tests.support.published_configs import CUT_SHORT, folder_of
+from tests.support.tpu_chips import DEVICE_KINDS, directly, on_chip
 
 WITH_EXPERTS = {"Mixtral-8x7B", "Qwen3-30B-A3B", "gpt-oss-20b", "DeepSeek-V3"}
 V6E = pltpu.get_tpu_info_for_chip(pltpu.ChipVersion.TPU_V6E, 1)
+V7X = pltpu.get_tpu_info_for_chip(pltpu.ChipVersion.TPU_7X, 1)
 
 
 @pytest.fixture(autouse=True)
@@ -78,3 +83,30 @@ def test_a_kernels_scratch_and_nested_scopes_must_fit_the_chip(space, name, capa
     check(traced(0.45))
     with pytest.raises(StartupError, match=f"bytes of {name} memory, and has {capacity:,}"):
         check(traced(0.55))
+
+
+def traced_experts(depth, width, *, has_zeros=False):
+    """The grouped matmul of 256 rows on a v7x: in bfloat16, or in int4 with zero points."""
+    shaped, groups = jax.ShapeDtypeStruct, (8, depth // 128, width)
+    stack = shaped((8, depth, width), INT4 if has_zeros else jnp.bfloat16)
+    if has_zeros:
+        stack = Quantized(stack, shaped(groups, jnp.bfloat16), shaped(groups, jnp.int8))
+    multiply = functools.partial(tpu.grouped_matmul, launch=directly, reads_fp4=True)
+    with on_chip(DEVICE_KINDS["TPU_7X"]):
+        return jax.make_jaxpr(multiply)(shaped((256, depth), jnp.bfloat16), stack, shaped((8,), jnp.int32))
+
+
+def test_the_grouped_matmuls_buffers_count_too():
+    with pytest.raises(StartupError, match=r"the kernel gmm_v2\S* holds .* of vector memory"):
+        check_kernel_memory(traced_experts(1024, 512), dataclasses.replace(V7X, vmem_capacity_bytes=1 << 20))
+
+
+@pytest.mark.parametrize(
+    ("depth", "width", "has_zeros"),
+    [
+        pytest.param(4096, 7168, True, id="Mixtral-8x7B in 4, up, AWQ"),
+        pytest.param(1024, 7168, False, id="DeepSeek-V3 in 2, down"),
+    ],
+)
+def test_experts_fit_where_tokamaxs_own_tiles_would_not(depth, width, has_zeros):
+    check_kernel_memory(traced_experts(depth, width, has_zeros=has_zeros), V7X)

@@ -1,5 +1,6 @@
 """A TPU's attention and grouped matmul, by tokamax's kernels, and its quantized matmul, by Qwix."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -14,7 +15,7 @@ from jax.typing import DTypeLike
 from tokamax._src.ops.batched_rpa.kernel.configs import KVLayout, num_lane_folds_in_head_dim
 from tokamax._src.ops.batched_rpa.kernel.wrapper import get_kv_cache_shape
 from tokamax._src.ops.experimental.mla.api import multi_head_latent_attention
-from tokamax._src.ops.gmm_v2.gmm_v2 import gmm_v2
+from tokamax._src.ops.gmm_v2.gmm_v2 import TileSizes, TilingRequest, calculate_tiling_from_request, gmm_v2
 
 from tercet_kernels import reference
 from tercet_kernels.layout import TokenLayout
@@ -161,7 +162,9 @@ def grouped_matmul(
     if not _fits_grouped_kernel(packed):
         return reference.grouped_matmul(x, packed, group_sizes)
     # Activations stay in bfloat16, and rows of padding are left unwritten.
-    multiply = functools.partial(launch, gmm_v2, maybe_quantize_lhs=False, zero_initialize=False)
+    multiply = functools.partial(
+        launch, gmm_v2, tile_info=_grouped_tiles, maybe_quantize_lhs=False, zero_initialize=False
+    )
     if not isinstance(packed, Quantized):
         return multiply(x, packed, group_sizes)
     codes, scales, zeros = packed
@@ -175,6 +178,19 @@ def grouped_matmul(
     totals = x.reshape(len(x), scales.shape[1], -1).sum(-1, dtype=jnp.float32)
     offsets = reference.grouped_matmul(totals, zeros * wide / ZERO_POINT_STEPS, group_sizes)
     return (product - offsets).astype(x.dtype)
+
+
+def _grouped_tiles(request: TilingRequest) -> TileSizes:
+    """Have tokamax's tuner leave room for two things that it does not count, or a tile may not fit.
+
+    One is the few rows of output that are carried between tiles. The other is an output in float32, whose
+    extra bytes are as many as those of a partial sum.
+    """
+    carried_bytes = request.dims.size_lhs_sublane * request.dims.size_n * jnp.float32.dtype.itemsize
+    room = request.vmem_limit_bytes - carried_bytes
+    return calculate_tiling_from_request(
+        dataclasses.replace(request, vmem_limit_bytes=room, has_partial_sum=True)
+    )
 
 
 def _fits_grouped_kernel(packed: Weight) -> bool:

@@ -9,6 +9,8 @@ from jax.extend import core
 
 from tercet_common.errors import StartupError
 
+_PALLAS_CALLS = ("pallas_call", "mpmd_map")  # The second is `pl.kernel`.
+
 
 def check_kernel_memory(step: core.Jaxpr, chip: pltpu.TpuInfo) -> None:
     """Only buffers that name their memory count, without padding. So what this refuses cannot compile."""
@@ -18,7 +20,7 @@ def check_kernel_memory(step: core.Jaxpr, chip: pltpu.TpuInfo) -> None:
             "vector": (pltpu.VMEM, min(asked or chip.vmem_capacity_bytes, chip.vmem_capacity_bytes)),
             "scalar": (pltpu.SMEM, chip.smem_capacity_bytes),
         }
-        kernel = call.params["jaxpr"]
+        (kernel,) = core.jaxprs_in_params(call.params)
         for name, (space, limit) in limits.items():
             if (held := _held_bytes(kernel, space, owns_arguments=True)) > limit:
                 raise StartupError(
@@ -29,7 +31,7 @@ def check_kernel_memory(step: core.Jaxpr, chip: pltpu.TpuInfo) -> None:
 
 def _kernel_calls(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
     for equation in jaxpr.eqns:
-        if equation.primitive.name == "pallas_call":
+        if equation.primitive.name in _PALLAS_CALLS:
             yield equation
         else:
             for body in core.jaxprs_in_params(equation.params):
