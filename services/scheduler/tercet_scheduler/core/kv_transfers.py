@@ -51,7 +51,7 @@ class Transfer:
     target_blocks: BlocksByGroup
     reserved: Allocation
     is_early: bool  # It was made while the source was still prefilling the sequence.
-    announces_departure: bool = False  # It is the first to be made after that.
+    announces_departure: bool = False  # Its Offer tells the source that the sequence is leaving.
     address: str | None = None  # None until the offer is answered, and empty if it failed.
 
     @property

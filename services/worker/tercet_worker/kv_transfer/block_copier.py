@@ -85,7 +85,8 @@ class BlockCopier:
         pieces, done = [], {}
         for ids, copies in self._pieces(blocks):
             piece: Piece = {}
-            padded = np.where(ids < 0, ids[0], ids)  # With one of its own, so no other sequence's leaks.
+            # Padding repeats the first block, so that no other sequence's block is sent.
+            padded = np.where(ids < 0, ids[0], ids)
             for copy in copies:
                 arrays, done[copy.gather.stage] = self.device.gather_blocks(copy.gather, padded)
                 for index, array in enumerate(arrays):

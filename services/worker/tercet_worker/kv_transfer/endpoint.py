@@ -186,7 +186,7 @@ class Endpoint:
 
 
 def join_addresses(addresses: Addresses) -> str:
-    """Give them as Offered does."""
+    """Make the `address` of an Offered: one for each host in turn, joined by commas."""
     return ",".join(addresses.get(host, "") for host in range(max(addresses) + 1))
 
 

@@ -15,7 +15,7 @@ class Reservation:
     num_blocks: int
     # Set on release: the arrays that must be ready before its memory is really free.
     awaited: list[jax.Array] | None = field(default=None, repr=False)
-    is_abandoned: bool = False  # Those wait for a peer, and not only for the device.
+    is_abandoned: bool = False  # It is a failed pull's, so `awaited` may wait for a frozen peer.
 
 
 class Staging:
