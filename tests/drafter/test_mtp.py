@@ -174,8 +174,9 @@ def test_a_bad_tensor_is_named(name, tensor, message, copy):
 def test_a_cell_with_data_ranks_accepts_most_drafts_and_changes_no_bit(method, tmp_path, monkeypatch):
     """This process has imported vLLM already, so it compiles the programs, and every cell starts warm."""
     model = agreeing_checkpoint(tmp_path)
-    load_replica(WorkerSettings(**location(model), **WORKER_SIZES))
-    load_replica(WorkerSettings(**location(model), speculative="mtp", **WORKER_SIZES), load_drafter)
+    sizes = WORKER_SIZES | {"kv_staging_tokens": 0}  # As `serve` sets it for a lone worker.
+    load_replica(WorkerSettings(**location(model), **sizes))
+    load_replica(WorkerSettings(**location(model), speculative="mtp", **sizes), load_drafter)
     monkeypatch.setenv("JAX_NO_TRACING", "1")  # A trace would raise.
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in WORKER_SIZES.items()]
     prompts = [pb.Prompt(token_ids=pb.TokenIds(ids=tokens(size, size))) for size in (3, 9, 21, 50)]
