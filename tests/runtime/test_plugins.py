@@ -81,7 +81,11 @@ def test_it_serves_a_model_with_transformers_logprobs(example, tmp_path):
     vocab_size = tiny_tokenizers.write_folder(tmp_path).get_vocab_size()
     folder = tiny_checkpoint(tmp_path, "llama", vocab_size=vocab_size)
     # This process has imported vLLM already. With the cache filled, the worker need not.
-    sizes = {"max_num_batched_tokens": 16, "compilation_cache_dir": str(tmp_path / "cache")}
+    sizes = {
+        "max_num_batched_tokens": 16,
+        "kv_staging_tokens": 0,
+        "compilation_cache_dir": str(tmp_path / "cache"),
+    }
     load_replica(WorkerSettings(source=ModelSource(model=str(folder)), platform="example", **sizes))
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in sizes.items()]
     prompt = list(range(40, 61))
