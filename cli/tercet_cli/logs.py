@@ -10,7 +10,7 @@ from typing import Any
 # `tercet serve` gives each child a name such as decode-2.
 NAME_VARIABLE = "TERCET_LOG_NAME"
 
-_OWN_PACKAGES = ("cli", "common", "drafter", "kernels", "runtime", "scheduler", "worker")
+_OWN_PACKAGES = ("cli", "common", "drafter", "kernels", "platform", "runtime", "scheduler", "worker")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
