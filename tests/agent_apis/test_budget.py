@@ -8,6 +8,7 @@ import pytest
 from tercet_scheduler.limits import MAX_REQUEST_BYTES
 from tests.support.endpoints import wait_until
 from tests.support.fake_cell import fake_cell
+from tests.support.fake_device import count_up
 from tests.support.raw_http import read_reply
 
 MIB = 2**20
@@ -72,4 +73,6 @@ def test_output_that_a_stream_keeps_after_sending_it_stays_charged(small, path, 
                 received += next(chunks)
             assert small.sample("tercet_client_memory_bytes", use="replies") >= 990 * 32
         wait_until(lambda: not small.sample("tercet_client_memory_bytes"))
-    small.worker.paused = False
+    # A step that is still in flight must not pause the worker again, in this test or the next.
+    small.worker.script, small.worker.paused = count_up, False
+    small.wait_idle()

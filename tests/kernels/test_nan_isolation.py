@@ -31,12 +31,16 @@ def attention(is_latent, kv_cache_dtype):
 def test_a_bad_number_reaches_the_rest_of_its_prompt_and_nothing_else(is_latent, kv_cache_dtype, bad):
     attend, inputs, cache = attention(is_latent, kv_cache_dtype)
     layout = BlockPool(256, 256).append({0: 5, 1: 5, 2: 5}, 16)
-    expected = np.float32(attend(*inputs, cache, layout)[0])[:15]
+    output, written = attend(*inputs, cache, layout)
+    expected = np.float32(output)[:15]
     assert np.isfinite(expected).all()
+    # MLA's kernel copies unwritten memory to slots past a sequence's end, which it never uses as they are.
+    is_poison = np.isnan(np.float32(written))
+    assert not (is_poison[..., :5] if is_latent else is_poison).any()
     expected[7:10] = np.nan
     for index in range(len(inputs)):
         spoiled = [each.copy() for each in inputs]
         spoiled[index][[7, 15], ..., 3] = bad  # The second is padding.
         output, written = attend(*spoiled, cache, layout)
         np.testing.assert_array_equal(np.float32(output)[:15], expected)
-        assert np.abs(np.float32(written)).max() < 10
+        assert np.abs(np.float32(written)[~is_poison]).max() < 10
