@@ -79,12 +79,12 @@ def apply(kubectl, objects, folder, **options):
 @pytest.mark.parametrize("cell", CELLS)
 def test_the_api_server_takes_every_object(cell, kubectl, tmp_path):
     objects = [each for each in build(cell) if each["kind"] != "LeaderWorkerSet"]
-    for group in of_kind(build(cell), "LeaderWorkerSet").values():  # Its controller makes these.
+    for name, group in of_kind(build(cell), "LeaderWorkerSet").items():  # Its controller makes these.
         objects += [
             {
                 "apiVersion": "apps/v1",
                 "kind": "StatefulSet",
-                "metadata": {"name": f"hosts-{index}", "namespace": "tercet"},
+                "metadata": {"name": f"{name}-hosts-{index}", "namespace": "tercet"},
                 "spec": {"selector": {"matchLabels": pod["metadata"]["labels"]}, "template": pod},
             }
             for index, pod in enumerate(templates(group))
