@@ -63,21 +63,23 @@ class Meshes:
 
     def place(self, array: np.ndarray[Any, Any] | jax.Array, stage: int = -1) -> jax.Array:
         """Copy an array to each of the stage's devices."""
-        return self._join([array] * len(self._local(stage)), WHOLE, stage)
+        return self.place_parts([array] * len(self._local(stage)), WHOLE, stage)
 
     def place_shards(self, shards: Mapping[int, np.ndarray[Any, Any]], stage: int) -> jax.Array:
-        return self._join([shards[shard] for shard, _ in self._local(stage)], BY_SHARD, stage)
+        return self.place_parts([shards[shard] for shard, _ in self._local(stage)], BY_SHARD, stage)
 
-    def place_parts(
-        self, parts: Sequence[np.ndarray[Any, Any]], spec: PartitionSpec, stage: int
-    ) -> jax.Array:
+    def place_parts(self, parts: Sequence[Any], spec: PartitionSpec, stage: int) -> jax.Array:
         """Make an array of a part for each of `local_places`."""
-        return self._join(parts, spec, stage)
+        if self._is_single:
+            return jax.device_put(parts[0], self.sharding())
+        whole = self.describe(parts[0], spec, stage)
+        placed = jax.device_put(list(parts), [device for _, device in self._local(stage)])
+        return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, placed)
 
     def pass_on(self, array: jax.Array, stage: int) -> jax.Array:
         """Start sending each device's part to the matching device of the next stage."""
         parts = {each.device: each.data for each in array.addressable_shards}
-        return self._join([parts[device] for _, device in self._local(stage)], BY_DEVICE, stage + 1)
+        return self.place_parts([parts[device] for _, device in self._local(stage)], BY_DEVICE, stage + 1)
 
     def per_device[**P, R](
         self, function: Callable[P, R], in_specs: Any, out_specs: Any, stage: int = -1
@@ -117,13 +119,6 @@ class Meshes:
         mesh = self.stages[stage]
         own = set(mesh.local_devices)
         return [(shard, device) for (_, shard), device in np.ndenumerate(mesh.devices) if device in own]
-
-    def _join(self, parts: Sequence[Any], spec: PartitionSpec, stage: int) -> jax.Array:
-        if self._is_single:
-            return jax.device_put(parts[0], self.sharding())
-        whole = self.describe(parts[0], spec, stage)
-        placed = jax.device_put(list(parts), [device for _, device in self._local(stage)])
-        return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, placed)
 
 
 def part_of(array: Shaped) -> jax.ShapeDtypeStruct:

@@ -17,7 +17,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 from tercet_kernels.simulation.evaluator import Function, as_function
 from tercet_kernels.simulation.numpy_ops import Array, KernelFaultError
 
-_PALLAS_CALLS = ("pallas_call", "mpmd_map")  # The second is `pl.kernel`.
+PALLAS_CALLS = ("pallas_call", "mpmd_map")  # The second is `pl.kernel`.
 _KEPT_KERNELS = 64
 
 
@@ -45,9 +45,8 @@ class Simulator:
     def __call__[R](self, kernel: Callable[..., R], *arrays: Any, **options: Any) -> R:
         device = jax.sharding.get_abstract_mesh().abstract_device
         if device and device.platform == self._interpreter.device.platform:
-            return kernel(
-                *arrays, **options
-            )  # The whole program is being traced for the chip, to be lowered.
+            # The whole program is being traced for the chip, to be lowered.
+            return kernel(*arrays, **options)
         shapes = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype), arrays)
         trace = jax.make_jaxpr(functools.partial(kernel, **options), return_shape=True)
         jaxpr, results = self._on_chip(lambda: trace(*shapes))
@@ -56,7 +55,7 @@ class Simulator:
 
     def prepare(self, jaxpr: Jaxpr) -> Function:
         """Return a function of NumPy arrays that runs the jaxpr, with its Pallas calls interpreted."""
-        function = self._on_chip(lambda: as_function(jaxpr, dict.fromkeys(_PALLAS_CALLS, self._pallas_call)))
+        function = self._on_chip(lambda: as_function(jaxpr, dict.fromkeys(PALLAS_CALLS, self._pallas_call)))
         return np.errstate(all="ignore")(function)  # Kernels compute on poison in lanes that they discard.
 
     def _pallas_call(self, call: JaxprEqn) -> Function:

@@ -173,10 +173,8 @@ class TercetMoERunner(MoERunner):  # type: ignore[misc]
 
     def run_experts(self, hidden_states: torch.Tensor, choices: Choices) -> torch.Tensor:
         """Return each token's weighted sum over its chosen experts, plus the shared experts' output."""
-        config, choices = (
-            self.moe_config,
-            choices._replace(weights=choices.weights * self.routed_scaling_factor),
-        )
+        config = self.moe_config
+        choices = choices._replace(weights=choices.weights * self.routed_scaling_factor)
         total = torch_view(self.routed_experts.run(jax_view(hidden_states), choices))
         if self.shared_experts is not None:
             total = total + patches.call_shared_experts(self.shared_experts, hidden_states)

@@ -8,8 +8,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.extend import core
 
 from tercet_common.errors import StartupError
-
-_PALLAS_CALLS = ("pallas_call", "mpmd_map")  # The second is `pl.kernel`.
+from tercet_kernels.simulation.simulator import PALLAS_CALLS
 
 
 def check_kernel_memory(step: core.Jaxpr, chip: pltpu.TpuInfo) -> None:
@@ -31,7 +30,7 @@ def check_kernel_memory(step: core.Jaxpr, chip: pltpu.TpuInfo) -> None:
 
 def _kernel_calls(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
     for equation in jaxpr.eqns:
-        if equation.primitive.name in _PALLAS_CALLS:
+        if equation.primitive.name in PALLAS_CALLS:
             yield equation
         else:
             for body in core.jaxprs_in_params(equation.params):
