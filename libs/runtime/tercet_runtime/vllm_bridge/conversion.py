@@ -7,8 +7,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import torch
-from vllm.model_executor.layers.attention import Attention, MLAAttention
-from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from tercet_common.protocol import FINAL_STATE_ID
@@ -18,19 +16,18 @@ from tercet_runtime.checkpoint import Checkpoint
 from tercet_runtime.lora import LoraBatch
 from tercet_runtime.model import KVCache, Model, ModuleWeights
 from tercet_runtime.vllm_bridge import attention, norms, patches, pipeline_parallel, tensor_parallel
-from tercet_runtime.vllm_bridge.errors import UnsupportedFeatureError
 from tercet_runtime.vllm_bridge.expert_parallel import find_expert_specs
 from tercet_runtime.vllm_bridge.kv_cache_scales import add_cache_scales
 from tercet_runtime.vllm_bridge.lora_layers import find_lora_layers
 from tercet_runtime.vllm_bridge.matrices import (
     matrix_layers,
-    matrix_parameters,
     parameter_name,
     take_matrices,
 )
 from tercet_runtime.vllm_bridge.model_builder import BuiltModel
 from tercet_runtime.vllm_bridge.moe import bind_experts, count_experts, is_expert_stack
 from tercet_runtime.vllm_bridge.quantization_schemes import choose_schemes
+from tercet_runtime.vllm_bridge.refusals import refuse_layers
 from tercet_runtime.vllm_bridge.rotary import RotaryTable
 from tercet_runtime.vllm_bridge.torch_arrays import take
 from tercet_runtime.vllm_bridge.tracing import TracedModule
@@ -49,7 +46,7 @@ def convert(built: BuiltModel, checkpoint: Checkpoint, platform: Platform) -> Co
     """Take the module's weights out, and bind its layers to the platform's kernels."""
     architecture, module, config = built
     model_config = config.model_config
-    _refuse_layers_without_kernels(module, architecture)
+    refuse_layers(module, architecture)
     schemes = choose_schemes(module, checkpoint, platform)
     add_cache_scales(attention.attention_layers(module), checkpoint, platform)
     shard_specs = (
@@ -148,18 +145,3 @@ def to_jax(converted: ConvertedModel, hidden_layer_ids: tuple[int, ...]) -> Mode
         num_experts=count_experts(converted.built.module),
         expert_stacks=tuple(filter(is_expert_stack, converted.placement.matrices)),
     )
-
-
-def _refuse_layers_without_kernels(module: torch.nn.Module, architecture: str) -> None:
-    routed = set(matrix_parameters(module))
-    for layer in module.modules():
-        is_plain = type(layer) is Attention and layer.head_size_v == layer.head_size
-        is_other_attention = isinstance(layer, AttentionLayerBase) and not (
-            is_plain or type(layer) is MLAAttention
-        )
-        has_other_matrix = not isinstance(layer, torch.nn.Embedding) and any(
-            each.ndim > 1 and each not in routed and not name.endswith("bias")
-            for name, each in layer.named_parameters(recurse=False)
-        )
-        if is_other_attention or has_other_matrix:
-            raise UnsupportedFeatureError(architecture, f"a kind of {type(layer).__name__} layer")

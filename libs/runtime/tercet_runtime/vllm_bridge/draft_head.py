@@ -15,6 +15,7 @@ from tercet_runtime.target_shape import TargetShape
 from tercet_runtime.vllm_bridge import conversion, model_builder, patches
 from tercet_runtime.vllm_bridge.errors import UnsupportedFeatureError
 from tercet_runtime.vllm_bridge.model_builder import BuiltModel
+from tercet_runtime.vllm_bridge.model_config import read_model_config, vllm_config
 
 
 def build_head(
@@ -30,9 +31,9 @@ def build_head(
     overrides |= {"architectures": [head.checkpoint.architecture], "tie_word_embeddings": False}
 
     def configure() -> VllmConfig:
-        model_config = model_builder.read_model_config(head.checkpoint, platform.dtype, overrides)
+        model_config = read_model_config(head.checkpoint, platform.dtype, overrides)
         model_config.max_model_len = min(model_config.max_model_len, max_model_len or 2**31)
-        config = model_builder.vllm_config(model_config, platform.default_max_num_batched_tokens)
+        config = vllm_config(model_config, platform.default_max_num_batched_tokens)
         patches.configure_draft_head(config)
         return config
 

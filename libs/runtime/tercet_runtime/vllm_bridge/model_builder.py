@@ -1,22 +1,11 @@
 """Builds vLLM's model class for a checkpoint, on the host, with its parameters not yet filled."""
 
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from transformers import PreTrainedConfig
-from vllm.config import (
-    CacheConfig,
-    CompilationConfig,
-    DeviceConfig,
-    LoadConfig,
-    ModelConfig,
-    SchedulerConfig,
-    VllmConfig,
-    set_current_vllm_config,
-)
+from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models.interfaces import get_eagle_decoder, supports_eagle3
@@ -28,13 +17,13 @@ from tercet_common.parallelism import tensor_parallel_sizes
 from tercet_common.protocol import FINAL_STATE_ID
 from tercet_platform import Platform
 from tercet_runtime.checkpoint import Checkpoint
-from tercet_runtime.quantization.formats import CONFIG_KEYS
 from tercet_runtime.vllm_bridge import patches, tensor_parallel
 from tercet_runtime.vllm_bridge.attention import attention_layers
 from tercet_runtime.vllm_bridge.collectives import tensor_parallel_group
 from tercet_runtime.vllm_bridge.config_checks import check_settings
-from tercet_runtime.vllm_bridge.errors import describe, refuse_features
+from tercet_runtime.vllm_bridge.errors import describe
 from tercet_runtime.vllm_bridge.matrices import matrix_parameters
+from tercet_runtime.vllm_bridge.model_config import limit_context, read_model_config, vllm_config
 from tercet_runtime.vllm_bridge.oot_layers import register_layers
 
 
@@ -60,7 +49,7 @@ def build_model(
     def configure() -> VllmConfig:
         model_config = read_model_config(checkpoint, platform.dtype, overrides={})
         if max_model_len is not None:
-            _limit_context(model_config, max_model_len)
+            limit_context(model_config, max_model_len)
         return vllm_config(model_config, max_num_batched_tokens or platform.default_max_num_batched_tokens)
 
     built = build(checkpoint, platform, configure, num_shards)
@@ -150,64 +139,6 @@ def _import_model_class(architecture: str) -> None:
     ModelRegistry.register_model(architecture, model_class)
 
 
-def read_model_config(checkpoint: Checkpoint, dtype: np.dtype[Any], overrides: dict[str, Any]) -> ModelConfig:
-    config = ModelConfig(
-        model=str(checkpoint.folder),
-        config_format="hf",
-        hf_overrides=functools.partial(_as_unquantized, overrides) if checkpoint.quant_config else overrides,
-        dtype=dtype.name,
-        trust_remote_code=False,
-        skip_tokenizer_init=True,
-        enforce_eager=True,
-    )
-    _add_routing_defaults(config.hf_text_config)
-    refuse_features(checkpoint.architecture, _unsupported_features(config))
-    return config
-
-
-def _add_routing_defaults(config: PreTrainedConfig) -> None:
-    """Set the MoE routing options that transformers takes for granted and vLLM reads from config.json.
-
-    A model that has no routing bias after all lacks that tensor, and is refused.
-    """
-    if not hasattr(config, "n_routed_experts"):
-        return
-    if not hasattr(config, "topk_method"):
-        config.topk_method = "noaux_tc"
-    if config.topk_method == "noaux_tc" and not hasattr(config, "scoring_func"):
-        config.scoring_func = "sigmoid"
-    if getattr(config, "n_group", 1) is None:
-        config.n_group = config.topk_group = 1
-
-
-def _unsupported_features(config: ModelConfig) -> dict[str, bool]:
-    """Map each unsupported feature to whether the model uses it."""
-    text = config.hf_text_config
-    rope = getattr(text, "rope_parameters", None) or {}
-    return {
-        "sparse attention": hasattr(text, "index_topk"),
-        "state-space layers": config.is_attention_free or config.is_hybrid or config.has_inner_state,
-        "chunked attention": "chunked_attention" in (getattr(text, "layer_types", None) or ()),
-        # Its angles depend on the longest sequence in the batch.
-        "dynamic RoPE scaling": rope.get("rope_type") == "dynamic",
-        "an encoder": config.is_encoder_decoder,
-        "bidirectional attention": getattr(text, "use_bidirectional_attention", None) in (True, "all"),
-        "inputs other than text": config.is_multimodal_model,
-        f"a {config.runner_type} head": config.runner_type != "generate",
-        # vLLM's GPT-2 scales by the head size, whatever the config says.
-        "unscaled attention scores": not getattr(config.hf_config, "scale_attn_weights", True),
-        "attention scaled by layer": getattr(config.hf_config, "scale_attn_by_inverse_layer_idx", False),
-    }
-
-
-def _as_unquantized(overrides: dict[str, Any], config: PreTrainedConfig) -> PreTrainedConfig:
-    """Hide the quantization config, for which vLLM would build layers for its own kernels."""
-    config.update(overrides)
-    for key in CONFIG_KEYS:
-        vars(config).pop(key, None)
-    return config
-
-
 def _check_shards(config: ModelConfig, architecture: str, num_shards: int) -> None:
     heads, kv_heads = config.model_arch_config.total_num_attention_heads, config.get_total_num_kv_heads()
     if num_shards not in (sizes := tensor_parallel_sizes(heads, kv_heads)):
@@ -223,32 +154,3 @@ def _shard_by_expert(config: VllmConfig, architecture: str, num_shards: int) -> 
     if (num_experts := config.model_config.get_num_experts()) % num_shards:
         raise tensor_parallel.ShardingError(architecture, f"it must divide the {num_experts} experts")
     config.parallel_config.enable_expert_parallel = True
-
-
-def _limit_context(config: ModelConfig, max_model_len: int) -> None:
-    longest = config.get_and_verify_max_len(None)
-    if not 0 < max_model_len <= longest:
-        raise StartupError(
-            f"--max-model-len is {max_model_len}, but must be from 1 to this model's context, {longest}."
-        )
-    config.max_model_len = max_model_len
-
-
-def vllm_config(model_config: ModelConfig, max_num_batched_tokens: int) -> VllmConfig:
-    # The cache config's window applies to every layer that has none, so set it only if all layers slide.
-    layer_types = set(getattr(model_config.hf_text_config, "layer_types", None) or ())
-    has_window = layer_types <= {"sliding_attention"}
-    return VllmConfig(
-        model_config=model_config,
-        cache_config=CacheConfig(sliding_window=model_config.get_sliding_window() if has_window else None),
-        scheduler_config=SchedulerConfig(
-            max_model_len=model_config.max_model_len,
-            is_encoder_decoder=False,
-            max_num_batched_tokens=max_num_batched_tokens,
-            max_num_seqs=1,
-        ),
-        device_config=DeviceConfig("cpu"),
-        load_config=LoadConfig(load_format="safetensors", use_tqdm_on_load=False),
-        # Plain PyTorch all the way down, which is what torchax can trace.
-        compilation_config=CompilationConfig(mode=0, custom_ops=["none"]),
-    )

@@ -1,0 +1,88 @@
+"""Reads a checkpoint's config.json into the configs that vLLM builds a model from."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from transformers import PreTrainedConfig
+from vllm.config import (
+    CacheConfig,
+    CompilationConfig,
+    DeviceConfig,
+    LoadConfig,
+    ModelConfig,
+    SchedulerConfig,
+    VllmConfig,
+)
+
+from tercet_common.errors import StartupError
+from tercet_runtime.checkpoint import Checkpoint
+from tercet_runtime.quantization.formats import CONFIG_KEYS
+from tercet_runtime.vllm_bridge.refusals import refuse_config
+
+
+def read_model_config(checkpoint: Checkpoint, dtype: np.dtype[Any], overrides: dict[str, Any]) -> ModelConfig:
+    config = ModelConfig(
+        model=str(checkpoint.folder),
+        config_format="hf",
+        hf_overrides=functools.partial(_as_unquantized, overrides) if checkpoint.quant_config else overrides,
+        dtype=dtype.name,
+        trust_remote_code=False,
+        skip_tokenizer_init=True,
+        enforce_eager=True,
+    )
+    _add_routing_defaults(config.hf_text_config)
+    refuse_config(config, checkpoint.architecture)
+    return config
+
+
+def _add_routing_defaults(config: PreTrainedConfig) -> None:
+    """Set the MoE routing options that transformers takes for granted and vLLM reads from config.json.
+
+    A model that has no routing bias after all lacks that tensor, and is refused.
+    """
+    if not hasattr(config, "n_routed_experts"):
+        return
+    if not hasattr(config, "topk_method"):
+        config.topk_method = "noaux_tc"
+    if config.topk_method == "noaux_tc" and not hasattr(config, "scoring_func"):
+        config.scoring_func = "sigmoid"
+    if getattr(config, "n_group", 1) is None:
+        config.n_group = config.topk_group = 1
+
+
+def _as_unquantized(overrides: dict[str, Any], config: PreTrainedConfig) -> PreTrainedConfig:
+    """Hide the quantization config, for which vLLM would build layers for its own kernels."""
+    config.update(overrides)
+    for key in CONFIG_KEYS:
+        vars(config).pop(key, None)
+    return config
+
+
+def limit_context(config: ModelConfig, max_model_len: int) -> None:
+    longest = config.get_and_verify_max_len(None)
+    if not 0 < max_model_len <= longest:
+        raise StartupError(
+            f"--max-model-len is {max_model_len}, but must be from 1 to this model's context, {longest}."
+        )
+    config.max_model_len = max_model_len
+
+
+def vllm_config(model_config: ModelConfig, max_num_batched_tokens: int) -> VllmConfig:
+    # The cache config's window applies to every layer that has none, so set it only if all layers slide.
+    layer_types = set(getattr(model_config.hf_text_config, "layer_types", None) or ())
+    has_window = layer_types <= {"sliding_attention"}
+    return VllmConfig(
+        model_config=model_config,
+        cache_config=CacheConfig(sliding_window=model_config.get_sliding_window() if has_window else None),
+        scheduler_config=SchedulerConfig(
+            max_model_len=model_config.max_model_len,
+            is_encoder_decoder=False,
+            max_num_batched_tokens=max_num_batched_tokens,
+            max_num_seqs=1,
+        ),
+        device_config=DeviceConfig("cpu"),
+        load_config=LoadConfig(load_format="safetensors", use_tqdm_on_load=False),
+        # Plain PyTorch all the way down, which is what torchax can trace.
+        compilation_config=CompilationConfig(mode=0, custom_ops=["none"]),
+    )

@@ -1,0 +1,48 @@
+"""Refuses a model that uses what Tercet cannot run: first by its config, and then by its layers."""
+
+import torch
+from vllm.config import ModelConfig
+from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+
+from tercet_runtime.vllm_bridge.errors import UnsupportedFeatureError, refuse_features
+from tercet_runtime.vllm_bridge.matrices import matrix_parameters
+
+
+def refuse_config(config: ModelConfig, architecture: str) -> None:
+    refuse_features(architecture, _unsupported_features(config))
+
+
+def _unsupported_features(config: ModelConfig) -> dict[str, bool]:
+    """Map each unsupported feature to whether the model uses it."""
+    text = config.hf_text_config
+    rope = getattr(text, "rope_parameters", None) or {}
+    return {
+        "sparse attention": hasattr(text, "index_topk"),
+        "state-space layers": config.is_attention_free or config.is_hybrid or config.has_inner_state,
+        "chunked attention": "chunked_attention" in (getattr(text, "layer_types", None) or ()),
+        # Its angles depend on the longest sequence in the batch.
+        "dynamic RoPE scaling": rope.get("rope_type") == "dynamic",
+        "an encoder": config.is_encoder_decoder,
+        "bidirectional attention": getattr(text, "use_bidirectional_attention", None) in (True, "all"),
+        "inputs other than text": config.is_multimodal_model,
+        f"a {config.runner_type} head": config.runner_type != "generate",
+        # vLLM's GPT-2 scales by the head size, whatever the config says.
+        "unscaled attention scores": not getattr(config.hf_config, "scale_attn_weights", True),
+        "attention scaled by layer": getattr(config.hf_config, "scale_attn_by_inverse_layer_idx", False),
+    }
+
+
+def refuse_layers(module: torch.nn.Module, architecture: str) -> None:
+    routed = set(matrix_parameters(module))
+    for layer in module.modules():
+        is_plain = type(layer) is Attention and layer.head_size_v == layer.head_size
+        is_other_attention = isinstance(layer, AttentionLayerBase) and not (
+            is_plain or type(layer) is MLAAttention
+        )
+        has_other_matrix = not isinstance(layer, torch.nn.Embedding) and any(
+            each.ndim > 1 and each not in routed and not name.endswith("bias")
+            for name, each in layer.named_parameters(recurse=False)
+        )
+        if is_other_attention or has_other_matrix:
+            raise UnsupportedFeatureError(architecture, f"a kind of {type(layer).__name__} layer")
