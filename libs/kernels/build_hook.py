@@ -91,12 +91,11 @@ def build_library(
 
 def arithmetic_units(machine: str) -> list[list[str]]:
     """The compiler's arguments for each build of isa/, amx/ and i8mm/, with the most widely run first."""
-    kernels, integers = (str(_SOURCES / "isa" / name) for name in ("kernels.cc", "integers.cc"))
+    sources, integers = sorted(_SOURCES.glob("isa/*.cc")), str(_SOURCES / "isa" / "integers.cc")
     units = []
     for name, own_flags in {"portable": [], **_INSTRUCTION_SETS.get(machine, {})}.items():
         flags = [*own_flags, f"-DTERCET_ISA_{name}"]
-        units.append([*flags, f"-DTERCET_TABLE=kernels_{name}", kernels])
-        units.append([*flags, f"-DTERCET_TABLE=integers_{name}", integers])
+        units += [[*flags, f"-DTERCET_TABLE={source.stem}_{name}", str(source)] for source in sources]
         if name in _DOT_PRODUCT_FLAGS:
             flags += [*_DOT_PRODUCT_FLAGS[name], "-DTERCET_DOT_PRODUCT"]
             units.append([*flags, f"-DTERCET_TABLE=integers_{name}_dot", integers])

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -12,18 +13,6 @@ import numpy as np
 from tercet_kernels.cores import usable_cores
 
 _LIBRARY_PATH = Path(__file__).with_name("libtercet_cpu.so")
-_KERNELS = (
-    "matmul",
-    "grouped_matmul",
-    "embed",
-    "rms_norm",
-    "layer_norm",
-    "silu_and_mul",
-    "add_low_rank",
-    "paged_attention",
-    "rotary_attention",
-    "latent_attention",
-)
 _MAX_THREADS = 1024
 
 
@@ -121,11 +110,19 @@ def _load() -> _Settings:
     library = _open()
     isa, threads = _choose_instruction_set(), _choose_num_threads()
     width = library.tercet_configure(isa.encode(), threads, prefetch_distance() == "far")
-    for kernel in _KERNELS:
-        name = f"tercet_{kernel}"
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
+    _register_handlers(library)
     pairs = bool(library.tercet_multiplies_pairs()), bool(library.tercet_pairs_are_faster())
     return _Settings(isa, threads, width, *pairs, bool(library.tercet_has_amx()))
+
+
+def _register_handlers(library: ctypes.CDLL) -> None:
+    name_at, handler_at = library.tercet_handler_name, library.tercet_handler
+    name_at.restype, handler_at.restype = ctypes.c_char_p, ctypes.CFUNCTYPE(None)
+    for index in map(ctypes.c_size_t, itertools.count()):
+        if (name := name_at(index)) is None:
+            return
+        capsule = jax.ffi.pycapsule(handler_at(index))
+        jax.ffi.register_ffi_target(f"tercet_{name.decode()}", capsule, platform="cpu")
 
 
 def _choose_instruction_set() -> str:

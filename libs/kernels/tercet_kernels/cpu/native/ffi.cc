@@ -1,54 +1,16 @@
-// What the library exports: its set-up, and the XLA handlers, which check every shape and index.
-#include "xla/ffi/api/ffi.h"
-
+// The library's set-up, and the XLA handlers of matmuls, norms and LoRA.
 #include <algorithm>
 #include <cstring>
-#include <initializer_list>
 #include <optional>
 #include <string>
 
+#include "handlers.h"
 #include "instruction_sets.h"
 #include "low_rank.h"
 #include "operations.h"
 
 namespace tercet {
 namespace {
-
-namespace ffi = xla::ffi;
-using ffi::AnyBuffer;
-using ffi::Error;
-using ffi::Result;
-template <size_t kRank>
-using Floats = ffi::Buffer<ffi::F32, kRank>;
-template <size_t kRank>
-using Ints = ffi::Buffer<ffi::S32, kRank>;
-
-// Set once, before any handler is registered.
-std::optional<Backend> backend;
-
-template <typename Buffer>
-bool HasShape(const Buffer& buffer, std::initializer_list<int64_t> shape) {
-  const auto dimensions = buffer.dimensions();
-  return std::equal(shape.begin(), shape.end(), dimensions.begin(), dimensions.end());
-}
-
-std::optional<Dtype> DtypeOf(const AnyBuffer& buffer) {
-  switch (buffer.element_type()) {
-    case ffi::F32:
-      return Dtype::kFloat32;
-    case ffi::F16:
-      return Dtype::kFloat16;
-    case ffi::BF16:
-      return Dtype::kBfloat16;
-    default:
-      return std::nullopt;
-  }
-}
-
-std::optional<Dtype> CacheDtypeOf(const AnyBuffer& cache) {
-  if (cache.element_type() == ffi::F8E4M3FN) return Dtype::kE4m3;
-  return cache.element_type() == ffi::F8E5M2 ? Dtype::kE5m2 : DtypeOf(cache);
-}
 
 // What a handler is told of a weight, besides its panels.
 struct Packing {
@@ -123,15 +85,6 @@ std::optional<Weight> WeightOf(const AnyBuffer& panels, const Packing& packing, 
   weight.dtype = dtype.value_or(weight.dtype);
   return weight;
 }
-
-Error CheckRange(const char* name, int64_t value, int64_t low, int64_t high) {
-  if (low <= value && value <= high) return Error::Success();
-  return Error::InvalidArgument(std::string(name) + " is " + std::to_string(value) + ", outside " +
-                                std::to_string(low) + ".." + std::to_string(high));
-}
-
-#define TERCET_CHECK_RANGE(...) \
-  if (Error error = CheckRange(__VA_ARGS__); error.failure()) return error
 
 // Calls body(row of x, row of out) for the real rows.
 template <typename Body>
@@ -291,153 +244,6 @@ Error HandleAddLowRank(Floats<2> product, Floats<2> x, Floats<1> norm_weight, Fl
   return Error::Success();
 }
 
-Error CheckLayout(const AttentionJob& job, int64_t max_seqs, int64_t max_tokens, int64_t num_blocks) {
-  TERCET_CHECK_RANGE("num_seqs", job.num_seqs, 0, max_seqs);
-  for (int64_t seq = 0; seq < job.num_seqs; ++seq) {
-    const int64_t start = job.query_starts[seq], end = job.query_starts[seq + 1];
-    TERCET_CHECK_RANGE("an entry of query_starts", start, 0, max_tokens);
-    TERCET_CHECK_RANGE("an entry of query_starts", end, start, max_tokens);
-    TERCET_CHECK_RANGE("an entry of kv_lens", job.kv_lens[seq], end - start, job.table_width * kBlockSize);
-    const int32_t* table = job.block_tables + seq * job.table_width;
-    for (int64_t i = 0; i < CeilDiv(job.kv_lens[seq], kBlockSize); ++i) {
-      TERCET_CHECK_RANGE("a block id", table[i], 0, num_blocks - 1);
-    }
-  }
-  return Error::Success();
-}
-
-// What every kind of attention is told, besides its inputs and its cache.
-struct AttentionCall {
-  Ints<1> query_starts, kv_lens;
-  Ints<2> block_tables;
-  Ints<0> num_seqs;
-  Floats<1> sinks;  // With no elements, there are none.
-  float scale, soft_cap;
-  int64_t window;  // Zero for none.
-  bool is_paired;
-};
-
-// Completes a job that has its inputs. The cache is read through its result, which XLA has aliased to the
-// argument.
-Error Attend(AttentionJob job, const AttentionCall& call, Floats<3> out, AnyBuffer cache) {
-  const auto dtype = CacheDtypeOf(cache);
-  const int64_t num_blocks = cache.dimensions().size() > 0 ? cache.dimensions()[0] : 0;
-  const bool fits = job.v ? HasShape(cache, {num_blocks, job.num_kv_heads, 2, kBlockSize * job.head_dim})
-                          : HasShape(cache, {num_blocks, kBlockSize, job.head_dim});
-  if (!dtype || !fits) return Error::InvalidArgument("attention: the cache has the wrong shape or dtype");
-  const int64_t seqs = call.block_tables.dimensions()[0];
-  if (!HasShape(call.query_starts, {seqs + 1}) || !HasShape(call.kv_lens, {seqs})) {
-    return Error::InvalidArgument("attention: the layout's arrays do not fit together");
-  }
-  const bool has_sinks = call.sinks.element_count() > 0;
-  if (has_sinks && !HasShape(call.sinks, {job.num_heads})) {
-    return Error::InvalidArgument("attention: the sinks do not fit the heads");
-  }
-  const bool can_pair = job.v && dtype == Dtype::kBfloat16 && job.head_dim % 2 == 0;
-  if (call.is_paired && !(can_pair && MultipliesPairs(backend->kernels))) {
-    return Error::InvalidArgument("attention: this cache cannot be paired");
-  }
-  TERCET_CHECK_RANGE("the window", call.window, 0, job.v ? INT32_MAX : 0);
-  job.out = out.typed_data();
-  job.cache = cache.untyped_data();
-  job.cache_dtype = *dtype;
-  job.is_paired = call.is_paired;
-  job.scale = call.scale;
-  job.window = call.window ? call.window : INT32_MAX;
-  job.soft_cap = call.soft_cap;
-  job.sinks = has_sinks ? call.sinks.typed_data() : nullptr;
-  job.num_seqs = *call.num_seqs.typed_data();
-  job.query_starts = call.query_starts.typed_data();
-  job.kv_lens = call.kv_lens.typed_data();
-  job.block_tables = call.block_tables.typed_data();
-  job.table_width = call.block_tables.dimensions()[1];
-  if (Error error = CheckLayout(job, seqs, out.dimensions()[0], num_blocks); error.failure()) return error;
-  PagedAttention(*backend, job);
-  return Error::Success();
-}
-
-// Each of these gives a job its inputs.
-Error AttendPlain(Floats<3> q, Floats<3> k, Floats<3> v, const AttentionCall& call, Floats<3> out,
-                  AnyBuffer cache) {
-  const int64_t tokens = q.dimensions()[0], heads = q.dimensions()[1], head_dim = q.dimensions()[2];
-  const int64_t kv_heads = k.dimensions()[1];
-  if (kv_heads < 1 || heads % kv_heads != 0 || !HasShape(k, {tokens, kv_heads, head_dim}) ||
-      !HasShape(v, {tokens, kv_heads, head_dim}) || !HasShape(out, {tokens, heads, head_dim})) {
-    return Error::InvalidArgument("paged_attention: the shapes of q, k and v do not fit together");
-  }
-  const AttentionJob job{
-      .q = q.typed_data(),
-      .k = k.typed_data(),
-      .v = v.typed_data(),
-      .q_stride = heads * head_dim,
-      .kv_stride = kv_heads * head_dim,
-      .num_heads = heads,
-      .num_kv_heads = kv_heads,
-      .head_dim = head_dim,
-  };
-  return Attend(job, call, out, cache);
-}
-
-Error AttendRotary(Floats<3> qkv, Floats<2> cos, Floats<2> sin, const AttentionCall& call, Floats<3> out,
-                   AnyBuffer cache) {
-  const int64_t tokens = out.dimensions()[0], heads = out.dimensions()[1], head_dim = out.dimensions()[2];
-  const int64_t all_heads = qkv.dimensions()[1], kv_heads = (all_heads - heads) / 2;
-  if (kv_heads < 1 || heads % kv_heads != 0 || !HasShape(qkv, {tokens, heads + 2 * kv_heads, head_dim})) {
-    return Error::InvalidArgument("rotary_attention: the heads do not divide into q, k and v");
-  }
-  if (head_dim % 2 != 0 || !HasShape(cos, {tokens, head_dim}) || !HasShape(sin, {tokens, head_dim})) {
-    return Error::InvalidArgument("rotary_attention: cos and sin do not fit the heads");
-  }
-  const AttentionJob job{
-      .q = qkv.typed_data(),
-      .k = qkv.typed_data() + heads * head_dim,
-      .v = qkv.typed_data() + (heads + kv_heads) * head_dim,
-      .q_stride = all_heads * head_dim,
-      .kv_stride = all_heads * head_dim,
-      .cos = cos.typed_data(),
-      .sin = sin.typed_data(),
-      .num_heads = heads,
-      .num_kv_heads = kv_heads,
-      .head_dim = head_dim,
-  };
-  return Attend(job, call, out, cache);
-}
-
-Error AttendLatent(Floats<3> q, Floats<2> entries, const AttentionCall& call, Floats<3> out, AnyBuffer cache) {
-  const int64_t tokens = q.dimensions()[0], heads = q.dimensions()[1], head_dim = q.dimensions()[2];
-  if (!HasShape(entries, {tokens, head_dim}) || !HasShape(out, {tokens, heads, head_dim})) {
-    return Error::InvalidArgument("latent_attention: the entries do not fit the queries");
-  }
-  const AttentionJob job{
-      .q = q.typed_data(),
-      .k = entries.typed_data(),
-      .q_stride = heads * head_dim,
-      .kv_stride = head_dim,
-      .num_heads = heads,
-      .num_kv_heads = 1,
-      .head_dim = head_dim,
-  };
-  return Attend(job, call, out, cache);
-}
-
-// The handler for one of those three, whose inputs come first.
-template <auto kAttend, typename... Inputs>
-Error HandleAttention(Inputs... inputs, AnyBuffer, Ints<1> query_starts, Ints<1> kv_lens, Ints<2> block_tables,
-                      Ints<0> num_seqs, Floats<1> sinks, float scale, float soft_cap, int64_t window, bool paired,
-                      Result<Floats<3>> out, Result<AnyBuffer> cache) {
-  const AttentionCall call{query_starts, kv_lens, block_tables, num_seqs, sinks, scale, soft_cap, window, paired};
-  return kAttend(inputs..., call, *out, *cache);
-}
-
-template <typename Binding>
-auto BindAttention(Binding inputs) {
-  return std::move(inputs).template Arg<AnyBuffer>()
-      .template Arg<Ints<1>>().template Arg<Ints<1>>().template Arg<Ints<2>>().template Arg<Ints<0>>()
-      .template Arg<Floats<1>>().template Attr<float>("scale").template Attr<float>("soft_cap")
-      .template Attr<int64_t>("window").template Attr<bool>("paired")
-      .template Ret<Floats<3>>().template Ret<AnyBuffer>();
-}
-
 // Follows a handler's other arguments with those of a `Packing`.
 template <typename Binding>
 auto BindPacking(Binding others) {
@@ -445,9 +251,25 @@ auto BindPacking(Binding others) {
       .template Attr<bool>("paired");
 }
 
-constexpr auto kHandlePlain = HandleAttention<AttendPlain, Floats<3>, Floats<3>, Floats<3>>;
-constexpr auto kHandleRotary = HandleAttention<AttendRotary, Floats<3>, Floats<2>, Floats<2>>;
-constexpr auto kHandleLatent = HandleAttention<AttendLatent, Floats<3>, Floats<2>>;
+// clang-format off
+TERCET_HANDLER(matmul, HandleMatmul, BindPacking(ffi::Ffi::Bind()
+    .Arg<Floats<2>>().Arg<AnyBuffer>().Arg<Ints<0>>().Arg<Floats<1>>().Arg<Floats<2>>())
+    .Attr<float>("norm_eps").Attr<bool>("gated").Ret<Floats<2>>());
+TERCET_HANDLER(embed, HandleEmbed, BindPacking(ffi::Ffi::Bind()
+    .Arg<AnyBuffer>().Arg<Ints<1>>()).Attr<int64_t>("num_outputs").Ret<Floats<2>>());
+TERCET_HANDLER(rms_norm, HandleRmsNorm, ffi::Ffi::Bind()
+    .Arg<Floats<2>>().Arg<Floats<1>>().Arg<Ints<0>>().Attr<float>("eps").Ret<Floats<2>>());
+TERCET_HANDLER(layer_norm, HandleLayerNorm, ffi::Ffi::Bind()
+    .Arg<Floats<2>>().Arg<Floats<1>>().Arg<Floats<1>>().Arg<Ints<0>>().Attr<float>("eps").Ret<Floats<2>>());
+TERCET_HANDLER(silu_and_mul, HandleSiluAndMul, ffi::Ffi::Bind()
+    .Arg<Floats<2>>().Arg<Ints<0>>().Ret<Floats<2>>());
+TERCET_HANDLER(add_low_rank, HandleAddLowRank, ffi::Ffi::Bind()
+    .Arg<Floats<2>>().Arg<Floats<2>>().Arg<Floats<1>>().Arg<Floats<2>>().Arg<AnyBuffer>().Arg<AnyBuffer>()
+    .Arg<Ints<3>>().Arg<Ints<1>>().Arg<Ints<0>>().Attr<int64_t>("layer").Attr<ffi::Span<const int64_t>>("widths")
+    .Attr<float>("norm_eps").Attr<bool>("gated").Ret<Floats<2>>());
+TERCET_HANDLER(grouped_matmul, HandleGroupedMatmul, BindPacking(ffi::Ffi::Bind()
+    .Arg<Floats<2>>().Arg<AnyBuffer>().Arg<Ints<1>>().Arg<Ints<1>>()).Ret<Floats<2>>());
+// clang-format on
 
 }  // namespace
 
@@ -474,6 +296,12 @@ extern "C" int tercet_configure(const char* instruction_set, int num_threads, in
   return backend.value().kernels.panel_width;
 }
 
+// The handlers, by index. The name past the last is null.
+extern "C" const char* tercet_handler_name(size_t index) {
+  return index < Handlers().size() ? Handlers()[index].name : nullptr;
+}
+extern "C" XLA_FFI_Handler* tercet_handler(size_t index) { return Handlers()[index].call; }
+
 extern "C" int tercet_multiplies_pairs() { return MultipliesPairs(backend.value().kernels); }
 extern "C" int tercet_pairs_are_faster() { return PairsAreFaster(backend.value().kernels, backend->amx); }
 extern "C" int tercet_far_prefetch_is_faster() { return FarPrefetchIsFaster(); }
@@ -486,32 +314,6 @@ extern "C" int64_t tercet_compact_bytes(int64_t num_panels, int64_t depth) {
 extern "C" void tercet_compact(const uint16_t* rows, int64_t num_panels, int64_t depth, int is_paired, void* out) {
   Compact(backend.value().kernels, rows, num_panels, depth, is_paired, out);
 }
-
-// clang-format off
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_matmul, HandleMatmul, BindPacking(ffi::Ffi::Bind()
-    .Arg<Floats<2>>().Arg<AnyBuffer>().Arg<Ints<0>>().Arg<Floats<1>>().Arg<Floats<2>>())
-    .Attr<float>("norm_eps").Attr<bool>("gated").Ret<Floats<2>>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_embed, HandleEmbed, BindPacking(ffi::Ffi::Bind()
-    .Arg<AnyBuffer>().Arg<Ints<1>>()).Attr<int64_t>("num_outputs").Ret<Floats<2>>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_rms_norm, HandleRmsNorm, ffi::Ffi::Bind()
-    .Arg<Floats<2>>().Arg<Floats<1>>().Arg<Ints<0>>().Attr<float>("eps").Ret<Floats<2>>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_layer_norm, HandleLayerNorm, ffi::Ffi::Bind()
-    .Arg<Floats<2>>().Arg<Floats<1>>().Arg<Floats<1>>().Arg<Ints<0>>().Attr<float>("eps").Ret<Floats<2>>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_silu_and_mul, HandleSiluAndMul, ffi::Ffi::Bind()
-    .Arg<Floats<2>>().Arg<Ints<0>>().Ret<Floats<2>>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_add_low_rank, HandleAddLowRank, ffi::Ffi::Bind()
-    .Arg<Floats<2>>().Arg<Floats<2>>().Arg<Floats<1>>().Arg<Floats<2>>().Arg<AnyBuffer>().Arg<AnyBuffer>()
-    .Arg<Ints<3>>().Arg<Ints<1>>().Arg<Ints<0>>().Attr<int64_t>("layer").Attr<ffi::Span<const int64_t>>("widths")
-    .Attr<float>("norm_eps").Attr<bool>("gated").Ret<Floats<2>>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_grouped_matmul, HandleGroupedMatmul, BindPacking(ffi::Ffi::Bind()
-    .Arg<Floats<2>>().Arg<AnyBuffer>().Arg<Ints<1>>().Arg<Ints<1>>()).Ret<Floats<2>>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_paged_attention, kHandlePlain,
-    BindAttention(ffi::Ffi::Bind().Arg<Floats<3>>().Arg<Floats<3>>().Arg<Floats<3>>()));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_rotary_attention, kHandleRotary,
-    BindAttention(ffi::Ffi::Bind().Arg<Floats<3>>().Arg<Floats<2>>().Arg<Floats<2>>()));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tercet_latent_attention, kHandleLatent,
-    BindAttention(ffi::Ffi::Bind().Arg<Floats<3>>().Arg<Floats<2>>()));
-// clang-format on
 
 #pragma GCC visibility pop
 
