@@ -17,6 +17,7 @@ import numpy as np
 from tercet_common.errors import StartupError
 from tercet_common.parallelism import Parallelism
 from tercet_kernels import lora, reference
+from tercet_kernels.encoder_attention import encoder_attention
 from tercet_kernels.layout import TokenLayout
 from tercet_platform.meshes import Meshes
 
@@ -219,6 +220,19 @@ class Platform(ABC):
     def pack_heads(self, blocks: jax.Array, num_kv_heads: int, head_dim: int) -> jax.Array:
         """Undo `unpack_heads`."""
         return blocks
+
+    def encoder_attention(
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        starts: jax.Array,
+        *,
+        scale: float,
+        window: int | None = None,
+    ) -> jax.Array:
+        """Attend from q [T, H, D] to k and v [T, Hkv, D] in both directions, within each segment."""
+        return encoder_attention(q, k, v, starts, scale=scale, window=window)
 
     # MLA.
 
