@@ -1,8 +1,29 @@
 """Where the tokens of one step sit in their sequences and in the paged cache."""
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+
+NO_BLOCK = -1
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class StateBlocks:
+    """Which blocks a recurrent kernel reads and writes. A block is one whole state, and any id is real.
+
+    Every sequence writes the state after its last token. One that verifies drafts writes after each of its
+    tokens, to different blocks, and no sequence writes after only some. A sequence may write the block that
+    it reads, even after its first token. It never writes a block that another reads or writes in that step.
+    """
+
+    read: jax.Array  # [S]; NO_BLOCK, for zeros, exactly if the sequence starts at position 0 or is padding
+    write: jax.Array  # [T]; takes the state after this token, or is NO_BLOCK, as it is for padding
+    num_windows: jax.Array  # []; this many leading sequences write after each token, and no later one does
+    # The most tokens in one of those. It is a plain number, even in a trace.
+    max_window: int = field(default=1, metadata={"static": True})
 
 
 class TokenLayout(NamedTuple):
@@ -27,10 +48,23 @@ class TokenLayout(NamedTuple):
     is_wanted: jax.Array | None = None
     # [*axes, T]; for the model's position embedding, or None for `positions`. Kernels are always given None.
     rotary_positions: jax.Array | None = None
+    state_blocks: StateBlocks | None = None  # Recurrent kernels read `states` instead.
 
     @property
     def rotary(self) -> jax.Array:
         return self.positions if self.rotary_positions is None else self.rotary_positions
+
+    @property
+    def states(self) -> StateBlocks:
+        """The blocks of recurrent state. Unless they are given, a sequence keeps it in its first block."""
+        if self.state_blocks is not None:
+            return self.state_blocks
+        blocks, ends, bucket = self.block_tables[:, 0], self.query_starts[1:], len(self.positions)
+        is_real = jnp.arange(len(blocks)) < self.num_seqs
+        has_begun = is_real & (self.kv_lens > ends - self.query_starts[:-1])
+        last_tokens = jnp.where(is_real, ends - 1, bucket)
+        write = jnp.full(bucket, NO_BLOCK, jnp.int32).at[last_tokens].set(blocks, mode="drop")
+        return StateBlocks(jnp.where(has_begun, blocks, NO_BLOCK), write, self.num_decodes)
 
     def of_group(self, group: int) -> "TokenLayout":
         """Return the layout for one KV cache group. Block tables of shape [S, B] serve every group."""

@@ -7,23 +7,24 @@ import jax
 from tercet_platform import Platform
 from tercet_platform.meshes import BY_DEVICE
 from tercet_runtime.model import AttentionSpec
+from tercet_runtime.state import LayerSpec
 
 
 def choose_block_size(
-    platform: Platform, layers: Sequence[AttentionSpec], max_model_len: int, max_num_seqs: int
+    platform: Platform, layers: Sequence[LayerSpec], max_model_len: int, max_num_seqs: int
 ) -> int:
-    has_mla = any(layer.latent_dim for layer in layers)
+    has_mla = any(isinstance(layer, AttentionSpec) and layer.latent_dim for layer in layers)
     return platform.latent_block_size(max_model_len, max_num_seqs) if has_mla else platform.block_size
 
 
 def kv_cache_shapes(
-    platform: Platform, layers: Sequence[AttentionSpec], num_blocks: int, block_size: int
+    platform: Platform, layers: Sequence[LayerSpec], num_blocks: int, block_size: int
 ) -> list[jax.ShapeDtypeStruct]:
     return [layer_cache_shape(platform, layer, num_blocks, block_size) for layer in layers]
 
 
 def layer_cache_shape(
-    platform: Platform, layer: AttentionSpec, num_blocks: int, block_size: int
+    platform: Platform, layer: LayerSpec, num_blocks: int, block_size: int
 ) -> jax.ShapeDtypeStruct:
     """Describe a layer's array, of which each device of the layer's stage holds `num_blocks`."""
     part = layer.state.array_shape(layer, platform, num_blocks, block_size)

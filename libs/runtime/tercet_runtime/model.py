@@ -8,7 +8,7 @@ import jax
 
 from tercet_kernels.layout import TokenLayout
 from tercet_runtime.lora import LoraLayer
-from tercet_runtime.state import StateSpec
+from tercet_runtime.state import LayerSpec, StateSpec
 from tercet_runtime.state.full_attention import FullAttention
 from tercet_runtime.state.latent import Latent
 from tercet_runtime.state.sliding_window import SlidingWindow
@@ -16,7 +16,7 @@ from tercet_runtime.target_shape import TargetShape
 
 type Weights = Any  # A pytree of arrays, in the platform's own packing.
 type FlatWeights = list[Any]  # Its leaves, with None for each that is not at hand.
-type KVCache = list[jax.Array]  # One array for each attention layer.
+type KVCache = list[jax.Array]  # One array for each of `attention_layers`.
 
 
 class ModuleWeights(NamedTuple):
@@ -27,13 +27,12 @@ class ModuleWeights(NamedTuple):
 
 
 @dataclass(frozen=True)
-class AttentionSpec:
+class AttentionSpec(LayerSpec):
     """The shape of one tensor shard of an attention layer, which decides the shape of its cache."""
 
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    stage: int = 0
     kv_copies: int = 1  # How many neighbouring shards hold the same KV head, if shards outnumber them.
     window: int | None = None  # A token at position p attends to positions p - window + 1 to p.
     # Set for MLA, whose one KV head serves all shards. Its value is the first `latent_dim` of its key.
@@ -60,7 +59,7 @@ class Model:
     hidden_size: int
     hidden_layer_ids: tuple[int, ...]
     max_model_len: int
-    attention_layers: tuple[AttentionSpec, ...]
+    attention_layers: tuple[LayerSpec, ...]
     weights: Weights
     # (weights, cache, token_ids [T], layout) -> (hidden [T, a multiple of hidden_size], cache)
     # A row is the final hidden state, then the state that each of `hidden_layer_ids` names.
@@ -95,7 +94,7 @@ class DraftHead:
     target: TargetShape
     draft_vocab_size: int
     max_model_len: int
-    attention_layers: tuple[AttentionSpec, ...]
+    attention_layers: tuple[LayerSpec, ...]
     weights: Weights
     target_token_ids: jax.Array  # int32 [draft_vocab_size]; the token that each logit stands for
     # (weights, the target's hidden states [T, target.state_size], number of real rows []) -> states [T, H]

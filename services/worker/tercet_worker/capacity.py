@@ -6,7 +6,7 @@ from functools import cached_property
 
 from tercet_common.kv_cache.block_counts import cdiv, staged_blocks
 from tercet_runtime.execution.capacity import StepCapacity
-from tercet_runtime.model import AttentionSpec
+from tercet_runtime.state import LayerSpec
 from tercet_runtime.state.full_attention import FullAttention
 from tercet_worker.kv_cache_sizes import KVCacheGroup, pools_with_first
 from tercet_worker.lora.sizes import LoraSizes
@@ -77,7 +77,7 @@ class Capacity(StepCapacity):
     def max_open_transfers(self) -> int:
         return max(1024, 4 * self.max_num_seqs * self.num_dp_ranks)
 
-    def group_of(self, layer: AttentionSpec) -> int:
+    def group_of(self, layer: LayerSpec) -> int:
         """The index of a layer's KV cache group. A lone group serves every layer."""
         return [group.state for group in self.groups].index(layer.state) if len(self.groups) > 1 else 0
 

@@ -8,7 +8,8 @@ from jax.typing import DTypeLike
 from tercet_platform import Platform
 from tercet_platform.meshes import BY_DP_RANK, WHOLE
 from tercet_runtime.kv_cache import layer_cache_shape
-from tercet_runtime.model import AttentionSpec, Model
+from tercet_runtime.model import Model
+from tercet_runtime.state import LayerSpec
 from tercet_worker.capacity import Capacity
 from tercet_worker.lora.banks import BankLayout
 
@@ -30,7 +31,7 @@ class DeviceShapes:
     def sent_rows(self, rows: int, *row: int, stage: int = -1) -> jax.ShapeDtypeStruct:
         return self.array((self.capacity.num_dp_ranks * rows, *row), jnp.int32, stage=stage)
 
-    def layers(self, stage: int) -> list[AttentionSpec]:
+    def layers(self, stage: int) -> list[LayerSpec]:
         return [layer for layer in self.model.attention_layers if layer.stage == stage]
 
     def cache(self, stage: int) -> list[jax.ShapeDtypeStruct]:

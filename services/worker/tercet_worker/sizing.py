@@ -140,7 +140,9 @@ def _whole_block_bytes(model: Model, platform: Platform, block_size: int, state:
     """The size of a block in transit, with all of its group's layers and heads."""
     shards = platform.meshes.parallelism.shards
     return sum(
-        device_bytes([layer_cache_shape(platform, layer, 1, block_size)]) * shards // layer.kv_copies
+        device_bytes([layer_cache_shape(platform, layer, 1, block_size)])
+        * shards
+        // state.num_copies(layer, platform)
         for layer in model.attention_layers
         if layer.state == state
     )

@@ -2,15 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 
 from tercet_platform import Platform
 
-if TYPE_CHECKING:
-    from tercet_runtime.model import AttentionSpec
+
+class TransferHead(NamedTuple):
+    """What one part of a layer's block is like, on any mesh. Layers with equal ones move in one array."""
+
+    head_dim: int  # Set it if the shape may hide it, by padding.
+    shape: tuple[int, ...]
 
 
 class TransferFormat(NamedTuple):
@@ -23,13 +27,13 @@ class TransferFormat(NamedTuple):
 
 @dataclass(frozen=True)
 class StateSpec(ABC):
-    """Layers with equal specs form one KV cache group. A layer's state is one array, indexed by block id."""
+    """Layers with equal specs form one KV cache group. A method's `layer` is the `LayerSpec` of one."""
 
     kind: ClassVar[str]  # The name by which the scheduler finds its own half.
 
     @abstractmethod
     def array_shape(
-        self, layer: "AttentionSpec", platform: Platform, num_blocks: int, block_size: int
+        self, layer: Any, platform: Platform, num_blocks: int, block_size: int
     ) -> jax.ShapeDtypeStruct:
         """One device's part of a layer's array."""
 
@@ -49,11 +53,18 @@ class StateSpec(ABC):
         """How many leading block table entries are never read after that many tokens."""
         return 0
 
-    def num_transfer_heads(self, layer: "AttentionSpec", platform: Platform) -> int:
+    def num_transfer_heads(self, layer: Any, platform: Platform) -> int:
         """How many equal parts a block of the whole layer moves in. With one, every shard has all of it."""
         return 1
 
-    def transfer_format(self, layer: "AttentionSpec", platform: Platform, block_size: int) -> TransferFormat:
+    def transfer_head(self, layer: Any, platform: Platform, block_size: int) -> TransferHead:
+        return TransferHead(0, self.array_shape(layer, platform, 1, block_size).shape[1:])
+
+    def num_copies(self, layer: Any, platform: Platform) -> int:
+        """How many tensor shards hold the same part."""
+        return max(1, platform.meshes.parallelism.shards // self.num_transfer_heads(layer, platform))
+
+    def transfer_format(self, layer: Any, platform: Platform, block_size: int) -> TransferFormat:
         return TransferFormat()
 
     @property
@@ -67,6 +78,17 @@ class StateSpec(ABC):
         return 2, 0, repr(self)
 
 
-def cache_groups(layers: Iterable["AttentionSpec"]) -> tuple[StateSpec, ...]:
+@dataclass(frozen=True)
+class LayerSpec(ABC):
+    """Describes one array of the cache, which is indexed by block id. A layer has one for each array."""
+
+    stage: int = field(default=0, kw_only=True)
+
+    @property
+    @abstractmethod
+    def state(self) -> StateSpec: ...
+
+
+def cache_groups(layers: Iterable[LayerSpec]) -> tuple[StateSpec, ...]:
     """A model's KV cache groups. A layer's group is the index of its state."""
     return tuple(sorted({layer.state for layer in layers}, key=lambda state: state.order))

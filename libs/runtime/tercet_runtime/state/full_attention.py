@@ -1,6 +1,6 @@
 """Full attention: the keys and values of every token."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from tercet_common.errors import StartupError
 from tercet_common.kv_cache.block_counts import cdiv
 from tercet_platform import Platform
-from tercet_runtime.state import StateSpec, TransferFormat
+from tercet_runtime.state import StateSpec, TransferFormat, TransferHead
 
 if TYPE_CHECKING:
     from tercet_runtime.model import AttentionSpec
@@ -38,6 +38,10 @@ class FullAttention(StateSpec):
         if shards == 1 and all(size == 1 for size in platform.tensor_parallel_sizes):
             return 1
         return layer.num_kv_heads * shards // layer.kv_copies
+
+    def transfer_head(self, layer: "AttentionSpec", platform: Platform, block_size: int) -> TransferHead:
+        one_head = replace(layer, num_kv_heads=1) if self.num_transfer_heads(layer, platform) > 1 else layer
+        return TransferHead(layer.head_dim, self.array_shape(one_head, platform, 1, block_size).shape[1:])
 
     def transfer_format(self, layer: "AttentionSpec", platform: Platform, block_size: int) -> TransferFormat:
         """Each key/value head travels by itself, without the padding that a kernel may add."""

@@ -5,7 +5,6 @@ head, which suits any number of tensor shards. It has all of a stage's layers th
 has a cost. Only between replicas with unequal stages does it have a single layer.
 """
 
-import dataclasses
 import functools
 from collections import defaultdict
 from dataclasses import dataclass
@@ -40,8 +39,8 @@ class LayerFormat(NamedTuple):
 
     group: int
     num_heads: int  # In all shards together.
-    head_dim: int
-    shape: tuple[int, ...]  # That of a block in a cache of one such head.
+    head_dim: int  # This and the shape are a `TransferHead`.
+    shape: tuple[int, ...]
 
 
 class Part(NamedTuple):
@@ -66,12 +65,14 @@ class CacheLayout:
     def of(cls, shapes: "DeviceShapes") -> Self:
         """It traces nothing, so a warm start can call it."""
         platform, capacity, layers = shapes.platform, shapes.capacity, shapes.model.attention_layers
-        formats = []
-        for layer in layers:
-            num_heads = layer.state.num_transfer_heads(layer, platform)
-            one_head = dataclasses.replace(layer, num_kv_heads=1) if num_heads > 1 else layer
-            block = layer.state.array_shape(one_head, platform, 1, capacity.block_size)
-            formats.append(LayerFormat(capacity.group_of(layer), num_heads, layer.head_dim, block.shape[1:]))
+        formats = [
+            LayerFormat(
+                capacity.group_of(layer),
+                layer.state.num_transfer_heads(layer, platform),
+                *layer.state.transfer_head(layer, platform, capacity.block_size),
+            )
+            for layer in layers
+        ]
         meshes = platform.meshes
         placements = [
             Placement(
