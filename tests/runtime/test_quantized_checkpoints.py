@@ -1,6 +1,7 @@
 """Each format of quantized checkpoint, against its own library's dequantization."""
 
 import functools
+import json
 import logging
 import re
 import shutil
@@ -17,6 +18,7 @@ from tercet_runtime.checkpoint import read_checkpoint
 from tercet_runtime.checkpoint_tensors import read_tensors
 from tercet_runtime.compilation_cache import models
 from tercet_runtime.compilation_cache.entry import CacheEntry
+from tercet_runtime.config_file import read_config
 from tercet_runtime.conformance.stepper import Stepper
 from tercet_runtime.draft_head_checkpoint import read_mtp_head
 from tercet_runtime.platforms import select_platform
@@ -29,6 +31,7 @@ from tests.support.haste import unoptimized, with_one_layer
 from tests.support.mtp import tiny_mtp_checkpoint
 
 TOKENS = np.random.default_rng(0).integers(0, 300, 20)
+GPTQ = makers.USUAL_CONFIGS["GPTQ"]
 DOWN = "model.layers.0.mlp.down_proj"
 
 compressed = functools.partial(functools.partial, makers.compressed_tensors)
@@ -42,6 +45,22 @@ FORMATS = {
     "W4A16 with zeros": compressed("W4A16_ASYM", "pack-quantized", group_size=32),
     "W4A8": compressed("W4A8", "int-quantized", group_size=16),
     "MXFP4A16": compressed("MXFP4A16", "mxfp4-pack-quantized"),
+    "MXFP8": compressed("MXFP8A16", "mxfp8-quantized"),
+    "NVFP4": compressed("NVFP4", "nvfp4-pack-quantized"),
+    "ModelOpt's NVFP4": functools.partial(makers.modelopt, "NVFP4"),
+    "ModelOpt's FP8": functools.partial(makers.modelopt, "FP8"),
+    "ModelOpt's FP8 by block": functools.partial(makers.modelopt, "FP8_PB_WO"),
+    "ModelOpt's MXFP8": functools.partial(makers.modelopt, "MXFP8"),
+    "ModelOpt's mixture": functools.partial(makers.modelopt, "MIXED_PRECISION"),
+    "GPTQ": functools.partial(makers.gptq, 4, 32),
+    "GPTQ in 8 bits": functools.partial(makers.gptq, 8, -1),
+    "GPTQ with zeros": functools.partial(makers.gptq, 4, 32, sym=False),
+    "GPTQ v2 with zeros": functools.partial(makers.gptq, 4, 32, sym=False, layout="gptq_v2"),
+    "GPTQ with rules": functools.partial(
+        makers.gptq, 4, 32, dynamic={"-:.*attn": {}, "+:.*down": {"bits": 8}}
+    ),
+    "MiniMax's MXFP8": functools.partial(makers.block_fp8, 1, 32, method="mxfp8"),
+    "DeepSeek's FP8 and FP4": functools.partial(makers.fp8_with_fp4_experts, 32),
     "DeepSeek's FP8": functools.partial(makers.block_fp8, 32, 32),
     "AWQ": functools.partial(makers.awq, 32),
     "gpt-oss's MXFP4": makers.mxfp4,
@@ -69,7 +88,7 @@ def quantized_matrices(model):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_weight_is_read_exactly(name, make):
-    family = {"gpt-oss's MXFP4": "gpt_oss", "DeepSeek's FP8": "deepseek_v3"}.get(name, "llama")
+    family = "gpt_oss" if "gpt-oss" in name else "deepseek_v3" if "DeepSeek" in name else "llama"
     folder, dequantized = make(family, name)
     tensors, expected = (
         read_checkpoint(folder, with_weights=True).tensors,
@@ -94,6 +113,10 @@ def test_every_weight_is_read_exactly(name, make):
         ("deepseek_v3", "DeepSeek's FP8", Parallelism(), 7),
         ("deepseek_v3", "DeepSeek's FP8", Parallelism(dp_ranks=2, shards=2, by_expert=True), 7),
         ("gpt_oss", "gpt-oss's MXFP4", Parallelism(shards=2), 2),
+        ("qwen3_moe", "GPTQ with zeros", Parallelism(shards=2), 4),
+        ("llama", "GPTQ with rules", Parallelism(), 2),
+        ("llama", "NVFP4", Parallelism(), 4),
+        ("qwen3_moe", "ModelOpt's mixture", Parallelism(shards=2), 4),
     ],
 )
 def test_a_model_stays_quantized_and_matches_transformers(family, name, parallelism, num_quantized, make):
@@ -183,12 +206,18 @@ def with_weights(compression="pack-quantized", **weights):
 @pytest.mark.parametrize(
     ("stated", "message"),
     [
-        ({"quant_method": "gptq"}, "the method 'gptq'"),
+        ({"quant_method": "bitsandbytes"}, "the method 'bitsandbytes'"),
+        (GPTQ | {"bits": 3}, "3-bit GPTQ"),
+        (GPTQ | {"dynamic": {".*down": {"bits": 8, "sym": False}}}, "asymmetric 8-bit GPTQ"),
+        (GPTQ | {"desc_act": True}, "activation order (desc_act)"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "GPTQ's marlin layout"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "ModelOpt's NVFP4_AWQ"),
         ({"quant_method": "awq", "group_size": 32, "version": "GEMV"}, "AWQ's gemv layout"),
         ({"quant_method": "awq", "group_size": 32, "bits": 3}, "3-bit AWQ"),
         ({"quant_method": "awq", "group_size": 0}, "0 is not the size of a group"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "FP8 weights in e5m2"),
-        (with_weights("nvfp4-pack-quantized"), "the format 'nvfp4-pack-quantized'"),
+        (with_weights("marlin-24"), "the format 'marlin-24'"),
+        (with_weights(strategy="tensor_group"), "scales by tensor_group"),
         (with_weights(num_bits=2), "2-bit int weights"),
         (with_weights(num_bits=8, symmetric=False), "asymmetric 8-bit int weights"),
         (with_weights(actorder="group"), "activation order"),
@@ -215,6 +244,9 @@ def test_a_format_that_is_not_supported_is_refused_by_name(stated, message, tmp_
         ("W4A16 with zeros", "weight_zero_point", None, "missing the zero points"),
         ("AWQ", "qzeros", torch.ones(3, 64, dtype=torch.int32), "must be I32 [3, 8]"),
         ("AWQ", "qweight", torch.ones(3, dtype=torch.int32), "is no quantized weight"),
+        ("GPTQ", "g_idx", torch.ones(3, dtype=torch.int32), "must be I32 [96]"),
+        ("NVFP4", "weight_global_scale", None, "missing the global scale"),
+        ("ModelOpt's NVFP4", "weight_scale_2", torch.ones(2), "must be BF16 or F16 or F32 [1]"),
     ],
 )
 def test_a_damaged_part_is_named(name, part, tensor, message, make):
@@ -225,11 +257,38 @@ def test_a_damaged_part_is_named(name, part, tensor, message, make):
     assert DOWN in str(refusal.value)
 
 
-def test_a_scale_that_is_not_finite_is_named(make):
-    folder, _ = make("llama", "W8A8")
-    edit_tensors(folder, {f"{DOWN}.weight_scale": torch.full((64, 1), torch.nan)})
-    with pytest.raises(StartupError, match=rf"{DOWN}\.weight_scale' has a scale that is not finite"):
+@pytest.mark.parametrize(
+    ("name", "part", "tensor", "message"),
+    [
+        ("W8A8", "weight_scale", torch.full((64, 1), torch.nan), "has a scale that is not finite"),
+        ("NVFP4", "weight_global_scale", torch.zeros(1), "has a scale that is not finite"),
+        ("GPTQ", "g_idx", torch.arange(96, dtype=torch.int32) % 3, "puts columns in activation order"),
+    ],
+)
+def test_a_part_with_bad_values_is_named(name, part, tensor, message, make):
+    folder, _ = make("llama", name)
+    edit_tensors(folder, {f"{DOWN}.{part}": tensor})
+    with pytest.raises(StartupError, match=f"{DOWN}.{part}' {message}"):
         load_model(folder, select_platform())
+
+
+def test_modelopts_own_file_serves_as_the_config_and_is_in_the_fingerprint(make):
+    (folder, _), platform = make("llama", "ModelOpt's NVFP4"), select_platform()
+    expected, config = load_model(folder, platform), read_config(folder)
+    (folder / "hf_quant_config.json").write_text(json.dumps(config.pop("quantization_config")))
+    (folder / "config.json").write_text(json.dumps(config))
+    model = load_model(folder, platform)
+    assert bits(model.weights) == bits(expected.weights)
+    assert model.weights_fingerprint == expected.weights_fingerprint
+
+
+def test_the_biases_of_zeros_that_autogptq_gives_every_layer_are_passed_over(make):
+    (folder, _), platform = make("llama", "GPTQ"), select_platform()
+    expected = load_model(folder, platform)
+    edit_tensors(folder, {f"{DOWN}.bias": torch.zeros(64, dtype=torch.float16)})
+    model = load_model(folder, platform)
+    assert bits(model.weights) == bits(expected.weights)
+    assert model.weights_fingerprint == expected.weights_fingerprint  # A warm start does not read them.
 
 
 def test_a_zero_point_beyond_4_bits_is_named(make):

@@ -121,7 +121,15 @@ def test_llama_70b_fits_eight_v6e_chips_with_flags_that_serve_takes(plan):
 @pytest.mark.usefixtures("no_compiler")
 @pytest.mark.parametrize(
     ("name", "bits"),
-    [("W8A8", 8), ("FP8", 8), ("W4A16", 4 + 16 / 128), ("FP8 blocks", 8 + 32 / 128), ("AWQ", 4 + 24 / 128)],
+    [
+        ("W8A8", 8),
+        ("FP8", 8),
+        ("W4A16", 4 + 16 / 128),
+        ("FP8 blocks", 8 + 32 / 128),
+        ("AWQ", 4 + 24 / 128),
+        ("GPTQ", 4 + 16 / 128),
+        ("NVFP4", 4 + 32 / 16),
+    ],
 )
 def test_a_quantized_checkpoint_is_weighed_by_its_config(name, bits, plan):
     made = plan(TWO_LAYERS | {"quantization_config": USUAL_CONFIGS[name]}, *ONE_CHIP)

@@ -74,7 +74,14 @@ def operands_of_kernels(function, *arguments):
 
 @pytest.mark.parametrize(
     ("name", "code"),
-    [("W8A8", "i8"), ("FP8 blocks", "f8E4M3FN"), ("AWQ", "i4"), ("MXFP4", "f4E2M1FN")],
+    [
+        ("W8A8", "i8"),
+        ("FP8 blocks", "f8E4M3FN"),
+        ("AWQ", "i4"),
+        ("MXFP4", "f4E2M1FN"),
+        ("GPTQ", "i4"),
+        ("NVFP4", "f4E2M1FN"),
+    ],
 )
 def test_quantized_weights_lower_and_experts_enter_the_kernel_as_codes(name, code, platform):
     (target,) = read_format({"quantization_config": USUAL_CONFIGS[name]}, name).targets

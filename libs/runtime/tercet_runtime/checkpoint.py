@@ -13,7 +13,8 @@ from tercet_runtime.config_file import read_config
 from tercet_runtime.fingerprint import fingerprint_loaded
 from tercet_runtime.quantization.cache_scales import is_cache_scale
 from tercet_runtime.quantization.decoding import decode
-from tercet_runtime.quantization.formats import QuantizationConfig, read_format
+from tercet_runtime.quantization.formats import read_format
+from tercet_runtime.quantization.targets import QuantizationConfig
 
 
 @dataclass(frozen=True)

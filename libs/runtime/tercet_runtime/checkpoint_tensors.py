@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 import ml_dtypes
 import numpy as np
@@ -43,7 +43,9 @@ NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
 class QuantizedStorage(Protocol):
     """The tensors that together store one quantized weight. `quantization/encodings.py` has the kinds."""
 
-    is_transposed: ClassVar[bool]  # Whether a 16-bit checkpoint has the weight's last two axes swapped.
+    @property
+    def is_transposed(self) -> bool:
+        """Whether a 16-bit checkpoint has the weight's last two axes swapped."""
 
     @property
     def parts(self) -> list["StoredTensor"]: ...

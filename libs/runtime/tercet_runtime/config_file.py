@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from tercet_common.errors import StartupError
+from tercet_common.model_files import read_json
 
 
 def read_config(folder: Path) -> dict[str, Any]:
+    """Quantization settings that ModelOpt has put in a file of their own count as part of the config."""
     path = folder / "config.json"
     try:
         config = json.loads(path.read_bytes())
@@ -15,6 +17,8 @@ def read_config(folder: Path) -> dict[str, Any]:
         raise StartupError(f"Cannot read {path}: {error}") from error
     if not isinstance(config, dict):
         raise StartupError(f"{path} does not hold a JSON object.")
+    if not config.get("quantization_config") and (settings := read_json(folder / "hf_quant_config.json")):
+        config["quantization_config"] = settings
     return config
 
 

@@ -1,28 +1,57 @@
 """Presents a quantized checkpoint as a 16-bit one, with one entry for all the tensors of a weight."""
 
 import re
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import NamedTuple
 
 from tercet_common.errors import StartupError
 from tercet_runtime.checkpoint_tensors import FLOAT_DTYPES, StoredTensor, Tensors
-from tercet_runtime.quantization.encodings import Awq, Compressed, Encoding, Mxfp4Experts
-from tercet_runtime.quantization.formats import EMBEDDING, LINEAR, QuantizationConfig
+from tercet_runtime.quantization import encodings
+from tercet_runtime.quantization.targets import EMBEDDING, LINEAR, QuantizationConfig
 
 # Activations are never rounded to a checkpoint's static scales, so those are not needed.
 _UNUSED = re.compile(
-    r"\.(weight_shape|(input|output|q|k|v|prob)_zero_point|(input|output|activation|q|prob)_scale)$"
+    r"\.(weight_shape|(input|output|q|k|v|prob)_zero_point|(input|input_global|output|activation|q|prob)_scale)$"
+    r"|_proj_activation_scale$"
 )
-# For each method: (encoding, suffix of the weight's name, suffixes of its codes, scales and zero points).
-_ENCODINGS: dict[str, list[tuple[type[Encoding], str, tuple[str, ...]]]] = {
+
+
+class _Layout(NamedTuple):
+    """The suffixes that a layer's name has in the names of a weight's tensors."""
+
+    encoding: type[encodings.Encoding]
+    required: dict[str, str]  # By the encoding's fields, as is `optional`.
+    optional: Mapping[str, str] = MappingProxyType({})
+    weight: str = ".weight"  # That of the same weight in a 16-bit checkpoint.
+
+
+_WEIGHT = {"codes": ".weight", "scales": ".weight_scale"}
+_PACKED = _WEIGHT | {"codes": ".weight_packed"}
+_ZEROS = {"zeros": ".weight_zero_point"}
+_QWEIGHT, _QZEROS = {"codes": ".qweight", "scales": ".scales"}, {"zeros": ".qzeros"}
+# For each method, the first that fits a layer's tensors is used.
+_LAYOUTS = {
     "compressed-tensors": [
-        (Compressed, ".weight", (".weight_packed", ".weight_scale", ".weight_zero_point")),
-        (Compressed, ".weight", (".weight", ".weight_scale", ".weight_zero_point")),
+        _Layout(encodings.Nvfp4, _PACKED | {"tensor_scale": ".weight_global_scale"}),
+        _Layout(encodings.Compressed, _PACKED, _ZEROS),
+        _Layout(encodings.Compressed, _WEIGHT, _ZEROS),
     ],
     "fp8": [
-        (Compressed, ".weight", (".weight", ".weight_scale_inv")),
-        (Compressed, ".weight", (".weight", ".weight_scale")),
+        _Layout(encodings.Compressed, _WEIGHT | {"scales": ".weight_scale_inv"}),
+        _Layout(encodings.Compressed, _WEIGHT),
+        _Layout(encodings.Compressed, _WEIGHT | {"scales": ".scale"}),  # DeepSeek-V4.
+        # All of a layer's experts in one tensor.
+        _Layout(encodings.Compressed, {"codes": "_proj", "scales": "_proj_scale_inv"}, weight="_proj"),
     ],
-    "awq": [(Awq, ".weight", (".qweight", ".scales", ".qzeros"))],
-    "mxfp4": [(Mxfp4Experts, "", ("_blocks", "_scales"))],
+    "modelopt": [
+        _Layout(encodings.ModelOptNvfp4, _WEIGHT | {"tensor_scale": ".weight_scale_2"}),
+        _Layout(encodings.Compressed, _WEIGHT),
+    ],
+    "awq": [_Layout(encodings.Awq, _QWEIGHT, _QZEROS)],
+    "gptq": [_Layout(encodings.Gptq, _QWEIGHT, _QZEROS | {"column_groups": ".g_idx"})],
+    "gptq_v2": [_Layout(encodings.GptqV2, _QWEIGHT, _QZEROS | {"column_groups": ".g_idx"})],
+    "mxfp4": [_Layout(encodings.Mxfp4Experts, {"codes": "_blocks", "scales": "_scales"}, weight="")],
 }
 
 
@@ -31,17 +60,17 @@ def decode(tensors: Tensors, quant_config: QuantizationConfig) -> Tensors:
     consumed = set(filter(_UNUSED.search, tensors))
     for name, stored in tensors.items():
         if found := _find_encoding(name, tensors, quant_config):
-            weight, encoding, parts = found
+            weight, encoding = found
             # The dtype is for the compilation cache, which must tell one encoding from another.
             dtype = f"{stored.dtype} with {encoding.scales.dtype} scales"
             decoded[weight] = StoredTensor(
                 stored.path, weight, dtype, list(encoding.shape), encoding=encoding
             )
-            consumed |= parts
+            consumed |= {part.name for part in encoding.parts}
         else:
             decoded[name] = stored
     left = {name: stored for name, stored in decoded.items() if stored.encoding or name not in consumed}
-    codes = tuple(endings[0] for _, _, endings in _ENCODINGS[quant_config.method])
+    codes = tuple(layout.required["codes"] for layout in _LAYOUTS[quant_config.method])
     for name, stored in left.items():
         is_code = name.endswith(codes) or stored.dtype.startswith("F8")
         if is_code and not stored.encoding and stored.dtype not in FLOAT_DTYPES:
@@ -54,14 +83,15 @@ def decode(tensors: Tensors, quant_config: QuantizationConfig) -> Tensors:
 
 def _find_encoding(
     name: str, tensors: Tensors, quant_config: QuantizationConfig
-) -> tuple[str, Encoding, set[str]] | None:
-    """If the tensor holds codes, return its weight's name, its encoding and its parts' names."""
-    for kind, ending, endings in _ENCODINGS[quant_config.method]:
-        layer = name.removesuffix(endings[0])
-        if layer == name or layer + endings[1] not in tensors:
+) -> tuple[str, encodings.Encoding] | None:
+    """If the tensor holds codes, return its weight's name and its encoding."""
+    for layout in _LAYOUTS[quant_config.method]:
+        layer = name.removesuffix(layout.required["codes"])
+        if layer == name or any(layer + suffix not in tensors for suffix in layout.required.values()):
             continue
         if not (target := quant_config.target_of(layer, LINEAR) or quant_config.target_of(layer, EMBEDDING)):
             raise StartupError(f"Tensor {name!r} is quantized, but config.json gives its layer no scheme.")
-        parts = [layer + each for each in endings if layer + each in tensors]
-        return layer + ending, kind(target, *(tensors[part] for part in parts)), set(parts)
+        suffixes = {**layout.required, **layout.optional}.items()
+        parts = {field: tensors[layer + suffix] for field, suffix in suffixes if layer + suffix in tensors}
+        return layer + layout.weight, layout.encoding(target, **parts)
     return None

@@ -16,7 +16,7 @@ from tercet_kernels.quantizing import Scheme
 from tercet_platform import Platform
 from tercet_runtime.checkpoint import Checkpoint
 from tercet_runtime.platforms.flags import quantization_rules_of
-from tercet_runtime.quantization.formats import EMBEDDING, LINEAR, QuantizationConfig
+from tercet_runtime.quantization.targets import EMBEDDING, LINEAR, QuantizationConfig
 from tercet_runtime.vllm_bridge.matrices import latent_expansions, matrix_layers
 from tercet_runtime.vllm_bridge.moe import expert_stacks
 

@@ -1,5 +1,6 @@
 """Fills a built model's parameters."""
 
+import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +11,7 @@ from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
 from tercet_common.errors import StartupError
-from tercet_runtime.checkpoint_tensors import Tensors
+from tercet_runtime.checkpoint_tensors import Tensors, read_tensor
 from tercet_runtime.vllm_bridge import patches
 from tercet_runtime.vllm_bridge.errors import describe
 
@@ -90,14 +91,19 @@ class _LoadAudit:
         return [name for name, due in self._values_due.items() if due]
 
     def dropped_biases(self) -> list[str]:
-        """List the biases of loaded layers that vLLM skipped, having no place for them."""
+        """List the biases of loaded layers that vLLM skipped, having no place for them.
+
+        One of zeros changes nothing, and AutoGPTQ gives every layer one.
+        """
         loaded_layers = {name.rpartition(".")[0] for name in self._used}
         added = dict(self._module.named_parameters()).keys() - self._values_due.keys()
-        return [
+        dropped = (
             name
             for name in self._biases
             if name not in self._used and name not in added and name.rpartition(".")[0] in loaded_layers
-        ]
+        )
+        # Read through a copy, so that the fingerprint covers only what a warm start reads too.
+        return [name for name in dropped if read_tensor(copy.copy(self._stored[name])).any()]
 
     def _count_loads(self, name: str, parameter: torch.nn.Parameter) -> None:
         load = getattr(parameter, "weight_loader", default_weight_loader)
