@@ -103,4 +103,4 @@ def _decode_layout(case: Case, block_size: int) -> TokenLayout:
     tables[:, :used] = 1 + np.arange(_NUM_SEQS * used).reshape(_NUM_SEQS, used)
     lengths = np.full(_NUM_SEQS, case.length)
     parts = lengths - 1, np.arange(_NUM_SEQS + 1), lengths, tables, _NUM_SEQS, _NUM_SEQS, _NUM_SEQS
-    return TokenLayout._make([*(np.asarray(part, np.int32) for part in parts), None, None])
+    return TokenLayout._make([*(np.asarray(part, np.int32) for part in parts), None, None, None])

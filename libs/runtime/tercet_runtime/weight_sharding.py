@@ -134,7 +134,7 @@ class WeightPlacement:
         ]
         shapes = (tokens,), (tokens + 1,), (tokens,), (tokens, num_blocks), (), (), ()
         layout = TokenLayout._make(
-            [*(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes), None, None]
+            [*(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes), None, None, None]
         )
 
         def step(weights: ModuleWeights, cache: list[jax.Array], layout: TokenLayout) -> Any:

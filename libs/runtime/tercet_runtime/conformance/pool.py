@@ -37,7 +37,7 @@ class BlockPool:
                 tables[row, :freed] = self.tables[seq - 1, 0]
         num_decodes = [*(count == 1 for count in counts.values()), False].index(False)
         totals = map(np.int32, (len(counts), num_decodes, query_starts[-1]))
-        return TokenLayout._make((positions, query_starts, kv_lens, tables, *totals, None, None))
+        return TokenLayout._make((positions, query_starts, kv_lens, tables, *totals, None, None, None))
 
 
 def lengths_for(block_size: int) -> list[int]:
