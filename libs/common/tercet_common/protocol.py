@@ -11,3 +11,7 @@ MAX_LORA_RANK = 512
 MAX_PROFILE_MS = 30_000
 
 FINAL_STATE_ID = 2**32 - 1  # Among `hidden_layer_ids`, the hidden state after the model's last norm.
+
+MAX_IMAGE_PIXELS = 50 * 2**20  # Enough for a photo of 50 megapixels.
+MAX_IMAGE_SIDE = 16384
+MAX_IMAGE_ASPECT_RATIO = 200

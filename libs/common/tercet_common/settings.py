@@ -9,6 +9,7 @@ from typing import Self
 
 from tercet_common import flag_types as types
 from tercet_common.dataclass_flags import REQUIRED, list_setting, same_as, setting, switch
+from tercet_common.inputs import media_flags
 from tercet_common.parallelism import MAX_DEVICES, Parallelism
 from tercet_common.protocol import MAX_BURST_TOKENS, MAX_LORA_RANK, MAX_SPECULATIVE_TOKENS
 from tercet_common.quantization_rules import Rule, scheme_named
@@ -151,6 +152,15 @@ class SchedulerSettings(RoleSettings):
     )
     lora_dir: str | None = setting(
         None, types.folder, "lets clients load adapters from within this folder, and unload any"
+    )
+
+    # Images
+    limit_mm_per_prompt: int = setting(999, media_flags.image_limit, "the most images in a prompt")
+    mm_processor_kwargs: str = setting(
+        "{}", media_flags.processor_options, 'options of the image processor, such as {"max_pixels": 1003520}'
+    )
+    allowed_media_domains: tuple[str, ...] = list_setting(
+        (), media_flags.domain, "hosts from which an image's URL may be fetched"
     )
 
     # Overload. The default memory budget and the rest of the scheduler fit in 2 GiB together.
@@ -301,6 +311,10 @@ class WorkerSettings(LoraSettings, ParallelSettings, RoleSettings):
     compilation_cache_dir: str | None = setting(
         None, types.folder, "where compiled programs are kept", default_help="~/.cache/tercet/compiled"
     )
+
+    # Images. The scheduler must have the same.
+    limit_mm_per_prompt: int = same_as(SchedulerSettings, "limit_mm_per_prompt")
+    mm_processor_kwargs: str = same_as(SchedulerSettings, "mm_processor_kwargs")
 
     # Speculative decoding
     speculative: str | None = setting(
