@@ -16,7 +16,7 @@ import numpy as np
 
 from tercet_common.errors import StartupError
 from tercet_common.parallelism import Parallelism
-from tercet_kernels import lora, reference
+from tercet_kernels import lora, recurrent, reference
 from tercet_kernels.encoder_attention import encoder_attention
 from tercet_kernels.layout import TokenLayout
 from tercet_platform.meshes import Meshes
@@ -242,6 +242,13 @@ class Platform(ABC):
 
     latent_cache_shape = staticmethod(reference.latent_cache_shape)
     latent_attention = staticmethod(reference.latent_attention)
+
+    # Recurrent layers, which `tercet_kernels.recurrent` describes.
+
+    causal_conv = staticmethod(recurrent.causal_conv)
+    gated_delta_rule = staticmethod(recurrent.gated_delta_rule)
+    mamba2_scan = staticmethod(recurrent.mamba2_scan)
+    gated_rms_norm = staticmethod(recurrent.gated_rms_norm)
 
 
 def geometric_buckets(smallest: int, factor: int, largest: int) -> tuple[int, ...]:
