@@ -1,9 +1,12 @@
 """Checkpoints for tests: published ones from the hub, and tiny random ones made with transformers."""
 
+import copy
 import json
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+
+from tests.support.multimodal import as_published, tiny_towers
 
 DISTILGPT2 = "distilbert/distilgpt2"
 
@@ -31,21 +34,36 @@ def published_checkpoint(name):
 
 
 def tiny_config(model_type, **settings):
+    """With a `text_config` it is multimodal, and any tower that is not given is tiny too."""
     from transformers import AutoConfig
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    from transformers.models.auto import modeling_auto
 
-    # A setting of None leaves the architecture's own default.
-    settings = {name: value for name, value in (TINY | settings).items() if value is not None}
-    architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]]
-    return AutoConfig.for_model(model_type, **({"architectures": architectures} | settings))
+    if "text_config" in settings:
+        classes = modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
+        settings = tiny_towers(model_type) | settings | {"text_config": _tiny(settings["text_config"])}
+    else:
+        classes, settings = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, _tiny(settings)
+    return AutoConfig.for_model(model_type, **({"architectures": [classes[model_type]]} | settings))
+
+
+def _tiny(settings):
+    """A setting of None leaves the architecture's own default."""
+    return copy.deepcopy({name: value for name, value in (TINY | settings).items() if value is not None})
+
+
+def auto_class(config):
+    """The one of transformers' that builds the config's model, with its LM head."""
+    from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM
+
+    return AutoModelForMultimodalLM if "text_config" in config.sub_configs else AutoModelForCausalLM
 
 
 def tiny_checkpoint(folder, model_type, *, dtype="bfloat16", seed=0, **settings):
     """Saves a model whose every parameter is random, norms and biases too, so that each one matters."""
     import torch
-    from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_config(tiny_config(model_type, **settings), dtype=getattr(torch, dtype))
+    config = tiny_config(model_type, **settings)
+    model = auto_class(config).from_config(config, dtype=getattr(torch, dtype))
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         is_scale = parameter.ndim == 1 and name.endswith("weight")
@@ -54,6 +72,7 @@ def tiny_checkpoint(folder, model_type, *, dtype="bfloat16", seed=0, **settings)
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(0.0, 0.15, generator=generator)
     model.save_pretrained(folder)
+    as_published(Path(folder), model_type)
     return Path(folder)
 
 
@@ -76,8 +95,11 @@ def edit_tensors(folder, changes):
 def transformers_logits(folder, token_ids, dtype="float32"):
     """float32 [len(token_ids), vocabulary], in one pass with no cache."""
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+    model_class = auto_class(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    model = model_class.from_pretrained(
+        folder, dtype=dtype, attn_implementation="eager", trust_remote_code=False
+    )
     with torch.no_grad():
         return model(torch.tensor(token_ids)[None], use_cache=False).logits[0].float().numpy()

@@ -60,3 +60,26 @@ WITH_EXPERTS = {
     },
 }
 FAMILIES = DENSE | WITH_EXPERTS
+
+_MROPE = {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [4, 2, 2]}
+_INTERLEAVED_MROPE = _MROPE | {"mrope_interleaved": True}
+_UNTIED = {"tie_word_embeddings": False}
+# These have towers, and are served as text models.
+MULTIMODAL = {
+    "gemma3": {"text_config": DENSE["gemma3_text"]},
+    "qwen2_5_vl": {"text_config": {"rope_parameters": _MROPE, "head_dim": None}},
+    "qwen3_vl": {"text_config": {"rope_parameters": _INTERLEAVED_MROPE}, "tie_word_embeddings": True},
+    "qwen3_vl_moe": {
+        # With an inner width of half the hidden size, transposed experts would have the same shape.
+        "text_config": WITH_EXPERTS["qwen3_moe"]
+        | {"rope_parameters": _INTERLEAVED_MROPE, "moe_intermediate_size": 48}
+    },
+    "mistral3": _UNTIED | {"text_config": {"model_type": "mistral"}},
+    "kimi_k25": _UNTIED
+    | {
+        "text_config": WITH_EXPERTS["deepseek_v3"] | {"n_group": 1, "topk_group": 1},
+        "projection_hidden_size": 32,
+    },
+    "idefics3": {"text_config": {"model_type": "llama"}, "pad_token_id": 0},
+    "llava": {"text_config": {"model_type": "llama"}, "vision_feature_layer": -1},
+}

@@ -308,6 +308,9 @@ class WorkerSettings(LoraSettings, ParallelSettings, RoleSettings):
     load_format: str = setting(
         "auto", types.one_of("auto", "dummy", safetensors="auto"), "dummy makes up the weights"
     )
+    language_model_only: bool = switch(
+        False, "serve a multimodal checkpoint as a text model, without its towers"
+    )
     compilation_cache_dir: str | None = setting(
         None, types.folder, "where compiled programs are kept", default_help="~/.cache/tercet/compiled"
     )

@@ -1,5 +1,6 @@
 """Reads a checkpoint's config.json and tensor headers, before the slow import of vLLM."""
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tercet_common.errors import StartupError
+from tercet_runtime import multimodal
 from tercet_runtime.checkpoint_tensors import FLOAT_DTYPES, NUMPY_DTYPES, Tensors, list_tensors
 from tercet_runtime.config_file import read_config
 from tercet_runtime.fingerprint import fingerprint_loaded
@@ -24,6 +26,8 @@ class Checkpoint:
     dtype: np.dtype[Any]  # Wide enough for every unquantized matrix.
     tensors: Tensors  # Empty if it was read without weights.
     quant_config: QuantizationConfig | None = None
+    has_towers: bool = False  # As published. `tensors` has none of a tower that is not built.
+    with_vision: bool = False  # Whether its vision tower is built.
 
     @property
     def weights(self) -> Tensors:
@@ -35,7 +39,9 @@ class Checkpoint:
         return fingerprint_loaded(self.folder, self.tensors)
 
 
-def read_checkpoint(folder: Path, *, with_weights: bool, architecture: str | None = None) -> Checkpoint:
+def read_checkpoint(
+    folder: Path, *, with_weights: bool, architecture: str | None = None, language_model_only: bool = False
+) -> Checkpoint:
     """Describe the checkpoint in `folder`. `architecture` overrides the one in config.json."""
     config = read_config(folder)
     match [architecture] if architecture else config.get("architectures"):
@@ -44,7 +50,9 @@ def read_checkpoint(folder: Path, *, with_weights: bool, architecture: str | Non
         case _:
             raise StartupError(f"{folder / 'config.json'} names no model class under `architectures`.")
     quant_config = read_format(config, folder)
-    tensors = list_weights(folder, quant_config) if with_weights else {}
+    has_towers = multimodal.has_towers(config)
+    with_vision = multimodal.builds_vision_tower(model_class, language_model_only=language_model_only)
+    tensors = list_weights(folder, quant_config, with_vision=with_vision) if with_weights else {}
     if with_weights and not tensors:
         raise StartupError(
             f"{folder} has no .safetensors files. "
@@ -55,11 +63,16 @@ def read_checkpoint(folder: Path, *, with_weights: bool, architecture: str | Non
         _matrix_dtypes(tensors) if with_weights else {str(config.get("dtype", config.get("torch_dtype")))}
     )
     dtype = dtypes.pop() if dtypes in ({"bfloat16"}, {"float16"}) else "float32"
-    return Checkpoint(folder, model_class, jnp.dtype(dtype), tensors, quant_config)
+    return Checkpoint(folder, model_class, jnp.dtype(dtype), tensors, quant_config, has_towers, with_vision)
 
 
-def list_weights(folder: Path, quant_config: QuantizationConfig | None) -> Tensors:
+def list_weights(
+    folder: Path, quant_config: QuantizationConfig | None, *, with_vision: bool = False
+) -> Tensors:
     tensors = list_tensors(folder)
+    if multimodal.has_towers(read_config(folder)):
+        is_unused = functools.partial(multimodal.is_unused_tensor, with_vision=with_vision)
+        tensors = {name: stored for name, stored in tensors.items() if not is_unused(name)}
     if not quant_config:
         return tensors
     decoded = decode(tensors, quant_config).items()

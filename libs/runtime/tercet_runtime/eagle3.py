@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from tercet_common.errors import StartupError
-from tercet_runtime.config_file import read_config, read_size
+from tercet_runtime.config_file import read_config, read_size, read_text_config
 from tercet_runtime.target_shape import TargetShape
 
 # The format that the trainer writes. Users keep their heads, so every release must load all earlier formats.
@@ -16,7 +16,7 @@ _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 
 def fit_head(target_folder: Path, head_folder: Path) -> TargetShape:
     """Return the target's shape, or refuse a head that was made for another model."""
-    head, target = _layer_config(head_folder), read_config(target_folder)
+    head, target = _layer_config(head_folder), read_text_config(target_folder)
     layer_ids = hidden_layer_ids(target_folder, head_folder)
     wanted = TargetShape(
         vocab_size=read_size(head, "vocab_size", head_folder),
@@ -37,7 +37,7 @@ def fit_head(target_folder: Path, head_folder: Path) -> TargetShape:
 
 def hidden_layer_ids(target_folder: Path, head_folder: Path | None) -> tuple[int, ...]:
     """Return the target's layers whose inputs the head takes: its own choice, or EAGLE3's default."""
-    num_layers = read_size(read_config(target_folder), "num_hidden_layers", target_folder)
+    num_layers = read_size(read_text_config(target_folder), "num_hidden_layers", target_folder)
     stated = _stated_layer_ids(read_config(head_folder)) if head_folder else None
     layer_ids = stated or [2, num_layers // 2, num_layers - 3]
     if not isinstance(layer_ids, list) or not all(type(i) is int and 0 <= i <= num_layers for i in layer_ids):

@@ -41,7 +41,7 @@ def load_method(settings: DrafterSettings, host: DrafterHost | None = None) -> M
             "so its tokens would mean nothing there. Use a smaller model of the same family."
         )
     platform, cache = open_platform(settings, folder, host)
-    model, cache = load_model(cache, folder, platform, load_format="auto")
+    model, cache = load_model(cache, folder, platform, load_format="auto", language_model_only=True)
     logger.info("The draft model's fingerprint is %s", model.weights_fingerprint)
     context = min(model.max_model_len, settings.max_model_len or model.max_model_len)
     head = _as_head(dataclasses.replace(model, max_model_len=context), platform)

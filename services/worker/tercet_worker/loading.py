@@ -73,6 +73,7 @@ def load_part(settings: WorkerSettings, load_drafter: LoadDrafter | None = None)
         load_format=settings.load_format,
         max_num_batched_tokens=settings.max_num_batched_tokens,
         hidden_layer_ids=hidden_layer_ids,
+        language_model_only=settings.language_model_only,
     )
     logger.info("The weights' fingerprint is %s", model.weights_fingerprint)
     fingerprints = model.weights_fingerprint, model_files.tokenizer_fingerprint(folder)

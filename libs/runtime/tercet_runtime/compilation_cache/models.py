@@ -31,7 +31,11 @@ def load_model(
 ) -> tuple[Model, CacheEntry]:
     """Load with `loader.load_model`'s options. Also return the entry for the model's programs."""
     has_weights = load_format != "dummy"
-    checkpoint = read_checkpoint(folder, with_weights=has_weights)
+    is_asked = options.get("language_model_only", False)
+    checkpoint = read_checkpoint(folder, with_weights=has_weights, language_model_only=is_asked)
+    if checkpoint.has_towers and not checkpoint.with_vision:
+        reason = "" if is_asked else ", since Tercet cannot run its towers"
+        logger.info("%s is loaded as a text model%s", checkpoint.architecture, reason)
     entry = cache.under(_checkpoint_key(checkpoint), sorted(options.items()))
     quantize = RoundedWeights(cache).quantize
     if saved := entry.read(tuple):

@@ -32,6 +32,7 @@ def load_model(
     max_num_batched_tokens: int | None = None,
     seed: int = 0,
     hidden_layer_ids: tuple[int, ...] = (),
+    language_model_only: bool = False,
     on_load_plan: OnLoadPlan[Model] | None = None,
     quantize: Quantize = Scheme.quantize,
 ) -> Model:
@@ -43,7 +44,8 @@ def load_model(
         raise StartupError(
             f"--load-format {load_format!r} is not supported. Use one of: {', '.join(LOAD_FORMATS)}."
         )
-    checkpoint = read_checkpoint(folder, with_weights=load_format != "dummy")
+    with_weights = load_format != "dummy"
+    checkpoint = read_checkpoint(folder, with_weights=with_weights, language_model_only=language_model_only)
     plugin.activate()
     from tercet_runtime.vllm_bridge import conversion, model_builder, shard_loading
 
@@ -66,6 +68,7 @@ def abstract_model(
     max_model_len: int | None = None,
     max_num_batched_tokens: int | None = None,
     hidden_layer_ids: tuple[int, ...] = (),
+    language_model_only: bool = False,
     with_weights: bool = False,
 ) -> Model:
     """Build the model of `folder`'s config.json, with a ShapeDtypeStruct for each weight.
@@ -73,7 +76,7 @@ def abstract_model(
     Its functions can be lowered for compile-only devices. `with_weights` takes dtypes from the tensors'
     headers.
     """
-    checkpoint = read_checkpoint(folder, with_weights=with_weights)
+    checkpoint = read_checkpoint(folder, with_weights=with_weights, language_model_only=language_model_only)
     plugin.activate()
     from tercet_runtime.vllm_bridge import conversion, model_builder, shard_loading
 

@@ -2,15 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
 from vllm.model_executor.layers.linear import LinearBase
 
 from tercet_common.errors import StartupError
+from tercet_common.layer_names import spellings, unnested
 from tercet_runtime.lora import LoraLayer, LoraTarget, Ranges
+from tercet_runtime.multimodal import auto_model_class, is_unused_tensor
 from tercet_runtime.vllm_bridge import tensor_parallel
 from tercet_runtime.vllm_bridge.errors import describe
 from tercet_runtime.vllm_bridge.matrices import latent_expansions
@@ -29,7 +32,7 @@ def find_lora_layers(built: BuiltModel, matrices: Iterable[str]) -> tuple[LoraLa
         raise StartupError(f"vLLM's class for {built.architecture} does not support LoRA.")
     sources: dict[torch.nn.Module, dict[int, _Source]] = defaultdict(dict)
     for source in _linear_layers(built):
-        if found := _locate(module, source[0]):
+        if found := next(filter(None, (_locate(module, name) for name in spellings(source[0]))), None):
             layer, part = found
             sources[layer][part] = source
     uncalled = latent_expansions(module)
@@ -46,11 +49,12 @@ def find_lora_layers(built: BuiltModel, matrices: Iterable[str]) -> tuple[LoraLa
 
 def _linear_layers(built: BuiltModel) -> Iterator[_Source]:
     """Yield the linear layers inside the decoder layers of transformers' own model."""
+    folder = Path(built.config.model_config.model)
     try:
         # Read anew, since vLLM's classes rewrite theirs.
-        config = AutoConfig.from_pretrained(built.config.model_config.model, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(
+            model = auto_model_class(folder).from_config(
                 config, attn_implementation="eager", trust_remote_code=False
             )
     except Exception as error:  # Such as a config that only vLLM has a class for.
@@ -59,7 +63,7 @@ def _linear_layers(built: BuiltModel) -> Iterator[_Source]:
             f"{describe(error)}"
         ) from error
     for name, layer in model.named_modules():
-        if not any(map(str.isdecimal, name.split("."))):
+        if not any(map(str.isdecimal, name.split("."))) or is_unused_tensor(name, with_vision=False):
             continue
         if isinstance(layer, torch.nn.Linear):
             yield name, layer.in_features, layer.out_features
@@ -96,7 +100,7 @@ def _targets(layer: Any, parts: list[_Source], shards: int) -> tuple[LoraTarget,
         if num_inputs != sizes[1]:
             return ()
         outputs = tuple(_within(own, start, start + num_outputs) for own in ranges[0])
-        targets.append(LoraTarget(name, num_inputs, num_outputs, ranges[1], outputs))
+        targets.append(LoraTarget(unnested(name), num_inputs, num_outputs, ranges[1], outputs))
         start += num_outputs
     return tuple(targets) if start == sizes[0] else ()
 

@@ -67,7 +67,6 @@ def build(
             f"which the {platform.name} platform does not read."
         )
     _import_model_class(checkpoint.architecture)
-    register_layers()
     try:
         config = configure()
         _check_shards(config.model_config, checkpoint.architecture, num_shards)
@@ -77,7 +76,11 @@ def build(
             _shard_by_expert(config, checkpoint.architecture, num_shards)
         with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
             patches.init_process_groups()
-            with tensor_parallel_group(num_shards):
+            with (
+                tensor_parallel_group(num_shards),
+                patches.excuse_unused_towers(),
+                patches.after_finding_model_class(register_layers),
+            ):
                 module = initialize_model(config).eval().requires_grad_(False)
     except StartupError:
         raise
@@ -86,6 +89,8 @@ def build(
     finally:
         patches.clear_rotary_cache()
 
+    patches.drop_unused_tower_tensors(module)
+    patches.feed_per_layer_inputs(module)
     if config.model_config.dtype == torch.float32:
         module.float()  # Some layers make their parameters bfloat16, whatever the model's dtype.
     patches.make_routing_biases_parameters(module)

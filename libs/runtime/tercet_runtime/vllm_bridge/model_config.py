@@ -18,6 +18,7 @@ from vllm.config import (
 from tercet_common.errors import StartupError
 from tercet_runtime.checkpoint import Checkpoint
 from tercet_runtime.quantization.formats import CONFIG_KEYS
+from tercet_runtime.vllm_bridge import patches
 from tercet_runtime.vllm_bridge.refusals import refuse_config
 
 
@@ -26,12 +27,19 @@ def read_model_config(checkpoint: Checkpoint, dtype: np.dtype[Any], overrides: d
         model=str(checkpoint.folder),
         config_format="hf",
         hf_overrides=functools.partial(_as_unquantized, overrides) if checkpoint.quant_config else overrides,
+        language_model_only=not checkpoint.with_vision,
+        limit_mm_per_prompt={"audio": 0},
+        # A tower that is not built is still laid out, and its heads need not divide among the shards.
+        mm_encoder_tp_mode=None if checkpoint.with_vision else "data",
         dtype=dtype.name,
         trust_remote_code=False,
         skip_tokenizer_init=True,
         enforce_eager=True,
     )
     _add_routing_defaults(config.hf_text_config)
+    if not checkpoint.with_vision:
+        _drop_mrope(config.hf_text_config)
+    patches.hide_generation_config(config)
     refuse_config(config, checkpoint.architecture)
     return config
 
@@ -51,11 +59,18 @@ def _add_routing_defaults(config: PreTrainedConfig) -> None:
         config.n_group = config.topk_group = 1
 
 
+def _drop_mrope(config: PreTrainedConfig) -> None:
+    """Use plain RoPE, which M-RoPE equals on text. Its table is smaller, and attention can absorb it."""
+    for key in ("mrope_section", "mrope_interleaved"):
+        (getattr(config, "rope_parameters", None) or {}).pop(key, None)
+
+
 def _as_unquantized(overrides: dict[str, Any], config: PreTrainedConfig) -> PreTrainedConfig:
     """Hide the quantization config, for which vLLM would build layers for its own kernels."""
     config.update(overrides)
     for key in CONFIG_KEYS:
         vars(config).pop(key, None)
+        vars(config.get_text_config()).pop(key, None)
     return config
 
 

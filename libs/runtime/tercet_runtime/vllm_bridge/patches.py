@@ -8,16 +8,18 @@ relies on, and tests/runtime/test_vllm_patches.py checks that against the instal
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
 from vllm import distributed
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers import rotary_embedding
+from vllm.model_executor.model_loader import utils as loader_utils
+from vllm.model_executor.models.interfaces import SupportsMultiModal
 
 ROUTING_BIAS = "e_score_correction_bias"
 
@@ -64,6 +66,72 @@ def use_tensor_parallel_group(group: Any) -> Any:
 def clear_rotary_cache() -> None:
     """Stop vLLM from sharing rotary layers with the next model, since Tercet takes their tables away."""
     rotary_embedding._ROPE_DICT.clear()
+
+
+@_patch("vllm.config:ModelConfig.try_get_generation_config(self)")
+def hide_generation_config(config: ModelConfig) -> None:
+    """Build the model from config.json alone, which is all that transformers and the caches go by.
+
+    Llama 4's class would take this setting from generation_config.json, or else from --max-model-len.
+    """
+    is_tuned = getattr(config.hf_text_config, "attn_temperature_tuning", False)
+    config.try_get_generation_config = functools.partial(dict, attn_temperature_tuning=is_tuned)
+
+
+@_patch("vllm.model_executor.model_loader.utils:get_model_architecture(model_config)")
+def after_finding_model_class(callback: Callable[[], None]) -> Any:
+    """Return a context that calls back once vLLM has imported a model's class, an inner model's too."""
+    find = loader_utils.get_model_architecture
+
+    def find_and_call_back(config: ModelConfig) -> Any:
+        found = find(config)
+        callback()
+        return found
+
+    return mock.patch.object(loader_utils, "get_model_architecture", find_and_call_back)
+
+
+@_patch(f"{_MODELS}.interfaces:SupportsMultiModal._mark_tower_model(self, vllm_config, modalities)")
+def excuse_unused_towers() -> Any:
+    """Return a context in which a tower that is left out may fail to be laid out, as without `timm`.
+
+    vLLM lays it out with no memory, and then drops it.
+    """
+    mark = SupportsMultiModal._mark_tower_model
+
+    @contextmanager
+    def excusing(model: Any, config: VllmConfig, modalities: Any, **options: Any) -> Iterator[None]:
+        limit = config.model_config.multimodal_config.get_limit_per_prompt
+        is_used = any(map(limit, [modalities] if isinstance(modalities, str) else modalities))
+        excused = (
+            () if is_used or options.get("targets") else (Exception,)
+        )  # With targets, all is built here.
+        with mark(model, config, modalities, **options), suppress(*excused):
+            yield
+
+    return mock.patch.object(SupportsMultiModal, "_mark_tower_model", excusing)
+
+
+@_patch(f"{_MODELS}.utils:no_init_weights(module, placeholder)")
+def drop_unused_tower_tensors(module: torch.nn.Module) -> None:
+    """Remove what vLLM leaves of a tower that it drops, such as LLaVA-NeXT's `image_newline`."""
+    for held in (module._parameters, module._buffers):
+        for name in [name for name, each in held.items() if each is not None and each.is_meta]:
+            del held[name]
+
+
+@_patch(f"{_MODELS}.gemma3n:Gemma3nTextModel.get_per_layer_input_embeddings(self, input_ids)")
+def feed_per_layer_inputs(module: torch.nn.Module) -> None:
+    """Give Gemma 3n's layers their own embeddings, which vLLM passes through a buffer or not at all."""
+    decoder = next((each for each in module.modules() if type(each).__name__ == "Gemma3nTextModel"), None)
+    if decoder is None:
+        return
+
+    def forward(input_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        inputs = decoder.get_per_layer_input_embeddings(input_ids)
+        return decoder(input_ids, positions, inputs.reshape(len(input_ids), len(decoder.layers), -1))
+
+    module.forward = forward
 
 
 @_patch(f"{_LAYERS}.attention:MLAAttention.process_weights_after_loading(self)")

@@ -33,6 +33,6 @@ def activate() -> None:
     # Their warnings are about CUDA, and about an engine that is never started.
     for name in ("vllm", "torch.utils.cpp_extension"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    # vLLM causes this one when it reads a head in the `speculators` layout.
-    warnings.filterwarnings("ignore", "`rope_scaling` is deprecated", FutureWarning)
+    # vLLM causes these when it reads a head in the `speculators` layout, or imports a multimodal class.
+    warnings.filterwarnings("ignore", r"`(rope_scaling|\w+Kwargs)` is deprecated", FutureWarning)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

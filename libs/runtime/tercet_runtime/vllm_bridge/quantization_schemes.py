@@ -10,6 +10,7 @@ import torch
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from tercet_common.errors import StartupError
+from tercet_common.layer_names import spellings
 from tercet_common.quantization_rules import Rules
 from tercet_kernels.quantized import FLOAT8, INT4, INT8
 from tercet_kernels.quantizing import Scheme
@@ -92,7 +93,7 @@ def _configured_scheme(matrix: _Matrix, quant_config: QuantizationConfig) -> Sch
         for own, stored in _STORED_NAMES.items()
         if matrix.name.endswith(own)
     )
-    names = [*parts, matrix.name]
+    names = [each for name in (*parts, matrix.name) for each in spellings(name)]
     if any(quant_config.ignores(name, matrix.kind) for name in names):
         return None
     targets = filter(None, (quant_config.target_of(name, matrix.kind) for name in names))

@@ -25,7 +25,6 @@ def _unsupported_features(config: ModelConfig) -> dict[str, bool]:
         "dynamic RoPE scaling": rope.get("rope_type") == "dynamic",
         "an encoder": config.is_encoder_decoder,
         "bidirectional attention": getattr(text, "use_bidirectional_attention", None) in (True, "all"),
-        "inputs other than text": config.is_multimodal_model,
         f"a {config.runner_type} head": config.runner_type != "generate",
         # vLLM's GPT-2 scales by the head size, whatever the config says.
         "unscaled attention scores": not getattr(config.hf_config, "scale_attn_weights", True),

@@ -9,7 +9,7 @@ from tercet_common.errors import StartupError
 from tercet_common.parallelism import Parallelism, tensor_parallel_sizes
 from tercet_common.settings import DrafterSettings
 from tercet_runtime import eagle3, mtp
-from tercet_runtime.config_file import read_config
+from tercet_runtime.config_file import read_text_config
 
 if TYPE_CHECKING:
     from tercet_drafter.draft_head.method import ModelMethod
@@ -53,7 +53,7 @@ def open_platform(
 
 def _most_shards(folder: Path, num_devices: int) -> int:
     """Return the largest divisor of a worker's tensor shards that the drafter's attention heads allow."""
-    config = read_config(folder)
+    config = read_text_config(folder)
     config |= config.get("transformer_layer_config") or {}  # The `speculators` layout.
     heads = config.get("num_attention_heads") or 1
     sizes = tensor_parallel_sizes(heads, config.get("num_key_value_heads") or heads)

@@ -30,7 +30,9 @@ def collect_answers(
     context = max(len(each.token_ids) + each.max_answer_tokens for shard in shards.values() for each in shard)
     platform = select_platform()
     logger.info("Loading the target onto %s", platform.description)
-    model = load_model(folder, platform, max_model_len=context, hidden_layer_ids=layer_ids)
+    model = load_model(
+        folder, platform, max_model_len=context, hidden_layer_ids=layer_ids, language_model_only=True
+    )
     answers = AnswerGenerator(model, platform, eos_token_ids).answer(
         [shards[path][index] for path, index in missing]
     )

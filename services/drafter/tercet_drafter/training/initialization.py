@@ -8,6 +8,7 @@ import transformers
 
 from tercet_drafter.training.answers import Answer
 from tercet_drafter.training.draft_head import DraftHead, FrozenTensors, norm
+from tercet_runtime.multimodal import auto_model_class
 
 _ANSWERS_FOR_STATISTICS = 256
 # Added to every eigenvalue, whose mean is 1, so that whitening blows up no empty direction.
@@ -18,7 +19,7 @@ def initial_head(
     target_folder: Path, answers: Sequence[Answer], draft_vocab_size: int, seed: int
 ) -> DraftHead:
     transformers.logging.disable_progress_bar()
-    target = transformers.AutoModelForCausalLM.from_pretrained(
+    target = auto_model_class(target_folder).from_pretrained(
         target_folder, dtype="auto", use_safetensors=True
     )
     embedding = target.get_input_embeddings().weight.detach()

@@ -19,7 +19,7 @@ from tercet_drafter.training.output_folder import RunInputs, open_output_folder
 from tercet_drafter.training.prompts import Prompts, choose_prompts
 from tercet_drafter.training.settings import TrainingSettings
 from tercet_drafter.training.trainer import Trainer, fit
-from tercet_runtime.config_file import read_config
+from tercet_runtime.config_file import read_config, read_text_config
 from tercet_runtime.eagle3 import hidden_layer_ids
 from tercet_runtime.fingerprint import fingerprint_folder
 from tercet_runtime.quantization.formats import read_format
@@ -71,7 +71,7 @@ def _run(settings: TrainingSettings) -> None:
 
 
 def _context_length(target: Path) -> int:
-    context = read_config(target).get("max_position_embeddings")
+    context = read_text_config(target).get("max_position_embeddings")
     if not isinstance(context, int):
         raise StartupError(f"Training needs `max_position_embeddings` in {target / 'config.json'}.")
     return context

@@ -55,7 +55,10 @@ def load_defaults(folder: Path, source: str) -> SamplingDefaults:
 def load_eos_token_ids(folder: Path, tokenizer: Tokenizer, chat_format: ChatFormat) -> frozenset[int]:
     """Collect the end tokens of the tokenizer, checkpoint and call format. No flag overrides them."""
     path = folder / _FILE if (folder / _FILE).is_file() else folder / "config.json"
-    listed = read_json(path).get("eos_token_id")
+    config = read_json(path)
+    listed = config.get("eos_token_id")
+    if listed is None and isinstance(nested := config.get("text_config"), dict):
+        listed = nested.get("eos_token_id")
     token_ids: list[Any] = [] if listed is None else listed if isinstance(listed, list) else [listed]
     end_tokens = chat_format.calls.end_tokens if chat_format.calls else ()
     limit = limits.MAX_STOP_TOKEN_IDS - len(end_tokens)

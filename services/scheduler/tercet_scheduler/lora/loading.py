@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import BinaryIO, NamedTuple
 
+from tercet_common.layer_names import unnested
 from tercet_common.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from tercet_common.protocol import MAX_LORA_RANK
 from tercet_scheduler.core.lora_adapter import Adapter, Part
@@ -84,6 +85,8 @@ def _pair_up(tensors: dict[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
         raise AdapterError("it has no tensors")
     if lone := [target for target, own in sides.items() if len(own) < 2]:
         raise AdapterError(f"it has only one of lora_A and lora_B for {quoted(lone[0])}")
+    if len(set(map(unnested, sides))) < len(sides):
+        raise AdapterError("it changes one layer under two names")
     return {target: (own["A"], own["B"]) for target, own in sorted(sides.items())}
 
 
@@ -99,12 +102,14 @@ def _layer_shape(target: str, a: Tensor, b: Tensor, config: Config) -> LayerShap
         )
     if lora_rank > MAX_LORA_RANK:
         raise AdapterError(f"its rank is {lora_rank}, and --max-lora-rank can be {MAX_LORA_RANK} at most")
-    return LayerShape(target, lora_rank, a.shape[1], b.shape[0])
+    return LayerShape(unnested(target), lora_rank, a.shape[1], b.shape[0])
 
 
 def _read_part(file: BinaryIO, target: str, a: Tensor, b: Tensor, config: Config) -> Part:
     lora_rank = a.shape[0]
-    part = Part(target, lora_rank, config.scale(target, lora_rank), a.dtype, a.read(file), b.read(file))
+    part = Part(
+        unnested(target), lora_rank, config.scale(target, lora_rank), a.dtype, a.read(file), b.read(file)
+    )
     peaks = {
         "lora_A": a.peak(part.a),
         "the scale": abs(part.scale),

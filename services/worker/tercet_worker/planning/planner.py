@@ -70,6 +70,7 @@ def plan(
         model_files.fetch(settings.source, weights=False),
         max_model_len=settings.max_model_len,
         max_num_batched_tokens=settings.max_num_batched_tokens,
+        language_model_only=settings.language_model_only,
     )
     platform, all_devices = devices.open_slice(target, settings)
     model = build(platform)

@@ -1,0 +1,27 @@
+"""The names of a language model's layers, which a multimodal checkpoint nests in one of several ways."""
+
+import re
+
+# transformers has changed its own nesting, and vLLM's differs from both.
+_ROOTS = (
+    "model.language_model.model.",
+    "model.language_model.",
+    "language_model.model.",
+    "model.text_model.",
+)
+_NESTED = re.compile("|".join(map(re.escape, _ROOTS)))
+
+
+def unnested(name: str) -> str:
+    """Return the name that the layer would have in a text model."""
+    match = _NESTED.match(name)
+    return f"model.{name[match.end() :]}" if match else name.removeprefix("language_model.")
+
+
+def spellings(name: str) -> list[str]:
+    """Return every name that a checkpoint may have for the layer."""
+    if (plain := unnested(name)) == name:
+        return [name]
+    if not plain.startswith("model."):
+        return [name, plain]
+    return [plain, *(root + plain.removeprefix("model.") for root in _ROOTS)]

@@ -1,0 +1,45 @@
+"""Decides which of a multimodal checkpoint's towers are built, and tells their tensors from the others.
+
+A tower encodes images or sound. Without its towers, a checkpoint is served as a text model.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from tercet_runtime.config_file import read_config
+
+# The architectures whose vision tower Tercet can run. It runs no audio tower.
+VISION_ARCHITECTURES: tuple[str, ...] = ()
+
+_TOWER_CONFIG = re.compile(r"(vision|visual|audio|encoder|thinker)_config")
+# By the outermost module in a tensor's name. Should one match a tensor of the language model, the load fails.
+_OUTERMOST = r"(?:model\.|thinker\.)*(?:{})(?:\.|$)"
+_AUDIO_TENSOR = re.compile(
+    _OUTERMOST.format(r"\w*(audio|acoustic|semantic)\w*|apm|talker|token2wav|code2wav")
+)
+_VISION_TENSOR = re.compile(
+    _OUTERMOST.format(
+        r"\w*(vision|visual|image|projector|connector)\w*|vit\w*|vpm|vqmodel|resampler|merger|mlp1"
+    )
+)
+
+
+def has_towers(config: dict[str, Any]) -> bool:
+    return any(value and _TOWER_CONFIG.fullmatch(key) for key, value in config.items())
+
+
+def builds_vision_tower(architecture: str, *, language_model_only: bool) -> bool:
+    return architecture in VISION_ARCHITECTURES and not language_model_only
+
+
+def is_unused_tensor(name: str, *, with_vision: bool) -> bool:
+    """Whether a tensor of a checkpoint with towers belongs to one that is not built."""
+    return bool(_AUDIO_TENSOR.match(name) or (not with_vision and _VISION_TENSOR.match(name)))
+
+
+def auto_model_class(folder: Path) -> Any:
+    """Return the auto class with which transformers builds the checkpoint's model, LM head and all."""
+    from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM  # They import torch.
+
+    return AutoModelForMultimodalLM if has_towers(read_config(folder)) else AutoModelForCausalLM

@@ -1,0 +1,69 @@
+"""Tiny multimodal checkpoints, laid out as their families are on the hub."""
+
+import json
+
+# By every name that towers' configs have for each size.
+_TOWER_SIZES = {
+    **dict.fromkeys(("num_hidden_layers", "depth", "num_layers", "encoder_layers", "layers"), 1),
+    **dict.fromkeys(("hidden_size", "embed_dim", "d_model", "mm_embed_dim", "output_proj_dims"), 32),
+    **dict.fromkeys(("intermediate_size", "encoder_ffn_dim", "vision_output_dim"), 32),
+    **dict.fromkeys(("projector_input_dim", "projector_output_dim", "projection_dim"), 32),
+    **dict.fromkeys(("num_attention_heads", "num_heads", "num_key_value_heads"), 2),
+    **dict.fromkeys(("encoder_attention_heads",), 2),
+    **dict.fromkeys(("head_dim", "global_head_dim", "position_embedding_size"), 16),
+    **dict.fromkeys(("out_hidden_size", "output_dim", "text_hidden_size"), 64),
+    **dict.fromkeys(("deepstack_visual_indexes", "fullatt_block_indexes"), (0,)),
+}
+
+
+def tiny_towers(model_type):
+    """The settings of each tower. Text never passes through one, so they need not fit each other."""
+    from transformers import AutoConfig
+
+    default = AutoConfig.for_model(model_type)
+    towers = {name: getattr(default, name) for name in default.sub_configs if name != "text_config"}
+    return {name: _shrunk(tower.to_dict()) for name, tower in towers.items() if tower}
+
+
+def _shrunk(stated):
+    sizes = {name: size for name, size in _TOWER_SIZES.items() if stated.get(name) is not None}
+    settings = stated | json.loads(json.dumps(sizes))
+    return {name: value for name, value in settings.items() if name != "layer_types"}
+
+
+def as_published(folder, model_type):
+    """Undoes what today's `save_pretrained` writes otherwise than the family's own checkpoints have it."""
+    if rewrite := _REWRITES.get(model_type):
+        path = folder / "config.json"
+        config = json.loads(path.read_text())
+        rewrite(folder, config)
+        path.write_text(json.dumps(config))
+
+
+def _flatten_config(folder, config):
+    text = config.pop("text_config")
+    rope = text.pop("rope_parameters")
+    scaling = {"type": "mrope", "mrope_section": rope["mrope_section"]}
+    config |= text | config | {"rope_theta": rope["rope_theta"], "rope_scaling": scaling}
+
+
+def _rewrite_tensors(folder, rewrite):
+    from safetensors.torch import load_file, save_file
+
+    path = folder / "model.safetensors"
+    pairs = (rewrite(name, tensor.clone()) for name, tensor in load_file(path).items())
+    save_file({name: tensor.contiguous() for name, tensor in pairs}, path, {"format": "pt"})
+
+
+def _transpose_experts(folder, config):
+    _rewrite_tensors(folder, lambda name, tensor: (name, tensor.mT if ".experts." in name else tensor))
+
+
+def _name_own_code(folder, config):
+    _rewrite_tensors(folder, lambda name, tensor: (name.replace(".model.blocks.", ".model.layers."), tensor))
+    config["architectures"] = ["KimiK25ForConditionalGeneration"]
+    config["auto_map"] = {"AutoConfig": "configuration_kimi_k25.KimiK25Config"}
+    config["text_config"] |= {"model_type": "kimi_k2", "architectures": ["DeepseekV3ForCausalLM"]}
+
+
+_REWRITES = {"qwen2_5_vl": _flatten_config, "qwen3_vl_moe": _transpose_experts, "kimi_k25": _name_own_code}
