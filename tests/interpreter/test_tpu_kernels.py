@@ -157,6 +157,12 @@ def test_attention_takes_heads_that_need_padding_or_folding(kv_cache_dtype, case
     check_case(simulate_platform("v5e", kv_cache_dtype=kv_cache_dtype)[0], case)
 
 
+@pytest.mark.parametrize(("kv_cache_dtype", "head_dim"), [("auto", 64), ("fp8_e4m3", 256)])
+def test_tokens_that_see_ahead_read_the_kernels_own_layout(kv_cache_dtype, head_dim):
+    case = Case(AttentionSpec(6, 3, head_dim, window=13), sees_ahead=True, unused=np.nan)
+    check_case(simulate_platform("v5e", kv_cache_dtype=kv_cache_dtype)[0], case)
+
+
 def test_mla_at_deepseeks_widths_over_several_tiles():
     layout = layout_of([(2300, 1, range(10)), (1010, 30, range(10, 15))], 32, 4, 16)
     q, entries, cache = normal(1, 32, 16, 576), normal(2, 32, 576), normal(3, 15, 256, 576)

@@ -45,7 +45,13 @@ def test_a_kernel_that_lets_one_sequences_nan_reach_another_fails():
 
 
 @pytest.mark.parametrize(
-    ("option", "check"), [("window", "a window"), ("soft_cap", "a soft cap"), ("sinks", "sinks")]
+    ("option", "check"),
+    [
+        ("window", "a window"),
+        ("soft_cap", "a soft cap"),
+        ("sinks", "sinks"),
+        ("key_ends", "tokens that see ahead"),
+    ],
 )
 @pytest.mark.slow_after(1)
 def test_a_kernel_that_ignores_an_option_fails(option, check):

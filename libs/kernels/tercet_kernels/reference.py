@@ -113,6 +113,7 @@ def paged_attention(
     window: int | None = None,
     soft_cap: float | None = None,
     sinks: jax.Array | None = None,
+    key_ends: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Writes k and v [T, Hkv, D] to the cache, then attends causally from q [T, H, D].
 
@@ -120,7 +121,8 @@ def paged_attention(
 
     A token sees only the last `window` keys, its own among them; the blocks before those may hold anything.
     A scaled score s becomes `soft_cap * tanh(s / soft_cap)`. `sinks` [H] are the scores of one more key for
-    each head, whose value is zero.
+    each head, whose value is zero. A token whose entry of `key_ends` [T] is not 0 also sees the later keys
+    before that position, which are all in this step.
     """
     cache = _write(jnp.stack([k, v], axis=2), cache, layout)
     grouped = q.reshape(*k.shape[:2], -1, q.shape[2])
@@ -128,7 +130,8 @@ def paged_attention(
     def parts(found: jax.Array) -> tuple[jax.Array, jax.Array]:
         return found[:, :, :, 0], found[:, :, :, 1]
 
-    return _attend(grouped, cache, layout, parts, v.shape[2], scale, window, soft_cap, sinks), cache
+    options = window, soft_cap, sinks, key_ends
+    return _attend(grouped, cache, layout, parts, v.shape[2], scale, *options), cache
 
 
 def latent_cache_shape(num_blocks: int, block_size: int, latent_dim: int, rotary_dim: int) -> tuple[int, ...]:
@@ -202,6 +205,7 @@ def _attend(
     window: int | None = None,
     soft_cap: float | None = None,
     sinks: jax.Array | None = None,
+    key_ends: jax.Array | None = None,
 ) -> jax.Array:
     """Attend from q [T, Hkv, H / Hkv, D] by online softmax. `parts` splits entries into keys and values."""
     num_tokens, block_size, tables = len(q), cache.shape[1], jnp.asarray(layout.block_tables)
@@ -210,6 +214,8 @@ def _attend(
     is_real, seqs = _sequences(layout)
     ends = jnp.where(is_real, layout.positions + 1, 0)[:, None]
     starts = jnp.maximum(ends - window, 0) if window else jnp.zeros_like(ends)
+    if key_ends is not None:
+        ends = jnp.maximum(ends, (is_real * key_ends)[:, None])
     first_columns = starts // block_size
 
     def add_pass(

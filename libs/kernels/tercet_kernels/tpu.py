@@ -18,6 +18,7 @@ from tokamax._src.ops.experimental.mla.api import multi_head_latent_attention
 from tokamax._src.ops.gmm_v2.gmm_v2 import TileSizes, TilingRequest, calculate_tiling_from_request, gmm_v2
 
 from tercet_kernels import reference
+from tercet_kernels.attention_ahead import attend_ahead
 from tercet_kernels.layout import TokenLayout
 from tercet_kernels.nan_isolation import mark_affected, zero_bad_values
 from tercet_kernels.quantized import FLOAT4, ZERO_POINT_STEPS, Quantized
@@ -107,6 +108,7 @@ def paged_attention(
     window: int | None = None,
     soft_cap: float | None = None,
     sinks: jax.Array | None = None,
+    key_ends: jax.Array | None = None,
     launch: Launcher,
 ) -> tuple[jax.Array, jax.Array]:
     """`reference.paged_attention`, on a cache of `cache_shape`."""
@@ -115,7 +117,24 @@ def paged_attention(
     (q, k, v), is_bad = zero_bad_values(q, k, v)
     k, v = _as_stored(k, cache), _as_stored(v, cache)
     out, cache = launch(ragged_paged_attention, q, k, v, cache, *_ragged(layout), sinks, **options)
+    if key_ends is not None:  # The kernel is causal.
+        read = functools.partial(_read_block, cache, *k.shape[1:])
+        out = attend_ahead(
+            q, out, key_ends, layout, read, scale=scale, window=window, soft_cap=soft_cap, sinks=sinks
+        )
     return mark_affected(out, is_bad, layout), cache
+
+
+def _read_block(
+    cache: jax.Array, num_kv_heads: int, head_dim: int, block_id: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Return a block's keys and values, each [block size, Hkv, D]. `unpack_heads` describes its layout."""
+    block, folds = cache[block_id], _num_folds(head_dim, cache.dtype)
+    rows = block.reshape(len(block), -1, block.shape[-1])[:, : folds * num_kv_heads * 2, : head_dim // folds]
+    heads = (
+        rows.reshape(len(block), folds, num_kv_heads * 2, -1).swapaxes(1, 2).reshape(len(block), -1, head_dim)
+    )
+    return heads[:, 0::2], heads[:, 1::2]
 
 
 def latent_cache_shape(num_blocks: int, block_size: int, latent_dim: int, rotary_dim: int) -> tuple[int, ...]:

@@ -129,6 +129,7 @@ def _attend(
     window: int | None = None,
     soft_cap: float | None = None,
     sinks: jax.Array | None = None,
+    key_ends: jax.Array | None = None,
     paired: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     call = jax.ffi.ffi_call(
@@ -142,6 +143,7 @@ def _attend(
         cache,
         *map(_int32, indices),
         _float32(np.empty(0) if sinks is None else sinks),
+        _int32(np.empty(0) if key_ends is None else key_ends),
         scale=np.float32(scale),
         soft_cap=np.float32(soft_cap or 0),
         window=np.int64(window or 0),

@@ -1,6 +1,7 @@
 """Checks paged attention, through steps of decodes, of prefill chunks and of both."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -29,6 +30,9 @@ class Case:
     is_long: bool = False  # A sequence is longer than a kernel's tile, which is a few blocks.
     unused: float = _STALE
     moves_blocks: bool = False
+    sees_ahead: bool = (
+        False  # The tokens of each chunk's second half see each other, as those of an image do.
+    )
     spoils_first: bool = False  # The first sequence's values are NaN.
 
 
@@ -37,6 +41,7 @@ _WITH_OPTION = {
     "window": ("a window", Case(AttentionSpec(6, 2, 64, window=13))),
     "soft_cap": ("a soft cap", replace(_GROUPED, soft_cap=1.5)),
     "sinks": ("sinks", replace(_GROUPED, has_sinks=True)),
+    "key_ends": ("tokens that see ahead", Case(AttentionSpec(6, 2, 64, window=13), sees_ahead=True)),
 }
 
 
@@ -97,10 +102,12 @@ def check_case(platform: Platform, case: Case) -> None:
             continue
         q, *others = _split(layer, rows)
         k, v = (each.astype(platform.kv_cache_dtype) for each in others)
+        bounds = itertools.pairwise(np.cumsum([0, *(len(own) for owner, own in chunks if owner == seq)]))
+        key_ends = np.concatenate([_chunk_key_ends(*each) for each in bounds]) if case.sees_ahead else None
         require_close(
             f"attention of {layer.num_heads} heads on {layer.num_kv_heads} over {len(q)} tokens",
             output,
-            numpy_reference.attention(q, k, v, _SCALE, layer.window, case.soft_cap, sinks),
+            numpy_reference.attention(q, k, v, _SCALE, layer.window, case.soft_cap, sinks, key_ends),
             tolerance(platform, cache=True),
         )
 
@@ -120,7 +127,11 @@ def _run_steps(
         padded[: len(rows)] = rows
         layout = pool.append({seq: chunk.stop - chunk.start for seq, chunk in chunks.items()}, bucket)
         q, k, v = _split(layer, padded)
-        output, cache = _jitted(platform, layer, case.soft_cap)(q, k, v, cache, layout, sinks)
+        key_ends = None
+        if case.sees_ahead:
+            ends = np.concatenate([_chunk_key_ends(chunk.start, chunk.stop) for chunk in chunks.values()])
+            key_ends = np.pad(ends, (0, bucket - len(ends)))
+        output, cache = _jitted(platform, layer, case.soft_cap)(q, k, v, cache, layout, sinks, key_ends)
         for what, result, due in (
             ("output", output, ((*q.shape[:2], v.shape[2]), q.dtype)),
             ("cache", cache, (shape, platform.kv_cache_dtype)),
@@ -132,6 +143,10 @@ def _run_steps(
             places = rng.permutation(pool.num_blocks).astype(np.int32)
             pool.tables = places[pool.tables]
             cache = platform.meshes.place(np.asarray(cache)[np.argsort(places)])
+
+
+def _chunk_key_ends(start: int, stop: int) -> Array:
+    return np.where(np.arange(start, stop) < (start + stop) // 2, 0, stop).astype(np.int32)
 
 
 def _split(layer: AttentionSpec, rows: Array) -> tuple[Array, Array, Array]:
@@ -149,12 +164,14 @@ def _jitted(
 ) -> Callable[..., tuple[jax.Array, jax.Array]]:
     kernel = platform.paged_attention if _has_own_kernel(platform) else reference.paged_attention
 
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: jax.Array, layout: Any, sinks: Any) -> Any:
+    def attend(
+        q: jax.Array, k: jax.Array, v: jax.Array, cache: jax.Array, layout: Any, sinks: Any, key_ends: Any
+    ) -> Any:
         if layer.latent_dim:
             return platform.latent_attention(
                 q, k[:, 0], cache, layout, scale=_SCALE, latent_dim=layer.latent_dim
             )
-        options = {"window": layer.window, "soft_cap": soft_cap, "sinks": sinks}
+        options = {"window": layer.window, "soft_cap": soft_cap, "sinks": sinks, "key_ends": key_ends}
         given = {name: value for name, value in options.items() if value is not None}
         return kernel(q, k, v, cache, layout, scale=_SCALE, **given)
 

@@ -16,10 +16,12 @@ def attention(
     window: int | None = None,
     soft_cap: float | None = None,
     sinks: Array | None = None,
+    key_ends: Array | None = None,
 ) -> Array:
-    """Compute causal attention from q [T, H, D] over k and v [T, Hkv, D]."""
+    """Compute attention from q [T, H, D] over k and v [T, Hkv, D]. It is causal but for `key_ends`."""
     ages = np.arange(len(q))[:, None] - np.arange(len(q))
-    is_hidden = (ages < 0) | (ages >= (window or len(q)))
+    is_later = ages < 0 if key_ends is None else (ages < 0) & (np.arange(len(q)) >= key_ends[:, None])
+    is_hidden = is_later | (ages >= (window or len(q)))
 
     def attend(head: int) -> Array:
         own_q, own_k, own_v = (x[:, head * x.shape[1] // q.shape[1]].astype(np.float64) for x in (q, k, v))

@@ -38,7 +38,7 @@ class TpuPlatform(Platform):
 
     default_max_num_batched_tokens = 2048
     default_max_num_seqs = 256
-    attention_options = ("window", "soft_cap", "sinks")
+    attention_options = ("window", "soft_cap", "sinks", "key_ends")
     caches_nan = False  # See tercet_kernels/nan_isolation.py.
 
     matmul = staticmethod(tpu.matmul)

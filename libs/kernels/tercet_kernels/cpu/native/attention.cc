@@ -324,16 +324,37 @@ std::vector<Tile> JoinIntoTiles(const std::vector<Part>& parts, int num_threads)
   return tiles;
 }
 
+void AttendFromCache(const Backend& backend, const AttentionJob& job, const std::vector<HeadGroup>& groups) {
+  const std::vector<Part> parts = CutIntoParts(groups);
+  const std::vector<Tile> tiles = JoinIntoTiles(parts, backend.pool.num_threads());
+  const bool few_tiles = std::ssize(tiles) < kMinTilesPerThread * backend.pool.num_threads();
+  (few_tiles ? AttendBySpan : AttendByTile)(backend, job, tiles);
+}
+
+// Attends again from each token that sees later ones. It runs as a decode at the last key that it sees, with a
+// window that reaches back as far as its own.
+void AttendAhead(const Backend& backend, const AttentionJob& job, int64_t seq) {
+  for (int32_t token = job.query_starts[seq]; token < job.query_starts[seq + 1]; ++token) {
+    const int64_t num_ahead = job.key_ends[token] - job.kv_lens[seq] + job.query_starts[seq + 1] - token - 1;
+    if (num_ahead <= 0) continue;
+    const int32_t query_starts[] = {token, token + 1};
+    AttentionJob alone = job;
+    alone.window += num_ahead;
+    alone.num_seqs = 1;
+    alone.query_starts = query_starts;
+    alone.kv_lens = job.key_ends + token;
+    alone.block_tables += seq * job.table_width;
+    AttendFromCache(backend, alone, ListGroups(alone));
+  }
+}
+
 }  // namespace
 
 void PagedAttention(const Backend& backend, const AttentionJob& job) {
   const std::vector<HeadGroup> groups = ListGroups(job);
   backend.pool.ForEach(groups.size(), [&](int64_t task) { groups[task].WriteCache(backend.kernels); });
-
-  const std::vector<Part> parts = CutIntoParts(groups);
-  const std::vector<Tile> tiles = JoinIntoTiles(parts, backend.pool.num_threads());
-  const bool few_tiles = std::ssize(tiles) < kMinTilesPerThread * backend.pool.num_threads();
-  (few_tiles ? AttendBySpan : AttendByTile)(backend, job, tiles);
+  AttendFromCache(backend, job, groups);
+  for (int64_t seq = 0; job.key_ends && seq < job.num_seqs; ++seq) AttendAhead(backend, job, seq);
 }
 
 }  // namespace tercet

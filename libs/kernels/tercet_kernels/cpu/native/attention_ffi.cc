@@ -13,6 +13,9 @@ Error CheckLayout(const AttentionJob& job, int64_t max_seqs, int64_t max_tokens,
     TERCET_CHECK_RANGE("an entry of query_starts", start, 0, max_tokens);
     TERCET_CHECK_RANGE("an entry of query_starts", end, start, max_tokens);
     TERCET_CHECK_RANGE("an entry of kv_lens", job.kv_lens[seq], end - start, job.table_width * kBlockSize);
+    for (int64_t token = start; job.key_ends && token < end; ++token) {
+      TERCET_CHECK_RANGE("an entry of key_ends", job.key_ends[token], 0, job.kv_lens[seq]);
+    }
     const int32_t* table = job.block_tables + seq * job.table_width;
     for (int64_t i = 0; i < CeilDiv(job.kv_lens[seq], kBlockSize); ++i) {
       TERCET_CHECK_RANGE("a block id", table[i], 0, num_blocks - 1);
@@ -27,6 +30,7 @@ struct AttentionCall {
   Ints<2> block_tables;
   Ints<0> num_seqs;
   Floats<1> sinks;  // With no elements, there are none.
+  Ints<1> key_ends;  // The same.
   float scale, soft_cap;
   int64_t window;  // Zero for none.
   bool is_paired;
@@ -48,6 +52,10 @@ Error Attend(AttentionJob job, const AttentionCall& call, Floats<3> out, AnyBuff
   if (has_sinks && !HasShape(call.sinks, {job.num_heads})) {
     return Error::InvalidArgument("attention: the sinks do not fit the heads");
   }
+  const bool has_key_ends = call.key_ends.element_count() > 0;
+  if (has_key_ends && !HasShape(call.key_ends, {out.dimensions()[0]})) {
+    return Error::InvalidArgument("attention: key_ends does not fit the tokens");
+  }
   const bool can_pair = job.v && dtype == Dtype::kBfloat16 && job.head_dim % 2 == 0;
   if (call.is_paired && !(can_pair && MultipliesPairs(backend->kernels))) {
     return Error::InvalidArgument("attention: this cache cannot be paired");
@@ -61,6 +69,7 @@ Error Attend(AttentionJob job, const AttentionCall& call, Floats<3> out, AnyBuff
   job.window = call.window ? call.window : INT32_MAX;
   job.soft_cap = call.soft_cap;
   job.sinks = has_sinks ? call.sinks.typed_data() : nullptr;
+  job.key_ends = has_key_ends ? call.key_ends.typed_data() : nullptr;
   job.num_seqs = *call.num_seqs.typed_data();
   job.query_starts = call.query_starts.typed_data();
   job.kv_lens = call.kv_lens.typed_data();
@@ -138,9 +147,10 @@ Error AttendLatent(Floats<3> q, Floats<2> entries, const AttentionCall& call, Fl
 // The handler for one of those three, whose inputs come first.
 template <auto kAttend, typename... Inputs>
 Error HandleAttention(Inputs... inputs, AnyBuffer, Ints<1> query_starts, Ints<1> kv_lens, Ints<2> block_tables,
-                      Ints<0> num_seqs, Floats<1> sinks, float scale, float soft_cap, int64_t window, bool paired,
-                      Result<Floats<3>> out, Result<AnyBuffer> cache) {
-  const AttentionCall call{query_starts, kv_lens, block_tables, num_seqs, sinks, scale, soft_cap, window, paired};
+                      Ints<0> num_seqs, Floats<1> sinks, Ints<1> key_ends, float scale, float soft_cap,
+                      int64_t window, bool paired, Result<Floats<3>> out, Result<AnyBuffer> cache) {
+  const AttentionCall call{query_starts, kv_lens, block_tables, num_seqs, sinks, key_ends,
+                           scale, soft_cap, window, paired};
   return kAttend(inputs..., call, *out, *cache);
 }
 
@@ -148,7 +158,7 @@ template <typename Binding>
 auto BindAttention(Binding inputs) {
   return std::move(inputs).template Arg<AnyBuffer>()
       .template Arg<Ints<1>>().template Arg<Ints<1>>().template Arg<Ints<2>>().template Arg<Ints<0>>()
-      .template Arg<Floats<1>>().template Attr<float>("scale").template Attr<float>("soft_cap")
+      .template Arg<Floats<1>>().template Arg<Ints<1>>().template Attr<float>("scale").template Attr<float>("soft_cap")
       .template Attr<int64_t>("window").template Attr<bool>("paired")
       .template Ret<Floats<3>>().template Ret<AnyBuffer>();
 }
