@@ -198,7 +198,6 @@ def test_a_checkpoints_own_code_is_never_run(llama, platform):
     ("model_type", "settings", "feature"),
     [
         ("gpt_oss", {"sliding_window": 16, "layer_types": ["full_attention"] * 2}, "windows on other layers"),
-        ("bloom", UNGROUPED, "ALiBi"),
         ("falcon_h1", {}, "state-space"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
         ("qwen3", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),

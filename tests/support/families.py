@@ -1,5 +1,6 @@
 """Settings for tiny checkpoints of the model families, each with what sets its family apart."""
 
+CHUNK = 16  # Of chunked attention: one block.
 WINDOW = 12  # Less than a block and than a chunk, and a divisor of neither.
 
 _YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 32}
@@ -64,8 +65,63 @@ FAMILIES = DENSE | WITH_EXPERTS
 _MROPE = {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [4, 2, 2]}
 _INTERLEAVED_MROPE = _MROPE | {"mrope_interleaved": True}
 _UNTIED = {"tie_word_embeddings": False}
+_GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": WINDOW,
+    "global_head_dim": 32,
+    "final_logit_softcapping": 5.0,
+    "vocab_size_per_layer_input": 300,
+}
+# As E2B has them: per-layer inputs, and later layers with wider MLPs that share the earlier ones' caches.
+GEMMA4_E = _GEMMA4 | {
+    "hidden_size_per_layer_input": 16,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+}
+# As 26B-A4B has them: experts, and full layers with fewer heads whose keys are also their values.
+GEMMA4_MOE = _GEMMA4 | {
+    "num_hidden_layers": 2,
+    "layer_types": _MIXED["layer_types"],
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "use_bidirectional_attention": "vision",
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 48,
+}
+LLAMA4 = {
+    "no_rope_layers": [1, 0],
+    "attention_chunk_size": CHUNK,
+    "floor_scale": 8,
+    "num_local_experts": 4,
+    "intermediate_size_mlp": 96,
+    "rope_parameters": _LLAMA3_ROPE,
+}
+# Its published config.json has keys of its own, which vLLM's class reads.
+MIMO_V2 = {
+    "hybrid_layer_pattern": [0, 1],
+    "moe_layer_freq": [0, 1],
+    "layernorm_epsilon": 1e-5,
+    "sliding_window_size": WINDOW - 1,
+    "rope_theta": 5_000_000.0,
+    "swa_rope_theta": 10_000.0,
+    "partial_rotary_factor": 0.334,
+    "swa_num_attention_heads": 4,
+    "swa_num_key_value_heads": 4,
+    "add_swa_attention_sink_bias": True,
+    **dict.fromkeys(("head_dim", "swa_head_dim"), 24),
+    **dict.fromkeys(("v_head_dim", "swa_v_head_dim"), 16),
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+}
 # These have towers, and are served as text models.
 MULTIMODAL = {
+    "gemma4": {"text_config": GEMMA4_E, "vision_config": {"num_hidden_layers": 1, "hidden_size": 48}},
+    "llama4": _UNTIED | {"text_config": LLAMA4},
     "gemma3": {"text_config": DENSE["gemma3_text"]},
     "qwen2_5_vl": {"text_config": {"rope_parameters": _MROPE, "head_dim": None}},
     "qwen3_vl": {"text_config": {"rope_parameters": _INTERLEAVED_MROPE}, "tie_word_embeddings": True},

@@ -22,6 +22,10 @@ class Choices(NamedTuple):
     weights: jax.Array
     experts: jax.Array
 
+    def total_weight_from(self, first_expert: int) -> jax.Array:
+        """Return what each token gives to the experts from that one on: [T]."""
+        return _sum_in_order(jnp.where(self.experts >= first_expert, self.weights, 0))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Router:
@@ -77,6 +81,10 @@ class Groups:
     def spread(self, x: jax.Array) -> jax.Array:
         """Expand x, which has a row for each token, to the sorted rows."""
         return x[self._order // self._is_taken.shape[1]]
+
+    def sort(self, by_choice: jax.Array) -> jax.Array:
+        """Put values [T, top_k] in the order of the sorted rows."""
+        return by_choice.reshape(-1)[self._order]
 
     def join(
         self, rows: jax.Array, weights: jax.Array, rounded: Callable[[jax.Array], jax.Array]

@@ -114,6 +114,7 @@ def paged_attention(
     soft_cap: float | None = None,
     sinks: jax.Array | None = None,
     key_ends: jax.Array | None = None,
+    alibi_slopes: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Writes k and v [T, Hkv, D] to the cache, then attends causally from q [T, H, D].
 
@@ -122,7 +123,8 @@ def paged_attention(
     A token sees only the last `window` keys, its own among them; the blocks before those may hold anything.
     A scaled score s becomes `soft_cap * tanh(s / soft_cap)`. `sinks` [H] are the scores of one more key for
     each head, whose value is zero. A token whose entry of `key_ends` [T] is not 0 also sees the later keys
-    before that position, which are all in this step.
+    before that position, which are all in this step. With `alibi_slopes` [H], a score falls by the slope
+    for each position that its key is behind.
     """
     cache = _write(jnp.stack([k, v], axis=2), cache, layout)
     grouped = q.reshape(*k.shape[:2], -1, q.shape[2])
@@ -130,7 +132,7 @@ def paged_attention(
     def parts(found: jax.Array) -> tuple[jax.Array, jax.Array]:
         return found[:, :, :, 0], found[:, :, :, 1]
 
-    options = window, soft_cap, sinks, key_ends
+    options = window, soft_cap, sinks, key_ends, alibi_slopes
     return _attend(grouped, cache, layout, parts, v.shape[2], scale, *options), cache
 
 
@@ -206,6 +208,7 @@ def _attend(
     soft_cap: float | None = None,
     sinks: jax.Array | None = None,
     key_ends: jax.Array | None = None,
+    alibi_slopes: jax.Array | None = None,
 ) -> jax.Array:
     """Attend from q [T, Hkv, H / Hkv, D] by online softmax. `parts` splits entries into keys and values."""
     num_tokens, block_size, tables = len(q), cache.shape[1], jnp.asarray(layout.block_tables)
@@ -234,6 +237,8 @@ def _attend(
         scores = wide_einsum("thgd,tkhd->thgk", q, keys) * scale
         if soft_cap:
             scores = soft_cap * jnp.tanh(scores / soft_cap)
+        if alibi_slopes is not None:
+            scores -= alibi_slopes.reshape(*q.shape[1:3], 1) * (ends - 1 - positions)[:, None, None]
         scores = jnp.where(visible[:, None, None, :], scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)

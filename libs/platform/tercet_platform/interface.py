@@ -70,7 +70,7 @@ class Platform(ABC):
     compiler_options: Mapping[str, Any] = MappingProxyType({})  # For `jax.jit`.
     # More of them, for a program that reads the weights inside a loop.
     loop_compiler_options: Mapping[str, Any] = MappingProxyType({})
-    # The keywords that an overridden `paged_attention` takes, out of window, soft_cap, sinks and key_ends.
+    # Which of window, soft_cap, sinks, key_ends and alibi_slopes an overridden `paged_attention` takes.
     attention_options: Sequence[str] = ()
     # Whatever compiled programs depend on outside the platform's package, such as a driver's version.
     fingerprint: str = ""

@@ -9,6 +9,7 @@ import jax
 from tercet_kernels.layout import TokenLayout
 from tercet_runtime.lora import LoraLayer
 from tercet_runtime.state import LayerSpec, StateSpec
+from tercet_runtime.state.chunked_attention import ChunkedAttention
 from tercet_runtime.state.full_attention import FullAttention
 from tercet_runtime.state.latent import Latent
 from tercet_runtime.state.sliding_window import SlidingWindow
@@ -37,12 +38,15 @@ class AttentionSpec(LayerSpec):
     window: int | None = None  # A token at position p attends to positions p - window + 1 to p.
     # Set for MLA, whose one KV head serves all shards. Its value is the first `latent_dim` of its key.
     latent_dim: int | None = None
+    chunk_size: int | None = None  # A token attends back to the last multiple of so many positions.
 
     @property
     def state(self) -> StateSpec:
         """What the layer keeps between steps. A layer of another kind overrides it."""
         if self.latent_dim:
             return Latent(self.latent_dim)
+        if self.chunk_size:
+            return ChunkedAttention(self.chunk_size)
         return SlidingWindow(self.window) if self.window else FullAttention()
 
 

@@ -130,6 +130,7 @@ def _attend(
     soft_cap: float | None = None,
     sinks: jax.Array | None = None,
     key_ends: jax.Array | None = None,
+    alibi_slopes: jax.Array | None = None,
     paired: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     call = jax.ffi.ffi_call(
@@ -142,7 +143,7 @@ def _attend(
         *map(_float32, inputs),
         cache,
         *map(_int32, indices),
-        _float32(np.empty(0) if sinks is None else sinks),
+        *(_float32(np.empty(0) if by_head is None else by_head) for by_head in (sinks, alibi_slopes)),
         _int32(np.empty(0) if key_ends is None else key_ends),
         scale=np.float32(scale),
         soft_cap=np.float32(soft_cap or 0),

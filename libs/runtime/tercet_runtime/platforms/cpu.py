@@ -36,7 +36,7 @@ class CpuPlatform(Platform):
     tensor_parallel_sizes = pipeline_parallel_sizes = data_parallel_sizes = ANY_SIZE
 
     block_size = cpu.BLOCK_SIZE
-    attention_options = ("window", "soft_cap", "sinks", "key_ends")
+    attention_options = ("window", "soft_cap", "sinks", "key_ends", "alibi_slopes")
     is_batch_invariant = True
     skips_padding = True
     doubling_tokens = 8

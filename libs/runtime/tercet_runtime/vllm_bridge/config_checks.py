@@ -16,6 +16,7 @@ def check_settings(module: torch.nn.Module, config: ModelConfig, architecture: s
     settings = config.hf_text_config
     faults = {
         "has windows on other layers than config.json names": _misplaces_windows(module, config),
+        "has chunks on other layers than config.json names": _misplaces_chunks(module, config),
         "uses SiLU where config.json names another activation": _assumes_silu(module, settings),
         "overlooks `rope_interleave` in config.json": _assumes_interleaving(module, settings),
     }
@@ -31,6 +32,15 @@ def _misplaces_windows(module: torch.nn.Module, config: ModelConfig) -> bool:
         return False
     named = [kind == "sliding_attention" for kind in layer_types]
     return named != [bool(each.sliding_window) for each in layers]
+
+
+def _misplaces_chunks(module: torch.nn.Module, config: ModelConfig) -> bool:
+    named = [
+        kind == "chunked_attention" for kind in getattr(config.hf_text_config, "layer_types", None) or ()
+    ]
+    return any(named) and named != [
+        hasattr(each, "attention_chunk_size") for each in attention_layers(module)
+    ]
 
 
 def _assumes_silu(module: torch.nn.Module, settings: Any) -> bool:

@@ -90,6 +90,7 @@ def build(
         patches.clear_rotary_cache()
 
     patches.drop_unused_tower_tensors(module)
+    patches.rotate_llama4_in_pairs(module)
     patches.feed_per_layer_inputs(module)
     if config.model_config.dtype == torch.float32:
         module.float()  # Some layers make their parameters bfloat16, whatever the model's dtype.

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedConfig
 from vllm.config import (
+    AttentionConfig,
     CacheConfig,
     CompilationConfig,
     DeviceConfig,
@@ -14,6 +15,7 @@ from vllm.config import (
     SchedulerConfig,
     VllmConfig,
 )
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from tercet_common.errors import StartupError
 from tercet_runtime.checkpoint import Checkpoint
@@ -39,6 +41,11 @@ def read_model_config(checkpoint: Checkpoint, dtype: np.dtype[Any], overrides: d
     _add_routing_defaults(config.hf_text_config)
     if not checkpoint.with_vision:
         _drop_mrope(config.hf_text_config)
+    if config.hf_text_config.model_type == "mimo_v2_flash":
+        # vLLM's class reads this key, and takes it to count the token itself. transformers' window adds one.
+        config.hf_text_config.sliding_window_size = config.hf_text_config.sliding_window
+    if original := _original_context(config):
+        config.max_model_len = min(config.max_model_len, original)
     patches.hide_generation_config(config)
     refuse_config(config, checkpoint.architecture)
     return config
@@ -74,8 +81,17 @@ def _as_unquantized(overrides: dict[str, Any], config: PreTrainedConfig) -> PreT
     return config
 
 
+def _original_context(config: ModelConfig) -> int | None:
+    """Return the length up to which a model with LongRoPE uses its short factors."""
+    rope = getattr(config.hf_text_config, "rope_parameters", None) or {}
+    return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+
+
 def limit_context(config: ModelConfig, max_model_len: int) -> None:
+    """Set the context. Past LongRoPE's original length, the long factors then apply at every position."""
     longest = config.get_and_verify_max_len(None)
+    if _original_context(config):
+        longest = max(longest, config.hf_text_config.max_position_embeddings)
     if not 0 < max_model_len <= longest:
         raise StartupError(
             f"--max-model-len is {max_model_len}, but must be from 1 to this model's context, {longest}."
@@ -96,6 +112,7 @@ def vllm_config(model_config: ModelConfig, max_num_batched_tokens: int) -> VllmC
             max_num_batched_tokens=max_num_batched_tokens,
             max_num_seqs=1,
         ),
+        attention_config=AttentionConfig(backend=AttentionBackendEnum.CUSTOM),  # Or some classes pick one.
         device_config=DeviceConfig("cpu"),
         load_config=LoadConfig(load_format="safetensors", use_tqdm_on_load=False),
         # Plain PyTorch all the way down, which is what torchax can trace.

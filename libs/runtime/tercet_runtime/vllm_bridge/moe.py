@@ -77,10 +77,10 @@ def _refuse_variants(runner: MoERunner, architecture: str) -> None:
         f"experts with the activation {activation}": activation not in ("silu", *_ACTIVATIONS),
         f"{experts.scoring_func} routing": experts.scoring_func not in SCORINGS and not is_custom,
         "experts with clamped activations": experts.swiglu_limit is not None,
-        "experts that weigh their input": experts.apply_router_weight_on_input,
         "experts in a latent space": runner.routed_input_transform or runner.routed_output_transform,
         "routing by token id": experts.hash_indices_table is not None,
-        "identity experts": isinstance(runner.router, ZeroExpertRouter),
+        "zero experts other than the identity": getattr(runner.router, "zero_expert_type", "identity")
+        != "identity",
     }
     refuse_features(architecture, features)
 
@@ -100,8 +100,10 @@ class TercetRoutedExperts(RoutedExperts):  # type: ignore[misc]
 
         def mix(x: jax.Array, choices: Choices, num_tokens: jax.Array) -> jax.Array:
             groups = Groups(choices.experts, num_own, num_tokens)
-            rows = self._run_groups(groups.spread(x), groups)
-            return groups.join(rows, choices.weights, rounded).astype(x.dtype)
+            rows, weights = groups.spread(x), choices.weights
+            if self.apply_router_weight_on_input:
+                rows, weights = (rows * groups.sort(weights)[:, None]).astype(x.dtype), jnp.ones_like(weights)
+            return groups.join(self._run_groups(rows, groups), weights, rounded).astype(x.dtype)
 
         if group.num_ranks == 1:
             return mix(x, choices._replace(experts=choices.experts - first), trace.num_rows)
@@ -179,7 +181,10 @@ class TercetMoERunner(MoERunner):  # type: ignore[misc]
         if self.shared_experts is not None:
             total = total + patches.call_shared_experts(self.shared_experts, hidden_states)
         if config.tp_size * config.ep_size > 1 and not config.skip_final_all_reduce:
-            return tensor_model_parallel_all_reduce(total)
+            total = tensor_model_parallel_all_reduce(total)
+        if isinstance(self.router, ZeroExpertRouter):  # Ids past the real experts' stand for the identity.
+            share = choices.total_weight_from(self.router.num_logical_experts)
+            total = total + hidden_states * torch_view(share[:, None]).to(hidden_states.dtype)
         return total
 
 

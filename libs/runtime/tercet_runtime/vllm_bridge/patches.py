@@ -120,6 +120,23 @@ def drop_unused_tower_tensors(module: torch.nn.Module) -> None:
             del held[name]
 
 
+@_patch(
+    f"{_MODELS}.llama4:Llama4ForCausalLM.permute_qk_weight_for_rotary(self, name, loaded_weight)",
+    f"{_LAYERS}.rotary_embedding.base:RotaryEmbeddingBase.is_neox_style",
+)
+def rotate_llama4_in_pairs(module: torch.nn.Module) -> None:
+    """Rotate Llama 4's heads as they are stored, where vLLM would reorder the rows of q and k as it loads.
+
+    That would take more than copies, and would leave a LoRA adapter's rows in the old order.
+    """
+    for model in module.modules():
+        if hasattr(type(model), "permute_qk_weight_for_rotary"):
+            model.permute_qk_weight_for_rotary = lambda name, weight: (name, weight)
+            for layer in model.modules():
+                if isinstance(layer, rotary_embedding.RotaryEmbedding):
+                    layer.is_neox_style = False
+
+
 @_patch(f"{_MODELS}.gemma3n:Gemma3nTextModel.get_per_layer_input_embeddings(self, input_ids)")
 def feed_per_layer_inputs(module: torch.nn.Module) -> None:
     """Give Gemma 3n's layers their own embeddings, which vLLM passes through a buffer or not at all."""

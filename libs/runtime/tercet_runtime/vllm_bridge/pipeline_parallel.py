@@ -7,20 +7,26 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from tercet_common.errors import StartupError
 from tercet_runtime import pipeline_stages
+from tercet_runtime.vllm_bridge.attention import cache_owner_name
 from tercet_runtime.vllm_bridge.trace_context import current_trace
 
 
 def mark_stages(module: torch.nn.Module, num_stages: int) -> list[int]:
     """Mark the first decoder layer of each later stage, and return each attention layer's stage."""
-    owners = [
-        _decoder_layer(module, name)
+    owners = {
+        layer: _decoder_layer(module, name)
         for name, layer in module.named_modules()
-        if isinstance(layer, AttentionLayerBase)
-    ]
-    layers = list(dict.fromkeys(owners))
+        if isinstance(layer, AttentionLayerBase) and not cache_owner_name(layer)
+    }
+    layers = list(dict.fromkeys(owners.values()))
+    # A cache stays on one stage, so the last has the first layer that shares its own, and all after it.
+    shared = set(filter(None, map(cache_owner_name, module.modules())))
+    if first := next((own for layer, own in owners.items() if shared and layer.layer_name in shared), None):
+        layers = layers[: layers.index(first) + 1]
     if num_stages > len(layers):
+        which = " that stages can divide" if shared else ""
         raise StartupError(
-            f"--pipeline-parallel-size is {num_stages}, but the model has {len(layers)} layers."
+            f"--pipeline-parallel-size is {num_stages}, but the model has {len(layers)} layers{which}."
         )
     # Spare layers go to the earlier stages, since the last also has the LM head.
     stage_of = {layer: index * num_stages // len(layers) for index, layer in enumerate(layers)}
@@ -29,7 +35,7 @@ def mark_stages(module: torch.nn.Module, num_stages: int) -> list[int]:
             layer.register_forward_pre_hook(
                 lambda *_: pipeline_stages.begin_next_stage(current_trace.get().num_rows)
             )
-    return [stage_of[owner] for owner in owners]
+    return [stage_of.get(owner, num_stages - 1) for owner in owners.values()]
 
 
 def _decoder_layer(module: torch.nn.Module, name: str) -> torch.nn.Module:

@@ -2,7 +2,7 @@
 
 import torch
 from vllm.config import ModelConfig
-from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention, MLAAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from tercet_runtime.vllm_bridge.errors import UnsupportedFeatureError, refuse_features
@@ -20,7 +20,6 @@ def _unsupported_features(config: ModelConfig) -> dict[str, bool]:
     return {
         "sparse attention": hasattr(text, "index_topk"),
         "state-space layers": config.is_attention_free or config.is_hybrid or config.has_inner_state,
-        "chunked attention": "chunked_attention" in (getattr(text, "layer_types", None) or ()),
         # Its angles depend on the longest sequence in the batch.
         "dynamic RoPE scaling": rope.get("rope_type") == "dynamic",
         "an encoder": config.is_encoder_decoder,
@@ -35,7 +34,7 @@ def _unsupported_features(config: ModelConfig) -> dict[str, bool]:
 def refuse_layers(module: torch.nn.Module, architecture: str) -> None:
     routed = set(matrix_parameters(module))
     for layer in module.modules():
-        is_plain = type(layer) is Attention and layer.head_size_v == layer.head_size
+        is_plain = type(layer) in (Attention, ChunkedLocalAttention) and layer.head_size_v <= layer.head_size
         is_other_attention = isinstance(layer, AttentionLayerBase) and not (
             is_plain or type(layer) is MLAAttention
         )

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers import linear
+from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models.transformers.fusers.rms_norm import TPAwareNormMixin
@@ -94,6 +95,8 @@ def find_shard_specs(module: torch.nn.Module, architecture: str, shards: int) ->
         if each in sinks
     }
     for name, layer in module.named_modules():
+        if isinstance(layer, Attention) and "alibi_slopes" in layer.impl.options:
+            shard_specs[f"{name}.alibi_slopes"] = _shard_spec(0, shards, (layer.num_heads, 1))
         rule = _rule_for(layer)
         own = {*layer.parameters(recurse=False), *layer.buffers(recurse=False)} - sinks
         if rule and getattr(layer, "tp_size", shards) > 1:

@@ -25,6 +25,8 @@ class TraceContext:
     adapters: LoraBatch | None = None
     is_wanted: jax.Array | None = None  # See `TokenLayout`.
     attended: set[int] = field(default_factory=set)  # The attention layers that have been traced so far.
+    # The new keys and values of each layer whose cache later layers share.
+    shared_entries: dict[int, tuple[Any, Any]] = field(default_factory=dict)
 
     def rows_to_multiply(self, num_given: int) -> OutputRows | None:
         """Return the rows that a matmul of `num_given` rows must compute, or None for all of them."""

@@ -111,8 +111,9 @@ def _decode_groups(info: worker_pb2.WorkerInfo) -> tuple[KVCacheGroup, ...]:
         raise ProtocolError("it must have a block pool for each data rank, all of one size")
     if len(sizes := pools.pop()) != len(info.cache_groups):
         raise ProtocolError("its block pools must have a size for each cache group")
-    if any(group.state_kind == "sliding_window" and not group.window_tokens for group in info.cache_groups):
-        raise ProtocolError("its sliding_window state must have window_tokens")
+    for group in info.cache_groups:
+        if group.state_kind in ("sliding_window", "chunked_attention") and not group.window_tokens:
+            raise ProtocolError(f"its {group.state_kind} state must have window_tokens")
     return tuple(
         KVCacheGroup(
             manager=_look_up(

@@ -167,6 +167,7 @@ class GatheredTile {
       part.ForEachQuery([&](int64_t token, int64_t head, int64_t num_keys) {
         const float* query = Turned(kernels_, job, token, job.q + token * job.q_stride + head * head_dim_);
         kernels_.prepare_query(query, head_dim_, scale, job.is_paired, prepared_ + row * QuerySize(head_dim_));
+        if (job.slopes) slopes_[row] = job.slopes[head];
         num_keys_[row++] = num_keys;
       });
     }
@@ -178,6 +179,7 @@ class GatheredTile {
     for (auto part = parts_.begin(); part != parts_.end();) {
       const HeadGroup& group = *part->group;
       Queries queries{group.Head(), 0, prepared_ + row * QuerySize(head_dim_), num_keys_ + row, job_.window, job_.soft_cap};
+      if (job_.slopes) queries.slopes = slopes_ + row;
       do {
         queries.count += part->num_queries;
       } while (++part != parts_.end() && group.SharesSpan(*part->group, span));
@@ -208,6 +210,7 @@ class GatheredTile {
   decltype(Kernels::attend_span) attend_span_;
   float* prepared_;
   int64_t num_keys_[kMaxTileQueries];
+  float slopes_[kMaxTileQueries];
 };
 
 // Writes a query's result. A sink is one more key, whose value is zero.

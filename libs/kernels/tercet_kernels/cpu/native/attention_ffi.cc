@@ -29,7 +29,7 @@ struct AttentionCall {
   Ints<1> query_starts, kv_lens;
   Ints<2> block_tables;
   Ints<0> num_seqs;
-  Floats<1> sinks;  // With no elements, there are none.
+  Floats<1> sinks, slopes;  // With no elements, there are none.
   Ints<1> key_ends;  // The same.
   float scale, soft_cap;
   int64_t window;  // Zero for none.
@@ -56,6 +56,10 @@ Error Attend(AttentionJob job, const AttentionCall& call, Floats<3> out, AnyBuff
   if (has_key_ends && !HasShape(call.key_ends, {out.dimensions()[0]})) {
     return Error::InvalidArgument("attention: key_ends does not fit the tokens");
   }
+  const bool has_slopes = call.slopes.element_count() > 0;
+  if (has_slopes && !HasShape(call.slopes, {job.num_heads})) {
+    return Error::InvalidArgument("attention: the ALiBi slopes do not fit the heads");
+  }
   const bool can_pair = job.v && dtype == Dtype::kBfloat16 && job.head_dim % 2 == 0;
   if (call.is_paired && !(can_pair && MultipliesPairs(backend->kernels))) {
     return Error::InvalidArgument("attention: this cache cannot be paired");
@@ -70,6 +74,7 @@ Error Attend(AttentionJob job, const AttentionCall& call, Floats<3> out, AnyBuff
   job.soft_cap = call.soft_cap;
   job.sinks = has_sinks ? call.sinks.typed_data() : nullptr;
   job.key_ends = has_key_ends ? call.key_ends.typed_data() : nullptr;
+  job.slopes = has_slopes ? call.slopes.typed_data() : nullptr;
   job.num_seqs = *call.num_seqs.typed_data();
   job.query_starts = call.query_starts.typed_data();
   job.kv_lens = call.kv_lens.typed_data();
@@ -147,9 +152,9 @@ Error AttendLatent(Floats<3> q, Floats<2> entries, const AttentionCall& call, Fl
 // The handler for one of those three, whose inputs come first.
 template <auto kAttend, typename... Inputs>
 Error HandleAttention(Inputs... inputs, AnyBuffer, Ints<1> query_starts, Ints<1> kv_lens, Ints<2> block_tables,
-                      Ints<0> num_seqs, Floats<1> sinks, Ints<1> key_ends, float scale, float soft_cap,
-                      int64_t window, bool paired, Result<Floats<3>> out, Result<AnyBuffer> cache) {
-  const AttentionCall call{query_starts, kv_lens, block_tables, num_seqs, sinks, key_ends,
+                      Ints<0> num_seqs, Floats<1> sinks, Floats<1> slopes, Ints<1> key_ends, float scale,
+                      float soft_cap, int64_t window, bool paired, Result<Floats<3>> out, Result<AnyBuffer> cache) {
+  const AttentionCall call{query_starts, kv_lens, block_tables, num_seqs, sinks, slopes, key_ends,
                            scale, soft_cap, window, paired};
   return kAttend(inputs..., call, *out, *cache);
 }
@@ -158,7 +163,8 @@ template <typename Binding>
 auto BindAttention(Binding inputs) {
   return std::move(inputs).template Arg<AnyBuffer>()
       .template Arg<Ints<1>>().template Arg<Ints<1>>().template Arg<Ints<2>>().template Arg<Ints<0>>()
-      .template Arg<Floats<1>>().template Arg<Ints<1>>().template Attr<float>("scale").template Attr<float>("soft_cap")
+      .template Arg<Floats<1>>().template Arg<Floats<1>>().template Arg<Ints<1>>()
+      .template Attr<float>("scale").template Attr<float>("soft_cap")
       .template Attr<int64_t>("window").template Attr<bool>("paired")
       .template Ret<Floats<3>>().template Ret<AnyBuffer>();
 }

@@ -123,6 +123,7 @@ struct Queries {
   const int64_t* num_keys;  // [count]
   int64_t window;           // A query sees only the last so many of its keys.
   float soft_cap;           // On the scores, unless it is zero.
+  const float* slopes = nullptr;  // [count], for ALiBi: a score falls by so much for each key after its own.
 };
 
 // One query's attention over some keys is PartialSize floats: the weighted sum of values, padded to

@@ -64,6 +64,7 @@ struct AttentionJob {
   int64_t window;      // The most keys that a query sees.
   float soft_cap;      // Zero for none.
   const float* sinks;  // [num_heads], or null.
+  const float* slopes;  // ALiBi's: [num_heads], or null.
   // [tokens], or null. A token whose entry is not zero also sees the later keys before that position.
   const int32_t* key_ends;
   int64_t num_seqs;

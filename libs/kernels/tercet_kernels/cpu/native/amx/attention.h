@@ -120,6 +120,7 @@ bool AttendTogether(const Queries& all, int64_t first, int64_t end, int64_t firs
     for (int64_t q = 0; q < count; ++q) {
       const KeyRange seen = keys_of(start + q, start + q);
       Restrict(scores[q], seen.first, seen.end, all.soft_cap);
+      if (all.slopes) AddDistances(all, start + q, first_key, seen.first, seen.end, scores[q]);
       own[q * partial_size + PeakIndex(head_dim)] = FindPeak(scores[q], seen.end);
     }
     for (int64_t q = 0; q < count; ++q) {

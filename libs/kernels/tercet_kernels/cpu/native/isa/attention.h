@@ -191,6 +191,16 @@ TERCET_INLINE void Restrict(float* scores, int64_t skip, int64_t count, float so
   for (int64_t i = 0; i < skip; ++i) scores[i] = -kInfinity;
 }
 
+// Adds ALiBi's bias to the scores of query `query`, for the keys from `skip` to `count` of a span.
+TERCET_INLINE void AddDistances(const Queries& all, int64_t query, int64_t first_key, int64_t skip, int64_t count,
+                                float* scores) {
+  const Vec slope = Splat(all.slopes[query] * kLog2E);
+  const int64_t own_key = all.num_keys[query] - 1 - first_key;
+  for (int64_t i = skip / kLanes * kLanes; i < count; i += kLanes) {
+    Store(scores + i, Fma(LaneNumbers() + float(i - own_key), slope, Load(scores + i)));
+  }
+}
+
 template <int kQueries, typename T>
 void AttendQueries(const Queries& all, int64_t first_query, int64_t first_key, float* partials) {
   const CachedHead& head = all.head;
@@ -214,6 +224,9 @@ void AttendQueries(const Queries& all, int64_t first_query, int64_t first_key, f
     score(head, queries, first_key + key, end_key, scores + key);
   }
   for (int q = 0; q < kQueries; ++q) Restrict(scores + q * kSpanKeys, skips[q], counts[q], all.soft_cap);
+  for (int q = 0; all.slopes && q < kQueries; ++q) {
+    AddDistances(all, first_query + q, first_key, skips[q], counts[q], scores + q * kSpanKeys);
+  }
   // All the peaks come first, so that the processor can overlap their long chains.
   float peaks[kQueries];
   for (int q = 0; q < kQueries; ++q) peaks[q] = FindPeak(scores + q * kSpanKeys, counts[q]);
