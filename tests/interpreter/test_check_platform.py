@@ -31,7 +31,7 @@ def test_every_check_passes_on_the_real_kernels(chip, capsys):
         assert f"passed  attention with {name}\n" in with_fp8
     assert "passed  worker\n" in output
     kernels = set(re.findall(r"\d+ of (\w+)", output.splitlines()[-1]))
-    assert {"RPAd", "RPAm", "gmm_v2"} <= kernels
+    assert {"RPAd", "RPAm", "gmm_v2", "splash_mha_fwd_segmented_no_residuals"} <= kernels
     assert ({"MLAd", "MLAm"} <= kernels) == (chip == "v7x")
 
 

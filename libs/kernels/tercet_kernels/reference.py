@@ -5,7 +5,7 @@ accepted for the sake of a common signature, and padding rows are computed like 
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ _PAIRS_PER_PASS = 16384
 
 
 type Weight = jax.Array | np.ndarray | Quantized
+type GeluForm = Literal["exact", "tanh"]
 
 
 def pack_weight(weight: Weight) -> Weight:
@@ -95,6 +96,11 @@ def silu_and_mul(x: jax.Array, num_rows: jax.Array) -> jax.Array:
     """SiLU of the left half of x [T, 2N], times the right half: [T, N]."""
     gate, up = jnp.split(_widen(x), 2, axis=-1)
     return (jax.nn.silu(gate) * up).astype(x.dtype)
+
+
+def gelu(x: jax.Array, form: GeluForm, num_rows: jax.Array) -> jax.Array:
+    """GELU of each number of x [T, N], by the error function or by its approximation with tanh."""
+    return jax.nn.gelu(_widen(x), approximate=form == "tanh").astype(x.dtype)
 
 
 def cache_shape(num_blocks: int, block_size: int, num_kv_heads: int, head_dim: int) -> tuple[int, ...]:

@@ -183,6 +183,24 @@ class Platform(ABC):
         product = self.silu_and_mul(product, num_rows) if gated else product
         return product if addend is None else product + addend
 
+    def biased_matmul(
+        self,
+        x: jax.Array,
+        packed: Any,
+        num_rows: jax.Array,
+        *,
+        norm: tuple[jax.Array, float] | None = None,
+        bias: jax.Array | None = None,
+        gelu: reference.GeluForm | None = None,
+        addend: jax.Array | None = None,
+    ) -> jax.Array:
+        """Run `matmul`, with an RMS norm before it, and a bias [N], GELU and a sum after it, if asked for."""
+        product = self.fused_matmul(x, packed, num_rows, norm=norm)
+        product = product if bias is None else product + bias
+        product = self.gelu(product, gelu, num_rows) if gelu else product
+        return product if addend is None else product + addend
+
+    gelu = staticmethod(reference.gelu)
     rms_norm = staticmethod(reference.rms_norm)
     layer_norm = staticmethod(reference.layer_norm)
     silu_and_mul = staticmethod(reference.silu_and_mul)

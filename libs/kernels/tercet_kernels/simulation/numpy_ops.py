@@ -93,6 +93,17 @@ def _reduce(combine: np.ufunc, x: Array, *, axes: Axes, **_: Any) -> Array:
     return combine.reduce(_widen(x), tuple(axes)).astype(x.dtype)
 
 
+def _sort(*operands: Array, dimension: int, num_keys: int, **_: Any) -> list[Array]:
+    order = np.lexsort(operands[num_keys - 1 :: -1], dimension)
+    return [np.take_along_axis(each, order, dimension) for each in operands]
+
+
+def _scatter(x: Array, index: Array, value: Array, **_: Any) -> Array:
+    if (x.ndim, index.shape, value.shape) != (1, (1,), ()):
+        raise NotImplementedError("The simulator can scatter only one number into a vector.")
+    return np.where(np.arange(len(x)) == index, value, x)
+
+
 def _bitcast(x: Array, *, ty: Any, dim: int) -> Array:
     """Pallas's bitcast: neighbours along `dim` are the parts of one wider number."""
     if jnp.dtype(ty).itemsize == x.dtype.itemsize:
@@ -126,6 +137,7 @@ PLAIN: dict[str, Callable[..., Array]] = {
     "max": np.maximum,
     "min": np.minimum,
     "exp": np.exp,
+    "exp2": np.exp2,
     "log": np.log,
     "tanh": np.tanh,
     "reciprocal": np.reciprocal,
@@ -147,6 +159,7 @@ PLAIN: dict[str, Callable[..., Array]] = {
     # Hints of where an array lies.
     "with_memory_space_constraint": lambda x: x,
     "remove_memory_space": lambda x: x,
+    "splash_unvmap_any": lambda x: x,  # It matters only under `vmap`.
 }
 
 # These take its parameters as keywords.
@@ -170,6 +183,10 @@ WITH_PARAMETERS: dict[str, Callable[..., Array]] = {
     "dot_general": _dot_general,
     "reduce_sum": functools.partial(_reduce, np.add),
     "reduce_max": functools.partial(_reduce, np.maximum),
+    "reduce_min": functools.partial(_reduce, np.minimum),
+    "argmax": lambda x, *, axes, index_dtype: x.argmax(*axes).astype(index_dtype),
+    "sort": _sort,
+    "scatter": _scatter,
     "reduce_or": functools.partial(_reduce, np.logical_or),
     "multiple_of": _multiple_of,
 }

@@ -5,7 +5,7 @@ from functools import partial
 
 from tercet_common.parallelism import ONE_DEVICE
 from tercet_platform import Platform
-from tercet_runtime.conformance import attention, matmuls, model, sizes
+from tercet_runtime.conformance import attention, encoders, matmuls, model, sizes
 from tercet_runtime.conformance.tolerances import NonconformanceError
 
 __all__ = ["NonconformanceError", "cache_checks_for", "checks_for"]
@@ -24,6 +24,7 @@ def checks_for(platform: Platform) -> dict[str, Callable[[], None]]:
         "embedding": partial(matmuls.check_embedding, single),
         "quantized weights": partial(matmuls.check_quantized, single),
         "experts": partial(matmuls.check_stacks, single),
+        **encoders.encoder_checks(single),
         **cache_checks_for(platform),
         "model": partial(model.check_model, platform),
     }

@@ -17,10 +17,12 @@ def attention(
     soft_cap: float | None = None,
     sinks: Array | None = None,
     key_ends: Array | None = None,
+    is_causal: bool = True,
 ) -> Array:
-    """Compute attention from q [T, H, D] over k and v [T, Hkv, D]. It is causal but for `key_ends`."""
+    """Compute attention from q [T, H, D] over k and v [T, Hkv, D]. `key_ends` relax a causal mask."""
     ages = np.arange(len(q))[:, None] - np.arange(len(q))
     is_later = ages < 0 if key_ends is None else (ages < 0) & (np.arange(len(q)) >= key_ends[:, None])
+    is_later = is_later if is_causal else -ages >= (window or len(q))
     is_hidden = is_later | (ages >= (window or len(q)))
 
     def attend(head: int) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 
 from tercet_common.errors import StartupError
 from tercet_kernels import cpu
-from tercet_kernels.cpu import lora
+from tercet_kernels.cpu import encoder_ops, lora
 from tercet_kernels.quantized import INT4, INT8
 from tercet_platform import Memory, Platform, Setup
 from tercet_platform.interface import geometric_buckets
@@ -55,6 +55,8 @@ class CpuPlatform(Platform):
     )
 
     matmul = fused_matmul = staticmethod(cpu.matmul)
+    biased_matmul = staticmethod(encoder_ops.biased_matmul)
+    gelu = staticmethod(encoder_ops.gelu)
     embed = staticmethod(cpu.embed)
     grouped_matmul = staticmethod(cpu.grouped_matmul)
     matmul_by_head = staticmethod(cpu.matmul_by_head)
@@ -128,3 +130,6 @@ class CpuPlatform(Platform):
 
     def paged_attention(self, *inputs: Any, **options: Any) -> tuple[jax.Array, jax.Array]:
         return cpu.paged_attention(*inputs, paired=self._is_paired, **options)
+
+    def encoder_attention(self, *inputs: Any, **options: Any) -> jax.Array:
+        return encoder_ops.encoder_attention(*inputs, paired=self._is_paired, **options)

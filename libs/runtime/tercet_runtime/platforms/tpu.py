@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.experimental.pallas import tpu as pltpu
 
 from tercet_common.errors import StartupError
-from tercet_kernels import tpu
+from tercet_kernels import tpu, tpu_encoder_attention
 from tercet_kernels.simulation.simulator import Simulator
 from tercet_kernels.simulation.tpu_interpreter import DEVICE_KINDS, TpuInterpreter
 from tercet_platform import Platform, Setup
@@ -93,6 +93,9 @@ class TpuPlatform(Platform):
 
     def paged_attention(self, *inputs: Any, **options: Any) -> tuple[jax.Array, jax.Array]:
         return tpu.paged_attention(*inputs, **options, launch=self._launch)
+
+    def encoder_attention(self, *inputs: Any, **options: Any) -> jax.Array:
+        return tpu_encoder_attention.encoder_attention(*inputs, **options, launch=self._launch)
 
     def unpack_heads(self, blocks: jax.Array, num_kv_heads: int, head_dim: int) -> jax.Array:
         return tpu.unpack_heads(blocks, num_kv_heads, head_dim) if self._has_fp8_cache else blocks

@@ -2,8 +2,8 @@
 
 A result is tagged with its origin: the operation and the inputs that made it. A layer that is given such a
 result calls a larger kernel on those inputs, and XLA drops the result that is then unused. A matmul absorbs
-the RMS norm before it and the gate or the residual sum after it, and attention absorbs the rotary embedding.
-Any other operation on a result drops its tag, and so prevents the fusion.
+the RMS norm before it, its bias, and the gate, GELU or residual sum after it. Attention absorbs the rotary
+embedding. Any other operation on a result drops its tag, and so prevents the fusion.
 """
 
 import functools
@@ -32,13 +32,17 @@ class Multiplied(NamedTuple):
     matmul: RowKernel
 
 
+class Standardized(NamedTuple):
+    """The result of a layer norm."""
+
+
 class Rotated(NamedTuple):
     x: jax.Array  # A query or key before its rotary embedding.
     angles: tuple[jax.Array, jax.Array]  # cos and sin: each [T, D], or [1, T, D] in transformers' models.
     is_by_token: bool  # Whether tokens come before heads in x. If not, it is [1, H, T, D].
 
 
-def set_origin(result: torch.Tensor, origin: Normed | Multiplied | Rotated) -> torch.Tensor:
+def set_origin(result: torch.Tensor, origin: Normed | Multiplied | Standardized | Rotated) -> torch.Tensor:
     result.tercet_origin = jax_view(result), origin
     return result
 
@@ -59,21 +63,45 @@ def apply_to_rows(x: jax.Array, kernel: RowKernel) -> torch.Tensor:
 
 
 def override_operators(env: torchax.tensor.Environment) -> None:
-    """Make sums fuse with the matmul before them, and views and transposes keep a result's origin."""
+    """Make sums and GELU fuse with the matmul before them, and views and transposes keep an origin."""
     env.override_op_definition(torch.ops.aten.add.Tensor, functools.partial(_add, env))
+    env.override_op_definition(torch.ops.aten.add_.Tensor, _add_in_place, is_view_op=True)
+    env.override_op_definition(torch.ops.aten.gelu.default, functools.partial(_gelu, env))
     env.override_op_definition(torch.ops.aten.view.default, _view)
     env.override_op_definition(torch.ops.aten.transpose.int, _transpose)
 
 
 def _add(env: torchax.tensor.Environment, left: Any, right: Any, **options: Any) -> torch.Tensor:
-    # Only the right side is looked at: a product on the left may be the residual, which has other users.
-    product = origin_of(right, Multiplied)
-    is_plain_sum = isinstance(left, torchax.tensor.Tensor) and not options
-    if product and is_plain_sum and (left.shape, left.dtype) == (right.shape, right.dtype):
-        addend = jax_view(left).reshape(-1, left.shape[-1])
-        return apply_to_rows(product.x, functools.partial(product.matmul, addend=addend))
+    # A product on the left may be the residual, which has other users, unless the right side is: as in BERT.
+    terms = (right, left) if origin_of(right, Standardized) is not None else (left, right)
+    if not options and (total := _fused_sum(*terms)) is not None:
+        return total
     lowering = ops_registry.all_aten_ops[torch.ops.aten.add.Tensor].func
     return env.j2t_iso(lowering(*env.t2j_iso((left, right)), **options))
+
+
+def _add_in_place(left: torch.Tensor, right: Any, **options: Any) -> torch.Tensor:
+    if not options and (total := _fused_sum(right, left)) is not None:
+        return left.copy_(total)
+    return ops_registry.all_aten_ops[torch.ops.aten.add_].func(left, right, **options)
+
+
+def _fused_sum(addend: Any, other: Any) -> torch.Tensor | None:
+    """Return the sum, if `other` is a product that can absorb it."""
+    product = origin_of(other, Multiplied)
+    is_tensor = isinstance(addend, torchax.tensor.Tensor)
+    if not (product and is_tensor and (addend.shape, addend.dtype) == (other.shape, other.dtype)):
+        return None
+    rows = jax_view(addend).reshape(-1, addend.shape[-1])
+    return apply_to_rows(product.x, functools.partial(product.matmul, addend=rows))
+
+
+def _gelu(env: torchax.tensor.Environment, x: torch.Tensor, approximate: str = "none") -> torch.Tensor:
+    if product := origin_of(x, Multiplied):
+        form = "tanh" if approximate == "tanh" else "exact"
+        return apply_to_rows(product.x, functools.partial(product.matmul, gelu=form))
+    lowering = ops_registry.all_aten_ops[torch.ops.aten.gelu].func
+    return env.j2t_iso(lowering(env.t2j_iso(x), approximate=approximate))
 
 
 def _view(x: torch.Tensor, shape: list[int]) -> torch.Tensor:

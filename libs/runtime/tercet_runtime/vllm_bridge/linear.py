@@ -1,6 +1,7 @@
 """Linear layers, embeddings and the SiLU gate, on the platform's kernels.
 
-Other activations work on one element at a time, and torchax lowers them to XLA.
+GELU joins the matmul before it (`fusion.py`). Other activations work on one element at a time, and
+torchax lowers them to XLA.
 """
 
 import functools
@@ -11,10 +12,11 @@ import jax
 import jax.numpy as jnp
 import torch
 from torchax.interop import jax_view, torch_view
-from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.activation import NewGELU, SiluAndMul
 from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
+from tercet_kernels.reference import GeluForm
 from tercet_platform.meshes import MODEL_AXIS
 from tercet_runtime.lora import LoraBatch
 from tercet_runtime.vllm_bridge.collectives import gather_columns, own_columns
@@ -33,9 +35,11 @@ class PackedMatrixMethod:
     ) -> torch.Tensor:
         source, norm = origin_of(x, Normed) or (jax_view(x), None)
         matmul = functools.partial(self._multiply_output_rows, norm=norm)
-        product = set_origin(apply_to_rows(source, matmul), Multiplied(source, matmul))
         if bias is None and isinstance(layer, ParallelLMHead):
             bias = layer.bias  # A model class may load one, and then not pass it.
+        if bias is not None and (bias.ndim, bias.dtype) == (1, x.dtype):
+            matmul, bias = functools.partial(matmul, bias=jax_view(bias)), None
+        product = set_origin(apply_to_rows(source, matmul), Multiplied(source, matmul))
         return product if bias is None else product + bias
 
     def embedding(self, layer: torch.nn.Module, token_ids: torch.Tensor) -> torch.Tensor:
@@ -58,12 +62,34 @@ class PackedMatrixMethod:
     ) -> jax.Array:
         trace = current_trace.get()
         platform, packed = trace.platform, trace.matrices[self.name]
-        if adapters is None or self.name not in adapters.layers:
+        has_adapters = adapters is not None and self.name in adapters.layers
+        if "bias" in options or "gelu" in options:
+            if has_adapters or "gated" in options:
+                return _finish(self._multiply(rows, num_rows, adapters, norm=norm), num_rows, **options)
+            return platform.biased_matmul(rows, packed, num_rows, norm=norm, **options)
+        if adapters is None or not has_adapters:
             return platform.fused_matmul(rows, packed, num_rows, norm=norm, **options)
         # An adapter's product is added before the gate, so the LoRA kernel absorbs what follows the matmul.
         bank, index, widths = adapters.layers[self.name]
         inputs = platform.fused_matmul(rows, packed, num_rows, norm=norm), rows, bank, adapters.lora_slots
         return platform.add_low_rank(*inputs, num_rows, layer=index, widths=widths, norm=norm, **options)
+
+
+def _finish(
+    product: jax.Array,
+    num_rows: jax.Array,
+    *,
+    bias: jax.Array | None = None,
+    gelu: GeluForm | None = None,
+    gated: bool = False,
+    addend: jax.Array | None = None,
+) -> jax.Array:
+    """Apply a matmul's options one by one, where no kernel has them all."""
+    platform = current_trace.get().platform
+    product = product if bias is None else product + bias
+    product = platform.gelu(product, gelu, num_rows) if gelu else product
+    product = platform.silu_and_mul(product, num_rows) if gated else product
+    return product if addend is None else product + addend
 
 
 class _ShardedVocabularyMethod(PackedMatrixMethod):
@@ -117,3 +143,9 @@ class TercetSiluAndMul(SiluAndMul):  # type: ignore[misc]
         if product := origin_of(x, Multiplied):
             return apply_to_rows(product.x, functools.partial(product.matmul, gated=True))
         return apply_to_rows(jax_view(x), current_trace.get().platform.silu_and_mul)
+
+
+class TercetNewGELU(NewGELU):  # type: ignore[misc]
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """vLLM's spells the formula out, which a matmul could not absorb."""
+        return torch.nn.functional.gelu(x, approximate="tanh")

@@ -8,7 +8,7 @@ from vllm.model_executor.layers.layernorm import GemmaRMSNorm, LayerNorm, RMSNor
 from vllm.model_executor.models.transformers.fusers.rms_norm import TPAwareNormMixin
 
 from tercet_runtime.vllm_bridge.collectives import gather_columns, own_columns
-from tercet_runtime.vllm_bridge.fusion import Normed, apply_to_rows, set_origin
+from tercet_runtime.vllm_bridge.fusion import Normed, Standardized, apply_to_rows, set_origin
 from tercet_runtime.vllm_bridge.trace_context import current_trace
 
 type NormOutput = torch.Tensor | tuple[torch.Tensor, torch.Tensor]  # With a residual, also the sum.
@@ -46,7 +46,8 @@ def layer_norm(layer: LayerNorm | torch.nn.LayerNorm, x: torch.Tensor) -> torch.
     kernel = current_trace.get().platform.layer_norm
     weight = jnp.ones(x.shape[-1]) if layer.weight is None else jax_view(layer.weight)
     bias = jnp.zeros(x.shape[-1]) if layer.bias is None else jax_view(layer.bias)
-    return apply_to_rows(jax_view(x), lambda rows, num_rows: kernel(rows, weight, bias, layer.eps, num_rows))
+    out = apply_to_rows(jax_view(x), lambda rows, num_rows: kernel(rows, weight, bias, layer.eps, num_rows))
+    return set_origin(out, Standardized())
 
 
 def _rms_norm(x: torch.Tensor, residual: torch.Tensor | None, weight: jax.Array, eps: float) -> NormOutput:

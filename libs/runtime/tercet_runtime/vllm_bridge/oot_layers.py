@@ -13,6 +13,7 @@ _LAYERS = (
     linear.TercetEmbedding,
     linear.TercetLMHead,
     linear.TercetSiluAndMul,
+    linear.TercetNewGELU,
     norms.TercetRMSNorm,
     norms.TercetGemmaRMSNorm,
     norms.TercetShardedNorm,

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "epilogue.h"
 #include "handlers.h"
 #include "instruction_sets.h"
 #include "low_rank.h"
@@ -120,6 +121,27 @@ Error HandleMatmul(Floats<2> x, AnyBuffer panels, Ints<0> num_rows, Floats<1> no
                       .is_gated = gated,
                       .addend = has_addend ? addend.typed_data() : nullptr};
   Matmul(*backend, x.typed_data(), count, *weight, fusion, out->typed_data());
+  return Error::Success();
+}
+
+// A bias with no elements is absent too.
+Error HandleBiasedMatmul(Floats<2> x, AnyBuffer panels, Ints<0> num_rows, Floats<1> norm_weight, Floats<1> bias,
+                         Floats<2> addend, ffi::RemainingArgs groups, int64_t code, bool rounds_input, bool paired,
+                         float norm_eps, int64_t gelu, Result<Floats<2>> out) {
+  const int64_t depth = x.dimensions()[1], height = out->dimensions()[0], width = out->dimensions()[1];
+  const auto weight = WeightOf(panels, {groups, code, rounds_input, paired}, width, depth);
+  if (!weight) return Error::InvalidArgument("biased_matmul: the packed weight does not fit the input");
+  const auto data_of = [](const auto& buffer) { return buffer.element_count() > 0 ? buffer.typed_data() : nullptr; };
+  if ((data_of(norm_weight) && !HasShape(norm_weight, {depth})) || (data_of(bias) && !HasShape(bias, {width})) ||
+      (data_of(addend) && !HasShape(addend, {height, width}))) {
+    return Error::InvalidArgument("biased_matmul: the norm's weight, the bias or the addend has the wrong shape");
+  }
+  const int64_t count = *num_rows.typed_data();
+  TERCET_CHECK_RANGE("num_rows", count, 0, std::min(x.dimensions()[0], height));
+  TERCET_CHECK_RANGE("the form of GELU", gelu, int64_t(Gelu::kNone), int64_t(Gelu::kTanh));
+  const Epilogue epilogue{data_of(bias), Gelu(gelu), data_of(addend)};
+  const Fusion fusion{.norm_weight = data_of(norm_weight), .norm_eps = norm_eps};
+  Matmul(*backend, x.typed_data(), count, *weight, fusion, out->typed_data(), &epilogue);
   return Error::Success();
 }
 
@@ -255,6 +277,9 @@ auto BindPacking(Binding others) {
 TERCET_HANDLER(matmul, HandleMatmul, BindPacking(ffi::Ffi::Bind()
     .Arg<Floats<2>>().Arg<AnyBuffer>().Arg<Ints<0>>().Arg<Floats<1>>().Arg<Floats<2>>())
     .Attr<float>("norm_eps").Attr<bool>("gated").Ret<Floats<2>>());
+TERCET_HANDLER(biased_matmul, HandleBiasedMatmul, BindPacking(ffi::Ffi::Bind()
+    .Arg<Floats<2>>().Arg<AnyBuffer>().Arg<Ints<0>>().Arg<Floats<1>>().Arg<Floats<1>>().Arg<Floats<2>>())
+    .Attr<float>("norm_eps").Attr<int64_t>("gelu").Ret<Floats<2>>());
 TERCET_HANDLER(embed, HandleEmbed, BindPacking(ffi::Ffi::Bind()
     .Arg<AnyBuffer>().Arg<Ints<1>>()).Attr<int64_t>("num_outputs").Ret<Floats<2>>());
 TERCET_HANDLER(rms_norm, HandleRmsNorm, ffi::Ffi::Bind()
