@@ -198,7 +198,7 @@ def test_a_checkpoints_own_code_is_never_run(llama, platform):
     ("model_type", "settings", "feature"),
     [
         ("gpt_oss", {"sliding_window": 16, "layer_types": ["full_attention"] * 2}, "windows on other layers"),
-        ("falcon_h1", {}, "state-space"),
+        ("nemotron_h", {"num_hidden_layers": None, "mamba_hidden_act": "relu"}, "with the activation relu"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
         ("qwen3", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
         ("gpt2", {"scale_attn_weights": False, **UNGROUPED}, "unscaled attention"),

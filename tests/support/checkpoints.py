@@ -66,14 +66,21 @@ def tiny_checkpoint(folder, model_type, *, dtype="bfloat16", seed=0, **settings)
     model = auto_class(config).from_config(config, dtype=getattr(torch, dtype))
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
-        is_scale = parameter.ndim == 1 and name.endswith("weight")
-        parameter.data.normal_(1.0 if is_scale else 0.0, 0.15, generator=generator)
+        parameter.data.normal_(*_mean_and_spread(name, parameter), generator=generator)
     for name, buffer in model.named_buffers():
-        if name.endswith("e_score_correction_bias"):
+        if name.endswith(("e_score_correction_bias", "expert_bias", "balancing_biases")):
             buffer.normal_(0.0, 0.15, generator=generator)
     model.save_pretrained(folder)
     as_published(Path(folder), model_type)
     return Path(folder)
+
+
+def _mean_and_spread(name, parameter):
+    if name.endswith("dt_bias"):  # Recurrent states then last for tens of tokens.
+        return -3.0, 0.5
+    if "conv" in name and parameter.ndim == 3 and parameter.shape[1] == 1:  # It sums only a few inputs.
+        return 0.0, 0.5
+    return float(parameter.ndim == 1 and name.endswith("weight")), 0.15
 
 
 def edit_config(folder, **changes):

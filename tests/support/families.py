@@ -139,3 +139,104 @@ MULTIMODAL = {
     "idefics3": {"text_config": {"model_type": "llama"}, "pad_token_id": 0},
     "llava": {"text_config": {"model_type": "llama"}, "vision_feature_layer": -1},
 }
+
+_DELTA_NET = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+}
+_QWEN_EXPERTS = {
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 24, "mamba_chunk_size": 16}
+_CONV_LAYERS = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+RECURRENT = {
+    "qwen3_5_text": _DELTA_NET | {"tie_word_embeddings": True},
+    "nemotron_h": {
+        "num_hidden_layers": None,
+        "hybrid_override_pattern": "M*EM-",
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 24,
+        "n_groups": 2,
+        "chunk_size": 16,
+        "n_routed_experts": 8,
+        "moe_intermediate_size": 32,
+        "moe_shared_expert_intermediate_size": 32,
+        "routed_scaling_factor": 2.5,
+    },
+    # vLLM reads the two sizes that the published config.json repeats under other names.
+    "lfm2": _CONV_LAYERS | {"conv_dim": 64, "block_dim": 64, "block_auto_adjust_ff_dim": False},
+    "qwen3_5_moe_text": _DELTA_NET | _QWEN_EXPERTS | {"intermediate_size": None},
+    "qwen3_next": _DELTA_NET | _QWEN_EXPERTS,
+    "olmo_hybrid": _DELTA_NET,
+    "kimi_linear": {
+        "head_dim": None,
+        "num_key_value_heads": 4,
+        "num_hidden_layers": 3,
+        "kv_lora_rank": 32,
+        "qk_nope_head_dim": 16,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 24,
+        "num_experts": 8,
+        "num_experts_per_token": 3,
+        "moe_intermediate_size": 32,
+        # As in the published config.json.
+        "first_k_dense_replace": 1,
+        "mla_use_nope": True,
+        "linear_attn_config": {
+            "head_dim": 16,
+            "num_heads": 4,
+            "short_conv_kernel_size": 4,
+            "kda_layers": [1, 3],
+            "full_attn_layers": [2],
+        },
+    },
+    "granitemoehybrid": _MAMBA  # With one group, whose norm spans the tensor shards.
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["mamba", "attention", "mamba"],
+        "position_embedding_type": "nope",
+        "intermediate_size": 32,
+        "shared_intermediate_size": 32,
+        "embedding_multiplier": 2.0,
+        "residual_multiplier": 0.7,
+        "attention_multiplier": 0.2,
+        "logits_scaling": 1.5,
+    },
+    "falcon_h1": _MAMBA
+    | {
+        "mamba_d_ssm": 128,
+        "mamba_rms_norm": True,
+        "mamba_norm_before_gate": False,
+        "mlp_multipliers": [0.8, 0.6],
+        "ssm_multipliers": [0.9, 1.2, 1.4, 0.7, 1.1],
+        "ssm_in_multiplier": 1.25,
+        "ssm_out_multiplier": 0.8,
+        "key_multiplier": 0.7,
+    },
+    "mamba2": dict.fromkeys(
+        ("intermediate_size", "num_attention_heads", "num_key_value_heads", "max_position_embeddings")
+    )
+    | {"num_heads": 8, "state_size": 24, "n_groups": 4, "chunk_size": 16, "time_step_limit": (0.02, 0.1)},
+    "zamba2": {
+        "head_dim": None,
+        "num_key_value_heads": 4,
+        "num_hidden_layers": 3,
+        "layers_block_type": ["hybrid", "mamba", "hybrid"],
+        "mamba_d_state": 24,
+        "chunk_size": 16,
+        "adapter_rank": 8,
+        "use_shared_attention_adapter": True,
+        "use_mem_rope": True,
+    },
+    "lfm2_moe": _CONV_LAYERS | {"num_dense_layers": 1, "num_experts": 8, "moe_intermediate_size": 32},
+    "lfm3": {"num_hidden_layers": 4, "layer_types": ["conv", "sliding_attention", "full_attention", "conv"]}
+    | {"sliding_window": WINDOW, "conv_bias": True},
+}

@@ -1,6 +1,7 @@
 """Tiny multimodal checkpoints, laid out as their families are on the hub."""
 
 import json
+import re
 
 # By every name that towers' configs have for each size.
 _TOWER_SIZES = {
@@ -66,4 +67,29 @@ def _name_own_code(folder, config):
     config["text_config"] |= {"model_type": "kimi_k2", "architectures": ["DeepseekV3ForCausalLM"]}
 
 
-_REWRITES = {"qwen2_5_vl": _flatten_config, "qwen3_vl_moe": _transpose_experts, "kimi_k25": _name_own_code}
+def _rename_dense_mlp(folder, config):
+    dense = re.compile(r"block_sparse_moe(?=\.\w+_proj)")
+    _rewrite_tensors(folder, lambda name, tensor: (dense.sub("mlp", name), tensor))
+
+
+def _split_convolutions(folder, config):
+    """`save_pretrained` cuts them in thirds, though values are wider than queries and keys."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    keys = config["linear_num_key_heads"] * config["linear_key_head_dim"]
+    for first in [name for name in tensors if "q_conv1d" in name]:
+        names = [first.replace("q_conv1d", f"{part}_conv1d") for part in "qkv"]
+        parts = torch.cat([tensors[name] for name in names]).tensor_split([keys, 2 * keys])
+        tensors |= {name: part.clone() for name, part in zip(names, parts, strict=True)}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+_REWRITES = {
+    "olmo_hybrid": _split_convolutions,
+    "kimi_linear": _rename_dense_mlp,
+    "qwen2_5_vl": _flatten_config,
+    "qwen3_vl_moe": _transpose_experts,
+    "kimi_k25": _name_own_code,
+}

@@ -33,7 +33,7 @@ def cache_owner_name(layer: torch.nn.Module) -> str | None:
 
 
 def bind_attention(module: torch.nn.Module, architecture: str, platform: Platform) -> list[AttentionSpec]:
-    """Tell each attention layer which array of the cache is its own, and return the arrays' specs."""
+    """Give each attention layer its kernel, and return the specs of those with a cache of their own."""
     names = {each: name for name, each in (*module.named_modules(), *module.named_parameters())}
     owners, sharers = attention_layers(module), list(filter(cache_owner_name, module.modules()))
     for layer in (*owners, *sharers):
@@ -43,16 +43,10 @@ def bind_attention(module: torch.nn.Module, architecture: str, platform: Platfor
             layer.impl.find_sinks = functools.partial(functools.reduce, getattr, sinks.split("."), module)
         if isinstance(layer, MLAAttention):
             patches.replace_forward(layer, functools.partial(latent_attention, names[layer.kv_b_proj]))
-    for index, layer in enumerate(owners):
-        layer.impl.cache_index = index
     for layer in sharers:
         owner = next(each for each in owners if each.layer_name == cache_owner_name(layer))
         refuse_features(architecture, {"one cache for unlike layers": _spec(layer) != _spec(owner)})
-        layer.impl.cache_owner, layer.impl.cache_index, owner.impl.is_shared = (
-            owner,
-            owner.impl.cache_index,
-            True,
-        )
+        layer.impl.cache_owner, owner.impl.is_shared = owner, True
     return list(map(_spec, owners))
 
 

@@ -1,6 +1,5 @@
 """Converts a built vLLM model into host arrays and plain JAX functions of them."""
 
-import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -15,7 +14,8 @@ from tercet_platform import Platform
 from tercet_runtime.checkpoint import Checkpoint
 from tercet_runtime.lora import LoraBatch
 from tercet_runtime.model import KVCache, Model, ModuleWeights
-from tercet_runtime.vllm_bridge import attention, norms, patches, pipeline_parallel, tensor_parallel
+from tercet_runtime.vllm_bridge import attention, norms, patches, recurrent, tensor_parallel
+from tercet_runtime.vllm_bridge.cache_layers import bind_cache_layers
 from tercet_runtime.vllm_bridge.expert_parallel import find_expert_specs
 from tercet_runtime.vllm_bridge.kv_cache_scales import add_cache_scales
 from tercet_runtime.vllm_bridge.lora_layers import find_lora_layers
@@ -54,19 +54,12 @@ def convert(built: BuiltModel, checkpoint: Checkpoint, platform: Platform) -> Co
         if built.num_shards > 1
         else {}
     ) | find_expert_specs(module, platform.meshes.parallelism)
+    shard_specs |= recurrent.find_shard_specs(module)
     patches.replace_transformers_rotary(module, functools.partial(RotaryTable, config=model_config))
     for layer in module.modules():
         if type(layer) is torch.nn.LayerNorm and len(layer.normalized_shape) == 1:
             patches.replace_forward(layer, norms.layer_norm)
-    kv_copies = max(1, built.num_shards // model_config.get_total_num_kv_heads())
-    attention_layers = tuple(
-        dataclasses.replace(spec, stage=stage, kv_copies=built.num_shards if spec.latent_dim else kv_copies)
-        for spec, stage in zip(
-            attention.bind_attention(module, architecture, platform),
-            pipeline_parallel.mark_stages(module, platform.meshes.parallelism.stages),
-            strict=True,
-        )
-    )
+    attention_layers = bind_cache_layers(built, platform)
     matrices = take_matrices(module, platform)
     bind_experts(module, architecture)
     arrays = {name: matrix for name, (matrix, _) in matrices.items()} | {
@@ -130,7 +123,7 @@ def to_jax(converted: ConvertedModel, hidden_layer_ids: tuple[int, ...]) -> Mode
         final = hidden[:, : hidden.shape[1] - len(hidden_layer_ids) * hidden_size]
         return traced.map_rows("compute_logits", weights, final, num_rows).astype(jnp.float32)
 
-    find_layers = functools.partial(find_lora_layers, converted.built, list(converted.placement.matrices))
+    find_layers = functools.partial(find_lora_layers, converted.built, converted.placement)
     return Model(
         architecture=converted.built.architecture,
         vocab_size=model_config.get_vocab_size(),

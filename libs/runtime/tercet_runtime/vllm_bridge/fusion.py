@@ -53,6 +53,13 @@ def origin_of[Origin](x: Any, kind: type[Origin]) -> Origin | None:
     return origin if isinstance(origin, kind) and jax_view(x) is array else None
 
 
+def copy_with_origin(output: torch.Tensor, result: torch.Tensor) -> None:
+    """Fill the tensor that a layer is given for its output, so that a later sum can still fuse."""
+    output.copy_(result)
+    if origin := origin_of(result, Multiplied):
+        set_origin(output, origin)
+
+
 def apply_to_rows(x: jax.Array, kernel: RowKernel) -> torch.Tensor:
     """Apply a kernel along the last axis of x."""
     trace = current_trace.get()

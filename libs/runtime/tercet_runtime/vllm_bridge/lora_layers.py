@@ -14,10 +14,10 @@ from tercet_common.errors import StartupError
 from tercet_common.layer_names import spellings, unnested
 from tercet_runtime.lora import LoraLayer, LoraTarget, Ranges
 from tercet_runtime.multimodal import auto_model_class, is_unused_tensor
-from tercet_runtime.vllm_bridge import tensor_parallel
 from tercet_runtime.vllm_bridge.errors import describe
 from tercet_runtime.vllm_bridge.matrices import latent_expansions
 from tercet_runtime.vllm_bridge.model_builder import BuiltModel
+from tercet_runtime.weight_sharding import ShardSpec, WeightPlacement
 
 # Their classes do not declare LoRA, but their loaders leave a weight's rows in order, which is all it takes.
 _ALSO_SUPPORTED = ("GPT2LMHeadModel",)
@@ -25,7 +25,7 @@ _ALSO_SUPPORTED = ("GPT2LMHeadModel",)
 type _Source = tuple[str, int, int]  # One of transformers' layers: its name, input size and output size.
 
 
-def find_lora_layers(built: BuiltModel, matrices: Iterable[str]) -> tuple[LoraLayer, ...]:
+def find_lora_layers(built: BuiltModel, placement: WeightPlacement) -> tuple[LoraLayer, ...]:
     """List the matrices that adapters may change: those that transformers' layers make up exactly."""
     module = built.module
     if not getattr(module, "supports_lora", False) and built.architecture not in _ALSO_SUPPORTED:
@@ -37,10 +37,10 @@ def find_lora_layers(built: BuiltModel, matrices: Iterable[str]) -> tuple[LoraLa
             sources[layer][part] = source
     uncalled = latent_expansions(module)
     named, layers = dict(module.named_modules()), []
-    for name in matrices:
+    for name in placement.matrices:
         if (layer := named.get(name)) in sources and layer not in uncalled:
             parts = [source for _, source in sorted(sources[layer].items())]
-            if targets := _targets(layer, parts, built.num_shards):
+            if targets := _targets(layer, parts, built.num_shards, placement.shard_specs.get(name)):
                 layers.append(LoraLayer(name, targets))
     if not layers:
         raise StartupError(f"{built.architecture} has no linear layer that a LoRA adapter could change.")
@@ -87,13 +87,13 @@ def _locate(module: torch.nn.Module, name: str) -> tuple[torch.nn.Module, int] |
     return None
 
 
-def _targets(layer: Any, parts: list[_Source], shards: int) -> tuple[LoraTarget, ...]:
+def _targets(layer: Any, parts: list[_Source], shards: int, spec: ShardSpec | None) -> tuple[LoraTarget, ...]:
     if isinstance(layer, LinearBase):
         sizes = [sum(layer.output_partition_sizes), layer.input_size_per_partition]
     else:
         sizes = [layer.out_features, layer.in_features]
     ranges: list[Ranges] = [((range(size),),) * shards for size in sizes]
-    if spec := tensor_parallel.weight_shard_spec(layer):
+    if spec:
         ranges[spec.axis], sizes[spec.axis] = spec.ranges, spec.whole_size
     targets, start = [], 0
     for name, num_inputs, num_outputs in parts:

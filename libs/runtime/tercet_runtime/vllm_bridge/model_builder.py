@@ -1,5 +1,6 @@
 """Builds vLLM's model class for a checkpoint, on the host, with its parameters not yet filled."""
 
+import pkgutil
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -24,7 +25,11 @@ from tercet_runtime.vllm_bridge.config_checks import check_settings
 from tercet_runtime.vllm_bridge.errors import describe
 from tercet_runtime.vllm_bridge.matrices import matrix_parameters
 from tercet_runtime.vllm_bridge.model_config import limit_context, read_model_config, vllm_config
+from tercet_runtime.vllm_bridge.norms import norm_across_shards
 from tercet_runtime.vllm_bridge.oot_layers import register_layers
+
+# Where vLLM would choose a class for NVIDIA's kernels, and has another that is made of its common layers.
+_PORTABLE_CLASSES = {"KimiLinearForCausalLM": "vllm.models.kimi_k3.amd.linear:KimiLinearForCausalLM"}
 
 
 class BuiltModel(NamedTuple):
@@ -79,6 +84,7 @@ def build(
             with (
                 tensor_parallel_group(num_shards),
                 patches.excuse_unused_towers(),
+                patches.allow_ungated_experts(),
                 patches.after_finding_model_class(register_layers),
             ):
                 module = initialize_model(config).eval().requires_grad_(False)
@@ -92,6 +98,8 @@ def build(
     patches.drop_unused_tower_tensors(module)
     patches.rotate_llama4_in_pairs(module)
     patches.feed_per_layer_inputs(module)
+    patches.adapt_kimi_linear(module)
+    patches.adapt_olmo_hybrid(module, norm_across_shards)
     if config.model_config.dtype == torch.float32:
         module.float()  # Some layers make their parameters bfloat16, whatever the model's dtype.
     patches.make_routing_biases_parameters(module)
@@ -139,7 +147,10 @@ def _import_model_class(architecture: str) -> None:
     if architecture not in ModelRegistry.get_supported_archs():
         raise StartupError(f"vLLM has no model class for the architecture {architecture!r}.")
     try:
-        model_class = ModelRegistry.models[architecture].load_model_cls()
+        name = _PORTABLE_CLASSES.get(architecture)
+        model_class = (
+            pkgutil.resolve_name(name) if name else ModelRegistry.models[architecture].load_model_cls()
+        )
     except Exception as error:  # Some classes import packages that only a CUDA host has.
         raise StartupError(f"Cannot import vLLM's class for {architecture}: {describe(error)}") from error
     ModelRegistry.register_model(architecture, model_class)
@@ -147,7 +158,8 @@ def _import_model_class(architecture: str) -> None:
 
 def _check_shards(config: ModelConfig, architecture: str, num_shards: int) -> None:
     heads, kv_heads = config.model_arch_config.total_num_attention_heads, config.get_total_num_kv_heads()
-    if num_shards not in (sizes := tensor_parallel_sizes(heads, kv_heads)):
+    # A model without attention has no heads. Its recurrent layers check their own.
+    if heads and num_shards not in (sizes := tensor_parallel_sizes(heads, kv_heads)):
         raise tensor_parallel.ShardingError(
             architecture,
             f"its {heads} heads and {kv_heads} key/value heads allow {', '.join(map(str, sizes))}",

@@ -39,6 +39,8 @@ def read_model_config(checkpoint: Checkpoint, dtype: np.dtype[Any], overrides: d
         enforce_eager=True,
     )
     _add_routing_defaults(config.hf_text_config)
+    if config.hf_text_config.model_type == "kimi_linear":  # Its class would pad narrow shards of experts.
+        config.hf_text_config.min_moe_intermediate_per_partition = 1
     if not checkpoint.with_vision:
         _drop_mrope(config.hf_text_config)
     if config.hf_text_config.model_type == "mimo_v2_flash":

@@ -1,5 +1,7 @@
 """Norm layers on the platform's kernels. XLA would choose the order of a row's sum by the batch's size."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import torch
@@ -33,13 +35,18 @@ class TercetShardedNorm(TPAwareNormMixin):  # type: ignore[misc]
     def forward(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> NormOutput:
         norm = super(TPAwareNormMixin, self).forward
         if self.tp_size > 1 and x.shape[-1] < len(self.weight):
-            return own_columns(norm(gather_columns(x)))
+            return norm_across_shards(norm, x)
         return norm(x, residual)
 
 
 class TercetLayerNorm(LayerNorm):  # type: ignore[misc]
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return layer_norm(self, x)
+
+
+def norm_across_shards(norm: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+    """Normalize rows of which each tensor shard holds some columns."""
+    return own_columns(norm(gather_columns(x)))
 
 
 def layer_norm(layer: LayerNorm | torch.nn.LayerNorm, x: torch.Tensor) -> torch.Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.model_executor.custom_op import CustomOp, PluggableLayer, maybe_get_oot_by_class
 
-from tercet_runtime.vllm_bridge import linear, moe, norms, rotary
+from tercet_runtime.vllm_bridge import delta_net, linear, mamba2, moe, norms, rotary, short_conv
 
 _LAYERS = (
     linear.TercetLinear,
@@ -22,6 +22,11 @@ _LAYERS = (
     moe.TercetRoutedExperts,
     moe.TercetMoERunner,
     moe.TercetTransformersMoERunner,
+    delta_net.TercetGatedDeltaNet,
+    delta_net.TercetOlmoDeltaNet,
+    delta_net.TercetKimiDeltaAttention,
+    mamba2.TercetMambaMixer2,
+    short_conv.TercetShortConv,
 )
 _REPLACEMENTS = {layer.__bases__[-1]: layer for layer in _LAYERS}  # By the vLLM class that each extends.
 

@@ -18,8 +18,10 @@ from vllm import distributed
 from vllm.config import ModelConfig, VllmConfig
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers import rotary_embedding
+from vllm.model_executor.layers.fused_moe import config as moe_config
 from vllm.model_executor.model_loader import utils as loader_utils
 from vllm.model_executor.models.interfaces import SupportsMultiModal
+from vllm.model_executor.models.utils import WeightsMapper
 
 ROUTING_BIAS = "e_score_correction_bias"
 
@@ -194,6 +196,42 @@ def intercept_loading(
 ) -> None:
     """Send both of the ways in which a model's `load_weights` fills a parameter through these functions."""
     parameter.weight_loader, parameter.copy_ = weight_loader, copy
+
+
+@_patch(
+    f"{_LAYERS}.fused_moe.config:current_platform",
+    f"{_LAYERS}.fused_moe.config:FusedMoEConfig.is_act_and_mul",
+)
+def allow_ungated_experts() -> Any:
+    """Return a context in which experts need no gate. vLLM allows that only where it has kernels for it."""
+    platform = mock.Mock(wraps=moe_config.current_platform, is_xpu=lambda: True)
+    return mock.patch.object(moe_config, "current_platform", platform)
+
+
+@_patch(
+    f"{_MODELS}.olmo_hybrid:OlmoHybridAttention._apply_qk_norm(self, q, k)",
+    f"{_MODELS}.olmo_hybrid:OlmoHybridModel.hf_to_vllm_mapper",
+)
+def adapt_olmo_hybrid(module: torch.nn.Module, across_shards: Callable[..., torch.Tensor]) -> None:
+    """Also read norms by the names that transformers saves, and run the QK norm as `across_shards(norm, x)`.
+
+    vLLM would keep shard 0's part of the queries and keys on every shard.
+    """
+    names = {"attention_layer_norm": "input_layernorm", "feedforward_layer_norm": "post_attention_layernorm"}
+    for layer in module.modules():
+        if type(layer).__name__ == "OlmoHybridModel":
+            layer.hf_to_vllm_mapper |= WeightsMapper(orig_to_new_substr=names)
+        elif type(layer).__name__ == "OlmoHybridAttention" and layer.tp_size > 1:
+            norms = layer.q_norm, layer.k_norm
+            layer._apply_qk_norm = lambda *qk, norms=norms: tuple(map(across_shards, norms, qk))
+
+
+@_patch("vllm.models.kimi_k3.amd.linear:KimiMoE.process_weights_after_loading(self)")
+def adapt_kimi_linear(module: torch.nn.Module) -> None:
+    """Keep Kimi Linear's experts from looking for an AMD GPU to lay their weights out for."""
+    for layer in module.modules():
+        if type(layer).__name__ == "KimiMoE":
+            layer.process_weights_after_loading = lambda: None
 
 
 @_patch("transformers.models.llama.modeling_llama:LlamaRotaryEmbedding.max_seq_len_cached")

@@ -7,6 +7,7 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from tercet_runtime.vllm_bridge.errors import UnsupportedFeatureError, refuse_features
 from tercet_runtime.vllm_bridge.matrices import matrix_parameters
+from tercet_runtime.vllm_bridge.recurrent import ConvWeights, RecurrentLayer
 
 
 def refuse_config(config: ModelConfig, architecture: str) -> None:
@@ -19,7 +20,6 @@ def _unsupported_features(config: ModelConfig) -> dict[str, bool]:
     rope = getattr(text, "rope_parameters", None) or {}
     return {
         "sparse attention": hasattr(text, "index_topk"),
-        "state-space layers": config.is_attention_free or config.is_hybrid or config.has_inner_state,
         # Its angles depend on the longest sequence in the batch.
         "dynamic RoPE scaling": rope.get("rope_type") == "dynamic",
         "an encoder": config.is_encoder_decoder,
@@ -34,6 +34,8 @@ def _unsupported_features(config: ModelConfig) -> dict[str, bool]:
 def refuse_layers(module: torch.nn.Module, architecture: str) -> None:
     routed = set(matrix_parameters(module))
     for layer in module.modules():
+        if isinstance(layer, RecurrentLayer | ConvWeights):
+            continue
         is_plain = type(layer) in (Attention, ChunkedLocalAttention) and layer.head_size_v <= layer.head_size
         is_other_attention = isinstance(layer, AttentionLayerBase) and not (
             is_plain or type(layer) is MLAAttention

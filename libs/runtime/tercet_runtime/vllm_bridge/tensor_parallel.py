@@ -26,7 +26,7 @@ class ShardingError(StartupError):
         super().__init__(f"{architecture} cannot run with this --tensor-parallel-size: {reason}.")
 
 
-def _shard_spec(axis: int, shards: int, *sections: tuple[int, int]) -> ShardSpec:
+def shard_sections(axis: int, shards: int, *sections: tuple[int, int]) -> ShardSpec:
     """Divide an axis made of sections, each given as (size on one shard, shards that share each part)."""
     ranges: list[list[range]] = [[] for _ in range(shards)]
     start = 0
@@ -40,7 +40,7 @@ def _shard_spec(axis: int, shards: int, *sections: tuple[int, int]) -> ShardSpec
 
 def _by_output(layer: Any, copies: tuple[int, ...] = ()) -> ShardSpecs:
     sizes = layer.output_partition_sizes
-    spec = _shard_spec(0, layer.tp_size, *zip(sizes, copies or [1] * len(sizes), strict=True))
+    spec = shard_sections(0, layer.tp_size, *zip(sizes, copies or [1] * len(sizes), strict=True))
     return {"weight": spec, "bias": spec}
 
 
@@ -50,7 +50,7 @@ def _by_head(layer: Any) -> ShardSpecs:
 
 def _by_input(layer: Any) -> ShardSpecs:
     once = _on_first_shard(layer.output_size, layer.tp_size)
-    weight = _shard_spec(1, layer.tp_size, (layer.input_size_per_partition, 1))
+    weight = shard_sections(1, layer.tp_size, (layer.input_size_per_partition, 1))
     return {"weight": weight, "bias": None if layer.skip_bias_add else once}
 
 
@@ -61,11 +61,11 @@ def _by_expert(layer: Any) -> ShardSpecs:
         return {}
     width, activation = layer.intermediate_size_per_partition, layer.activation
     widths = [2 * width] if activation.value == "swigluoai" else [width] * (1 + activation.is_gated)
-    inner = _shard_spec(1, config.tp_size, *((each, 1) for each in widths))
+    inner = shard_sections(1, config.tp_size, *((each, 1) for each in widths))
     return {
         "w13_weight": inner,
         "w13_bias": inner,
-        "w2_weight": _shard_spec(2, config.tp_size, (width, 1)),
+        "w2_weight": shard_sections(2, config.tp_size, (width, 1)),
         "w2_bias": _on_first_shard(layer.local_num_experts, config.tp_size),
     }
 
@@ -90,13 +90,13 @@ def find_shard_specs(module: torch.nn.Module, architecture: str, shards: int) ->
     """Return the spec of each sharded parameter, by name."""
     sinks = {layer.impl.options.get("sinks") for layer in attention_layers(module)}
     shard_specs = {
-        name: _shard_spec(0, shards, (len(each), 1))
+        name: shard_sections(0, shards, (len(each), 1))
         for name, each in module.named_parameters()
         if each in sinks
     }
     for name, layer in module.named_modules():
         if isinstance(layer, Attention) and "alibi_slopes" in layer.impl.options:
-            shard_specs[f"{name}.alibi_slopes"] = _shard_spec(0, shards, (layer.num_heads, 1))
+            shard_specs[f"{name}.alibi_slopes"] = shard_sections(0, shards, (layer.num_heads, 1))
         rule = _rule_for(layer)
         own = {*layer.parameters(recurse=False), *layer.buffers(recurse=False)} - sinks
         if rule and getattr(layer, "tp_size", shards) > 1:
@@ -104,12 +104,6 @@ def find_shard_specs(module: torch.nn.Module, architecture: str, shards: int) ->
         elif not rule and own and hasattr(layer, "tp_rank") and not isinstance(layer, TPAwareNormMixin):
             raise ShardingError(architecture, f"its {type(layer).__name__} layers shard themselves")
     return shard_specs
-
-
-def weight_shard_spec(layer: torch.nn.Module) -> ShardSpec | None:
-    """Return the spec of a linear layer's weight [outputs, inputs], or None if it is not sharded."""
-    rule = _rule_for(layer)
-    return rule(layer).get("weight") if rule and layer.tp_size > 1 else None
 
 
 def _rule_for(layer: torch.nn.Module) -> Callable[[Any], ShardSpecs] | None:

@@ -19,8 +19,8 @@ from tercet_common.errors import StartupError
 from tercet_kernels.layout import TokenLayout
 from tercet_platform import Platform
 from tercet_runtime.lora import LoraBatch
-from tercet_runtime.model import AttentionSpec, KVCache, ModuleWeights
-from tercet_runtime.state import cache_groups
+from tercet_runtime.model import KVCache, ModuleWeights
+from tercet_runtime.state import LayerSpec, cache_groups
 from tercet_runtime.vllm_bridge import fusion, patches
 from tercet_runtime.vllm_bridge.collectives import tensor_parallel_group
 from tercet_runtime.vllm_bridge.errors import describe
@@ -37,7 +37,7 @@ class TracedModule:
     """Offers a module's methods as JAX functions that take the weights as arguments."""
 
     def __init__(
-        self, built: BuiltModel, platform: Platform, attention_layers: tuple[AttentionSpec, ...]
+        self, built: BuiltModel, platform: Platform, attention_layers: tuple[LayerSpec, ...]
     ) -> None:
         self._built = built
         self._platform = platform
