@@ -239,4 +239,13 @@ RECURRENT = {
     "lfm2_moe": _CONV_LAYERS | {"num_dense_layers": 1, "num_experts": 8, "moe_intermediate_size": 32},
     "lfm3": {"num_hidden_layers": 4, "layer_types": ["conv", "sliding_attention", "full_attention", "conv"]}
     | {"sliding_window": WINDOW, "conv_bias": True},
+    "zaya": {
+        "intermediate_size": None,
+        "num_experts": 4,
+        "moe_intermediate_size": 32,
+        "router_hidden_size": 16,
+        "layer_types": ["hybrid_sliding", "hybrid"],
+        "sliding_window": WINDOW,
+        "attention_bias": True,
+    },
 }

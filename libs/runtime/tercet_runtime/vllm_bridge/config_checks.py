@@ -30,7 +30,7 @@ def _misplaces_windows(module: torch.nn.Module, config: ModelConfig) -> bool:
     layers, layer_types = attention_layers(module), getattr(config.hf_text_config, "layer_types", None) or ()
     if len(layers) != len(layer_types) or (config.get_sliding_window() or 2**31) >= config.max_model_len:
         return False
-    named = [kind == "sliding_attention" for kind in layer_types]
+    named = ["sliding" in kind for kind in layer_types]
     return named != [bool(each.sliding_window) for each in layers]
 
 

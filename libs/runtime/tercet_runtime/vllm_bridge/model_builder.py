@@ -18,7 +18,7 @@ from tercet_common.parallelism import tensor_parallel_sizes
 from tercet_common.protocol import FINAL_STATE_ID
 from tercet_platform import Platform
 from tercet_runtime.checkpoint import Checkpoint
-from tercet_runtime.vllm_bridge import patches, tensor_parallel
+from tercet_runtime.vllm_bridge import patches, tensor_parallel, zaya
 from tercet_runtime.vllm_bridge.attention import attention_layers
 from tercet_runtime.vllm_bridge.collectives import tensor_parallel_group
 from tercet_runtime.vllm_bridge.config_checks import check_settings
@@ -87,7 +87,9 @@ def build(
                 patches.allow_ungated_experts(),
                 patches.after_finding_model_class(register_layers),
             ):
-                module = initialize_model(config).eval().requires_grad_(False)
+                module = initialize_model(config)
+                zaya.replace_layers(module, checkpoint.architecture, num_shards)
+                module.eval().requires_grad_(False)
     except StartupError:
         raise
     except Exception as error:  # A bad config.json can fail anywhere in vLLM or transformers.

@@ -6,6 +6,7 @@ relies on, and tests/runtime/test_vllm_patches.py checks that against the instal
 """
 
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -184,10 +185,10 @@ def call_shared_experts(shared_experts: torch.nn.Module, x: torch.Tensor) -> tor
 def make_routing_biases_parameters(module: torch.nn.Module) -> None:
     """Turn each MoE routing bias that is a buffer into a parameter, so that a missing one is reported."""
     parameters: dict[torch.Tensor, torch.nn.Parameter] = {}
-    for layer in module.modules():
-        if (buffer := layer._buffers.pop(ROUTING_BIAS, None)) is not None:
+    for layer, name in itertools.product(module.modules(), (ROUTING_BIAS, "balancing_biases")):
+        if (buffer := layer._buffers.pop(name, None)) is not None:
             parameter = torch.nn.Parameter(buffer.data, requires_grad=False)
-            layer.register_parameter(ROUTING_BIAS, parameters.setdefault(buffer, parameter))
+            layer.register_parameter(name, parameters.setdefault(buffer, parameter))
 
 
 @_patch("vllm.model_executor.model_loader.weight_utils:default_weight_loader(param, loaded_weight)")
