@@ -11,8 +11,9 @@ from tercet_runtime.platforms import select_platform
 from tercet_runtime.vllm_bridge.loader import load_model
 from tests.runtime.test_logits import BUCKET, CHUNKS, TOKENS
 from tests.support.checkpoints import tiny_checkpoint, transformers_logits
-from tests.support.families import RECURRENT
+from tests.support.families import RECURRENT, RECURRENT_MULTIMODAL
 
+SETTINGS = RECURRENT | RECURRENT_MULTIMODAL
 TOLERANCE = 2e-4
 
 
@@ -20,7 +21,7 @@ TOLERANCE = 2e-4
 def checkpoint(tmp_path_factory):
     @functools.cache
     def make(model_type):
-        folder = tiny_checkpoint(tmp_path_factory.mktemp(model_type), model_type, **RECURRENT[model_type])
+        folder = tiny_checkpoint(tmp_path_factory.mktemp(model_type), model_type, **SETTINGS[model_type])
         return folder, transformers_logits(folder, TOKENS)
 
     return make
@@ -31,7 +32,7 @@ def platform_of(**parallelism):
 
 
 @pytest.mark.slow_after(3)
-@pytest.mark.parametrize("model_type", RECURRENT)
+@pytest.mark.parametrize("model_type", SETTINGS)
 def test_one_device_matches_and_can_load_again_without_vllm(model_type, checkpoint):
     (folder, expected), platform, plans = checkpoint(model_type), platform_of(), []
     stepper = Stepper(load_model(folder, platform, on_load_plan=lambda _, plan: plans.append(plan)), platform)
@@ -41,7 +42,7 @@ def test_one_device_matches_and_can_load_again_without_vllm(model_type, checkpoi
 
 
 @pytest.mark.slow_after(1)
-@pytest.mark.parametrize("model_type", RECURRENT)
+@pytest.mark.parametrize("model_type", [name for name in SETTINGS if name != "zaya"])
 def test_two_tensor_shards_match(model_type, checkpoint):
     (folder, expected), platform = checkpoint(model_type), platform_of(shards=2)
     _, logits = Stepper(load_model(folder, platform), platform).run(TOKENS, CHUNKS, BUCKET)

@@ -169,6 +169,7 @@ RECURRENT = {
         "n_routed_experts": 8,
         "moe_intermediate_size": 32,
         "moe_shared_expert_intermediate_size": 32,
+        "moe_latent_size": 32,
         "routed_scaling_factor": 2.5,
     },
     # vLLM reads the two sizes that the published config.json repeats under other names.
@@ -248,4 +249,12 @@ RECURRENT = {
         "sliding_window": WINDOW,
         "attention_bias": True,
     },
+}
+# As the hub has them: with a vision tower.
+_QWEN3_5_ROPE = {
+    "rope_parameters": _INTERLEAVED_MROPE | {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
+}
+RECURRENT_MULTIMODAL = {
+    "qwen3_5": {"text_config": RECURRENT["qwen3_5_text"] | _QWEN3_5_ROPE, "tie_word_embeddings": True},
+    "qwen3_5_moe": {"text_config": RECURRENT["qwen3_5_moe_text"] | _QWEN3_5_ROPE},
 }

@@ -94,6 +94,8 @@ def limit_context(config: ModelConfig, max_model_len: int) -> None:
     longest = config.get_and_verify_max_len(None)
     if _original_context(config):
         longest = max(longest, config.hf_text_config.max_position_embeddings)
+    if config.is_attention_free:  # It has no positions, so vLLM's figure is only a default.
+        longest = max(longest, max_model_len)
     if not 0 < max_model_len <= longest:
         raise StartupError(
             f"--max-model-len is {max_model_len}, but must be from 1 to this model's context, {longest}."

@@ -13,6 +13,7 @@ from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.zero_expert_router import ZeroExpertRouter
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.models.transformers.moe import TransformersMoERunner
 
 from tercet_kernels.moe import SCORINGS, Choices, Groups, Router, mix_in_passes
@@ -77,7 +78,9 @@ def _refuse_variants(runner: MoERunner, architecture: str) -> None:
         f"experts with the activation {activation}": activation not in ("silu", *_ACTIVATIONS),
         f"{experts.scoring_func} routing": experts.scoring_func not in SCORINGS and not is_custom,
         "experts with clamped activations": experts.swiglu_limit is not None,
-        "experts in a latent space": runner.routed_input_transform or runner.routed_output_transform,
+        # Only a plain matrix can be applied to each tensor shard's term before they are summed.
+        "experts in a latent space with a norm or a bias": (up := runner.routed_output_transform) is not None
+        and not (isinstance(up, ReplicatedLinear) and up.bias is None),
         "routing by token id": experts.hash_indices_table is not None,
         "zero experts other than the identity": getattr(runner.router, "zero_expert_type", "identity")
         != "identity",
@@ -177,7 +180,10 @@ class TercetMoERunner(MoERunner):  # type: ignore[misc]
         """Return each token's weighted sum over its chosen experts, plus the shared experts' output."""
         config = self.moe_config
         choices = choices._replace(weights=choices.weights * self.routed_scaling_factor)
-        total = torch_view(self.routed_experts.run(jax_view(hidden_states), choices))
+        routed, _ = self.apply_routed_input_transform(hidden_states)  # To a latent space, if it has one.
+        total = self.apply_routed_output_transform(
+            torch_view(self.routed_experts.run(jax_view(routed), choices))
+        )
         if self.shared_experts is not None:
             total = total + patches.call_shared_experts(self.shared_experts, hidden_states)
         if config.tp_size * config.ep_size > 1 and not config.skip_final_all_reduce:

@@ -44,7 +44,9 @@ def _refuse_reused_attention(module: torch.nn.Module, owners: dict[torch.nn.Modu
     """Zamba2's decoder layers hold one block of attention, whose names do not tell which cache each uses."""
     named = module.named_modules(remove_duplicate=False)
     if any(owners[layer] is not _decoder_layer(module, name) for name, layer in named if layer in owners):
-        raise StartupError("--pipeline-parallel-size must be 1, since the model's layers share their attention.")
+        raise StartupError(
+            "--pipeline-parallel-size must be 1, since the model's layers share their attention."
+        )
 
 
 def _decoder_layer(module: torch.nn.Module, name: str) -> torch.nn.Module:

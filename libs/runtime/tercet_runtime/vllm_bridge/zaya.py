@@ -52,7 +52,7 @@ class _GroupedConv(TercetLinear, ReplicatedLinear):  # type: ignore[misc]
 
 @AttentionLayerBase.register
 class _Projection(RecurrentLayer):
-    """Queries and keys pass through a depthwise convolution and a grouped one. Half of the values lag a token.
+    """Queries and keys pass through a depthwise convolution and a grouped one. Half the values lag a token.
 
     One call of the kernel gives all that needs earlier tokens. Its inputs are the queries and keys, once for
     each tap of the grouped convolution, and then the values that lag.
@@ -87,7 +87,9 @@ class _Projection(RecurrentLayer):
     def _mix(self, qk: jax.Array, lagging: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Return the convolved queries and keys, and the values of the token before."""
         (weight, bias), size, taps = self.conv_qk_depthwise.arrays(), self._kernel_size, self._num_taps
-        shifted = [jnp.pad(weight, ((size - len(weight) - lag, lag), (0, 0))) for lag in reversed(range(taps))]
+        shifted = [
+            jnp.pad(weight, ((size - len(weight) - lag, lag), (0, 0))) for lag in reversed(range(taps))
+        ]
         delay = jnp.zeros((size, lagging.shape[1])).at[-2].set(1)
         # Before the first token the projection's input is zero, so its output is its bias.
         first = self.v_proj_delayed.bias
