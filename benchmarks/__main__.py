@@ -17,10 +17,11 @@ from benchmarks.control import measure_control
 from benchmarks.disaggregation import Traffic, compare_disaggregation
 from benchmarks.errors import BenchmarkError
 from benchmarks.lora import measure_lora
-from benchmarks.machine import WEIGHTS, ModelCost
+from benchmarks.machine import WEIGHTS, ModelCost, has_recurrent_layers
 from benchmarks.options import compare_options
 from benchmarks.peers import PAUSE_SECONDS, compare_peers
 from benchmarks.perplexity import VARIANTS, measure_perplexity, read_windows
+from benchmarks.random_checkpoints import SHAPES, write_checkpoint
 from benchmarks.replies import RequestShape
 from benchmarks.report import Report
 from benchmarks.scaling import Load, measure_scaling
@@ -104,6 +105,11 @@ def _build_parser() -> argparse.ArgumentParser:
     commands.add_parser("experts", parents=[timed], help="price a step by its number of experts")
     loss = commands.add_parser("perplexity", parents=[common, model], help="price quantization in accuracy")
     loss.add_argument("variants", nargs="*", choices=VARIANTS, help="beside 16 bits (default: all)")
+    random = commands.add_parser(
+        "checkpoint", parents=[model], help="write random weights in a published model's shapes"
+    )
+    random.add_argument("shapes", choices=SHAPES, help="--model gives the tokenizer")
+    random.add_argument("folder", type=Path, metavar="FOLDER")
     chart = commands.add_parser("chart", help="join runs of `peers` into a table and a chart")
     chart.add_argument("figures", nargs="+", type=Path, metavar="JSON", help="what `peers --json` wrote")
     chart.add_argument("--output", type=Path, required=True, metavar="SVG")
@@ -137,7 +143,8 @@ async def _run(arguments: argparse.Namespace) -> Report:
     if arguments.command == "peers":
         workloads = [WORKLOADS[name] for name in arguments.workloads]
         urls = _by_name(arguments.servers)
-        cost = replace(_cost_of(folder), weights=WEIGHTS[arguments.weights])
+        is_hybrid = has_recurrent_layers(model_files.read_json(folder / "config.json"))
+        cost = None if is_hybrid else replace(_cost_of(folder), weights=WEIGHTS[arguments.weights])
         report = await compare_peers(urls, workloads, vocabulary, arguments.rounds, cost, PAUSE_SECONDS)
         return replace(
             report, figures={"model": arguments.model, "weights": arguments.weights, **report.figures}
@@ -207,6 +214,11 @@ def main(argv: list[str]) -> None:
     try:
         if arguments.command == "chart":
             print(summarize(arguments.figures, arguments.output).to_markdown())
+            return
+        if arguments.command == "checkpoint":
+            tokenizer = model_files.fetch(ModelSource(model=arguments.model), weights=False)
+            count = write_checkpoint(SHAPES[arguments.shapes], tokenizer, arguments.folder)
+            print(f"Wrote {count:,} random weights to {arguments.folder}.")
             return
         report = uvloop.run(_run(arguments))
         print(report.to_markdown())

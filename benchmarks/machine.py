@@ -86,6 +86,11 @@ class ModelCost:
         return step(prompt, prompt / 2) + (output - 1) * step(1, prompt + output / 2)
 
 
+def has_recurrent_layers(config: Mapping[str, Any]) -> bool:
+    """Whether config.json lists layers that `ModelCost` would mistake for attention."""
+    return not {"linear_attention", "conv", "mamba"}.isdisjoint(config.get("layer_types") or ())
+
+
 @contextmanager
 def limits_probe(read_bytes: int) -> Iterator[Callable[[], Limits]]:
     """Builds machine.cc. It reads as many bytes as a step does, so the processor's cache helps both alike."""
