@@ -23,9 +23,11 @@ ROOT = Path(__file__).parents[2]
 DIGEST = """
 import hashlib, os, jax.numpy as jnp, numpy as np
 from tercet_kernels import cpu
-from tercet_kernels.cpu import encoder_ops
+from tercet_kernels.cpu import encoder_ops, recurrent
+from tercet_kernels.layout import StateBlocks, TokenLayout
 from tercet_kernels.quantized import INT4, INT8
 from tercet_kernels.quantizing import Scheme
+from tercet_kernels.recurrent import Columns, Conv, Decay
 from tests.support import attention_cases as cases
 
 x = np.random.default_rng(0).standard_normal((700, 512), np.float32)
@@ -46,6 +48,12 @@ steps = [[(0, 0, 500)], [(0, 500, 570)], [(0, 570, 599)], [(0, 599, 600)]]
 results += cases.run_steps(cpu, sequences, steps, 512, np.float16)[0]
 heads, starts = x.reshape(700, 8, 64)[:, :1], np.int32([0, 9, 700])
 results.append(encoder_ops.encoder_attention(heads, -heads, heads, starts, scale=0.1, window=300))
+starts, reads, writes = np.int32([0, 1, 50]), np.int32([1, -1]), np.int32([1, *[-1] * 48, 0])
+layout = TokenLayout(None, starts, *[None] * 5, state_blocks=StateBlocks(reads, writes, 1))
+inputs, conv = Columns.split(x.reshape(-1, 1024)[:50], 600, 2, 2), Conv(x.reshape(-1)[:2400].reshape(4, 600))
+states = np.ones((2, 3, 600), np.float32), np.ones((2, 2, 100, 200), np.float32)
+out, states = recurrent.gated_delta_rule(*inputs, conv, Decay(x[0, :2], x[1, :2]), states, layout)
+results += [out, *states]
 print(cpu.num_threads(), hashlib.sha256(b"".join(np.asarray(r).tobytes() for r in results)).hexdigest())
 """
 
@@ -60,7 +68,10 @@ def python(*arguments, cwd=ROOT, **environment):
 def test_the_kernel_tests_pass_on_each_other_instruction_set(name):
     # VNNI, Arm's dot product and i8mm change only the integer products. AMX replaces other kernels too.
     is_tested_already = "-" in name or (name == cpu.instruction_set().partition("-")[0] and not cpu.has_amx())
-    parts = ["quantized"] if is_tested_already else ["rows", "encoders", "attention", "lora", "quantized"]
+    parts = [
+        "quantized",
+        *([] if is_tested_already else ["rows", "encoders", "attention", "lora", "recurrent"]),
+    ]
     files = [Path(__file__).with_name(f"test_cpu_{part}.py") for part in parts]
     options = ["-q", "--noconftest", "-p", "no:cacheprovider", "-o", "addopts=", "-k", "not refused"]
     result = python("-m", "pytest", *options, *files, TERCET_CPU_ISA=name, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")

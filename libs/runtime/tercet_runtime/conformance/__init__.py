@@ -5,7 +5,7 @@ from functools import partial
 
 from tercet_common.parallelism import ONE_DEVICE
 from tercet_platform import Platform
-from tercet_runtime.conformance import attention, encoders, matmuls, model, sizes
+from tercet_runtime.conformance import attention, encoders, matmuls, model, recurrent, sizes
 from tercet_runtime.conformance.tolerances import NonconformanceError
 
 __all__ = ["NonconformanceError", "cache_checks_for", "checks_for"]
@@ -26,6 +26,7 @@ def checks_for(platform: Platform) -> dict[str, Callable[[], None]]:
         "experts": partial(matmuls.check_stacks, single),
         **encoders.encoder_checks(single),
         **cache_checks_for(platform),
+        **recurrent.recurrent_checks(single),
         "model": partial(model.check_model, platform),
     }
 

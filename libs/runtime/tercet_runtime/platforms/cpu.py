@@ -12,7 +12,7 @@ import numpy as np
 
 from tercet_common.errors import StartupError
 from tercet_kernels import cpu
-from tercet_kernels.cpu import encoder_ops, lora
+from tercet_kernels.cpu import encoder_ops, lora, recurrent
 from tercet_kernels.quantized import INT4, INT8
 from tercet_platform import Memory, Platform, Setup
 from tercet_platform.interface import geometric_buckets
@@ -66,6 +66,10 @@ class CpuPlatform(Platform):
     layer_norm = staticmethod(cpu.layer_norm)
     silu_and_mul = staticmethod(cpu.silu_and_mul)
     add_low_rank = staticmethod(lora.add_low_rank)
+    causal_conv = staticmethod(recurrent.causal_conv)
+    gated_delta_rule = staticmethod(recurrent.gated_delta_rule)
+    mamba2_scan = staticmethod(recurrent.mamba2_scan)
+    gated_rms_norm = staticmethod(recurrent.gated_rms_norm)
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
