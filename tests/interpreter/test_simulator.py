@@ -145,16 +145,33 @@ def on_floats(n, m):
     products = jnp.einsum("bik,bjk->bij", x, y, preferred_element_type=jnp.float32), x[0].T @ y[1]
     wide = x.astype(jnp.float32)
     curves = jnp.exp(wide), jnp.tanh(wide), jnp.log(abs(wide)), pltpu.reciprocal(wide)
-    return products, curves, x.sum(-1), x.max(1), x.astype(jnp.float8_e4m3fn)
+    gates = jax.nn.sigmoid(wide), jnp.log1p(abs(wide)), jnp.sqrt(abs(wide)), lax.rsqrt(abs(wide))
+    return products, curves, gates, x.sum(-1), x.max(1), x.astype(jnp.float8_e4m3fn)
+
+
+def on_indices(n, m):
+    some = m[0] // 8  # Some are out of bounds, and some repeat.
+    found = n[some], n[:, some.reshape(4, 4)], n.at[some, m[1]].get(mode="fill", fill_value=7)
+    batched = jnp.take_along_axis(n, m // 8, 1), jax.vmap(lambda row, at: row.at[at].add(1))(n, m // 8)
+    changed = n.at[:, some].add(m), n.at[some].add(1, mode="clip"), n.at[jnp.arange(5, 13)].set(m)
+    placed = lax.dynamic_update_slice(n, m[:3, :5], (m[0, 0], some[1]))
+    running = jnp.cumsum(n, 1), lax.cummax(n, 0, reverse=True), jnp.maximum.accumulate(n[0])
+    return found, batched, changed, placed, running, lax.pad(n[::-1] ** 2, 7, [(1, 0, 2), (0, 3, 1)])
 
 
 def in_loops(n, m):
     counted = lax.fori_loop(0, 5, lambda index, total: total * 2 + index + m, n)
     halved = lax.while_loop(lambda x: x.max() > m.max(), lambda x: x // 2, n * 99)
-    return counted, halved, [lax.switch(n[0, i] % 3, [jnp.negative, jnp.abs, jnp.sign], m) for i in range(6)]
+    scanned = lax.scan(lambda total, row: (total * 2 + row, total), m[0], n, reverse=True)
+    return (
+        counted,
+        halved,
+        scanned,
+        [lax.switch(n[0, i] % 3, [jnp.negative, jnp.abs, jnp.sign], m) for i in range(6)],
+    )
 
 
-@pytest.mark.parametrize("function", [on_integers, on_shapes, on_floats, in_loops])
+@pytest.mark.parametrize("function", [on_integers, on_shapes, on_floats, on_indices, in_loops])
 def test_numpy_computes_what_xla_does(function):
     rng = np.random.default_rng(0)
     n, m = (rng.integers(1, 100, (2, 8, 16)) * rng.choice([-1, 1], (2, 8, 16))).astype(np.int32)

@@ -118,18 +118,20 @@ def _while(
     return run
 
 
-def _scan(rules: Rules, *, jaxpr: Jaxpr, length: int, ft_in: Any, **_: Any) -> Function:
-    """A loop of a fixed length. Kernels scan over no arrays: they index their buffers instead."""
-    num_constants, num_carried, num_scanned = (len(list(each)) for each in ft_in.unpack())
-    if num_scanned or len(jaxpr.outvars) != num_carried:
-        raise NotImplementedError("The simulator cannot scan over arrays.")
-    body = as_function(jaxpr, rules)
+def _scan(rules: Rules, *, jaxpr: Jaxpr, length: int, reverse: bool, ft_in: Any, **_: Any) -> Function:
+    num_constants, num_carried, _num_scanned = (len(list(each)) for each in ft_in.unpack())
+    body, stacked_types = as_function(jaxpr, rules), [*map(_type_of, jaxpr.outvars[num_carried:])]
 
     def run(*operands: Array) -> Sequence[Array]:
-        carry: Sequence[Array] = operands[num_constants:]
-        for _ in range(length):
-            carry = body(*operands[:num_constants], *carry)
-        return carry
+        constants, others = operands[:num_constants], operands[num_constants:]
+        carry: Sequence[Array] = others[:num_carried]
+        stacks = [np.empty((length, *each.shape), each.dtype) for each in stacked_types]
+        for index in range(length)[:: -1 if reverse else 1]:
+            results = body(*constants, *carry, *(each[index] for each in others[num_carried:]))
+            carry = results[:num_carried]
+            for stack, result in zip(stacks, results[num_carried:], strict=True):
+                stack[index] = result
+        return [*carry, *stacks]
 
     return run
 

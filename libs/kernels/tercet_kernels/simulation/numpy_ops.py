@@ -8,6 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from tercet_kernels.simulation import numpy_indexing
+
 type Array = Any  # An array or a scalar of NumPy's.
 type Axes = Sequence[int]
 
@@ -66,9 +68,21 @@ def _dynamic_slice(x: Array, *starts: Array, slice_sizes: Axes) -> Array:
     return x[tuple(slice(start, start + size) for start, size in zip(inside, slice_sizes, strict=True))]
 
 
+def _dynamic_update_slice(x: Array, update: Array, *starts: Array) -> Array:
+    result = np.array(x)
+    _dynamic_slice(result, *starts, slice_sizes=update.shape)[...] = update
+    return result
+
+
 def _pad(x: Array, value: Array, *, padding_config: Sequence[tuple[int, int, int]]) -> Array:
-    if any(min(low, high) < 0 or between for low, high, between in padding_config):
+    if any(min(low, high) < 0 for low, high, _ in padding_config):
         raise NotImplementedError(f"The simulator cannot pad by {padding_config}.")
+    steps = [between + 1 for *_, between in padding_config]
+    if max(steps, default=1) > 1:
+        sizes = [max(0, (size - 1) * step + 1) for size, step in zip(x.shape, steps, strict=True)]
+        spread = np.full(sizes, value, x.dtype)
+        spread[tuple(slice(None, None, step) for step in steps)] = x
+        x = spread
     return np.pad(x, [each[:2] for each in padding_config], constant_values=value)
 
 
@@ -98,10 +112,9 @@ def _sort(*operands: Array, dimension: int, num_keys: int, **_: Any) -> list[Arr
     return [np.take_along_axis(each, order, dimension) for each in operands]
 
 
-def _scatter(x: Array, index: Array, value: Array, **_: Any) -> Array:
-    if (x.ndim, index.shape, value.shape) != (1, (1,), ()):
-        raise NotImplementedError("The simulator can scatter only one number into a vector.")
-    return np.where(np.arange(len(x)) == index, value, x)
+def _accumulate(combine: np.ufunc, x: Array, *, axis: int, reverse: bool) -> Array:
+    flipped = (axis,) if reverse else ()
+    return np.flip(combine.accumulate(np.flip(_widen(x), flipped), axis), flipped).astype(x.dtype)
 
 
 def _bitcast(x: Array, *, ty: Any, dim: int) -> Array:
@@ -139,6 +152,10 @@ PLAIN: dict[str, Callable[..., Array]] = {
     "exp": np.exp,
     "exp2": np.exp2,
     "log": np.log,
+    "log1p": np.log1p,
+    "logistic": lambda x: (1 / (1 + np.exp(-_widen(x)))).astype(x.dtype),
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: np.reciprocal(np.sqrt(x)),
     "tanh": np.tanh,
     "reciprocal": np.reciprocal,
     "eq": np.equal,
@@ -155,6 +172,7 @@ PLAIN: dict[str, Callable[..., Array]] = {
     "shift_right_arithmetic": np.right_shift,
     "shift_right_logical": _shift_right_logical,
     "select_n": _select,
+    "dynamic_update_slice": _dynamic_update_slice,
     "clamp": lambda least, x, most: np.minimum(np.maximum(x, least), most),
     # Hints of where an array lies.
     "with_memory_space_constraint": lambda x: x,
@@ -173,6 +191,13 @@ WITH_PARAMETERS: dict[str, Callable[..., Array]] = {
     "transpose": lambda x, *, permutation: x.transpose(permutation),
     "slice": _slice,
     "dynamic_slice": _dynamic_slice,
+    "gather": numpy_indexing.gather,
+    "scatter": functools.partial(numpy_indexing.scatter, None),
+    "scatter-add": functools.partial(numpy_indexing.scatter, np.add),
+    "rev": lambda x, *, dimensions: np.flip(x, dimensions),
+    "integer_pow": lambda x, *, y: x**y,
+    "cumsum": functools.partial(_accumulate, np.add),
+    "cummax": functools.partial(_accumulate, np.maximum),
     "split": lambda x, *, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis),
     "concatenate": lambda *parts, dimension: np.concatenate(parts, dimension),
     "stack": lambda *parts, axis: np.stack(parts, axis),
@@ -186,7 +211,7 @@ WITH_PARAMETERS: dict[str, Callable[..., Array]] = {
     "reduce_min": functools.partial(_reduce, np.minimum),
     "argmax": lambda x, *, axes, index_dtype: x.argmax(*axes).astype(index_dtype),
     "sort": _sort,
-    "scatter": _scatter,
     "reduce_or": functools.partial(_reduce, np.logical_or),
     "multiple_of": _multiple_of,
+    "platform_index": lambda *, platforms: np.int32(platforms.index(None)),  # The branch for any platform.
 }

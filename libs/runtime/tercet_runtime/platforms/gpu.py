@@ -1,5 +1,6 @@
 """A GPU, on the plain JAX kernels. It is correct, not tuned."""
 
+from tercet_kernels import chunked_scan
 from tercet_platform import Platform, Setup
 from tercet_runtime.platforms.devices import device_memory
 from tercet_runtime.platforms.flags import ANY_SIZE, FP8_CACHES
@@ -13,6 +14,9 @@ class GpuPlatform(Platform):
     tensor_parallel_sizes = pipeline_parallel_sizes = data_parallel_sizes = ANY_SIZE
 
     memory = staticmethod(device_memory)
+    causal_conv = staticmethod(chunked_scan.causal_conv)
+    gated_delta_rule = staticmethod(chunked_scan.gated_delta_rule)
+    mamba2_scan = staticmethod(chunked_scan.mamba2_scan)
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

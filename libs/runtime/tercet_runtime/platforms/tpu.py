@@ -1,5 +1,7 @@
-"""A TPU: upstream Pallas attention and grouped matmul, and XLA for the rest, in bfloat16."""
+"""A TPU: upstream Pallas attention, scans and grouped matmul, and XLA for the rest, in bfloat16."""
 
+import functools
+import logging
 import math
 from typing import Any
 
@@ -8,13 +10,15 @@ import jax.numpy as jnp
 from jax.experimental.pallas import tpu as pltpu
 
 from tercet_common.errors import StartupError
-from tercet_kernels import tpu, tpu_encoder_attention
+from tercet_kernels import chunked_scan, tpu, tpu_encoder_attention, tpu_recurrent
 from tercet_kernels.simulation.simulator import Simulator
 from tercet_kernels.simulation.tpu_interpreter import DEVICE_KINDS, TpuInterpreter
 from tercet_platform import Platform, Setup
 from tercet_platform.meshes import Meshes
 from tercet_runtime.platforms.devices import device_memory
 from tercet_runtime.platforms.flags import ANY_SIZE, FP8_CACHES
+
+logger = logging.getLogger(__name__)
 
 CHIPS = {"v5e": pltpu.ChipVersion.TPU_V5E, "v6e": pltpu.ChipVersion.TPU_V6E, "v7x": pltpu.ChipVersion.TPU_7X}
 
@@ -119,3 +123,31 @@ class TpuPlatform(Platform):
         if self._has_latent_kernel:
             return tpu.latent_attention(*inputs, **options, launch=self._launch)
         return super().latent_attention(*inputs, **options)
+
+    def causal_conv(self, x: Any, conv: Any, *inputs: Any, **options: Any) -> Any:
+        return chunked_scan.causal_conv(x, conv, *inputs, **options, convolve=self._convolution(conv))
+
+    def gated_delta_rule(self, *inputs: Any, beta_scale: float = 1.0) -> Any:
+        _, _, _, conv, _, (_, matrices), _ = inputs
+        reason = tpu_recurrent.why_no_delta_kernel(self._chip.generation, matrices.shape, beta_scale)
+        if reason is None:
+            return tpu_recurrent.gated_delta_rule(*inputs, launch=self._launch)
+        _log_missing_kernel("The gated delta rule", reason)
+        return chunked_scan.gated_delta_rule(*inputs, beta_scale=beta_scale, convolve=self._convolution(conv))
+
+    def mamba2_scan(self, xbc: Any, dt: Any, conv: Any, *inputs: Any, **options: Any) -> Any:
+        _log_missing_kernel("Mamba 2's decode step", "tokamax's takes only chunks of a prompt")
+        options["advance"] = functools.partial(tpu_recurrent.advance_mamba2, launch=self._launch)
+        options["chunk_tokens"] = tpu_recurrent.MAMBA2_CHUNK_TOKENS
+        return chunked_scan.mamba2_scan(xbc, dt, conv, *inputs, **options, convolve=self._convolution(conv))
+
+    def _convolution(self, conv: Any) -> chunked_scan.Convolve:
+        if reason := tpu_recurrent.why_no_conv_kernel(conv):
+            _log_missing_kernel("The causal convolution", reason)
+            return chunked_scan.convolve
+        return functools.partial(tpu_recurrent.convolve, launch=self._launch)
+
+
+@functools.cache  # Once, and not for each layer and bucket.
+def _log_missing_kernel(what: str, reason: str) -> None:
+    logger.warning("%s has no kernel on this TPU, and runs in plain JAX: %s.", what, reason)
