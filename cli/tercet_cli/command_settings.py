@@ -126,6 +126,12 @@ class SamplingSettings:
 @dataclass(frozen=True, kw_only=True)
 class ChatSettings(SamplingSettings, ClientSettings):
     system_prompt: str | None = setting(None, types.text("TEXT"), "the conversation's system message")
+    image: tuple[str, ...] = setting(
+        (),
+        types.text("IMAGE"),
+        "a file or URL to send with the first message; repeatable",
+        arity=Arity.REPEATED,
+    )
     # Not --model: TERCET_MODEL, which roles read, may be a folder that the cell serves under another name.
     model_name: str | None = setting(None, types.name, "a LoRA adapter to run with")
 

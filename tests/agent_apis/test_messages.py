@@ -327,7 +327,7 @@ def block(role, **fields):
     [
         ({"messages": [], "system": "a"}, "messages"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role"),
-        (block("user", type="image", source={}), "messages[0].content[0]"),
+        (block("user", type="image", source={}), "messages[0].content[0].source"),
         (block("user", type="tool_use", id="a", name="f", input={}), "messages[0].content[0]"),
         (block("assistant", type="tool_result", tool_use_id="a"), "messages[0].content[0]"),
         (block("assistant", type="tool_use", id="a", name="f", input={}), "messages"),

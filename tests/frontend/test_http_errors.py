@@ -106,11 +106,11 @@ def test_the_field_at_fault_is_named(http, path, fields, param):
     assert "prompts" not in error.message
 
 
-def test_a_part_that_is_not_text_is_refused_by_its_type(http):
-    content = [{"type": "text", "text": "a"}, {"type": "image_url", "image_url": {"url": "x"}}]
+def test_a_part_of_another_kind_is_refused_by_its_type(http):
+    content = [{"type": "text", "text": "a"}, {"type": "video_url", "video_url": {"url": "x"}}]
     error = error_of(http.post(CHAT, json={"messages": [{"role": "user", "content": content}]}))
     assert error.param == "messages[0].content[1]"
-    assert "'image_url' is not supported" in error.message
+    assert "'video_url' is not supported" in error.message
 
 
 def test_unsupported_and_unknown_fields_are_named_together(http):

@@ -64,7 +64,7 @@ def comparison(folder, options):
 
 
 @pytest.mark.filterwarnings("ignore:Passing `min_pixels`")
-@pytest.mark.slow_after(len(FILES))
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(("model_type", "options"), CASES, ids=str)
 def test_the_prompt_and_the_pixels_are_transformers(tmp_path, model_type, options):
     write_processor(tmp_path, model_type)

@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from tercet_common.inputs.image_processor import ImageProcessor
 from tests.support.tiny_processors import FILES, write_processor
 
@@ -16,6 +18,7 @@ print(json.dumps([ImageProcessor(pathlib.Path(each)).layout(70, 30) for each in 
 """
 
 
+@pytest.mark.slow
 def test_layouts_need_no_torch(tmp_path):
     folders = [tmp_path / model_type for model_type in FILES]
     for folder in folders:

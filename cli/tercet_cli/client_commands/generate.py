@@ -2,10 +2,12 @@
 
 from tercet_cli.client_commands.shared import (
     connect,
+    image_part,
     json_line,
     print_reply,
     request_options,
     system_messages,
+    user_message,
 )
 from tercet_cli.command_settings import GenerateSettings
 from tercet_cli.errors import UsageError
@@ -21,10 +23,11 @@ def generate(values: Values) -> int:
         return run_batch(settings.input, settings)
 
     prompt, options = values["prompt"], request_options(settings)
-    messages = [*system_messages(settings), {"role": "user", "content": prompt}]
+    messages = [*system_messages(settings), user_message(prompt, list(map(image_part, settings.image)))]
     with connect(settings) as client:
-        # With a system prompt and no template, the cell's refusal says what is missing.
-        as_chat = settings.system_prompt or (not settings.raw and client.model_info().has_chat_template)
+        # With a system prompt or an image and no template, the cell's refusal says what is missing.
+        needs_chat = settings.system_prompt or settings.image
+        as_chat = needs_chat or (not settings.raw and client.model_info().has_chat_template)
         if settings.json:
             print(
                 json_line(client.chat(messages, **options) if as_chat else client.generate(prompt, **options))
@@ -47,6 +50,7 @@ def _check_combination(values: Values) -> None:
         and from_file,
         "--system-prompt does not apply to --input or --raw": "system_prompt" in values
         and (from_file or values.get("raw")),
+        "--image does not apply to --input or --raw": "image" in values and (from_file or values.get("raw")),
     }
     if problems := [problem for problem, present in conflicts.items() if present]:
         raise UsageError(*problems)

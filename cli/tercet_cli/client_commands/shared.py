@@ -3,8 +3,9 @@
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -63,8 +64,23 @@ def request_options(settings: ChatSettings) -> dict[str, Any]:
     }
 
 
-def system_messages(settings: ChatSettings) -> list[dict[str, str]]:
+def system_messages(settings: ChatSettings) -> list[dict[str, Any]]:
     return [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []
+
+
+def image_part(source: str) -> dict[str, Any]:
+    """Reads a file now, so that later turns send the same bytes. A URL is the cell's to fetch."""
+    if re.match("https?://|data:", source):
+        return {"type": "image_url", "image_url": source}
+    try:
+        return {"type": "image", "image": Path(source).expanduser().read_bytes()}
+    except (OSError, RuntimeError) as error:
+        raise CommandError(f"cannot read the image {source}: {getattr(error, 'strerror', error)}") from None
+
+
+def user_message(text: str, images: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Images go first, where models expect them."""
+    return {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
 
 
 def print_reply(stream: tercet.Stream) -> str:

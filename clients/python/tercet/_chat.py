@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tercet import _media
 from tercet._errors import invalid
 from tercet._fields import as_list, as_mapping, build, json_text, known_items
 from tercet.v1 import inference_pb2 as pb
@@ -49,12 +50,7 @@ def _message(message: Any, path: str) -> pb.Message:
     fields.setdefault("reasoning", fields.pop("reasoning_content", None))
     if isinstance(parts := fields.get("content"), list | tuple):
         del fields["content"]
-        fields["parts"] = [
-            build(
-                pb.ContentPart, f"{path}.content[{index}]", text=_text_part(part, f"{path}.content[{index}]")
-            )
-            for index, part in enumerate(parts)
-        ]
+        fields["parts"] = [_part(part, f"{path}.content[{index}]") for index, part in enumerate(parts)]
     if "blocks" in fields:
         fields["blocks"] = _blocks(fields["blocks"], f"{path}.blocks")
     calls = as_list(fields.pop("tool_calls", ()), f"{path}.tool_calls")
@@ -72,13 +68,22 @@ def _blocks(blocks: Any, path: str) -> list[pb.ContentBlock]:
         raise invalid(path, "must be a list of ContentBlock messages, such as a choice's blocks") from None
 
 
-def _text_part(part: Any, path: str) -> str:
-    text = as_mapping(part, path).get("text")
-    if part.get("type") != "text" or not isinstance(text, str):
-        raise invalid(
-            path, 'must be {"type": "text", "text": TEXT}; other kinds of content are not supported'
-        )
-    return text
+def _part(part: Any, path: str) -> pb.ContentPart:
+    match as_mapping(part, path):
+        case {"type": "text", "text": str(text)}:
+            return build(pb.ContentPart, path, text=text)
+        case {"type": "image", "image": image}:
+            return pb.ContentPart(image=_media.image(image, f"{path}.image"))
+        case {"type": "image_url", "image_url": url}:
+            return pb.ContentPart(image=_media.image_at_url(url, f"{path}.image_url"))
+        case {"type": "prompt_embeds", "data": embeds}:
+            return pb.ContentPart(prompt_embeds=_media.prompt_embeds(embeds, f"{path}.data"))
+        case {"type": str(kind)} if "audio" in kind or "video" in kind:
+            raise invalid(path, f"has the type {kind!r}, but audio and video are not supported")
+    shapes = (
+        '{"type": KIND, KIND: ...} for text, image or image_url, or {"type": "prompt_embeds", "data": ...}'
+    )
+    raise invalid(path, f"must be {shapes}")
 
 
 def _function(wrapper: Any, path: str, keys: set[str], wrapper_keys: tuple[str, ...] = ()) -> dict[str, Any]:

@@ -103,7 +103,7 @@ class Client(_BaseClient[Stream]):
     def generate(
         self, prompt: Prompts, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> pb.GenerateResponse:
-        """Continues a text or a list of token ids, or each in a list of those."""
+        """Continues a text, a list of token ids or {"prompt_embeds": ARRAY}, or each in a list of those."""
         return self._call("Generate", _requests.generate(prompt, options), timeout)
 
     def chat(

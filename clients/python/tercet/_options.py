@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 type JsonObject = Mapping[str, Any]
-type Prompts = str | Sequence[int] | Sequence[str | Sequence[int]]
+type Prompt = str | Sequence[int] | Mapping[Literal["prompt_embeds"], Any]
+type Prompts = Prompt | Sequence[Prompt]
 
 
 class StructuredOutputs(TypedDict, total=False):

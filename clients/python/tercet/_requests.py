@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from numbers import Number
 from typing import Any
 
+from tercet import _media
 from tercet._chat import build_chat
 from tercet._errors import invalid
 from tercet._fields import as_list, as_mapping, build, build_field, json_text, known_items
@@ -68,7 +69,7 @@ def _generate_request(prompts: list[pb.Prompt], fields: dict[str, Any]) -> pb.Ge
 
 
 def _prompts(prompt: Any) -> list[pb.Prompt]:
-    if isinstance(prompt, str):
+    if isinstance(prompt, str) or _has_embeds(prompt):
         return [_prompt(prompt, "prompt")]
     items = as_list(prompt, "prompt", expected="text or a list")
     if not items or isinstance(items[0], Number):
@@ -79,8 +80,14 @@ def _prompts(prompt: Any) -> list[pb.Prompt]:
 def _prompt(prompt: Any, path: str) -> pb.Prompt:
     if isinstance(prompt, str):
         return build_field(pb.Prompt, "text", prompt, path)
+    if _has_embeds(prompt):
+        return pb.Prompt(prompt_embeds=_media.prompt_embeds(prompt["prompt_embeds"], f"{path}.prompt_embeds"))
     ids = as_list(prompt, path, expected="text or a list of token ids")
     return pb.Prompt(token_ids=build_field(pb.TokenIds, "ids", ids, path))
+
+
+def _has_embeds(prompt: Any) -> bool:
+    return isinstance(prompt, Mapping) and prompt.keys() == {"prompt_embeds"}
 
 
 def load_lora_adapter(name: Any, path: Any, replace: Any) -> pb.LoadLoraAdapterRequest:

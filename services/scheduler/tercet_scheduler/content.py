@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from tercet_common.inputs.span_data import EmbedsData
+
 
 @dataclass(frozen=True, slots=True)
 class Text:
@@ -22,13 +24,28 @@ class ToolCall:
 
 
 @dataclass(frozen=True, slots=True)
+class Image:
+    path: str  # Its place in the request, for errors.
+    file: bytes | None  # None for a URL that was not fetched.
+
+
+@dataclass(frozen=True, slots=True)
+class Embeds:
+    path: str
+    data: EmbedsData
+
+
+type Media = Image | Embeds
+
+
+@dataclass(frozen=True, slots=True)
 class ToolResult:
     call_id: str
-    content: list[Text]
+    content: list[Text | Media]
 
 
 type ReplyBlock = Text | Reasoning | ToolCall  # What a model can write.
-type Block = ReplyBlock | ToolResult
+type Block = ReplyBlock | ToolResult | Media
 
 
 @dataclass(frozen=True, slots=True)

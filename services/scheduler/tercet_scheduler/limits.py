@@ -34,6 +34,19 @@ MAX_CHOICES = 8192
 MAX_COMPILE_SECONDS = 2  # Of processor time, for one grammar.
 MAX_VALIDATE_SECONDS = 2  # Of processor time, to check one JSON value against its schema.
 
+MAX_IMAGE_PIXELS = protocol.MAX_IMAGE_PIXELS
+MAX_IMAGE_SIDE = protocol.MAX_IMAGE_SIDE
+MAX_IMAGE_ASPECT_RATIO = protocol.MAX_IMAGE_ASPECT_RATIO
+MAX_TOTAL_IMAGE_PIXELS = 512 * _MIB  # Workers decode them all.
+MAX_MEDIA_TOKENS = _MIB  # Of the images and embeddings in one prompt.
+MAX_TOTAL_MEDIA_BYTES = 128 * _MIB  # Over all choices, each of which sends them to its worker.
+
+MAX_IMAGE_URLS = 256
+MAX_URL_CHARS = 8192
+MAX_REDIRECTS = 5
+MAX_FETCHED_BYTES = 16 * _MIB  # One image.
+MAX_FETCH_SECONDS = 10  # For all the images of a request.
+
 MAX_ADAPTERS = 4096
 MAX_TOTAL_ADAPTER_BYTES = 16 * 1024 * _MIB  # The scheduler holds them all.
 

@@ -16,8 +16,9 @@ class Use(enum.Enum):
     HEADERS = "headers"  # Bytes that came over HTTP and are not yet part of a request.
     OVERHEAD = "overhead"  # An open request's tasks, connection and headers.
     BODY = "bodies"  # A body, from its first byte until its prompts are tokenized.
-    TOKENIZING = "tokenizing"  # The tokenizer's working memory for a long text.
-    PROMPTS = "prompts"  # The tokens, options and grammars of a request's sequences.
+    FETCHED = "fetched_images"  # Images that a request names by URL, for as long as its body.
+    TOKENIZING = "tokenizing"  # The working memory for a long text, or for images and embeddings.
+    PROMPTS = "prompts"  # The tokens, images, embeddings, options and grammars of a request's sequences.
     HISTORY = "histories"  # What a request to /v1/responses keeps of its body, to repeat and to store.
     REPLY = "replies"  # Output that the client has not been sent yet.
     SENDING = "sending"  # A large message on its way to the client.

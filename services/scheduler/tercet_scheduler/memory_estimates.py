@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from google.protobuf.message import Message
 
 from tercet.v1 import inference_pb2 as pb
+from tercet_scheduler.input_processing.media.blocks import MediaInventory
 from tercet_scheduler.input_processing.prompts import Prompt
 from tercet_scheduler.input_processing.sampling_params import RequestOptions
 from tercet_scheduler.structured_output.spec import GrammarSpec
@@ -33,6 +34,7 @@ _GRAMMAR_BYTES = 160 * 1024
 _GRAMMAR_BYTES_PER_CHAR = 160
 _TOKENIZER_BYTES_PER_CHAR = 200
 _SHORT_TEXT_CHARS = 256 * 1024  # The number of threads bounds the memory for texts up to this length.
+_MEDIA_COPIES = 3  # Out of the request, decoded from any base64, and in its span.
 
 
 def of_open_request(headers: Iterable[tuple[str | bytes, str | bytes]]) -> int:
@@ -73,6 +75,8 @@ def of_sequences(prompts: Sequence[Prompt], options: RequestOptions, num_resumed
     for prompt in prompts:
         echo_bytes = _TEXT_COPIES * len(prompt.echo.encode())
         total += options.n * (choice_bytes + token_bytes * len(prompt.token_ids) + echo_bytes)
+        # The choices share the spans, and each has a copy while it is on its way to a worker.
+        total += (1 + options.n) * prompt.num_media_bytes
     return total
 
 
@@ -80,10 +84,11 @@ def of_grammar(spec: GrammarSpec) -> int:
     return _GRAMMAR_BYTES + _GRAMMAR_BYTES_PER_CHAR * spec.num_chars
 
 
-def of_tokenizing(prompts: Iterable[pb.Prompt]) -> int:
+def of_tokenizing(prompts: Iterable[pb.Prompt], media: MediaInventory) -> int:
     """Estimate the tokenizer's peak. Prompts are tokenized in turn, so only the longest counts."""
-    num_chars = max((each.ByteSize() for each in prompts if not each.HasField("token_ids")), default=0)
-    return _TOKENIZER_BYTES_PER_CHAR * num_chars if num_chars > _SHORT_TEXT_CHARS else 0
+    if media.num_bytes:
+        return _of_text(media.longest_text_bytes) + _MEDIA_COPIES * media.num_bytes
+    return _of_text(max((each.ByteSize() for each in prompts if not each.HasField("token_ids")), default=0))
 
 
 def of_output_token(options: RequestOptions) -> int:
@@ -94,6 +99,10 @@ def of_output_token(options: RequestOptions) -> int:
 def of_whole_reply(message: Message) -> int:
     """Estimate the reply to a call that generates nothing, such as Tokenize."""
     return _TEXT_COPIES * message.ByteSize()
+
+
+def _of_text(num_chars: int) -> int:
+    return _TOKENIZER_BYTES_PER_CHAR * num_chars if num_chars > _SHORT_TEXT_CHARS else 0
 
 
 def _logprob_bytes(num_alternatives: int) -> int:

@@ -3,15 +3,17 @@
 import asyncio
 import dataclasses
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from tercet.v1 import inference_pb2 as pb
+from tercet_common.inputs.span_data import IMAGE, PROMPT_EMBEDS
 from tercet_common.settings import SchedulerSettings
 from tercet_scheduler import limits, memory_estimates
 from tercet_scheduler.engine.interface import EngineClient, ServedModel
 from tercet_scheduler.errors import Reason, RequestError, quoted
 from tercet_scheduler.input_processing.engine_request import make_engine_request
+from tercet_scheduler.input_processing.media.blocks import MediaInventory, take_inventory
 from tercet_scheduler.input_processing.prompts import Prompt, PromptReader
 from tercet_scheduler.input_processing.resuming import Resumed, read_resumed
 from tercet_scheduler.input_processing.sampling_params import RequestOptions, read_options
@@ -52,6 +54,11 @@ class RequestHandler:
         self.telemetry = telemetry or Telemetry()
         self._text = text
         self._prompts = PromptReader(text)
+        self._fetcher = None
+        if settings.allowed_media_domains:  # Few cells fetch images, and aiohttp is slow to import.
+            from tercet_scheduler.input_processing.media.fetching import ImageFetcher
+
+            self._fetcher = ImageFetcher(settings.allowed_media_domains)
         num_tenants = len(set(settings.api_key)) or 1
         self.budget = MemoryBudget(settings.max_client_memory, num_tenants)
         self.quota = SequenceQuota(settings.max_queued_sequences, num_tenants)
@@ -101,7 +108,7 @@ class RequestHandler:
         except BaseException as error:
             generation.close(error)
             raise
-        reservation.release(Use.BODY)
+        reservation.release(Use.BODY, Use.FETCHED)
         return generation
 
     async def tokenize(self, request: pb.TokenizeRequest, reservation: Reservation) -> pb.TokenizeResponse:
@@ -116,7 +123,8 @@ class RequestHandler:
                 token_ids=token_ids, token_strs=spellings, max_model_len=model.max_sequence_len
             )
 
-        return await self._run_tokenizer(tokenize, [request.prompt], request.ByteSize(), reservation)
+        prompts = {"prompt": request.prompt}
+        return await self._run_tokenizer(tokenize, prompts, request.ByteSize(), model, reservation)
 
     async def detokenize(
         self, request: pb.DetokenizeRequest, tenant: int = ONLY_TENANT
@@ -149,6 +157,7 @@ class RequestHandler:
             eos_token_ids=sorted(self._text.eos_token_ids),
             has_chat_template=self._text.template is not None,
             lora_adapters=map(self.adapters.describe, self.adapters.names),
+            input_kinds=model.input_kinds,
         )
 
     async def drain(self) -> None:
@@ -199,7 +208,8 @@ class RequestHandler:
             prompts = self._prompts.read_all(request, n, model)
             return prompts, read_resumed(request, prompts, options, model.vocab_size)
 
-        prompts, all_resumed = await self._run_tokenizer(read, request.prompts, size, reservation)
+        sources = {f"prompts[{index}]": prompt for index, prompt in enumerate(request.prompts)}
+        prompts, all_resumed = await self._run_tokenizer(read, sources, size, model, reservation)
         num_resumed_tokens = sum(len(each.token_ids) for each in all_resumed.values())
         reservation.hold(Use.PROMPTS, memory_estimates.of_sequences(prompts, options, num_resumed_tokens))
         for spec in {prompt.grammar.spec for prompt in prompts if prompt.grammar}:
@@ -225,16 +235,39 @@ class RequestHandler:
         await self._engine.add_requests(requests)
 
     async def _run_tokenizer[T](
-        self, work: Callable[[], T], prompts: Iterable[pb.Prompt], input_bytes: int, reservation: Reservation
+        self,
+        work: Callable[[], T],
+        prompts: Mapping[str, pb.Prompt],
+        input_bytes: int,
+        model: ServedModel,
+        reservation: Reservation,
     ) -> T:
-        """Run `work` on a thread, and charge for the tokenizer's memory while it runs."""
+        """Fetch the prompts' images, then run `work` on a thread, and charge for its memory while it runs."""
+        media = await self._gather_media(prompts, input_bytes, model, reservation)
+        if media.num_bytes:  # A small image may stand for thousands of tokens, so it is never read inline.
+            input_bytes = max(input_bytes, media.num_bytes, _INLINE_TEXT_BYTES)
 
         def charge() -> None:
             # The longest allowed text would exceed the budget. Charging half keeps most else out.
             most = self.budget.shares.max_share // 2
-            reservation.hold(Use.TOKENIZING, min(memory_estimates.of_tokenizing(prompts), most))
+            reservation.hold(
+                Use.TOKENIZING, min(memory_estimates.of_tokenizing(prompts.values(), media), most)
+            )
 
         try:
             return await self._text_threads.run(work, input_bytes, charge, tenant=reservation.tenant)
         finally:
             reservation.release(Use.TOKENIZING)
+
+    async def _gather_media(
+        self, prompts: Mapping[str, pb.Prompt], input_bytes: int, model: ServedModel, reservation: Reservation
+    ) -> MediaInventory:
+        """Fetch the images that may be fetched. What the cell does not take is refused when it is read."""
+        if IMAGE not in model.input_kinds and PROMPT_EMBEDS not in model.input_kinds:
+            return MediaInventory()
+        media = await self._text_threads.run(
+            partial(take_inventory, prompts), input_bytes, tenant=reservation.tenant
+        )
+        if media.remote_images and self._fetcher and IMAGE in model.input_kinds:
+            media.num_bytes += await self._fetcher.fetch_all(media.remote_images, reservation)
+        return media

@@ -19,6 +19,25 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _EmbedsDtype:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _EmbedsDtypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EmbedsDtype.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    EMBEDS_DTYPE_UNSPECIFIED: _EmbedsDtype.ValueType  # 0
+    EMBEDS_DTYPE_FLOAT32: _EmbedsDtype.ValueType  # 1
+    EMBEDS_DTYPE_FLOAT16: _EmbedsDtype.ValueType  # 2
+    EMBEDS_DTYPE_BFLOAT16: _EmbedsDtype.ValueType  # 3
+
+class EmbedsDtype(_EmbedsDtype, metaclass=_EmbedsDtypeEnumTypeWrapper): ...
+
+EMBEDS_DTYPE_UNSPECIFIED: EmbedsDtype.ValueType  # 0
+EMBEDS_DTYPE_FLOAT32: EmbedsDtype.ValueType  # 1
+EMBEDS_DTYPE_FLOAT16: EmbedsDtype.ValueType  # 2
+EMBEDS_DTYPE_BFLOAT16: EmbedsDtype.ValueType  # 3
+Global___EmbedsDtype: _TypeAlias = EmbedsDtype  # noqa: Y015
+
 class _ToolChoice:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -134,7 +153,9 @@ class GenerateRequest(_message.Message):
     cache_salt: _builtins.str
     """Requests share cached prefixes only if their salts are equal."""
     truncate_prompt_tokens: _builtins.int
-    """Keeps only the last so many tokens of a prompt; -1 keeps as many as fit the context."""
+    """Keeps only the last so many tokens of a prompt; -1 keeps as many as fit the context. An image is kept
+    whole or not at all.
+    """
     seed: _builtins.int
     """Sampling. The model's generation_config.json supplies what is unset. Logits pass through the
     grammar's mask, logit_bias, min_tokens, the penalties, temperature, min_p, top_k and top_p.
@@ -347,31 +368,36 @@ class Prompt(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     CHAT_FIELD_NUMBER: _builtins.int
+    PROMPT_EMBEDS_FIELD_NUMBER: _builtins.int
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     add_special_tokens: _builtins.bool
-    """Whether the tokenizer adds its own tokens, such as BOS. Default true for text, and false for
-    a chat, whose template writes them.
+    """Whether the tokenizer adds its own tokens, such as BOS. Default true for text, and false for a chat,
+    whose template writes them. As in transformers, a model with an image processor adds them to a chat too,
+    unless that begins with BOS.
     """
     @_builtins.property
     def token_ids(self) -> Global___TokenIds: ...
     @_builtins.property
     def chat(self) -> Global___Chat: ...
+    @_builtins.property
+    def prompt_embeds(self) -> Global___PromptEmbeds: ...
     def __init__(
         self,
         *,
         text: _builtins.str = ...,
         token_ids: Global___TokenIds | None = ...,
         chat: Global___Chat | None = ...,
+        prompt_embeds: Global___PromptEmbeds | None = ...,
         add_special_tokens: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "kind", b"kind", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "kind", b"kind", "prompt_embeds", b"prompt_embeds", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "kind", b"kind", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "kind", b"kind", "prompt_embeds", b"prompt_embeds", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "token_ids", "chat"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "token_ids", "chat", "prompt_embeds"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__add_special_tokens) -> _WhichOneofReturnType__add_special_tokens | None: ...
@@ -399,6 +425,65 @@ class TokenIds(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TokenIds: _TypeAlias = TokenIds  # noqa: Y015
+
+@_typing.final
+class PromptEmbeds(_message.Message):
+    """Vectors that take the place of tokens' embeddings. The cell needs --enable-prompt-embeds. Each row counts
+    as a token, with the id 0. A request that has any cannot set `echo` or `prompt_logprobs`.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    WIDTH_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """Finite values, little-endian, row after row."""
+    dtype: Global___EmbedsDtype.ValueType
+    width: _builtins.int
+    """The values in a row. It must be the width of the model's own embeddings."""
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        dtype: Global___EmbedsDtype.ValueType = ...,
+        width: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "dtype", b"dtype", "width", b"width"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PromptEmbeds: _TypeAlias = PromptEmbeds  # noqa: Y015
+
+@_typing.final
+class Image(_message.Message):
+    """A picture in a user's message or a tool's result. It counts as the tokens that the model's processor gives it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    URL_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """A JPEG, PNG, WebP, GIF or BMP file."""
+    url: _builtins.str
+    """A data URL, or an http or https URL whose host is in the cell's --allowed-media-domains."""
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        url: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "source", b"source", "url", b"url"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "source", b"source", "url", b"url"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["data", "url"]  # noqa: Y015
+    _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
+
+Global___Image: _TypeAlias = Image  # noqa: Y015
 
 @_typing.final
 class Chat(_message.Message):
@@ -526,12 +611,20 @@ class ContentBlock(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     REASONING_FIELD_NUMBER: _builtins.int
     TOOL_CALL_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
+    PROMPT_EMBEDS_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     """Its place among the blocks of its choice. Ignored in a request."""
     text: _builtins.str
     reasoning: _builtins.str
     @_builtins.property
     def tool_call(self) -> Global___ToolCall: ...
+    @_builtins.property
+    def image(self) -> Global___Image:
+        """These two are never in a reply."""
+
+    @_builtins.property
+    def prompt_embeds(self) -> Global___PromptEmbeds: ...
     def __init__(
         self,
         *,
@@ -539,12 +632,14 @@ class ContentBlock(_message.Message):
         text: _builtins.str = ...,
         reasoning: _builtins.str = ...,
         tool_call: Global___ToolCall | None = ...,
+        image: Global___Image | None = ...,
+        prompt_embeds: Global___PromptEmbeds | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "reasoning", b"reasoning", "text", b"text", "tool_call", b"tool_call"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "kind", b"kind", "prompt_embeds", b"prompt_embeds", "reasoning", b"reasoning", "text", b"text", "tool_call", b"tool_call"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "kind", b"kind", "reasoning", b"reasoning", "text", b"text", "tool_call", b"tool_call"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "index", b"index", "kind", b"kind", "prompt_embeds", b"prompt_embeds", "reasoning", b"reasoning", "text", b"text", "tool_call", b"tool_call"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "reasoning", "tool_call"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "reasoning", "tool_call", "image", "prompt_embeds"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -552,18 +647,28 @@ Global___ContentBlock: _TypeAlias = ContentBlock  # noqa: Y015
 
 @_typing.final
 class ContentPart(_message.Message):
+    """Set one field."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     TEXT_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
+    PROMPT_EMBEDS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
+    @_builtins.property
+    def image(self) -> Global___Image: ...
+    @_builtins.property
+    def prompt_embeds(self) -> Global___PromptEmbeds: ...
     def __init__(
         self,
         *,
         text: _builtins.str = ...,
+        image: Global___Image | None = ...,
+        prompt_embeds: Global___PromptEmbeds | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "prompt_embeds", b"prompt_embeds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "prompt_embeds", b"prompt_embeds", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1121,6 +1226,7 @@ class GetModelInfoResponse(_message.Message):
     EOS_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     HAS_CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
     LORA_ADAPTERS_FIELD_NUMBER: _builtins.int
+    INPUT_KINDS_FIELD_NUMBER: _builtins.int
     architecture: _builtins.str
     max_model_len: _builtins.int
     """The most tokens in a prompt and its output together: the model's context, or the KV pool if that is smaller."""
@@ -1136,6 +1242,10 @@ class GetModelInfoResponse(_message.Message):
     def lora_adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___LoraAdapter]:
         """A request whose `model` is the name of one runs with it, and its reply gives that name."""
 
+    @_builtins.property
+    def input_kinds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What a prompt may hold: "token_ids" (and so text), and perhaps "image" and "prompt_embeds"."""
+
     def __init__(
         self,
         *,
@@ -1146,10 +1256,11 @@ class GetModelInfoResponse(_message.Message):
         eos_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         has_chat_template: _builtins.bool = ...,
         lora_adapters: _abc.Iterable[Global___LoraAdapter] | None = ...,
+        input_kinds: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "eos_token_ids", b"eos_token_ids", "has_chat_template", b"has_chat_template", "lora_adapters", b"lora_adapters", "max_model_len", b"max_model_len", "served_model_names", b"served_model_names", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "eos_token_ids", b"eos_token_ids", "has_chat_template", b"has_chat_template", "input_kinds", b"input_kinds", "lora_adapters", b"lora_adapters", "max_model_len", b"max_model_len", "served_model_names", b"served_model_names", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

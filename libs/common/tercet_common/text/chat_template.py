@@ -1,18 +1,24 @@
 """Renders conversations with transformers' `apply_chat_template`, which runs a template in a sandbox."""
 
+import functools
 import inspect
 import uuid
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import jinja2
 
 from tercet_common.errors import StartupError
+from tercet_common.model_files import read_json
 from tercet_common.text.content_format import (
     ALLOWED_FORMATS,
     INSTRUCTION_ROLES,
+    NO_IMAGE_PARTS,
+    ImageParts,
     JsonObject,
     detect_content_formats,
+    detect_image_parts,
     format_messages,
 )
 from tercet_common.text.tool_support import ToolSupport, detect_tool_support
@@ -62,26 +68,38 @@ class ChatTemplate:
         *,
         add_generation_prompt: bool,
         continue_final_message: bool,
+        image_text: str = "",
     ) -> str:
-        """Returns the prompt. Each message's content is a list of texts, one for each of its parts."""
+        """Returns the prompt. Each message's content is a list of texts, one for each of its parts.
+
+        In them, `image_text` stands for an image. It must be what the model's template writes for one.
+        """
         options = {
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
         }
-        return (self._for_tools if tools else self._plain).render(messages, tools, variables | options)
+        template = self._for_tools if tools else self._plain
+        return template.render(messages, tools, variables | options, image_text)
 
 
 def checkpoint_template(
-    tokenizer: "TokenizersBackend", origin: str, content_format: str = "auto"
+    tokenizer: "TokenizersBackend",
+    origin: str,
+    content_format: str = "auto",
+    folder: Path | None = None,
 ) -> ChatTemplate | None:
-    """Returns the template that came with the tokenizer, if there is one."""
+    """Returns the checkpoint's template, if it has one.
+
+    `folder` may hold a multimodal processor's. As in vLLM, that wins over the tokenizer's, except with tools.
+    """
+    processor_source = read_json(folder / "chat_template.json").get("chat_template") if folder else None
     sources = tokenizer.chat_template
     if not isinstance(sources, dict):
         sources = {"default": sources}
-    if sources.get("default") is None:
+    if (plain := processor_source or sources.get("default")) is None:
         return None
-    for_tools = sources.get("tool_use", sources["default"])
-    return ChatTemplate(tokenizer, sources["default"], for_tools, origin, content_format)
+    for_tools = sources.get("tool_use", sources.get("default") or plain)
+    return ChatTemplate(tokenizer, plain, for_tools, origin, content_format)
 
 
 class _Template:
@@ -103,17 +121,30 @@ class _Template:
         names_developer = "'developer'" in source or '"developer"' in source
         self._knows_developer_role = names_developer and "developer" not in self._formats.dropped_roles
         self.tool_support = detect_tool_support(self._try_render, self.source)
+        self._may_take_parts = content_format != "string"
+        self._image_parts = functools.cache(self._detect_image_parts)
 
-    def render(self, messages: Sequence[JsonObject], tools: Sequence[JsonObject], options: JsonObject) -> str:
+    def render(
+        self,
+        messages: Sequence[JsonObject],
+        tools: Sequence[JsonObject],
+        options: JsonObject,
+        image_text: str,
+    ) -> str:
         if self._needs_one_system_message([message["role"] for message in messages]):
             messages = _with_one_system_message(messages)
         if self._formats.system_needs_user_last:
             messages = _with_system_text_for_user(messages)
-        prompt = self._render(messages, tools, options)
+        prompt = self._render(messages, tools, options, self._image_parts(image_text))
         # The samples cannot try every path through a template, so each conversation is checked too.
         for role in self._formats.dropped_roles:
             self._check_shown(role, messages, tools, options)
         return prompt
+
+    def _detect_image_parts(self, image_text: str) -> ImageParts:
+        if not (image_text and self._may_take_parts):
+            return NO_IMAGE_PARTS
+        return detect_image_parts(self._try_sample, self._formats.by_role, image_text)
 
     def _try_render(
         self, messages: list[JsonObject], tools: list[JsonObject], add_generation_prompt: bool
@@ -124,10 +155,14 @@ class _Template:
             return None
 
     def _render(
-        self, messages: Sequence[JsonObject], tools: Sequence[JsonObject], options: JsonObject
+        self,
+        messages: Sequence[JsonObject],
+        tools: Sequence[JsonObject],
+        options: JsonObject,
+        images: ImageParts = NO_IMAGE_PARTS,
     ) -> str:
         try:
-            return self._apply(format_messages(messages, self._formats.by_role), tools, options)
+            return self._apply(format_messages(messages, self._formats.by_role, images), tools, options)
         except Exception as error:  # A template is a program: odd input can make it raise anything.
             raise RenderError(str(error)) from error
 

@@ -48,12 +48,33 @@ class ContentFormats:
     system_needs_user_last: bool  # The system message is left out unless the last message is the user's.
 
 
-def format_messages(messages: Sequence[JsonObject], by_role: Mapping[str, ContentFormat]) -> list[JsonObject]:
+@dataclass(frozen=True)
+class ImageParts:
+    """Where a template writes images itself. In any other role, an image stays in the message as text."""
+
+    text: str = ""  # What the template writes for an image, and so what stands for one among the texts.
+    roles: frozenset[str] = frozenset()
+
+    def are_in(self, message: JsonObject) -> bool:
+        return message["role"] in self.roles and any(self.text in text for text in message["content"])
+
+    def content(self, texts: Sequence[str]) -> list[JsonObject]:
+        pieces = (piece for text in texts for piece in re.split(f"({re.escape(self.text)})", text) if piece)
+        return [{"type": "image"} if each == self.text else {"type": "text", "text": each} for each in pieces]
+
+
+NO_IMAGE_PARTS = ImageParts()
+
+
+def format_messages(
+    messages: Sequence[JsonObject], by_role: Mapping[str, ContentFormat], images: ImageParts = NO_IMAGE_PARTS
+) -> list[JsonObject]:
     """Replaces each message's content, a list of texts, by what the template reads."""
-    return [
-        message | {"content": by_role.get(message["role"], ContentFormat.STRING).content(message["content"])}
-        for message in messages
-    ]
+
+    def format_of(message: JsonObject) -> ContentFormat | ImageParts:
+        return images if images.are_in(message) else by_role.get(message["role"], ContentFormat.STRING)
+
+    return [message | {"content": format_of(message).content(message["content"])} for message in messages]
 
 
 def _sample(role: str) -> JsonObject:
@@ -97,6 +118,19 @@ def detect_content_formats(render: TryRender, allowed: Sequence[ContentFormat]) 
         system_needs_user_last=bool(shown.get("system"))
         and _loses_instruction(render, by_role, [_SYSTEM, _USER, _ASSISTANT]),
     )
+
+
+def detect_image_parts(render: TryRender, by_role: Mapping[str, ContentFormat], text: str) -> ImageParts:
+    """Finds the roles in whose messages the template writes `text` for an image, and keeps the words too."""
+
+    def writes_image(earlier: list[JsonObject], message: JsonObject, tools: list[JsonObject]) -> bool:
+        words = message["content"][0]
+        messages = [*earlier, message | {"content": [text, words]}]
+        prompt = render(format_messages(messages, by_role, ImageParts(text, frozenset(_ROLES))), tools) or ""
+        return prompt.count(text) == 1 and words in prompt and not _PRINTED_PART.search(prompt)
+
+    samples = [([], _USER, []), ([_USER, _ASSISTANT | _CALLS], _RESULT, _TOOLS)]
+    return ImageParts(text, frozenset(sample[1]["role"] for sample in samples if writes_image(*sample)))
 
 
 def _drops_later(render: TryRender, by_role: Mapping[str, ContentFormat], role: str) -> bool:

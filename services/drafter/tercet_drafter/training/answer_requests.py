@@ -27,7 +27,7 @@ class PromptEncoder:
 
     def __init__(self, folder: Path) -> None:
         self._tokenizer = load_tokenizer(folder)
-        self._template = checkpoint_template(self._tokenizer, "The model's chat template")
+        self._template = checkpoint_template(self._tokenizer, "The model's chat template", folder=folder)
         listed = read_json(folder / "generation_config.json").get("eos_token_id")
         ends = [*(listed if isinstance(listed, list) else [listed]), self._tokenizer.eos_token_id]
         self.eos_token_ids = frozenset(token_id for token_id in ends if token_id is not None)

@@ -10,8 +10,20 @@ from tercet_common.text.response_template import load_response_template
 from tercet_scheduler import limits
 from tercet_scheduler.chat_formats.chat_format import ChatFormat, Position
 from tercet_scheduler.chat_formats.harmony import CHANNEL, MESSAGE
-from tercet_scheduler.content import Block, Message, Reasoning, Text, ToolCall, ToolResult
+from tercet_scheduler.content import (
+    Block,
+    Embeds,
+    Image,
+    Media,
+    Message,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+)
 from tercet_scheduler.errors import RequestError, bad_field, invalid, quoted
+from tercet_scheduler.input_processing.media.blocks import has_media, read_media
+from tercet_scheduler.input_processing.media.prompt_media import PromptMedia
 from tercet_scheduler.input_processing.tool_call_history import THINKING_KEYS, fit_history
 from tercet_scheduler.input_processing.tool_prompt import with_tools_described
 from tercet_scheduler.input_processing.tools import ToolUse, read_functions, read_tool_use
@@ -34,8 +46,13 @@ class AssistantTurn:
 
 
 def render_chat(
-    field: str, chat: pb.Chat, template: ChatTemplate | None, chat_format: ChatFormat
+    field: str,
+    chat: pb.Chat,
+    template: ChatTemplate | None,
+    chat_format: ChatFormat,
+    media: PromptMedia | None = None,
 ) -> tuple[str, AssistantTurn]:
+    """Any images and embeddings are added to `media`, which must then tokenize the text."""
     if template is None:
         raise invalid(field, "the model has no chat template: start the server with --chat-template")
     if not chat.messages:
@@ -58,17 +75,18 @@ def render_chat(
             "cannot be used, since Tercet does not know how this model writes tool calls: "
             "start the server with --tool-call-parser",
         )
-    history = fit_history(list(map(_for_template, messages)), chat_format, support)
+    history = fit_history([_for_template(each, media) for each in messages], chat_format, support)
     tools = [function.for_template(chat_format) for function in functions]
     if tool_use and chat_format.calls and not support.lists_tools:
         history = with_tools_described(history, tools, chat_format.calls, support)
     try:
         text = template.render(
-            history,
+            media.place_images(history) if media else history,
             tools if support.lists_tools else [],
             _variables(f"{field}.chat_template_kwargs_json", chat.chat_template_kwargs_json, template),
             add_generation_prompt=_adds_generation_prompt(field, chat),
             continue_final_message=chat.continue_final_message,
+            image_text=media.image_text if media else "",
         )
     except RenderError as error:
         raise invalid(field, f"the chat template fails on {field}: {quoted(str(error))}") from error
@@ -96,13 +114,15 @@ def read_message(field: str, message: pb.Message) -> Message:
         return Message(role, _read_blocks(field, message), message.name)
     if message.content and message.parts:
         raise invalid(f"{field}.parts", f"{field} has both content and parts, but may have only one of them")
-    texts = [Text(part.text) for part in message.parts]
-    if not texts and (
-        message.content or not message.tool_calls
-    ):  # A bare call has no text, not an empty one.
-        texts = [Text(message.content)]
+    parts: list[Text | Media] = [
+        read_media(f"{field}.parts[{index}]", part, role) if has_media(part) else Text(part.text)
+        for index, part in enumerate(message.parts)
+    ]
+    is_bare_call = message.tool_calls and not message.content  # It has no text, not an empty one.
+    if not parts and not is_bare_call:
+        parts = [Text(message.content)]
     blocks: list[Block] = [Reasoning(message.reasoning)] if message.reasoning else []
-    blocks += [ToolResult(message.tool_call_id, texts)] if role == "tool" or message.tool_call_id else texts
+    blocks += [ToolResult(message.tool_call_id, parts)] if role == "tool" or message.tool_call_id else parts
     blocks += [
         ToolCall(i, call.id, call.name, call.arguments_json) for i, call in enumerate(message.tool_calls)
     ]
@@ -124,18 +144,20 @@ def _read_blocks(field: str, message: pb.Message) -> list[Block]:
         elif block.HasField("tool_call"):
             call = block.tool_call
             blocks.append(ToolCall(next(call_indices), call.id, call.name, call.arguments_json))
+        elif has_media(block):
+            blocks.append(read_media(f"{field}.blocks[{index}]", block, message.role))
         else:
-            raise bad_field(
-                f"{field}.blocks[{index}]", "is empty, but needs one of text, reasoning and tool_call"
-            )
-    if not any(isinstance(block, Text | ToolCall) for block in blocks):
+            kinds = "text, reasoning, tool_call, image and prompt_embeds"
+            raise bad_field(f"{field}.blocks[{index}]", f"is empty, but needs one of {kinds}")
+    if all(isinstance(block, Reasoning) for block in blocks):
         blocks.append(Text(""))  # As for a message that has only `reasoning`.
     if message.role != "tool" and not message.tool_call_id:
         return blocks
-    texts = [block for block in blocks if isinstance(block, Text)]
     return [
-        ToolResult(message.tool_call_id, texts),
-        *(block for block in blocks if not isinstance(block, Text)),
+        ToolResult(
+            message.tool_call_id, [each for each in blocks if isinstance(each, Text | Image | Embeds)]
+        ),
+        *(block for block in blocks if isinstance(block, Reasoning | ToolCall)),
     ]
 
 
@@ -143,9 +165,16 @@ def message_text(message: Message) -> str:
     return "\n".join(_texts(message))
 
 
-def _texts(message: Message) -> list[str]:
-    nested = (block.content if isinstance(block, ToolResult) else [block] for block in message.content)
-    return [block.text for blocks in nested for block in blocks if isinstance(block, Text)]
+def _texts(message: Message, media: PromptMedia | None = None) -> list[str]:
+    """With `media`, each image and each set of embeddings is among the texts, as a mark."""
+    texts = []
+    for outer in message.content:
+        for block in outer.content if isinstance(outer, ToolResult) else [outer]:
+            if isinstance(block, Text):
+                texts.append(block.text)
+            elif media and isinstance(block, Image | Embeds):
+                texts.append(media.add(block))
+    return texts
 
 
 def _adds_generation_prompt(field: str, chat: pb.Chat) -> bool:
@@ -180,7 +209,7 @@ def _variables(field: str, text: str, template: ChatTemplate) -> JsonObject:
     return variables
 
 
-def _for_template(message: Message) -> JsonObject:
+def _for_template(message: Message, media: PromptMedia | None) -> JsonObject:
     """Convert to OpenAI's shape, which chat templates are written for. It has one field for each type."""
     blocks = message.content
     reasoning = "\n".join(block.text for block in blocks if isinstance(block, Reasoning))
@@ -191,7 +220,7 @@ def _for_template(message: Message) -> JsonObject:
         **dict.fromkeys(THINKING_KEYS, reasoning),
     }
     present = {key: value for key, value in optional.items() if value}
-    return {"role": message.role, "content": _texts(message), **present}
+    return {"role": message.role, "content": _texts(message, media), **present}
 
 
 def _past_call(call: ToolCall) -> JsonObject:

@@ -28,6 +28,7 @@ def make_engine_request(
         # The engine always samples a token. A choice that wants only its prompt discards it.
         max_tokens=max(1, min(options.max_tokens, prompt.room)),
         sampling=sampling,
+        spans=prompt.spans,
         stop_token_ids=options.end_token_ids(constrained=prompt.grammar is not None),
         grammar=prompt.grammar,
         ignore_eos=options.ignore_eos,

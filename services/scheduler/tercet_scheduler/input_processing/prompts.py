@@ -3,9 +3,11 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler import limits
+from tercet_scheduler.core.inputs import InputSpan
 from tercet_scheduler.engine.interface import ServedModel
 from tercet_scheduler.errors import Reason, RequestError, bad_field
 from tercet_scheduler.input_processing.chat_rendering import (
@@ -15,6 +17,8 @@ from tercet_scheduler.input_processing.chat_rendering import (
     render_chat,
 )
 from tercet_scheduler.input_processing.grammar_choice import chat_grammar, read_grammar
+from tercet_scheduler.input_processing.media.blocks import read_embeds
+from tercet_scheduler.input_processing.media.prompt_media import PromptMedia, cut_spans
 from tercet_scheduler.input_processing.text_config import TextConfig
 from tercet_scheduler.input_processing.validation import check_size, check_token_ids
 from tercet_scheduler.structured_output.spec import Grammar
@@ -27,6 +31,21 @@ class Prompt:
     echo: str  # The text that goes before the output.
     turn: AssistantTurn | None  # Set for a chat.
     grammar: Grammar | None
+    spans: Sequence[InputSpan] = ()  # Its images and embeddings.
+
+    @property
+    def num_media_bytes(self) -> int:
+        return sum(len(span.data) for span in self.spans)
+
+
+class _Rendered(NamedTuple):
+    """A prompt that is ready to be tokenized."""
+
+    field: str
+    source: pb.Prompt
+    text: str
+    turn: AssistantTurn | None
+    media: PromptMedia
 
 
 class PromptReader:
@@ -34,26 +53,28 @@ class PromptReader:
 
     def __init__(self, text: TextConfig) -> None:
         self._tokenizer, self._template, self._chat_format = text.tokenizer, text.template, text.chat_format
+        self._media = text.media
 
     def read_all(self, request: pb.GenerateRequest, n: int, model: ServedModel) -> list[Prompt]:
         keep = _num_tokens_to_keep(request, model)
         grammar = read_grammar(request.structured_outputs)
-        prompts = []
-        num_tokens = num_echo_chars = 0
+        prompts, totals = [], _Totals()
         for index, source in enumerate(request.prompts):
-            field = _content_field(f"prompts[{index}]", source)
-            text, turn = self._text(field, source)
-            token_ids, truncated = self._fit(field, source, text, model, keep)
+            rendered = self._render(f"prompts[{index}]", source, model)
+            field, turn = rendered.field, rendered.turn
+            if rendered.media.has_embeds:
+                _check_options_of_embeds(request)
+            token_ids, spans, truncated = self._fit(rendered, model, keep)
             prompt = Prompt(
                 token_ids=array("I", token_ids),
                 room=model.max_sequence_len - len(token_ids),
                 echo=self._echo(source, token_ids, truncated=truncated) if request.echo else "",
                 turn=turn,
                 grammar=chat_grammar(field, turn, grammar) if turn else grammar,
+                spans=tuple(spans),
             )
-            num_tokens += n * len(token_ids)
-            num_echo_chars += n * len(prompt.echo)
-            _check_totals(request, num_tokens, num_echo_chars)
+            totals.add(prompt, n, rendered.media.num_pixels)
+            totals.check(request)
             if request.min_tokens > prompt.room:
                 cause = f"is {request.min_tokens}, but {field} leaves room for only {prompt.room} tokens"
                 raise bad_field("min_tokens", cause)
@@ -62,53 +83,69 @@ class PromptReader:
 
     def tokenize(self, source: pb.Prompt, model: ServedModel) -> list[int]:
         """Return a prompt's token ids, even if it is empty or too long to run."""
-        field = _content_field("prompt", source)
-        return self._token_ids(field, source, self._text(field, source)[0], model)
+        return self._encode(self._render("prompt", source, model), model)[0]
+
+    def _render(self, path: str, source: pb.Prompt, model: ServedModel) -> _Rendered:
+        field = _content_field(path, source)
+        text, turn, media = source.text, None, PromptMedia(field, self._media, model.input_kinds)
+        if source.HasField("chat"):
+            text, turn = render_chat(field, source.chat, self._template, self._chat_format, media)
+        elif source.HasField("prompt_embeds"):
+            text = media.add(read_embeds(field, source.prompt_embeds))
+        return _Rendered(field, source, text, turn, media)
 
     def _fit(
-        self, field: str, source: pb.Prompt, text: str, model: ServedModel, keep: int | None
-    ) -> tuple[list[int], bool]:
-        """Return the token ids to run, and whether they were truncated."""
-        room = model.max_sequence_len - 1
+        self, prompt: _Rendered, model: ServedModel, keep: int | None
+    ) -> tuple[list[int], list[InputSpan], bool]:
+        """Return the token ids to run, their spans, and whether they were truncated."""
+        field, text, room = prompt.field, prompt.text, model.max_sequence_len - 1
         if keep is None and len(text) > room * self._tokenizer.max_token_chars:
             raise _too_long(field, f"{len(text)} characters, so at least {room + 1} tokens", model)
-        whole = self._token_ids(field, source, text, model)
-        token_ids = whole if keep is None else whole[-keep:]
-        if not token_ids or (source.HasField("text") and not text):  # A lone BOS is no prompt.
+        whole, spans = self._encode(prompt, model)
+        cut, spans = cut_spans(spans, 0 if keep is None else max(0, len(whole) - keep))
+        token_ids = whole[cut:] if cut else whole
+        if not token_ids or (prompt.source.HasField("text") and not text):  # A lone BOS is no prompt.
             raise bad_field(field, "is empty, but a prompt needs at least 1 token")
         if len(token_ids) > room:
             raise _too_long(field, f"{len(token_ids)} tokens", model)
-        return token_ids, len(token_ids) < len(whole)
+        return token_ids, spans, cut > 0
 
-    def _text(self, field: str, source: pb.Prompt) -> tuple[str, AssistantTurn | None]:
-        if source.HasField("chat"):
-            return render_chat(field, source.chat, self._template, self._chat_format)
-        return source.text, None
-
-    def _token_ids(self, field: str, source: pb.Prompt, text: str, model: ServedModel) -> list[int]:
+    def _encode(self, prompt: _Rendered, model: ServedModel) -> tuple[list[int], list[InputSpan]]:
+        field, source = prompt.field, prompt.source
+        spans: list[InputSpan] = []
         if source.HasField("token_ids"):
             check_size(field, len(source.token_ids.ids), limits.MAX_TOTAL_PROMPT_TOKENS, "tokens")
             token_ids = list(source.token_ids.ids)
         else:
-            check_size(field, len(text), limits.MAX_PROMPT_CHARS, "characters")
-            is_set = source.HasField("add_special_tokens")
-            add = source.add_special_tokens if is_set else source.HasField("text")
-            token_ids = self._tokenizer.encode(text, add_special_tokens=add)
+            check_size(field, len(prompt.text), limits.MAX_PROMPT_CHARS, "characters")
+            add = self._adds_special_tokens(prompt)
+            token_ids, spans = prompt.media.encode(prompt.text, self._tokenizer, add_special_tokens=add)
         # Text is checked too: a tokenizer can have added tokens that the model lacks.
         check_token_ids(field, token_ids, model.vocab_size)
-        return token_ids
+        return token_ids, spans
+
+    def _adds_special_tokens(self, prompt: _Rendered) -> bool:
+        source = prompt.source
+        if source.HasField("prompt_embeds"):
+            return False
+        if source.HasField("add_special_tokens"):
+            return source.add_special_tokens
+        if source.HasField("chat") and self._media.images:  # As transformers' processors do, for LLaVA.
+            bos = self._tokenizer.pretrained.bos_token
+            return not (bos and prompt.text.startswith(bos))
+        return source.HasField("text")
 
     def _echo(self, source: pb.Prompt, token_ids: list[int], *, truncated: bool) -> str:
         if source.HasField("chat"):
-            last = read_message("", source.chat.messages[-1])
-            return message_text(last) if last.role == "assistant" else ""
+            last = source.chat.messages[-1]
+            return message_text(read_message("", last)) if last.role == "assistant" else ""
         return source.text if source.HasField("text") and not truncated else self._tokenizer.decode(token_ids)
 
 
 def _content_field(field: str, source: pb.Prompt) -> str:
     kind = source.WhichOneof("kind")
     if kind is None:
-        raise bad_field(field, "is empty, but needs one of text, token_ids and chat")
+        raise bad_field(field, "is empty, but needs one of text, token_ids, chat and prompt_embeds")
     return f"{field}.{kind}"
 
 
@@ -132,10 +169,35 @@ def _too_long(field: str, size: str, model: ServedModel) -> RequestError:
     return RequestError(Reason.INVALID, message, field, "context_length_exceeded")
 
 
-def _check_totals(request: pb.GenerateRequest, num_tokens: int, num_echo_chars: int) -> None:
-    scope = "or more over all choices"
-    check_size("prompts", num_tokens, limits.MAX_TOTAL_PROMPT_TOKENS, f"tokens {scope}")
-    check_size("echo", num_echo_chars, limits.MAX_TOTAL_ECHO_CHARS, f"characters {scope}")
-    if request.HasField("prompt_logprobs"):
-        num_entries = num_tokens * (1 + request.prompt_logprobs)
-        check_size("prompt_logprobs", num_entries, limits.MAX_TOTAL_PROMPT_LOGPROBS, f"entries {scope}")
+def _check_options_of_embeds(request: pb.GenerateRequest) -> None:
+    """Embeddings have no text to repeat, and no tokens to score."""
+    if request.echo or request.HasField("prompt_logprobs"):
+        raise bad_field(
+            "echo" if request.echo else "prompt_logprobs", "cannot be used with prompt embeddings"
+        )
+
+
+@dataclass
+class _Totals:
+    """Sums over the prompts of a request. All but the pixels count once for each choice."""
+
+    num_tokens: int = 0
+    num_echo_chars: int = 0
+    num_media_bytes: int = 0
+    num_pixels: int = 0
+
+    def add(self, prompt: Prompt, n: int, num_pixels: int) -> None:
+        self.num_tokens += n * len(prompt.token_ids)
+        self.num_echo_chars += n * len(prompt.echo)
+        self.num_media_bytes += n * prompt.num_media_bytes
+        self.num_pixels += num_pixels
+
+    def check(self, request: pb.GenerateRequest) -> None:
+        scope = "or more over all choices"
+        check_size("prompts", self.num_tokens, limits.MAX_TOTAL_PROMPT_TOKENS, f"tokens {scope}")
+        check_size("prompts", self.num_media_bytes, limits.MAX_TOTAL_MEDIA_BYTES, f"bytes of media {scope}")
+        check_size("prompts", self.num_pixels, limits.MAX_TOTAL_IMAGE_PIXELS, "pixels or more in its images")
+        check_size("echo", self.num_echo_chars, limits.MAX_TOTAL_ECHO_CHARS, f"characters {scope}")
+        if request.HasField("prompt_logprobs"):
+            num_entries = self.num_tokens * (1 + request.prompt_logprobs)
+            check_size("prompt_logprobs", num_entries, limits.MAX_TOTAL_PROMPT_LOGPROBS, f"entries {scope}")

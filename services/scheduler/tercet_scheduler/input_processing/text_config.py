@@ -1,10 +1,11 @@
-"""Loads all that the scheduler reads from a checkpoint: tokenizer, chat template and generation defaults."""
+"""Loads all that the scheduler reads from a checkpoint: tokenizer, template, image processor and defaults."""
 
 from pathlib import Path
 
 from tercet_common.settings import SchedulerSettings
 from tercet_scheduler.chat_formats.detection import detect_chat_format
 from tercet_scheduler.input_processing.generation_config import load_defaults, load_eos_token_ids
+from tercet_scheduler.input_processing.media.config import MediaConfig
 from tercet_scheduler.text.chat_template import load_chat_template
 from tercet_scheduler.text.tokenizer import Tokenizer
 
@@ -12,6 +13,7 @@ from tercet_scheduler.text.tokenizer import Tokenizer
 class TextConfig:
     def __init__(self, folder: Path, settings: SchedulerSettings) -> None:
         self.tokenizer = tokenizer = Tokenizer(folder)
+        self.media = MediaConfig(folder, tokenizer, settings)
         self.template = load_chat_template(
             tokenizer, settings.chat_template, settings.chat_template_content_format
         )

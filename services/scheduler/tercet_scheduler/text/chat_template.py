@@ -14,9 +14,8 @@ def load_chat_template(
 ) -> ChatTemplate | None:
     """Load the template, given the values of --chat-template and --chat-template-content-format."""
     if override is None:
-        return checkpoint_template(
-            tokenizer.pretrained, "the model's chat template (--chat-template replaces it)", content_format
-        )
+        origin = "the model's chat template (--chat-template replaces it)"
+        return checkpoint_template(tokenizer.pretrained, origin, content_format, tokenizer.folder)
     source = _override_source(override)
     return ChatTemplate(tokenizer.pretrained, source, source, "--chat-template", content_format)
 

@@ -32,6 +32,7 @@ class Tokenizer:
     """
 
     def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self.pretrained = load_tokenizer(folder)
         self._backend: tokenizers.Tokenizer = self.pretrained.backend_tokenizer
         self._backend.no_truncation()
@@ -44,12 +45,33 @@ class Tokenizer:
         self._added_ids = frozenset(added)
         self.added_tokens = {token.content: token_id for token_id, token in added.items()}
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        plain = (
+            token for token in added.values() if not (token.normalized or token.rstrip or token.single_word)
+        )
+        self._separator: str = next((token.content for token in plain if token.special), "")
 
         decoder = json.loads(self._backend.decoder.__getstate__()) if self._backend.decoder else {}
         self._decoder_steps = {step.get("type") for step in decoder.get("decoders", [decoder])}
         self.token_bytes = functools.cache(self._token_bytes)
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool, repeated: str = "") -> list[int]:
+        """`repeated` is an added token that comes in long runs, which are then counted and not tokenized."""
+        if repeated not in self.added_tokens:
+            return self._encode(text, add_special_tokens)
+        runs, repeated_id = re.compile(f"(?:{re.escape(repeated)})++"), self.added_tokens[repeated]
+        lengths = (len(run[0]) // len(repeated) for run in runs.finditer(text))
+        token_ids = []
+        for token_id in self._encode(runs.sub(lambda _: repeated, text), add_special_tokens):
+            token_ids += [token_id] * (next(lengths, 1) if token_id == repeated_id else 1)
+        return token_ids
+
+    def encode_continuation(self, text: str, *, repeated: str = "") -> list[int]:
+        """Encode a text as if it followed a special token. At the start, it might be given a space."""
+        if not self._separator:
+            return self.encode(text, add_special_tokens=False, repeated=repeated)
+        return self.encode(self._separator + text, add_special_tokens=False, repeated=repeated)[1:]
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch call releases the GIL.
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return encoding.ids

@@ -19,7 +19,9 @@ from tercet_scheduler.frontend.http.body_fields import (
 )
 from tercet_scheduler.frontend.http.chat_turns import add_blocks, add_tool_result, call_block, text_blocks
 from tercet_scheduler.frontend.http.generation_fields import MESSAGE_SYNONYMS
+from tercet_scheduler.frontend.http.image_parts import ImagePart, image_at
 from tercet_scheduler.frontend.http.packed_reasoning import check_packed_reasoning, unpack_reasoning
+from tercet_scheduler.input_processing.media.data_urls import decode_base64
 
 # Claude Code begins its system prompt with this line, which holds a hash that changes with each request.
 # It is meant for Anthropic's servers. In the prompt, it would keep any prefix from being found in the cache.
@@ -35,6 +37,27 @@ class TextBlock(Block):
     text: str
     citations: Ignored = None
     parsed_output: Ignored = None  # The anthropic package adds it to a reply, which is then sent back.
+
+
+class Base64Source(Body):
+    type: Literal["base64"]
+    data: str
+    media_type: str | None = None  # The file's own header decides its format.
+
+
+class UrlSource(Body):
+    type: Literal["url"]
+    url: str
+
+
+class ImageBlock(ImagePart, Block):
+    type: Literal["image"]
+    source: Annotated[Base64Source | UrlSource, by_type(Base64Source, UrlSource)]
+
+    def read_image(self) -> pb.Image:
+        if isinstance(self.source, UrlSource):
+            return image_at(self.source.url)
+        return pb.Image(data=decode_base64(self.source.data))
 
 
 class ThinkingBlock(Block):
@@ -67,7 +90,9 @@ class ToolReferenceBlock(Block):
         return self.tool_name
 
 
-_ResultPart = Annotated[TextBlock | ToolReferenceBlock, by_type(TextBlock, ToolReferenceBlock)]
+_ResultPart = Annotated[
+    TextBlock | ImageBlock | ToolReferenceBlock, by_type(TextBlock, ImageBlock, ToolReferenceBlock)
+]
 
 
 class ToolResultBlock(Block):
@@ -83,15 +108,22 @@ class ToolResultBlock(Block):
     ) = None
     is_error: bool | None = None
 
-    def texts(self) -> list[str]:
+    def blocks(self) -> list[pb.ContentBlock]:
         """Chat templates have no place for `is_error`, so the text says it."""
-        first, *rest = [part.text for part in self.content or ()] or [""]
-        return [f"Error: {first}" if self.is_error else first, *rest]
+        blocks = [
+            part.to_block() if isinstance(part, ImageBlock) else pb.ContentBlock(text=part.text)
+            for part in self.content or ()
+        ]
+        if not blocks or (self.is_error and blocks[0].HasField("image")):
+            blocks.insert(0, pb.ContentBlock(text=""))
+        if self.is_error:
+            blocks[0].text = f"Error: {blocks[0].text}"
+        return blocks
 
 
 _Block = Annotated[
-    TextBlock | ThinkingBlock | RedactedThinkingBlock | ToolUseBlock | ToolResultBlock,
-    by_type(TextBlock, ThinkingBlock, RedactedThinkingBlock, ToolUseBlock, ToolResultBlock),
+    TextBlock | ImageBlock | ThinkingBlock | RedactedThinkingBlock | ToolUseBlock | ToolResultBlock,
+    by_type(TextBlock, ImageBlock, ThinkingBlock, RedactedThinkingBlock, ToolUseBlock, ToolResultBlock),
 ]
 SystemPrompt = Annotated[
     list[Annotated[TextBlock, by_type(TextBlock)]],
@@ -122,18 +154,20 @@ class InputMessage(Body):
         blocks: list[pb.ContentBlock] = []
         has_results = False
         for index, block in enumerate(self.content):
-            role = "user" if isinstance(block, ToolResultBlock) else "assistant"
+            role = "user" if isinstance(block, ToolResultBlock | ImageBlock) else "assistant"
             if not isinstance(block, TextBlock) and self.role != role:
-                problem = f"is a {block.type} block, which only a message of the {role} may hold"
+                problem = f"is a block of the type {block.type}, which only a message of the {role} may hold"
                 raise bad_field(f"{field}.content[{index}]", problem)
             if isinstance(block, TextBlock):
                 blocks.append(pb.ContentBlock(text=block.text))
+            elif isinstance(block, ImageBlock):
+                blocks.append(block.to_block())
             elif isinstance(block, ThinkingBlock):
                 blocks.append(pb.ContentBlock(reasoning=block.thinking or unpack_reasoning(block.signature)))
             elif isinstance(block, ToolUseBlock):
                 blocks.append(call_block(block.id, block.name, json_text(block.input)))
             elif isinstance(block, ToolResultBlock):
-                add_tool_result(chat, block.tool_use_id, block.texts())
+                add_tool_result(chat, block.tool_use_id, block.blocks())
                 has_results = True
         if blocks or not has_results:
             add_blocks(chat, self._role_in(chat), blocks)

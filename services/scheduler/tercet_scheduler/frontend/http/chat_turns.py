@@ -14,8 +14,8 @@ def add_blocks(chat: pb.Chat, role: str, blocks: Iterable[pb.ContentBlock]) -> N
     chat.messages[-1].blocks.extend(blocks)
 
 
-def add_tool_result(chat: pb.Chat, call_id: str, texts: Iterable[str]) -> None:
-    chat.messages.add(role="tool", tool_call_id=call_id, blocks=text_blocks(texts))
+def add_tool_result(chat: pb.Chat, call_id: str, blocks: Iterable[pb.ContentBlock]) -> None:
+    chat.messages.add(role="tool", tool_call_id=call_id, blocks=blocks)
 
 
 def text_blocks(texts: Iterable[str]) -> list[pb.ContentBlock]:

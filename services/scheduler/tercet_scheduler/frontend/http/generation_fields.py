@@ -47,6 +47,7 @@ _SYNONYMS = synonym_groups(
     "include_reasoning",
     "logprobs top_logprobs",
     "parallel_tool_calls",
+    "prompt_embeds",
     "return_tokens_as_token_ids",
     "suffix",
 )

@@ -1,8 +1,8 @@
 """Messages and tools as OpenAI spells them, and the Chat proto that they become."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler.frontend.http.body_fields import (
@@ -21,6 +21,9 @@ from tercet_scheduler.frontend.http.generation_fields import (
     TOOL_SYNONYMS,
     template_variables_json,
 )
+from tercet_scheduler.frontend.http.image_parts import ImagePart, image_at
+from tercet_scheduler.frontend.openai.torch_file import read_torch_file
+from tercet_scheduler.input_processing.media.data_urls import decode_base64
 
 TOOL_CHOICES = {
     None: pb.TOOL_CHOICE_UNSPECIFIED,
@@ -36,11 +39,51 @@ class TextPart(Body):
     cache_control: Ignored = None
     prompt_cache_breakpoint: Ignored = None
 
+    def to_part(self) -> pb.ContentPart:
+        return pb.ContentPart(text=self.text)
 
+
+class ImageUrl(Body):
+    url: str
+    detail: Ignored = None  # The model's processor decides the size.
+
+
+class ImageUrlPart(ImagePart):
+    type: Literal["image_url"]
+    image_url: Annotated[
+        ImageUrl,
+        BeforeValidator(
+            lambda value: {"url": value} if isinstance(value, str) else value,
+            json_schema_input_type=str | ImageUrl,
+        ),
+    ]
+    cache_control: Ignored = None
+    prompt_cache_breakpoint: Ignored = None
+    uuid: Ignored = None  # vLLM's key for its cache. Here an image is known by its bytes.
+
+    def read_image(self) -> pb.Image:
+        return image_at(self.image_url.url)
+
+
+class PromptEmbedsPart(Body):
+    type: Literal["prompt_embeds"]
+    data: str
+    _embeds: pb.PromptEmbeds = PrivateAttr()
+
+    def to_part(self) -> pb.ContentPart:
+        return pb.ContentPart(prompt_embeds=self._embeds)
+
+    @model_validator(mode="after")
+    def _keep_embeds(self) -> Self:
+        self._embeds = read_torch_file(decode_base64(self.data))
+        return self
+
+
+_Part = Annotated[
+    TextPart | ImageUrlPart | PromptEmbedsPart, by_type(TextPart, ImageUrlPart, PromptEmbedsPart)
+]
 Content = Annotated[
-    list[Annotated[TextPart, by_type(TextPart)]],
-    FAIL_FAST,
-    BeforeValidator(text_as_parts, json_schema_input_type=str | list[TextPart]),
+    list[_Part], FAIL_FAST, BeforeValidator(text_as_parts, json_schema_input_type=str | list[_Part])
 ]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -82,13 +125,13 @@ class Message(Body):
     refusal: Annotated[Any, Unsupported()] = None
 
     def to_proto(self) -> pb.Message:
-        texts = [part.text for part in self.content or ()]
+        parts = self.content or []
         # To the proto, empty content is no content, so an empty text travels as a part.
-        is_string = len(texts) == 1 and texts[0] != ""
+        text = parts[0].text if len(parts) == 1 and isinstance(parts[0], TextPart) else ""
         return pb.Message(
             role=self.role,
-            content=texts[0] if is_string else "",
-            parts=[] if is_string else [pb.ContentPart(text=text) for text in texts],
+            content=text,
+            parts=[] if text else [part.to_part() for part in parts],
             name=self.name or "",
             tool_calls=[
                 pb.ToolCall(id=call.id or "", name=call.function.name, arguments_json=call.function.arguments)

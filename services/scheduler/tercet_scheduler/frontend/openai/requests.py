@@ -21,6 +21,8 @@ from tercet_scheduler.frontend.http.body_fields import (
 from tercet_scheduler.frontend.http.generation_fields import GenerationFields
 from tercet_scheduler.frontend.openai.chat_messages import Conversation, Message
 from tercet_scheduler.frontend.openai.response_format import ResponseFormat, StructuredOutputs
+from tercet_scheduler.frontend.openai.torch_file import read_torch_file
+from tercet_scheduler.input_processing.media.data_urls import decode_base64
 from tercet_scheduler.input_processing.validation import check_size
 from tercet_scheduler.limits import MAX_PROMPTS
 
@@ -111,18 +113,24 @@ class GenerationBody(GenerationFields):
 
 class CompletionRequest(GenerationBody):
     prompt: Annotated[
-        str | TokenIds | Strings | Annotated[list[TokenIds], FAIL_FAST],
+        str | TokenIds | Strings | Annotated[list[TokenIds], FAIL_FAST] | None,
         described_as("a string, a list of 32-bit token ids, or a list of either"),
-    ]
+    ] = None
+    prompt_embeds: Annotated[str | Strings | None, described_as("a base64 string, or a list of them")] = None
     logprobs: Int32 | None = None
 
-    prompt_embeds: Annotated[Any, Unsupported()] = None
     suffix: Annotated[Any, Unsupported("")] = None
 
     def to_proto(self) -> pb.GenerateRequest:
         request = super().to_proto()
-        prompts = cast(list[str | list[int]], self.prompt if self._is_batch() else [self.prompt])
-        check_size("prompt", len(prompts), MAX_PROMPTS, "entries")  # Before paying to convert them all.
+        prompts, all_embeds = self._prompts(), self._embeds_by_field()
+        # Before paying to convert them all.
+        check_size("prompt", len(prompts) + len(all_embeds), MAX_PROMPTS, "entries")
+        for field, encoded in all_embeds.items():  # They come first, as in vLLM.
+            try:
+                request.prompts.add(prompt_embeds=read_torch_file(decode_base64(encoded)))
+            except ValueError as error:
+                raise invalid(field, f"{field}: {error}") from None
         for given in prompts:
             prompt = request.prompts.add(add_special_tokens=self.add_special_tokens)
             if isinstance(given, str):
@@ -144,7 +152,22 @@ class CompletionRequest(GenerationBody):
         names = super().renamed_fields() | {"prompts": "prompt[]" if self._is_batch() else "prompt"}
         if self.prompt_logprobs is None:
             names["prompt_logprobs"] = "logprobs"
+        if fields := list(self._embeds_by_field()):
+            fields += [f"prompt[{i}]" if self._is_batch() else "prompt" for i in range(len(self._prompts()))]
+            names |= {"prompts": "prompt_embeds", **{f"prompts[{i}]": name for i, name in enumerate(fields)}}
         return names
+
+    def _prompts(self) -> list[str | list[int]]:
+        if self.prompt_embeds and not self.prompt:  # The openai package demands a prompt, so clients send "".
+            return []
+        if self.prompt is None:
+            raise invalid("prompt", "prompt: required")
+        return cast(list[str | list[int]], self.prompt if self._is_batch() else [self.prompt])
+
+    def _embeds_by_field(self) -> dict[str, str]:
+        if isinstance(self.prompt_embeds, str):
+            return {"prompt_embeds": self.prompt_embeds}
+        return {f"prompt_embeds[{index}]": each for index, each in enumerate(self.prompt_embeds or ())}
 
     def _is_batch(self) -> bool:
         return isinstance(self.prompt, list) and not (self.prompt and isinstance(self.prompt[0], int))

@@ -1,7 +1,7 @@
 """The input items of the Responses API, and the Chat messages that they become."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator
 
@@ -10,12 +10,14 @@ from tercet_scheduler.frontend.http.body_fields import (
     FAIL_FAST,
     Body,
     Ignored,
+    Unsupported,
     by_type,
     string_as_list,
     text_as_parts,
 )
-from tercet_scheduler.frontend.http.chat_turns import add_blocks, add_tool_result, call_block, text_blocks
+from tercet_scheduler.frontend.http.chat_turns import add_blocks, add_tool_result, call_block
 from tercet_scheduler.frontend.http.generation_fields import MESSAGE_SYNONYMS
+from tercet_scheduler.frontend.http.image_parts import ImagePart, image_at
 from tercet_scheduler.frontend.http.packed_reasoning import check_packed_reasoning, unpack_reasoning
 from tercet_scheduler.frontend.responses.store import TenantResponses
 from tercet_scheduler.frontend.responses.tools import AnyTool, custom_arguments, function_name
@@ -42,7 +44,23 @@ class RefusalPart(Body):
         return self.refusal
 
 
-_Part = Annotated[InputText | RefusalPart, by_type(InputText, RefusalPart)]
+class InputImage(ImagePart):
+    type: Literal["input_image"]
+    image_url: str | None = None
+
+    detail: Ignored = None  # The model's processor decides the size.
+    prompt_cache_breakpoint: Ignored = None
+    file_id: Annotated[Any, Unsupported()] = None
+
+    def read_image(self) -> pb.Image:
+        return image_at(self.image_url or "")
+
+
+_TextPart = Annotated[InputText | RefusalPart, by_type(InputText, RefusalPart)]
+_TextParts = Annotated[
+    list[_TextPart], FAIL_FAST, BeforeValidator(text_as_parts, json_schema_input_type=str | list[_TextPart])
+]
+_Part = Annotated[InputText | RefusalPart | InputImage, by_type(InputText, RefusalPart, InputImage)]
 _Parts = Annotated[
     list[_Part], FAIL_FAST, BeforeValidator(text_as_parts, json_schema_input_type=str | list[_Part])
 ]
@@ -62,14 +80,14 @@ class MessageItem(Item):
     phase: Ignored = None
 
     def add_to(self, chat: pb.Chat) -> None:
-        add_blocks(chat, self.role, text_blocks(part.text for part in self.content))
+        add_blocks(chat, self.role, map(_block, self.content))
 
 
 class ReasoningItem(Item):
     type: Literal["reasoning"]
-    content: _Parts | None = None
+    content: _TextParts | None = None
     encrypted_content: Annotated[str, AfterValidator(check_packed_reasoning)] | None = None
-    summary: _Parts | None = None
+    summary: _TextParts | None = None
 
     def add_to(self, chat: pb.Chat) -> None:
         if text := _joined(self.content) or unpack_reasoning(self.encrypted_content) or _joined(self.summary):
@@ -113,7 +131,7 @@ class CallOutputItem(Item):
     namespace: Ignored = None
 
     def add_to(self, chat: pb.Chat) -> None:
-        add_tool_result(chat, self.call_id, (part.text for part in self.output))
+        add_tool_result(chat, self.call_id, map(_block, self.output))
 
 
 class ItemReference(Body):
@@ -193,6 +211,10 @@ def read_conversation(
 def _check_stored_bytes(field: str, num_bytes: int) -> None:
     """A small body can name a long chain of responses, or a large item many times."""
     check_size(field, num_bytes, MAX_REQUEST_BYTES, "or more bytes of referenced items")
+
+
+def _block(part: InputText | RefusalPart | InputImage) -> pb.ContentBlock:
+    return part.to_block() if isinstance(part, InputImage) else pb.ContentBlock(text=part.text)
 
 
 def _joined(parts: Sequence[InputText | RefusalPart] | None) -> str:

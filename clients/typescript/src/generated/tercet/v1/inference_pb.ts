@@ -10,7 +10,7 @@ import type { Message as Message$1 } from "@bufbuild/protobuf";
  * Describes the file tercet/v1/inference.proto.
  */
 export const file_tercet_v1_inference: GenFile = /*@__PURE__*/
-  fileDesc("Chl0ZXJjZXQvdjEvaW5mZXJlbmNlLnByb3RvEgl0ZXJjZXQudjEi3AgKD0dlbmVyYXRlUmVxdWVzdBIiCgdwcm9tcHRzGAEgAygLMhEudGVyY2V0LnYxLlByb21wdBINCgVtb2RlbBgCIAEoCRISCgpyZXF1ZXN0X2lkGAMgASgJEg4KAW4YBCABKAVIAIgBARIQCghwcmlvcml0eRgFIAEoBRISCgpjYWNoZV9zYWx0GAYgASgJEiMKFnRydW5jYXRlX3Byb21wdF90b2tlbnMYByABKAVIAYgBARIRCgRzZWVkGAogASgDSAKIAQESGAoLdGVtcGVyYXR1cmUYCyABKAFIA4gBARISCgV0b3BfaxgMIAEoBUgEiAEBEhIKBXRvcF9wGA0gASgBSAWIAQESEgoFbWluX3AYDiABKAFIBogBARIdChBwcmVzZW5jZV9wZW5hbHR5GA8gASgBSAeIAQESHgoRZnJlcXVlbmN5X3BlbmFsdHkYECABKAFICIgBARIfChJyZXBldGl0aW9uX3BlbmFsdHkYESABKAFICYgBARI9Cgpsb2dpdF9iaWFzGBIgAygLMikudGVyY2V0LnYxLkdlbmVyYXRlUmVxdWVzdC5Mb2dpdEJpYXNFbnRyeRI4ChJzdHJ1Y3R1cmVkX291dHB1dHMYEyABKAsyHC50ZXJjZXQudjEuU3RydWN0dXJlZE91dHB1dHMSFwoKbWF4X3Rva2VucxgeIAEoBUgKiAEBEhIKCm1pbl90b2tlbnMYHyABKAUSDAoEc3RvcBggIAMoCRIWCg5zdG9wX3Rva2VuX2lkcxghIAMoBRISCgppZ25vcmVfZW9zGCIgASgIEhUKCGxvZ3Byb2JzGCggASgFSAuIAQESHAoPcHJvbXB0X2xvZ3Byb2JzGCkgASgFSAyIAQESDAoEZWNobxgqIAEoCBIiChppbmNsdWRlX3N0b3Bfc3RyX2luX291dHB1dBgrIAEoCBIgChNza2lwX3NwZWNpYWxfdG9rZW5zGCwgASgISA2IAQESFQoNcmV0dXJuX2Jsb2NrcxgtIAEoCBIYChByZXN1bWVfdG9rZW5faWRzGDIgAygFEjAKDnJlc3VtZV9jaG9pY2VzGDMgAygLMhgudGVyY2V0LnYxLlJlc3VtZWRDaG9pY2UaMAoOTG9naXRCaWFzRW50cnkSCwoDa2V5GAEgASgFEg0KBXZhbHVlGAIgASgBOgI4AUIECgJfbkIZChdfdHJ1bmNhdGVfcHJvbXB0X3Rva2Vuc0IHCgVfc2VlZEIOCgxfdGVtcGVyYXR1cmVCCAoGX3RvcF9rQggKBl90b3BfcEIICgZfbWluX3BCEwoRX3ByZXNlbmNlX3BlbmFsdHlCFAoSX2ZyZXF1ZW5jeV9wZW5hbHR5QhUKE19yZXBldGl0aW9uX3BlbmFsdHlCDQoLX21heF90b2tlbnNCCwoJX2xvZ3Byb2JzQhIKEF9wcm9tcHRfbG9ncHJvYnNCFgoUX3NraXBfc3BlY2lhbF90b2tlbnMiQwoNUmVzdW1lZENob2ljZRINCgVpbmRleBgBIAEoDRIRCgl0b2tlbl9pZHMYAiADKAUSEAoIZmluaXNoZWQYAyABKAgiowEKBlByb21wdBIOCgR0ZXh0GAEgASgJSAASKAoJdG9rZW5faWRzGAIgASgLMhMudGVyY2V0LnYxLlRva2VuSWRzSAASHwoEY2hhdBgDIAEoCzIPLnRlcmNldC52MS5DaGF0SAASHwoSYWRkX3NwZWNpYWxfdG9rZW5zGAQgASgISAGIAQFCBgoEa2luZEIVChNfYWRkX3NwZWNpYWxfdG9rZW5zIhcKCFRva2VuSWRzEgsKA2lkcxgBIAMoBSLGAgoEQ2hhdBIkCghtZXNzYWdlcxgBIAMoCzISLnRlcmNldC52MS5NZXNzYWdlEh4KBXRvb2xzGAIgAygLMg8udGVyY2V0LnYxLlRvb2wSKgoLdG9vbF9jaG9pY2UYAyABKA4yFS50ZXJjZXQudjEuVG9vbENob2ljZRIRCgl0b29sX25hbWUYBCABKAkSIAoTcGFyYWxsZWxfdG9vbF9jYWxscxgFIAEoCEgAiAEBEiEKGWNoYXRfdGVtcGxhdGVfa3dhcmdzX2pzb24YBiABKAkSIgoVYWRkX2dlbmVyYXRpb25fcHJvbXB0GAcgASgISAGIAQESHgoWY29udGludWVfZmluYWxfbWVzc2FnZRgIIAEoCEIWChRfcGFyYWxsZWxfdG9vbF9jYWxsc0IYChZfYWRkX2dlbmVyYXRpb25fcHJvbXB0ItgBCgdNZXNzYWdlEgwKBHJvbGUYASABKAkSDwoHY29udGVudBgCIAEoCRIMCgRuYW1lGAMgASgJEicKCnRvb2xfY2FsbHMYBCADKAsyEy50ZXJjZXQudjEuVG9vbENhbGwSFAoMdG9vbF9jYWxsX2lkGAUgASgJEhEKCXJlYXNvbmluZxgGIAEoCRIlCgVwYXJ0cxgHIAMoCzIWLnRlcmNldC52MS5Db250ZW50UGFydBInCgZibG9ja3MYCCADKAsyFy50ZXJjZXQudjEuQ29udGVudEJsb2NrInQKDENvbnRlbnRCbG9jaxINCgVpbmRleBgBIAEoDRIOCgR0ZXh0GAIgASgJSAASEwoJcmVhc29uaW5nGAMgASgJSAASKAoJdG9vbF9jYWxsGAQgASgLMhMudGVyY2V0LnYxLlRvb2xDYWxsSABCBgoEa2luZCIbCgtDb250ZW50UGFydBIMCgR0ZXh0GAEgASgJImIKBFRvb2wSDAoEbmFtZRgBIAEoCRITCgtkZXNjcmlwdGlvbhgCIAEoCRIXCg9wYXJhbWV0ZXJzX2pzb24YAyABKAkSEwoGc3RyaWN0GAQgASgISACIAQFCCQoHX3N0cmljdCJLCghUb29sQ2FsbBINCgVpbmRleBgBIAEoDRIKCgJpZBgCIAEoCRIMCgRuYW1lGAMgASgJEhYKDmFyZ3VtZW50c19qc29uGAQgASgJIo4BChFTdHJ1Y3R1cmVkT3V0cHV0cxIOCgRqc29uGAEgASgJSAASFQoLanNvbl9vYmplY3QYAiABKAhIABIPCgVyZWdleBgDIAEoCUgAEiQKBmNob2ljZRgEIAEoCzISLnRlcmNldC52MS5TdHJpbmdzSAASEQoHZ3JhbW1hchgFIAEoCUgAQggKBmZvcm1hdCIZCgdTdHJpbmdzEg4KBnZhbHVlcxgBIAMoCSKrAQoQR2VuZXJhdGVSZXNwb25zZRISCgpyZXF1ZXN0X2lkGAEgASgJEg0KBW1vZGVsGAIgASgJEgwKBHNlZWQYAyABKAMSIgoHY2hvaWNlcxgEIAMoCzIRLnRlcmNldC52MS5DaG9pY2USHwoFdXNhZ2UYBSABKAsyEC50ZXJjZXQudjEuVXNhZ2USIQoGdGltaW5nGAYgASgLMhEudGVyY2V0LnYxLlRpbWluZyJEChVTdHJlYW1HZW5lcmF0ZVJlcXVlc3QSKwoHcmVxdWVzdBgBIAEoCzIaLnRlcmNldC52MS5HZW5lcmF0ZVJlcXVlc3QisQEKFlN0cmVhbUdlbmVyYXRlUmVzcG9uc2USEgoKcmVxdWVzdF9pZBgBIAEoCRINCgVtb2RlbBgCIAEoCRIMCgRzZWVkGAMgASgDEiIKB2Nob2ljZXMYBCADKAsyES50ZXJjZXQudjEuQ2hvaWNlEh8KBXVzYWdlGAUgASgLMhAudGVyY2V0LnYxLlVzYWdlEiEKBnRpbWluZxgGIAEoCzIRLnRlcmNldC52MS5UaW1pbmcigwMKBkNob2ljZRINCgVpbmRleBgBIAEoDRIMCgR0ZXh0GAIgASgJEhEKCXRva2VuX2lkcxgDIAMoBRIpCghsb2dwcm9icxgEIAMoCzIXLnRlcmNldC52MS5Ub2tlbkxvZ3Byb2ISEQoJcmVhc29uaW5nGAUgASgJEicKCnRvb2xfY2FsbHMYBiADKAsyEy50ZXJjZXQudjEuVG9vbENhbGwSLgoNZmluaXNoX3JlYXNvbhgHIAEoDjIXLnRlcmNldC52MS5GaW5pc2hSZWFzb24SFQoLc3RvcF9zdHJpbmcYCCABKAlIABIXCg1zdG9wX3Rva2VuX2lkGAkgASgFSAASGAoQcHJvbXB0X3Rva2VuX2lkcxgKIAMoBRIwCg9wcm9tcHRfbG9ncHJvYnMYCyADKAsyFy50ZXJjZXQudjEuVG9rZW5Mb2dwcm9iEicKBmJsb2NrcxgMIAMoCzIXLnRlcmNldC52MS5Db250ZW50QmxvY2tCDQoLc3RvcF9yZWFzb24ikgEKDFRva2VuTG9ncHJvYhIQCgh0b2tlbl9pZBgBIAEoBRIMCgR0ZXh0GAIgASgJEgwKBHV0ZjgYAyABKAwSFAoHbG9ncHJvYhgEIAEoAkgAiAEBEgwKBHJhbmsYBSABKA0SJAoDdG9wGAYgAygLMhcudGVyY2V0LnYxLlRva2VuTG9ncHJvYkIKCghfbG9ncHJvYiJqCgVVc2FnZRIVCg1wcm9tcHRfdG9rZW5zGAEgASgNEhkKEWNvbXBsZXRpb25fdG9rZW5zGAIgASgNEhUKDWNhY2hlZF90b2tlbnMYAyABKA0SGAoQcmVhc29uaW5nX3Rva2VucxgEIAEoDSKQAQoGVGltaW5nEhUKDXF1ZXVlX3NlY29uZHMYASABKAESFwoPcHJlZmlsbF9zZWNvbmRzGAIgASgBEhgKEHRyYW5zZmVyX3NlY29uZHMYAyABKAESFgoOZGVjb2RlX3NlY29uZHMYBCABKAESDwoHd29ya2VycxgFIAMoCRITCgtwcmVlbXB0aW9ucxgGIAEoDSJeCg9Ub2tlbml6ZVJlcXVlc3QSIQoGcHJvbXB0GAEgASgLMhEudGVyY2V0LnYxLlByb21wdBINCgVtb2RlbBgCIAEoCRIZChFyZXR1cm5fdG9rZW5fc3RycxgDIAEoCCJQChBUb2tlbml6ZVJlc3BvbnNlEhEKCXRva2VuX2lkcxgBIAMoBRISCgp0b2tlbl9zdHJzGAIgAygJEhUKDW1heF9tb2RlbF9sZW4YAyABKA0iNQoRRGV0b2tlbml6ZVJlcXVlc3QSEQoJdG9rZW5faWRzGAEgAygFEg0KBW1vZGVsGAIgASgJIiIKEkRldG9rZW5pemVSZXNwb25zZRIMCgR0ZXh0GAEgASgJIhUKE0dldE1vZGVsSW5mb1JlcXVlc3Qi1AEKFEdldE1vZGVsSW5mb1Jlc3BvbnNlEhoKEnNlcnZlZF9tb2RlbF9uYW1lcxgBIAMoCRIUCgxhcmNoaXRlY3R1cmUYAiABKAkSFQoNbWF4X21vZGVsX2xlbhgDIAEoDRISCgp2b2NhYl9zaXplGAQgASgNEhUKDWVvc190b2tlbl9pZHMYBSADKAUSGQoRaGFzX2NoYXRfdGVtcGxhdGUYBiABKAgSLQoNbG9yYV9hZGFwdGVycxgHIAMoCzIWLnRlcmNldC52MS5Mb3JhQWRhcHRlciI5CgtMb3JhQWRhcHRlchIMCgRuYW1lGAEgASgJEgwKBHJhbmsYAiABKA0SDgoGZGlnZXN0GAMgASgJIlQKFkxvYWRMb3JhQWRhcHRlclJlcXVlc3QSEQoJbG9yYV9uYW1lGAEgASgJEhEKCWxvcmFfcGF0aBgCIAEoCRIUCgxsb2FkX2lucGxhY2UYAyABKAgiQgoXTG9hZExvcmFBZGFwdGVyUmVzcG9uc2USJwoHYWRhcHRlchgBIAEoCzIWLnRlcmNldC52MS5Mb3JhQWRhcHRlciItChhVbmxvYWRMb3JhQWRhcHRlclJlcXVlc3QSEQoJbG9yYV9uYW1lGAEgASgJIhsKGVVubG9hZExvcmFBZGFwdGVyUmVzcG9uc2UiEgoQR2V0U3RhdHVzUmVxdWVzdCKcAgoRR2V0U3RhdHVzUmVzcG9uc2USDQoFcmVhZHkYASABKAgSDQoFbW9kZWwYAiABKAkSDwoHdmVyc2lvbhgDIAEoCRIYChByZXF1ZXN0c19ydW5uaW5nGAQgASgNEhgKEHJlcXVlc3RzX3dhaXRpbmcYBSABKA0SKAoHd29ya2VycxgGIAMoCzIXLnRlcmNldC52MS5Xb3JrZXJTdGF0dXMSKgoIZHJhZnRlcnMYByADKAsyGC50ZXJjZXQudjEuRHJhZnRlclN0YXR1cxIUCgxkcmFmdF90b2tlbnMYCCABKAQSHQoVZHJhZnRfdG9rZW5zX2FjY2VwdGVkGAkgASgEEhkKEWdlbmVyYXRpb25fdG9rZW5zGAogASgEIj4KDURyYWZ0ZXJTdGF0dXMSDwoHYWRkcmVzcxgBIAEoCRIMCgRsaXZlGAIgASgIEg4KBmRldGFpbBgDIAEoCSLUAgoMV29ya2VyU3RhdHVzEg8KB2FkZHJlc3MYASABKAkSDAoEbGl2ZRgCIAEoCBIOCgZkZXRhaWwYAyABKAkSGAoQcmVxdWVzdHNfcnVubmluZxgEIAEoDRIYChByZXF1ZXN0c193YWl0aW5nGAUgASgNEhkKEWJsb2NrX3NpemVfdG9rZW5zGAYgASgNEhcKD2t2X2Jsb2Nrc190b3RhbBgHIAEoDRIWCg5rdl9ibG9ja3NfdXNlZBgIIAEoDRIUCgxjb21waWxhdGlvbnMYCSABKA0SDAoEcm9sZRgKIAEoCRIQCghkcmFpbmluZxgLIAEoCBIXCg90b2tlbnNfY29tcHV0ZWQYDCABKAQSLQoKZGF0YV9yYW5rcxgNIAMoCzIZLnRlcmNldC52MS5EYXRhUmFua1N0YXR1cxIXCg9waXBlbGluZV9zdGFnZXMYDiABKA0iXAoORGF0YVJhbmtTdGF0dXMSGAoQcmVxdWVzdHNfcnVubmluZxgBIAEoDRIYChByZXF1ZXN0c193YWl0aW5nGAIgASgNEhYKDmt2X2Jsb2Nrc191c2VkGAMgASgNKm8KClRvb2xDaG9pY2USGwoXVE9PTF9DSE9JQ0VfVU5TUEVDSUZJRUQQABIUChBUT09MX0NIT0lDRV9OT05FEAESFAoQVE9PTF9DSE9JQ0VfQVVUTxACEhgKFFRPT0xfQ0hPSUNFX1JFUVVJUkVEEAMqfQoMRmluaXNoUmVhc29uEh0KGUZJTklTSF9SRUFTT05fVU5TUEVDSUZJRUQQABIWChJGSU5JU0hfUkVBU09OX1NUT1AQARIYChRGSU5JU0hfUkVBU09OX0xFTkdUSBACEhwKGEZJTklTSF9SRUFTT05fVE9PTF9DQUxMUxADMpMFChBJbmZlcmVuY2VTZXJ2aWNlEkMKCEdlbmVyYXRlEhoudGVyY2V0LnYxLkdlbmVyYXRlUmVxdWVzdBobLnRlcmNldC52MS5HZW5lcmF0ZVJlc3BvbnNlElcKDlN0cmVhbUdlbmVyYXRlEiAudGVyY2V0LnYxLlN0cmVhbUdlbmVyYXRlUmVxdWVzdBohLnRlcmNldC52MS5TdHJlYW1HZW5lcmF0ZVJlc3BvbnNlMAESQwoIVG9rZW5pemUSGi50ZXJjZXQudjEuVG9rZW5pemVSZXF1ZXN0GhsudGVyY2V0LnYxLlRva2VuaXplUmVzcG9uc2USSQoKRGV0b2tlbml6ZRIcLnRlcmNldC52MS5EZXRva2VuaXplUmVxdWVzdBodLnRlcmNldC52MS5EZXRva2VuaXplUmVzcG9uc2USTwoMR2V0TW9kZWxJbmZvEh4udGVyY2V0LnYxLkdldE1vZGVsSW5mb1JlcXVlc3QaHy50ZXJjZXQudjEuR2V0TW9kZWxJbmZvUmVzcG9uc2USRgoJR2V0U3RhdHVzEhsudGVyY2V0LnYxLkdldFN0YXR1c1JlcXVlc3QaHC50ZXJjZXQudjEuR2V0U3RhdHVzUmVzcG9uc2USWAoPTG9hZExvcmFBZGFwdGVyEiEudGVyY2V0LnYxLkxvYWRMb3JhQWRhcHRlclJlcXVlc3QaIi50ZXJjZXQudjEuTG9hZExvcmFBZGFwdGVyUmVzcG9uc2USXgoRVW5sb2FkTG9yYUFkYXB0ZXISIy50ZXJjZXQudjEuVW5sb2FkTG9yYUFkYXB0ZXJSZXF1ZXN0GiQudGVyY2V0LnYxLlVubG9hZExvcmFBZGFwdGVyUmVzcG9uc2ViBnByb3RvMw");
+  fileDesc("Chl0ZXJjZXQvdjEvaW5mZXJlbmNlLnByb3RvEgl0ZXJjZXQudjEi3AgKD0dlbmVyYXRlUmVxdWVzdBIiCgdwcm9tcHRzGAEgAygLMhEudGVyY2V0LnYxLlByb21wdBINCgVtb2RlbBgCIAEoCRISCgpyZXF1ZXN0X2lkGAMgASgJEg4KAW4YBCABKAVIAIgBARIQCghwcmlvcml0eRgFIAEoBRISCgpjYWNoZV9zYWx0GAYgASgJEiMKFnRydW5jYXRlX3Byb21wdF90b2tlbnMYByABKAVIAYgBARIRCgRzZWVkGAogASgDSAKIAQESGAoLdGVtcGVyYXR1cmUYCyABKAFIA4gBARISCgV0b3BfaxgMIAEoBUgEiAEBEhIKBXRvcF9wGA0gASgBSAWIAQESEgoFbWluX3AYDiABKAFIBogBARIdChBwcmVzZW5jZV9wZW5hbHR5GA8gASgBSAeIAQESHgoRZnJlcXVlbmN5X3BlbmFsdHkYECABKAFICIgBARIfChJyZXBldGl0aW9uX3BlbmFsdHkYESABKAFICYgBARI9Cgpsb2dpdF9iaWFzGBIgAygLMikudGVyY2V0LnYxLkdlbmVyYXRlUmVxdWVzdC5Mb2dpdEJpYXNFbnRyeRI4ChJzdHJ1Y3R1cmVkX291dHB1dHMYEyABKAsyHC50ZXJjZXQudjEuU3RydWN0dXJlZE91dHB1dHMSFwoKbWF4X3Rva2VucxgeIAEoBUgKiAEBEhIKCm1pbl90b2tlbnMYHyABKAUSDAoEc3RvcBggIAMoCRIWCg5zdG9wX3Rva2VuX2lkcxghIAMoBRISCgppZ25vcmVfZW9zGCIgASgIEhUKCGxvZ3Byb2JzGCggASgFSAuIAQESHAoPcHJvbXB0X2xvZ3Byb2JzGCkgASgFSAyIAQESDAoEZWNobxgqIAEoCBIiChppbmNsdWRlX3N0b3Bfc3RyX2luX291dHB1dBgrIAEoCBIgChNza2lwX3NwZWNpYWxfdG9rZW5zGCwgASgISA2IAQESFQoNcmV0dXJuX2Jsb2NrcxgtIAEoCBIYChByZXN1bWVfdG9rZW5faWRzGDIgAygFEjAKDnJlc3VtZV9jaG9pY2VzGDMgAygLMhgudGVyY2V0LnYxLlJlc3VtZWRDaG9pY2UaMAoOTG9naXRCaWFzRW50cnkSCwoDa2V5GAEgASgFEg0KBXZhbHVlGAIgASgBOgI4AUIECgJfbkIZChdfdHJ1bmNhdGVfcHJvbXB0X3Rva2Vuc0IHCgVfc2VlZEIOCgxfdGVtcGVyYXR1cmVCCAoGX3RvcF9rQggKBl90b3BfcEIICgZfbWluX3BCEwoRX3ByZXNlbmNlX3BlbmFsdHlCFAoSX2ZyZXF1ZW5jeV9wZW5hbHR5QhUKE19yZXBldGl0aW9uX3BlbmFsdHlCDQoLX21heF90b2tlbnNCCwoJX2xvZ3Byb2JzQhIKEF9wcm9tcHRfbG9ncHJvYnNCFgoUX3NraXBfc3BlY2lhbF90b2tlbnMiQwoNUmVzdW1lZENob2ljZRINCgVpbmRleBgBIAEoDRIRCgl0b2tlbl9pZHMYAiADKAUSEAoIZmluaXNoZWQYAyABKAgi1QEKBlByb21wdBIOCgR0ZXh0GAEgASgJSAASKAoJdG9rZW5faWRzGAIgASgLMhMudGVyY2V0LnYxLlRva2VuSWRzSAASHwoEY2hhdBgDIAEoCzIPLnRlcmNldC52MS5DaGF0SAASMAoNcHJvbXB0X2VtYmVkcxgFIAEoCzIXLnRlcmNldC52MS5Qcm9tcHRFbWJlZHNIABIfChJhZGRfc3BlY2lhbF90b2tlbnMYBCABKAhIAYgBAUIGCgRraW5kQhUKE19hZGRfc3BlY2lhbF90b2tlbnMiFwoIVG9rZW5JZHMSCwoDaWRzGAEgAygFIlIKDFByb21wdEVtYmVkcxIMCgRkYXRhGAEgASgMEiUKBWR0eXBlGAIgASgOMhYudGVyY2V0LnYxLkVtYmVkc0R0eXBlEg0KBXdpZHRoGAMgASgNIjAKBUltYWdlEg4KBGRhdGEYASABKAxIABINCgN1cmwYAiABKAlIAEIICgZzb3VyY2UixgIKBENoYXQSJAoIbWVzc2FnZXMYASADKAsyEi50ZXJjZXQudjEuTWVzc2FnZRIeCgV0b29scxgCIAMoCzIPLnRlcmNldC52MS5Ub29sEioKC3Rvb2xfY2hvaWNlGAMgASgOMhUudGVyY2V0LnYxLlRvb2xDaG9pY2USEQoJdG9vbF9uYW1lGAQgASgJEiAKE3BhcmFsbGVsX3Rvb2xfY2FsbHMYBSABKAhIAIgBARIhChljaGF0X3RlbXBsYXRlX2t3YXJnc19qc29uGAYgASgJEiIKFWFkZF9nZW5lcmF0aW9uX3Byb21wdBgHIAEoCEgBiAEBEh4KFmNvbnRpbnVlX2ZpbmFsX21lc3NhZ2UYCCABKAhCFgoUX3BhcmFsbGVsX3Rvb2xfY2FsbHNCGAoWX2FkZF9nZW5lcmF0aW9uX3Byb21wdCLYAQoHTWVzc2FnZRIMCgRyb2xlGAEgASgJEg8KB2NvbnRlbnQYAiABKAkSDAoEbmFtZRgDIAEoCRInCgp0b29sX2NhbGxzGAQgAygLMhMudGVyY2V0LnYxLlRvb2xDYWxsEhQKDHRvb2xfY2FsbF9pZBgFIAEoCRIRCglyZWFzb25pbmcYBiABKAkSJQoFcGFydHMYByADKAsyFi50ZXJjZXQudjEuQ29udGVudFBhcnQSJwoGYmxvY2tzGAggAygLMhcudGVyY2V0LnYxLkNvbnRlbnRCbG9jayLJAQoMQ29udGVudEJsb2NrEg0KBWluZGV4GAEgASgNEg4KBHRleHQYAiABKAlIABITCglyZWFzb25pbmcYAyABKAlIABIoCgl0b29sX2NhbGwYBCABKAsyEy50ZXJjZXQudjEuVG9vbENhbGxIABIhCgVpbWFnZRgFIAEoCzIQLnRlcmNldC52MS5JbWFnZUgAEjAKDXByb21wdF9lbWJlZHMYBiABKAsyFy50ZXJjZXQudjEuUHJvbXB0RW1iZWRzSABCBgoEa2luZCJsCgtDb250ZW50UGFydBIMCgR0ZXh0GAEgASgJEh8KBWltYWdlGAIgASgLMhAudGVyY2V0LnYxLkltYWdlEi4KDXByb21wdF9lbWJlZHMYAyABKAsyFy50ZXJjZXQudjEuUHJvbXB0RW1iZWRzImIKBFRvb2wSDAoEbmFtZRgBIAEoCRITCgtkZXNjcmlwdGlvbhgCIAEoCRIXCg9wYXJhbWV0ZXJzX2pzb24YAyABKAkSEwoGc3RyaWN0GAQgASgISACIAQFCCQoHX3N0cmljdCJLCghUb29sQ2FsbBINCgVpbmRleBgBIAEoDRIKCgJpZBgCIAEoCRIMCgRuYW1lGAMgASgJEhYKDmFyZ3VtZW50c19qc29uGAQgASgJIo4BChFTdHJ1Y3R1cmVkT3V0cHV0cxIOCgRqc29uGAEgASgJSAASFQoLanNvbl9vYmplY3QYAiABKAhIABIPCgVyZWdleBgDIAEoCUgAEiQKBmNob2ljZRgEIAEoCzISLnRlcmNldC52MS5TdHJpbmdzSAASEQoHZ3JhbW1hchgFIAEoCUgAQggKBmZvcm1hdCIZCgdTdHJpbmdzEg4KBnZhbHVlcxgBIAMoCSKrAQoQR2VuZXJhdGVSZXNwb25zZRISCgpyZXF1ZXN0X2lkGAEgASgJEg0KBW1vZGVsGAIgASgJEgwKBHNlZWQYAyABKAMSIgoHY2hvaWNlcxgEIAMoCzIRLnRlcmNldC52MS5DaG9pY2USHwoFdXNhZ2UYBSABKAsyEC50ZXJjZXQudjEuVXNhZ2USIQoGdGltaW5nGAYgASgLMhEudGVyY2V0LnYxLlRpbWluZyJEChVTdHJlYW1HZW5lcmF0ZVJlcXVlc3QSKwoHcmVxdWVzdBgBIAEoCzIaLnRlcmNldC52MS5HZW5lcmF0ZVJlcXVlc3QisQEKFlN0cmVhbUdlbmVyYXRlUmVzcG9uc2USEgoKcmVxdWVzdF9pZBgBIAEoCRINCgVtb2RlbBgCIAEoCRIMCgRzZWVkGAMgASgDEiIKB2Nob2ljZXMYBCADKAsyES50ZXJjZXQudjEuQ2hvaWNlEh8KBXVzYWdlGAUgASgLMhAudGVyY2V0LnYxLlVzYWdlEiEKBnRpbWluZxgGIAEoCzIRLnRlcmNldC52MS5UaW1pbmcigwMKBkNob2ljZRINCgVpbmRleBgBIAEoDRIMCgR0ZXh0GAIgASgJEhEKCXRva2VuX2lkcxgDIAMoBRIpCghsb2dwcm9icxgEIAMoCzIXLnRlcmNldC52MS5Ub2tlbkxvZ3Byb2ISEQoJcmVhc29uaW5nGAUgASgJEicKCnRvb2xfY2FsbHMYBiADKAsyEy50ZXJjZXQudjEuVG9vbENhbGwSLgoNZmluaXNoX3JlYXNvbhgHIAEoDjIXLnRlcmNldC52MS5GaW5pc2hSZWFzb24SFQoLc3RvcF9zdHJpbmcYCCABKAlIABIXCg1zdG9wX3Rva2VuX2lkGAkgASgFSAASGAoQcHJvbXB0X3Rva2VuX2lkcxgKIAMoBRIwCg9wcm9tcHRfbG9ncHJvYnMYCyADKAsyFy50ZXJjZXQudjEuVG9rZW5Mb2dwcm9iEicKBmJsb2NrcxgMIAMoCzIXLnRlcmNldC52MS5Db250ZW50QmxvY2tCDQoLc3RvcF9yZWFzb24ikgEKDFRva2VuTG9ncHJvYhIQCgh0b2tlbl9pZBgBIAEoBRIMCgR0ZXh0GAIgASgJEgwKBHV0ZjgYAyABKAwSFAoHbG9ncHJvYhgEIAEoAkgAiAEBEgwKBHJhbmsYBSABKA0SJAoDdG9wGAYgAygLMhcudGVyY2V0LnYxLlRva2VuTG9ncHJvYkIKCghfbG9ncHJvYiJqCgVVc2FnZRIVCg1wcm9tcHRfdG9rZW5zGAEgASgNEhkKEWNvbXBsZXRpb25fdG9rZW5zGAIgASgNEhUKDWNhY2hlZF90b2tlbnMYAyABKA0SGAoQcmVhc29uaW5nX3Rva2VucxgEIAEoDSKQAQoGVGltaW5nEhUKDXF1ZXVlX3NlY29uZHMYASABKAESFwoPcHJlZmlsbF9zZWNvbmRzGAIgASgBEhgKEHRyYW5zZmVyX3NlY29uZHMYAyABKAESFgoOZGVjb2RlX3NlY29uZHMYBCABKAESDwoHd29ya2VycxgFIAMoCRITCgtwcmVlbXB0aW9ucxgGIAEoDSJeCg9Ub2tlbml6ZVJlcXVlc3QSIQoGcHJvbXB0GAEgASgLMhEudGVyY2V0LnYxLlByb21wdBINCgVtb2RlbBgCIAEoCRIZChFyZXR1cm5fdG9rZW5fc3RycxgDIAEoCCJQChBUb2tlbml6ZVJlc3BvbnNlEhEKCXRva2VuX2lkcxgBIAMoBRISCgp0b2tlbl9zdHJzGAIgAygJEhUKDW1heF9tb2RlbF9sZW4YAyABKA0iNQoRRGV0b2tlbml6ZVJlcXVlc3QSEQoJdG9rZW5faWRzGAEgAygFEg0KBW1vZGVsGAIgASgJIiIKEkRldG9rZW5pemVSZXNwb25zZRIMCgR0ZXh0GAEgASgJIhUKE0dldE1vZGVsSW5mb1JlcXVlc3Qi6QEKFEdldE1vZGVsSW5mb1Jlc3BvbnNlEhoKEnNlcnZlZF9tb2RlbF9uYW1lcxgBIAMoCRIUCgxhcmNoaXRlY3R1cmUYAiABKAkSFQoNbWF4X21vZGVsX2xlbhgDIAEoDRISCgp2b2NhYl9zaXplGAQgASgNEhUKDWVvc190b2tlbl9pZHMYBSADKAUSGQoRaGFzX2NoYXRfdGVtcGxhdGUYBiABKAgSLQoNbG9yYV9hZGFwdGVycxgHIAMoCzIWLnRlcmNldC52MS5Mb3JhQWRhcHRlchITCgtpbnB1dF9raW5kcxgIIAMoCSI5CgtMb3JhQWRhcHRlchIMCgRuYW1lGAEgASgJEgwKBHJhbmsYAiABKA0SDgoGZGlnZXN0GAMgASgJIlQKFkxvYWRMb3JhQWRhcHRlclJlcXVlc3QSEQoJbG9yYV9uYW1lGAEgASgJEhEKCWxvcmFfcGF0aBgCIAEoCRIUCgxsb2FkX2lucGxhY2UYAyABKAgiQgoXTG9hZExvcmFBZGFwdGVyUmVzcG9uc2USJwoHYWRhcHRlchgBIAEoCzIWLnRlcmNldC52MS5Mb3JhQWRhcHRlciItChhVbmxvYWRMb3JhQWRhcHRlclJlcXVlc3QSEQoJbG9yYV9uYW1lGAEgASgJIhsKGVVubG9hZExvcmFBZGFwdGVyUmVzcG9uc2UiEgoQR2V0U3RhdHVzUmVxdWVzdCKcAgoRR2V0U3RhdHVzUmVzcG9uc2USDQoFcmVhZHkYASABKAgSDQoFbW9kZWwYAiABKAkSDwoHdmVyc2lvbhgDIAEoCRIYChByZXF1ZXN0c19ydW5uaW5nGAQgASgNEhgKEHJlcXVlc3RzX3dhaXRpbmcYBSABKA0SKAoHd29ya2VycxgGIAMoCzIXLnRlcmNldC52MS5Xb3JrZXJTdGF0dXMSKgoIZHJhZnRlcnMYByADKAsyGC50ZXJjZXQudjEuRHJhZnRlclN0YXR1cxIUCgxkcmFmdF90b2tlbnMYCCABKAQSHQoVZHJhZnRfdG9rZW5zX2FjY2VwdGVkGAkgASgEEhkKEWdlbmVyYXRpb25fdG9rZW5zGAogASgEIj4KDURyYWZ0ZXJTdGF0dXMSDwoHYWRkcmVzcxgBIAEoCRIMCgRsaXZlGAIgASgIEg4KBmRldGFpbBgDIAEoCSLUAgoMV29ya2VyU3RhdHVzEg8KB2FkZHJlc3MYASABKAkSDAoEbGl2ZRgCIAEoCBIOCgZkZXRhaWwYAyABKAkSGAoQcmVxdWVzdHNfcnVubmluZxgEIAEoDRIYChByZXF1ZXN0c193YWl0aW5nGAUgASgNEhkKEWJsb2NrX3NpemVfdG9rZW5zGAYgASgNEhcKD2t2X2Jsb2Nrc190b3RhbBgHIAEoDRIWCg5rdl9ibG9ja3NfdXNlZBgIIAEoDRIUCgxjb21waWxhdGlvbnMYCSABKA0SDAoEcm9sZRgKIAEoCRIQCghkcmFpbmluZxgLIAEoCBIXCg90b2tlbnNfY29tcHV0ZWQYDCABKAQSLQoKZGF0YV9yYW5rcxgNIAMoCzIZLnRlcmNldC52MS5EYXRhUmFua1N0YXR1cxIXCg9waXBlbGluZV9zdGFnZXMYDiABKA0iXAoORGF0YVJhbmtTdGF0dXMSGAoQcmVxdWVzdHNfcnVubmluZxgBIAEoDRIYChByZXF1ZXN0c193YWl0aW5nGAIgASgNEhYKDmt2X2Jsb2Nrc191c2VkGAMgASgNKnoKC0VtYmVkc0R0eXBlEhwKGEVNQkVEU19EVFlQRV9VTlNQRUNJRklFRBAAEhgKFEVNQkVEU19EVFlQRV9GTE9BVDMyEAESGAoURU1CRURTX0RUWVBFX0ZMT0FUMTYQAhIZChVFTUJFRFNfRFRZUEVfQkZMT0FUMTYQAypvCgpUb29sQ2hvaWNlEhsKF1RPT0xfQ0hPSUNFX1VOU1BFQ0lGSUVEEAASFAoQVE9PTF9DSE9JQ0VfTk9ORRABEhQKEFRPT0xfQ0hPSUNFX0FVVE8QAhIYChRUT09MX0NIT0lDRV9SRVFVSVJFRBADKn0KDEZpbmlzaFJlYXNvbhIdChlGSU5JU0hfUkVBU09OX1VOU1BFQ0lGSUVEEAASFgoSRklOSVNIX1JFQVNPTl9TVE9QEAESGAoURklOSVNIX1JFQVNPTl9MRU5HVEgQAhIcChhGSU5JU0hfUkVBU09OX1RPT0xfQ0FMTFMQAzKTBQoQSW5mZXJlbmNlU2VydmljZRJDCghHZW5lcmF0ZRIaLnRlcmNldC52MS5HZW5lcmF0ZVJlcXVlc3QaGy50ZXJjZXQudjEuR2VuZXJhdGVSZXNwb25zZRJXCg5TdHJlYW1HZW5lcmF0ZRIgLnRlcmNldC52MS5TdHJlYW1HZW5lcmF0ZVJlcXVlc3QaIS50ZXJjZXQudjEuU3RyZWFtR2VuZXJhdGVSZXNwb25zZTABEkMKCFRva2VuaXplEhoudGVyY2V0LnYxLlRva2VuaXplUmVxdWVzdBobLnRlcmNldC52MS5Ub2tlbml6ZVJlc3BvbnNlEkkKCkRldG9rZW5pemUSHC50ZXJjZXQudjEuRGV0b2tlbml6ZVJlcXVlc3QaHS50ZXJjZXQudjEuRGV0b2tlbml6ZVJlc3BvbnNlEk8KDEdldE1vZGVsSW5mbxIeLnRlcmNldC52MS5HZXRNb2RlbEluZm9SZXF1ZXN0Gh8udGVyY2V0LnYxLkdldE1vZGVsSW5mb1Jlc3BvbnNlEkYKCUdldFN0YXR1cxIbLnRlcmNldC52MS5HZXRTdGF0dXNSZXF1ZXN0GhwudGVyY2V0LnYxLkdldFN0YXR1c1Jlc3BvbnNlElgKD0xvYWRMb3JhQWRhcHRlchIhLnRlcmNldC52MS5Mb2FkTG9yYUFkYXB0ZXJSZXF1ZXN0GiIudGVyY2V0LnYxLkxvYWRMb3JhQWRhcHRlclJlc3BvbnNlEl4KEVVubG9hZExvcmFBZGFwdGVyEiMudGVyY2V0LnYxLlVubG9hZExvcmFBZGFwdGVyUmVxdWVzdBokLnRlcmNldC52MS5VbmxvYWRMb3JhQWRhcHRlclJlc3BvbnNlYgZwcm90bzM");
 
 /**
  * @generated from message tercet.v1.GenerateRequest
@@ -59,7 +59,8 @@ export type GenerateRequest = Message$1<"tercet.v1.GenerateRequest"> & {
   cacheSalt: string;
 
   /**
-   * Keeps only the last so many tokens of a prompt; -1 keeps as many as fit the context.
+   * Keeps only the last so many tokens of a prompt; -1 keeps as many as fit the context. An image is kept
+   * whole or not at all.
    *
    * @generated from field: optional int32 truncate_prompt_tokens = 7;
    */
@@ -292,11 +293,18 @@ export type Prompt = Message$1<"tercet.v1.Prompt"> & {
      */
     value: Chat;
     case: "chat";
+  } | {
+    /**
+     * @generated from field: tercet.v1.PromptEmbeds prompt_embeds = 5;
+     */
+    value: PromptEmbeds;
+    case: "promptEmbeds";
   } | { case: undefined; value?: undefined };
 
   /**
-   * Whether the tokenizer adds its own tokens, such as BOS. Default true for text, and false for
-   * a chat, whose template writes them.
+   * Whether the tokenizer adds its own tokens, such as BOS. Default true for text, and false for a chat,
+   * whose template writes them. As in transformers, a model with an image processor adds them to a chat too,
+   * unless that begins with BOS.
    *
    * @generated from field: optional bool add_special_tokens = 4;
    */
@@ -326,6 +334,75 @@ export type TokenIds = Message$1<"tercet.v1.TokenIds"> & {
  */
 export const TokenIdsSchema: GenMessage<TokenIds> = /*@__PURE__*/
   messageDesc(file_tercet_v1_inference, 3);
+
+/**
+ * Vectors that take the place of tokens' embeddings. The cell needs --enable-prompt-embeds. Each row counts
+ * as a token, with the id 0. A request that has any cannot set `echo` or `prompt_logprobs`.
+ *
+ * @generated from message tercet.v1.PromptEmbeds
+ */
+export type PromptEmbeds = Message$1<"tercet.v1.PromptEmbeds"> & {
+  /**
+   * Finite values, little-endian, row after row.
+   *
+   * @generated from field: bytes data = 1;
+   */
+  data: Uint8Array;
+
+  /**
+   * @generated from field: tercet.v1.EmbedsDtype dtype = 2;
+   */
+  dtype: EmbedsDtype;
+
+  /**
+   * The values in a row. It must be the width of the model's own embeddings.
+   *
+   * @generated from field: uint32 width = 3;
+   */
+  width: number;
+};
+
+/**
+ * Describes the message tercet.v1.PromptEmbeds.
+ * Use `create(PromptEmbedsSchema)` to create a new message.
+ */
+export const PromptEmbedsSchema: GenMessage<PromptEmbeds> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 4);
+
+/**
+ * A picture in a user's message or a tool's result. It counts as the tokens that the model's processor gives it.
+ *
+ * @generated from message tercet.v1.Image
+ */
+export type Image = Message$1<"tercet.v1.Image"> & {
+  /**
+   * @generated from oneof tercet.v1.Image.source
+   */
+  source: {
+    /**
+     * A JPEG, PNG, WebP, GIF or BMP file.
+     *
+     * @generated from field: bytes data = 1;
+     */
+    value: Uint8Array;
+    case: "data";
+  } | {
+    /**
+     * A data URL, or an http or https URL whose host is in the cell's --allowed-media-domains.
+     *
+     * @generated from field: string url = 2;
+     */
+    value: string;
+    case: "url";
+  } | { case: undefined; value?: undefined };
+};
+
+/**
+ * Describes the message tercet.v1.Image.
+ * Use `create(ImageSchema)` to create a new message.
+ */
+export const ImageSchema: GenMessage<Image> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 5);
 
 /**
  * A conversation, turned into a prompt by the model's chat template.
@@ -391,7 +468,7 @@ export type Chat = Message$1<"tercet.v1.Chat"> & {
  * Use `create(ChatSchema)` to create a new message.
  */
 export const ChatSchema: GenMessage<Chat> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 4);
+  messageDesc(file_tercet_v1_inference, 6);
 
 /**
  * @generated from message tercet.v1.Message
@@ -459,7 +536,7 @@ export type Message = Message$1<"tercet.v1.Message"> & {
  * Use `create(MessageSchema)` to create a new message.
  */
 export const MessageSchema: GenMessage<Message> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 5);
+  messageDesc(file_tercet_v1_inference, 7);
 
 /**
  * One block of a message or of a reply. In a stream, a piece with a new index opens a block and closes the
@@ -496,6 +573,20 @@ export type ContentBlock = Message$1<"tercet.v1.ContentBlock"> & {
      */
     value: ToolCall;
     case: "toolCall";
+  } | {
+    /**
+     * These two are never in a reply.
+     *
+     * @generated from field: tercet.v1.Image image = 5;
+     */
+    value: Image;
+    case: "image";
+  } | {
+    /**
+     * @generated from field: tercet.v1.PromptEmbeds prompt_embeds = 6;
+     */
+    value: PromptEmbeds;
+    case: "promptEmbeds";
   } | { case: undefined; value?: undefined };
 };
 
@@ -504,9 +595,11 @@ export type ContentBlock = Message$1<"tercet.v1.ContentBlock"> & {
  * Use `create(ContentBlockSchema)` to create a new message.
  */
 export const ContentBlockSchema: GenMessage<ContentBlock> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 6);
+  messageDesc(file_tercet_v1_inference, 8);
 
 /**
+ * Set one field.
+ *
  * @generated from message tercet.v1.ContentPart
  */
 export type ContentPart = Message$1<"tercet.v1.ContentPart"> & {
@@ -514,6 +607,16 @@ export type ContentPart = Message$1<"tercet.v1.ContentPart"> & {
    * @generated from field: string text = 1;
    */
   text: string;
+
+  /**
+   * @generated from field: tercet.v1.Image image = 2;
+   */
+  image?: Image | undefined;
+
+  /**
+   * @generated from field: tercet.v1.PromptEmbeds prompt_embeds = 3;
+   */
+  promptEmbeds?: PromptEmbeds | undefined;
 };
 
 /**
@@ -521,7 +624,7 @@ export type ContentPart = Message$1<"tercet.v1.ContentPart"> & {
  * Use `create(ContentPartSchema)` to create a new message.
  */
 export const ContentPartSchema: GenMessage<ContentPart> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 7);
+  messageDesc(file_tercet_v1_inference, 9);
 
 /**
  * A function that the model may call.
@@ -559,7 +662,7 @@ export type Tool = Message$1<"tercet.v1.Tool"> & {
  * Use `create(ToolSchema)` to create a new message.
  */
 export const ToolSchema: GenMessage<Tool> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 8);
+  messageDesc(file_tercet_v1_inference, 10);
 
 /**
  * In a stream, a call's first piece has its id and name, and later pieces extend its arguments.
@@ -595,7 +698,7 @@ export type ToolCall = Message$1<"tercet.v1.ToolCall"> & {
  * Use `create(ToolCallSchema)` to create a new message.
  */
 export const ToolCallSchema: GenMessage<ToolCall> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 9);
+  messageDesc(file_tercet_v1_inference, 11);
 
 /**
  * When the prompt ends by opening a <think> block, the format binds once that block has closed.
@@ -654,7 +757,7 @@ export type StructuredOutputs = Message$1<"tercet.v1.StructuredOutputs"> & {
  * Use `create(StructuredOutputsSchema)` to create a new message.
  */
 export const StructuredOutputsSchema: GenMessage<StructuredOutputs> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 10);
+  messageDesc(file_tercet_v1_inference, 12);
 
 /**
  * @generated from message tercet.v1.Strings
@@ -671,7 +774,7 @@ export type Strings = Message$1<"tercet.v1.Strings"> & {
  * Use `create(StringsSchema)` to create a new message.
  */
 export const StringsSchema: GenMessage<Strings> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 11);
+  messageDesc(file_tercet_v1_inference, 13);
 
 /**
  * @generated from message tercet.v1.GenerateResponse
@@ -717,7 +820,7 @@ export type GenerateResponse = Message$1<"tercet.v1.GenerateResponse"> & {
  * Use `create(GenerateResponseSchema)` to create a new message.
  */
 export const GenerateResponseSchema: GenMessage<GenerateResponse> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 12);
+  messageDesc(file_tercet_v1_inference, 14);
 
 /**
  * @generated from message tercet.v1.StreamGenerateRequest
@@ -734,7 +837,7 @@ export type StreamGenerateRequest = Message$1<"tercet.v1.StreamGenerateRequest">
  * Use `create(StreamGenerateRequestSchema)` to create a new message.
  */
 export const StreamGenerateRequestSchema: GenMessage<StreamGenerateRequest> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 13);
+  messageDesc(file_tercet_v1_inference, 15);
 
 /**
  * @generated from message tercet.v1.StreamGenerateResponse
@@ -782,7 +885,7 @@ export type StreamGenerateResponse = Message$1<"tercet.v1.StreamGenerateResponse
  * Use `create(StreamGenerateResponseSchema)` to create a new message.
  */
 export const StreamGenerateResponseSchema: GenMessage<StreamGenerateResponse> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 14);
+  messageDesc(file_tercet_v1_inference, 16);
 
 /**
  * One continuation of one prompt or, in a stream, its next piece. A piece holds all that its tokens
@@ -884,7 +987,7 @@ export type Choice = Message$1<"tercet.v1.Choice"> & {
  * Use `create(ChoiceSchema)` to create a new message.
  */
 export const ChoiceSchema: GenMessage<Choice> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 15);
+  messageDesc(file_tercet_v1_inference, 17);
 
 /**
  * @generated from message tercet.v1.TokenLogprob
@@ -934,7 +1037,7 @@ export type TokenLogprob = Message$1<"tercet.v1.TokenLogprob"> & {
  * Use `create(TokenLogprobSchema)` to create a new message.
  */
 export const TokenLogprobSchema: GenMessage<TokenLogprob> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 16);
+  messageDesc(file_tercet_v1_inference, 18);
 
 /**
  * @generated from message tercet.v1.Usage
@@ -974,7 +1077,7 @@ export type Usage = Message$1<"tercet.v1.Usage"> & {
  * Use `create(UsageSchema)` to create a new message.
  */
 export const UsageSchema: GenMessage<Usage> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 17);
+  messageDesc(file_tercet_v1_inference, 19);
 
 /**
  * Where a request's time went, by the scheduler's clock. The four times do not overlap, and are those of
@@ -1029,7 +1132,7 @@ export type Timing = Message$1<"tercet.v1.Timing"> & {
  * Use `create(TimingSchema)` to create a new message.
  */
 export const TimingSchema: GenMessage<Timing> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 18);
+  messageDesc(file_tercet_v1_inference, 20);
 
 /**
  * @generated from message tercet.v1.TokenizeRequest
@@ -1058,7 +1161,7 @@ export type TokenizeRequest = Message$1<"tercet.v1.TokenizeRequest"> & {
  * Use `create(TokenizeRequestSchema)` to create a new message.
  */
 export const TokenizeRequestSchema: GenMessage<TokenizeRequest> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 19);
+  messageDesc(file_tercet_v1_inference, 21);
 
 /**
  * @generated from message tercet.v1.TokenizeResponse
@@ -1089,7 +1192,7 @@ export type TokenizeResponse = Message$1<"tercet.v1.TokenizeResponse"> & {
  * Use `create(TokenizeResponseSchema)` to create a new message.
  */
 export const TokenizeResponseSchema: GenMessage<TokenizeResponse> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 20);
+  messageDesc(file_tercet_v1_inference, 22);
 
 /**
  * @generated from message tercet.v1.DetokenizeRequest
@@ -1113,7 +1216,7 @@ export type DetokenizeRequest = Message$1<"tercet.v1.DetokenizeRequest"> & {
  * Use `create(DetokenizeRequestSchema)` to create a new message.
  */
 export const DetokenizeRequestSchema: GenMessage<DetokenizeRequest> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 21);
+  messageDesc(file_tercet_v1_inference, 23);
 
 /**
  * @generated from message tercet.v1.DetokenizeResponse
@@ -1130,7 +1233,7 @@ export type DetokenizeResponse = Message$1<"tercet.v1.DetokenizeResponse"> & {
  * Use `create(DetokenizeResponseSchema)` to create a new message.
  */
 export const DetokenizeResponseSchema: GenMessage<DetokenizeResponse> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 22);
+  messageDesc(file_tercet_v1_inference, 24);
 
 /**
  * @generated from message tercet.v1.GetModelInfoRequest
@@ -1143,7 +1246,7 @@ export type GetModelInfoRequest = Message$1<"tercet.v1.GetModelInfoRequest"> & {
  * Use `create(GetModelInfoRequestSchema)` to create a new message.
  */
 export const GetModelInfoRequestSchema: GenMessage<GetModelInfoRequest> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 23);
+  messageDesc(file_tercet_v1_inference, 25);
 
 /**
  * @generated from message tercet.v1.GetModelInfoResponse
@@ -1189,6 +1292,13 @@ export type GetModelInfoResponse = Message$1<"tercet.v1.GetModelInfoResponse"> &
    * @generated from field: repeated tercet.v1.LoraAdapter lora_adapters = 7;
    */
   loraAdapters: LoraAdapter[];
+
+  /**
+   * What a prompt may hold: "token_ids" (and so text), and perhaps "image" and "prompt_embeds".
+   *
+   * @generated from field: repeated string input_kinds = 8;
+   */
+  inputKinds: string[];
 };
 
 /**
@@ -1196,7 +1306,7 @@ export type GetModelInfoResponse = Message$1<"tercet.v1.GetModelInfoResponse"> &
  * Use `create(GetModelInfoResponseSchema)` to create a new message.
  */
 export const GetModelInfoResponseSchema: GenMessage<GetModelInfoResponse> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 24);
+  messageDesc(file_tercet_v1_inference, 26);
 
 /**
  * @generated from message tercet.v1.LoraAdapter
@@ -1227,7 +1337,7 @@ export type LoraAdapter = Message$1<"tercet.v1.LoraAdapter"> & {
  * Use `create(LoraAdapterSchema)` to create a new message.
  */
 export const LoraAdapterSchema: GenMessage<LoraAdapter> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 25);
+  messageDesc(file_tercet_v1_inference, 27);
 
 /**
  * @generated from message tercet.v1.LoadLoraAdapterRequest
@@ -1260,7 +1370,7 @@ export type LoadLoraAdapterRequest = Message$1<"tercet.v1.LoadLoraAdapterRequest
  * Use `create(LoadLoraAdapterRequestSchema)` to create a new message.
  */
 export const LoadLoraAdapterRequestSchema: GenMessage<LoadLoraAdapterRequest> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 26);
+  messageDesc(file_tercet_v1_inference, 28);
 
 /**
  * @generated from message tercet.v1.LoadLoraAdapterResponse
@@ -1277,7 +1387,7 @@ export type LoadLoraAdapterResponse = Message$1<"tercet.v1.LoadLoraAdapterRespon
  * Use `create(LoadLoraAdapterResponseSchema)` to create a new message.
  */
 export const LoadLoraAdapterResponseSchema: GenMessage<LoadLoraAdapterResponse> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 27);
+  messageDesc(file_tercet_v1_inference, 29);
 
 /**
  * @generated from message tercet.v1.UnloadLoraAdapterRequest
@@ -1294,7 +1404,7 @@ export type UnloadLoraAdapterRequest = Message$1<"tercet.v1.UnloadLoraAdapterReq
  * Use `create(UnloadLoraAdapterRequestSchema)` to create a new message.
  */
 export const UnloadLoraAdapterRequestSchema: GenMessage<UnloadLoraAdapterRequest> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 28);
+  messageDesc(file_tercet_v1_inference, 30);
 
 /**
  * @generated from message tercet.v1.UnloadLoraAdapterResponse
@@ -1307,7 +1417,7 @@ export type UnloadLoraAdapterResponse = Message$1<"tercet.v1.UnloadLoraAdapterRe
  * Use `create(UnloadLoraAdapterResponseSchema)` to create a new message.
  */
 export const UnloadLoraAdapterResponseSchema: GenMessage<UnloadLoraAdapterResponse> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 29);
+  messageDesc(file_tercet_v1_inference, 31);
 
 /**
  * @generated from message tercet.v1.GetStatusRequest
@@ -1320,7 +1430,7 @@ export type GetStatusRequest = Message$1<"tercet.v1.GetStatusRequest"> & {
  * Use `create(GetStatusRequestSchema)` to create a new message.
  */
 export const GetStatusRequestSchema: GenMessage<GetStatusRequest> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 30);
+  messageDesc(file_tercet_v1_inference, 32);
 
 /**
  * @generated from message tercet.v1.GetStatusResponse
@@ -1392,7 +1502,7 @@ export type GetStatusResponse = Message$1<"tercet.v1.GetStatusResponse"> & {
  * Use `create(GetStatusResponseSchema)` to create a new message.
  */
 export const GetStatusResponseSchema: GenMessage<GetStatusResponse> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 31);
+  messageDesc(file_tercet_v1_inference, 33);
 
 /**
  * A drafter, as a worker last found it. Workers report with their steps, so an idle cell's view is old.
@@ -1423,7 +1533,7 @@ export type DrafterStatus = Message$1<"tercet.v1.DrafterStatus"> & {
  * Use `create(DrafterStatusSchema)` to create a new message.
  */
 export const DrafterStatusSchema: GenMessage<DrafterStatus> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 32);
+  messageDesc(file_tercet_v1_inference, 34);
 
 /**
  * Only `address`, `live` and `detail` are set for a worker that is not live.
@@ -1523,7 +1633,7 @@ export type WorkerStatus = Message$1<"tercet.v1.WorkerStatus"> & {
  * Use `create(WorkerStatusSchema)` to create a new message.
  */
 export const WorkerStatusSchema: GenMessage<WorkerStatus> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 33);
+  messageDesc(file_tercet_v1_inference, 35);
 
 /**
  * A part of a worker with its own sequences and an equal share of `kv_blocks_total`.
@@ -1552,7 +1662,38 @@ export type DataRankStatus = Message$1<"tercet.v1.DataRankStatus"> & {
  * Use `create(DataRankStatusSchema)` to create a new message.
  */
 export const DataRankStatusSchema: GenMessage<DataRankStatus> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 34);
+  messageDesc(file_tercet_v1_inference, 36);
+
+/**
+ * @generated from enum tercet.v1.EmbedsDtype
+ */
+export enum EmbedsDtype {
+  /**
+   * @generated from enum value: EMBEDS_DTYPE_UNSPECIFIED = 0;
+   */
+  UNSPECIFIED = 0,
+
+  /**
+   * @generated from enum value: EMBEDS_DTYPE_FLOAT32 = 1;
+   */
+  FLOAT32 = 1,
+
+  /**
+   * @generated from enum value: EMBEDS_DTYPE_FLOAT16 = 2;
+   */
+  FLOAT16 = 2,
+
+  /**
+   * @generated from enum value: EMBEDS_DTYPE_BFLOAT16 = 3;
+   */
+  BFLOAT16 = 3,
+}
+
+/**
+ * Describes the enum tercet.v1.EmbedsDtype.
+ */
+export const EmbedsDtypeSchema: GenEnum<EmbedsDtype> = /*@__PURE__*/
+  enumDesc(file_tercet_v1_inference, 0);
 
 /**
  * @generated from enum tercet.v1.ToolChoice
@@ -1589,7 +1730,7 @@ export enum ToolChoice {
  * Describes the enum tercet.v1.ToolChoice.
  */
 export const ToolChoiceSchema: GenEnum<ToolChoice> = /*@__PURE__*/
-  enumDesc(file_tercet_v1_inference, 0);
+  enumDesc(file_tercet_v1_inference, 1);
 
 /**
  * @generated from enum tercet.v1.FinishReason
@@ -1626,7 +1767,7 @@ export enum FinishReason {
  * Describes the enum tercet.v1.FinishReason.
  */
 export const FinishReasonSchema: GenEnum<FinishReason> = /*@__PURE__*/
-  enumDesc(file_tercet_v1_inference, 1);
+  enumDesc(file_tercet_v1_inference, 2);
 
 /**
  * The public interface of a cell, served by its scheduler. The HTTP routes are converted to the

@@ -1,5 +1,6 @@
 // The conversation: its turns, the box for the next message, and the one reply that may be streaming.
 
+import { hasImages, takeImages, whenImagesAreRead } from "./attachments.js";
 import { element } from "./dom.js";
 import { buildRequest, checkOptions } from "./options.js";
 import { Reply } from "./reply.js";
@@ -10,31 +11,45 @@ const byId = (id) => document.getElementById(id);
 const messageBox = byId("message");
 const transcript = byId("transcript");
 
-let turns = []; // Each has the user's `text`, its `replies` and its `node`.
+let turns = []; // Each has the user's `content`, its `replies` and its `node`.
 let streaming = null; // The AbortController of the reply that is streaming.
 let isFollowing = true; // Whether the transcript scrolls to show new text.
 
-function send() {
+async function send() {
+  await whenImagesAreRead();
   const text = messageBox.value;
-  if (streaming || !text.trim() || !checkOptions()) return;
-  const node = element("div.turn", {}, element("div.text.prompt", { dir: "auto" }, text));
-  const turn = { text, replies: [], node };
+  if (streaming || !(text.trim() || hasImages()) || !checkOptions()) return;
+  const images = takeImages();
+  const node = element(
+    "div.turn",
+    {},
+    element("div.images", {}, ...images.map((image) => image.thumbnail)),
+    element("div.text.prompt", { dir: "auto" }, text),
+  );
+  const turn = { content: contentOf(text, images), replies: [], node };
   turns.push(turn);
   byId("turns").append(node);
   messageBox.value = "";
   answer(turn);
 }
 
+/** Images go first, where models expect them. */
+function contentOf(text, images) {
+  if (!images.length) return text;
+  const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  return text ? [...parts, { type: "text", text }] : parts;
+}
+
 function answer(turn) {
   if (!checkOptions()) return;
   const history = turns.slice(0, turns.indexOf(turn)).flatMap(messagesOf);
-  addReply(turn, buildRequest([...history, { role: "user", content: turn.text }]));
+  addReply(turn, buildRequest([...history, { role: "user", content: turn.content }]));
 }
 
 /** A turn counts with its last answer. One with none is left out, as many templates need roles to alternate. */
 function messagesOf(turn) {
   const answered = turn.replies.findLast((reply) => reply.message);
-  return answered ? [{ role: "user", content: turn.text }, answered.message] : [];
+  return answered ? [{ role: "user", content: turn.content }, answered.message] : [];
 }
 
 async function addReply(turn, request, original) {
@@ -84,6 +99,7 @@ document.addEventListener("keydown", (event) => {
 });
 byId("new-chat").addEventListener("click", () => {
   stop();
+  takeImages();
   turns = [];
   byId("turns").replaceChildren();
   messageBox.focus();

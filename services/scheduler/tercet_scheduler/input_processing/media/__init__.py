@@ -1,0 +1,1 @@
+"""Images and prompt embeddings, from a request to the spans of its prompt."""
