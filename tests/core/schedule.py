@@ -13,6 +13,7 @@ from tercet_common.kv_cache.block_counts import window_blocks
 from tercet_scheduler.core.kv_transfers import Offer
 from tests.core.harness import Harness, burst_tokens, output
 from tests.support.fake_adapters import numbered_adapter
+from tests.support.fake_states import RECURRENT
 from tests.support.fake_transfers import blocks_of
 from tests.support.fake_worker import draft_limits
 
@@ -68,8 +69,13 @@ def _blocks(allocation, start=0, end=None):
 class Schedule:
     """Each public method but `run` is one kind of event, at a worker that may have nothing to do for it."""
 
-    def __init__(self, seed, roles, *, speculating, pool_blocks, shapes=({},), num_adapters=0):
-        """Each worker has one of `shapes`, which are arguments of `worker_info`. Half have windows."""
+    def __init__(
+        self, seed, roles, *, speculating, pool_blocks, shapes=({},), num_adapters=0, recurrent=False
+    ):
+        """Each worker has one of `shapes`, which are arguments of `worker_info`. Half have windows.
+
+        If `recurrent`, they all have recurrent state too, and a few have nothing else.
+        """
         self._rng = rng = random.Random(seed)
         self._roles = roles
         self._num_adapters = num_adapters
@@ -90,7 +96,8 @@ class Schedule:
             staging_unit_blocks=rng.choice([1, 2]),
             max_num_seqs=rng.randint(1, 8),
             max_num_batched_tokens=chunk,
-            groups=_random_groups(rng, self._block_size, num_blocks, chunk) if self._has_windows else None,
+            groups=self._choose_groups(num_blocks, chunk, recurrent),
+            save_interval=self._block_size * rng.randint(1, 3) if recurrent else 0,
         )
         for number, role in enumerate(roles):
             self._core.join(f"first {number}", role, **next(self._shapes))
@@ -214,6 +221,14 @@ class Schedule:
         replica = self._core.cell.workers[name]
         if name in self._silent or (replica.is_draining and replica.is_empty):
             self._remove(name)
+
+    def _choose_groups(self, num_blocks, chunk, recurrent):
+        rng, groups = self._rng, {None: num_blocks}
+        if self._has_windows:
+            groups = _random_groups(rng, self._block_size, num_blocks, chunk)
+        elif recurrent and rng.random() < 0.3:
+            groups = {}
+        return groups | {RECURRENT: rng.choice([1, 2, 3, 6, 12, 40])} if recurrent else groups
 
     def _remove(self, name):
         self._seen["deaths"] += name in self._silent

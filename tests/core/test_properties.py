@@ -138,3 +138,19 @@ def test_more_adapters_than_slots_in_calm_and_in_storm():
     seen = run_all(calm, CALM | {"arrive": 14}, 200) + run_all(stormy, STORMY | {"arrive": 16}, 90)
     events = ["uploads", "fills_from_host", "cached_tokens", "preemptions", "handovers", "migrations"]
     assert_exercised(seen, events, 20)
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("seeds", [range(100), range(100, 1200)], ids=["100", "1100"])
+def test_recurrent_state_in_calm_and_in_storm(seeds):
+    shapes = [*SHAPES, bursting(), bursting() | {"draft_limits": draft_limits(doubling_tokens=1)}]
+    options = {"pool_blocks": range(5, 17), "shapes": [*shapes, {"staging_blocks": 2}], "recurrent": True}
+    calm = (Schedule(seed, (BOTH,), speculating=seed % 2, **options) for seed in seeds[::3])
+    stormy = (Schedule(seed, LAYOUTS[seed % 5], speculating=seed % 2, **options) for seed in seeds)
+    weights = STORMY | {"end_pull": 20, "expire_lease": 0.5, "die": 0.4, "drain": 1}
+    seen = run_all(calm, CALM, 300) + run_all(stormy, weights, 120)
+    drafts = ["accepted_draft_tokens", "rejected_draft_tokens", "bursts"]
+    moves = ["handovers", "early_offers", "failed_transfers", "migrations", "deaths"]
+    assert_exercised(
+        seen, [*drafts, *moves, "cached_tokens", "preemptions", "cancellations"], len(seeds) // 10
+    )

@@ -16,9 +16,10 @@ from tests.worker.conftest import serving
 class CoreCell(contextlib.AsyncExitStack):
     """Results wait for the transfers that are under way, as if the network were faster than any step."""
 
-    def __init__(self, **sampling):
+    def __init__(self, drafter_addresses=(), prefix_caching=True, **sampling):
         super().__init__()
-        self.cell = Cell()
+        self.cell = Cell(prefix_caching=prefix_caching)
+        self._drafters = drafter_addresses
         self.logprobs = defaultdict(list)  # By sequence id.
         self.pulled_bytes = 0
         self._sampling = {"sampling": worker_pb2.SamplingParams(top_p=1, repetition_penalty=1, **sampling)}
@@ -29,10 +30,16 @@ class CoreCell(contextlib.AsyncExitStack):
     async def join(self, name, replica, role=None):
         """A replica that was killed may join again, under another name."""
         worker = await self.enter_async_context(serving(replica))
-        client = self._clients[name] = await StepClient.connect_when_free(worker.channel)
+        hello = {"drafter_addresses": self._drafters, "heartbeat_interval_ms": 20 if self._drafters else 0}
+        client = self._clients[name] = await StepClient.connect_when_free(worker.channel, **hello)
         self.callback(self._disconnect, name)
+        async with asyncio.timeout(30):
+            while self._drafters and not (await client.call.read()).heartbeat.drafters[0].live:
+                pass
         client.info.role = role or client.info.role
-        self.cell.add_worker(name, step_messages.decode_capacity(client.info))
+        self.cell.add_worker(
+            name, step_messages.decode_capacity(client.info, has_drafters=bool(self._drafters))
+        )
         self._reads[name] = asyncio.create_task(client.call.read())
 
     def kill(self, name):
@@ -75,7 +82,9 @@ class CoreCell(contextlib.AsyncExitStack):
 
     def _encode(self, name, command):
         if isinstance(command, StepPlan):
-            return step_messages.encode_plan(command, lambda _: self._sampling, awaits_masks=False)
+            return step_messages.encode_plan(
+                command, lambda _: self._sampling, awaits_masks=False, num_drafters=len(self._drafters)
+            )
         if not isinstance(command, EndTransfer):
             self._unanswered.add((name, command.transfer_id))
         return step_messages.encode_transfer(command, 60)
@@ -88,7 +97,7 @@ class CoreCell(contextlib.AsyncExitStack):
             self._unanswered.remove((name, response.pulled.transfer_id))
             self.cell.pulled(name, response.pulled.transfer_id, succeeded=not response.pulled.error)
             self.pulled_bytes += response.pulled.size_bytes
-        else:
+        elif response.HasField("result"):
             self._results.append((name, response.result))
 
     def _apply(self, name, result):

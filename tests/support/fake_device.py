@@ -11,6 +11,7 @@ from itertools import accumulate, chain, repeat, zip_longest
 
 from tercet.v1 import worker_pb2
 from tests.support.fake_adapters import FakeSlots
+from tests.support.fake_states import RECURRENT, FakeStates
 
 
 def count_up(sequence):
@@ -35,6 +36,7 @@ class FakeSequence:
     adapter: int = 0  # What that slot held when the sequence was added. Its digests start from this.
     end_token_ids: tuple = ()
     row_start: int = 0  # Of its row in the latest step, or else of its next.
+    draft_state: int | None = None  # Its recurrent state, if drafts have left that outside its table.
 
     @property
     def prompt(self):
@@ -63,9 +65,11 @@ class FakeDevice:
         self.sequences = {}
         self.slots = FakeSlots(info.lora_limits)
         self._block_size = info.cache_groups[0].block_size_tokens
-        self._windows = [group.window_tokens for group in info.cache_groups]
+        self._windows = [group.window_tokens for group in info.cache_groups if group.state_kind != RECURRENT]
         self._pool_sizes = pool_sizes(info.block_pools[0])
         self._cache = {}  # Each block's slots.
+        has_states = info.cache_groups[-1].state_kind == RECURRENT
+        self._states = FakeStates(self._cache, self._block_size) if has_states else None
         self._last_step_id = 0
 
     def begin(self, plan):
@@ -86,6 +90,8 @@ class FakeDevice:
                 assert self.slots.numbers.get(sequence.adapter_slot, 0) == sequence.adapter, (
                     "it lost its slot"
                 )
+        if self._states:
+            self._states.begin_step()
         # Prefixes are read before any row writes, since a kernel need not order one step's rows.
         for added in plan.added[:]:
             self._check_context(self.sequences[added.sequence_id])
@@ -109,11 +115,15 @@ class FakeDevice:
         ):
             sequence = self.sequences[sequence_id]
             result.epochs.append(sequence.epoch)
+            if self._states:
+                self._states.read(sequence)
             self._compute(sequence_id, sequence, num_tokens, result)
             first = len(sequence.token_ids)
             if sequence.num_computed_tokens == first:
                 self._verify(sequence_id, sequence, own_drafts, self._masks_of(sequence_id, masks), result)
             sampled = range(first, len(sequence.token_ids))
+            if self._states:
+                self._states.write(sequence, sequence.row_start + num_tokens, len(own_drafts))
             result.num_sampled.append(len(sampled))
             result.token_ids.extend(sequence.token_ids[first:])
             if sampled and sequence.sampling.HasField("logprobs"):
@@ -130,8 +140,16 @@ class FakeDevice:
         for sequence in self.sequences.values():
             self._check_context(sequence)
 
-    def read_blocks(self, blocks):
-        return [(block[0], self._slots(block).copy()) for block in blocks]
+    def read_blocks(self, blocks, sequence):
+        return [
+            (
+                group,
+                self._slots((group, block)).copy()
+                if group < len(self._windows)
+                else [self._states.of(sequence)],
+            )
+            for group, block in blocks
+        ]
 
     def write_blocks(self, blocks, copies):
         for block, (group, slots) in zip(blocks, copies, strict=True):
@@ -149,7 +167,11 @@ class FakeDevice:
         while count < plan.burst_tokens and not has_ended:
             count += 1
             for sequence_id, sequence in rows.items():
+                if self._states:
+                    self._states.read(sequence)
                 self._compute(sequence_id, sequence, 1, result)
+                if self._states:
+                    self._states.write(sequence, sequence.num_computed_tokens, 0)
                 assert sequence.num_computed_tokens == len(sequence.token_ids) < self.info.max_model_len
                 self._sample(sequence, None)
                 has_ended |= sequence.token_ids[-1] in sequence.end_token_ids
@@ -194,12 +216,14 @@ class FakeDevice:
 
     def _write(self, sequence, position, contents):
         index, at = divmod(position, self._block_size)
-        for table in sequence.tables:
+        for table in sequence.tables[: len(self._windows)]:
             self._slots(table[index])[at] = contents
 
     def _check_context(self, sequence):
         size, end = self._block_size, sequence.num_computed_tokens
-        for table, window in zip(sequence.tables, self._windows, strict=True):
+        if self._states and end:
+            assert self._states.of(sequence) == sequence.digests[-1], "a state was lost"
+        for table, window in zip(sequence.tables, self._windows, strict=False):
             start = max(0, sequence.row_start - window + 1) if window else 0
             slots = [slot for block in table[start // size : -(-end // size)] for slot in self._cache[block]]
             assert slots[start % size :][: end - start] == sequence.digests[start:], (

@@ -51,7 +51,9 @@ class FakeTransfers:
     def _check_staging(self):
         info = self._device.info
         counts = [
-            count for each in (*self._offers.values(), *self.pulls.values()) for count in each.group_counts
+            count * (group.staging_weight or 1)
+            for each in (*self._offers.values(), *self.pulls.values())
+            for count, group in zip(each.group_counts, info.cache_groups, strict=True)
         ]
         staged = sum(count + -count % (info.staging_unit_blocks or 1) for count in counts)
         assert staged <= info.staging_blocks, "the staging area overflowed"
@@ -60,11 +62,12 @@ class FakeTransfers:
         assert offer.transfer_id not in self._network
         assert offer.block_ids
         blocks = self._device.cache_blocks(offer.data_rank, blocks_of(offer))
-        assert all(block in self._device.sequences[offer.sequence_id].tables[block[0]] for block in blocks)
+        sequence = self._device.sequences[offer.sequence_id]
+        assert all(block in sequence.tables[block[0]] for block in blocks)
         if self.address:
             self._offers[offer.transfer_id] = offer
             self._check_staging()
-            self._network[offer.transfer_id] = self.address, self._device.read_blocks(blocks)
+            self._network[offer.transfer_id] = self.address, self._device.read_blocks(blocks, sequence)
         error = "" if self.address else "it has no address"
         offered = worker_pb2.Offered(transfer_id=offer.transfer_id, address=self.address, error=error)
         return worker_pb2.StepResponse(offered=offered)

@@ -10,9 +10,11 @@ from tercet.v1 import worker_pb2, worker_pb2_grpc
 from tercet_common.protocol import PROTOCOL_VERSION
 from tercet_common.rpc import UNLIMITED, RpcServer
 from tests.support.fake_device import FakeDevice, count_up, pool_sizes
+from tests.support.fake_states import RECURRENT
 from tests.support.fake_transfers import FakeTransfers
 
 _NETWORK = {}  # Transfer ids are unique across cells.
+_UNITS_IN_A_STATE = 2  # Of staging.
 
 
 def draft_limits(per_row=4, per_step=16, doubling_tokens=8):
@@ -26,10 +28,12 @@ def bursting(max_rows=4, max_tokens=8):
     return {"burst_limits": worker_pb2.BurstLimits(max_rows=max_rows, max_tokens=max_tokens)}
 
 
-def worker_info(*, num_blocks=4096, block_size=16, data_ranks=1, groups=None, **fields):
-    """`groups` has each cache group's number of blocks by its window, or by None."""
+def worker_info(*, num_blocks=4096, block_size=16, data_ranks=1, groups=None, save_interval=0, **fields):
+    """`groups` has each cache group's number of blocks by its window, by None, or by RECURRENT."""
     groups = groups or {None: num_blocks}
     first, *later = groups.values()
+    weight = _UNITS_IN_A_STATE * fields.get("staging_unit_blocks", 1)
+    recurrent = {"state_kind": RECURRENT, "save_interval_tokens": save_interval, "staging_weight": weight}
     defaults = {
         "protocol_version": PROTOCOL_VERSION,
         "role": worker_pb2.WORKER_ROLE_BOTH,
@@ -44,8 +48,12 @@ def worker_info(*, num_blocks=4096, block_size=16, data_ranks=1, groups=None, **
         "staging_blocks": 8 * num_blocks,
         "block_pools": [worker_pb2.BlockPool(num_blocks=first, later_num_blocks=later)] * data_ranks,
         "cache_groups": [
-            worker_pb2.CacheGroup(block_size_tokens=block_size, dtype="float16", window_tokens=window)
-            for window in groups
+            worker_pb2.CacheGroup(
+                block_size_tokens=block_size,
+                dtype="float16",
+                **recurrent if key == RECURRENT else {"window_tokens": key},
+            )
+            for key in groups
         ],
     }
     return worker_pb2.WorkerInfo(**defaults | fields)

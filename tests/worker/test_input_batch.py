@@ -18,9 +18,9 @@ def test_the_rows_wanted_are_those_that_give_logits():
     capacity = Capacity(**sizes, max_num_batched_tokens=16, token_buckets=(16,), skips_unwanted_rows=True)
     rows_and_wanted = [
         (row(8, 9, samples=True), [1]),
+        (row(8, 9, samples=True, drafts=(1, 2)), [1, 1, 1]),
         (row(0, 3, samples=False), [0, 0, 0]),
         (row(5, 8, samples=True), [0, 0, 1]),
-        (row(8, 9, samples=True, drafts=(1, 2)), [1, 1, 1]),
         (row(0, 2, samples=False, prompt_logprobs=0), [1, 1]),
     ]
     rows, wanted = zip(*rows_and_wanted, strict=True)

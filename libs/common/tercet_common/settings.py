@@ -280,6 +280,18 @@ class WorkerSettings(LoraSettings, ParallelSettings, RoleSettings):
     kv_cache_tokens: int | None = setting(
         None, types.token_count, "the size of the KV pool", default_help="from the free memory"
     )
+    recurrent_states: int | None = setting(
+        None,
+        types.positive,
+        "the size of the pool for recurrent layers: one for each running sequence, and the rest saved",
+        default_help="as much memory as the KV pool",
+    )
+    mamba_block_size: int | None = setting(
+        None,
+        types.token_count,
+        "the tokens between the places where any recurrent state is saved, and so a prefix hit may end",
+        default_help="64, or one block if that is more",
+    )
     gpu_memory_utilization: float | None = setting(
         None, types.positive_up_to(1, "SHARE"), "how much of its device's memory it may fill, on any platform"
     )

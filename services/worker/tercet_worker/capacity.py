@@ -8,7 +8,7 @@ from tercet_common.kv_cache.block_counts import cdiv, staged_blocks
 from tercet_runtime.execution.capacity import StepCapacity
 from tercet_runtime.state import LayerSpec
 from tercet_runtime.state.full_attention import FullAttention
-from tercet_worker.kv_cache_sizes import KVCacheGroup, pools_with_first
+from tercet_worker.kv_cache_sizes import KVCacheGroup, pools_with_first, with_draft_blocks
 from tercet_worker.lora.sizes import LoraSizes
 
 # Blocks move in pieces of two sizes. A transfer is padded to a whole small piece, which is at most this.
@@ -28,11 +28,12 @@ class Capacity(StepCapacity):
     vocab_size: int
     max_num_batched_tokens: int
     groups: tuple[KVCacheGroup, ...] = (KVCacheGroup(state=FullAttention(), block_bytes=1),)
+    num_states: int | None = None  # The pool of recurrent states, if it does not follow from `num_blocks`.
     rotary_axes: tuple[int, ...] = ()
     max_drafts_per_row: int = 0
     max_drafts_per_step: int = 0
     max_burst_tokens: int = 1  # The most tokens that a row samples in a burst.
-    staging_blocks: int = 0  # The most blocks in transit, of any group and for all ranks, with padding.
+    staging_blocks: int = 0  # Room for blocks in transit, for all ranks. See `staging_for`.
     num_dp_ranks: int = 1
     num_stages: int = 1
     lora: LoraSizes | None = None
@@ -55,6 +56,16 @@ class Capacity(StepCapacity):
     def blocks_by_group(self) -> tuple[int, ...]:
         return pools_with_first(self, self.num_blocks)
 
+    @cached_property
+    def array_blocks(self) -> tuple[int, ...]:
+        """The blocks in each group's arrays: the scheduler's pool, and then any for drafts."""
+        return with_draft_blocks(self, self.blocks_by_group)
+
+    @cached_property
+    def whole_state_groups(self) -> tuple[int, ...]:
+        """The index of the group of recurrent state, if there is one."""
+        return tuple(index for index, group in enumerate(self.groups) if group.state.is_whole_state)
+
     @property
     def block_bytes(self) -> list[int]:
         return [group.block_bytes for group in self.groups]
@@ -73,6 +84,18 @@ class Capacity(StepCapacity):
         )
         return (small, small * factor) if factor > 1 else (small,)
 
+    @cached_property
+    def staging_weights(self) -> tuple[int, ...]:
+        """What a block of each group takes of `staging_blocks`. A whole state counts by its size."""
+        unit = self.piece_sizes[0]
+        by_token = [group.block_bytes for group in self.groups if not group.state.is_whole_state]
+        return tuple(
+            unit * cdiv(group.block_bytes, unit * max(by_token, default=group.block_bytes))
+            if group.state.is_whole_state
+            else 1
+            for group in self.groups
+        )
+
     @property
     def max_open_transfers(self) -> int:
         return max(1024, 4 * self.max_num_seqs * self.num_dp_ranks)
@@ -81,9 +104,13 @@ class Capacity(StepCapacity):
         """The index of a layer's KV cache group. A lone group serves every layer."""
         return [group.state for group in self.groups].index(layer.state) if len(self.groups) > 1 else 0
 
+    def piece_sizes_of(self, group: int) -> tuple[int, ...]:
+        """A whole state moves alone."""
+        return (1,) if group in self.whole_state_groups else self.piece_sizes
+
     def staging_for(self, counts: Iterable[int]) -> int:
         """How much of `staging_blocks` a transfer takes, given its number of blocks in each group."""
-        return staged_blocks(counts, self.piece_sizes[0])
+        return staged_blocks(counts, self.staging_weights, self.piece_sizes[0])
 
     def sample_bucket(self, token_bucket: int) -> int:
         """The most rows of logits in a step of that size: one for each row, and one for each draft."""

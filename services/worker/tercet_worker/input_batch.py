@@ -1,11 +1,13 @@
 """Builds the forward pass's input for a step. Each array is new, since the device may read it much later."""
 
+from collections import abc
 from typing import NamedTuple
 
 import numpy as np
 
 from tercet_runtime.execution.packing import Int32Array, Packing, StepInputs
 from tercet_worker.capacity import Capacity
+from tercet_worker.recurrent_states import RecurrentStates
 from tercet_worker.sequences import Row, Sequence
 
 
@@ -28,12 +30,18 @@ def forward_packing(capacity: Capacity, tokens: int) -> Packing:
     skips_rows = capacity.skips_unwanted_rows and tokens > capacity.row_bucket(tokens)
     extras = (tokens if capacity.lora else 0,), (tokens if skips_rows else 0,)
     return Packing(
-        capacity, tokens, *extras, num_groups=len(capacity.groups), rotary_axes=capacity.rotary_axes
+        capacity,
+        tokens,
+        *extras,
+        num_groups=len(capacity.groups),
+        rotary_axes=capacity.rotary_axes,
+        max_window=1 + capacity.max_drafts_per_row if capacity.whole_state_groups else 0,
     )
 
 
 class InputBatchBuilder:
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, capacity: Capacity, trackers: abc.Sequence[RecurrentStates] = ()) -> None:
+        self._trackers = trackers
         self._capacity = capacity
         self._packings = {bucket: forward_packing(capacity, bucket) for bucket in capacity.token_buckets}
 
@@ -47,7 +55,11 @@ class InputBatchBuilder:
         packed = np.zeros((len(by_rank), packing.size), np.int32)
         offsets: dict[Sequence, int] = {}
         for own_rows, own in zip(by_rank, packed, strict=True):
-            offsets |= _fill(packing.split(own), own_rows)
+            # Attention kernels want rows of a single token first, and recurrent ones those with drafts next.
+            own_rows.sort(key=lambda row: 1 if row.drafts else 2 * (row.end - row.start > 1))
+            offsets |= _fill(inputs := packing.split(own), own_rows)
+            for tracker in self._trackers:
+                tracker.fill(inputs, own_rows)
         return InputBatch(bucket, packed.reshape(-1), offsets)
 
 
@@ -55,8 +67,7 @@ def _fill(inputs: StepInputs, rows: list[Row]) -> dict[Sequence, int]:
     token_ids, (lora_slots, is_wanted) = inputs.token_ids, inputs.extras
     offsets, with_spans = {}, []
     offset = num_decodes = 0
-    # Attention kernels want rows of a single token first.
-    for index, row in enumerate(sorted(rows, key=lambda row: row.num_tokens > 1)):
+    for index, row in enumerate(rows):
         sequence, start, count = row.sequence, row.start, row.num_tokens
         if start < len(sequence.token_ids):
             token_ids[offset : offset + count] = sequence.token_ids[start : row.end]

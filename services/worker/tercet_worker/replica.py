@@ -27,7 +27,7 @@ from tercet_worker.kv_transfer.transfers import Transfers
 from tercet_worker.lora.sizes import max_held_adapters
 from tercet_worker.lora.slots import LoraSlots
 from tercet_worker.sequences import SequenceTable
-from tercet_worker.sizing import choose_capacity
+from tercet_worker.sizing import choose_capacity, save_interval
 from tercet_worker.spec_decode.drafters import Drafters
 from tercet_worker.spec_decode.link import DrafterLink
 from tercet_worker.spec_decode.own_drafter import Method, OwnDrafter, OwnLink
@@ -56,6 +56,7 @@ class Replica:
         self._own_drafter = OwnDrafter(draft_method) if draft_method else None
         drafter_bytes = draft_method.memory_bytes if draft_method else 0
         self._capacity = capacity = choose_capacity(model, platform, settings, drafter_bytes)
+        interval = save_interval(capacity.block_size, settings) if capacity.whole_state_groups else 0
         self._device = make_device(capacity) if make_device else Device(model, platform, capacity, cache)
         self._inputs = {kind: INPUTS[kind] for kind in model.input_kinds}
         self._head = HEADS[model.head_kind](self._device)
@@ -103,6 +104,8 @@ class Replica:
                     state_kind=group.state.kind,
                     window_tokens=group.state.window_tokens,
                     block_size_bytes=group.block_bytes,
+                    save_interval_tokens=interval if group.state.is_whole_state else 0,
+                    staging_weight=capacity.staging_weights[index],
                 )
                 for index, group in enumerate(capacity.groups)
             ],
@@ -121,8 +124,7 @@ class Replica:
     def description(self) -> str:
         capacity = self._capacity
         pools = " and ".join(
-            f"{capacity.num_dp_ranks * num_blocks * capacity.block_size:,} tokens"
-            + (f" for layers with a window of {window:,}" if (window := group.state.window_tokens) else "")
+            group.describe(capacity.num_dp_ranks * num_blocks, capacity.block_size)
             for group, num_blocks in zip(capacity.groups, capacity.blocks_by_group, strict=True)
         )
         staging = "" if capacity.staging_blocks else " and no room for KV transfers"
@@ -157,7 +159,7 @@ class Replica:
             self._copier, host, self._credentials if self._info.encrypts_blocks else None
         )
         endpoint = self._make_endpoint(self._copier, transport, self._staging)
-        transfers = Transfers(self._device, endpoint, inbox, step_loop.hand_over)
+        transfers = Transfers(self._device, endpoint, inbox, step_loop)
         return StepStream(inbox, step_loop, transfers, lora_slots, self._collector, self.info(), hello)
 
     def watch_leftovers(self) -> None:
@@ -179,7 +181,7 @@ def _describe_layout(layout: CacheLayout, group: int, platform: Platform, capaci
     """Describe a group's blocks. It names the platform, whose kernels give the axes their meaning."""
     alike = Counter(layer for layer in layout.layers if layer.group == group)
     shapes = ", ".join(f"{count} x {layer.num_heads} x {list(layer.shape)}" for layer, count in alike.items())
-    return f"{platform.name}: {shapes}, in pieces of {list(capacity.piece_sizes)}"
+    return f"{platform.name}: {shapes}, in pieces of {list(capacity.piece_sizes_of(group))}"
 
 
 def _lora_limits(

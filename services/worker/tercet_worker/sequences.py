@@ -11,6 +11,7 @@ from tercet_runtime.execution.packing import Int32Array
 from tercet_worker.capacity import Capacity
 from tercet_worker.errors import ProtocolError
 from tercet_worker.inputs import InputKind, RotaryPositions
+from tercet_worker.recurrent_states import trackers_for
 from tercet_worker.validation import check_budget, check_new_sequence, check_plan, lookahead_tokens
 
 if TYPE_CHECKING:
@@ -104,6 +105,7 @@ class SequenceTable:
         # A slot is free at once: steps run in order, so its old owner's steps end before the new one's begin.
         self._free_seq_slots = [list(range(capacity.max_num_seqs)) for _ in range(capacity.num_dp_ranks)]
         self._last_step_id = 0
+        self.trackers = trackers_for(capacity)
 
     def apply(self, plan: worker_pb2.Plan) -> Step:
         """Advance the table past a plan. After a ProtocolError the table is unusable, as its stream is."""
@@ -113,6 +115,8 @@ class SequenceTable:
         removed = [self._remove(sequence_id) for sequence_id in plan.removed_sequence_ids]
         added = [self._add(new) for new in plan.added]
         self._check_budgets(plan)
+        for tracker in self.trackers if plan.max_drafts else ():
+            lookahead = tracker.limit_drafts(map(self.sequence, plan.sequence_ids), lookahead)
 
         for group, new_blocks in enumerate(plan.new_blocks):
             block_ids, taken = new_blocks.block_ids, 0
@@ -135,12 +139,14 @@ class SequenceTable:
         has_stages = self._capacity.num_stages > 1
         if step.is_open_ended or has_stages:
             for row, token_ids in zip(step.rows, kept, strict=True):
-                # A rejected draft needs no undoing: its place in the cache is rewritten before it is read.
+                # A rejected draft's keys and values need no undoing: they are rewritten before they are read.
                 if len(token_ids) > 1:
                     row.sequence.num_computed_tokens += len(token_ids) - 1
                     row.sequence.num_known_tokens += len(token_ids) - 1
                 if token_ids and has_stages:
                     row.sequence.sampled_token = token_ids[-1]
+            for tracker in self.trackers:
+                tracker.record(step.rows, kept)
 
     def sequence(self, sequence_id: int) -> Sequence:
         if (sequence := self._sequences.get(sequence_id)) is None:
@@ -162,6 +168,8 @@ class SequenceTable:
         sequence = self.sequence(sequence_id)
         del self._sequences[sequence_id]
         self._free_seq_slots[sequence.dp_rank].append(sequence.seq_slot)
+        for tracker in self.trackers:
+            tracker.remove(sequence)
         return sequence
 
     def _add(self, new: worker_pb2.NewSequence) -> Sequence:

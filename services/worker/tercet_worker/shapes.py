@@ -35,7 +35,7 @@ class DeviceShapes:
         return [layer for layer in self.model.attention_layers if layer.stage == stage]
 
     def cache(self, stage: int) -> list[jax.ShapeDtypeStruct]:
-        capacity, pools = self.capacity, self.capacity.blocks_by_group
+        capacity, pools = self.capacity, self.capacity.array_blocks
         return [
             layer_cache_shape(self.platform, layer, pools[capacity.group_of(layer)], capacity.block_size)
             for layer in self.layers(stage)

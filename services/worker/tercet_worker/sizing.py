@@ -1,9 +1,11 @@
 """Chooses a worker's capacity from its model, its settings and the memory that is free."""
 
 import dataclasses
+import logging
 from collections.abc import Callable
 
 from tercet_common.errors import StartupError
+from tercet_common.kv_cache.block_counts import cdiv
 from tercet_common.parallelism import Parallelism
 from tercet_common.protocol import MAX_SPECULATIVE_TOKENS
 from tercet_common.settings import WorkerSettings
@@ -17,11 +19,15 @@ from tercet_runtime.state import StateSpec, cache_groups
 from tercet_worker.capacity import Capacity
 from tercet_worker.heads.sample.burst import choose_burst_tokens
 from tercet_worker.kinds import HEADS
-from tercet_worker.kv_cache_sizes import KVCacheGroup, bytes_of, pools_for_streams, pools_with_first
+from tercet_worker.kv_cache_sizes import KVCacheGroup, cache_bytes_with_first, largest_pools
 from tercet_worker.kv_transfer.sizes import staging_bytes, wanted_staging_blocks, with_staging_within
 from tercet_worker.lora.banks import BankLayout
 from tercet_worker.lora.sizes import LoraSizes
 
+logger = logging.getLogger(__name__)
+
+# A later turn recomputes up to this many tokens. A prompt that is longer takes one step more, to save there.
+_DEFAULT_SAVE_INTERVAL = 64
 # An n-gram lookup costs the same however much it proposes. The other methods run a model for each draft.
 _DEFAULT_DRAFTS_PER_ROW = {"ngram": 7, "draft": 5, "eagle3": 3, "mtp": 3}
 # Every large step has a row of logits for each draft that it might hold, so a step's drafts are limited: to
@@ -50,8 +56,8 @@ def choose_capacity(
     block_bytes = block_bytes_by_stage(model, platform, block_size)
 
     def cache_bytes(num_blocks: int) -> int:
-        pools = pools_with_first(capacity, num_blocks)
-        return platform.meshes.footprint([bytes_of(pools, stage) for stage in block_bytes])
+        by_stage = [cache_bytes_with_first(capacity, num_blocks, stage) for stage in block_bytes]
+        return platform.meshes.footprint(by_stage)
 
     one_block = [platform.meshes.footprint(by_stage) for by_stage in zip(*block_bytes, strict=True)]
     share = platform.staging_share
@@ -59,18 +65,22 @@ def choose_capacity(
         asked = staging_bytes(capacity, one_block)
         _check_free(platform, asked, "KV transfers need", "--kv-staging-tokens")
         reserved, share = reserved + asked, 0
-    if settings.kv_cache_tokens is None:
+    num_tokens = _requested_tokens(capacity, settings)
+    if capacity.num_states:
+        least = cache_bytes(1 if len(capacity.groups) > 1 else capacity.num_states)
+        _check_free(platform, least + reserved, f"{capacity.num_states} states need", "--recurrent-states")
+    if num_tokens is None:
         weight_bytes = platform.meshes.footprint(list(map(device_bytes, model.weights_by_stage)))
         weight_bytes += drafter_bytes
         memory_bytes = platform.kv_memory_bytes(settings.gpu_memory_utilization, weight_bytes) - reserved
         if share:
             capacity = with_staging_within(capacity, one_block, memory_bytes * share)
             memory_bytes -= staging_bytes(capacity, one_block)
-        affordable = _blocks_in(max(0, memory_bytes), cache_bytes, bank_bytes, sampling_bytes)
+        affordable = _blocks_in(max(0, memory_bytes), cache_bytes, capacity, bank_bytes, sampling_bytes)
         num_blocks = min(round_num_blocks(affordable), capacity.num_blocks)
     else:
         memory_bytes = max(0, platform.least_free_memory().free_bytes - reserved)
-        num_tokens = min(settings.kv_cache_tokens, capacity.num_blocks * block_size)
+        num_tokens = min(num_tokens, capacity.num_blocks * block_size)
         num_blocks = check_requested_pool(num_tokens, block_size, cache_bytes, memory_bytes)
         if share:
             spare = min(memory_bytes - cache_bytes(num_blocks), memory_bytes * share)
@@ -85,6 +95,7 @@ def largest_capacity(model: Model, platform: Platform, settings: WorkerSettings)
     max_num_batched_tokens = settings.max_num_batched_tokens or platform.default_max_num_batched_tokens
     drafts_per_row = _drafts_per_row(model, settings)
     block_size = choose_block_size(platform, model.attention_layers, model.max_model_len, max_num_seqs)
+    states = cache_groups(model.attention_layers)
     capacity = Capacity(
         vocab_size=model.vocab_size,
         max_model_len=model.max_model_len,
@@ -95,8 +106,9 @@ def largest_capacity(model: Model, platform: Platform, settings: WorkerSettings)
         num_blocks=0,
         groups=tuple(
             KVCacheGroup(state=state, block_bytes=_whole_block_bytes(model, platform, block_size, state))
-            for state in cache_groups(model.attention_layers)
+            for state in states
         ),
+        num_states=settings.recurrent_states if any(state.is_whole_state for state in states) else None,
         rotary_axes=model.rotary_axes,
         max_drafts_per_row=drafts_per_row,
         max_drafts_per_step=min(
@@ -112,7 +124,7 @@ def largest_capacity(model: Model, platform: Platform, settings: WorkerSettings)
     )
     return dataclasses.replace(
         capacity,
-        num_blocks=pools_for_streams(capacity, max_num_seqs)[0],
+        num_blocks=largest_pools(capacity)[0],
         staging_blocks=wanted_staging_blocks(capacity, settings.kv_staging_tokens),
     )
 
@@ -138,14 +150,28 @@ def block_bytes_by_stage(model: Model, platform: Platform, block_size: int) -> l
 
 def _whole_block_bytes(model: Model, platform: Platform, block_size: int, state: StateSpec) -> int:
     """The size of a block in transit, with all of its group's layers and heads."""
-    shards = platform.meshes.parallelism.shards
-    return sum(
-        device_bytes([layer_cache_shape(platform, layer, 1, block_size)])
-        * shards
-        // state.num_copies(layer, platform)
-        for layer in model.attention_layers
-        if layer.state == state
-    )
+    own = [layer for layer in model.attention_layers if layer.state == state]
+    return sum(state.transfer_bytes(layer, platform, block_size) for layer in own)
+
+
+def save_interval(block_size: int, settings: WorkerSettings) -> int:
+    """The tokens between the positions at which recurrent state may be saved."""
+    if (tokens := settings.mamba_block_size) is None:
+        return cdiv(_DEFAULT_SAVE_INTERVAL, block_size) * block_size
+    if tokens % block_size:
+        raise StartupError(
+            f"--mamba-block-size is {tokens}, but must be a multiple of the block size, {block_size}."
+        )
+    return tokens
+
+
+def _requested_tokens(capacity: Capacity, settings: WorkerSettings) -> int | None:
+    """The size that a flag gives the first pool, counting `block_size` for each block."""
+    if not capacity.groups[0].state.is_whole_state:
+        return settings.kv_cache_tokens
+    if settings.kv_cache_tokens:
+        logger.warning("--kv-cache-tokens has no effect: every layer is recurrent. See --recurrent-states.")
+    return capacity.num_states and capacity.num_states * capacity.block_size
 
 
 def _drafts_per_row(model: Model, settings: WorkerSettings) -> int:
@@ -181,7 +207,11 @@ def _check_free(platform: Platform, num_bytes: int, subject: str, flags: str) ->
 
 
 def _blocks_in(
-    memory_bytes: int, cache_bytes: Callable[[int], int], bank_bytes: int, sampling_bytes: int
+    memory_bytes: int,
+    cache_bytes: Callable[[int], int],
+    capacity: Capacity,
+    bank_bytes: int,
+    sampling_bytes: int,
 ) -> int:
     if memory_bytes < cache_bytes(1):
         slots = (
@@ -190,9 +220,10 @@ def _blocks_in(
         sampler = (
             f" Sampling takes {mebibytes(sampling_bytes)}: see --max-num-seqs." if sampling_bytes else ""
         )
+        states = " That is with recurrent states: see --recurrent-states." * len(capacity.whole_state_groups)
         raise StartupError(
             f"Too little memory is left for the KV cache: {mebibytes(memory_bytes)}, and one block takes "
             f"{mebibytes(cache_bytes(1))}. Raise --gpu-memory-utilization, or serve a smaller model."
-            f"{slots}{sampler}"
+            f"{states}{slots}{sampler}"
         )
     return most_within(memory_bytes, cache_bytes)

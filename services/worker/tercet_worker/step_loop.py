@@ -7,6 +7,7 @@ from tercet.v1 import worker_pb2
 from tercet_worker.heads import Head, PendingStep
 from tercet_worker.inbox import Inbox
 from tercet_worker.input_batch import InputBatchBuilder
+from tercet_worker.kv_transfer.pieces import BlocksByGroup
 from tercet_worker.sequences import SequenceTable, Step
 from tercet_worker.spec_decode.drafters import Drafters
 from tercet_worker.step_output import StepOutput
@@ -27,7 +28,7 @@ class StepLoop:
         self.drafters = drafters
         self._sequences = sequences
         self._head = head
-        self._batches = InputBatchBuilder(head.capacity)
+        self._batches = InputBatchBuilder(head.capacity, sequences.trackers)
         self._watchdog = watchdog
         self._last_step: Step | None = None
         self._all_applied = asyncio.Event()
@@ -62,6 +63,15 @@ class StepLoop:
         unapplied = None if self._all_applied.is_set() else self._last_step
         self.drafters.hand_over(self._sequences.sequence(sequence_id), unapplied)
 
+    async def locate(self, sequence_id: int, block_ids: BlocksByGroup) -> BlocksByGroup:
+        """The blocks that an Offer stands for. Where a tracked state is may depend on the last step."""
+        located = list(block_ids)
+        for tracker in self._sequences.trackers:
+            if block_ids[tracker.group]:
+                await self._wait_if_open_ended()
+                located[tracker.group] = [tracker.latest_block(self._sequences.sequence(sequence_id))]
+        return located
+
     def apply(self, output: StepOutput) -> worker_pb2.StepResponse:
         """Apply each step's output, in order, and return the response to send."""
         self._sequences.record(output.step, output.kept)
@@ -71,9 +81,12 @@ class StepLoop:
             self._all_applied.set()
         return output.response
 
-    async def _prepare(self, plan: worker_pb2.Plan) -> Step:
+    async def _wait_if_open_ended(self) -> None:
         if self._last_step is not None and self._last_step.is_open_ended:
             await self._all_applied.wait()
+
+    async def _prepare(self, plan: worker_pb2.Plan) -> Step:
+        await self._wait_if_open_ended()
         step = self._sequences.apply(plan)
         self.drafters.track(step)
         if sum(sequence.has_head_state for sequence in step.added) > _MAX_QUEUED_ADDITIONS:

@@ -87,6 +87,8 @@ def transfer_blocks(transfer: worker_pb2.Offer | worker_pb2.Pull, capacity: Capa
         check_range(f"each of {name}", max(block_ids, default=0), 0, num_blocks - 1)
         if len(set(block_ids)) != len(block_ids):
             raise ProtocolError(f"{name} must be distinct")
+    if any(counts[group] > 1 for group in capacity.whole_state_groups):
+        raise ProtocolError(f"{name} must have at most one recurrent state")
     return by_group
 
 

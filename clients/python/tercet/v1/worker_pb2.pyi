@@ -297,7 +297,7 @@ class WorkerInfo(_message.Message):
     dtype: _builtins.str
     """What the forward pass computes in, as NumPy names it."""
     staging_blocks: _builtins.int
-    """Room for blocks in transit, for all data ranks together. A block of any KV cache group counts as one, and a
+    """Room for blocks in transit, for all data ranks together. A block counts as its group's `staging_weight`, and a
     transfer takes a multiple of `staging_unit_blocks` for each group. An Offer that does not fit is answered
     with an error. A Pull waits for room, of which one source may hold half. With 0, no block can move.
     """
@@ -318,7 +318,9 @@ class WorkerInfo(_message.Message):
 
     @_builtins.property
     def cache_groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheGroup]:
-        """The KV cache groups: full attention first, then windows from the widest. All have one block size."""
+        """The KV cache groups: full attention first, then windows from the widest, then recurrent state.
+        All have one block size.
+        """
 
     @_builtins.property
     def draft_limits(self) -> Global___DraftLimits:
@@ -649,6 +651,8 @@ class CacheGroup(_message.Message):
     WINDOW_TOKENS_FIELD_NUMBER: _builtins.int
     BLOCK_SIZE_BYTES_FIELD_NUMBER: _builtins.int
     STATE_KIND_FIELD_NUMBER: _builtins.int
+    SAVE_INTERVAL_TOKENS_FIELD_NUMBER: _builtins.int
+    STAGING_WEIGHT_FIELD_NUMBER: _builtins.int
     block_size_tokens: _builtins.int
     dtype: _builtins.str
     """The dtype of the cache, as NumPy names it."""
@@ -662,7 +666,18 @@ class CacheGroup(_message.Message):
     block_size_bytes: _builtins.int
     """The size of a block in transit, with all of the group's layers and attention heads."""
     state_kind: _builtins.str
-    """"full_attention", "sliding_window" or "latent" (MLA). If empty, `window_tokens` selects one of the first two."""
+    """"full_attention", "sliding_window", "latent" (MLA) or "recurrent". If empty, `window_tokens` selects one of
+    the first two.
+
+    A recurrent block is one whole state. A table's entry for a token is the block that takes the state after
+    it, and entries may repeat. A row reads the entry of the token before its first, and writes only that of
+    its last; but when a row keeps several tokens, each block that its entries leave has the state after its
+    last token. Entries before the one that a sequence reads next are no longer its own, as with a window.
+    """
+    save_interval_tokens: _builtins.int
+    """For recurrent state, the tokens between the positions where it may be saved: a multiple of the block size."""
+    staging_weight: _builtins.int
+    """How many of `staging_blocks` one of its blocks takes. 0 means 1."""
     def __init__(
         self,
         *,
@@ -672,10 +687,12 @@ class CacheGroup(_message.Message):
         window_tokens: _builtins.int = ...,
         block_size_bytes: _builtins.int = ...,
         state_kind: _builtins.str = ...,
+        save_interval_tokens: _builtins.int = ...,
+        staging_weight: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size_bytes", b"block_size_bytes", "block_size_tokens", b"block_size_tokens", "dtype", b"dtype", "layout", b"layout", "state_kind", b"state_kind", "window_tokens", b"window_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size_bytes", b"block_size_bytes", "block_size_tokens", b"block_size_tokens", "dtype", b"dtype", "layout", b"layout", "save_interval_tokens", b"save_interval_tokens", "staging_weight", b"staging_weight", "state_kind", b"state_kind", "window_tokens", b"window_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -838,7 +855,7 @@ class NewSequence(_message.Message):
     @_builtins.property
     def skipped_blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """For each KV cache group, how many leading entries of its block table get no block. They must be wholly
-        before the window of its first token to compute. Empty means 0 for every group.
+        before what its first token to compute reads. Empty means 0 for every group.
         """
 
     @_builtins.property
@@ -1229,7 +1246,10 @@ class Offer(_message.Message):
     """The Offer says nothing of the sequence, which may run on. Of a hand-over's Offers, at most one lacks this."""
     @_builtins.property
     def block_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The blocks of each KV cache group in turn: at least one in all, and no more than a sequence can have."""
+        """The blocks of each KV cache group in turn: at least one in all, and no more than a sequence can have.
+        A recurrent group has at most one. It stands for the state after the sequence's last row, wherever the
+        drafts that it kept have left that.
+        """
 
     @_builtins.property
     def group_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:

@@ -26,9 +26,9 @@ def window_blocks(window: int, block_size: int, num_tokens: int) -> int:
     return blocks_behind(window, block_size) + cdiv(block_size - 1 + num_tokens, block_size)
 
 
-def staged_blocks(counts: Iterable[int], unit: int) -> int:
-    """The staging that a transfer takes, given its number of blocks in each KV cache group."""
-    return sum(count + -count % unit for count in counts)
+def staged_blocks(counts: Iterable[int], weights: Iterable[int], unit: int) -> int:
+    """The staging that a transfer takes, given each KV cache group's blocks and what one of them takes."""
+    return sum(cdiv(count * weight, unit) * unit for count, weight in zip(counts, weights, strict=True))
 
 
 def max_transfer_blocks(staging_blocks: int, unit: int) -> int:

@@ -30,6 +30,8 @@ class StateSpec(ABC):
     """Layers with equal specs form one KV cache group. A method's `layer` is the `LayerSpec` of one."""
 
     kind: ClassVar[str]  # The name by which the scheduler finds its own half.
+    # Whether a block is a layer's whole state, which each token overwrites, and not that of a few tokens.
+    is_whole_state: ClassVar[bool] = False
 
     @abstractmethod
     def array_shape(
@@ -60,9 +62,11 @@ class StateSpec(ABC):
     def transfer_head(self, layer: Any, platform: Platform, block_size: int) -> TransferHead:
         return TransferHead(0, self.array_shape(layer, platform, 1, block_size).shape[1:])
 
-    def num_copies(self, layer: Any, platform: Platform) -> int:
-        """How many tensor shards hold the same part."""
-        return max(1, platform.meshes.parallelism.shards // self.num_transfer_heads(layer, platform))
+    def transfer_bytes(self, layer: Any, platform: Platform, block_size: int) -> int:
+        """The size of one of the whole layer's blocks in transit."""
+        own = self.array_shape(layer, platform, 1, block_size)
+        num_different = min(platform.meshes.parallelism.shards, self.num_transfer_heads(layer, platform))
+        return own.size * jax.dtypes.itemsize_bits(own.dtype) // 8 * num_different
 
     def transfer_format(self, layer: Any, platform: Platform, block_size: int) -> TransferFormat:
         return TransferFormat()

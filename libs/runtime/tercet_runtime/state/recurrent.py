@@ -4,6 +4,7 @@ A recurrent layer declares a `ConvSpec`, and then a `ScanSpec` if it has a matri
 model's `attention_layers`, with an array of its own. `StateBlocks` tells kernels which blocks to use.
 """
 
+import math
 from abc import abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,6 +26,7 @@ class Recurrent(StateSpec):
     """
 
     kind = "recurrent"
+    is_whole_state = True
 
     def array_shape(
         self, layer: "RecurrentSpec", platform: Platform, num_blocks: int, block_size: int
@@ -49,6 +51,13 @@ class Recurrent(StateSpec):
     def transfer_format(self, layer: "RecurrentSpec", platform: Platform, block_size: int) -> TransferFormat:
         return layer.transfer_format()
 
+    def transfer_bytes(self, layer: "RecurrentSpec", platform: Platform, block_size: int) -> int:
+        return layer.num_heads * math.prod(layer.head_shape) * jnp.dtype(jnp.float32).itemsize
+
+    @property
+    def order(self) -> tuple[int, int, str]:
+        return 3, 0, self.kind
+
 
 @dataclass(frozen=True)
 class RecurrentSpec(LayerSpec):
@@ -68,7 +77,7 @@ class RecurrentSpec(LayerSpec):
     @property
     @abstractmethod
     def head_shape(self) -> tuple[int, ...]:
-        """The numbers that decide what one head is like."""
+        """One head's part of a state, in transit."""
 
     @abstractmethod
     def transfer_format(self) -> TransferFormat: ...
@@ -118,7 +127,7 @@ class ConvSpec(RecurrentSpec):
 
     @property
     def head_shape(self) -> tuple[int, ...]:
-        return self.kernel_size - 1, *(size for section in self.sections for size in section)
+        return self.kernel_size - 1, 1, sum(section.head_dim for section in self.sections)
 
     def transfer_format(self) -> TransferFormat:
         """Each head travels with the channels that it reads of every section, though others read them too."""

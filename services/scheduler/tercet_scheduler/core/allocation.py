@@ -37,6 +37,7 @@ class Allocation:
     num_known_tokens: int  # As the worker will count them, with those that steps in flight sample.
     num_computed_tokens: int
     num_published_blocks: int  # Leading blocks that have been offered to the prefix cache.
+    chunk_ends: tuple[int, ...] = ()  # Where its prefill saves a state. No row may cross one.
     lora_slot: int | None = None
     num_sent_tokens: int = 0  # `num_allocated_tokens`, as of the last blocks that the worker was sent.
     # A decode before this position takes the fast path: it is not the last, and needs and fills no block.

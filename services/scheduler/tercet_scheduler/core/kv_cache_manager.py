@@ -1,5 +1,7 @@
 """Gives sequences their blocks, in every KV cache group or in none, and takes them back."""
 
+import math
+
 from tercet_scheduler.core.allocation import Allocation, BlockTable
 from tercet_scheduler.core.sequence import Sequence
 from tercet_scheduler.core.worker_capacity import WorkerCapacity
@@ -12,6 +14,7 @@ class KVCacheManager:
         self._dp_rank = dp_rank
         self._managers = [group.manager(group, capacity) for group in capacity.groups]
         self._block_size = capacity.block_size
+        self._hit_interval = math.lcm(*(manager.hit_interval for manager in self._managers))
         self.prefix_caching = prefix_caching
         self.keeps_all_tokens = all(manager.keeps_all_tokens for manager in self._managers)
         # By hash, the blocks that the plan being made will fill, with their indices. Rows of one step cannot
@@ -29,21 +32,18 @@ class KVCacheManager:
 
     def first_missing_hash(self, sequence: Sequence, num_tokens: int) -> bytes | None:
         """The hash of the first full block that a hand-over of `num_tokens` brings to the first group."""
-        size = self._block_size
-        index = self._managers[0].find_for_transfer(sequence, num_tokens).num_cached_tokens // size
-        return (
-            sequence.block_hash(index, size) if self.prefix_caching and index < num_tokens // size else None
-        )
+        size, first = self._block_size, self._managers[0]
+        index = first.find_for_transfer(sequence, num_tokens).num_cached_tokens // size
+        is_shared = self.prefix_caching and index < first.num_settled_tokens(num_tokens) // size
+        return sequence.block_hash(index, size) if is_shared else None
 
     def allocate(self, sequence: Sequence) -> Allocation | None:
         """Allocate the blocks that a sequence needs to start its prefill.
 
         Return None if too few are free, or if waiting one step would give a longer prefix hit.
         """
-        size, hits = self._block_size, self._find_prefix(sequence)
-        index = hits[0].num_cached_tokens // size
-        could_be_longer = index < sequence.head.max_prefix_hit(sequence) // size
-        if self._filling and could_be_longer and sequence.block_hash(index, size) in self._filling:
+        hits = self._find_prefix(sequence)
+        if self._filling and self._is_being_filled(sequence, hits[0].num_cached_tokens):
             return None
         return self._allocate(sequence, hits, 0, len(sequence.token_ids))
 
@@ -99,9 +99,9 @@ class KVCacheManager:
         for manager, table in zip(self._managers, allocation.tables, strict=True):
             if (count := manager.num_missing_blocks(table, end)) > manager.pool.num_free:
                 return False
-            wanted.append((manager.pool, table, count))
-        for pool, table, count in wanted:
-            table.blocks += pool.take(count)
+            wanted.append((manager, table, count))
+        for manager, table, count in wanted:
+            manager.extend(table, end, count)
         allocation.num_allocated_tokens = self._num_allocated_tokens(allocation.tables)
         return True
 
@@ -114,6 +114,8 @@ class KVCacheManager:
         end = min(allocation.num_allocated_tokens, allocation.sequence.max_computed_tokens)
         fills_at = (allocation.num_published_blocks + 1) * size - 1
         allocation.fast_path_until = min(end, fills_at) if self.prefix_caching else end
+        if not self.keeps_all_tokens and self._frees_soon(allocation):
+            allocation.fast_path_until = 0
         return self.take_unsent(allocation)
 
     def take_unsent(self, allocation: Allocation) -> list[list[int]]:
@@ -164,19 +166,38 @@ class KVCacheManager:
             if hits[0].num_cached_tokens == end:
                 return hits
 
+    def _is_being_filled(self, sequence: Sequence, num_cached_tokens: int) -> bool:
+        """Whether the plan being made computes a longer prefix at whose end a hit could end."""
+        size, most = self._block_size, sequence.head.max_prefix_hit(sequence)
+        return any(
+            num_cached_tokens < (end := (index + 1) * size) <= most
+            and end % self._hit_interval == 0
+            and sequence.block_hash(index, size) == block_hash
+            for block_hash, (_, index) in self._filling.items()
+        )
+
+    def _frees_soon(self, allocation: Allocation) -> bool:
+        return any(
+            each.frees_soon(table) for each, table in zip(self._managers, allocation.tables, strict=True)
+        )
+
     def _allocate(
         self, sequence: Sequence, hits: list[BlockTable], num_arriving_tokens: int, num_tokens: int
     ) -> Allocation | None:
         """Reference the hits' blocks and append new ones, making them an allocation's block tables."""
         wanted = [
-            (manager.pool, hit, manager.num_blocks_to_admit(hit, num_arriving_tokens, num_tokens))
+            (manager, hit, manager.num_blocks_to_admit(hit, num_arriving_tokens, num_tokens))
             for manager, hit in zip(self._managers, hits, strict=True)
         ]
-        if not all(pool.has_room(num_new, hit.blocks) for pool, hit, num_new in wanted):
+        if not all(manager.pool.has_room(num_new, hit.blocks) for manager, hit, num_new in wanted):
             return None
-        for pool, hit, num_new in wanted:
-            hit.blocks = pool.take(num_new, hit.blocks)
         num_cached_tokens = min(hit.num_cached_tokens for hit in hits)
+        chunk_ends: tuple[int, ...] = ()
+        for manager, hit, num_new in wanted:
+            hit.blocks = manager.pool.take(num_new, hit.blocks)
+            manager.extend(hit, num_arriving_tokens, 0)
+            if self.prefix_caching:
+                chunk_ends += manager.plan_saves(hit, sequence, max(num_cached_tokens, num_arriving_tokens))
         sequence.epoch += 1
         return Allocation(
             sequence,
@@ -188,6 +209,7 @@ class KVCacheManager:
             num_known_tokens=len(sequence.token_ids),
             num_computed_tokens=num_cached_tokens,
             num_published_blocks=num_cached_tokens // self._block_size,
+            chunk_ends=chunk_ends,
         )
 
     def _newly_full(self, allocation: Allocation) -> range:

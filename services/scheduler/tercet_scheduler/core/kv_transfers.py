@@ -9,6 +9,7 @@ from tercet_common.kv_cache.block_counts import staged_blocks
 from tercet_scheduler.core.allocation import Allocation
 from tercet_scheduler.core.rank_scheduler import RankScheduler
 from tercet_scheduler.core.step import ProtocolError
+from tercet_scheduler.core.worker_capacity import staging_weights
 
 type BlocksByGroup = list[list[int]]
 
@@ -60,7 +61,9 @@ class Transfer:
 
     @property
     def staging_blocks(self) -> int:
-        return staged_blocks(map(len, self.source_blocks), self.source.capacity.staging_unit_blocks)
+        source, target = self.source.capacity, self.target.capacity
+        counts = map(len, self.source_blocks)
+        return staged_blocks(counts, staging_weights(source, target), source.staging_unit_blocks)
 
 
 class Transfers:
@@ -91,6 +94,7 @@ class Transfers:
     ) -> list[Transfer]:
         """Divide blocks among transfers. Each is offered now, or once both ends have staging for it."""
         most = min(source.capacity.max_transfer_blocks, target.capacity.max_transfer_blocks)
+        weights, unit = staging_weights(source.capacity, target.capacity), source.capacity.staging_unit_blocks
         transfers = [
             Transfer(
                 next(self._transfer_ids),
@@ -101,7 +105,7 @@ class Transfers:
                 reserved,
                 reserved.is_early,
             )
-            for slices in _divide(list(map(len, source_blocks)), most, source.capacity.staging_unit_blocks)
+            for slices in _divide(list(map(len, source_blocks)), weights, most, unit)
         ]
         if transfers:
             transfers[0].announces_departure = not reserved.is_early
@@ -216,12 +220,15 @@ class Transfers:
         self._mark_dirty(worker)
 
 
-def _divide(counts: list[int], most: int, unit: int) -> Iterator[list[slice]]:
-    """Yield each transfer's share of each group's blocks. `most` is a multiple of `unit`."""
+def _divide(counts: list[int], weights: list[int], most: int, unit: int) -> Iterator[list[slice]]:
+    """Yield each transfer's share of each group's blocks. `most` is a multiple of `unit`.
+
+    A block that weighs more than `most` has a transfer to itself.
+    """
     ends = [0] * len(counts)
     while ends != counts:
         starts, room = ends.copy(), most
-        for group, count in enumerate(counts):
-            ends[group] = min(count, starts[group] + room)
-            room -= staged_blocks([ends[group] - starts[group]], unit)
+        for group, (count, weight) in enumerate(zip(counts, weights, strict=True)):
+            ends[group] = min(count, starts[group] + max(room // weight, int(room == most)))
+            room -= staged_blocks([ends[group] - starts[group]], [weight], unit)
         yield list(map(slice, starts, ends))

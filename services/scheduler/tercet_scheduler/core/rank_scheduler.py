@@ -215,7 +215,7 @@ class RankScheduler:
                 yield Row(allocation, start, 1, no_blocks, False, True)
                 continue
             lag = allocation.num_uncomputed_tokens
-            if (num_tokens := lag if lag <= budget else self._chunk(allocation, budget)) == 0:
+            if (num_tokens := self._chunk(allocation, budget)) == 0:
                 continue
             if lag > self.capacity.max_num_batched_tokens:
                 left = self._wanted_behind(allocation, budget // _SHARE_BESIDE_LONG_PROMPT)
@@ -231,16 +231,17 @@ class RankScheduler:
                 yield self._row(allocation, num_tokens, num_tokens == lag)
         while budget and not short_of_blocks and (admitted := self._admit()):
             if num_tokens := self._chunk(admitted, budget):
+                self.kv_cache.grow(admitted, num_tokens)  # It was admitted with the blocks that this needs.
                 budget -= num_tokens
                 yield self._row(admitted, num_tokens, num_tokens == admitted.num_uncomputed_tokens)
 
     def _chunk(self, allocation: Allocation, budget: int) -> int:
         """The most tokens that a sequence can compute within a budget."""
         start = allocation.num_computed_tokens
-        return (
-            allocation.sequence.last_split_point(start + min(allocation.num_uncomputed_tokens, budget))
-            - start
-        )
+        end = start + min(allocation.num_uncomputed_tokens, budget)
+        for chunk_end in allocation.chunk_ends:
+            end = min(end, chunk_end) if chunk_end > start else end
+        return allocation.sequence.last_split_point(end) - start
 
     def _wanted_behind(self, long_prompt: Allocation, most: int) -> int:
         """The budget, up to `most`, that the decodes and short prompts behind a long prompt could use."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from tercet_scheduler.core.allocation import Allocation
 from tercet_scheduler.core.rank_scheduler import RankScheduler
 from tercet_scheduler.core.sequence import Sequence
-from tercet_scheduler.core.worker_capacity import Role
+from tercet_scheduler.core.worker_capacity import Role, staging_weights
 from tercet_scheduler.core.worker_scheduler import WorkerScheduler
 
 # Costs are counted in tokens to prefill. So a worker that has a prefix of 1,024 tokens keeps
@@ -47,7 +47,10 @@ def choose_target(
 
 
 def can_transfer(source: WorkerScheduler, target: RankScheduler) -> bool:
-    return bool(source.capacity.max_transfer_blocks and target.capacity.max_transfer_blocks)
+    """Whether both have staging for a block of every group."""
+    room = min(source.capacity.staging_blocks, target.capacity.staging_blocks)
+    has_staging = source.capacity.max_transfer_blocks and target.capacity.max_transfer_blocks
+    return bool(has_staging) and max(staging_weights(source.capacity, target.capacity)) <= room
 
 
 def reroutes(dp_ranks: list[RankScheduler]) -> Iterator[tuple[Sequence, RankScheduler]]:

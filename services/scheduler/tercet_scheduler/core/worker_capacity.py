@@ -25,6 +25,8 @@ class KVCacheGroup:
     manager: type[StateManager]
     window: int  # In tokens, or 0 if the kind has none.
     num_blocks: int
+    save_interval: int = 0  # The tokens between saved states, or 0 if the kind has none.
+    staging_weight: int = 1  # How much of `staging_blocks` one of its blocks takes.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,3 +59,9 @@ class WorkerCapacity:
     def max_transfer_blocks(self) -> int:
         """The most blocks in one KV transfer, or 0 if the worker takes part in none."""
         return max_transfer_blocks(self.staging_blocks, self.staging_unit_blocks)
+
+
+def staging_weights(source: WorkerCapacity, target: WorkerCapacity) -> list[int]:
+    """What a block of each group counts as in a transfer. Padding can make it differ between two meshes."""
+    pairs = zip(source.groups, target.groups, strict=True)
+    return [max(own.staging_weight, other.staging_weight) for own, other in pairs]

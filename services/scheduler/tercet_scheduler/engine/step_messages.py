@@ -114,6 +114,8 @@ def _decode_groups(info: worker_pb2.WorkerInfo) -> tuple[KVCacheGroup, ...]:
     for group in info.cache_groups:
         if group.state_kind in ("sliding_window", "chunked_attention") and not group.window_tokens:
             raise ProtocolError(f"its {group.state_kind} state must have window_tokens")
+        if group.save_interval_tokens % (group.block_size_tokens or 1):
+            raise ProtocolError("its save_interval_tokens must be a multiple of its block size")
     return tuple(
         KVCacheGroup(
             manager=_look_up(
@@ -123,6 +125,8 @@ def _decode_groups(info: worker_pb2.WorkerInfo) -> tuple[KVCacheGroup, ...]:
             ),
             window=group.window_tokens,
             num_blocks=size,
+            save_interval=group.save_interval_tokens,
+            staging_weight=group.staging_weight or 1,
         )
         for group, size in zip(info.cache_groups, sizes, strict=True)
     )

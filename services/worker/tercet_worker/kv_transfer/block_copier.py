@@ -50,7 +50,7 @@ class BlockCopier:
         self._copies = {
             (group, size, by_layer): list(self._stage_copies(group, size, by_layer))
             for group in range(len(capacity.groups))
-            for size in (capacity.piece_sizes if capacity.staging_blocks else ())
+            for size in (capacity.piece_sizes_of(group) if capacity.staging_blocks else ())
             for by_layer in (False, True)
         }
         copies = [copy for own in self._copies.values() for copy in own]
@@ -64,8 +64,8 @@ class BlockCopier:
 
     def split(self, block_ids: BlocksByGroup) -> list[tuple[int, Int32Array]]:
         """Return each piece's group and block ids, with -1 for padding."""
-        sizes = self.device.capacity.piece_sizes
-        return [(group, ids) for group, own in enumerate(block_ids) for ids in split(own, sizes, -1)]
+        sizes = self.device.capacity.piece_sizes_of
+        return [(group, ids) for group, own in enumerate(block_ids) for ids in split(own, sizes(group), -1)]
 
     def shapes(self, blocks: Selection) -> list[PieceShapes]:
         """Describe the arrays that `gather` returns and `write` takes, each with its device."""

@@ -14,6 +14,7 @@ from tercet_worker.inbox import Inbox
 from tercet_worker.kv_cache_sizes import bytes_of
 from tercet_worker.kv_transfer.block_copier import Selection
 from tercet_worker.kv_transfer.endpoint import Addresses, Endpoint, Transfer, join_addresses
+from tercet_worker.step_loop import StepLoop
 from tercet_worker.validation import peer_placement, transfer_blocks
 
 _REMEMBERED_IDS = 1 << 14
@@ -21,15 +22,12 @@ _MAX_ERROR_CHARACTERS = 500
 
 
 class Transfers:
-    def __init__(
-        self, device: Device, endpoint: Endpoint, inbox: Inbox, on_leaving: Callable[[int], None]
-    ) -> None:
-        """`on_leaving` gets the id of a sequence that is leaving, once its last step is on the device."""
+    def __init__(self, device: Device, endpoint: Endpoint, inbox: Inbox, step_loop: StepLoop) -> None:
         self._endpoint = endpoint
         self._capacity = device.capacity
         self._layout = device.layout
         self._inbox = inbox
-        self._on_leaving = on_leaving
+        self._step_loop = step_loop
         self._used_ids: OrderedDict[int, None] = OrderedDict()
         self._offered_ids: set[int] = set()  # Not yet ended.
         # Both not yet answered.
@@ -93,7 +91,9 @@ class Transfers:
     async def _copy(self, offer: worker_pb2.Offer, transfer: Transfer) -> None:
         """Queue an offer's copy. Later plans wait for that, and the answer for the copy to be complete."""
         if not offer.sequence_stays:
-            self._on_leaving(offer.sequence_id)
+            self._step_loop.hand_over(offer.sequence_id)
+        located = await self._step_loop.locate(offer.sequence_id, transfer.blocks.block_ids)
+        transfer = transfer._replace(blocks=transfer.blocks._replace(block_ids=located))
         try:
             await self._endpoint.wait_to_offer(transfer)
             if transfer.id not in self._offered_ids:

@@ -39,7 +39,7 @@ def lower_copies(shapes: DeviceShapes, stage: int) -> Iterator[LoweredProgram]:
     layout = CacheLayout.of(shapes)
     for group in shapes.layers_by_group(stage):
         joined, by_layer = (_runs(shapes, layout, stage, group, by_layer) for by_layer in (False, True))
-        for size in shapes.capacity.piece_sizes:
+        for size in shapes.capacity.piece_sizes_of(group):
             yield from _lower_pair(shapes, joined, *copy_keys(size, stage, group, by_layer=False))
             if len(by_layer) > len(joined):
                 yield from _lower_pair(shapes, by_layer, *copy_keys(size, stage, group, by_layer=True))

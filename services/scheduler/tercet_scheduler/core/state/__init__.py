@@ -22,6 +22,7 @@ class StateManager(ABC):
     def __init__(self, group: "KVCacheGroup", capacity: "WorkerCapacity") -> None:
         self.pool = BlockPool(group.num_blocks)
         self.block_size = capacity.block_size
+        self.hit_interval = capacity.block_size  # A prefix hit ends at a multiple of this.
 
     @classmethod
     @abstractmethod
@@ -34,11 +35,23 @@ class StateManager(ABC):
 
     @abstractmethod
     def num_missing_blocks(self, table: BlockTable, num_tokens: int) -> int:
-        """How many blocks to append to the table for it to serve `num_tokens` tokens."""
+        """How many free blocks the table must have for it to serve `num_tokens` tokens."""
 
     @abstractmethod
     def blocks_to_move(self, table: BlockTable, num_cached_tokens: int, num_tokens: int) -> list[int]:
         """The blocks that bring a copy of the state from `num_cached_tokens` up to `num_tokens`."""
+
+    def extend(self, table: BlockTable, num_tokens: int, num_new_blocks: int) -> None:
+        """Make the table serve `num_tokens` tokens. The blocks that it was missing are free."""
+        table.blocks += self.pool.take(num_new_blocks)
+
+    def plan_saves(self, table: BlockTable, sequence: Sequence, start: int) -> tuple[int, ...]:
+        """Choose what a sequence saves for the prefix cache after `start`. Return where chunks must end."""
+        return ()
+
+    def frees_soon(self, table: BlockTable) -> bool:
+        """Whether `free_unneeded` should be called for the next row, even if that needs no block."""
+        return False
 
     def num_settled_tokens(self, num_tokens: int) -> int:
         """How many of `num_tokens` computed tokens are in blocks that later tokens will not write to."""

@@ -29,6 +29,7 @@ from tercet_worker.heads.sample.params import unpack_options
 from tercet_worker.heads.sample.shared_ops import logits_of, store_last, with_filler
 from tercet_worker.input_batch import InputBatch, forward_packing
 from tercet_worker.programs.forward import ForwardPass, unpack, with_sampled
+from tercet_worker.recurrent_states import blocks_in_burst
 from tercet_worker.sequences import Step
 from tercet_worker.step_output import StepOutput
 
@@ -113,6 +114,7 @@ def lower_burst(forward: ForwardPass, state: SeqSlotState) -> LoweredProgram:
                 rotary_positions=first.rotary + moved,
                 kv_lens=first.kv_lens + moved[:rows],
             )
+            layout = layout._replace(state_blocks=blocks_in_burst(layout, loop.num_done, capacity))
             hidden, cache = forward.hidden_states(flat, loop.cache, loop.latest, layout, lora_slots, banks)
             tokens, state = sample_full(
                 logits_of(forward, flat, hidden, token_indices),
