@@ -10,13 +10,14 @@ import torch
 from tercet_common.errors import StartupError
 from tercet_common.parallelism import Parallelism
 from tercet_platform.meshes import device_bytes
+from tercet_runtime.config_file import read_config
 from tercet_runtime.conformance.stepper import Stepper
 from tercet_runtime.kv_cache import kv_cache_shapes
 from tercet_runtime.platforms import select_platform
 from tercet_runtime.vllm_bridge.loader import abstract_model, load_model
 from tests.runtime.test_logits import BUCKET, CHUNKS, TOKENS
 from tests.support.checkpoints import edit_config, edit_tensors, tiny_checkpoint, transformers_logits
-from tests.support.families import FAMILIES, WINDOW, WITH_EXPERTS
+from tests.support.families import FAMILIES, PUBLISHED, SETTINGS, WINDOW, WITH_EXPERTS
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +32,20 @@ def checkpoint(tmp_path_factory):
 
 def stepper_for(folder, **parallelism):
     platform = select_platform(dtype="float32", parallelism=Parallelism(**parallelism))
-    return Stepper(load_model(folder, platform), platform)
+    return Stepper(load_model(folder, platform, language_model_only=True), platform)
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_layout_matches_on_one_device_and_on_two(name, tmp_path):
+    architecture, model_type, changes = PUBLISHED[name]
+    folder = tiny_checkpoint(tmp_path, model_type, **SETTINGS[model_type] | (changes or {}))
+    assert read_config(folder)["architectures"] == [architecture]
+    expected = transformers_logits(folder, TOKENS)
+    for shards in (1, 2):
+        stepper = stepper_for(folder, shards=shards)
+        stepper.reset(np.nan)
+        np.testing.assert_allclose(stepper.run(TOKENS, CHUNKS, BUCKET)[1], expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)

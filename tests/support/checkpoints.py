@@ -70,6 +70,8 @@ def tiny_checkpoint(folder, model_type, *, dtype="bfloat16", seed=0, **settings)
     for name, buffer in model.named_buffers():
         if name.endswith(("e_score_correction_bias", "expert_bias", "balancing_biases")):
             buffer.normal_(0.0, 0.15, generator=generator)
+        elif name.endswith("layer_scalar"):
+            buffer.normal_(1.0, 0.15, generator=generator)
     model.save_pretrained(folder)
     as_published(Path(folder), model_type)
     return Path(folder)

@@ -1,5 +1,7 @@
 """Settings for tiny checkpoints of the model families, each with what sets its family apart."""
 
+from typing import NamedTuple
+
 CHUNK = 16  # Of chunked attention: one block.
 WINDOW = 12  # Less than a block and than a chunk, and a divisor of neither.
 
@@ -257,4 +259,47 @@ _QWEN3_5_ROPE = {
 RECURRENT_MULTIMODAL = {
     "qwen3_5": {"text_config": RECURRENT["qwen3_5_text"] | _QWEN3_5_ROPE, "tie_word_embeddings": True},
     "qwen3_5_moe": {"text_config": RECURRENT["qwen3_5_moe_text"] | _QWEN3_5_ROPE},
+}
+
+HY3 = {
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    # The published config.json has these, which vLLM reads and transformers takes for granted.
+    "expert_hidden_dim": 32,
+    "first_k_dense_replace": 1,
+    "route_norm": True,
+    "qk_norm": True,
+}
+SETTINGS = FAMILIES | MULTIMODAL | RECURRENT | RECURRENT_MULTIMODAL | {"mimo_v2_flash": MIMO_V2, "hy_v3": HY3}
+
+
+class Published(NamedTuple):
+    architecture: str
+    model_type: str
+    changes: dict | None = None  # To the settings of its model type.
+
+
+# The families that are served most, each by a checkpoint's name on the hub.
+PUBLISHED = {
+    "meta-llama/Llama-4-Scout-17B-16E-Instruct": Published("Llama4ForConditionalGeneration", "llama4"),
+    "google/gemma-4-E2B-it": Published("Gemma4ForConditionalGeneration", "gemma4"),
+    "google/gemma-4-26B-A4B-it": Published(
+        "Gemma4ForConditionalGeneration", "gemma4", {"text_config": GEMMA4_MOE}
+    ),
+    "meta-llama/Llama-3.1-8B-Instruct": Published("LlamaForCausalLM", "llama"),
+    "Qwen/Qwen3-0.6B": Published("Qwen3ForCausalLM", "qwen3"),
+    "Qwen/Qwen3-Coder-30B-A3B-Instruct": Published("Qwen3MoeForCausalLM", "qwen3_moe"),
+    "Qwen/Qwen3-VL-4B-Instruct": Published("Qwen3VLForConditionalGeneration", "qwen3_vl"),
+    "Qwen/Qwen3-VL-30B-A3B-Instruct": Published("Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe"),
+    "Qwen/Qwen3-Next-80B-A3B-Instruct": Published("Qwen3NextForCausalLM", "qwen3_next"),
+    "Qwen/Qwen3.5-0.8B": Published("Qwen3_5ForConditionalGeneration", "qwen3_5"),
+    "openai/gpt-oss-20b": Published("GptOssForCausalLM", "gpt_oss"),
+    "deepseek-ai/DeepSeek-V3": Published("DeepseekV3ForCausalLM", "deepseek_v3"),
+    "moonshotai/Kimi-K2.5": Published("KimiK25ForConditionalGeneration", "kimi_k25"),
+    "XiaomiMiMo/MiMo-V2-Flash": Published("MiMoV2FlashForCausalLM", "mimo_v2_flash"),
+    "tencent/Hy3-preview": Published("HYV3ForCausalLM", "hy_v3"),
+    "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": Published("NemotronHForCausalLM", "nemotron_h"),
+    "ibm-granite/granite-4.0-h-tiny": Published("GraniteMoeHybridForCausalLM", "granitemoehybrid"),
+    "LiquidAI/LFM2-350M": Published("Lfm2ForCausalLM", "lfm2"),
 }

@@ -99,12 +99,13 @@ def build(
 
     patches.drop_unused_tower_tensors(module)
     patches.rotate_llama4_in_pairs(module)
+    patches.approximate_bloom_gelu(module)
     patches.feed_per_layer_inputs(module)
     patches.adapt_kimi_linear(module)
     patches.adapt_olmo_hybrid(module, norm_across_shards)
     if config.model_config.dtype == torch.float32:
         module.float()  # Some layers make their parameters bfloat16, whatever the model's dtype.
-    patches.make_routing_biases_parameters(module)
+    patches.make_loaded_buffers_parameters(module)
     # The model is built in the activations' dtype, for the sake of its rotary tables and norms.
     weight_dtype = getattr(torch, platform.weight_dtype(checkpoint.dtype).name)
     for matrix in matrix_parameters(module):

@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.model_executor.custom_op import CustomOp, PluggableLayer, maybe_get_oot_by_class
 
-from tercet_runtime.vllm_bridge import delta_net, linear, mamba2, moe, norms, rotary, short_conv
+from tercet_runtime.vllm_bridge import delta_net, linear, mamba2, moe, norms, rotary, row_means, short_conv
 
 _LAYERS = (
     linear.TercetLinear,
@@ -19,6 +19,7 @@ _LAYERS = (
     norms.TercetShardedNorm,
     norms.TercetLayerNorm,
     rotary.TercetRotaryEmbedding,
+    row_means.TercetGeluAndMulSparse,
     moe.TercetRoutedExperts,
     moe.TercetMoERunner,
     moe.TercetTransformersMoERunner,

@@ -15,6 +15,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torchax
 from vllm import distributed
 from vllm.config import ModelConfig, VllmConfig
 from vllm.distributed import parallel_state
@@ -182,13 +183,32 @@ def call_shared_experts(shared_experts: torch.nn.Module, x: torch.Tensor) -> tor
 
 
 @_patch(f"{_LAYERS}.fused_moe.routed_experts:RoutedExperts.{ROUTING_BIAS}")
-def make_routing_biases_parameters(module: torch.nn.Module) -> None:
-    """Turn each MoE routing bias that is a buffer into a parameter, so that a missing one is reported."""
+def make_loaded_buffers_parameters(module: torch.nn.Module) -> None:
+    """Turn MoE routing biases and Gemma 4's layer scales from buffers into parameters.
+
+    A missing one is then reported, and a weight load plan can fill them.
+    """
     parameters: dict[torch.Tensor, torch.nn.Parameter] = {}
-    for layer, name in itertools.product(module.modules(), (ROUTING_BIAS, "balancing_biases")):
+    for layer, name in itertools.product(
+        module.modules(), (ROUTING_BIAS, "balancing_biases", "layer_scalar")
+    ):
         if (buffer := layer._buffers.pop(name, None)) is not None:
             parameter = torch.nn.Parameter(buffer.data, requires_grad=False)
             layer.register_parameter(name, parameters.setdefault(buffer, parameter))
+
+
+@_patch("torchax.tensor:Tensor.type_as(self, other)")
+def mend_type_as() -> Any:
+    """Return a context in which `x.type_as(y)` takes a slice for y, and leaves x as it was."""
+    return mock.patch.object(torchax.tensor.Tensor, "type_as", lambda x, other: x.to(other.dtype))
+
+
+@_patch(f"{_MODELS}.bloom:BloomMLP.gelu_impl")
+def approximate_bloom_gelu(module: torch.nn.Module) -> None:
+    """Give Bloom the tanh form of GELU that it was trained with. vLLM's class has the exact one."""
+    for layer in module.modules():
+        if type(layer).__name__ == "BloomMLP":
+            layer.gelu_impl = torch.nn.GELU("tanh")
 
 
 @_patch("vllm.model_executor.model_loader.weight_utils:default_weight_loader(param, loaded_weight)")

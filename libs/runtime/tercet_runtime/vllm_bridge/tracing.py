@@ -27,6 +27,7 @@ from tercet_runtime.vllm_bridge.errors import describe
 from tercet_runtime.vllm_bridge.fma_barrier import round_products
 from tercet_runtime.vllm_bridge.model_builder import BuiltModel
 from tercet_runtime.vllm_bridge.rotary import tag_transformers_rotation
+from tercet_runtime.vllm_bridge.row_means import order_means
 from tercet_runtime.vllm_bridge.trace_context import TraceContext, current_trace
 
 # A trace swaps tracers into the module and switches torchax's one environment on.
@@ -44,6 +45,7 @@ class TracedModule:
         self.attention_layers = attention_layers
         fusion.override_operators(torchax.default_env())
         round_products(torchax.default_env())
+        order_means(torchax.default_env())
 
     def forward(
         self,
@@ -92,6 +94,7 @@ class TracedModule:
                 override_forward_context(create_forward_context(None, built.config)),
                 tensor_parallel_group(built.num_shards),
                 patches.wrap_transformers_rotation(built.module, tag_transformers_rotation),
+                patches.mend_type_as(),
                 _swap_tensors(built.module, tensors),
                 warnings.catch_warnings(),
             ):
