@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../recurrent.h"
+#include "row_vectors.h"
 #include "rowwise.h"
 
 namespace tercet {
@@ -9,6 +10,7 @@ namespace {
 
 // A token's row is far from the next one's, so the processor does not foresee it.
 constexpr int64_t kConvTokensAhead = 2;
+constexpr int kConvVectors = 4;
 
 // The last inputs of some channels, as a ring with a row for each tap of the kernel.
 class InputRing {
@@ -28,24 +30,31 @@ class InputRing {
   int64_t oldest_ = 0;
 };
 
-// Takes one token's input into the ring, and writes its output.
-TERCET_INLINE void ConvolveToken(const ConvJob& job, const InputRing& ring, int64_t token, int64_t first, int64_t end) {
-  const int64_t last_tap = job.kernel_size - 1;
+// Takes kVectors of a token's input into the ring, from its column `i` on, and writes their output. Several at once
+// keep the processor busy during each one's long chain of sums and SiLU.
+template <int kVectors, bool kIsWhole>
+TERCET_INLINE void ConvolveVectors(const ConvJob& job, const InputRing& ring, int64_t token, int64_t channel, int64_t i) {
+  const Vectors<kIsWhole> access{job.channels - channel};
+  const auto read = [&](const Columns& columns, int j) {
+    __builtin_prefetch(columns.Row(token + kConvTokensAhead) + channel + j * kLanes, 0, kToSecondLevel);
+    return access.Read(columns.Row(token) + channel, j);
+  };
   const bool is_gated = job.input_gate.first;
-  float *newest = ring.Tap(last_tap), *out = job.out + token * job.channels;
-  for (int64_t channel = first, i = 0; channel < end; channel += kLanes, i += kLanes) {
-    const int64_t left = end - channel;
-    const auto read = [&](const Columns& columns) {
-      __builtin_prefetch(columns.Row(token + kConvTokensAhead) + channel);
-      return LoadUpTo(columns.Row(token) + channel, left);
-    };
-    Store(newest + i, is_gated ? read(job.x) * read(job.input_gate) : read(job.x));
-    Vec sum = job.bias ? LoadUpTo(job.bias + channel, left) : Vec{};
-    for (int64_t tap = 0; tap <= last_tap; ++tap) {
-      sum = Fma(Load(ring.Tap(tap) + i), LoadUpTo(job.weight + tap * job.channels + channel, left), sum);
+  Vec sums[kVectors];
+  TERCET_UNROLL for (int j = 0; j < kVectors; ++j) {
+    const Vec input = read(job.x, j);
+    Store(ring.Tap(job.kernel_size - 1) + i + j * kLanes, is_gated ? input * read(job.input_gate, j) : input);
+    sums[j] = job.bias ? access.Read(job.bias + channel, j) : Vec{};
+  }
+  for (int64_t tap = 0; tap < job.kernel_size; ++tap) {
+    const float *inputs = ring.Tap(tap) + i, *weights = job.weight + tap * job.channels + channel;
+    TERCET_UNROLL for (int j = 0; j < kVectors; ++j) {
+      sums[j] = Fma(Load(inputs + j * kLanes), access.Read(weights, j), sums[j]);
     }
-    if (job.applies_silu) sum = Silu(sum);
-    StoreUpTo(out + channel, is_gated ? sum * read(job.output_gate) : sum, left);
+  }
+  TERCET_UNROLL for (int j = 0; j < kVectors; ++j) {
+    const Vec sum = job.applies_silu ? Silu(sums[j]) : sums[j];
+    access.Write(job.out + token * job.channels + channel, j, is_gated ? sum * read(job.output_gate, j) : sum);
   }
 }
 
@@ -62,7 +71,11 @@ void Convolve(const ConvJob& shared, const Sequence& sequence, int64_t first_cha
     }
   }
   for (int64_t token = sequence.first_token; token < sequence.end_token; ++token) {
-    ConvolveToken(job, ring, token, first_channel, first_channel + count);
+    int64_t i = 0;
+    for (; i + kConvVectors * kLanes <= count; i += kConvVectors * kLanes) {
+      ConvolveVectors<kConvVectors, true>(job, ring, token, first_channel + i, i);
+    }
+    for (; i < count; i += kLanes) ConvolveVectors<1, false>(job, ring, token, first_channel + i, i);
     ring.DropOldest();
     if (const int64_t block = job.layout.write[token]; block != kNoBlock) {
       for (int64_t tap = 0; tap < num_kept; ++tap) std::memcpy(kept(block, tap), ring.Tap(tap), count * sizeof(float));

@@ -7,6 +7,7 @@
 
 #include "../recurrent.h"
 #include "gates.h"
+#include "row_vectors.h"
 
 namespace tercet {
 namespace {
@@ -83,24 +84,18 @@ struct Slice {
   int64_t stride;
 };
 
-// Arithmetic on kVectors of each row. A slice that is not whole has one vector, of `width` columns.
+// Arithmetic on kVectors of each row.
 template <int kVectors, bool kIsWhole>
 struct SliceRows {
   using Row = Vec[kVectors];
-  int64_t num_rows, width;
-
-  TERCET_INLINE Vec Read(const float* row, int vector) const {
-    return kIsWhole ? Load(row + vector * kLanes) : LoadUpTo(row, width);
-  }
-  TERCET_INLINE void Write(float* row, int vector, Vec x) const {
-    kIsWhole ? Store(row + vector * kLanes, x) : StoreUpTo(row, x, width);
-  }
+  int64_t num_rows;
+  Vectors<kIsWhole> access;
 
   // Adds the rows, weighted by `probe`, to `recalled`.
   TERCET_INLINE void Recall(Slice from, const float* probe, Row& recalled) const {
     for (int64_t row = 0; row < num_rows; ++row, from.first += from.stride) {
       TERCET_UNROLL for (int j = 0; j < kVectors; ++j) {
-        recalled[j] = Fma(Splat(probe[row]), Read(from.first, j), recalled[j]);
+        recalled[j] = Fma(Splat(probe[row]), access.Read(from.first, j), recalled[j]);
       }
     }
   }
@@ -114,8 +109,8 @@ struct SliceRows {
       const Vec decay = Splat(token.decays[row]), key = Splat(token.key[row]), query = Splat(token.query[row]);
       const Vec probe = kRecalls ? Splat(next_probe[row]) : Vec{};
       TERCET_UNROLL for (int j = 0; j < kVectors; ++j) {
-        const Vec entry = Fma(key, update[j], decay * Read(from.first, j));
-        Write(to.first, j, entry);
+        const Vec entry = Fma(key, update[j], decay * access.Read(from.first, j));
+        access.Write(to.first, j, entry);
         out[j] = Fma(query, entry, out[j]);
         if constexpr (kRecalls) recalled[j] = Fma(probe, entry, recalled[j]);
       }
@@ -137,7 +132,7 @@ struct ScanTile {
 template <int kVectors, bool kIsWhole>
 void ScanSlice(const ScanJob& job, const ScanTask& task, const ScanTile& tile, int64_t column) {
   constexpr int64_t kWidth = kVectors * kLanes;
-  const SliceRows<kVectors, kIsWhole> rows{job.key_dim, task.end_column - column};
+  const SliceRows<kVectors, kIsWhole> rows{job.key_dim, {task.end_column - column}};
   const int64_t matrix_size = job.key_dim * job.value_dim;
   const bool is_delta = job.rule == Rule::kDelta;
   const auto slice_in = [&](int64_t block) -> Slice {
@@ -171,7 +166,7 @@ void ScanSlice(const ScanJob& job, const ScanTask& task, const ScanTile& tile, i
       rows.template Advance<false>(from, to, own, update, out, nullptr, recalled, ahead);
     }
     float* result = job.out + (token * job.num_heads + task.head) * job.value_dim + column;
-    TERCET_UNROLL for (int j = 0; j < kVectors; ++j) rows.Write(result, j, out[j]);
+    TERCET_UNROLL for (int j = 0; j < kVectors; ++j) rows.access.Write(result, j, out[j]);
     from = to;
   }
 }
