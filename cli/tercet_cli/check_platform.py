@@ -3,6 +3,7 @@
 import collections
 import functools
 import os
+import re
 import traceback
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -72,7 +73,7 @@ def _by_kernel(executed: Mapping[str, int]) -> str:
     """A call's name is its kernel's, and then its sizes."""
     totals: collections.Counter[str] = collections.Counter()
     for name, count in executed.items():
-        totals[name.partition("-")[0].partition("_shape")[0]] += count
+        totals[re.split(r"-|_shape|_b\d", name)[0]] += count
     return ", ".join(f"{count} of {name}" for name, count in sorted(totals.items()))
 
 

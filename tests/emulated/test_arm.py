@@ -70,3 +70,7 @@ def test_integer_products_are_right_and_have_the_same_bits_in_any_batch_and_buil
 def test_bfloat16_is_right_and_has_the_same_bits_in_any_batch(emulate, core, products):
     verdicts = [f"{kernel}: 0 wrong, 0 unsteady" for kernel in ("matmul", "attention")]
     assert emulate(core, "bfloat16_products") == [products, *verdicts]
+
+
+def test_recurrent_layers_are_right_and_have_the_same_bits_in_any_chunks(emulate):
+    assert emulate("cortex-a53", "recurrent_layers") == ["0 wrong, 0 unsteady"]
