@@ -9,6 +9,12 @@ from tercet_scheduler.frontend.http import body_parsing, server
 
 TIMES = 10
 
+_MEDIA_LIMITS = {
+    *("MAX_IMAGE_PIXELS", "MAX_IMAGE_SIDE", "MAX_IMAGE_ASPECT_RATIO", "MAX_TOTAL_IMAGE_PIXELS"),
+    *("MAX_MEDIA_TOKENS", "MAX_TOTAL_MEDIA_BYTES"),
+    *("MAX_IMAGE_URLS", "MAX_URL_CHARS", "MAX_REDIRECTS", "MAX_FETCHED_BYTES", "MAX_FETCH_SECONDS"),
+}
+
 type _Fields = dict[str, Any]
 
 
@@ -118,4 +124,6 @@ def _exceeding(limit: str, size: int) -> Oversized | None:
             return None  # It applies to a reply, so there is no request to refuse.
         case "MAX_ADAPTERS" | "MAX_TOTAL_ADAPTER_BYTES":
             return None  # These bound the operator's files.
+        case _ if limit in _MEDIA_LIMITS:
+            return None  # The benchmark's model takes only text, so it would refuse these for that reason.
     raise LookupError(f"no request is known that passes {limit}")

@@ -202,6 +202,12 @@ async def test_the_totals_of_a_request_are_bounded(bench):
     assert "bytes of media" in (await bench.refusal(chat(WIDE + bytes(2**21)), n=64)).message
 
 
+async def test_even_a_prompt_that_is_truncated_has_a_bound_on_its_images_tokens(folder):
+    bench = media_bench(folder, mm_processor_kwargs='{"min_pixels": 40000000, "max_pixels": 40000000}')
+    error = await bench.refusal(chat(WIDE, TALL), truncate_prompt_tokens=-1)
+    assert "or more tokens of media, but the limit is 1048576" in error.message
+
+
 async def test_images_count_against_the_budget_as_bytes_and_not_as_text(folder):
     bench, size = media_bench(folder, max_client_memory=32 * 2**20), 2 * 2**20
     used, large = bench.handler.budget.used_bytes, chat(WIDE + bytes(size))

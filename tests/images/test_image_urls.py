@@ -4,7 +4,10 @@ That server is at 127.0.0.1, which is allowed, and so also at localhost, which i
 """
 
 import asyncio
+import gc
 import gzip
+import tracemalloc
+import weakref
 
 import pytest
 from aiohttp import web
@@ -18,6 +21,7 @@ from tests.support.image_samples import SAMPLES
 from tests.support.media_front import files_of, media_bench
 
 ALLOWED = {"allowed_media_domains": ("127.0.0.1",)}
+PADDED = SAMPLES["grey"] + bytes(2**23)
 
 
 class Site:
@@ -39,6 +43,11 @@ class Site:
                 return web.Response(status=307, headers={"location": "/loop"})
             case "large":
                 return web.Response(body=bytes(limits.MAX_FETCHED_BYTES + 1))
+            case "padded":
+                return web.Response(body=PADDED)
+            case "late":
+                await self.is_stalling.wait()
+                return web.Response(status=404)
             case "gzip":
                 return web.Response(body=gzip.compress(SAMPLES["jpeg"]), headers={"content-encoding": "gzip"})
             case "endless" | "stall" as name:
@@ -52,6 +61,7 @@ class Site:
         try:
             while not stalls:
                 await reply.write(bytes(2**20))
+            await reply.write(PADDED)
             self.is_stalling.set()
             await asyncio.Event().wait()
         finally:
@@ -153,3 +163,31 @@ async def test_a_stalled_fetch_has_a_deadline(fetching, site):
     images = [("part", pb.Image(url=site.url("stall")))]
     with pytest.raises(RequestError, match=r"part has an image that was not fetched within 0\.05 s"):
         await ImageFetcher(["127.0.0.1"], seconds=0.05).fetch_all(images, fetching.reservation())
+
+
+@pytest.mark.parametrize("ending", ["endless", "late", "timeout", "cancel"])
+async def test_a_failed_fetch_is_freed_without_the_collector(fetching, site, ending):
+    class Images(list):
+        """It stands for the request, whose memory tracemalloc cannot see."""
+
+    paths = ["padded", "stall"] + [ending] * (ending in ("endless", "late"))
+    images = Images((path, pb.Image(url=site.url(path))) for path in paths)
+    request = weakref.ref(images)
+    fetcher = ImageFetcher(["127.0.0.1"], seconds=0.2 if ending == "timeout" else 60)
+    gc.disable()
+    tracemalloc.start()
+    try:
+        with fetching.reservation() as reservation:
+            task = asyncio.create_task(fetcher.fetch_all(images, reservation))
+            if ending == "cancel":
+                await site.is_stalling.wait()
+                task.cancel()
+            await asyncio.wait([task])
+        assert task.cancelled() or isinstance(task.exception(), RequestError)
+        del task, images
+        await fetching.submit(chat(site.url("jpeg")))
+        assert request() is None
+        assert tracemalloc.get_traced_memory()[0] < len(PADDED) / 4
+    finally:
+        tracemalloc.stop()
+        gc.enable()

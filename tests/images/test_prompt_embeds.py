@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import io
+import json
 import pickle
 import tracemalloc
 import zipfile
@@ -16,6 +17,7 @@ from tokenizers import pre_tokenizers
 
 import tercet
 from tercet.v1 import inference_pb2 as pb
+from tercet_common.inputs.embedding_width import read_embedding_width
 from tercet_common.inputs.span_data import EmbedsData
 from tercet_scheduler.frontend.openai.torch_file import read_torch_file
 from tercet_scheduler.input_processing.media.blocks import read_embeds
@@ -196,6 +198,20 @@ async def test_packed_arrays_are_checked(bench, folder):
         assert cause in (await bench.refusal(prompts=[{"prompt_embeds": embeds}])).message
     error = await media_bench(folder, kinds=()).refusal(prompts=[{"prompt_embeds": packed(ROWS)}])
     assert "--enable-prompt-embeds" in error.message
+
+
+@pytest.mark.parametrize(
+    ("config", "width"),
+    [
+        ({"model_type": "gpt2", "n_embd": 24}, 24),
+        ({"model_type": "opt", "hidden_size": 48, "word_embed_proj_dim": 16}, 16),
+        ({"model_type": "llava", "text_config": {"model_type": "llama"}}, 4096),
+        ({"model_type": "not_in_transformers", "hidden_size": 40}, 40),
+    ],
+)
+def test_the_width_is_found_however_the_config_gives_it(tmp_path, config, width):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert read_embedding_width(tmp_path) == width
 
 
 async def test_truncation_keeps_the_last_rows(bench):

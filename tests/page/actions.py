@@ -55,3 +55,9 @@ def open_route(page, method, path):
     route.locator("> summary").click()
     expect(route.get_by_role("button", name="Send")).to_be_visible()
     return route
+
+
+def choose_images(page, **files):
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Image", exact=True).click()
+    chooser.value.set_files([{"name": k, "mimeType": "image/jpeg", "buffer": v} for k, v in files.items()])

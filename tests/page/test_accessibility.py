@@ -4,7 +4,8 @@ import pytest
 from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect
 
-from tests.page.actions import ask, finished, open_route, press, replies, set_options
+from tests.page.actions import ask, choose_images, finished, open_route, press, replies, set_options
+from tests.support.tiny_processors import image_file, picture
 
 pytestmark = pytest.mark.slow
 
@@ -58,7 +59,10 @@ def test_nothing_overflows_or_breaks_a_rule_of_axe(fake, visit, scheme, device):
     assert (max(background) < 64) == (scheme == "dark")
     press(page, ask(page, "wide" * 40), "Repeat")
     set_options(page, top_p=7)
+    choose_images(page, sent=image_file(picture(900, 50)))
     ask(page, "An error")
+    choose_images(page, waiting=image_file(picture(900, 50)), notes=b"no image")
+    expect(page.locator("#attachment-error")).to_be_visible()
     expect(page.locator("#state")).to_have_text("Ready")
     check(page)
 

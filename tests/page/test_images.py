@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.page.actions import ask
+from tests.page.actions import ask, choose_images
 from tests.support.image_samples import SAMPLES
 from tests.support.media_front import files_of, media_front
 
@@ -18,17 +18,11 @@ _GIVE_FILE = """([type, bytes]) => {
 }"""
 
 
-def choose(page, **files):
-    with page.expect_file_chooser() as chooser:
-        page.get_by_role("button", name="Image", exact=True).click()
-    chooser.value.set_files([{"name": k, "mimeType": "image/jpeg", "buffer": v} for k, v in files.items()])
-
-
 def test_images_are_chosen_pasted_dropped_shown_and_sent_with_later_turns(visit, tmp_path):
     files = [SAMPLES["jpeg turned 6"], SAMPLES["grey"], SAMPLES["palette"]]
     with media_front(tmp_path) as front:
         page = visit(front.http_url)
-        choose(page, photo=files[0], unwanted=SAMPLES["jpeg"], notes=b"no image")
+        choose_images(page, photo=files[0], unwanted=SAMPLES["jpeg"], notes=b"no image")
         expect(page.locator("#attachment-error")).to_have_text("notes cannot be read as an image.")
         page.get_by_role("button", name="Remove unwanted").click()
         page.evaluate(_GIVE_FILE, ["paste", list(files[1])])
@@ -46,6 +40,6 @@ def test_images_are_chosen_pasted_dropped_shown_and_sent_with_later_turns(visit,
 def test_a_text_model_s_refusal_is_shown_and_does_not_spoil_the_chat(fake, visit):
     fake.say("Hello")
     page = visit(fake.http_url)
-    choose(page, photo=SAMPLES["jpeg"])
+    choose_images(page, photo=SAMPLES["jpeg"])
     expect(ask(page, "What is it?")).to_contain_text("this cell takes only text")
     expect(ask(page, "Hi")).to_contain_text("Hello")

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from functools import partial
 
 import aiohttp
 from yarl import URL
@@ -52,15 +53,11 @@ class ImageFetcher:
                     image.data = await self._fetch(session, path, url, charge)
 
         try:
-            async with _session() as session, asyncio.timeout(self._seconds), asyncio.TaskGroup() as tasks:
-                for _ in range(_CONNECTIONS_PER_REQUEST):
-                    tasks.create_task(fetch_in_turn(session))
+            async with _session() as session:
+                await _run_copies(partial(fetch_in_turn, session), _CONNECTIONS_PER_REQUEST, self._seconds)
         except TimeoutError:
             late = next((path for path, image in images if image.url), first_path)
             raise bad_field(late, f"has an image that was not fetched within {self._seconds:g} s") from None
-        except ExceptionGroup as errors:
-            first = errors.exceptions[0]
-            raise (first.copy() if isinstance(first, RequestError) else first) from None
         return num_bytes
 
     async def _fetch(
@@ -94,6 +91,30 @@ class ImageFetcher:
                 path, subject + f"has the host {quoted(url.raw_host)}, not in --allowed-media-domains"
             )
         return url
+
+
+async def _run_copies(work: Callable[[], Awaitable[None]], count: int, seconds: float) -> None:
+    """Run `work` several times at once, until all end, one raises a RequestError, or the time is up.
+
+    A TaskGroup that fails or is cancelled would keep the whole request in a reference cycle.
+    """
+
+    async def run() -> RequestError | None:
+        try:
+            await work()
+        except RequestError as error:
+            return error.copy()
+        return None
+
+    tasks = [asyncio.create_task(run()) for _ in range(count)]
+    try:
+        for outcome in asyncio.as_completed(tasks, timeout=seconds):
+            if failure := await outcome:
+                raise failure.copy()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
 
 
 def _session() -> aiohttp.ClientSession:
