@@ -43,6 +43,7 @@ _SERVE = {key: flag for key, flag in _CELL.items() if not flag.role_only}
 # The worker's settings that decide how much memory it needs.
 _PLANNED = (
     *("max_model_len", "max_num_batched_tokens", "gpu_memory_utilization", "kv_staging_tokens"),
+    "recurrent_states",
     *("dtype", "kv_cache_dtype", "quantization", "quantization_rules", "language_model_only"),
     *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "enable_expert_parallel"),
     *("enable_lora", "max_loras", "max_lora_rank", "lora_dtype"),

@@ -56,9 +56,13 @@ def _report(result: "SlicePlan", model: str) -> Iterator[str]:
     within = ", within scratch" if result.compiled else ""
     yield f"  sampler   {_gibibytes(result.sampler_bytes)}, with the logits{within}"
     held = f"{result.kv_cache_tokens:,} tokens in blocks of {result.block_size_tokens}"
-    yield f"  KV cache  {_gibibytes(result.kv_cache_bytes)}, or {held}"
+    link = "with" if result.recurrent_states else "or"
+    yield f"  KV cache  {_gibibytes(result.kv_cache_bytes)}, {link} {held}"
     for window, tokens in result.window_cache_tokens.items():
         yield f"            layers with a window of {window:,} hold {tokens:,} tokens"
+    if result.recurrent_states:
+        each = f"{result.recurrent_state_bytes / 2**20:,.1f} MiB"
+        yield f"            recurrent layers hold {result.recurrent_states:,} states of {each}"
     yield f"  staging   {_gibibytes(result.staging_bytes)}, or {result.staging_tokens:,} tokens in transit"
     if result.kernels is not None:
         yield f"Its step lowers to Mosaic, with {len(result.kernels)} Pallas kernels."

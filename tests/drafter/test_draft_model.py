@@ -16,6 +16,7 @@ from tercet_drafter.draft_model import load_method
 from tercet_runtime.platforms.cpu import CpuPlatform
 from tests.drafter.texts import Text, propose, tokens
 from tests.support.checkpoints import tiny_checkpoint
+from tests.support.families import RECURRENT
 from tests.support.heads import VOCAB_SIZE
 
 CONTEXT, POOL_TOKENS = 160, 384
@@ -162,3 +163,10 @@ def test_a_model_with_another_vocabulary_is_refused(settings, tmp_path):
     other = ModelSource(model=with_tokenizer(tmp_path, {"b": 0}, ["<old>"]))
     with pytest.raises(StartupError, match="has another vocabulary than"):
         load_method(dataclasses.replace(settings, source=other))
+
+
+@pytest.mark.slow
+def test_a_recurrent_model_is_refused(settings, tmp_path):
+    draft = tiny_checkpoint(tmp_path, "lfm2", vocab_size=VOCAB_SIZE, **RECURRENT["lfm2"])
+    with pytest.raises(StartupError, match="The draft model has recurrent layers"):
+        load_method(dataclasses.replace(settings, draft_model=with_tokenizer(draft, {"a": 0}, [])))

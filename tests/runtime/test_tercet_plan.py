@@ -16,8 +16,16 @@ from tercet_runtime.vllm_bridge.loader import abstract_model
 from tercet_worker.planning import devices, planner, sizes
 from tercet_worker.sizing import largest_capacity
 from tests.support.checkpoints import tiny_config
+from tests.support.families import RECURRENT
 from tests.support.processes import TERCET
-from tests.support.published_configs import CUT_SHORT, DEEPSEEK_V3, LLAMA_8B, LLAMA_70B, folder_of
+from tests.support.published_configs import (
+    CUT_SHORT,
+    DEEPSEEK_V3,
+    LLAMA_8B,
+    LLAMA_70B,
+    QWEN3_5_0_8B,
+    folder_of,
+)
 from tests.support.quantized_checkpoints import USUAL_CONFIGS
 from tests.support.toy_model import toy_settings
 
@@ -53,6 +61,31 @@ def test_llama_8b_fits_one_v6e_chip(plan):
     assert made["kv_cache_bytes"] == made["kv_cache_tokens"] * 32 * 8 * 128 * 2 * 2
     assert made["streams"] == made["kv_cache_tokens"] // 4096 >= 8
     assert made["weight_bytes"] + made["kv_cache_bytes"] < 0.9 * made["memory_bytes"]
+
+
+@pytest.mark.usefixtures("no_compiler")
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(("target", "shards"), [("v6e-1", 1), ("v6e-4", 2)])
+def test_recurrent_states_are_counted_and_bound_the_streams(target, shards, plan):
+    flags = f"--target={target}", "--max-model-len=256", "--json"
+    made = plan(QWEN3_5_0_8B, *flags)
+    state_bytes, token_bytes = 18 * 4 * (16 * 128 * 128 + 3 * 3 * 16 * 128), 6 * 2 * 256 * 2 * 2
+    assert made["recurrent_state_bytes"] == state_bytes // shards
+    pool_bytes = made["recurrent_states"] * state_bytes + made["kv_cache_tokens"] * token_bytes
+    assert made["kv_cache_bytes"] == pool_bytes // shards
+    assert 0.8 < (made["weight_bytes"] + made["kv_cache_bytes"]) / made["memory_bytes"] < 0.9
+    assert made["streams"] <= shards * made["recurrent_states"]  # There are as many ranks as shards.
+    assert f"--recurrent-states {made['recurrent_states']}" in made["flags"]
+    assert made["handover_tokens"] == 256
+
+
+@pytest.mark.usefixtures("no_compiler")
+def test_a_model_with_only_recurrent_layers_holds_states_and_no_tokens(plan):
+    config = json.loads(tiny_config("mamba2", **RECURRENT["mamba2"]).to_json_string())
+    made = plan(config, *ONE_CHIP, "--recurrent-states=10", "--max-num-seqs=9")
+    assert (made["kv_cache_tokens"], made["kv_cache_bytes"]) == (0, 10 * made["recurrent_state_bytes"])
+    assert (made["streams"], made["fits"]) == (8, False)
+    assert "recurrent layers hold 10 states of" in plan(config, "--target=v6e-1", "--recurrent-states=10")
 
 
 @pytest.mark.usefixtures("no_compiler")

@@ -22,13 +22,13 @@ class CoreCell(contextlib.AsyncExitStack):
         self._drafters = drafter_addresses
         self.logprobs = defaultdict(list)  # By sequence id.
         self.pulled_bytes = 0
-        self._sampling = {"sampling": worker_pb2.SamplingParams(top_p=1, repetition_penalty=1, **sampling)}
+        self.sampling = worker_pb2.SamplingParams(top_p=1, repetition_penalty=1, **sampling)
         self._clients, self._reads = {}, {}
         self._results = deque()
         self._unanswered = set()  # Offers and pulls, by worker and transfer id.
 
-    async def join(self, name, replica, role=None):
-        """A replica that was killed may join again, under another name."""
+    async def join(self, name, replica, role=None, **limits):
+        """A replica that was killed may join again, under another name. `limits` lower its WorkerInfo's."""
         worker = await self.enter_async_context(serving(replica))
         hello = {"drafter_addresses": self._drafters, "heartbeat_interval_ms": 20 if self._drafters else 0}
         client = self._clients[name] = await StepClient.connect_when_free(worker.channel, **hello)
@@ -37,6 +37,7 @@ class CoreCell(contextlib.AsyncExitStack):
             while self._drafters and not (await client.call.read()).heartbeat.drafters[0].live:
                 pass
         client.info.role = role or client.info.role
+        client.info.MergeFrom(worker_pb2.WorkerInfo(**limits))
         self.cell.add_worker(
             name, step_messages.decode_capacity(client.info, has_drafters=bool(self._drafters))
         )
@@ -83,7 +84,10 @@ class CoreCell(contextlib.AsyncExitStack):
     def _encode(self, name, command):
         if isinstance(command, StepPlan):
             return step_messages.encode_plan(
-                command, lambda _: self._sampling, awaits_masks=False, num_drafters=len(self._drafters)
+                command,
+                lambda _: {"sampling": self.sampling},
+                awaits_masks=False,
+                num_drafters=len(self._drafters),
             )
         if not isinstance(command, EndTransfer):
             self._unanswered.add((name, command.transfer_id))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import random
 
 import grpc
 import jax
@@ -14,11 +15,15 @@ from tercet_runtime.compilation_cache.entry import CacheEntry
 from tercet_runtime.model import AttentionSpec
 from tercet_runtime.state.recurrent import ConvSpec, ScanSpec, Section
 from tercet_scheduler.core.sequence import Sequence
+from tercet_worker.input_batch import forward_packing
 from tercet_worker.kv_transfer.sizes import staging_bytes
+from tercet_worker.recurrent_states import RecurrentStates
 from tercet_worker.replica import Replica
+from tercet_worker.sequences import Row
+from tercet_worker.sequences import Sequence as WorkerSequence
 from tercet_worker.sizing import choose_capacity, save_interval
 from tests.support.core_cell import CoreCell
-from tests.support.step_client import StepClient
+from tests.support.step_client import StepClient, new_sequence
 from tests.support.toy_model import VOCAB_SIZE, ToyPlatform, toy_model, toy_settings
 from tests.support.toy_recurrent import BAD_TOKEN, greedy_tokens, recurrent_toy_model
 from tests.worker.conftest import serving
@@ -165,6 +170,36 @@ async def test_a_transfer_has_one_state_of_the_schedulers_pool(replica_of, body,
         await client.write(**body)
         with pytest.raises(grpc.aio.AioRpcError, match=cause):
             await client.call.read()
+
+
+def test_draft_blocks_serve_one_row_at_a_time_and_all_come_back():
+    rng, sizes = random.Random(0), {"max_num_seqs": 3, "max_num_batched_tokens": 16, "recurrent_states": 10}
+    capacity = capacity_for(attention=False, speculative="ngram", num_speculative_tokens=4, **sizes)
+    states, packing = RecurrentStates(capacity, 0), forward_packing(capacity, 16)
+    sequences = [WorkerSequence(new_sequence(key, [1]), key) for key in range(3)]
+    contents, num_limited = (
+        {key: (key, 1) for key in range(3)},
+        0,
+    )  # By block: its owner and position.
+    lengths = dict.fromkeys(sequences, 1)
+    for _ in range(300):
+        running = rng.sample(sequences, rng.randint(1, 3))
+        counts = states.limit_drafts(running, wanted := [rng.randint(0, 4) for _ in running])
+        num_limited += counts != wanted
+        rows = [
+            Row(each, lengths[each], lengths[each] + 1, (np.full(99, each.id),), True, count, [0] * count)
+            for each, count in zip(running, counts, strict=True)
+        ]
+        states.fill(inputs := packing.split(np.zeros(packing.size, np.int32)), rows)
+        writes = iter(inputs.state_writes)
+        for row, read in zip(rows, inputs.state_reads, strict=False):
+            assert contents[read] == (row.sequence.id, row.start)
+            contents |= {next(writes): (row.sequence.id, row.end + index) for index in range(row.num_tokens)}
+        states.record(rows, kept := [[0] * rng.randint(1, row.num_tokens) for row in rows])
+        lengths |= {row.sequence: row.start + len(own) for row, own in zip(rows, kept, strict=True)}
+    for sequence in sequences:
+        states.remove(sequence)
+    assert (num_limited > 50, states.limit_drafts(sequences, [4, 4, 4])) == (True, [4, 1, 0])
 
 
 def capacity_for(memory_bytes=8 << 30, *, attention=True, context=32768, **settings):

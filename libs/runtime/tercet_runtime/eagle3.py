@@ -37,7 +37,9 @@ def fit_head(target_folder: Path, head_folder: Path) -> TargetShape:
 
 def hidden_layer_ids(target_folder: Path, head_folder: Path | None) -> tuple[int, ...]:
     """Return the target's layers whose inputs the head takes: its own choice, or EAGLE3's default."""
-    num_layers = read_size(read_text_config(target_folder), "num_hidden_layers", target_folder)
+    target = read_text_config(target_folder)
+    listed = len(target.get("layers_block_type") or ())  # transformers saves no count for Nemotron-H.
+    num_layers = read_size({"num_hidden_layers": listed} | target, "num_hidden_layers", target_folder)
     stated = _stated_layer_ids(read_config(head_folder)) if head_folder else None
     layer_ids = stated or [2, num_layers // 2, num_layers - 3]
     if not isinstance(layer_ids, list) or not all(type(i) is int and 0 <= i <= num_layers for i in layer_ids):

@@ -99,7 +99,7 @@ class Replica:
             cache_groups=[
                 worker_pb2.CacheGroup(
                     block_size_tokens=capacity.block_size,
-                    dtype=platform.kv_cache_dtype.name,
+                    dtype="float32" if group.state.is_whole_state else platform.kv_cache_dtype.name,
                     layout=_describe_layout(self._device.layout, index, platform, capacity),
                     state_kind=group.state.kind,
                     window_tokens=group.state.window_tokens,

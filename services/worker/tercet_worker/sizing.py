@@ -170,7 +170,7 @@ def _requested_tokens(capacity: Capacity, settings: WorkerSettings) -> int | Non
     if not capacity.groups[0].state.is_whole_state:
         return settings.kv_cache_tokens
     if settings.kv_cache_tokens:
-        logger.warning("--kv-cache-tokens has no effect: every layer is recurrent. See --recurrent-states.")
+        logger.warning("--kv-cache-tokens is of no use to recurrent layers. See --recurrent-states.")
     return capacity.num_states and capacity.num_states * capacity.block_size
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tercet_common.errors import StartupError
 from tercet_common.kv_cache.block_counts import cdiv
 from tercet_common.settings import DrafterSettings
 from tercet_platform import Platform
@@ -34,6 +35,11 @@ def choose_capacity(
 
     `pool_share` is the default pool's memory, as a share of a worker's. A `host` sizes the pool itself.
     """
+    if any(layer.state.is_whole_state for layer in head.attention_layers):
+        raise StartupError(
+            "The draft model has recurrent layers, and a drafter cannot undo a rejected draft in those. "
+            "Use one that has only attention, or --speculative mtp, eagle3 or ngram."
+        )
     max_num_seqs = settings.max_num_seqs or platform.default_max_num_seqs
     block_size = choose_block_size(platform, head.attention_layers, head.max_model_len, max_num_seqs)
     block_bytes = pool_bytes(head, platform, 1, block_size)

@@ -14,7 +14,7 @@ from tercet_drafter.training.answers import Answer, AnswerRequest
 from tercet_platform import Platform
 from tercet_runtime.execution.capacity import StepCapacity
 from tercet_runtime.execution.packing import Packing
-from tercet_runtime.kv_cache import choose_block_size, kv_cache_shapes
+from tercet_runtime.kv_cache import choose_block_size, layer_cache_shape
 from tercet_runtime.model import KVCache, Model, Weights
 
 _MAX_SEQ_SLOTS = 64
@@ -76,8 +76,16 @@ class AnswerGenerator:
         self._eos_token_ids = eos_token_ids
         block_size = choose_block_size(platform, model.attention_layers, model.max_model_len, _MAX_SEQ_SLOTS)
         blocks_per_slot = math.ceil(model.max_model_len / block_size)
-        slot_shapes = kv_cache_shapes(platform, model.attention_layers, blocks_per_slot, block_size)
-        slot_bytes = sum(shape.size * shape.dtype.itemsize for shape in slot_shapes)
+        # A recurrent state is in its slot's first block, and cannot go back to the end of a shared prefix.
+        are_whole = [layer.state.is_whole_state for layer in model.attention_layers]
+        self._shares_prefixes = not any(are_whole)
+
+        def shapes_for(num_slots: int, num_padding_blocks: int) -> list[jax.ShapeDtypeStruct]:
+            counts = (num_padding_blocks + num_slots * (1 if each else blocks_per_slot) for each in are_whole)
+            pairs = zip(model.attention_layers, counts, strict=True)
+            return [layer_cache_shape(platform, layer, count, block_size) for layer, count in pairs]
+
+        slot_bytes = sum(shape.size * shape.dtype.itemsize for shape in shapes_for(1, 0))
         num_seq_slots = min(_MAX_SEQ_SLOTS, platform.kv_memory_bytes(None) // slot_bytes)
         if not num_seq_slots:
             raise StartupError(f"There is no memory for the cache of one answer ({slot_bytes >> 20} MiB).")
@@ -89,8 +97,8 @@ class AnswerGenerator:
             num_blocks=1 + num_seq_slots * blocks_per_slot,  # Block 0 is reserved for padding.
         )
         self._packing = Packing(capacity, _STEP_TOKENS)
-        self._block_tables = np.arange(1, capacity.num_blocks, dtype=np.int32).reshape(num_seq_slots, -1)
-        shapes = kv_cache_shapes(platform, model.attention_layers, capacity.num_blocks, block_size)
+        self._block_tables = np.arange(1, capacity.num_blocks, dtype=np.int32).reshape(-1, num_seq_slots).T
+        shapes = shapes_for(num_seq_slots, 1)
         self._cache = [jnp.zeros(shape.shape, shape.dtype, device=shape.sharding) for shape in shapes]
         self._program = jax.jit(
             self._forward, donate_argnums=1, compiler_options=dict(platform.compiler_options)
@@ -105,7 +113,7 @@ class AnswerGenerator:
             for slot in self._step(running):
                 finished = running.pop(slot)
                 if following := next(waiting, None):
-                    running[slot] = _Sequence(*following, finished)
+                    running[slot] = _Sequence(*following, finished if self._shares_prefixes else None)
                 yield finished.number, finished.answer(self._model.hidden_size)
 
     def _step(self, running: dict[int, _Sequence]) -> list[int]:

@@ -11,7 +11,7 @@ from tercet_common.parallelism import Parallelism
 from tercet_runtime.compilation_cache.programs import round_num_blocks
 from tercet_runtime.execution.capacity import most_within
 from tercet_worker.capacity import Capacity
-from tercet_worker.kv_cache_sizes import bytes_of, pools_for_streams, pools_with_first
+from tercet_worker.kv_cache_sizes import cache_bytes_with_first, pools_for_streams, pools_with_first
 from tercet_worker.kv_transfer.sizes import staging_bytes, with_staging_within
 from tercet_worker.planning import devices
 from tercet_worker.planning.parallelism import WholeModel
@@ -32,11 +32,13 @@ class KVCacheBudget:
     @property
     def blocks(self) -> tuple[int, ...]:
         """The number of blocks in each KV cache group."""
+        capacity = self.capacity
         most = most_within(
-            self.memory_bytes,
-            lambda count: bytes_of(pools_with_first(self.capacity, count), self.block_bytes),
+            self.memory_bytes, lambda count: cache_bytes_with_first(capacity, count, self.block_bytes)
         )
-        return pools_with_first(self.capacity, round_num_blocks(most))
+        if capacity.num_states and len(capacity.groups) == 1:
+            return (capacity.num_states if capacity.num_states <= most else 0,)
+        return pools_with_first(capacity, round_num_blocks(most))
 
     def with_limits(self, max_num_seqs: int, max_model_len: int | None = None) -> "KVCacheBudget":
         context = max_model_len or self.capacity.max_model_len
@@ -44,8 +46,9 @@ class KVCacheBudget:
         return dataclasses.replace(self, capacity=capacity)
 
     def holds(self, streams: int) -> bool:
-        """Whether it holds that many streams of the whole context. The other pools follow the first."""
-        return self.blocks[0] >= pools_for_streams(self.capacity, streams)[0]
+        """Whether it holds that many streams of the whole context. The windows' pools follow the first."""
+        blocks, needed = self.blocks, pools_for_streams(self.capacity, streams)
+        return all(blocks[group] >= needed[group] for group in (0, *self.capacity.whole_state_groups))
 
     def most_streams(self) -> int:
         most = self.memory_bytes // self.block_bytes[0]

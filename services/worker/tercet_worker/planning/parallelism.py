@@ -9,7 +9,8 @@ from typing import NamedTuple, Self
 from tercet_common.parallelism import Parallelism, tensor_parallel_sizes
 from tercet_platform import Platform
 from tercet_platform.meshes import device_bytes
-from tercet_runtime.model import Model
+from tercet_runtime.model import AttentionSpec, Model
+from tercet_runtime.state.recurrent import ConvSpec, ScanSpec
 from tercet_worker.capacity import Capacity
 from tercet_worker.planning import sizes
 from tercet_worker.planning.sizes import Sizes
@@ -22,6 +23,7 @@ class WholeModel(NamedTuple):
     num_layers: int
     num_heads: int
     num_kv_heads: int
+    whole_state_groups: tuple[int, ...]  # Every tensor shard divides their blocks.
     num_experts: int
     expert_bytes: int  # Out of `sizes.weights`.
     exchange_bytes: Callable[[Parallelism], int]
@@ -30,12 +32,13 @@ class WholeModel(NamedTuple):
     @classmethod
     def of(cls, model: Model, platform: Platform, capacity: Capacity, *, by_expert: bool | None) -> Self:
         """Measure a model that was built for one device."""
-        first = model.attention_layers[0]
+        num_heads, num_kv_heads = _head_counts(model)
         return cls(
             sizes=sizes.by_shapes(model, platform, capacity),
-            num_layers=len(model.attention_layers),
-            num_heads=first.num_heads,
-            num_kv_heads=first.num_kv_heads,
+            num_layers=sum(not isinstance(each, ScanSpec) for each in model.attention_layers),
+            num_heads=num_heads,
+            num_kv_heads=num_kv_heads,
+            whole_state_groups=capacity.whole_state_groups,
             num_experts=model.num_experts,
             expert_bytes=device_bytes(model.weights.matrices[name] for name in model.expert_stacks),
             exchange_bytes=functools.partial(expert_exchange_bytes, model, platform, capacity),
@@ -76,7 +79,10 @@ class WholeModel(NamedTuple):
         on_rank = self.sizes.weights - self.expert_bytes + own_experts
         return Sizes(
             weights=int(on_rank * share / parallelism.shards),
-            block=tuple(int(size * share / head_shards) for size in self.sizes.block),
+            block=tuple(
+                int(size * share / (parallelism.shards if group in self.whole_state_groups else head_shards))
+                for group, size in enumerate(self.sizes.block)
+            ),
             exchange=self.exchange_bytes(parallelism),
         )
 
@@ -91,3 +97,12 @@ class WholeModel(NamedTuple):
 
     def _spreads_experts(self, parallelism: Parallelism) -> bool:
         return self.num_experts % parallelism.shards == 0 and parallelism.expert_ranks(self.num_experts) > 1
+
+
+def _head_counts(model: Model) -> tuple[int, int]:
+    """The heads that tensor shards must divide, and the key/value heads, of which they may hold copies."""
+    layers = model.attention_layers
+    first = [each for each in layers if isinstance(each, AttentionSpec)][:1]
+    sections = [section for each in layers if isinstance(each, ConvSpec) for section in each.sections]
+    num_heads = math.gcd(*(each.num_heads for each in first), *(count for count, _ in sections if count > 1))
+    return num_heads or 1, first[0].num_kv_heads if first else num_heads or 1

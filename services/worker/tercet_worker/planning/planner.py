@@ -47,6 +47,8 @@ class SlicePlan:
     kv_cache_bytes: int
     kv_cache_tokens: int  # For each data-parallel rank, in the layers that see furthest.
     window_cache_tokens: dict[int, int]  # The same for each attention window.
+    recurrent_states: int  # The pool of any recurrent layers, for each data-parallel rank.
+    recurrent_state_bytes: int  # One of them. `kv_cache_bytes` includes the pool.
     slice_cache_tokens: int  # The `kv_cache_tokens` of all ranks together.
     staging_bytes: int  # Kept free for KV blocks in transit.
     staging_tokens: int  # How many those hold at once, for all ranks together.
@@ -118,7 +120,13 @@ def plan(
         settings = dataclasses.replace(settings, max_num_seqs=most_on_rank)
         budget = budget.with_limits(most_on_rank)
     streams = parallelism.dp_ranks * most_on_rank
-    fits, pool_tokens = streams >= demand.streams, [blocks * capacity.block_size for blocks in budget.blocks]
+    fits, state_groups = streams >= demand.streams, capacity.whole_state_groups
+    pool_tokens = [
+        0 if group in state_groups else blocks * capacity.block_size
+        for group, blocks in enumerate(budget.blocks)
+    ]
+    num_states = sum(budget.blocks[group] for group in state_groups)
+    settings = dataclasses.replace(settings, recurrent_states=num_states or None)
     return SlicePlan(
         target=target.name,
         fits=fits,
@@ -139,6 +147,8 @@ def plan(
             for group, tokens in zip(capacity.groups, pool_tokens, strict=True)
             if group.state.window_tokens
         },
+        recurrent_states=num_states,
+        recurrent_state_bytes=sum(own.block[group] for group in state_groups),
         slice_cache_tokens=parallelism.dp_ranks * pool_tokens[0],
         staging_bytes=staging_bytes(budget.capacity, own.block),
         staging_tokens=budget.capacity.staging_blocks * capacity.block_size,
@@ -176,6 +186,7 @@ def _flags(
         "--max-num-seqs": settings.max_num_seqs,
         "--max-num-batched-tokens": settings.max_num_batched_tokens,
         "--kv-cache-tokens": pool_tokens,
+        "--recurrent-states": settings.recurrent_states,
         "--kv-staging-tokens": None
         if settings.kv_staging_tokens is None
         else str(settings.kv_staging_tokens),

@@ -12,10 +12,13 @@ from tercet_runtime.compilation_cache.programs import round_num_blocks
 from tercet_runtime.execution.capacity import most_within
 from tercet_runtime.execution.drafter_host import DrafterHost
 from tercet_runtime.model import Model
-from tercet_worker.kv_cache_sizes import bytes_of, pools_with_first
+from tercet_worker.kv_cache_sizes import cache_bytes_with_first
 from tercet_worker.sizing import block_bytes_by_stage, largest_capacity
 
 logger = logging.getLogger(__name__)
+
+# If every layer is recurrent, the worker's pool sets no limit on tokens for the drafter's to follow.
+_TOKENS_FOR_A_STATE = 512
 
 
 def drafter_host(model: Model, platform: Platform, settings: WorkerSettings) -> DrafterHost:
@@ -42,12 +45,12 @@ def _pool_tokens(
 ) -> int:
     """Size the drafter's pool to hold as many tokens as the worker's pools will, in all data ranks."""
     meshes, capacity = platform.meshes, largest_capacity(model, platform, settings)
-    tokens_per_block = capacity.num_dp_ranks * capacity.block_size
+    block_tokens = _TOKENS_FOR_A_STATE if capacity.groups[0].state.is_whole_state else capacity.block_size
+    tokens_per_block = capacity.num_dp_ranks * block_tokens
     block_bytes = block_bytes_by_stage(model, platform, capacity.block_size)
 
     def bytes_of_both(num_blocks: int) -> int:
-        pools = pools_with_first(capacity, num_blocks)
-        own = meshes.footprint([bytes_of(pools, stage) for stage in block_bytes])
+        own = meshes.footprint([cache_bytes_with_first(capacity, num_blocks, stage) for stage in block_bytes])
         return own + int(num_blocks * tokens_per_block * token_bytes)
 
     if settings.kv_cache_tokens is None:
@@ -56,5 +59,5 @@ def _pool_tokens(
         num_blocks = round_num_blocks(most_within(memory_bytes, bytes_of_both))
     else:
         affordable = most_within(platform.least_free_memory().free_bytes, bytes_of_both)
-        num_blocks = min(settings.kv_cache_tokens // capacity.block_size, affordable)
+        num_blocks = min(settings.kv_cache_tokens // block_tokens, affordable)
     return min(num_blocks, capacity.num_blocks) * tokens_per_block
