@@ -1,6 +1,7 @@
 """On the CPU, a row's hidden states and logits do not depend on what surrounds the row."""
 
 import collections
+import contextvars
 import re
 
 import jax
@@ -15,9 +16,11 @@ from tests.support.checkpoints import (
     DISTILGPT2,
     published_checkpoint,
     tiny_checkpoint,
+    tiny_config,
     transformers_logits,
 )
 from tests.support.endpoints import MODEL
+from tests.support.families import RECURRENT
 
 TOKENS, OTHERS = np.split(np.random.default_rng(2).integers(0, 300, 120), [36])
 
@@ -33,11 +36,16 @@ def platform():
         pytest.param(MODEL, id="chat", marks=pytest.mark.slow),
         pytest.param(DISTILGPT2, marks=pytest.mark.slow),
         "qwen3",
+        "lfm3",  # Besides its convolutions, it has a sigmoid of a few numbers for each token.
+        *(
+            pytest.param(each, marks=pytest.mark.slow)
+            for each in ("qwen3_next", "nemotron_h", "kimi_linear", "zaya")
+        ),
     ],
 )
 def stepper(request, platform, tmp_path_factory):
-    if request.param == "qwen3":
-        folder = tiny_checkpoint(tmp_path_factory.mktemp("qwen3"), "qwen3")
+    if (name := request.param) == "qwen3" or name in RECURRENT:
+        folder = tiny_checkpoint(tmp_path_factory.mktemp(name), name, **RECURRENT.get(name, {}))
     else:
         folder = published_checkpoint(request.param)
     return Stepper(load_model(folder, platform), platform)
@@ -123,6 +131,41 @@ def test_whether_or_not_kernels_take_over_their_neighbours(model_type, num_head_
     calls, num_loops = kernel_calls(model, platform)
     assert calls == {"embed": 1, "matmul": 12, "rotary_attention": 3, "rms_norm": 1 + num_head_norms}
     assert num_head_norms or num_loops < 3  # No layer has one.
+
+
+def test_a_short_convolution_reads_its_projection_in_place_and_its_sum_fuses(platform, tmp_path):
+    def calls_with(num_convolutions):
+        kinds = ["conv"] * num_convolutions + ["full_attention"]
+        settings = RECURRENT["lfm2"] | {"layer_types": kinds, "num_hidden_layers": len(kinds)}
+        tiny_config("lfm2", **settings).save_pretrained(tmp_path)
+        return kernel_calls(load_model(tmp_path, platform, load_format="dummy"), platform)
+
+    (calls, num_loops), (more_calls, more_loops) = calls_with(1), calls_with(3)
+    assert more_calls - calls == {"matmul": 8, "causal_conv": 2}
+    assert more_loops == num_loops
+
+
+@pytest.mark.parametrize("operation", ["sigmoid", "softmax"])
+def test_the_exponentials_of_narrow_rows(operation, platform):
+    """Left to itself, XLA gives about one in a hundred of these other bits in a small bucket."""
+    import torchax
+    from torchax.interop import jax_view, torch_view
+
+    from tercet_runtime.vllm_bridge.narrow_rows import widen_narrow_rows
+    from tercet_runtime.vllm_bridge.trace_context import TraceContext, current_trace
+
+    def apply(x):
+        current_trace.set(TraceContext(platform, {}, len(x), len(x)))
+        with torchax.default_env() as env:
+            widen_narrow_rows(env)
+            return jax_view(torch_view(x).softmax(-1) if operation == "softmax" else torch_view(x).sigmoid())
+
+    run = jax.jit(
+        lambda x: contextvars.copy_context().run(apply, x), compiler_options=dict(platform.compiler_options)
+    )
+    rows = np.random.default_rng(0).normal(0, 2, (576, 4)).astype(np.float32)
+    np.testing.assert_allclose(run(rows), getattr(jax.nn, operation)(rows), atol=1e-6)
+    np.testing.assert_array_equal(np.concatenate([run(each) for each in np.split(rows, 144)]), run(rows))
 
 
 def test_a_rotation_of_another_kind_is_left_to_the_model(tmp_path):

@@ -1,8 +1,10 @@
 """Checkpoints for tests: published ones from the hub, and tiny random ones made with transformers."""
 
+import contextlib
 import copy
 import json
 from pathlib import Path
+from unittest import mock
 
 from huggingface_hub import snapshot_download
 
@@ -33,6 +35,16 @@ def published_checkpoint(name):
     return Path(snapshot_download(name, allow_patterns=["config.json", "model.safetensors"]))
 
 
+@contextlib.contextmanager
+def _transformers_own_configs():
+    """Once vLLM has read a config of some types, transformers would use vLLM's class for that type."""
+    from transformers import CONFIG_MAPPING
+
+    with mock.patch.dict(CONFIG_MAPPING._extra_content, clear=True):
+        yield
+
+
+@_transformers_own_configs()
 def tiny_config(model_type, **settings):
     """With a `text_config` it is multimodal, and any tower that is not given is tiny too."""
     from transformers import AutoConfig
@@ -68,8 +80,10 @@ def tiny_checkpoint(folder, model_type, *, dtype="bfloat16", seed=0, **settings)
     for name, parameter in model.named_parameters():
         parameter.data.normal_(*_mean_and_spread(name, parameter), generator=generator)
     for name, buffer in model.named_buffers():
-        if name.endswith(("e_score_correction_bias", "expert_bias", "balancing_biases")):
+        if name.endswith(("e_score_correction_bias", "expert_bias")):
             buffer.normal_(0.0, 0.15, generator=generator)
+        elif name.endswith("balancing_biases"):  # On loading, transformers sets the last to -1 again.
+            buffer[:-1].normal_(0.0, 0.15, generator=generator)
         elif name.endswith("layer_scalar"):
             buffer.normal_(1.0, 0.15, generator=generator)
     model.save_pretrained(folder)
@@ -101,6 +115,7 @@ def edit_tensors(folder, changes):
     )
 
 
+@_transformers_own_configs()
 def transformers_logits(folder, token_ids, dtype="float32"):
     """float32 [len(token_ids), vocabulary], in one pass with no cache."""
     import torch

@@ -89,7 +89,10 @@ def _locate(module: torch.nn.Module, name: str) -> tuple[torch.nn.Module, int] |
 
 def _targets(layer: Any, parts: list[_Source], shards: int, spec: ShardSpec | None) -> tuple[LoraTarget, ...]:
     if isinstance(layer, LinearBase):
-        sizes = [sum(layer.output_partition_sizes), layer.input_size_per_partition]
+        sizes = [
+            sum(layer.output_partition_sizes),
+            getattr(layer, "input_size_per_partition", layer.input_size),
+        ]
     else:
         sizes = [layer.out_features, layer.in_features]
     ranges: list[Ranges] = [((range(size),),) * shards for size in sizes]

@@ -1,11 +1,13 @@
 """Registers Tercet's layers as out-of-tree (OOT) replacements for vLLM's."""
 
+import pkgutil
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 from vllm.model_executor.custom_op import CustomOp, PluggableLayer, maybe_get_oot_by_class
 
-from tercet_runtime.vllm_bridge import delta_net, linear, mamba2, moe, norms, rotary, row_means, short_conv
+from tercet_runtime.vllm_bridge import linear, moe, norms, rotary, row_means
 
 _LAYERS = (
     linear.TercetLinear,
@@ -23,13 +25,15 @@ _LAYERS = (
     moe.TercetRoutedExperts,
     moe.TercetMoERunner,
     moe.TercetTransformersMoERunner,
-    delta_net.TercetGatedDeltaNet,
-    delta_net.TercetOlmoDeltaNet,
-    delta_net.TercetKimiDeltaAttention,
-    mamba2.TercetMambaMixer2,
-    short_conv.TercetShortConv,
 )
-_REPLACEMENTS = {layer.__bases__[-1]: layer for layer in _LAYERS}  # By the vLLM class that each extends.
+# vLLM's recurrent layers take seconds to import, so each waits until a model has imported its module.
+_RECURRENT_LAYERS = {
+    "gdn.qwen_gdn_linear_attn": "delta_net:TercetGatedDeltaNet",
+    "gdn.olmo_gdn_linear_attn": "delta_net:TercetOlmoDeltaNet",
+    "gdn.kimi_gdn_linear_attn": "delta_net:TercetKimiDeltaAttention",
+    "mamba_mixer2": "mamba2:TercetMambaMixer2",
+    "short_conv": "short_conv:TercetShortConv",
+}
 
 
 def register_layers() -> None:
@@ -38,11 +42,19 @@ def register_layers() -> None:
     vLLM looks a replacement up by the exact class name, so each subclass needs one of its own. That one puts
     Tercet's layer between the subclass and its base, which leaves the subclass's overrides in force.
     """
+    own = (*_LAYERS, *_recurrent_layers())
+    replacements = {layer.__bases__[-1]: layer for layer in own}  # By the vLLM class that each extends.
     for kind in [*_subclasses(CustomOp), *_subclasses(PluggableLayer)]:
-        layers = [_REPLACEMENTS[base] for base in kind.__mro__ if base in _REPLACEMENTS]
-        if layers and not issubclass(kind, _LAYERS) and maybe_get_oot_by_class(kind) is kind:
-            bases = layers if kind in _REPLACEMENTS else [kind, *layers]
+        layers = [replacements[base] for base in kind.__mro__ if base in replacements]
+        if layers and not issubclass(kind, own) and maybe_get_oot_by_class(kind) is kind:
+            bases = layers if kind in replacements else [kind, *layers]
             kind.register_oot(type(kind.__name__, tuple(bases), {"__module__": __name__}))
+
+
+def _recurrent_layers() -> Iterator[type]:
+    for module, layer in _RECURRENT_LAYERS.items():
+        if f"vllm.model_executor.layers.mamba.{module}" in sys.modules:
+            yield pkgutil.resolve_name(f"{__package__}.{layer}")
 
 
 def _subclasses(base: type) -> Iterator[Any]:

@@ -242,6 +242,7 @@ def adapt_olmo_hybrid(module: torch.nn.Module, across_shards: Callable[..., torc
     for layer in module.modules():
         if type(layer).__name__ == "OlmoHybridModel":
             layer.hf_to_vllm_mapper |= WeightsMapper(orig_to_new_substr=names)
+            module.hf_to_vllm_mapper = layer.hf_to_vllm_mapper  # Where LoRA looks for it.
         elif type(layer).__name__ == "OlmoHybridAttention" and layer.tp_size > 1:
             norms = layer.q_norm, layer.k_norm
             layer._apply_qk_norm = lambda *qk, norms=norms: tuple(map(across_shards, norms, qk))

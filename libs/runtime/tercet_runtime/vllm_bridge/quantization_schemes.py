@@ -26,7 +26,8 @@ _SCHEMES = {
     "fp8": Scheme(FLOAT8),
     "int4": Scheme(INT4, 32, has_zeros=True, scale=np.dtype(jnp.bfloat16)),
 }
-_ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)(\.\w+)?$")
+# A delta net's decays are treated like a router: they are as small, and their errors last.
+_ROUTER = re.compile(r"\.(gate|router|shared_expert_gate|in_proj_ba)(\.\w+)?$")
 # For each of vLLM's fused layers, the name that a checkpoint gives its first part.
 _STORED_NAMES = {
     "qkv_proj": "q_proj",

@@ -26,6 +26,7 @@ from tercet_runtime.vllm_bridge.collectives import tensor_parallel_group
 from tercet_runtime.vllm_bridge.errors import describe
 from tercet_runtime.vllm_bridge.fma_barrier import round_products
 from tercet_runtime.vllm_bridge.model_builder import BuiltModel
+from tercet_runtime.vllm_bridge.narrow_rows import widen_narrow_rows
 from tercet_runtime.vllm_bridge.rotary import tag_transformers_rotation
 from tercet_runtime.vllm_bridge.row_means import order_means
 from tercet_runtime.vllm_bridge.trace_context import TraceContext, current_trace
@@ -46,6 +47,7 @@ class TracedModule:
         fusion.override_operators(torchax.default_env())
         round_products(torchax.default_env())
         order_means(torchax.default_env())
+        widen_narrow_rows(torchax.default_env())
 
     def forward(
         self,
