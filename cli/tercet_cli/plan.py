@@ -55,6 +55,11 @@ def _report(result: "SlicePlan", model: str) -> Iterator[str]:
     yield f"  scratch   {'not known' if result.scratch_bytes is None else _gibibytes(result.scratch_bytes)}"
     within = ", within scratch" if result.compiled else ""
     yield f"  sampler   {_gibibytes(result.sampler_bytes)}, with the logits{within}"
+    if result.tower_bytes:
+        encoding = f"{_gibibytes(result.tower_scratch_bytes).strip()} to encode the largest image{within}"
+        yield f"  tower     {_gibibytes(result.tower_bytes)} of the weights, and {encoding}"
+    if result.encoder_cache_bytes:
+        yield f"  features  {_gibibytes(result.encoder_cache_bytes)}, for encoded images and embeddings"
     held = f"{result.kv_cache_tokens:,} tokens in blocks of {result.block_size_tokens}"
     link = "with" if result.recurrent_states else "or"
     yield f"  KV cache  {_gibibytes(result.kv_cache_bytes)}, {link} {held}"

@@ -48,7 +48,7 @@ def _flatten_config(folder, config):
     config |= text | config | {"rope_theta": rope["rope_theta"], "rope_scaling": scaling}
 
 
-def _rewrite_tensors(folder, rewrite):
+def rewrite_tensors(folder, rewrite):
     from safetensors.torch import load_file, save_file
 
     path = folder / "model.safetensors"
@@ -57,11 +57,11 @@ def _rewrite_tensors(folder, rewrite):
 
 
 def _transpose_experts(folder, config):
-    _rewrite_tensors(folder, lambda name, tensor: (name, tensor.mT if ".experts." in name else tensor))
+    rewrite_tensors(folder, lambda name, tensor: (name, tensor.mT if ".experts." in name else tensor))
 
 
 def _name_own_code(folder, config):
-    _rewrite_tensors(folder, lambda name, tensor: (name.replace(".model.blocks.", ".model.layers."), tensor))
+    rewrite_tensors(folder, lambda name, tensor: (name.replace(".model.blocks.", ".model.layers."), tensor))
     config["architectures"] = ["KimiK25ForConditionalGeneration"]
     config["auto_map"] = {"AutoConfig": "configuration_kimi_k25.KimiK25Config"}
     config["text_config"] |= {"model_type": "kimi_k2", "architectures": ["DeepseekV3ForCausalLM"]}
@@ -69,7 +69,7 @@ def _name_own_code(folder, config):
 
 def _rename_dense_mlp(folder, config):
     dense = re.compile(r"block_sparse_moe(?=\.\w+_proj)")
-    _rewrite_tensors(folder, lambda name, tensor: (dense.sub("mlp", name), tensor))
+    rewrite_tensors(folder, lambda name, tensor: (dense.sub("mlp", name), tensor))
 
 
 def _split_convolutions(folder, config):

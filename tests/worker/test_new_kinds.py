@@ -55,7 +55,7 @@ def toy_kinds(monkeypatch):
     monkeypatch.setitem(scheduler_kinds.HEADS, last_state_head.KIND, last_state_head.SchedulerHalf())
     monkeypatch.setitem(worker_kinds.HEADS, last_state_head.KIND, last_state_head.WorkerHalf)
     monkeypatch.setitem(scheduler_kinds.INPUTS, grid_input.KIND, grid_input.SchedulerHalf())
-    monkeypatch.setitem(worker_kinds.INPUTS, grid_input.KIND, grid_input.WorkerHalf())
+    monkeypatch.setitem(worker_kinds.INPUTS, grid_input.KIND, grid_input.WorkerHalf)
 
 
 @functools.cache

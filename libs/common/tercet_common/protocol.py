@@ -12,6 +12,9 @@ MAX_PROFILE_MS = 30_000
 
 FINAL_STATE_ID = 2**32 - 1  # Among `hidden_layer_ids`, the hidden state after the model's last norm.
 
+FEATURE_BLOCK_SIZE = 16  # The features in a block of the encoder cache.
+LOADED_IMAGES_PER_RANK = 4  # The images that a worker may hold as pixels, for each data-parallel rank.
+
 MAX_IMAGE_PIXELS = 50 * 2**20  # Enough for a photo of 50 megapixels.
 MAX_IMAGE_SIDE = 16384
 MAX_IMAGE_ASPECT_RATIO = 200

@@ -331,6 +331,15 @@ class WorkerSettings(LoraSettings, ParallelSettings, RoleSettings):
     limit_mm_per_prompt: int = same_as(SchedulerSettings, "limit_mm_per_prompt")
     mm_processor_kwargs: str = same_as(SchedulerSettings, "mm_processor_kwargs")
 
+    # Other inputs than text
+    encoder_cache_tokens: int | None = setting(
+        None,
+        types.positive,
+        "how many tokens' worth of encoded images are kept",
+        default_help="8192, or the largest image",
+    )
+    enable_prompt_embeds: bool = switch(False, "lets a prompt be given as embeddings")
+
     # Speculative decoding
     speculative: str | None = setting(
         None,

@@ -51,7 +51,7 @@ def read_checkpoint(
             raise StartupError(f"{folder / 'config.json'} names no model class under `architectures`.")
     quant_config = read_format(config, folder)
     has_towers = multimodal.has_towers(config)
-    with_vision = multimodal.builds_vision_tower(model_class, language_model_only=language_model_only)
+    with_vision = not (language_model_only or multimodal.vision_obstacle(folder, model_class))
     tensors = list_weights(folder, quant_config, with_vision=with_vision) if with_weights else {}
     if with_weights and not tensors:
         raise StartupError(

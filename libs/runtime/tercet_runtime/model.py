@@ -14,6 +14,7 @@ from tercet_runtime.state.full_attention import FullAttention
 from tercet_runtime.state.latent import Latent
 from tercet_runtime.state.sliding_window import SlidingWindow
 from tercet_runtime.target_shape import TargetShape
+from tercet_runtime.vision.tower import Tower
 
 type Weights = Any  # A pytree of arrays, in the platform's own packing.
 type FlatWeights = list[Any]  # Its leaves, with None for each that is not at hand.
@@ -68,6 +69,7 @@ class Model:
     # (weights, cache, token_ids [T], layout) -> (hidden [T, a multiple of hidden_size], cache)
     # A row is the final hidden state, then the state that each of `hidden_layer_ids` names.
     # A model that has `lora_layers` also takes a `LoraBatch` last.
+    # One that has a `tower` or `takes_embeddings` also takes `features=`: see `Features`.
     forward: Callable[..., tuple[jax.Array, KVCache]]
     # (weights, R rows of hidden, number of real rows []) -> float32 [R, vocab_size]
     logits: Callable[[Weights, jax.Array, jax.Array], jax.Array]
@@ -82,6 +84,10 @@ class Model:
     input_kinds: tuple[str, ...] = ("token_ids",)
     head_kind: str = "sample"
     rotary_axes: tuple[int, ...] = ()  # The shape of one token's rotary position.
+    takes_embeddings: bool = False  # Whether a prompt's own embeddings can stand for its tokens.
+    tower: Tower | None = None
+    # (weights, what `tower.views` makes of one view) -> [its bucket, tower.feature_size]
+    encode: Callable[[Weights, dict[str, jax.Array]], jax.Array] | None = None
 
     @property
     def weights_by_stage(self) -> tuple[FlatWeights, ...]:

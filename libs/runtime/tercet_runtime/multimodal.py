@@ -10,7 +10,19 @@ from typing import Any
 from tercet_runtime.config_file import read_config
 
 # The architectures whose vision tower Tercet can run. It runs no audio tower.
-VISION_ARCHITECTURES: tuple[str, ...] = ()
+VISION_ARCHITECTURES: tuple[str, ...] = (
+    "Gemma3ForConditionalGeneration",
+    "Gemma4ForConditionalGeneration",
+    "Idefics3ForConditionalGeneration",
+    "LlavaForConditionalGeneration",
+    "Mistral3ForConditionalGeneration",
+    "Qwen2_5_VLForConditionalGeneration",
+    "Qwen3VLForConditionalGeneration",
+    "Qwen3VLMoeForConditionalGeneration",
+    "Qwen3_5ForConditionalGeneration",
+    "Qwen3_5MoeForConditionalGeneration",
+)
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 _TOWER_CONFIG = re.compile(r"(vision|visual|audio|encoder|thinker)_config")
 # By the outermost module in a tensor's name. Should one match a tensor of the language model, the load fails.
@@ -29,8 +41,13 @@ def has_towers(config: dict[str, Any]) -> bool:
     return any(value and _TOWER_CONFIG.fullmatch(key) for key, value in config.items())
 
 
-def builds_vision_tower(architecture: str, *, language_model_only: bool) -> bool:
-    return architecture in VISION_ARCHITECTURES and not language_model_only
+def vision_obstacle(folder: Path, architecture: str) -> str | None:
+    """Say why a checkpoint's vision tower cannot be built, if it cannot."""
+    if architecture not in VISION_ARCHITECTURES or not read_config(folder).get("vision_config"):
+        return "Tercet cannot run its towers"
+    if not any((folder / name).is_file() for name in _PROCESSOR_FILES):
+        return f"it has no {_PROCESSOR_FILES[0]}"
+    return None
 
 
 def is_unused_tensor(name: str, *, with_vision: bool) -> bool:

@@ -21,6 +21,7 @@ from tercet_platform.meshes import BY_DEVICE, BY_SHARD, WHOLE, Meshes, part_of
 from tercet_runtime import pipeline_stages as stages
 from tercet_runtime.kv_cache import choose_block_size, kv_cache_shapes
 from tercet_runtime.model import FlatWeights, Model, ModuleWeights
+from tercet_runtime.vision.tower import Features
 from tercet_runtime.weight_packing import HostArray, HostWeight, LatentSplit, pack
 
 type NamedArrays = Iterable[tuple[str, HostWeight]]
@@ -137,17 +138,22 @@ class WeightPlacement:
             [*(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes), None, None, None]
         )
 
-        def step(weights: ModuleWeights, cache: list[jax.Array], layout: TokenLayout) -> Any:
-            hidden, cache = model.forward(weights, cache, layout.positions, layout)
+        def step(weights: ModuleWeights, cache: list[jax.Array], layout: TokenLayout, options: Any) -> Any:
+            hidden, cache = model.forward(weights, cache, layout.positions, layout, **options)
             return model.logits(weights, hidden, layout.num_tokens), cache
 
+        variants: list[dict[str, Features]] = [{}]
+        if (
+            model.tower
+        ):  # Features that enter a later layer can keep a matmul from fusing into the next stage.
+            variants.append({"features": Features.shapes(tokens, model.tower.feature_size, platform.dtype)})
         readers = defaultdict(set)
-        for index, stage in enumerate(
-            platform.meshes.as_one_device(lambda: stages.split(step, weights, cache, layout))
-        ):
-            for argument in stage.arguments:
-                if argument < len(names):
-                    readers[names[argument]].add(index)
+        for options in variants:
+            split = functools.partial(stages.split, step, weights, cache, layout, options)
+            for index, stage in enumerate(platform.meshes.as_one_device(split)):
+                for argument in stage.arguments:
+                    if argument < len(names):
+                        readers[names[argument]].add(index)
         return dataclasses.replace(self, stages={name: tuple(sorted(own)) for name, own in readers.items()})
 
     def _pack_and_put(

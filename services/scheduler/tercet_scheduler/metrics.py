@@ -51,6 +51,8 @@ class CellMetrics(Collector):
             ("generation_tokens", "Tokens sampled and kept.", totals.generated_tokens),
             ("draft_tokens", "Drafts that workers verified.", totals.draft_tokens),
             ("draft_tokens_accepted", "Drafts that were the target's own token.", accepted),
+            ("image_views_encoded", "Images, tiles and crops that a tower encoded.", totals.encoded_views),
+            ("encoder_cache_hits", "Those that the encoder cache supplied.", totals.encoder_cache_hits),
             ("preemptions", "Sequences sent back to the queue for want of blocks.", totals.preemptions),
             ("migrations", "Sequences moved off a lost or draining worker.", totals.migrations),
             ("handovers", "Sequences that changed worker and kept their KV blocks.", totals.handovers),

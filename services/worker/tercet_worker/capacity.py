@@ -8,6 +8,7 @@ from tercet_common.kv_cache.block_counts import cdiv, staged_blocks
 from tercet_runtime.execution.capacity import StepCapacity
 from tercet_runtime.state import LayerSpec
 from tercet_runtime.state.full_attention import FullAttention
+from tercet_worker.inputs.feature_sizes import FeatureSizes
 from tercet_worker.kv_cache_sizes import KVCacheGroup, pools_with_first, with_draft_blocks
 from tercet_worker.lora.sizes import LoraSizes
 
@@ -37,6 +38,7 @@ class Capacity(StepCapacity):
     num_dp_ranks: int = 1
     num_stages: int = 1
     lora: LoraSizes | None = None
+    features: FeatureSizes | None = None
     # The last layer skips the tokens whose hidden states the head does not read.
     skips_unwanted_rows: bool = False
     # Logits and sampling are sized by a step's samples. Where rows of padding are free, they need not be.

@@ -1,4 +1,4 @@
-"""A replica's weights, KV cache and LoRA banks on its devices, and the calls that use them."""
+"""A replica's weights, KV cache, features and LoRA banks on its devices, and the calls that use them."""
 
 import asyncio
 import dataclasses
@@ -20,6 +20,7 @@ from tercet_worker.capacity import Capacity
 from tercet_worker.kv_transfer.parts import CacheLayout
 from tercet_worker.lora.banks import Banks, PackedAdapter
 from tercet_worker.programs.catalog import lower_programs
+from tercet_worker.programs.features import FeatureInputs
 from tercet_worker.shapes import DeviceShapes
 
 # JAX blocks the caller once 32 programs are queued, which would stop the heartbeats. Steps take the rest.
@@ -70,6 +71,7 @@ class Device:
     ) -> None:
         self.mirror: Mirror | None = None
         self.caches_nan = platform.caches_nan
+        self.dtype = platform.dtype
         self.meshes = platform.meshes
         self.capacity = capacity
         self._stages = range(capacity.num_stages)
@@ -87,8 +89,9 @@ class Device:
         self._banks: list[Banks] = [
             compiled[ProgramKey("banks", stage=stage)]() if capacity.lora else [] for stage in self._stages
         ]
+        self._features = compiled[ProgramKey("features", stage=0)]() if capacity.features else None
         self._layers_by_group = [shapes.layers_by_group(stage) for stage in self._stages]
-        # For each stage, the gathers, writes and LoRA fills that may be queued, and the last of them.
+        # For each stage, the gathers, writes and fills that may be queued, and the last of them.
         self._num_queued_copies = [0] * capacity.num_stages
         self._last_copies: dict[int, jax.Array] = {}
         jax.block_until_ready(self._caches)
@@ -120,14 +123,17 @@ class Device:
     @_on_every_host
     def run_on_weights(self, key: ProgramKey, *arguments: Any) -> Any:
         """Run a program that `ForwardPass.lower_on_weights` made."""
-        if (weights := self._weights_taken.get(key)) is None:
-            (expected, *_), _ = self.compiled[key].args_info
-            pairs = zip(self._weights[-1], expected, strict=True)
-            weights = self._weights_taken[key] = [None if info is None else leaf for leaf, info in pairs]
-        return self._programs.run(key, weights, *arguments)
+        return self._programs.run(key, self._weights_read_by(key), *arguments)
 
     @_on_every_host
-    def run_model(self, name: str, token_bucket: int, carried: Any, inputs: Any) -> Any:
+    def run_model(
+        self,
+        name: str,
+        token_bucket: int,
+        carried: Any,
+        inputs: Any,
+        feature_sources: Int32Array | None = None,
+    ) -> Any:
         """Run a program with the signature of a `ForwardPass` stage on each stage, updating the KV cache.
 
         A lone stage receives `carried`, which is left on the device by the step before.
@@ -137,10 +143,21 @@ class Device:
             if stage:
                 passed = [self.meshes.pass_on(each, stage - 1) for each in passed]
             key = ProgramKey(name, token_bucket, stage)
+            features = (
+                []
+                if feature_sources is None
+                else [FeatureInputs(None if stage else self._features, feature_sources)]
+            )
             passed, self._caches[stage] = self._programs.run(
-                key, self._weights[stage], self._caches[stage], passed, inputs, self._banks[stage]
+                key, self._weights[stage], self._caches[stage], passed, inputs, self._banks[stage], *features
             )
         return passed
+
+    @_on_every_host
+    def fill_features(self, key: ProgramKey, inputs: Any) -> None:
+        """Run a program of `programs/features.py`."""
+        self._features = self._programs.run(key, self._weights_read_by(key), self._features, inputs)
+        self._note_copy(0, self._features)
 
     @_on_every_host
     def fill_lora_slot(self, lora_slot: int, adapter: PackedAdapter) -> None:
@@ -151,7 +168,7 @@ class Device:
                 self._note_copy(stage, banks[-1])
 
     async def wait_for_copy_queue(self, num_copies: int) -> None:
-        """Wait for earlier gathers, writes and LoRA fills, if that many more would overfill a stage."""
+        """Wait for earlier gathers, writes and fills, if that many more would overfill a stage."""
         for stage in self._stages:
             while (last := self._last_copies.get(stage)) is not None:
                 if last.is_deleted() or is_ready(last):
@@ -178,6 +195,13 @@ class Device:
             self._caches[key.stage][index] = layer
         self._note_copy(key.stage, done)
         return done
+
+    def _weights_read_by(self, key: ProgramKey) -> FlatWeights:
+        if (weights := self._weights_taken.get(key)) is None:
+            (expected, *_), _ = self.compiled[key].args_info
+            pairs = zip(self._weights[key.stage], expected, strict=True)
+            weights = self._weights_taken[key] = [None if info is None else leaf for leaf, info in pairs]
+        return weights
 
     def _cache_of(self, key: ProgramKey) -> KVCache:
         return [self._caches[key.stage][index] for index in self._layers_by_group[key.stage][key.group]]

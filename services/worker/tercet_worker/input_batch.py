@@ -15,6 +15,7 @@ class InputBatch(NamedTuple):
     token_bucket: int
     packed: Int32Array  # Each data-parallel rank's input in turn.
     offsets: dict[Sequence, int]  # Where each row's tokens begin among those of its rank.
+    feature_sources: Int32Array | None = None  # See `FeatureInputs`.
 
     def first_token(self, row: Row) -> int:
         """The index of a row's first token among the hidden states of all ranks."""

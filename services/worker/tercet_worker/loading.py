@@ -56,6 +56,7 @@ def load_part(settings: WorkerSettings, load_drafter: LoadDrafter | None = None)
     from tercet_runtime.compilation_cache.cache_key import open_cache
     from tercet_runtime.compilation_cache.models import load_model
     from tercet_runtime.platforms import select_platform
+    from tercet_worker.inputs.enabling import wants_text_only, with_inputs
 
     platform = select_platform(
         settings.platform,
@@ -73,8 +74,9 @@ def load_part(settings: WorkerSettings, load_drafter: LoadDrafter | None = None)
         load_format=settings.load_format,
         max_num_batched_tokens=settings.max_num_batched_tokens,
         hidden_layer_ids=hidden_layer_ids,
-        language_model_only=settings.language_model_only,
+        language_model_only=wants_text_only(settings),
     )
+    model = with_inputs(model, folder, settings)
     logger.info("The weights' fingerprint is %s", model.weights_fingerprint)
     fingerprints = model.weights_fingerprint, model_files.tokenizer_fingerprint(folder)
     draft_method = _load_own_drafter(load_drafter, model, platform, settings) if load_drafter else None

@@ -1,5 +1,6 @@
 """A model that is ready to serve: sized, compiled, and with its KV cache allocated."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,8 @@ from tercet_runtime.model import Model
 from tercet_worker.capacity import Capacity
 from tercet_worker.device import Device, is_ready
 from tercet_worker.inbox import Inbox
+from tercet_worker.inputs.feeder import FeatureFeeder
+from tercet_worker.inputs.image_loader import ImageLoader, check_processor, preprocess
 from tercet_worker.kinds import HEADS, INPUTS
 from tercet_worker.kv_transfer.addresses import configured_host
 from tercet_worker.kv_transfer.block_copier import BlockCopier
@@ -35,6 +38,8 @@ from tercet_worker.spec_decode.remote_link import RemoteLink
 from tercet_worker.step_loop import StepLoop
 from tercet_worker.step_stream import StepStream
 from tercet_worker.watchdog import Watchdog
+
+_IMAGE_THREADS = 2  # For each data-parallel rank.
 
 
 class Replica:
@@ -57,8 +62,13 @@ class Replica:
         drafter_bytes = draft_method.memory_bytes if draft_method else 0
         self._capacity = capacity = choose_capacity(model, platform, settings, drafter_bytes)
         interval = save_interval(capacity.block_size, settings) if capacity.whole_state_groups else 0
+        self._model, self._preprocess = model, None
+        if model.tower and model.tower.processor:
+            self._preprocess = functools.partial(preprocess, model.tower, capacity, platform.dtype)
+            check_processor(self._preprocess)
+        self._image_threads = ThreadPoolExecutor(_IMAGE_THREADS * capacity.num_dp_ranks, "images")
         self._device = make_device(capacity) if make_device else Device(model, platform, capacity, cache)
-        self._inputs = {kind: INPUTS[kind] for kind in model.input_kinds}
+        self._inputs = {kind: INPUTS[kind](model) for kind in model.input_kinds}
         self._head = HEADS[model.head_kind](self._device)
         self._wait_for_device()
         self._make_endpoint = make_endpoint
@@ -117,6 +127,7 @@ class Replica:
             draft_limits=_draft_limits(capacity, platform, has_own_drafter=draft_method is not None),
             burst_limits=_burst_limits(capacity),
             lora_limits=_lora_limits(capacity, self._device, settings),
+            tower=_tower_info(model, capacity),
             encrypts_blocks=encrypts_blocks(settings),
         )
 
@@ -154,13 +165,17 @@ class Replica:
         inbox = Inbox(capacity.max_steps_in_flight, capacity.max_open_transfers + max_fills)
         lora_slots = LoraSlots(self._device, limits, inbox)
         sequences = SequenceTable(capacity, self._inputs, self._head, len(links), lora_slots.filled)
-        step_loop = StepLoop(sequences, self._head, drafters, self._watchdog)
+        images = ImageLoader(self._preprocess, self._image_threads, capacity.num_dp_ranks)
+        feeder = FeatureFeeder(self._model, self._device, images) if capacity.features else None
+        step_loop = StepLoop(sequences, self._head, drafters, self._watchdog, feeder)
         transport = open_transport(
             self._copier, host, self._credentials if self._info.encrypts_blocks else None
         )
         endpoint = self._make_endpoint(self._copier, transport, self._staging)
         transfers = Transfers(self._device, endpoint, inbox, step_loop)
-        return StepStream(inbox, step_loop, transfers, lora_slots, self._collector, self.info(), hello)
+        return StepStream(
+            inbox, step_loop, transfers, lora_slots, images, self._collector, self.info(), hello
+        )
 
     def watch_leftovers(self) -> None:
         """Apply an ended stream's step timeout to the work that it left on the device."""
@@ -198,6 +213,20 @@ def _lora_limits(
             worker_pb2.LoraTarget(name=each.name, num_inputs=each.num_inputs, num_outputs=each.num_outputs)
             for each in device.bank_layout.targets
         ],
+    )
+
+
+def _tower_info(model: Model, capacity: Capacity) -> worker_pb2.TowerInfo | None:
+    if not ((tower := model.tower) and tower.processor and capacity.features):
+        return None
+    return worker_pb2.TowerInfo(
+        feature_token_id=tower.feature_token_id,
+        view_features=tower.views.view_features,
+        max_view_features=capacity.features.view_buckets[-1],
+        is_bidirectional=tower.is_bidirectional,
+        tokens_per_feature=tower.tokens_per_feature,
+        num_cache_blocks=capacity.features.num_cache_blocks,
+        processor_options=tower.processor.options,
     )
 
 

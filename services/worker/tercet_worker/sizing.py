@@ -18,6 +18,7 @@ from tercet_runtime.model import Model
 from tercet_runtime.state import StateSpec, cache_groups
 from tercet_worker.capacity import Capacity
 from tercet_worker.heads.sample.burst import choose_burst_tokens
+from tercet_worker.inputs.feature_sizes import FeatureSizes
 from tercet_worker.kinds import HEADS
 from tercet_worker.kv_cache_sizes import KVCacheGroup, cache_bytes_with_first, largest_pools
 from tercet_worker.kv_transfer.sizes import staging_bytes, wanted_staging_blocks, with_staging_within
@@ -51,7 +52,7 @@ def choose_capacity(
     exchange = expert_exchange_bytes(model, platform, capacity, platform.meshes.parallelism)
     exchange_bytes = platform.meshes.footprint([exchange] * capacity.num_stages)
     _check_free(platform, exchange_bytes, "Sending tokens to experts needs", "--max-num-batched-tokens")
-    reserved = bank_bytes + sampling_bytes + exchange_bytes
+    reserved = bank_bytes + sampling_bytes + exchange_bytes + _reserve_features(capacity, platform)
     block_size = capacity.block_size
     block_bytes = block_bytes_by_stage(model, platform, block_size)
 
@@ -118,6 +119,9 @@ def largest_capacity(model: Model, platform: Platform, settings: WorkerSettings)
         num_dp_ranks=platform.meshes.parallelism.dp_ranks,
         num_stages=platform.meshes.parallelism.stages,
         lora=LoraSizes.of(settings, platform),
+        features=FeatureSizes.of(
+            model, platform, settings, platform.token_buckets(max_num_batched_tokens)[-1]
+        ),
         # A draft head reads the hidden state of every token.
         skips_unwanted_rows=platform.skips_padding and not model.hidden_layer_ids,
         buckets_samples=not (platform.skips_padding and platform.sampler_tile_rows),
@@ -186,6 +190,16 @@ def _drafts_per_row(model: Model, settings: WorkerSettings) -> int:
     if not 1 <= count <= MAX_SPECULATIVE_TOKENS:
         raise StartupError(f"--num-speculative-tokens must be from 1 to {MAX_SPECULATIVE_TOKENS}.")
     return count
+
+
+def _reserve_features(capacity: Capacity, platform: Platform) -> int:
+    if (sizes := capacity.features) is None:
+        return 0
+    scratch_bytes = sizes.scratch_bytes if platform.reserves_sampler_memory else 0
+    total = platform.meshes.footprint([sizes.array_bytes + scratch_bytes])
+    flags = "--encoder-cache-tokens, or the largest image with --mm-processor-kwargs"
+    _check_free(platform, total, "Encoding images and keeping their features needs", flags)
+    return total
 
 
 def _check_role(capacity: Capacity, settings: WorkerSettings) -> None:

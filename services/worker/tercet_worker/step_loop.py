@@ -7,6 +7,7 @@ from tercet.v1 import worker_pb2
 from tercet_worker.heads import Head, PendingStep
 from tercet_worker.inbox import Inbox
 from tercet_worker.input_batch import InputBatchBuilder
+from tercet_worker.inputs.feeder import FeatureFeeder
 from tercet_worker.kv_transfer.pieces import BlocksByGroup
 from tercet_worker.sequences import SequenceTable, Step
 from tercet_worker.spec_decode.drafters import Drafters
@@ -24,11 +25,19 @@ class StepLoop:
     It needs them to ask for drafts, and to learn its own positions if that step's rows could keep several.
     """
 
-    def __init__(self, sequences: SequenceTable, head: Head, drafters: Drafters, watchdog: Watchdog) -> None:
+    def __init__(
+        self,
+        sequences: SequenceTable,
+        head: Head,
+        drafters: Drafters,
+        watchdog: Watchdog,
+        feeder: FeatureFeeder | None,
+    ) -> None:
         self.drafters = drafters
         self._sequences = sequences
         self._head = head
         self._batches = InputBatchBuilder(head.capacity, sequences.trackers)
+        self._feeder = feeder
         self._watchdog = watchdog
         self._last_step: Step | None = None
         self._all_applied = asyncio.Event()
@@ -41,7 +50,10 @@ class StepLoop:
             self._last_step = step = await self._prepare(plan)
             self._all_applied.clear()
             with self._watchdog.watching():
-                pending = await self._head.start(step, self._batches.build(step.rows))
+                batch = self._batches.build(step.rows)
+                if self._feeder:
+                    batch = await self._feeder.feed(step, batch)
+                pending = await self._head.start(step, batch)
             if plan.awaits_masks and step.may_have_drafts:
                 yield worker_pb2.Drafts(
                     step_id=plan.step_id,

@@ -11,6 +11,7 @@ from tercet_worker.errors import DrainTimeoutError, ProtocolError, StepFailedErr
 from tercet_worker.inbox import Inbox, InboxClosedError
 
 if TYPE_CHECKING:
+    from tercet_worker.inputs.image_loader import ImageLoader
     from tercet_worker.kv_transfer.transfers import Transfers
     from tercet_worker.lora.slots import LoraSlots
     from tercet_worker.step_loop import StepLoop
@@ -30,6 +31,7 @@ class StepStream:
         step_loop: "StepLoop",
         transfers: "Transfers",
         adapters: "LoraSlots",
+        images: "ImageLoader",
         collector: Executor,
         info: worker_pb2.WorkerInfo,
         hello: worker_pb2.Hello,
@@ -38,6 +40,7 @@ class StepStream:
         self._step_loop = step_loop
         self._transfers = transfers
         self._adapters = adapters
+        self._images = images
         self._collector = collector
         self._info = info
         self._heartbeat_seconds = hello.heartbeat_interval_ms / 1000 or None
@@ -64,6 +67,7 @@ class StepStream:
                 self._dispatch(),
                 self._send_heartbeats(send),
                 self._answer_transfers(send),
+                self._answer_images(send),
                 self._transfers.keep_sweeping(),
                 self._step_loop.drafters.keep_linked(),
             )
@@ -81,6 +85,7 @@ class StepStream:
             for task in tasks:
                 task.cancel()
             self._transfers.close()
+            self._images.close()
 
     async def drain(self, seconds: float) -> None:
         """Tell the scheduler that the worker is stopping, and wait `seconds` for it to close the stream."""
@@ -109,6 +114,10 @@ class StepStream:
         with contextlib.suppress(Exception):  # The reader reports a broken call.
             self._fail(await self._transfers.answer(send))
 
+    async def _answer_images(self, send: Send) -> None:
+        with contextlib.suppress(Exception):  # The reader reports a broken call.
+            await self._images.answer(send)
+
     async def _read(self, requests: AsyncIterator[worker_pb2.StepRequest]) -> None:
         try:
             async for request in requests:
@@ -123,6 +132,7 @@ class StepStream:
     def _route(self, request: worker_pb2.StepRequest) -> None:
         match request.WhichOneof("body"):
             case "plan":
+                self._images.claim(request.plan)
                 self._inbox.put_plan(request.plan)
             case "masks":
                 self._inbox.put_masks(request.masks)
@@ -136,8 +146,12 @@ class StepStream:
                 self._adapters.add_part(request.adapter_part)
             case "fill_slot":
                 self._adapters.fill(request.fill_slot)
+            case "load_image":
+                self._images.load(request.load_image)
+            case "drop_image":
+                self._images.drop(request.drop_image.image_id)
             case _:
-                raise ProtocolError("only plans, masks, transfers and adapters may follow Hello")
+                raise ProtocolError("only plans, masks, transfers, adapters and images may follow Hello")
 
     async def _dispatch(self) -> None:
         loop = asyncio.get_running_loop()

@@ -26,6 +26,8 @@ def check_plan(plan: worker_pb2.Plan, step_id: int, capacity: Capacity) -> None:
             raise ProtocolError("counts must add up to the number of block_ids")
         if (block_id := max(new_blocks.block_ids, default=0)) >= num_blocks:
             raise ProtocolError(f"block {block_id} is outside the pool of {num_blocks}")
+    if plan.views and not (capacity.features and capacity.features.view_buckets):
+        raise ProtocolError("the model has no tower, so a plan may have no views")
     if len(set(plan.sequence_ids)) != num_rows:
         raise ProtocolError("a sequence has two rows")
 

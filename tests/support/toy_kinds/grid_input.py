@@ -3,20 +3,18 @@
 Its one byte of data is its width.
 """
 
-import hashlib
-
 import numpy as np
+
+from tercet_scheduler.core import inputs as scheduler_inputs
+from tercet_worker import inputs as worker_inputs
 
 KIND = "grid"
 
 
-class SchedulerHalf:
+class SchedulerHalf(scheduler_inputs.InputKind):
     can_split = False
 
-    def content_hash(self, span):
-        return hashlib.sha256(span.data).digest()
 
-
-class WorkerHalf:
+class WorkerHalf(worker_inputs.InputKind):
     def rotary_positions(self, span):
         return np.stack(np.divmod(np.arange(span.length, dtype=np.int32), span.data[0]))

@@ -93,6 +93,8 @@ class StepRequest(_message.Message):
     END_TRANSFER_FIELD_NUMBER: _builtins.int
     ADAPTER_PART_FIELD_NUMBER: _builtins.int
     FILL_SLOT_FIELD_NUMBER: _builtins.int
+    LOAD_IMAGE_FIELD_NUMBER: _builtins.int
+    DROP_IMAGE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hello(self) -> Global___Hello: ...
     @_builtins.property
@@ -109,6 +111,10 @@ class StepRequest(_message.Message):
     def adapter_part(self) -> Global___AdapterPart: ...
     @_builtins.property
     def fill_slot(self) -> Global___FillSlot: ...
+    @_builtins.property
+    def load_image(self) -> Global___LoadImage: ...
+    @_builtins.property
+    def drop_image(self) -> Global___DropImage: ...
     def __init__(
         self,
         *,
@@ -120,12 +126,14 @@ class StepRequest(_message.Message):
         end_transfer: Global___EndTransfer | None = ...,
         adapter_part: Global___AdapterPart | None = ...,
         fill_slot: Global___FillSlot | None = ...,
+        load_image: Global___LoadImage | None = ...,
+        drop_image: Global___DropImage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_part", b"adapter_part", "body", b"body", "end_transfer", b"end_transfer", "fill_slot", b"fill_slot", "hello", b"hello", "masks", b"masks", "offer", b"offer", "plan", b"plan", "pull", b"pull"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_part", b"adapter_part", "body", b"body", "drop_image", b"drop_image", "end_transfer", b"end_transfer", "fill_slot", b"fill_slot", "hello", b"hello", "load_image", b"load_image", "masks", b"masks", "offer", b"offer", "plan", b"plan", "pull", b"pull"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_part", b"adapter_part", "body", b"body", "end_transfer", b"end_transfer", "fill_slot", b"fill_slot", "hello", b"hello", "masks", b"masks", "offer", b"offer", "plan", b"plan", "pull", b"pull"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_part", b"adapter_part", "body", b"body", "drop_image", b"drop_image", "end_transfer", b"end_transfer", "fill_slot", b"fill_slot", "hello", b"hello", "load_image", b"load_image", "masks", b"masks", "offer", b"offer", "plan", b"plan", "pull", b"pull"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "plan", "masks", "offer", "pull", "end_transfer", "adapter_part", "fill_slot"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "plan", "masks", "offer", "pull", "end_transfer", "adapter_part", "fill_slot", "load_image", "drop_image"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -141,6 +149,7 @@ class StepResponse(_message.Message):
     OFFERED_FIELD_NUMBER: _builtins.int
     PULLED_FIELD_NUMBER: _builtins.int
     HEARTBEAT_FIELD_NUMBER: _builtins.int
+    IMAGE_LOADED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def info(self) -> Global___WorkerInfo: ...
     @_builtins.property
@@ -153,6 +162,8 @@ class StepResponse(_message.Message):
     def pulled(self) -> Global___Pulled: ...
     @_builtins.property
     def heartbeat(self) -> Global___Heartbeat: ...
+    @_builtins.property
+    def image_loaded(self) -> Global___ImageLoaded: ...
     def __init__(
         self,
         *,
@@ -162,12 +173,13 @@ class StepResponse(_message.Message):
         offered: Global___Offered | None = ...,
         pulled: Global___Pulled | None = ...,
         heartbeat: Global___Heartbeat | None = ...,
+        image_loaded: Global___ImageLoaded | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drafts", b"drafts", "heartbeat", b"heartbeat", "info", b"info", "offered", b"offered", "pulled", b"pulled", "result", b"result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drafts", b"drafts", "heartbeat", b"heartbeat", "image_loaded", b"image_loaded", "info", b"info", "offered", b"offered", "pulled", b"pulled", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drafts", b"drafts", "heartbeat", b"heartbeat", "info", b"info", "offered", b"offered", "pulled", b"pulled", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drafts", b"drafts", "heartbeat", b"heartbeat", "image_loaded", b"image_loaded", "info", b"info", "offered", b"offered", "pulled", b"pulled", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["info", "result", "drafts", "offered", "pulled", "heartbeat"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["info", "result", "drafts", "offered", "pulled", "heartbeat", "image_loaded"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -272,6 +284,7 @@ class WorkerInfo(_message.Message):
     INSTRUCTION_SET_FIELD_NUMBER: _builtins.int
     INPUT_KINDS_FIELD_NUMBER: _builtins.int
     HEAD_KIND_FIELD_NUMBER: _builtins.int
+    TOWER_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     weights_fingerprint: _builtins.str
     """The workers of a cell agree on both fingerprints, and the scheduler on the tokenizer's.
@@ -338,6 +351,10 @@ class WorkerInfo(_message.Message):
     def input_kinds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The kinds of input that a prompt may hold. Empty means only "token_ids"."""
 
+    @_builtins.property
+    def tower(self) -> Global___TowerInfo:
+        """Set if `input_kinds` has "image"."""
+
     def __init__(
         self,
         *,
@@ -367,14 +384,62 @@ class WorkerInfo(_message.Message):
         instruction_set: _builtins.str = ...,
         input_kinds: _abc.Iterable[_builtins.str] | None = ...,
         head_kind: _builtins.str = ...,
+        tower: Global___TowerInfo | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["burst_limits", b"burst_limits", "draft_limits", b"draft_limits", "lora_limits", b"lora_limits"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["burst_limits", b"burst_limits", "draft_limits", b"draft_limits", "lora_limits", b"lora_limits", "tower", b"tower"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_pools", b"block_pools", "burst_limits", b"burst_limits", "cache_groups", b"cache_groups", "compilations", b"compilations", "draft_limits", b"draft_limits", "dtype", b"dtype", "encrypts_blocks", b"encrypts_blocks", "head_kind", b"head_kind", "input_kinds", b"input_kinds", "instruction_set", b"instruction_set", "lora_limits", b"lora_limits", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_steps_in_flight", b"max_steps_in_flight", "pipeline_stages", b"pipeline_stages", "platform", b"platform", "protocol_version", b"protocol_version", "quantization", b"quantization", "role", b"role", "staging_blocks", b"staging_blocks", "staging_unit_blocks", b"staging_unit_blocks", "tokenizer_fingerprint", b"tokenizer_fingerprint", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_pools", b"block_pools", "burst_limits", b"burst_limits", "cache_groups", b"cache_groups", "compilations", b"compilations", "draft_limits", b"draft_limits", "dtype", b"dtype", "encrypts_blocks", b"encrypts_blocks", "head_kind", b"head_kind", "input_kinds", b"input_kinds", "instruction_set", b"instruction_set", "lora_limits", b"lora_limits", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_steps_in_flight", b"max_steps_in_flight", "pipeline_stages", b"pipeline_stages", "platform", b"platform", "protocol_version", b"protocol_version", "quantization", b"quantization", "role", b"role", "staging_blocks", b"staging_blocks", "staging_unit_blocks", b"staging_unit_blocks", "tokenizer_fingerprint", b"tokenizer_fingerprint", "tower", b"tower", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerInfo: _TypeAlias = WorkerInfo  # noqa: Y015
+
+@_typing.final
+class TowerInfo(_message.Message):
+    """A vision tower encodes one view at a time: a whole image, a tile or a crop. Its output is the view's features,
+    each of which takes the place of one token's embedding. A cell's workers agree on all but the cache's size.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FEATURE_TOKEN_ID_FIELD_NUMBER: _builtins.int
+    VIEW_FEATURES_FIELD_NUMBER: _builtins.int
+    MAX_VIEW_FEATURES_FIELD_NUMBER: _builtins.int
+    IS_BIDIRECTIONAL_FIELD_NUMBER: _builtins.int
+    TOKENS_PER_FEATURE_FIELD_NUMBER: _builtins.int
+    NUM_CACHE_BLOCKS_FIELD_NUMBER: _builtins.int
+    PROCESSOR_OPTIONS_FIELD_NUMBER: _builtins.int
+    feature_token_id: _builtins.int
+    """Within an image's span, the tokens with this id take the features, in order."""
+    view_features: _builtins.int
+    """The features of every view. With 0, an image is one view, and they vary."""
+    max_view_features: _builtins.int
+    is_bidirectional: _builtins.bool
+    """A view's tokens attend to each other in both directions, so no row may begin or end among them."""
+    tokens_per_feature: _builtins.float
+    """What encoding costs for each feature, in tokens of the forward pass."""
+    num_cache_blocks: _builtins.int
+    """The encoder cache of each data rank has block ids from 0 up to this. A block holds 16 features."""
+    processor_options: _builtins.str
+    """The worker's --mm-processor-kwargs."""
+    def __init__(
+        self,
+        *,
+        feature_token_id: _builtins.int = ...,
+        view_features: _builtins.int = ...,
+        max_view_features: _builtins.int = ...,
+        is_bidirectional: _builtins.bool = ...,
+        tokens_per_feature: _builtins.float = ...,
+        num_cache_blocks: _builtins.int = ...,
+        processor_options: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["feature_token_id", b"feature_token_id", "is_bidirectional", b"is_bidirectional", "max_view_features", b"max_view_features", "num_cache_blocks", b"num_cache_blocks", "processor_options", b"processor_options", "tokens_per_feature", b"tokens_per_feature", "view_features", b"view_features"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TowerInfo: _TypeAlias = TowerInfo  # noqa: Y015
 
 @_typing.final
 class BurstLimits(_message.Message):
@@ -723,6 +788,7 @@ class Plan(_message.Message):
     AWAITS_MASKS_FIELD_NUMBER: _builtins.int
     MAX_DRAFTS_FIELD_NUMBER: _builtins.int
     BURST_TOKENS_FIELD_NUMBER: _builtins.int
+    VIEWS_FIELD_NUMBER: _builtins.int
     step_id: _builtins.int
     """Counts up from 1 on each stream."""
     awaits_masks: _builtins.bool
@@ -756,6 +822,10 @@ class Plan(_message.Message):
         Drafts follow from the step before, so such a step starts only once that one has ended.
         """
 
+    @_builtins.property
+    def views(self) -> _containers.RepeatedCompositeFieldContainer[Global___View]:
+        """Every view of which a row computes a token. Those to be encoded are encoded before any row runs."""
+
     def __init__(
         self,
         *,
@@ -768,14 +838,132 @@ class Plan(_message.Message):
         awaits_masks: _builtins.bool = ...,
         max_drafts: _abc.Iterable[_builtins.int] | None = ...,
         burst_tokens: _builtins.int = ...,
+        views: _abc.Iterable[Global___View] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "awaits_masks", b"awaits_masks", "burst_tokens", b"burst_tokens", "max_drafts", b"max_drafts", "new_blocks", b"new_blocks", "num_tokens", b"num_tokens", "removed_sequence_ids", b"removed_sequence_ids", "sequence_ids", b"sequence_ids", "step_id", b"step_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "awaits_masks", b"awaits_masks", "burst_tokens", b"burst_tokens", "max_drafts", b"max_drafts", "new_blocks", b"new_blocks", "num_tokens", b"num_tokens", "removed_sequence_ids", b"removed_sequence_ids", "sequence_ids", b"sequence_ids", "step_id", b"step_id", "views", b"views"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Plan: _TypeAlias = Plan  # noqa: Y015
+
+@_typing.final
+class View(_message.Message):
+    """Where the features of one view lie, in its sequence and in the encoder cache of that sequence's data rank."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEQUENCE_ID_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    BLOCK_IDS_FIELD_NUMBER: _builtins.int
+    IMAGE_ID_FIELD_NUMBER: _builtins.int
+    INDEX_FIELD_NUMBER: _builtins.int
+    sequence_id: _builtins.int
+    start: _builtins.int
+    """From the position of its first feature to just past that of its last."""
+    end: _builtins.int
+    image_id: _builtins.int
+    """If set, the step encodes view number `index` of this loaded image into those blocks. Otherwise an earlier
+    step has done so, or this one does for another row.
+    """
+    index: _builtins.int
+    @_builtins.property
+    def block_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """As many blocks as its features fill."""
+
+    def __init__(
+        self,
+        *,
+        sequence_id: _builtins.int = ...,
+        start: _builtins.int = ...,
+        end: _builtins.int = ...,
+        block_ids: _abc.Iterable[_builtins.int] | None = ...,
+        image_id: _builtins.int | None = ...,
+        index: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_image_id", b"_image_id", "image_id", b"image_id"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_image_id", b"_image_id", "block_ids", b"block_ids", "end", b"end", "image_id", b"image_id", "index", b"index", "sequence_id", b"sequence_id", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__image_id: _TypeAlias = _typing.Literal["image_id"]  # noqa: Y015
+    _WhichOneofArgType__image_id: _TypeAlias = _typing.Literal["_image_id", b"_image_id"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__image_id) -> _WhichOneofReturnType__image_id | None: ...
+
+Global___View: _TypeAlias = View  # noqa: Y015
+
+@_typing.final
+class LoadImage(_message.Message):
+    """Has the worker decode an image and run its processor, while the steps go on. Each gets one ImageLoaded.
+    At most four images for each data rank may have been sent and not dropped.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IMAGE_ID_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    image_id: _builtins.int
+    """Unique on the stream."""
+    data: _builtins.bytes
+    """That of an InputSpan of the kind "image"."""
+    def __init__(
+        self,
+        *,
+        image_id: _builtins.int = ...,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "image_id", b"image_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoadImage: _TypeAlias = LoadImage  # noqa: Y015
+
+@_typing.final
+class ImageLoaded(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IMAGE_ID_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    image_id: _builtins.int
+    error: _builtins.str
+    """Empty if plans may now name the image. Otherwise the cause, for its client, as in "is truncated"."""
+    def __init__(
+        self,
+        *,
+        image_id: _builtins.int = ...,
+        error: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "image_id", b"image_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ImageLoaded: _TypeAlias = ImageLoaded  # noqa: Y015
+
+@_typing.final
+class DropImage(_message.Message):
+    """No later plan names the image. It follows the ImageLoaded, whether or not that had an error."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IMAGE_ID_FIELD_NUMBER: _builtins.int
+    image_id: _builtins.int
+    def __init__(
+        self,
+        *,
+        image_id: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["image_id", b"image_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DropImage: _TypeAlias = DropImage  # noqa: Y015
 
 @_typing.final
 class NewBlocks(_message.Message):
@@ -915,7 +1103,9 @@ class InputSpan(_message.Message):
     start: _builtins.int
     length: _builtins.int
     data: _builtins.bytes
-    """In an encoding that the kind defines."""
+    """In an encoding that the kind defines. In a NewSequence, an image has its size but not its file, and prompt
+    embeddings lack the positions that are computed.
+    """
     def __init__(
         self,
         *,

@@ -75,6 +75,9 @@ class WorkerServiceServicer:
         None of these counts as a step, and no step waits for a peer.
         At most 1,024 transfers, or four times `max_num_seqs` if that is more, may be open.
 
+        An image is decoded apart from the steps, too. The scheduler sends LoadImage, waits for ImageLoaded, plans
+        the views that are to be encoded, and sends DropImage.
+
         The worker ends the call with:
         UNAVAILABLE          while it is loading, compiling or stopping, or while a step of an earlier
         stream is still running; the message says which

@@ -53,6 +53,9 @@ class WorkerServiceStub:
     None of these counts as a step, and no step waits for a peer.
     At most 1,024 transfers, or four times `max_num_seqs` if that is more, may be open.
 
+    An image is decoded apart from the steps, too. The scheduler sends LoadImage, waits for ImageLoaded, plans
+    the views that are to be encoded, and sends DropImage.
+
     The worker ends the call with:
       UNAVAILABLE          while it is loading, compiling or stopping, or while a step of an earlier
                            stream is still running; the message says which
@@ -93,6 +96,9 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     address in Offered to the target in a Pull. After Pulled, or to give up, it sends EndTransfer.
     None of these counts as a step, and no step waits for a peer.
     At most 1,024 transfers, or four times `max_num_seqs` if that is more, may be open.
+
+    An image is decoded apart from the steps, too. The scheduler sends LoadImage, waits for ImageLoaded, plans
+    the views that are to be encoded, and sends DropImage.
 
     The worker ends the call with:
       UNAVAILABLE          while it is loading, compiling or stopping, or while a step of an earlier
@@ -137,6 +143,9 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         address in Offered to the target in a Pull. After Pulled, or to give up, it sends EndTransfer.
         None of these counts as a step, and no step waits for a peer.
         At most 1,024 transfers, or four times `max_num_seqs` if that is more, may be open.
+
+        An image is decoded apart from the steps, too. The scheduler sends LoadImage, waits for ImageLoaded, plans
+        the views that are to be encoded, and sends DropImage.
 
         The worker ends the call with:
           UNAVAILABLE          while it is loading, compiling or stopping, or while a step of an earlier

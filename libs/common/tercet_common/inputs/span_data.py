@@ -43,6 +43,11 @@ class ImageData(NamedTuple):
         file_start = _IMAGE_HEADER.size + num_option_bytes
         return cls(width, height, data[_IMAGE_HEADER.size : file_start].decode(), data[file_start:])
 
+    @staticmethod
+    def without_file(data: bytes) -> bytes:
+        """Returns the encoding of the same image with an empty `file`."""
+        return data[: _IMAGE_HEADER.size + _IMAGE_HEADER.unpack_from(data)[2]]
+
 
 class EmbedsData(NamedTuple):
     """One row for each position of the span, which takes the place of the embedding layer's output."""

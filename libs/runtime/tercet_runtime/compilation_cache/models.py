@@ -16,6 +16,7 @@ from tercet_runtime.compilation_cache.rounded_weights import RoundedWeights
 from tercet_runtime.config_file import read_config
 from tercet_runtime.draft_head_checkpoint import DraftHeadCheckpoint, read_target_token_ids
 from tercet_runtime.model import DraftHead, Model
+from tercet_runtime.multimodal import vision_obstacle
 from tercet_runtime.vllm_bridge import loader
 from tercet_runtime.weight_load_plan import WeightLoadPlan
 from tercet_runtime.weight_sharding import PlacedWeights, Quantize
@@ -34,7 +35,7 @@ def load_model(
     is_asked = options.get("language_model_only", False)
     checkpoint = read_checkpoint(folder, with_weights=has_weights, language_model_only=is_asked)
     if checkpoint.has_towers and not checkpoint.with_vision:
-        reason = "" if is_asked else ", since Tercet cannot run its towers"
+        reason = "" if is_asked else f", since {vision_obstacle(folder, checkpoint.architecture)}"
         logger.info("%s is loaded as a text model%s", checkpoint.architecture, reason)
     entry = cache.under(_checkpoint_key(checkpoint), sorted(options.items()))
     quantize = RoundedWeights(cache).quantize
@@ -86,7 +87,7 @@ def _read_or_make[T](entry: CacheEntry, make: Callable[[], tuple[T, ...]]) -> tu
 def _checkpoint_key(checkpoint: Checkpoint) -> object:
     """Return what identifies a checkpoint, apart from its path and its weights' values."""
     shapes = sorted((name, each.dtype, each.shape) for name, each in checkpoint.tensors.items())
-    return checkpoint.architecture, read_config(checkpoint.folder), shapes
+    return checkpoint.architecture, read_config(checkpoint.folder), checkpoint.with_vision, shapes
 
 
 def _save(entry: CacheEntry, model: Model | DraftHead, plan: WeightLoadPlan) -> None:

@@ -70,6 +70,7 @@ class TercetAttentionImpl(AttentionImpl):  # type: ignore[misc]
     cache_index: int
     chunk_size: int | None = None
     cache_owner: torch.nn.Module | None = None  # The earlier layer whose cache this one attends to.
+    sees_ahead = False  # Whether the tokens of an image see each other in both directions.
     is_shared = False  # Whether it is another's `cache_owner`.
     # A trace swaps the sinks inside the module that owns them, so they must be looked up there.
     find_sinks: Callable[[], torch.Tensor] | None = None
@@ -148,6 +149,8 @@ class TercetAttentionImpl(AttentionImpl):  # type: ignore[misc]
         options = self.options | {"scale": self.scale}
         if self.find_sinks:
             options["sinks"] = jax_view(self.find_sinks())
+        if self.sees_ahead and (key_ends := current_trace.get().key_ends) is not None:
+            options["key_ends"] = key_ends
         if "alibi_slopes" in options:
             options["alibi_slopes"] = jax_view(layer.alibi_slopes)
         return options

@@ -14,9 +14,11 @@ from tercet_platform import Platform
 from tercet_runtime.checkpoint import Checkpoint
 from tercet_runtime.lora import LoraBatch
 from tercet_runtime.model import KVCache, Model, ModuleWeights
+from tercet_runtime.vision.tower import Features, Tower
 from tercet_runtime.vllm_bridge import attention, norms, patches, recurrent, tensor_parallel
 from tercet_runtime.vllm_bridge.cache_layers import bind_cache_layers
 from tercet_runtime.vllm_bridge.expert_parallel import find_expert_specs
+from tercet_runtime.vllm_bridge.features import takes_embeddings
 from tercet_runtime.vllm_bridge.kv_cache_scales import add_cache_scales
 from tercet_runtime.vllm_bridge.lora_layers import find_lora_layers
 from tercet_runtime.vllm_bridge.matrices import (
@@ -31,6 +33,7 @@ from tercet_runtime.vllm_bridge.refusals import refuse_layers
 from tercet_runtime.vllm_bridge.rotary import RotaryTable
 from tercet_runtime.vllm_bridge.torch_arrays import take
 from tercet_runtime.vllm_bridge.tracing import TracedModule
+from tercet_runtime.vllm_bridge.vision import building as towers
 from tercet_runtime.weight_packing import HostArray
 from tercet_runtime.weight_sharding import WeightPlacement
 
@@ -40,6 +43,7 @@ class ConvertedModel(NamedTuple):
     traced: TracedModule
     arrays: dict[str, HostArray]  # The module's weights, by their names in `ModuleWeights`.
     placement: WeightPlacement
+    tower: Tower | None
 
 
 def convert(built: BuiltModel, checkpoint: Checkpoint, platform: Platform) -> ConvertedModel:
@@ -72,7 +76,8 @@ def convert(built: BuiltModel, checkpoint: Checkpoint, platform: Platform) -> Co
         },
         schemes=schemes,
     )
-    return ConvertedModel(built, TracedModule(built, platform, attention_layers), arrays, placement)
+    tower = towers.bind(module, model_config, platform) if checkpoint.with_vision else None
+    return ConvertedModel(built, TracedModule(built, platform, attention_layers), arrays, placement, tower)
 
 
 def match_loaded_model(shard: BuiltModel, whole: BuiltModel) -> None:
@@ -109,8 +114,11 @@ def to_jax(converted: ConvertedModel, hidden_layer_ids: tuple[int, ...]) -> Mode
         token_ids: jax.Array,
         layout: TokenLayout,
         adapters: LoraBatch | None = None,
+        features: Features | None = None,
     ) -> tuple[jax.Array, KVCache]:
-        output, cache = traced.forward(weights, cache, layout, token_ids, layout.rotary, adapters=adapters)
+        output, cache = traced.forward(
+            weights, cache, layout, token_ids, layout.rotary, adapters=adapters, features=features
+        )
         if not hidden_layer_ids:
             return output, cache
         inner_ids = sorted(set(hidden_layer_ids) - {FINAL_STATE_ID})
@@ -124,6 +132,7 @@ def to_jax(converted: ConvertedModel, hidden_layer_ids: tuple[int, ...]) -> Mode
         return traced.map_rows("compute_logits", weights, final, num_rows).astype(jnp.float32)
 
     find_layers = functools.partial(find_lora_layers, converted.built, converted.placement)
+    tower = converted.tower
     return Model(
         architecture=converted.built.architecture,
         vocab_size=model_config.get_vocab_size(),
@@ -136,5 +145,9 @@ def to_jax(converted: ConvertedModel, hidden_layer_ids: tuple[int, ...]) -> Mode
         logits=logits,
         lora_layers=functools.cache(find_layers),
         num_experts=count_experts(converted.built.module),
+        rotary_axes=(3,) if tower and model_config.uses_mrope else (),
+        takes_embeddings=takes_embeddings(converted.built.module, model_config),
+        tower=tower,
+        encode=traced.encode if tower else None,
         expert_stacks=tuple(filter(is_expert_stack, converted.placement.matrices)),
     )

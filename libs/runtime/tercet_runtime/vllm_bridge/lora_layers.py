@@ -15,7 +15,7 @@ from tercet_common.layer_names import spellings, unnested
 from tercet_runtime.lora import LoraLayer, LoraTarget, Ranges
 from tercet_runtime.multimodal import auto_model_class, is_unused_tensor
 from tercet_runtime.vllm_bridge.errors import describe
-from tercet_runtime.vllm_bridge.matrices import latent_expansions
+from tercet_runtime.vllm_bridge.matrices import latent_expansions, tower_modules
 from tercet_runtime.vllm_bridge.model_builder import BuiltModel
 from tercet_runtime.weight_sharding import ShardSpec, WeightPlacement
 
@@ -35,10 +35,13 @@ def find_lora_layers(built: BuiltModel, placement: WeightPlacement) -> tuple[Lor
         if found := next(filter(None, (_locate(module, name) for name in spellings(source[0]))), None):
             layer, part = found
             sources[layer][part] = source
-    uncalled = latent_expansions(module)
+    left_out = {
+        *latent_expansions(module),
+        *tower_modules(module),
+    }  # An image has the same features under any adapter.
     named, layers = dict(module.named_modules()), []
     for name in placement.matrices:
-        if (layer := named.get(name)) in sources and layer not in uncalled:
+        if (layer := named.get(name)) in sources and layer not in left_out:
             parts = [source for _, source in sorted(sources[layer].items())]
             if targets := _targets(layer, parts, built.num_shards, placement.shard_specs.get(name)):
                 layers.append(LoraLayer(name, targets))

@@ -5,6 +5,7 @@ from collections.abc import Container, Iterator
 
 import torch
 from vllm.model_executor.layers.attention import MLAAttention
+from vllm.model_executor.models.utils import StageMissingLayer
 
 from tercet_platform import Platform
 from tercet_runtime.vllm_bridge import patches
@@ -24,6 +25,17 @@ def matrix_layers(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Modul
 def matrix_parameters(module: torch.nn.Module) -> list[torch.nn.Parameter]:
     stacks = (stack for _, stack in expert_stacks(module))
     return [*(layer.weight for _, layer in matrix_layers(module)), *stacks]
+
+
+def tower_layers(module: torch.nn.Module) -> tuple[str, ...]:
+    """Return the names of the modules that make up the vision tower, with what projects its output."""
+    modules = dict(module.named_modules())
+    names = (name for name in patches.tower_names(module) if name in modules)
+    return tuple(name for name in names if not isinstance(modules[name], StageMissingLayer))
+
+
+def tower_modules(module: torch.nn.Module) -> set[torch.nn.Module]:
+    return {each for name in tower_layers(module) for each in module.get_submodule(name).modules()}
 
 
 def latent_expansions(module: torch.nn.Module) -> dict[torch.nn.Module, LatentSplit]:

@@ -27,6 +27,7 @@ from tercet_runtime.vllm_bridge.matrices import matrix_parameters
 from tercet_runtime.vllm_bridge.model_config import limit_context, read_model_config, vllm_config
 from tercet_runtime.vllm_bridge.norms import norm_across_shards
 from tercet_runtime.vllm_bridge.oot_layers import register_layers
+from tercet_runtime.vllm_bridge.vision import building as towers
 
 # Where vLLM would choose a class for NVIDIA's kernels, and has another that is made of its common layers.
 _PORTABLE_CLASSES = {"KimiLinearForCausalLM": "vllm.models.kimi_k3.amd.linear:KimiLinearForCausalLM"}
@@ -77,6 +78,8 @@ def build(
         _check_shards(config.model_config, checkpoint.architecture, num_shards)
         # Set late, because the config's constructor would look for that many GPUs.
         config.parallel_config.tensor_parallel_size = num_shards
+        if checkpoint.with_vision:
+            towers.configure(config.model_config, num_shards)
         if platform.meshes.parallelism.by_expert:
             _shard_by_expert(config, checkpoint.architecture, num_shards)
         with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
@@ -98,6 +101,8 @@ def build(
         patches.clear_rotary_cache()
 
     patches.drop_unused_tower_tensors(module)
+    if checkpoint.with_vision:
+        towers.adapt(module, config.model_config)
     patches.rotate_llama4_in_pairs(module)
     patches.approximate_bloom_gelu(module)
     patches.feed_per_layer_inputs(module)

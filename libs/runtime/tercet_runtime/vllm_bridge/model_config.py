@@ -32,7 +32,7 @@ def read_model_config(checkpoint: Checkpoint, dtype: np.dtype[Any], overrides: d
         language_model_only=not checkpoint.with_vision,
         limit_mm_per_prompt={"audio": 0},
         # A tower that is not built is still laid out, and its heads need not divide among the shards.
-        mm_encoder_tp_mode=None if checkpoint.with_vision else "data",
+        mm_encoder_tp_mode="data",
         dtype=dtype.name,
         trust_remote_code=False,
         skip_tokenizer_init=True,

@@ -8,6 +8,7 @@ from typing import Any
 from vllm.model_executor.custom_op import CustomOp, PluggableLayer, maybe_get_oot_by_class
 
 from tercet_runtime.vllm_bridge import linear, moe, norms, rotary, row_means
+from tercet_runtime.vllm_bridge.vision.layers import TercetTowerAttention
 
 _LAYERS = (
     linear.TercetLinear,
@@ -22,6 +23,7 @@ _LAYERS = (
     norms.TercetLayerNorm,
     rotary.TercetRotaryEmbedding,
     row_means.TercetGeluAndMulSparse,
+    TercetTowerAttention,
     moe.TercetRoutedExperts,
     moe.TercetMoERunner,
     moe.TercetTransformersMoERunner,

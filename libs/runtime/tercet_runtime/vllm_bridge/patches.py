@@ -116,6 +116,33 @@ def excuse_unused_towers() -> Any:
     return mock.patch.object(SupportsMultiModal, "_mark_tower_model", excusing)
 
 
+@_patch(f"{_MODELS}.interfaces:SupportsMultiModal._tower_model_names")
+def tower_names(module: torch.nn.Module) -> tuple[str, ...]:
+    """Return the names of the modules that a class has marked as its towers, built or not."""
+    return getattr(module, "_tower_model_names", ())
+
+
+@_patch(
+    f"{_MODELS}.clip:CLIPVisionTransformer.load_weights(self, weights)",
+    f"{_MODELS}.siglip:SiglipVisionTransformer.load_weights(self, weights)",
+)
+def load_tower_by_either_name(tower: torch.nn.Module) -> None:
+    """Let CLIP and SigLIP load tensors without "vision_model." in their names, as transformers saves."""
+
+    def load_weights(weights: Iterator[tuple[str, torch.Tensor]]) -> set[str]:
+        renamed = ((name.removeprefix("vision_model."), tensor) for name, tensor in weights)
+        return {f"vision_model.{name}" for name in tower.vision_model.load_weights(renamed)}
+
+    tower.load_weights = load_weights
+
+
+@_patch("torch.nn:Module._non_persistent_buffers_set")
+def make_saved_buffers_parameters(layer: torch.nn.Module) -> None:
+    """Turn the buffers that a checkpoint holds into parameters, whose loading is checked and recorded."""
+    for name in [name for name in layer._buffers if name not in layer._non_persistent_buffers_set]:
+        layer.register_parameter(name, torch.nn.Parameter(layer._buffers.pop(name), requires_grad=False))
+
+
 @_patch(f"{_MODELS}.utils:no_init_weights(module, placeholder)")
 def drop_unused_tower_tensors(module: torch.nn.Module) -> None:
     """Remove what vLLM leaves of a tower that it drops, such as LLaVA-NeXT's `image_newline`."""

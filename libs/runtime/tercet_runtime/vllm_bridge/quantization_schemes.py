@@ -18,7 +18,7 @@ from tercet_platform import Platform
 from tercet_runtime.checkpoint import Checkpoint
 from tercet_runtime.platforms.flags import quantization_rules_of
 from tercet_runtime.quantization.targets import EMBEDDING, LINEAR, QuantizationConfig
-from tercet_runtime.vllm_bridge.matrices import latent_expansions, matrix_layers
+from tercet_runtime.vllm_bridge.matrices import latent_expansions, matrix_layers, tower_modules
 from tercet_runtime.vllm_bridge.moe import expert_stacks
 
 _SCHEMES = {
@@ -44,6 +44,7 @@ class _Matrix(NamedTuple):
     layers: list[str]  # The names of the layers that share it.
     kind: str = LINEAR
     is_vocabulary: bool = False
+    is_of_tower: bool = False
 
 
 def choose_schemes(module: torch.nn.Module, checkpoint: Checkpoint, platform: Platform) -> dict[str, Scheme]:
@@ -56,7 +57,8 @@ def choose_schemes(module: torch.nn.Module, checkpoint: Checkpoint, platform: Pl
     assumed = None if checkpoint.tensors else checkpoint.quant_config
     schemes = {}
     for each in matrices:
-        is_router = bool(_ROUTER.search(each.name))
+        # Like a router, a tower is quantized only by a rule that names it.
+        is_router = each.is_of_tower or bool(_ROUTER.search(each.name))
         asked = rules.scheme_for(each.layers, is_vocabulary=each.is_vocabulary, is_router=is_router)
         if scheme := (assumed and not is_router and _configured_scheme(each, assumed)) or _SCHEMES.get(asked):
             schemes[each.name] = scheme
@@ -76,13 +78,14 @@ def _check_rules(rules: Rules, matrices: list[_Matrix]) -> None:
 
 def _matrices(module: torch.nn.Module) -> Iterator[_Matrix]:
     """Yield the matrices that can be quantized. MLA's `kv_b_proj` cannot: half of it is used transposed."""
-    expansions = latent_expansions(module)
+    expansions, of_tower = latent_expansions(module), tower_modules(module)
     by_weight: dict[torch.nn.Parameter, _Matrix] = {}
     for name, layer in matrix_layers(module):
         if layer not in expansions:
             is_vocabulary = isinstance(layer, VocabParallelEmbedding)
             kind = EMBEDDING if is_vocabulary and not isinstance(layer, ParallelLMHead) else LINEAR
-            by_weight.setdefault(layer.weight, _Matrix(name, [], kind, is_vocabulary)).layers.append(name)
+            matrix = _Matrix(name, [], kind, is_vocabulary, layer in of_tower)
+            by_weight.setdefault(layer.weight, matrix).layers.append(name)
     yield from by_weight.values()
     for name, _ in expert_stacks(module):
         yield _Matrix(name, [name.rpartition(".routed_experts.")[0]])

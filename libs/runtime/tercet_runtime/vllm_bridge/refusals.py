@@ -6,7 +6,7 @@ from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttentio
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from tercet_runtime.vllm_bridge.errors import UnsupportedFeatureError, refuse_features
-from tercet_runtime.vllm_bridge.matrices import matrix_parameters
+from tercet_runtime.vllm_bridge.matrices import matrix_parameters, tower_modules
 from tercet_runtime.vllm_bridge.recurrent import ConvWeights, RecurrentLayer
 
 
@@ -35,6 +35,9 @@ def _unsupported_features(config: ModelConfig) -> dict[str, bool]:
 
 def refuse_layers(module: torch.nn.Module, architecture: str) -> None:
     routed = set(matrix_parameters(module))
+    routed |= {
+        each for layer in tower_modules(module) for each in layer.parameters()
+    }  # Each is known to run.
     for layer in module.modules():
         if isinstance(layer, RecurrentLayer | ConvWeights):
             continue

@@ -24,6 +24,7 @@ class TraceContext:
     cache: KVCache = field(default_factory=list)
     adapters: LoraBatch | None = None
     is_wanted: jax.Array | None = None  # See `TokenLayout`.
+    key_ends: jax.Array | None = None  # For the attention layers in which the tokens of an image see ahead.
     attended: set[int] = field(default_factory=set)  # The attention layers that have been traced so far.
     # The new keys and values of each layer whose cache later layers share.
     shared_entries: dict[int, tuple[Any, Any]] = field(default_factory=dict)

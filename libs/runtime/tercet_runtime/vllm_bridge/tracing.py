@@ -1,8 +1,9 @@
 """Runs a module's methods on JAX values, through torchax."""
 
+import functools
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
@@ -21,15 +22,19 @@ from tercet_platform import Platform
 from tercet_runtime.lora import LoraBatch
 from tercet_runtime.model import KVCache, ModuleWeights
 from tercet_runtime.state import LayerSpec, cache_groups
+from tercet_runtime.vision.tower import Features
 from tercet_runtime.vllm_bridge import fusion, patches
 from tercet_runtime.vllm_bridge.collectives import tensor_parallel_group
 from tercet_runtime.vllm_bridge.errors import describe
+from tercet_runtime.vllm_bridge.features import forward_with_features
 from tercet_runtime.vllm_bridge.fma_barrier import round_products
 from tercet_runtime.vllm_bridge.model_builder import BuiltModel
 from tercet_runtime.vllm_bridge.narrow_rows import widen_narrow_rows
 from tercet_runtime.vllm_bridge.rotary import tag_transformers_rotation
 from tercet_runtime.vllm_bridge.row_means import order_means
 from tercet_runtime.vllm_bridge.trace_context import TraceContext, current_trace
+from tercet_runtime.vllm_bridge.vision.families import family_of
+from tercet_runtime.vllm_bridge.vision.layers import TowerOperators
 
 # A trace swaps tracers into the module and switches torchax's one environment on.
 _trace_lock = threading.Lock()
@@ -56,6 +61,7 @@ class TracedModule:
         layout: TokenLayout,
         *args: jax.Array,
         adapters: LoraBatch | None = None,
+        features: Features | None = None,
     ) -> tuple[Any, KVCache]:
         """Trace the module's `forward(*args)`, and return its result and the updated KV cache."""
         by_state = {
@@ -72,19 +78,46 @@ class TracedModule:
             list(cache),
             adapters,
             layout.is_wanted,
+            key_ends=features.key_ends if features else None,
         )
-        return self._trace("forward", weights.tensors, trace, *args), trace.cache
+        forward = self._built.module.forward
+        if features:
+            forward = functools.partial(
+                forward_with_features, self._built.module, self._built.config.model_config
+            )
+            args += features.values, features.is_feature
+        return self._trace(forward, weights.tensors, trace, *args), trace.cache
+
+    def encode(self, weights: ModuleWeights, view: dict[str, jax.Array]) -> jax.Array:
+        """Trace the vision tower on one view, and return its features."""
+        family, pixels = family_of(self._built.config.model_config), view["pixels"]
+
+        def run(*inputs: torch.Tensor) -> torch.Tensor:
+            with TowerOperators():
+                features = family.encode(self._built.module, **dict(zip(view, inputs, strict=True)))
+            return features.reshape(-1, features.shape[-1])
+
+        # A grid has a row of pixels for each patch. A square has no padding.
+        trace = TraceContext(
+            self._platform, weights.matrices, len(pixels) * (pixels.ndim == 2), view["segments"][1]
+        )
+        features: jax.Array = self._trace(run, weights.tensors, trace, *view.values())
+        return features
 
     def map_rows(
         self, method: str, weights: ModuleWeights, rows: jax.Array, num_rows: jax.Array
     ) -> jax.Array:
         """Trace a method that treats each row on its own, such as `compute_logits`."""
         trace = TraceContext(self._platform, weights.matrices, len(rows), num_rows)
-        result: jax.Array = self._trace(method, weights.tensors, trace, rows)
+        result: jax.Array = self._trace(getattr(self._built.module, method), weights.tensors, trace, rows)
         return result
 
     def _trace(
-        self, method: str, tensors: dict[str, jax.Array], trace: TraceContext, *args: jax.Array
+        self,
+        function: Callable[..., Any],
+        tensors: dict[str, jax.Array],
+        trace: TraceContext,
+        *args: jax.Array,
     ) -> Any:
         built, token = self._built, current_trace.set(trace)
         try:
@@ -103,7 +136,7 @@ class TracedModule:
                 # Models ask for int64 indices, and int32 serves as well.
                 warnings.filterwarnings("ignore", "Explicitly requested dtype.*int64")
                 inputs = [torch_view(jnp.asarray(array)) for array in args]
-                return jax_view(getattr(built.module, method)(*inputs))
+                return jax_view(function(*inputs))
         except Exception as error:  # Such as an operator that torchax lacks, or a branch on a value.
             raise StartupError(f"{built.architecture} cannot run on JAX: {describe(error)}") from error
         finally:

@@ -5,13 +5,15 @@ from collections.abc import Mapping
 
 from tercet_scheduler.core import nonfinite_logits, routing
 from tercet_scheduler.core.allocation import Allocation
+from tercet_scheduler.core.encoder.image_loads import ImageCommand
 from tercet_scheduler.core.handovers import Handovers
+from tercet_scheduler.core.inputs.images import Image
 from tercet_scheduler.core.kv_transfers import TransferCommand
 from tercet_scheduler.core.phase import Phase
 from tercet_scheduler.core.rank_scheduler import RankScheduler
 from tercet_scheduler.core.sequence import Sequence
 from tercet_scheduler.core.stats import Totals
-from tercet_scheduler.core.step import StepPlan, StepResult
+from tercet_scheduler.core.step import ProtocolError, StepPlan, StepResult
 from tercet_scheduler.core.waiting_queue import by_priority
 from tercet_scheduler.core.worker_capacity import Role, WorkerCapacity
 from tercet_scheduler.core.worker_scheduler import WorkerScheduler
@@ -103,7 +105,7 @@ class Cell:
         self._dirty.add(owner.worker)
         return True
 
-    def next_command(self, worker: str) -> StepPlan | TransferCommand | None:
+    def next_command(self, worker: str) -> StepPlan | TransferCommand | ImageCommand | None:
         """Return the next message for a worker, or None if there is nothing until another event."""
         scheduler = self._workers[worker]
         self._start_handovers(scheduler)
@@ -112,7 +114,8 @@ class Cell:
         for sequence, owner in routing.reroutes(scheduler.dp_ranks):
             self.cancel(sequence)
             self._enqueue(sequence, owner)
-        return self._handovers.next_command(worker) or scheduler.plan()
+        for_images = scheduler.image_loads.next_command  # Planning may ask for an image, and find no row.
+        return for_images() or self._handovers.next_command(worker) or scheduler.plan() or for_images()
 
     def apply(self, worker: str, result: StepResult) -> list[Sequence]:
         """Apply a step's result. Return the sequences that it advanced, if only by a prefill chunk.
@@ -132,6 +135,18 @@ class Cell:
             elif sequence.phase is prefill and sequence.has_grown_in_phase:
                 sequence.enter(Phase.DECODE, worker)
         return advanced + failed
+
+    def image_loaded(self, worker: str, image_id: int, *, succeeded: bool) -> dict[Sequence, Image]:
+        """Take the answer to a LoadImage. After a failure, end and return the sequences with that image."""
+        users = self._workers[worker].image_loads.answer(image_id, succeeded=succeeded)
+        if users is None:
+            raise ProtocolError(f"it answered for image {image_id} out of turn")
+        self._dirty.add(worker)
+        return {
+            each.sequence: image
+            for each, image in users.items()
+            if not succeeded and self.cancel(each.sequence)
+        }
 
     def offered(self, worker: str, transfer_id: int, address: str) -> bool:
         """Take the answer to an Offer; an empty address is a failure. Return whether it was still wanted."""

@@ -1,15 +1,18 @@
 """The kinds of input, state and head that the scheduler knows, by the names that workers declare."""
 
+from tercet_common.inputs.span_data import IMAGE, PROMPT_EMBEDS
 from tercet_scheduler.core.heads import Head
 from tercet_scheduler.core.heads.sample import SAMPLE
-from tercet_scheduler.core.inputs import InputKind, TokenIds
+from tercet_scheduler.core.inputs import InputKind
+from tercet_scheduler.core.inputs.images import Images
+from tercet_scheduler.core.inputs.prompt_embeds import PromptEmbeds
 from tercet_scheduler.core.state import StateManager
 from tercet_scheduler.core.state.chunked_attention import ChunkedAttentionManager
 from tercet_scheduler.core.state.full_attention import FullAttentionManager
 from tercet_scheduler.core.state.recurrent import RecurrentManager
 from tercet_scheduler.core.state.sliding_window import SlidingWindowManager
 
-INPUTS: dict[str, InputKind] = {"token_ids": TokenIds()}
+INPUTS: dict[str, InputKind] = {"token_ids": InputKind(), IMAGE: Images(), PROMPT_EMBEDS: PromptEmbeds()}
 STATES: dict[str, type[StateManager]] = {
     "chunked_attention": ChunkedAttentionManager,
     "full_attention": FullAttentionManager,

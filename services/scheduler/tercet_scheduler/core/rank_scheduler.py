@@ -7,6 +7,8 @@ from itertools import islice
 from operator import attrgetter
 
 from tercet_scheduler.core.allocation import Allocation
+from tercet_scheduler.core.encoder.image_loads import ImageLoads
+from tercet_scheduler.core.encoder.view_scheduler import ViewScheduler
 from tercet_scheduler.core.kv_cache_manager import KVCacheManager
 from tercet_scheduler.core.lookahead import Leftover, Lookahead
 from tercet_scheduler.core.lora_slots import LoraSlots
@@ -34,6 +36,7 @@ class RankScheduler:
         capacity: WorkerCapacity,
         totals: Totals,
         lora_slots: LoraSlots,
+        image_loads: ImageLoads,
         worker_runs_suspect: Callable[[], bool],
         before_preempting: Callable[["RankScheduler"], None],
         *,
@@ -44,6 +47,7 @@ class RankScheduler:
         self.capacity = capacity
         self.lora_slots = lora_slots
         self.kv_cache = KVCacheManager(dp_rank, capacity, prefix_caching=prefix_caching)
+        self.views = ViewScheduler(capacity.num_feature_blocks, image_loads, totals)
         self._totals = totals
         self._worker_runs_suspect = worker_runs_suspect
         self._before_preempting = before_preempting
@@ -220,6 +224,8 @@ class RankScheduler:
             if lag > self.capacity.max_num_batched_tokens:
                 left = self._wanted_behind(allocation, budget // _SHARE_BESIDE_LONG_PROMPT)
                 num_tokens = self._chunk(allocation, budget - left) or num_tokens
+            if (num_tokens := self._fit_views(allocation, num_tokens, budget)) == 0:
+                continue
             self.kv_cache.free_unneeded(allocation)
             # One that is held back gets its block too, or a newcomer would take it and then be preempted.
             if not self.kv_cache.grow(allocation, num_tokens):
@@ -227,12 +233,12 @@ class RankScheduler:
                 if not self._preempt_for(allocation, num_tokens):
                     continue
             if allocation not in held_back:
-                budget -= num_tokens
+                budget -= num_tokens + self.views.begin_row(allocation)
                 yield self._row(allocation, num_tokens, num_tokens == lag)
         while budget and not short_of_blocks and (admitted := self._admit()):
-            if num_tokens := self._chunk(admitted, budget):
+            if num_tokens := self._fit_views(admitted, self._chunk(admitted, budget), budget):
                 self.kv_cache.grow(admitted, num_tokens)  # It was admitted with the blocks that this needs.
-                budget -= num_tokens
+                budget -= num_tokens + self.views.begin_row(admitted)
                 yield self._row(admitted, num_tokens, num_tokens == admitted.num_uncomputed_tokens)
 
     def _chunk(self, allocation: Allocation, budget: int) -> int:
@@ -242,6 +248,13 @@ class RankScheduler:
         for chunk_end in allocation.chunk_ends:
             end = min(end, chunk_end) if chunk_end > start else end
         return allocation.sequence.last_split_point(end) - start
+
+    def _fit_views(self, allocation: Allocation, num_tokens: int, budget: int) -> int:
+        """Shorten a chunk for the views of images. Like a long prompt, encoding leaves a share to others."""
+        if allocation.num_computed_tokens >= allocation.sequence.views_end:
+            return num_tokens
+        left = self._wanted_behind(allocation, budget // _SHARE_BESIDE_LONG_PROMPT)
+        return self.views.fit(allocation, num_tokens, budget - left)
 
     def _wanted_behind(self, long_prompt: Allocation, most: int) -> int:
         """The budget, up to `most`, that the decodes and short prompts behind a long prompt could use."""
@@ -281,6 +294,10 @@ class RankScheduler:
     def _admit(self) -> Allocation | None:
         if not (sequence := self._next_in_line()) or self._waiting.source_of(sequence):
             return None
+        if self.kv_cache.prefix_caching and self.views.is_about_to_compute(
+            sequence, self.capacity.block_size
+        ):
+            return None
         if (allocation := self.kv_cache.allocate(sequence)) is None:
             return None
         self._start(allocation)
@@ -302,6 +319,7 @@ class RankScheduler:
         """Stop planning a running sequence, and protect it from preemption. Rows in flight still count."""
         del self._running[bisect_left(self._running, allocation.sequence.priority, key=_by_priority)]
         self._paused_ids.add(allocation.sequence.id)
+        self.views.release(allocation)
 
     def _row(self, allocation: Allocation, num_tokens: int, has_output: bool) -> Row:
         start, is_new = allocation.num_computed_tokens, not allocation.is_known_to_worker

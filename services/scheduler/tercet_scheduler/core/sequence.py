@@ -9,7 +9,8 @@ from tercet_scheduler.core.crash_count import CrashCount
 from tercet_scheduler.core.draft_length import Acceptance
 from tercet_scheduler.core.heads import Head
 from tercet_scheduler.core.heads.sample import SAMPLE
-from tercet_scheduler.core.inputs import InputKind, InputSpan
+from tercet_scheduler.core.inputs import HashedSpan
+from tercet_scheduler.core.inputs.images import View
 from tercet_scheduler.core.lora_adapter import Adapter
 from tercet_scheduler.core.phase import Phase, PhaseObserver
 
@@ -21,7 +22,8 @@ class Sequence:
         prompt: Iterable[int],
         *,
         max_tokens: int,
-        spans: Iterable[tuple[InputSpan, InputKind]] = (),
+        spans: tuple[HashedSpan, ...] = (),
+        views: tuple[View, ...] = (),
         head: Head = SAMPLE,
         resumed: Iterable[int] = (),
         stop_token_ids: frozenset[int] = frozenset(),
@@ -42,7 +44,13 @@ class Sequence:
         self.num_prompt_tokens = len(self.token_ids)
         if output := array("I", resumed):
             self.token_ids = self.token_ids + output
-        self.spans = tuple((span, kind.content_hash(span), kind.can_split) for span, kind in spans)
+        self.spans = spans
+        self.views = views  # Of its images, in order.
+        self.views_end = views[-1].end if views else 0
+        self._unsplittable = (
+            *(range(span.start, span.start + span.length) for span, _, kind in spans if not kind.can_split),
+            *(range(view.start, view.end) for view in views if not view.can_split),
+        )
         self.head = head
         self.max_len = self.num_prompt_tokens + max_tokens
         self.stop_token_ids = stop_token_ids
@@ -74,7 +82,7 @@ class Sequence:
     @property
     def min_chunk_tokens(self) -> int:
         """The token budget that a step must have for the prompt to get through."""
-        return max([span.length for span, _, can_split in self.spans if not can_split], default=1)
+        return max(map(len, self._unsplittable), default=1)
 
     @property
     def has_grown_in_phase(self) -> bool:
@@ -88,9 +96,9 @@ class Sequence:
 
     def last_split_point(self, position: int) -> int:
         """The last position, up to `position`, at which a prefill chunk or a prefix hit may end."""
-        for span, _, can_split in self.spans:
-            if not can_split and span.start < position < span.start + span.length:
-                return span.start
+        for positions in self._unsplittable:
+            if position in positions:
+                return positions.start
         return position
 
     def drop_block_hashes(self) -> None:

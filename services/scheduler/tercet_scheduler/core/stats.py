@@ -11,6 +11,8 @@ class Totals:
     generated_tokens: int = 0
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
+    encoded_views: int = 0
+    encoder_cache_hits: int = 0
     preemptions: int = 0
     migrations: int = 0
     handovers: int = 0

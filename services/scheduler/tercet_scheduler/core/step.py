@@ -4,6 +4,7 @@ from collections import abc
 from dataclasses import dataclass, field
 
 from tercet_scheduler.core.allocation import Allocation
+from tercet_scheduler.core.encoder.view_scheduler import ViewUse
 from tercet_scheduler.core.heads import Head
 from tercet_scheduler.core.lookahead import Lookahead
 from tercet_scheduler.core.lora_slots import SlotFill
@@ -38,6 +39,7 @@ class StepPlan:
     sequence_ids: list[int]  # One for each row.
     lookahead: Lookahead | None  # The source of the rows' lookahead tokens, if any row has some.
     lora_fills: list[SlotFill]  # To be sent before the plan.
+    views: list[ViewUse]
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,7 @@ class WorkerCapacity:
     lookaheads: tuple[Lookahead, ...]  # In order of preference. A step uses one at most.
     num_lora_slots: int  # This and the next are for all ranks together.
     max_held_adapters: int
+    num_feature_blocks: int  # Of the encoder cache.
 
     @cached_property
     def kv_cache_tokens(self) -> int:

@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Callable
 from itertools import count, islice, repeat
 
+from tercet_common.protocol import LOADED_IMAGES_PER_RANK
+from tercet_scheduler.core.encoder.image_loads import ImageLoads
 from tercet_scheduler.core.lora_slots import LoraSlots
 from tercet_scheduler.core.pipeline_parallel import PipelineBatcher
 from tercet_scheduler.core.rank_scheduler import RankScheduler
@@ -29,6 +31,7 @@ class WorkerScheduler:
         self.is_draining = False
         self.num_tokens_computed = 0  # Not counting drafts.
         self._lora_slots = slots = LoraSlots(capacity.num_lora_slots, capacity.max_held_adapters)
+        self.image_loads = ImageLoads(capacity.num_dp_ranks * LOADED_IMAGES_PER_RANK)
         self.dp_ranks = [
             RankScheduler(
                 name,
@@ -36,6 +39,7 @@ class WorkerScheduler:
                 capacity,
                 totals,
                 slots,
+                self.image_loads,
                 self._runs_suspect,
                 before_preempting,
                 prefix_caching=prefix_caching,
@@ -93,12 +97,14 @@ class WorkerScheduler:
             own_rows, own_lookahead = dp_rank.plan_rows(step_id, self._batcher)
             rows += own_rows
             lookahead = lookahead or own_lookahead
+        views = [use for dp_rank in self.dp_ranks for use in dp_rank.views.end_plan()]
         if not rows:
             return None
         self._last_step_id = step_id
         removed_ids = [each for dp_rank in self.dp_ranks for each in dp_rank.take_removed()]
         sequence_ids = [row.allocation.sequence.id for row in rows]
-        plan = StepPlan(step_id, removed_ids, rows, sequence_ids, lookahead, self._lora_slots.take_fills())
+        fills = self._lora_slots.take_fills()
+        plan = StepPlan(step_id, removed_ids, rows, sequence_ids, lookahead, fills, views)
         self._in_flight.append(plan)
         self._batcher.begin(plan)
         return plan

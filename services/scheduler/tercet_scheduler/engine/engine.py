@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from tercet.v1 import worker_pb2
 from tercet_common.settings import SchedulerSettings
 from tercet_scheduler.core.cell import Cell
+from tercet_scheduler.core.encoder.image_loads import DropImage, LoadImage
 from tercet_scheduler.core.kv_transfers import Pull
 from tercet_scheduler.core.lora_adapter import Adapter
 from tercet_scheduler.core.step import ProtocolError, StepPlan
 from tercet_scheduler.engine import step_messages
 from tercet_scheduler.engine.grammar_masks import GrammarMasks
 from tercet_scheduler.engine.interface import EngineRequest, OnOutput, ServedModel
+from tercet_scheduler.engine.prompt_inputs import check_processor, read_inputs
 from tercet_scheduler.engine.request_tracker import RequestTracker
 from tercet_scheduler.engine.timers import Timers
 from tercet_scheduler.engine.worker_registry import WorkerRegistry
@@ -47,13 +49,10 @@ class _Stream:
         return self.drafts is not None or oldest.lookahead is None
 
 
-def _check_kinds(request: EngineRequest, model: ServedModel) -> None:
+def _check_head(request: EngineRequest, model: ServedModel) -> None:
     if request.head_kind != model.head_kind:
         message = f"this request needs a model with a {request.head_kind!r} head, not {model.head_kind!r}"
         raise RequestError(Reason.INVALID, message)
-    for span in request.spans:
-        if span.kind not in model.input_kinds:
-            raise RequestError(Reason.INVALID, f"this model takes no input of kind {span.kind!r}")
 
 
 class Engine:
@@ -74,6 +73,7 @@ class Engine:
         self._requests = RequestTracker(cell, settings.worker_wait_timeout)
         self._streams: dict[str, _Stream] = {}
         self._has_adapters = bool(settings.lora_modules or settings.lora_dir)
+        self._processor_options = settings.mm_processor_kwargs
         self._transfer_timeout = settings.transfer_timeout
         self._leases = Timers(_LEASE_TIMEOUTS * settings.transfer_timeout, self._expire_lease)
 
@@ -85,12 +85,14 @@ class Engine:
 
     async def add_requests(self, requests: Sequence[EngineRequest]) -> None:
         for request in requests:
-            _check_kinds(request, self.served_model())
+            _check_head(request, self.served_model())
+        inputs = read_inputs(requests, self.served_model())
         adapters = {each.lora_name: self._find_adapter(each.lora_name) for each in requests if each.lora_name}
         matchers = await self._grammars.matchers(requests, self.served_model().vocab_size)
-        for request in requests:
+        for request, own in zip(requests, inputs, strict=True):
             if not request.check_only:
-                self._requests.add(request, adapters.get(request.lora_name), matchers.get(request.request_id))
+                adapter, matcher = adapters.get(request.lora_name), matchers.get(request.request_id)
+                self._requests.add(request, own, adapter, matcher)
         self._wake()
 
     def abort(self, request_id: int) -> None:
@@ -106,6 +108,7 @@ class Engine:
         capacity = step_messages.decode_capacity(
             info, has_drafters=num_drafters > 0, has_adapters=self._has_adapters
         )
+        check_processor(info, self._processor_options)
         self._workers.join(worker, info, capacity.kv_cache_tokens)
         self._streams[worker] = _Stream(num_drafters)
         self._cell.add_worker(worker, capacity)
@@ -144,6 +147,8 @@ class Engine:
                 for request in step_messages.encode_fills(command.lora_fills):
                     yield request
                 yield plan
+            elif isinstance(command, LoadImage | DropImage):
+                yield step_messages.encode_image_command(command)
             elif command is not None:
                 if isinstance(command, Pull):
                     self._leases.start(command.transfer_id)
@@ -169,6 +174,8 @@ class Engine:
                 self._receive_offered(worker, response.offered)
             case "pulled":
                 self._receive_pulled(worker, response.pulled)
+            case "image_loaded":
+                self._receive_image_loaded(worker, response.image_loaded)
             case "heartbeat":
                 self._workers.record_drafters(worker, response.heartbeat.drafters)
                 if response.heartbeat.draining and not self._cell.workers[worker].is_draining:
@@ -194,6 +201,12 @@ class Engine:
                 if sequence.has_failed:
                     logger.warning("sequence %d, on worker %s: %s", sequence.id, worker, _NOT_FINITE)
                     self._requests.fail(sequence.id, RequestError(Reason.ABORTED, _NOT_FINITE))
+
+    def _receive_image_loaded(self, worker: str, loaded: worker_pb2.ImageLoaded) -> None:
+        ended = self._cell.image_loaded(worker, loaded.image_id, succeeded=not loaded.error)
+        for sequence, image in ended.items():
+            message = f"image {image.number} of the prompt {loaded.error}"
+            self._requests.fail(sequence.id, RequestError(Reason.INVALID, message))
 
     def _receive_offered(self, worker: str, offered: worker_pb2.Offered) -> None:
         if self._cell.offered(worker, offered.transfer_id, offered.address) and not offered.address:

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 from tercet.v1 import worker_pb2
 from tercet_scheduler.core.inputs import InputSpan
+from tercet_scheduler.core.inputs.images import Tower
 from tercet_scheduler.core.phase import Phase
 from tercet_scheduler.errors import RequestError
 from tercet_scheduler.structured_output.spec import Grammar
@@ -33,6 +34,7 @@ class ServedModel:
     lora_limits: LoraLimits | None = None
     input_kinds: tuple[str, ...] = ("token_ids",)
     head_kind: str = "sample"
+    tower: Tower | None = None
 
     @property
     def max_sequence_len(self) -> int:

@@ -15,6 +15,7 @@ from tercet_scheduler.engine.interface import (
     Score,
     TokenOutput,
 )
+from tercet_scheduler.engine.prompt_inputs import PromptInputs
 from tercet_scheduler.structured_output.matcher import GrammarMatcher
 
 
@@ -35,6 +36,7 @@ class RequestState:
     def __init__(
         self,
         request: EngineRequest,
+        inputs: PromptInputs,
         sequence_id: int,
         start_tag: int,
         adapter: Adapter | None,
@@ -45,7 +47,8 @@ class RequestState:
         self.sequence = Sequence(
             sequence_id,
             request.prompt_token_ids,
-            spans=[(span, kinds.INPUTS[span.kind]) for span in request.spans],
+            spans=inputs.spans,
+            views=inputs.views,
             head=kinds.HEADS[request.head_kind],
             resumed=request.resumed_token_ids,
             max_tokens=request.max_tokens,

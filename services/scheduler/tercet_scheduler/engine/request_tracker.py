@@ -12,6 +12,7 @@ from tercet_scheduler.core.step import StepPlan
 from tercet_scheduler.engine.fair_queueing import FairOrder
 from tercet_scheduler.engine.interface import EngineRequest, Failure, OnOutput, PhaseChange, Score
 from tercet_scheduler.engine.output_pacer import OutputPacer
+from tercet_scheduler.engine.prompt_inputs import PromptInputs
 from tercet_scheduler.engine.request_state import RequestState
 from tercet_scheduler.engine.timers import Timers
 from tercet_scheduler.errors import Reason, RequestError
@@ -33,7 +34,13 @@ class RequestTracker:
         self._pacer = OutputPacer(self._send_tokens)
         self._wait_timers = Timers(worker_wait_seconds, self._fail_unassigned)
 
-    def add(self, request: EngineRequest, adapter: Adapter | None, matcher: GrammarMatcher | None) -> None:
+    def add(
+        self,
+        request: EngineRequest,
+        inputs: PromptInputs,
+        adapter: Adapter | None,
+        matcher: GrammarMatcher | None,
+    ) -> None:
         sequence_id = self._sequence_ids[request.request_id] = next(self._next_sequence_id)
         start_tag = self._order.add(
             sequence_id,
@@ -42,7 +49,7 @@ class RequestTracker:
             request.priority,
             is_urgent=request.is_urgent,
         )
-        state = RequestState(request, sequence_id, start_tag, adapter, matcher, self.send)
+        state = RequestState(request, inputs, sequence_id, start_tag, adapter, matcher, self.send)
         self._states[sequence_id] = state
         if matcher:
             self._constrained[sequence_id] = state

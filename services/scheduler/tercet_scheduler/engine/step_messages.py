@@ -6,7 +6,10 @@ from itertools import accumulate, chain, pairwise
 from typing import Any
 
 from tercet.v1 import worker_pb2
+from tercet_common.protocol import FEATURE_BLOCK_SIZE
 from tercet_scheduler.core import kinds
+from tercet_scheduler.core.encoder.image_loads import ImageCommand, LoadImage
+from tercet_scheduler.core.inputs.images import Tower
 from tercet_scheduler.core.kv_transfers import EndTransfer, Offer, TransferCommand
 from tercet_scheduler.core.lookahead import Lookahead
 from tercet_scheduler.core.lookahead.bursts import Bursts
@@ -36,6 +39,10 @@ def head_kind(info: worker_pb2.WorkerInfo) -> str:
     return info.head_kind or "sample"
 
 
+def decode_tower(info: worker_pb2.WorkerInfo) -> Tower | None:
+    return Tower(*(getattr(info.tower, name) for name in Tower._fields)) if info.HasField("tower") else None
+
+
 def decode_capacity(
     info: worker_pb2.WorkerInfo, *, has_drafters: bool = False, has_adapters: bool = False
 ) -> WorkerCapacity:
@@ -50,6 +57,8 @@ def decode_capacity(
         raise ProtocolError("the cell serves adapters, and it was started without --enable-lora")
     if info.HasField("lora_limits") and not (lora.targets and 0 < lora.num_slots <= lora.max_held_adapters):
         raise ProtocolError("it must have layers for adapters to change, and hold one for each of its slots")
+    if info.tower.max_view_features > info.tower.num_cache_blocks * FEATURE_BLOCK_SIZE:
+        raise ProtocolError("its encoder cache must hold its largest view")
     capacity = WorkerCapacity(
         role=_ROLES[info.role],
         num_dp_ranks=len(info.block_pools),
@@ -67,6 +76,7 @@ def decode_capacity(
         lookaheads=tuple(_decode_lookaheads(info, groups, has_drafters)),
         num_lora_slots=lora.num_slots,
         max_held_adapters=lora.max_held_adapters,
+        num_feature_blocks=info.tower.num_cache_blocks,
     )
     sizes = capacity.block_size, info.max_num_seqs, info.max_num_batched_tokens, info.max_steps_in_flight
     if 0 in sizes or not capacity.kv_cache_tokens:
@@ -157,6 +167,7 @@ def encode_plan(
     for row in plan.rows:
         if row.is_new:
             sequence = row.allocation.sequence
+            spans = (kind.for_worker(span, row.start) for span, _, kind in sequence.spans)
             message.added.add(
                 sequence_id=sequence.id,
                 epoch=row.allocation.epoch,
@@ -165,7 +176,7 @@ def encode_plan(
                 num_prompt_tokens=sequence.num_prompt_tokens,
                 num_computed_tokens=row.start,
                 skipped_blocks=[table.first for table in row.allocation.tables],
-                spans=[span._asdict() for span, _, _ in sequence.spans],
+                spans=[span._asdict() for span in spans if span],
                 drafter=sequence.id % num_drafters if num_drafters else None,
                 cache_scope=sequence.cache_scope if num_drafters else None,
                 adapter_slot=row.allocation.lora_slot,
@@ -173,7 +184,22 @@ def encode_plan(
                 end_token_ids=sequence.stop_token_ids,
                 **head_fields_of(sequence.id),
             )
+    for allocation, view, block_ids, image_id in plan.views:
+        message.views.add(
+            sequence_id=allocation.sequence.id,
+            start=view.start,
+            end=view.end,
+            block_ids=block_ids,
+            image_id=image_id,
+            index=view.index,
+        )
     return request
+
+
+def encode_image_command(command: ImageCommand) -> worker_pb2.StepRequest:
+    if isinstance(command, LoadImage):
+        return worker_pb2.StepRequest(load_image=worker_pb2.LoadImage(**command._asdict()))
+    return worker_pb2.StepRequest(drop_image=worker_pb2.DropImage(**command._asdict()))
 
 
 def encode_fills(fills: Sequence[SlotFill]) -> Iterator[worker_pb2.StepRequest]:

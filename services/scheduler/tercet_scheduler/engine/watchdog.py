@@ -16,9 +16,9 @@ class Watchdog:
         self._heartbeat_timeout = heartbeat_timeout
         self._step_timeout = step_timeout
         self._now = self._last_heard = 0.0
-        # When each unanswered step, offer or pull could have begun.
+        # When each unanswered step, offer, pull or load of an image could have begun.
         self._in_order: dict[str, float] = {}
-        self._pulls: dict[str, float] = {}  # Counted from the end of the pull's own timeout.
+        self._unordered: dict[str, float] = {}  # A pull counts from the end of its own timeout.
 
     def sent(self, request: worker_pb2.StepRequest) -> None:
         match request.WhichOneof("body"):
@@ -27,7 +27,11 @@ class Watchdog:
             case "offer":
                 self._in_order[f"offer {request.offer.transfer_id}"] = self._now
             case "pull":
-                self._pulls[f"pull {request.pull.transfer_id}"] = self._now + request.pull.timeout_ms / 1000
+                self._unordered[f"pull {request.pull.transfer_id}"] = (
+                    self._now + request.pull.timeout_ms / 1000
+                )
+            case "load_image":
+                self._unordered[f"image {request.load_image.image_id}"] = self._now
 
     def heard(self, response: worker_pb2.StepResponse) -> None:
         self._last_heard = self._now
@@ -38,7 +42,9 @@ class Watchdog:
             case "offered":
                 self._in_order.pop(f"offer {response.offered.transfer_id}", None)
             case "pulled":
-                self._pulls.pop(f"pull {response.pulled.transfer_id}", None)
+                self._unordered.pop(f"pull {response.pulled.transfer_id}", None)
+            case "image_loaded":
+                self._unordered.pop(f"image {response.image_loaded.image_id}", None)
 
     async def watch(self) -> NoReturn:
         """Run until the worker is overdue, and then raise a ProtocolError."""
@@ -47,7 +53,7 @@ class Watchdog:
             await asyncio.sleep(tick)
             if self._now - self._last_heard >= self._heartbeat_timeout:
                 raise ProtocolError(f"it sent no heartbeat for {self._heartbeat_timeout:g} s")
-            for name, since in (self._in_order | self._pulls).items():
+            for name, since in (self._in_order | self._unordered).items():
                 if self._now - since >= self._step_timeout:
                     raise ProtocolError(f"it did not answer {name} within {self._step_timeout:g} s")
             self._now += tick

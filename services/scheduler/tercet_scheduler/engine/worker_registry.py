@@ -8,7 +8,7 @@ from tercet.v1 import worker_pb2
 from tercet_common.protocol import PROTOCOL_VERSION
 from tercet_scheduler.core.step import ProtocolError
 from tercet_scheduler.engine.interface import LoraLimits, ServedModel
-from tercet_scheduler.engine.step_messages import head_kind, input_kinds
+from tercet_scheduler.engine.step_messages import decode_tower, head_kind, input_kinds
 from tercet_scheduler.errors import Reason, RequestError
 
 logger = logging.getLogger(__name__)
@@ -40,6 +40,7 @@ def _identity(info: worker_pb2.WorkerInfo) -> dict[str, object]:
         "tokenizer": info.tokenizer_fingerprint,
         "weights fingerprint": info.weights_fingerprint,
         "list of inputs": input_kinds(info),
+        "vision tower": decode_tower(info),
         "head": head_kind(info),
         "vocabulary size": info.vocab_size,
         "--max-model-len": info.max_model_len,
@@ -118,6 +119,7 @@ class WorkerRegistry:
             _lora_limits(info),
             input_kinds(info),
             head_kind(info),
+            tower=decode_tower(info),
         )
         logger.info("worker %s joined: %s", address, info.platform)
 

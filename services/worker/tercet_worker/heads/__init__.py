@@ -65,4 +65,6 @@ class Head(ABC):
         """Queue the forward pass, and whatever follows it that needs no masks."""
 
     def forward(self, batch: InputBatch) -> jax.Array:
-        return self.device.run_model("forward", batch.token_bucket, self.last_tokens, batch.packed)
+        return self.device.run_model(
+            "forward", batch.token_bucket, self.last_tokens, batch.packed, batch.feature_sources
+        )

@@ -1,22 +1,23 @@
 """What the worker needs to know of a kind of input. A prompt is token ids, except where it has a span."""
 
 from collections.abc import Mapping
-from typing import Protocol
 
 import numpy as np
 
 from tercet.v1 import worker_pb2
 from tercet_runtime.execution.packing import Int32Array, Shape
+from tercet_runtime.model import Model
 from tercet_worker.errors import ProtocolError
 
 
-class InputKind(Protocol):
+class InputKind:
+    """As it stands, this suits token ids and prompt embeddings."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
     def rotary_positions(self, span: worker_pb2.InputSpan) -> Int32Array:
         """[*rotary axes, length], counted from the span's start. Raises ProtocolError for invalid data."""
-
-
-class TokenIds:
-    def rotary_positions(self, span: worker_pb2.InputSpan) -> Int32Array:
         return np.arange(span.length, dtype=np.int32)
 
 

@@ -77,9 +77,10 @@ class Demand:
     def kv_cache_budget(self, target: Slice, own: Sizes) -> KVCacheBudget:
         memory = devices.memory_bytes(target.chip)
         # A worker takes the sampler's bytes out of its share. The compiler's scratch includes them already.
-        allowed = memory * self.utilization - self.sampler_bytes - own.exchange
-        usable = memory * _USABLE_SHARE - max(own.scratch, self.sampler_bytes + own.exchange)
-        spare = min(allowed, usable) - own.weights
+        reserved = self.sampler_bytes + own.exchange + own.tower_scratch
+        allowed = memory * self.utilization - reserved
+        usable = memory * _USABLE_SHARE - max(own.scratch, reserved)
+        spare = min(allowed, usable) - own.weights - own.features
         capacity = self.capacity
         if self.staging_share is not None:
             capacity = with_staging_within(capacity, own.block, spare * self.staging_share)

@@ -5,6 +5,8 @@ On the way, tokamax's tuners choose each kernel's tiles, and its checks see our 
 
 import logging
 import re
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +23,7 @@ from tercet_worker.capacity import Capacity
 from tercet_worker.input_batch import forward_packing
 from tercet_worker.planning.kernel_memory import check_kernel_memory
 from tercet_worker.planning.slices import Slice
+from tercet_worker.programs.features import FeatureInputs, feature_parts, view_parts
 from tercet_worker.programs.forward import ForwardPass, unpack
 from tercet_worker.shapes import DeviceShapes
 
@@ -30,23 +33,31 @@ _KERNEL_NAME = re.compile(r'@tpu_custom_call.*kernel_name = "([^"]*)"')
 
 
 def lower_to_mosaic(model: Model, platform: Platform, capacity: Capacity, target: Slice) -> list[str]:
-    """Lower the largest and the smallest step, and return the names of their Pallas kernels."""
+    """Lower the largest and the smallest step, and so for any tower. Return their Pallas kernels' names."""
     logger.info("Lowering steps for %s", target.name)
     shapes, mesh = DeviceShapes(model, platform, capacity), platform.meshes.stages[0]
     device = TpuInterpreter(DEVICE_KINDS[pltpu.ChipVersion(target.chip.version)]).device
     on_chips = AbstractMesh(mesh.axis_sizes, mesh.axis_names, mesh.axis_types, abstract_device=device)
-    buckets, names = capacity.token_buckets, set()
-    for tokens in {buckets[-1], buckets[0]}:
-        try:
-            with jax.sharding.use_abstract_mesh(on_chips):
-                step = _trace_step(shapes, on_chips, tokens)
-                check_kernel_memory(step.jaxpr.jaxpr, pltpu.get_tpu_info())
-                names.update(_KERNEL_NAME.findall(step.lower(lowering_platforms=("tpu",)).as_text()))
-        except Exception as error:  # JAX, Pallas and tokamax refuse with errors of many kinds.
-            raise StartupError(
-                f"A step of {tokens:,} tokens cannot run on a {target.name}: {error}"
-            ) from error
+    view_buckets, names = capacity.features.view_buckets if capacity.features else (), set()
+    programs = ("A step", _trace_step, capacity.token_buckets), ("An image", _trace_tower, view_buckets)
+    for subject, trace, buckets in programs:
+        for tokens in {*buckets[-1:], *buckets[:1]}:
+            try:
+                with jax.sharding.use_abstract_mesh(on_chips):
+                    traced = trace(shapes, on_chips, tokens)
+                    check_kernel_memory(traced.jaxpr.jaxpr, pltpu.get_tpu_info())
+                    names.update(_KERNEL_NAME.findall(traced.lower(lowering_platforms=("tpu",)).as_text()))
+            except Exception as error:  # JAX, Pallas and tokamax refuse with errors of many kinds.
+                raise StartupError(
+                    f"{subject} of {tokens:,} tokens cannot run on a {target.name}: {error}"
+                ) from error
     return sorted(names)
+
+
+def _trace_tower(shapes: DeviceShapes, mesh: AbstractMesh, features: int) -> jax.stages.Traced:
+    assert shapes.model.encode
+    weights = jax.tree.map(part_of, shapes.model.weights)
+    return _trace(shapes.model.encode, mesh, weights, view_parts(shapes, features))
 
 
 def _trace_step(shapes: DeviceShapes, mesh: AbstractMesh, tokens: int) -> jax.stages.Traced:
@@ -54,9 +65,9 @@ def _trace_step(shapes: DeviceShapes, mesh: AbstractMesh, tokens: int) -> jax.st
     forward, packing = ForwardPass(shapes), forward_packing(shapes.capacity, tokens)
 
     def step(
-        flat: FlatWeights, cache: KVCache, packed: jax.Array, banks: list[LoraBank]
+        flat: FlatWeights, cache: KVCache, packed: jax.Array, banks: list[LoraBank], *features: FeatureInputs
     ) -> tuple[jax.Array, KVCache]:
-        return forward.hidden_states(flat, cache, *unpack(packing, packed), banks)
+        return forward.hidden_states(flat, cache, *unpack(packing, packed), banks, *features)
 
     parts = (
         list(map(part_of, jax.tree.leaves(shapes.model.weights))),
@@ -64,6 +75,9 @@ def _trace_step(shapes: DeviceShapes, mesh: AbstractMesh, tokens: int) -> jax.st
         jax.ShapeDtypeStruct((packing.size,), jnp.int32),
         shapes.bank_layout.parts(),
     )
-    return jax.jit(jax.shard_map(step, mesh=mesh, in_specs=WHOLE, out_specs=WHOLE, check_vma=False)).trace(
-        *parts
-    )
+    return _trace(step, mesh, *parts, *feature_parts(shapes, tokens))
+
+
+def _trace(function: Callable[..., Any], mesh: AbstractMesh, *parts: Any) -> jax.stages.Traced:
+    on_each = jax.shard_map(function, mesh=mesh, in_specs=WHOLE, out_specs=WHOLE, check_vma=False)
+    return jax.jit(on_each).trace(*parts)

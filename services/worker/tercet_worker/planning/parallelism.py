@@ -84,6 +84,8 @@ class WholeModel(NamedTuple):
                 for group, size in enumerate(self.sizes.block)
             ),
             exchange=self.exchange_bytes(parallelism),
+            features=self.sizes.features,
+            tower_scratch=self.sizes.tower_scratch,
         )
 
     def _layouts(self, target: Slice, shards: int, *, by_expert: bool) -> list[Parallelism]:

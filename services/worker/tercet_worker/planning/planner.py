@@ -5,15 +5,20 @@ import functools
 import logging
 import shlex
 from dataclasses import dataclass
+from pathlib import Path
 
 import jax
 
 from tercet_common import model_files
 from tercet_common.errors import StartupError
+from tercet_common.inputs.image_processor import NO_OPTIONS
 from tercet_common.parallelism import Parallelism
 from tercet_common.settings import WorkerSettings
+from tercet_platform import Platform
 from tercet_platform.interface import DEFAULT_UTILIZATION
+from tercet_runtime.model import Model
 from tercet_runtime.vllm_bridge.loader import abstract_model
+from tercet_worker.inputs.enabling import wants_text_only, with_inputs
 from tercet_worker.kinds import HEADS
 from tercet_worker.kv_cache_sizes import bytes_of
 from tercet_worker.kv_transfer.sizes import staging_bytes
@@ -43,6 +48,9 @@ class SlicePlan:
     weight_bytes: int
     scratch_bytes: int | None
     sampler_bytes: int  # Kept free for logits and sampling. `scratch_bytes` has the compiler's own count.
+    tower_bytes: int  # The vision tower's part of `weight_bytes`.
+    tower_scratch_bytes: int  # Kept free to encode the largest image, like `sampler_bytes`.
+    encoder_cache_bytes: int  # With any room for a step's prompt embeddings.
     block_size_tokens: int
     kv_cache_bytes: int
     kv_cache_tokens: int  # For each data-parallel rank, in the layers that see furthest.
@@ -67,13 +75,7 @@ def plan(
     """
     if not choose_parallelism:
         _check_parallelism(settings.parallelism, target)
-    build = functools.partial(
-        abstract_model,
-        model_files.fetch(settings.source, weights=False),
-        max_model_len=settings.max_model_len,
-        max_num_batched_tokens=settings.max_num_batched_tokens,
-        language_model_only=settings.language_model_only,
-    )
+    build = functools.partial(_build, model_files.fetch(settings.source, weights=False), settings)
     platform, all_devices = devices.open_slice(target, settings)
     model = build(platform)
     capacity = largest_capacity(model, platform, settings)
@@ -139,6 +141,9 @@ def plan(
         weight_bytes=own.weights,
         scratch_bytes=own.scratch if compiled else None,
         sampler_bytes=demand.sampler_bytes,
+        tower_bytes=sizes.tower_bytes(model),
+        tower_scratch_bytes=own.tower_scratch,
+        encoder_cache_bytes=own.features,
         block_size_tokens=capacity.block_size,
         kv_cache_bytes=bytes_of(budget.blocks, own.block),
         kv_cache_tokens=pool_tokens[0],
@@ -157,6 +162,17 @@ def plan(
         longest_context_tokens=budget.longest_context(demand.streams_on_rank(parallelism)),
         alternatives=[] if fits else _alternatives(of_any_slice, whole),
     )
+
+
+def _build(folder: Path, settings: WorkerSettings, platform: Platform) -> Model:
+    model = abstract_model(
+        folder,
+        platform,
+        max_model_len=settings.max_model_len,
+        max_num_batched_tokens=settings.max_num_batched_tokens,
+        language_model_only=wants_text_only(settings),
+    )
+    return with_inputs(model, folder, settings)
 
 
 def _check_parallelism(parallelism: Parallelism, target: Slice) -> None:
@@ -192,7 +208,18 @@ def _flags(
         else str(settings.kv_staging_tokens),
     }
     given = (f"{name} {value}" for name, value in values.items() if value)
-    return [*parallelism.flags, *given, *_lora_flags(settings)]
+    return [*parallelism.flags, *given, *_input_flags(settings), *_lora_flags(settings)]
+
+
+def _input_flags(settings: WorkerSettings) -> list[str]:
+    options, cache_tokens = settings.mm_processor_kwargs, settings.encoder_cache_tokens
+    flags = {
+        "--language-model-only": wants_text_only(settings),
+        f"--mm-processor-kwargs {shlex.quote(options)}": options != NO_OPTIONS,
+        f"--encoder-cache-tokens {cache_tokens}": cache_tokens,
+        "--enable-prompt-embeds": settings.enable_prompt_embeds,
+    }
+    return [flag for flag, is_given in flags.items() if is_given]
 
 
 def _lora_flags(settings: WorkerSettings) -> list[str]:

@@ -13,6 +13,7 @@ from tercet_worker.capacity import Capacity
 from tercet_worker.kinds import HEADS
 from tercet_worker.lora.banks import BankLayout
 from tercet_worker.programs.catalog import lower_step
+from tercet_worker.programs.features import lower_encode
 from tercet_worker.shapes import DeviceShapes
 from tercet_worker.sizing import block_bytes_by_stage, expert_exchange_bytes
 
@@ -24,6 +25,8 @@ class Sizes(NamedTuple):
     block: tuple[int, ...]  # For each cache group.
     scratch: int = 0  # All else: temporaries, results in flight, the sampler's state and code.
     exchange: int = 0  # The part of that in which data-parallel ranks send tokens to each other's experts.
+    features: int = 0  # The encoder cache, and any room for prompt embeddings.
+    tower_scratch: int = 0  # What a worker keeps free for the tower's activations. It is part of `scratch`.
 
 
 def by_shapes(model: Model, platform: Platform, capacity: Capacity) -> Sizes:
@@ -31,7 +34,14 @@ def by_shapes(model: Model, platform: Platform, capacity: Capacity) -> Sizes:
     weights = max(device_bytes(own) + bank for own, bank in zip(model.weights_by_stage, banks, strict=True))
     block = _most_of_each(block_bytes_by_stage(model, platform, capacity.block_size))
     exchange = expert_exchange_bytes(model, platform, capacity, platform.meshes.parallelism)
-    return Sizes(weights, block, exchange=exchange)
+    return Sizes(weights, block, exchange=exchange, **_of_features(capacity))
+
+
+def tower_bytes(model: Model) -> int:
+    """The part of the first stage's weights that is the vision tower's."""
+    prefixes = tuple(f"{layer}." for layer in model.tower.layers) if model.tower else ()
+    named = model.weights.matrices | model.weights.tensors
+    return device_bytes(weight for name, weight in named.items() if f"{name}.".startswith(prefixes))
 
 
 def by_compiler(model: Model, platform: Platform, capacity: Capacity) -> Sizes:
@@ -44,7 +54,10 @@ def by_compiler(model: Model, platform: Platform, capacity: Capacity) -> Sizes:
         capacity, num_blocks=-(-tokens // capacity.block_size), token_buckets=(tokens,)
     )
     shapes = DeviceShapes(model, platform, capacity)
-    programs = compile_programs(lower_step(shapes, tokens))
+    largest_view = capacity.features.view_buckets[-1:] if capacity.features else ()
+    programs = compile_programs(
+        [*lower_step(shapes, tokens), *(lower_encode(shapes, each) for each in largest_view)]
+    )
 
     stages = [program for key, program in programs.items() if key.name == "forward"]
     analyses = [_analysis(program) for program in programs.values()]
@@ -57,15 +70,26 @@ def by_compiler(model: Model, platform: Platform, capacity: Capacity) -> Sizes:
             zip(stages, block_bytes_by_stage(model, platform, capacity.block_size), strict=True)
         )
     ]
+    of_features = _of_features(capacity)
+    first, *later = map(_weight_bytes, stages, model.weights_by_stage)
     return Sizes(
-        weights=max(map(_weight_bytes, stages, model.weights_by_stage)),
+        weights=max([first - of_features["features"], *later]),  # The feature array is an argument too.
         block=_most_of_each(block_bytes),
         scratch=max(each.temp_size_in_bytes for each in analyses)
         + results * capacity.max_steps_in_flight
         + device_bytes([HEADS[model.head_kind].state_shapes(shapes)])
         + code * num_buckets,
         exchange=expert_exchange_bytes(model, platform, capacity, platform.meshes.parallelism),
+        **of_features,
     )
+
+
+def _of_features(capacity: Capacity) -> dict[str, int]:
+    sizes = capacity.features
+    return {
+        "features": sizes.array_bytes if sizes else 0,
+        "tower_scratch": sizes.scratch_bytes if sizes else 0,
+    }
 
 
 def _most_of_each(by_stage: list[list[int]]) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ from tercet_platform.meshes import lower_zeros
 from tercet_runtime.execution.programs import LoweredProgram, ProgramKey
 from tercet_worker.kinds import HEADS
 from tercet_worker.programs.block_copies import lower_copies
+from tercet_worker.programs.features import lower_features
 from tercet_worker.programs.forward import ForwardPass
 from tercet_worker.programs.lora import lower_banks
 from tercet_worker.shapes import DeviceShapes
@@ -25,6 +26,7 @@ def lower_programs(shapes: DeviceShapes) -> Iterator[LoweredProgram]:
             yield from lower_copies(shapes, stage)
         if capacity.lora:
             yield from lower_banks(shapes, stage)
+    yield from lower_features(shapes)
     for number, tokens in enumerate(capacity.token_buckets, 1):
         logger.info("Compiling %d/%d: steps of %d tokens", number, len(capacity.token_buckets), tokens)
         yield from lower_step(shapes, tokens)

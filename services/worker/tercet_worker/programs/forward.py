@@ -20,6 +20,7 @@ from tercet_runtime.execution.programs import LoweredProgram, ProgramKey, lower
 from tercet_runtime.model import FlatWeights, KVCache, Weights
 from tercet_worker.input_batch import forward_packing
 from tercet_worker.lora.banks import Banks
+from tercet_worker.programs.features import FeatureInputs, feature_inputs, feature_parts
 from tercet_worker.shapes import DeviceShapes
 
 
@@ -27,7 +28,7 @@ class ForwardPass:
     """A stage is (weights, cache, received, packed input, banks) -> (sent, cache).
 
     A lone stage receives the tokens that were sampled last. The first of several receives nothing.
-    The last sends hidden states.
+    The last sends hidden states. If the model takes features, a stage also takes `FeatureInputs`.
     """
 
     def __init__(self, shapes: DeviceShapes) -> None:
@@ -51,13 +52,21 @@ class ForwardPass:
             weights, cache = self._weights[stage], self.shapes.cache(stage)
             packed, banks = self.shapes.sent_rows(packing.size, stage=stage), self._banks.shapes(stage)
             sent_spec = self._hidden_spec if stage == len(steps) - 1 else BY_DEVICE
+            features = feature_inputs(self.shapes, tokens, stage)
             key, lowered = lower(
                 self._platform,
                 ProgramKey("forward", tokens, stage),
                 function,
-                (weights, cache, received, packed, banks),
+                (weights, cache, received, packed, banks, *features),
                 (
-                    (specs_of(weights), BY_DEVICE, specs_of(received), BY_DP_RANK, BY_SHARD),
+                    (
+                        specs_of(weights),
+                        BY_DEVICE,
+                        specs_of(received),
+                        BY_DP_RANK,
+                        BY_SHARD,
+                        *[BY_DP_RANK] * len(features),
+                    ),
                     (sent_spec, BY_DEVICE),
                 ),
                 donate=1,
@@ -75,10 +84,11 @@ class ForwardPass:
             last_tokens: jax.Array,
             packed: jax.Array,
             banks: list[LoraBank],
+            *features: FeatureInputs,
         ) -> tuple[jax.Array, KVCache]:
             token_ids, layout, lora_slots = unpack(packing, packed)
             token_ids = with_sampled(token_ids, last_tokens)
-            hidden, cache = self.hidden_states(flat, cache, token_ids, layout, lora_slots, banks)
+            hidden, cache = self.hidden_states(flat, cache, token_ids, layout, lora_slots, banks, *features)
             return self._publish(hidden), cache
 
         return [(forward, self.shapes.last_tokens())]
@@ -90,7 +100,12 @@ class ForwardPass:
         bank_parts = self._banks.parts()
         parts = self._platform.meshes.as_one_device(
             lambda: pipeline_stages.split(
-                self.hidden_states, self._weight_parts, cache_parts, *inputs, bank_parts
+                self.hidden_states,
+                self._weight_parts,
+                cache_parts,
+                *inputs,
+                bank_parts,
+                *feature_parts(self.shapes, packing.token_bucket),
             )
         )
 
@@ -101,11 +116,13 @@ class ForwardPass:
             received: list[jax.Array],
             packed: jax.Array,
             banks: Banks,
+            *features: FeatureInputs,
         ) -> tuple[Any, KVCache]:
             before, after = (sum(map(len, others)) for others in (caches[:index], caches[index + 1 :]))
             all_layers = [*[None] * before, *cache, *[None] * after]
             all_banks = [array for bank in banks for array in bank or [None] * len(LoraBank._fields)]
             arguments = [*flat, *all_layers, *jax.tree.leaves(unpack(packing, packed)), *all_banks]
+            arguments += [array for each in features for array in each]
             results, sent = parts[index].run(arguments, [each[0] for each in received])
             if index < len(parts) - 1:
                 return [each[None] for each in sent], results
@@ -165,9 +182,11 @@ class ForwardPass:
         layout: TokenLayout,
         lora_slots: jax.Array,
         banks: list[LoraBank],
+        features: FeatureInputs | None = None,
     ) -> tuple[jax.Array, KVCache]:
         adapters = [self._banks.adapters(banks, lora_slots)] if banks else []
-        return self.model.forward(self.unflatten(flat), cache, token_ids, layout, *adapters)
+        options = {"features": features.read()} if features else {}
+        return self.model.forward(self.unflatten(flat), cache, token_ids, layout, *adapters, **options)
 
     def _publish(self, hidden: jax.Array) -> jax.Array:
         return self._platform.meshes.gather_dp_ranks(hidden) if self._hidden_spec == WHOLE else hidden

@@ -1,0 +1,1 @@
+"""Runs the vision towers of vLLM's multimodal classes, and feeds their features to the language model."""

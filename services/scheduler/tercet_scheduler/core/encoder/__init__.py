@@ -1,0 +1,1 @@
+"""Decides when a worker decodes an image, when its tower encodes a view, and where the features are kept."""
