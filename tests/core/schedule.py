@@ -15,7 +15,7 @@ from tests.core.harness import Harness, burst_tokens, output
 from tests.support.fake_adapters import numbered_adapter
 from tests.support.fake_states import RECURRENT
 from tests.support.fake_transfers import blocks_of
-from tests.support.fake_worker import draft_limits
+from tests.support.fake_worker import Chunks, draft_limits
 
 VOCAB_SIZE = 5  # Small, so that prefixes collide and stop tokens come up.
 
@@ -47,13 +47,14 @@ def fallible_drafter(rng):
 
 
 def _random_groups(rng, block_size, num_blocks, chunk):
-    """One or two windows, often beside full attention, with pools that hold little more than a stream."""
+    """Windows or chunks, often beside full attention, with pools that hold little more than a stream."""
     widest = rng.choice([block_size + 2, block_size * num_blocks // 2 + 1])
     windows = sorted(rng.sample(range(1, widest + 1), rng.randint(1, 2)), reverse=True)
     groups = {None: num_blocks} if rng.random() < 0.7 else {}
     for window in windows:
         least = min(window_blocks(window, block_size, chunk), num_blocks)
-        groups[window] = least + rng.choice([0, 1, 3, num_blocks])
+        is_chunk = window % block_size == 0 and len(windows) == 1
+        groups[Chunks(window) if is_chunk else window] = least + rng.choice([0, 1, 3, num_blocks])
     return groups
 
 

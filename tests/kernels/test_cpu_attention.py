@@ -52,9 +52,10 @@ def test_a_tokens_bits_do_not_depend_on_chunks_or_company(heads):
         ((1, 1, 8), {"window": 3}),
         ((6, 2, 24), {"window": 100, "soft_cap": 1.5}),
         ((18, 9, 8), {"window": 257, "sinks": np.linspace(-3, 9, 18, dtype=np.float32)}),
+        ((6, 2, 8), {"alibi_slopes": np.geomspace(0.7, 0.001, 6, dtype=np.float32)}),
     ],
 )
-def test_windows_soft_caps_and_sinks_match_the_reference_and_keep_their_bits(heads, options):
+def test_windows_soft_caps_sinks_and_alibi_match_the_reference_and_keep_their_bits(heads, options):
     sequences = cases.random_sequences([560, 258, 20], *heads)
     at_once = [[(0, 0, 560), (1, 0, 258), (2, 0, 20)]]
     whole = np.concatenate(cases.run_steps(cpu, sequences, at_once, 838, np.float16, **options)[0])
@@ -76,6 +77,7 @@ def test_windows_soft_caps_and_sinks_match_the_reference_and_keep_their_bits(hea
         ((5, 1, 80), {"window": 4, "soft_cap": 1.5}),
         ((5, 1, 96), {"window": 37, "soft_cap": 1.5}),  # AMX takes multiples of 32.
         ((2, 2, 32), {"window": 1}),
+        ((4, 2, 32), {"window": 300, "alibi_slopes": np.geomspace(0.7, 0.001, 4, dtype=np.float32)}),
         ((4, 2, 128), {"window": 257, "sinks": np.linspace(-3, 9, 4, dtype=np.float32)}),
         ((18, 9, 8), {"window": 257, "sinks": np.linspace(-3, 9, 18, dtype=np.float32)}),
     ],

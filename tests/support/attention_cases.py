@@ -80,8 +80,9 @@ def jitted_attention(kernels, **options):
     return jax.jit(functools.partial(kernels.paged_attention, scale=SCALE, **options), donate_argnums=3)
 
 
-def run_steps(kernels, sequences, steps, bucket, cache_dtype, sinks=None, **options):
+def run_steps(kernels, sequences, steps, bucket, cache_dtype, **options):
     """Each sequence's outputs, with zeros for tokens that no step had, and the final cache."""
+    by_head = {name: options.pop(name, None) for name in ("sinks", "alibi_slopes")}
     cache = nan_cache(kernels, sequences, cache_dtype)
     outputs = [np.zeros_like(sequence.q) for sequence in sequences]
     for chunks in steps:
@@ -90,7 +91,7 @@ def run_steps(kernels, sequences, steps, bucket, cache_dtype, sinks=None, **opti
             layout.block_tables[
                 slot, : max(0, start + 1 - options.get("window", start + 1)) // BLOCK_SIZE
             ] = 0
-        out, cache = jitted_attention(kernels, **options)(q, k, v, cache, layout, sinks=sinks)
+        out, cache = jitted_attention(kernels, **options)(q, k, v, cache, layout, **by_head)
         for (index, start, end), row in zip(chunks, layout.query_starts, strict=False):
             outputs[index][start:end] = np.asarray(out)[row : row + end - start]
     return outputs, np.asarray(cache)

@@ -223,8 +223,10 @@ class FakeDevice:
         size, end = self._block_size, sequence.num_computed_tokens
         if self._states and end:
             assert self._states.of(sequence) == sequence.digests[-1], "a state was lost"
-        for table, window in zip(sequence.tables, self._windows, strict=False):
+        for table, window, group in zip(sequence.tables, self._windows, self.info.cache_groups, strict=False):
             start = max(0, sequence.row_start - window + 1) if window else 0
+            if group.state_kind == "chunked_attention":
+                start = sequence.row_start - sequence.row_start % window
             slots = [slot for block in table[start // size : -(-end // size)] for slot in self._cache[block]]
             assert slots[start % size :][: end - start] == sequence.digests[start:], (
                 "a block lost its contents"

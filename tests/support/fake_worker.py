@@ -28,6 +28,10 @@ def bursting(max_rows=4, max_tokens=8):
     return {"burst_limits": worker_pb2.BurstLimits(max_rows=max_rows, max_tokens=max_tokens)}
 
 
+class Chunks(int):
+    """In place of a window, for layers that attend within chunks of so many tokens."""
+
+
 def worker_info(*, num_blocks=4096, block_size=16, data_ranks=1, groups=None, save_interval=0, **fields):
     """`groups` has each cache group's number of blocks by its window, by None, or by RECURRENT."""
     groups = groups or {None: num_blocks}
@@ -52,6 +56,7 @@ def worker_info(*, num_blocks=4096, block_size=16, data_ranks=1, groups=None, sa
                 block_size_tokens=block_size,
                 dtype="float16",
                 **recurrent if key == RECURRENT else {"window_tokens": key},
+                **{"state_kind": "chunked_attention"} if isinstance(key, Chunks) else {},
             )
             for key in groups
         ],

@@ -94,6 +94,15 @@ GEMMA4_MOE = _GEMMA4 | {
     "top_k_experts": 3,
     "moe_intermediate_size": 48,
 }
+GEMMA3N = {
+    "num_hidden_layers": 4,
+    "layer_types": _MIXED["layer_types"] * 2,
+    "num_kv_shared_layers": 2,
+    "sliding_window": WINDOW,
+    "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0],
+    "vocab_size_per_layer_input": 280,
+    "hidden_size_per_layer_input": 16,
+}
 LLAMA4 = {
     "no_rope_layers": [1, 0],
     "attention_chunk_size": CHUNK,

@@ -4,7 +4,9 @@ import warnings
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
+
+from tests.support.checkpoints import auto_class
 
 BASE = "__base__"  # As peft names it.
 
@@ -12,7 +14,7 @@ BASE = "__base__"  # As peft names it.
 class PeftAdapters:
     def __init__(self, model_folder, folder, configs):
         """`configs` has the arguments of each one's LoraConfig, by its name, and maybe a `dtype` to save."""
-        model = AutoModelForCausalLM.from_pretrained(
+        model = auto_class(AutoConfig.from_pretrained(model_folder)).from_pretrained(
             model_folder, dtype="float32", attn_implementation="eager"
         )
         self.folders = {name: folder / name for name in configs}
