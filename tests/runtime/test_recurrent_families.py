@@ -56,10 +56,12 @@ def logits_of(folder, platform):
 
 
 @pytest.mark.slow_after(3)
-@pytest.mark.parametrize("model_type", RECURRENT)
+@pytest.mark.parametrize("model_type", RECURRENT | RECURRENT_MULTIMODAL)
 def test_one_device_matches_unless_a_state_is_dropped_or_stale(model_type, checkpoint):
     (folder, expected), platform, plans = checkpoint(model_type), platform_of(), []
-    model = load_model(folder, platform, on_load_plan=lambda _, plan: plans.append(plan))
+    model = load_model(
+        folder, platform, language_model_only=True, on_load_plan=lambda _, plan: plans.append(plan)
+    )
     assert plans  # So a warm start needs no vLLM.
     stepper = Stepper(model, platform)
     stepper.reset(np.nan)
@@ -195,6 +197,7 @@ def test_the_published_shapes_have_the_published_number_of_parameters(config, pa
         ("qwen3_5_text", {}, {"shards": 4}, "it must divide the 2 heads of its recurrent layers"),
         ("mamba2", {}, {}, "Mamba2ForCausalLM does not support LoRA"),
         ("zamba2", {}, {"stages": 2}, "--pipeline-parallel-size must be 1"),
+        ("qwen4_exp_text", {}, {}, "hashed n-gram embeddings"),
         ("zaya", {}, {"shards": 2}, "does not divide its attention"),
         (
             "kimi_linear",
@@ -205,6 +208,6 @@ def test_the_published_shapes_have_the_published_number_of_parameters(config, pa
     ],
 )
 def test_what_cannot_run_is_refused_by_name(model_type, changes, parallelism, message, tmp_path):
-    tiny_config(model_type, **RECURRENT[model_type] | changes).save_pretrained(tmp_path)
+    tiny_config(model_type, **RECURRENT.get(model_type, {}) | changes).save_pretrained(tmp_path)
     with pytest.raises(StartupError, match=message):
         abstract_model(tmp_path, platform_of(**parallelism)).lora_layers()

@@ -267,7 +267,9 @@ _QWEN3_5_ROPE = {
 }
 RECURRENT_MULTIMODAL = {
     "qwen3_5": {"text_config": RECURRENT["qwen3_5_text"] | _QWEN3_5_ROPE, "tie_word_embeddings": True},
-    "qwen3_5_moe": {"text_config": RECURRENT["qwen3_5_moe_text"] | _QWEN3_5_ROPE},
+    "qwen3_5_moe": {
+        "text_config": RECURRENT["qwen3_5_moe_text"] | _QWEN3_5_ROPE | {"moe_intermediate_size": 48}
+    },
 }
 
 HY3 = {

@@ -86,7 +86,24 @@ def _split_convolutions(folder, config):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
+def _stack_experts(folder, config):
+    """All of a layer's experts are in two tensors, and the checkpoint also has an MTP layer's."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    numbers = range(config["text_config"]["num_experts"])
+    for experts in {name.partition(".experts.")[0] + ".experts" for name in tensors if ".experts." in name}:
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{experts}.{number}.{part}_proj.weight") for number in numbers])
+            for part in ("gate", "up", "down")
+        )
+        tensors |= {f"{experts}.gate_up_proj": torch.cat([gate, up], 1), f"{experts}.down_proj": down}
+    save_file(tensors | {"mtp.norm.weight": torch.ones(64)}, folder / "model.safetensors", {"format": "pt"})
+
+
 _REWRITES = {
+    "qwen3_5_moe": _stack_experts,
     "olmo_hybrid": _split_convolutions,
     "kimi_linear": _rename_dense_mlp,
     "qwen2_5_vl": _flatten_config,

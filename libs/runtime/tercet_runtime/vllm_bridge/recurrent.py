@@ -123,7 +123,7 @@ def project(layer: torch.nn.Module, x: torch.Tensor | jax.Array) -> jax.Array:
 
 def find_shard_specs(module: torch.nn.Module) -> dict[str, ShardSpec]:
     """Return the specs that recurrent layers declare. Even a single shard may have one, to reorder rows."""
-    specs = {}
+    specs: dict[str, ShardSpec] = {}
     for name, layer in module.named_modules():
         if isinstance(layer, RecurrentLayer):
             specs |= {f"{name}.{parameter}": spec for parameter, spec in layer.shard_specs.items()}

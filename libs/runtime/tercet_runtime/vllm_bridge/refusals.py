@@ -20,6 +20,7 @@ def _unsupported_features(config: ModelConfig) -> dict[str, bool]:
     rope = getattr(text, "rope_parameters", None) or {}
     return {
         "sparse attention": hasattr(text, "index_topk"),
+        "hashed n-gram embeddings and an index of key blocks": text.model_type == "qwen4_exp_text",
         # Its angles depend on the longest sequence in the batch.
         "dynamic RoPE scaling": rope.get("rope_type") == "dynamic",
         "an encoder": config.is_encoder_decoder,

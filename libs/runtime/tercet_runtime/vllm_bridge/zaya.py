@@ -87,6 +87,7 @@ class _Projection(RecurrentLayer):
     def _mix(self, qk: jax.Array, lagging: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Return the convolved queries and keys, and the values of the token before."""
         (weight, bias), size, taps = self.conv_qk_depthwise.arrays(), self._kernel_size, self._num_taps
+        assert bias is not None
         shifted = [
             jnp.pad(weight, ((size - len(weight) - lag, lag), (0, 0))) for lag in reversed(range(taps))
         ]
@@ -94,7 +95,9 @@ class _Projection(RecurrentLayer):
         # Before the first token the projection's input is zero, so its output is its bias.
         first = self.v_proj_delayed.bias
         first = jnp.zeros_like(lagging[0]) if first is None else jax_view(first)
-        conv = Conv(jnp.concatenate([*shifted, delay], axis=1), jnp.concatenate([*[bias] * taps, first]))
+        conv = Conv(
+            jnp.concatenate([*shifted, delay], axis=1), jnp.concatenate([jnp.tile(bias, taps), first])
+        )
         inputs = Columns.whole(jnp.concatenate([*[qk] * taps, lagging - first], axis=1))
         out = self.advance(current_trace.get().platform.causal_conv, inputs, conv)
         by_tap, lagged = jnp.split(out, [taps * qk.shape[1]], axis=1)
