@@ -18,6 +18,7 @@ from tercet_common.parallelism import tensor_parallel_sizes
 from tercet_common.protocol import FINAL_STATE_ID
 from tercet_platform import Platform
 from tercet_runtime.checkpoint import Checkpoint
+from tercet_runtime.multimodal import is_unused_tensor
 from tercet_runtime.vllm_bridge import patches, tensor_parallel, zaya
 from tercet_runtime.vllm_bridge.attention import attention_layers
 from tercet_runtime.vllm_bridge.collectives import tensor_parallel_group
@@ -29,8 +30,11 @@ from tercet_runtime.vllm_bridge.norms import norm_across_shards
 from tercet_runtime.vllm_bridge.oot_layers import register_layers
 from tercet_runtime.vllm_bridge.vision import building as towers
 
-# Where vLLM would choose a class for NVIDIA's kernels, and has another that is made of its common layers.
-_PORTABLE_CLASSES = {"KimiLinearForCausalLM": "vllm.models.kimi_k3.amd.linear:KimiLinearForCausalLM"}
+# Where vLLM would choose a class for NVIDIA's kernels: another of its own, or its wrapper of transformers'.
+_PORTABLE_CLASSES = {
+    "KimiLinearForCausalLM": "vllm.models.kimi_k3.amd.linear:KimiLinearForCausalLM",
+    "FlintForCausalLM": "vllm.model_executor.models.transformers:TransformersMoEForCausalLM",
+}
 
 
 class BuiltModel(NamedTuple):
@@ -100,7 +104,10 @@ def build(
     finally:
         patches.clear_rotary_cache()
 
-    patches.drop_unused_tower_tensors(module)
+    if checkpoint.has_towers:
+        patches.drop_unused_towers(
+            module, lambda name: is_unused_tensor(name, with_vision=checkpoint.with_vision)
+        )
     if checkpoint.with_vision:
         towers.adapt(module, config.model_config)
     patches.rotate_llama4_in_pairs(module)
@@ -127,16 +134,18 @@ def _request_hidden_states(built: BuiltModel, layer_ids: tuple[int, ...]) -> Non
     layer_ids = tuple(layer_id for layer_id in layer_ids if layer_id != FINAL_STATE_ID)
     if not layer_ids:
         return
-    if not supports_eagle3(built.module) or get_eagle_decoder(built.module) is None:
+    module, model_config = built.module, built.config.model_config
+    if supports_eagle3(module) and get_eagle_decoder(module) is not None:
+        module.set_aux_hidden_state_layers(layer_ids)
+    elif not (model_config.is_multimodal_model and patches.request_inner_hidden_states(module, layer_ids)):
         raise StartupError(
             f"vLLM's class for {built.architecture} does not offer the hidden states that EAGLE3 needs."
         )
-    num_layers = built.config.model_config.get_total_num_hidden_layers()
+    num_layers = model_config.get_total_num_hidden_layers()
     if not all(0 <= layer_id <= num_layers for layer_id in layer_ids):
         raise StartupError(
             f"Cannot take hidden states from layers {list(layer_ids)} of a model with {num_layers} layers."
         )
-    built.module.set_aux_hidden_state_layers(layer_ids)
 
 
 def _explain(error: Exception, checkpoint: Checkpoint, num_shards: int) -> str:

@@ -39,13 +39,9 @@ def read_model_config(checkpoint: Checkpoint, dtype: np.dtype[Any], overrides: d
         enforce_eager=True,
     )
     _add_routing_defaults(config.hf_text_config)
-    if config.hf_text_config.model_type == "kimi_linear":  # Its class would pad narrow shards of experts.
-        config.hf_text_config.min_moe_intermediate_per_partition = 1
+    _restate_for_vllm(config)
     if not checkpoint.with_vision:
         _drop_mrope(config.hf_text_config)
-    if config.hf_text_config.model_type == "mimo_v2_flash":
-        # vLLM's class reads this key, and takes it to count the token itself. transformers' window adds one.
-        config.hf_text_config.sliding_window_size = config.hf_text_config.sliding_window
     if original := _original_context(config):
         config.max_model_len = min(config.max_model_len, original)
     patches.hide_generation_config(config)
@@ -66,6 +62,22 @@ def _add_routing_defaults(config: PreTrainedConfig) -> None:
         config.scoring_func = "sigmoid"
     if getattr(config, "n_group", 1) is None:
         config.n_group = config.topk_group = 1
+
+
+def _restate_for_vllm(config: ModelConfig) -> None:
+    """Set what vLLM's class would read otherwise than transformers does."""
+    text = config.hf_text_config
+    if text is not config.hf_config and hasattr(config.hf_config, "tie_word_embeddings"):
+        text.tie_word_embeddings = config.hf_config.tie_word_embeddings  # The outer one holds.
+    match text.model_type:
+        case "kimi_linear":  # Its class would pad narrow shards of experts.
+            text.min_moe_intermediate_per_partition = 1
+        case "mimo_v2_flash":  # transformers adds the token itself to this key's window, and vLLM does not.
+            text.sliding_window_size = text.sliding_window
+        case "glm4v_text" | "glm_ocr_text":  # vLLM's default is a half.
+            text.rope_parameters.setdefault("partial_rotary_factor", 1.0)
+        case "param2moe":
+            text.rope_theta = text.rope_parameters["rope_theta"]
 
 
 def _drop_mrope(config: PreTrainedConfig) -> None:

@@ -22,8 +22,8 @@ from vllm.distributed import parallel_state
 from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.layers.fused_moe import config as moe_config
 from vllm.model_executor.model_loader import utils as loader_utils
-from vllm.model_executor.models.interfaces import SupportsMultiModal
-from vllm.model_executor.models.utils import WeightsMapper
+from vllm.model_executor.models.interfaces import EagleModelMixin, SupportsMultiModal
+from vllm.model_executor.models.utils import StageMissingLayer, WeightsMapper
 
 ROUTING_BIAS = "e_score_correction_bias"
 
@@ -143,12 +143,13 @@ def make_saved_buffers_parameters(layer: torch.nn.Module) -> None:
         layer.register_parameter(name, torch.nn.Parameter(layer._buffers.pop(name), requires_grad=False))
 
 
-@_patch(f"{_MODELS}.utils:no_init_weights(module, placeholder)")
-def drop_unused_tower_tensors(module: torch.nn.Module) -> None:
-    """Remove what vLLM leaves of a tower that it drops, such as LLaVA-NeXT's `image_newline`."""
-    for held in (module._parameters, module._buffers):
-        for name in [name for name, each in held.items() if each is not None and each.is_meta]:
-            del held[name]
+@_patch(f"{_MODELS}.utils:StageMissingLayer")
+def drop_unused_towers(module: torch.nn.Module, is_unused: Callable[[str], bool]) -> None:
+    """Remove what vLLM keeps of a tower that is left out: a loose parameter, or a layer that it overlooks."""
+    for held in (module._parameters, module._buffers, module._modules):
+        for name in list(filter(is_unused, held)):
+            if not isinstance(held[name], StageMissingLayer):
+                held[name] = None
 
 
 @_patch(
@@ -166,6 +167,15 @@ def rotate_llama4_in_pairs(module: torch.nn.Module) -> None:
             for layer in model.modules():
                 if isinstance(layer, rotary_embedding.RotaryEmbedding):
                     layer.is_neox_style = False
+
+
+@_patch(f"{_MODELS}.interfaces:EagleModelMixin._set_aux_hidden_state_layers(self, layers)")
+def request_inner_hidden_states(module: torch.nn.Module, layer_ids: tuple[int, ...]) -> bool:
+    """Ask a multimodal class's decoder for what the class does not offer. Return whether it has them."""
+    decoder = next((each for each in module.modules() if isinstance(each, EagleModelMixin)), None)
+    if decoder is not None:
+        decoder._set_aux_hidden_state_layers(layer_ids)
+    return decoder is not None
 
 
 @_patch(f"{_MODELS}.gemma3n:Gemma3nTextModel.get_per_layer_input_embeddings(self, input_ids)")

@@ -25,7 +25,6 @@ def _unsupported_features(config: ModelConfig) -> dict[str, bool]:
         "dynamic RoPE scaling": rope.get("rope_type") == "dynamic",
         "an encoder": config.is_encoder_decoder,
         "bidirectional attention": getattr(text, "use_bidirectional_attention", None) in (True, "all"),
-        "a prompt that it reads in both directions": config.hf_config.model_type == "paligemma",
         "diffusion": "diffusion" in config.hf_config.model_type,
         f"a {config.runner_type} head": config.runner_type != "generate",
         # vLLM's GPT-2 scales by the head size, whatever the config says.

@@ -41,6 +41,8 @@ class RotaryTable(torch.nn.Module):  # type: ignore[misc]
         rope_types = rotary.rope_type if isinstance(rotary.rope_type, dict) else {"": rotary.rope_type}
         if "dynamic" in rope_types.values():  # Its angles depend on the longest sequence in the batch.
             raise UnsupportedFeatureError(config.architecture, "dynamic RoPE scaling")
+        if hasattr(rotary, "mrope_section"):
+            raise UnsupportedFeatureError(config.architecture, "M-RoPE in transformers' class")
         like, positions = torch.empty(0, dtype=config.dtype), torch.arange(config.max_model_len)[None]
         for layer_type in rope_types:
             cos, sin = rotary(like, positions, *([layer_type] if layer_type else []))
