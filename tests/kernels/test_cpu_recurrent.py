@@ -1,5 +1,6 @@
 """The native kernels of recurrent layers, against float64 and the plain references."""
 
+import copy
 import dataclasses
 import functools
 import re
@@ -13,7 +14,7 @@ from tercet_kernels import recurrent
 from tercet_kernels.layout import NO_BLOCK, StateBlocks, TokenLayout
 from tercet_runtime.conformance.recurrent import check_gated_norm, check_layer, run_steps
 from tercet_runtime.conformance.recurrent_layers import DeltaNet, Mamba2, ShortConv
-from tercet_runtime.conformance.tolerances import require_close
+from tercet_runtime.conformance.tolerances import NonconformanceError, require_close
 from tercet_runtime.platforms import select_platform
 
 ODD_LAYERS = [ShortConv(531, has_bias=True), DeltaNet(6, 3, 21, 83, True, 2.0), Mamba2(6, 2, 19, 70)]
@@ -59,6 +60,36 @@ def random_states(layer, num_blocks):
 @pytest.mark.parametrize("seed", range(16))
 def test_a_layer_of_any_size_is_right_and_has_the_same_bits_in_any_steps(platform, seed):
     check_layer(platform, random_layer(seed), max_window=1 + seed % 5)
+
+
+def forget_state(blocks):
+    return dataclasses.replace(blocks, read=jnp.full_like(blocks.read, NO_BLOCK))
+
+
+def keep_no_state_for_drafts(blocks):
+    is_followed = (jnp.roll(blocks.write, -1) != NO_BLOCK) & (jnp.arange(len(blocks.write)) == 0)
+    return dataclasses.replace(blocks, write=jnp.where(is_followed, NO_BLOCK, blocks.write))
+
+
+def let_chunks_write_block_0(blocks):
+    return dataclasses.replace(blocks, write=jnp.maximum(blocks.write, 0))
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (forget_state, "is wrong in"),
+        (keep_no_state_for_drafts, "is wrong in"),
+        (let_chunks_write_block_0, "no token writes has changed"),
+    ],
+)
+def test_the_check_fails_a_kernel_that_mistakes_its_blocks(platform, fault, message):
+    faulty = copy.copy(platform)
+    faulty.gated_delta_rule = lambda *inputs, **options: platform.gated_delta_rule(
+        *inputs[:-1], inputs[-1]._replace(state_blocks=fault(inputs[-1].states)), **options
+    )
+    with pytest.raises(NonconformanceError, match=message):
+        check_layer(faulty, DeltaNet(2, 1, 16, 16), max_window=3)
 
 
 @pytest.mark.parametrize(("width", "group_size"), [(7, 7), (66, 22), (256, 128)])

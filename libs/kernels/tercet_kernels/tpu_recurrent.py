@@ -1,10 +1,12 @@
 """A TPU's recurrent layers, by tokamax's kernels. `chunked_scan.py` does what those cannot."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
-from tokamax._src.ops.causal_conv1d_gated_delta_rule.config import AttentionMode
+from jax.experimental.pallas import tpu as pltpu
+from tokamax._src.ops.causal_conv1d_gated_delta_rule.config import AttentionMode, GDNConfig
 from tokamax._src.ops.causal_conv1d_gated_delta_rule.wrapper import fused_conv1d_gdn
 from tokamax._src.ops.experimental.ragged_causal_conv1d.causal_conv1d import ragged_causal_conv1d
 from tokamax._src.ops.experimental.ssd_scan.ssd_scan import ssd_scan
@@ -28,13 +30,21 @@ def why_no_conv_kernel(conv: Conv) -> str | None:
     return None if 2 <= kernel_size <= _CONV_TILE_TOKENS else f"it has {kernel_size} taps"
 
 
-def why_no_delta_kernel(generation: int, matrices_shape: tuple[int, ...], beta_scale: float) -> str | None:
+def why_no_delta_kernel(
+    chip: pltpu.TpuInfo, states: States, max_window: int, beta_scale: float
+) -> str | None:
     """Return what keeps `gated_delta_rule` from taking such a layer, if anything does."""
-    key_dim, value_dim = matrices_shape[2:]
-    if generation < _OLDEST_WITH_DELTA_KERNEL:
+    key_dim, value_dim = states[1].shape[2:]
+    if chip.generation < _OLDEST_WITH_DELTA_KERNEL:
         return "tokamax's needs v6e or later"
     if key_dim % _LANES or value_dim % _LANES:
         return f"its heads of {key_dim} by {value_dim} are no multiples of {_LANES}"
+    # The kernel double-buffers the state that a row reads and each that it writes, and works on two more.
+    state_bytes = sum(math.prod(pool.shape[1:]) * pool.dtype.itemsize for pool in states)
+    if 2 * (max_window + 2) * state_bytes > GDNConfig.get_vmem_limit_bytes(
+        max_window, chip.vmem_capacity_bytes
+    ):
+        return f"its states for {max_window - 1} drafts do not fit vector memory"
     return None if beta_scale == 1 else "tokamax's does not scale beta"
 
 

@@ -50,7 +50,11 @@ def check_gated_norm(platform: Platform, width: int = 256, group_size: int = 128
         (False, "silu", width),
     ):
         weight = rng.uniform(0.5, 2, size).astype(np.float32)
-        options = {"group_size": group_size, "norm_before_gate": is_before, "activation": activation}
+        options: dict[str, Any] = {
+            "group_size": group_size,
+            "norm_before_gate": is_before,
+            "activation": activation,
+        }
         norm = jax.jit(functools.partial(platform.gated_rms_norm, **options), static_argnums=3)
         output = norm(
             rows[:, :width], Columns(jnp.asarray(rows), width, width), weight, _EPS, np.int32(num_rows)
@@ -165,7 +169,7 @@ def _layout(
     counts, max_seqs = [*map(len, writes)], len(lengths) + 1
     positions = [lengths[row.seq] + np.arange(count) for row, count in zip(step, counts, strict=True)]
     num_decodes = sum(row.is_window and count == 1 for row, count in zip(step, counts, strict=True))
-    totals: Any = np.int32([len(step), num_decodes, sum(counts), sum(row.is_window for row in step)])
+    totals = padded([len(step), num_decodes, sum(counts), sum(row.is_window for row in step)], 4)
     write = padded(np.concatenate(writes), bucket, NO_BLOCK)
     return TokenLayout(
         positions=padded(np.concatenate(positions), bucket),

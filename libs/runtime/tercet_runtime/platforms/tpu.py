@@ -128,8 +128,8 @@ class TpuPlatform(Platform):
         return chunked_scan.causal_conv(x, conv, *inputs, **options, convolve=self._convolution(conv))
 
     def gated_delta_rule(self, *inputs: Any, beta_scale: float = 1.0) -> Any:
-        _, _, _, conv, _, (_, matrices), _ = inputs
-        reason = tpu_recurrent.why_no_delta_kernel(self._chip.generation, matrices.shape, beta_scale)
+        _qkv, _a, _b, conv, _decay, states, layout = inputs
+        reason = tpu_recurrent.why_no_delta_kernel(self._chip, states, layout.states.max_window, beta_scale)
         if reason is None:
             return tpu_recurrent.gated_delta_rule(*inputs, launch=self._launch)
         _log_missing_kernel("The gated delta rule", reason)
