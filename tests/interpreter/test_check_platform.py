@@ -32,7 +32,7 @@ def test_every_check_passes_on_the_real_kernels(chip, capsys):
     assert "passed  worker\n" in output
     kernels = set(re.findall(r"\d+ of (\w+)", output.splitlines()[-1]))
     assert {"RPAd", "RPAm", "gmm_v2", "splash_mha_fwd_segmented_no_residuals"} <= kernels
-    assert ({"MLAd", "MLAm"} <= kernels) == (chip == "v7x")
+    assert ({"MLAd", "MLAm"} <= kernels) == ("StreamIdxFusedTC" in kernels) == (chip == "v7x")
     assert {"ragged_causal_conv1d_kernel", "ssd_chunk_state_pallas", "ssd_chunk_scan_pallas"} <= kernels
     delta_rules = {
         f"fused_conv1d_{rule}_{mode}" for rule in ("gdn", "kda") for mode in ("batched", "per_seq")

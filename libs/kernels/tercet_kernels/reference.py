@@ -186,7 +186,7 @@ def rotary_attention(
     return paged_attention(rotate(q), rotate(k), v, cache, layout, **options)
 
 
-def _sequences(layout: TokenLayout) -> tuple[jax.Array, jax.Array]:
+def token_sequences(layout: TokenLayout) -> tuple[jax.Array, jax.Array]:
     """Return whether each token is real, and the index of its sequence."""
     tokens = jnp.arange(len(layout.positions))
     is_real = tokens < layout.num_tokens
@@ -196,7 +196,7 @@ def _sequences(layout: TokenLayout) -> tuple[jax.Array, jax.Array]:
 
 def _write(entries: jax.Array, cache: jax.Array, layout: TokenLayout) -> jax.Array:
     num_blocks, block_size = cache.shape[:2]
-    is_real, seqs = _sequences(layout)
+    is_real, seqs = token_sequences(layout)
     columns, slots = jnp.divmod(layout.positions, block_size)
     # Padding is sent past the last block, where the scatter drops it.
     blocks = jnp.where(is_real, jnp.asarray(layout.block_tables)[seqs, columns], num_blocks)
@@ -220,7 +220,7 @@ def _attend(
     num_tokens, block_size, tables = len(q), cache.shape[1], jnp.asarray(layout.block_tables)
     blocks_per_pass = min(max(_PAIRS_PER_PASS // (num_tokens * block_size), 1), tables.shape[1])
     keys_per_pass = blocks_per_pass * block_size
-    is_real, seqs = _sequences(layout)
+    is_real, seqs = token_sequences(layout)
     ends = jnp.where(is_real, layout.positions + 1, 0)[:, None]
     starts = jnp.maximum(ends - window, 0) if window else jnp.zeros_like(ends)
     if key_ends is not None:

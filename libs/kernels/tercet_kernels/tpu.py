@@ -116,7 +116,7 @@ def paged_attention(
     sinks = None if sinks is None else sinks.astype(jnp.float32)
     (q, k, v), is_bad = zero_bad_values(q, k, v)
     k, v = _as_stored(k, cache), _as_stored(v, cache)
-    out, cache = launch(ragged_paged_attention, q, k, v, cache, *_ragged(layout), sinks, **options)
+    out, cache = launch(ragged_paged_attention, q, k, v, cache, *ragged_batch(layout), sinks, **options)
     if key_ends is not None:  # The kernel is causal.
         read = functools.partial(_read_block, cache, *k.shape[1:])
         out = attend_ahead(
@@ -163,7 +163,7 @@ def latent_attention(
         *jnp.split(_as_stored(entries, cache), [latent_dim], axis=-1),
         cache,
     )
-    out, cache = launch(_latent_kernel, *inputs, *_ragged(layout), sm_scale=scale)
+    out, cache = launch(_latent_kernel, *inputs, *ragged_batch(layout), sm_scale=scale)
     return mark_affected(out.swapaxes(0, 1)[:, :num_heads, :latent_dim], is_bad, layout), cache
 
 
@@ -230,7 +230,7 @@ def _as_stored(x: jax.Array, cache: jax.Array) -> jax.Array:
     return x if x.dtype == cache.dtype else saturate(x, cache.dtype)
 
 
-def _ragged(layout: TokenLayout) -> tuple[jax.Array, ...]:
+def ragged_batch(layout: TokenLayout) -> tuple[jax.Array, ...]:
     # Where the kernels' three kinds of sequence end: decodes, whole prefills (unused), the rest.
     distribution = jnp.stack([layout.num_decodes, layout.num_decodes, layout.num_seqs])
     return layout.kv_lens, layout.block_tables.reshape(-1), layout.query_starts, distribution

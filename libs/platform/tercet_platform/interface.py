@@ -16,7 +16,7 @@ import numpy as np
 
 from tercet_common.errors import StartupError
 from tercet_common.parallelism import Parallelism
-from tercet_kernels import lora, recurrent, reference
+from tercet_kernels import hyper_connection, lora, recurrent, reference, sparse
 from tercet_kernels.encoder_attention import encoder_attention
 from tercet_kernels.layout import TokenLayout
 from tercet_platform.meshes import Meshes
@@ -260,6 +260,21 @@ class Platform(ABC):
 
     latent_cache_shape = staticmethod(reference.latent_cache_shape)
     latent_attention = staticmethod(reference.latent_attention)
+
+    # Sparse attention, which `tercet_kernels.sparse` describes.
+
+    def index_cache(
+        self, num_blocks: int, keys_per_block: int, head_dim: int, tokens_per_key: int
+    ) -> jax.ShapeDtypeStruct:
+        """Describe the cache of `select_keys`. The first axis is the blocks; the rest is up to you."""
+        return jax.ShapeDtypeStruct((num_blocks, keys_per_block, head_dim), self.kv_cache_dtype)
+
+    select_keys = staticmethod(sparse.select_keys)
+    select_blocks = staticmethod(sparse.select_blocks)
+    write_rows = staticmethod(sparse.write_rows)
+    pool_rows = staticmethod(sparse.pool_rows)
+    sparse_attention = staticmethod(sparse.sparse_attention)
+    hyper_connection = staticmethod(hyper_connection.hyper_connection)
 
     # Recurrent layers, which `tercet_kernels.recurrent` describes.
 

@@ -184,6 +184,7 @@ PLAIN: dict[str, Callable[..., Array]] = {
 WITH_PARAMETERS: dict[str, Callable[..., Array]] = {
     "convert_element_type": lambda x, *, new_dtype, **_: x.astype(new_dtype),
     "bitcast": _bitcast,
+    "bitcast_convert_type": lambda x, *, new_dtype: x.view(new_dtype),  # Between types of one size.
     "broadcast_in_dim": _broadcast_in_dim,
     "iota": _iota,
     "reshape": _reshape,
@@ -211,6 +212,7 @@ WITH_PARAMETERS: dict[str, Callable[..., Array]] = {
     "reduce_min": functools.partial(_reduce, np.minimum),
     "argmax": lambda x, *, axes, index_dtype: x.argmax(*axes).astype(index_dtype),
     "sort": _sort,
+    "reduce_and": functools.partial(_reduce, np.logical_and),
     "reduce_or": functools.partial(_reduce, np.logical_or),
     "multiple_of": _multiple_of,
     "platform_index": lambda *, platforms: np.int32(platforms.index(None)),  # The branch for any platform.

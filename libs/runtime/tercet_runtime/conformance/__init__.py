@@ -5,7 +5,7 @@ from functools import partial
 
 from tercet_common.parallelism import ONE_DEVICE
 from tercet_platform import Platform
-from tercet_runtime.conformance import attention, encoders, matmuls, model, recurrent, sizes
+from tercet_runtime.conformance import attention, encoders, matmuls, model, recurrent, sizes, sparse
 from tercet_runtime.conformance.tolerances import NonconformanceError
 
 __all__ = ["NonconformanceError", "cache_checks_for", "checks_for"]
@@ -25,6 +25,7 @@ def checks_for(platform: Platform) -> dict[str, Callable[[], None]]:
         "quantized weights": partial(matmuls.check_quantized, single),
         "experts": partial(matmuls.check_stacks, single),
         **encoders.encoder_checks(single),
+        "hyper-connection": partial(sparse.check_hyper_connection, single),
         **cache_checks_for(platform),
         **recurrent.recurrent_checks(single),
         "model": partial(model.check_model, platform),
@@ -41,6 +42,8 @@ def cache_checks_for(platform: Platform) -> dict[str, Callable[[], None]]:
         **attention.option_checks(single),
         "attention at a published shape": partial(attention.check_published_shape, single),
         "latent attention": partial(attention.check_latent_attention, single),
+        "sparse index": partial(sparse.check_index, single),
+        "sparse attention": partial(sparse.check_rows, single),
     }
 
 

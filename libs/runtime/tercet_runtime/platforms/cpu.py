@@ -12,7 +12,7 @@ import numpy as np
 
 from tercet_common.errors import StartupError
 from tercet_kernels import cpu
-from tercet_kernels.cpu import encoder_ops, lora, recurrent
+from tercet_kernels.cpu import encoder_ops, lora, recurrent, sparse
 from tercet_kernels.quantized import INT4, INT8
 from tercet_platform import Memory, Platform, Setup
 from tercet_platform.interface import geometric_buckets
@@ -62,6 +62,12 @@ class CpuPlatform(Platform):
     matmul_by_head = staticmethod(cpu.matmul_by_head)
     cache_shape = staticmethod(cpu.cache_shape)
     latent_attention = staticmethod(cpu.latent_attention)
+    select_keys = staticmethod(sparse.select_keys)
+    select_blocks = staticmethod(sparse.select_blocks)
+    write_rows = staticmethod(sparse.write_rows)
+    pool_rows = staticmethod(sparse.pool_rows)
+    sparse_attention = staticmethod(sparse.sparse_attention)
+    hyper_connection = staticmethod(sparse.hyper_connection)
     rms_norm = staticmethod(cpu.rms_norm)
     layer_norm = staticmethod(cpu.layer_norm)
     silu_and_mul = staticmethod(cpu.silu_and_mul)

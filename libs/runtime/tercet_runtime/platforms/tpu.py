@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.experimental.pallas import tpu as pltpu
 
 from tercet_common.errors import StartupError
-from tercet_kernels import chunked_scan, tpu, tpu_encoder_attention, tpu_recurrent
+from tercet_kernels import chunked_scan, tpu, tpu_encoder_attention, tpu_recurrent, tpu_sparse
 from tercet_kernels.simulation.simulator import Simulator
 from tercet_kernels.simulation.tpu_interpreter import DEVICE_KINDS, TpuInterpreter
 from tercet_platform import Platform, Setup
@@ -123,6 +123,20 @@ class TpuPlatform(Platform):
         if self._has_latent_kernel:
             return tpu.latent_attention(*inputs, **options, launch=self._launch)
         return super().latent_attention(*inputs, **options)
+
+    def index_cache(
+        self, num_blocks: int, keys_per_block: int, head_dim: int, tokens_per_key: int
+    ) -> jax.ShapeDtypeStruct:
+        if self._has_latent_kernel and tpu_sparse.fits_indexer(head_dim, tokens_per_key):
+            return tpu_sparse.index_cache(num_blocks, keys_per_block)
+        return super().index_cache(num_blocks, keys_per_block, head_dim, tokens_per_key)
+
+    def select_keys(
+        self, q: jax.Array, *inputs: Any, top_k: int, tokens_per_key: int
+    ) -> tuple[jax.Array, jax.Array]:  # type: ignore[override]
+        if self._has_latent_kernel and tpu_sparse.fits_indexer(q.shape[2], tokens_per_key):
+            return tpu_sparse.select_keys(q, *inputs, top_k=top_k, launch=self._launch)
+        return super().select_keys(q, *inputs, top_k=top_k, tokens_per_key=tokens_per_key)
 
     def causal_conv(self, x: Any, conv: Any, *inputs: Any, **options: Any) -> Any:
         return chunked_scan.causal_conv(x, conv, *inputs, **options, convolve=self._convolution(conv))
