@@ -16,7 +16,7 @@ from tercet_kernels import tpu
 from tercet_kernels.quantized import INT4, Quantized
 from tercet_worker.planning import devices
 from tercet_worker.planning.kernel_memory import check_kernel_memory
-from tests.support.published_configs import CUT_SHORT, folder_of
+from tests.support.published_configs import CUT_SHORT, SPARSE_CUT_SHORT, folder_of
 from tests.support.tpu_chips import DEVICE_KINDS, directly, on_chip
 
 WITH_EXPERTS = {"Mixtral-8x7B", "Qwen3-30B-A3B", "gpt-oss-20b", "DeepSeek-V3"}
@@ -51,6 +51,27 @@ def test_every_family_lowers_for_every_chip(name, target, tmp_path, capsys):
 def test_other_layouts_and_formats_lower(name, flags, tmp_path, capsys):
     assert main(["plan", str(folder_of(CUT_SHORT[name], tmp_path)), *flags]) == 0
     assert "Its step lowers to Mosaic, with " in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "target", "token_bytes"),
+    [
+        ("DeepSeek-V3.2", "v7x-8", 2 * (2 * 576 + 256)),
+        ("DeepSeek-V3.2", "v6e-8", 2 * (2 * 576 + 2 * 128)),
+        ("DeepSeek-V4-Flash", "v7x-8", 2 * (512 + 128) // 4 + 2 * 512 // 128),
+    ],
+)
+def test_a_sparse_model_lowers_and_its_index_is_counted(name, target, token_bytes, tmp_path, capsys):
+    folder = folder_of(SPARSE_CUT_SHORT[name], tmp_path)
+    assert main(["plan", str(folder), f"--target={target}", "-tp=8", "--json"]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    print(plan)
+    has_indexer = any("StreamIdx" in kernel for kernel in plan["kernels"])
+    assert has_indexer == ((name, target) == ("DeepSeek-V3.2", "v7x-8"))
+    # A window of DeepSeek-V4 has each layer's entry, and the values and gates of three compressors.
+    window_bytes = sum(plan["window_cache_tokens"].values()) * 2 * (2 * 512 + 4 * 512 + 4 * 128 + 2 * 512)
+    assert plan["kv_cache_bytes"] == plan["kv_cache_tokens"] * token_bytes + window_bytes
 
 
 def test_a_step_that_a_kernel_refuses_fails_the_plan(tmp_path, caplog, monkeypatch):

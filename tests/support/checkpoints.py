@@ -86,6 +86,9 @@ def tiny_checkpoint(folder, model_type, *, dtype="bfloat16", seed=0, **settings)
             buffer[:-1].normal_(0.0, 0.15, generator=generator)
         elif name.endswith("layer_scalar"):
             buffer.normal_(1.0, 0.15, generator=generator)
+        elif name.endswith("tid2eid"):  # Each token's experts.
+            ranks = torch.rand(len(buffer), config.n_routed_experts, generator=generator).argsort()
+            buffer.copy_(ranks[:, : buffer.shape[1]])
     model.save_pretrained(folder)
     as_published(Path(folder), model_type)
     return Path(folder)

@@ -272,6 +272,65 @@ RECURRENT_MULTIMODAL = {
     },
 }
 
+# With fewer index heads, many scores would be exactly zero, and transformers breaks ties in no fixed way.
+_INDEXER = {"index_topk": 6, "index_n_heads": 32, "index_head_dim": 16}
+_CSA, _HCA = "compressed_sparse_attention", "heavily_compressed_attention"
+# Of 40 tokens, each attends to a small part.
+SPARSE = {
+    "deepseek_v32": WITH_EXPERTS["deepseek_v3"] | _INDEXER,
+    "glm_moe_dsa": WITH_EXPERTS["deepseek_v3"]
+    | _INDEXER
+    | {
+        "num_hidden_layers": 3,
+        "indexer_types": ["full", "full", "shared"],
+        "n_group": 1,
+        "topk_group": 1,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
+    },
+    "deepseek_v4": _INDEXER
+    | {
+        "index_topk": 3,
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", _CSA, _HCA],
+        "compress_rates": {_CSA: 4, _HCA: 16},
+        "num_hash_layers": 1,
+        "sliding_window": WINDOW,
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "qk_rope_head_dim": 8,
+        "q_lora_rank": 48,
+        "o_groups": 2,
+        "o_lora_rank": 24,
+        "intermediate_size": None,
+        "moe_intermediate_size": 48,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 3,
+        "swiglu_limit": 1.5,
+        "compress_rope_theta": 900.0,
+        "rope_parameters": _YARN,
+    },
+    "minimax_m3_vl": {
+        "projector_hidden_size": 32,
+        "text_config": {
+            "num_hidden_layers": 3,
+            "layer_types": ["full_attention", "minimax_m3_sparse", "minimax_m3_sparse"],
+            "mlp_layer_types": ["dense", "sparse", "sparse"],
+            "intermediate_size": 48,
+            "dense_intermediate_size": 96,
+            "shared_intermediate_size": 32,
+            "num_local_experts": 8,
+            "num_experts_per_tok": 3,
+            "swiglu_limit": 1.5,
+            "rotary_dim": 8,
+            "partial_rotary_factor": 0.5,
+            "index_n_heads": 2,
+            "index_head_dim": 24,
+            "index_block_size": 4,
+            "index_topk_blocks": 3,
+        },
+    },
+}
+
 HY3 = {
     "num_experts": 8,
     "num_experts_per_tok": 2,
@@ -282,7 +341,14 @@ HY3 = {
     "route_norm": True,
     "qk_norm": True,
 }
-SETTINGS = FAMILIES | MULTIMODAL | RECURRENT | RECURRENT_MULTIMODAL | {"mimo_v2_flash": MIMO_V2, "hy_v3": HY3}
+SETTINGS = (
+    FAMILIES
+    | MULTIMODAL
+    | RECURRENT
+    | RECURRENT_MULTIMODAL
+    | SPARSE
+    | {"mimo_v2_flash": MIMO_V2, "hy_v3": HY3}
+)
 
 
 class Published(NamedTuple):
@@ -313,4 +379,8 @@ PUBLISHED = {
     "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": Published("NemotronHForCausalLM", "nemotron_h"),
     "ibm-granite/granite-4.0-h-tiny": Published("GraniteMoeHybridForCausalLM", "granitemoehybrid"),
     "LiquidAI/LFM2-350M": Published("Lfm2ForCausalLM", "lfm2"),
+    "deepseek-ai/DeepSeek-V3.2": Published("DeepseekV32ForCausalLM", "deepseek_v32"),
+    "zai-org/GLM-5": Published("GlmMoeDsaForCausalLM", "glm_moe_dsa"),
+    "deepseek-ai/DeepSeek-V4-Flash": Published("DeepseekV4ForCausalLM", "deepseek_v4"),
+    "MiniMaxAI/MiniMax-M3": Published("MiniMaxM3SparseForConditionalGeneration", "minimax_m3_vl"),
 }

@@ -102,8 +102,49 @@ def _stack_experts(folder, config):
     save_file(tensors | {"mtp.norm.weight": torch.ones(64)}, folder / "model.safetensors", {"format": "pt"})
 
 
+def _nest_sparse_settings(folder, config):
+    text = config["text_config"]
+    text["moe_layer_freq"] = [int(each == "sparse") for each in text.pop("mlp_layer_types")]
+    text["hidden_act"] = "swigluoai"
+    text["sparse_attention_config"] = {
+        "sparse_attention_freq": [int(each == "minimax_m3_sparse") for each in text.pop("layer_types")],
+        "sparse_num_index_heads": text.pop("index_n_heads"),
+        "sparse_index_dim": text.pop("index_head_dim"),
+        "sparse_block_size": text.pop("index_block_size"),
+        "sparse_topk_blocks": text.pop("index_topk_blocks"),
+        "sparse_local_block": text.pop("index_local_blocks"),
+        "sparse_init_block": 0,
+        "sparse_score_type": "max",
+    }
+
+
+def _as_deepseeks_own(folder, config):
+    """The names of its own code, with a tensor of its MTP layer, and a ratio for each layer."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    def rename(name):
+        name = name.removeprefix("model.").replace("embed_tokens", "embed").replace("hc_head.hc_", "hc_head_")
+        return name.replace(".attn.norm.", ".attn.kv_norm.")
+
+    tensors = {rename(name): each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    save_file(tensors | {"mtp.0.norm.weight": torch.ones(64)}, folder / "model.safetensors", {"format": "pt"})
+    ratios = {"sliding_attention": 0, "compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
+    config["compress_ratios"] = [*map(ratios.get, config.pop("layer_types")), 0]
+    if config["compress_rates"].items() <= ratios.items():
+        del config["compress_rates"]
+    config["num_hash_layers"] = config.pop("mlp_layer_types").count("hash_moe")
+    yarn = config.pop("rope_parameters")["compress"]
+    config["rope_scaling"] = {"type": "yarn"} | {
+        key: yarn[key] for key in ("factor", "original_max_position_embeddings")
+    }
+    del config["partial_rotary_factor"]
+
+
 _REWRITES = {
     "qwen3_5_moe": _stack_experts,
+    "deepseek_v4": _as_deepseeks_own,
+    "minimax_m3_vl": _nest_sparse_settings,
     "olmo_hybrid": _split_convolutions,
     "kimi_linear": _rename_dense_mlp,
     "qwen2_5_vl": _flatten_config,

@@ -131,6 +131,33 @@ LFM2_350M = {
     "max_position_embeddings": 128000,
     "rope_theta": 1000000.0,
 }
+_M3_TEXT = {
+    "num_hidden_layers": 2,
+    "max_position_embeddings": 1048576,
+    "partial_rotary_factor": 0.5,
+    "moe_layer_freq": [0, 1],
+    "sparse_attention_config": {"sparse_attention_freq": [0, 1]},
+}
+# With sparse attention, at their whole contexts, and cut to a layer of each kind.
+SPARSE_CUT_SHORT = {
+    "DeepSeek-V3.2": CUT_SHORT["DeepSeek-V3"]
+    | {"architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32", "max_position_embeddings": 163840},
+    "DeepSeek-V4-Flash": {
+        "architectures": ["DeepseekV4ForCausalLM"],
+        "model_type": "deepseek_v4",
+        "dtype": "bfloat16",
+        "num_hidden_layers": 2,
+        "num_hash_layers": 1,
+        "compress_ratios": [4, 128],
+    },
+    "MiniMax-M3": {
+        "architectures": ["MiniMaxM3SparseForConditionalGeneration"],
+        "model_type": "minimax_m3_vl",
+        "dtype": "bfloat16",
+        "text_config": _M3_TEXT,
+        "vision_config": {"num_hidden_layers": 1},
+    },
+}
 
 
 def folder_of(config, folder):

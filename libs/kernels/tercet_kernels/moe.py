@@ -12,7 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax.lax import optimization_barrier as barrier
 
-SCORINGS: dict[str, Callable[[jax.Array], jax.Array]] = {"softmax": jax.nn.softmax, "sigmoid": jax.nn.sigmoid}
+SCORINGS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "softmax": jax.nn.softmax,
+    "sigmoid": jax.nn.sigmoid,
+    "sqrtsoftplus": lambda logits: jnp.sqrt(jax.nn.softplus(logits)),
+}
 _WIDTH = 64  # Scores are computed for a multiple of so many experts.
 
 
@@ -43,7 +47,13 @@ class Router:
         ranked = scores if bias is None else scores + bias
         if self.top_groups < self.num_groups:
             ranked = self._within_best_groups(ranked, num_counted=1 if bias is None else 2)
-        _, experts = jax.lax.top_k(ranked, self.top_k)
+        return self._weigh(scores, jax.lax.top_k(ranked, self.top_k)[1])
+
+    def weigh(self, logits: jax.Array, experts: jax.Array) -> Choices:
+        """Weigh experts [T, top_k] that were chosen in another way."""
+        return self._weigh(self._score(logits.astype(jnp.float32)), experts)
+
+    def _weigh(self, scores: jax.Array, experts: jax.Array) -> Choices:
         weights = jnp.take_along_axis(scores, experts, axis=1)
         if self.renormalizes:
             weights /= _sum_in_order(weights)[:, None] + jnp.finfo(jnp.float32).tiny

@@ -1,5 +1,6 @@
 """The block size and the arrays of a model's KV cache on a platform."""
 
+import math
 from collections.abc import Sequence
 
 import jax
@@ -8,13 +9,15 @@ from tercet_platform import Platform
 from tercet_platform.meshes import BY_DEVICE
 from tercet_runtime.model import AttentionSpec
 from tercet_runtime.state import LayerSpec
+from tercet_runtime.state.sparse_index import RowSpec
 
 
 def choose_block_size(
     platform: Platform, layers: Sequence[LayerSpec], max_model_len: int, max_num_seqs: int
 ) -> int:
     has_mla = any(isinstance(layer, AttentionSpec) and layer.latent_dim for layer in layers)
-    return platform.latent_block_size(max_model_len, max_num_seqs) if has_mla else platform.block_size
+    size = platform.latent_block_size(max_model_len, max_num_seqs) if has_mla else platform.block_size
+    return math.lcm(size, *(layer.tokens_per_row for layer in layers if isinstance(layer, RowSpec)))
 
 
 def kv_cache_shapes(

@@ -33,6 +33,7 @@ _AUDIO_TENSOR = re.compile(
 _VISION_TENSOR = re.compile(
     _OUTERMOST.format(
         r"\w*(vision|visual|image|projector|connector)\w*|vit\w*|vpm|vqmodel|resampler|merger|mlp1"
+        "|patch_merge_mlp"
     )
 )
 

@@ -22,7 +22,7 @@ from tercet_runtime import pipeline_stages as stages
 from tercet_runtime.kv_cache import choose_block_size, kv_cache_shapes
 from tercet_runtime.model import FlatWeights, Model, ModuleWeights
 from tercet_runtime.vision.tower import Features
-from tercet_runtime.weight_packing import HostArray, HostWeight, LatentSplit, pack
+from tercet_runtime.weight_packing import HostArray, HostWeight, Split, pack
 
 type NamedArrays = Iterable[tuple[str, HostWeight]]
 type Quantize = Callable[[Scheme, HostArray], Quantized]  # `Scheme.quantize`, or a cache in front of it.
@@ -82,7 +82,7 @@ class PlacedWeights(NamedTuple):
 class WeightPlacement:
     """How each weight is packed, sharded, staged and quantized, by its name in `ModuleWeights`."""
 
-    matrices: Mapping[str, LatentSplit | None]  # The weights that are packed.
+    matrices: Mapping[str, Split | None]  # The weights that are packed.
     shard_specs: Mapping[str, ShardSpec]  # Other weights are replicated.
     stages: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # Others are on stage 0.
     # What each shard of these matrices is rounded to, unless it arrives quantized.

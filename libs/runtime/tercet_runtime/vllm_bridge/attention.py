@@ -27,6 +27,14 @@ def attention_layers(module: torch.nn.Module) -> list[Attention | MLAAttention]:
     return [layer for layer in layers if not cache_owner_name(layer)]
 
 
+def layers_with_cache_scales(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """Return the layers that would apply a checkpoint's scales to an FP8 cache, sparse ones among them."""
+    dense = set(attention_layers(module))
+    return [
+        layer for layer in module.modules() if layer in dense or getattr(layer, "takes_cache_scales", False)
+    ]
+
+
 def cache_owner_name(layer: torch.nn.Module) -> str | None:
     """Return the `layer_name` of the earlier layer whose cache this one attends to, if it has none itself."""
     return getattr(layer, "kv_sharing_target_layer_name", None)

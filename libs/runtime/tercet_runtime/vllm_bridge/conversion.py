@@ -52,7 +52,7 @@ def convert(built: BuiltModel, checkpoint: Checkpoint, platform: Platform) -> Co
     model_config = config.model_config
     refuse_layers(module, architecture)
     schemes = choose_schemes(module, checkpoint, platform)
-    add_cache_scales(attention.attention_layers(module), checkpoint, platform)
+    add_cache_scales(attention.layers_with_cache_scales(module), checkpoint, platform)
     shard_specs = (
         tensor_parallel.find_shard_specs(module, architecture, built.num_shards)
         if built.num_shards > 1

@@ -20,7 +20,13 @@ from tercet_runtime.weight_load_plan import ParameterPlan, StridedView, TensorCo
 
 logger = logging.getLogger(__name__)
 
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
 _aten = torch.ops.aten
 
 

@@ -15,7 +15,7 @@ from tercet_common.layer_names import spellings, unnested
 from tercet_runtime.lora import LoraLayer, LoraTarget, Ranges
 from tercet_runtime.multimodal import auto_model_class, is_unused_tensor
 from tercet_runtime.vllm_bridge.errors import describe
-from tercet_runtime.vllm_bridge.matrices import latent_expansions, tower_modules
+from tercet_runtime.vllm_bridge.matrices import split_layers, tower_modules
 from tercet_runtime.vllm_bridge.model_builder import BuiltModel
 from tercet_runtime.weight_sharding import ShardSpec, WeightPlacement
 
@@ -36,7 +36,7 @@ def find_lora_layers(built: BuiltModel, placement: WeightPlacement) -> tuple[Lor
             layer, part = found
             sources[layer][part] = source
     left_out = {
-        *latent_expansions(module),
+        *split_layers(module),
         *tower_modules(module),
     }  # An image has the same features under any adapter.
     named, layers = dict(module.named_modules()), []

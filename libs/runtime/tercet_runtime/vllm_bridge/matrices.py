@@ -12,7 +12,7 @@ from tercet_runtime.vllm_bridge import patches
 from tercet_runtime.vllm_bridge.linear import PackedMatrixMethod, TercetEmbedding, TercetLinear
 from tercet_runtime.vllm_bridge.moe import expert_stacks
 from tercet_runtime.vllm_bridge.torch_arrays import take
-from tercet_runtime.weight_packing import HostArray, LatentSplit
+from tercet_runtime.weight_packing import HostArray, LatentSplit, Split
 
 
 def matrix_layers(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
@@ -38,9 +38,10 @@ def tower_modules(module: torch.nn.Module) -> set[torch.nn.Module]:
     return {each for name in tower_layers(module) for each in module.get_submodule(name).modules()}
 
 
-def latent_expansions(module: torch.nn.Module) -> dict[torch.nn.Module, LatentSplit]:
-    """Return MLA's `kv_b_proj` layers. Their weights are split by head, and they are never called."""
-    return {
+def split_layers(module: torch.nn.Module) -> dict[torch.nn.Module, Split]:
+    """Return the layers whose weights are split by head: MLA's `kv_b_proj`, and any that names a `split`."""
+    named = {layer: layer.split for _, layer in matrix_layers(module) if hasattr(layer, "split")}
+    return named | {
         layer.kv_b_proj: LatentSplit(layer.qk_nope_head_dim, layer.v_head_dim)
         for layer in module.modules()
         if isinstance(layer, MLAAttention)
@@ -52,18 +53,16 @@ def parameter_name(name: str, matrices: Container[str]) -> str:
     return f"{name}.weight" if name in matrices and not name.endswith("_weight") else name
 
 
-def take_matrices(
-    module: torch.nn.Module, platform: Platform
-) -> dict[str, tuple[HostArray, LatentSplit | None]]:
+def take_matrices(module: torch.nn.Module, platform: Platform) -> dict[str, tuple[HostArray, Split | None]]:
     """Remove the matrices from their layers and return them. Tied layers share the first one's name."""
-    expansions = latent_expansions(module)
+    splits = split_layers(module)
     users: dict[torch.nn.Parameter, list[tuple[str, torch.nn.Module]]] = {}
     for name, layer in matrix_layers(module):
         users.setdefault(layer.weight, []).append((name, layer))
-    matrices: dict[str, tuple[HostArray, LatentSplit | None]] = {}
+    matrices: dict[str, tuple[HostArray, Split | None]] = {}
     for weight, named_layers in users.items():
         name, first = named_layers[0]
-        matrices[name] = take(weight), expansions.get(first)
+        matrices[name] = take(weight), splits.get(first)
         for _, layer in named_layers:
             # Some layers read their weight's dtype, to learn that of the activations.
             del layer.weight

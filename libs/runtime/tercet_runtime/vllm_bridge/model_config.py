@@ -76,6 +76,9 @@ def _restate_for_vllm(config: ModelConfig) -> None:
             text.sliding_window_size = text.sliding_window
         case "glm4v_text" | "glm_ocr_text":  # vLLM's default is a half.
             text.rope_parameters.setdefault("partial_rotary_factor", 1.0)
+        case "glm_moe_dsa":  # vLLM has other keys for the layers that reuse a choice, and another default.
+            text.index_topk_pattern = ["S" if each == "shared" else "F" for each in text.indexer_types]
+            text.indexer_rope_interleave = getattr(text, "indexer_rope_interleave", True)
         case "param2moe":
             text.rope_theta = text.rope_parameters["rope_theta"]
 

@@ -32,11 +32,25 @@ def _clamped_swiglu(x: jax.Array) -> jax.Array:
     return (up + 1) * gate * jax.nn.sigmoid(1.702 * gate)
 
 
+def _clamp_halves(x: jax.Array, limit: float) -> jax.Array:
+    """Bound the gate from above, and the up projection on both sides."""
+    gate, up = jnp.split(x, 2, axis=1)
+    return jnp.concatenate([jnp.minimum(gate, limit), jnp.clip(up, -limit, limit)], axis=1)
+
+
+def _shifted_swiglu(x: jax.Array, alpha: float, beta: float) -> jax.Array:
+    """gpt-oss's activation with other constants, on a gate and then an up projection."""
+    gate, up = jnp.split(x, 2, axis=1)
+    return (up + beta) * gate * jax.nn.sigmoid(alpha * gate)
+
+
 def _geglu(x: jax.Array, *, approximate: bool) -> jax.Array:
     gate, up = jnp.split(x, 2, axis=1)
     return jax.nn.gelu(gate, approximate=approximate) * up
 
 
+_SHIFTED_SWIGLU = "swigluoai_uninterleave"
+_CLAMPABLE = ("silu", _SHIFTED_SWIGLU)
 # By vLLM's names. SiLU is the platform's own kernel.
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "swigluoai": _clamped_swiglu,
@@ -75,9 +89,9 @@ def _refuse_variants(runner: MoERunner, architecture: str) -> None:
     experts = runner.routed_experts
     activation, is_custom = experts.activation.value, experts.custom_routing_function is not None
     features = {
-        f"experts with the activation {activation}": activation not in ("silu", *_ACTIVATIONS),
+        f"experts with the activation {activation}": activation not in (*_CLAMPABLE, *_ACTIVATIONS),
         f"{experts.scoring_func} routing": experts.scoring_func not in SCORINGS and not is_custom,
-        "experts with clamped activations": experts.swiglu_limit is not None,
+        "experts with clamped activations": experts.swiglu_limit is not None and activation not in _CLAMPABLE,
         # Only a plain matrix can be applied to each tensor shard's term before they are summed.
         "experts in a latent space with a norm or a bias": (up := runner.routed_output_transform) is not None
         and not (isinstance(up, ReplicatedLinear) and up.bias is None),
@@ -119,8 +133,13 @@ class TercetRoutedExperts(RoutedExperts):  # type: ignore[misc]
     def _run_groups(self, rows: jax.Array, groups: Groups) -> jax.Array:
         """Pass each group of rows through its expert's MLP."""
         inner = self._project("w13", rows, groups)
+        if self.swiglu_limit is not None:
+            inner = _clamp_halves(inner, self.swiglu_limit)
         if (name := self.activation.value) == "silu":
             inner = current_trace.get().platform.silu_and_mul(inner, groups.num_rows)
+        elif name == _SHIFTED_SWIGLU:
+            constants = self.swiglu_alpha or 1.0, self.swiglu_beta or 0.0
+            inner = _shifted_swiglu(inner.astype(jnp.float32), *constants).astype(inner.dtype)
         else:
             inner = _ACTIVATIONS[name](inner.astype(jnp.float32)).astype(inner.dtype)
         return self._project("w2", inner, groups)

@@ -28,13 +28,14 @@ _LAYERS = (
     moe.TercetMoERunner,
     moe.TercetTransformersMoERunner,
 )
-# vLLM's recurrent layers take seconds to import, so each waits until a model has imported its module.
-_RECURRENT_LAYERS = {
-    "gdn.qwen_gdn_linear_attn": "delta_net:TercetGatedDeltaNet",
-    "gdn.olmo_gdn_linear_attn": "delta_net:TercetOlmoDeltaNet",
-    "gdn.kimi_gdn_linear_attn": "delta_net:TercetKimiDeltaAttention",
-    "mamba_mixer2": "mamba2:TercetMambaMixer2",
-    "short_conv": "short_conv:TercetShortConv",
+# These modules of vLLM's layers are slow to import, so each waits until a model has imported its module.
+_LAZY_LAYERS = {
+    "mamba.gdn.qwen_gdn_linear_attn": "delta_net:TercetGatedDeltaNet",
+    "mamba.gdn.olmo_gdn_linear_attn": "delta_net:TercetOlmoDeltaNet",
+    "mamba.gdn.kimi_gdn_linear_attn": "delta_net:TercetKimiDeltaAttention",
+    "mamba.mamba_mixer2": "mamba2:TercetMambaMixer2",
+    "mamba.short_conv": "short_conv:TercetShortConv",
+    "mla": "sparse_mla:TercetMLAWrapper",
 }
 
 
@@ -44,7 +45,7 @@ def register_layers() -> None:
     vLLM looks a replacement up by the exact class name, so each subclass needs one of its own. That one puts
     Tercet's layer between the subclass and its base, which leaves the subclass's overrides in force.
     """
-    own = (*_LAYERS, *_recurrent_layers())
+    own = (*_LAYERS, *_lazy_layers())
     replacements = {layer.__bases__[-1]: layer for layer in own}  # By the vLLM class that each extends.
     for kind in [*_subclasses(CustomOp), *_subclasses(PluggableLayer)]:
         layers = [replacements[base] for base in kind.__mro__ if base in replacements]
@@ -53,9 +54,9 @@ def register_layers() -> None:
             kind.register_oot(type(kind.__name__, tuple(bases), {"__module__": __name__}))
 
 
-def _recurrent_layers() -> Iterator[type]:
-    for module, layer in _RECURRENT_LAYERS.items():
-        if f"vllm.model_executor.layers.mamba.{module}" in sys.modules:
+def _lazy_layers() -> Iterator[type]:
+    for module, layer in _LAZY_LAYERS.items():
+        if f"vllm.model_executor.layers.{module}" in sys.modules:
             yield pkgutil.resolve_name(f"{__package__}.{layer}")
 
 

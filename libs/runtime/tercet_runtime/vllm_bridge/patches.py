@@ -16,6 +16,8 @@ from unittest import mock
 
 import torch
 import torchax
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
 from vllm import distributed
 from vllm.config import ModelConfig, VllmConfig
 from vllm.distributed import parallel_state
@@ -23,6 +25,7 @@ from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.layers.fused_moe import config as moe_config
 from vllm.model_executor.model_loader import utils as loader_utils
 from vllm.model_executor.models.interfaces import EagleModelMixin, SupportsMultiModal
+from vllm.model_executor.models.transformers import TransformersForCausalLM
 from vllm.model_executor.models.utils import StageMissingLayer, WeightsMapper
 
 ROUTING_BIAS = "e_score_correction_bias"
@@ -196,6 +199,60 @@ def feed_per_layer_inputs(module: torch.nn.Module) -> None:
 def skip_mla_weight_processing(layer: torch.nn.Module) -> None:
     """Keep an MLA layer from laying its weights out for vLLM's own kernels."""
     layer.process_weights_after_loading = lambda *_: None
+
+
+@_patch(
+    f"{_MODELS}.deepseek_v2:Indexer.forward(self, hidden_states, qr, positions, rotary_emb)",
+    f"{_MODELS}.deepseek_v2:Indexer.process_weights_after_loading(self)",
+    f"{_MODELS}.deepseek_v2:Indexer.indexer_op",
+    f"{_MODELS}.deepseek_v2:Indexer.k_cache",
+    f"{_LAYERS}.sparse_attn_indexer:init_indexer_wk_weights_proj(indexer)",
+)
+def adapt_indexer(indexer: torch.nn.Module, cache: torch.nn.Module) -> None:
+    """Give DeepSeek's indexer this cache, and take away its CUDA operator and its copy of two matrices."""
+    del indexer.indexer_op, indexer.wk_weights_proj
+    indexer.k_cache = cache
+    indexer.process_weights_after_loading = lambda *_: None
+
+
+@_patch(f"{_LAYERS}.mla:MultiHeadLatentAttentionWrapper.is_sparse")
+def ignore_top_k_events(attention: torch.nn.Module) -> None:
+    """Let a sparse MLA layer tell its back end that the indexer is done, as it would tell a CUDA stream."""
+    attention.impl = SimpleNamespace(record_logical_topk_ready=lambda: None)
+
+
+@_patch(
+    f"{_MODELS}.transformers.base:Base.replace_modules(self)",
+    f"{_MODELS}.transformers.base:Base._create_attention_instances(self, prefix)",
+    f"{_MODELS}.transformers.base:Base._patch_config(self)",
+    f"{_MODELS}.transformers.base:Base._weight_conversions(self)",
+    "transformers.models.deepseek_v4.modeling_deepseek_v4:DeepseekV4CSACompressor.forward"
+    "(self, hidden_states, q_residual)",
+    "transformers.models.deepseek_v4.modeling_deepseek_v4:DeepseekV4HyperConnection.forward"
+    "(self, hidden_streams)",
+    "transformers.models.minimax_m3_vl.modeling_minimax_m3_vl:MiniMaxM3VLIndexer.forward"
+    "(self, hidden_states, position_embeddings)",
+)
+def extend_transformers_backend(model_type: str) -> Any:
+    """Return vLLM's Transformers back end for a language model alone, as a base class with one more hook.
+
+    A subclass defines `create_attention(create_dense)`, whose argument would create vLLM's own attention.
+    Tensors are only renamed: transformers joins some by value, which a load plan cannot record.
+    """
+
+    class Extensible(TransformersForCausalLM):  # type: ignore[misc]
+        def _patch_config(self) -> None:
+            self.config = self.text_config
+            super()._patch_config()
+
+        def _weight_conversions(self) -> list[WeightRenaming]:
+            conversions = get_checkpoint_conversion_mapping(model_type) or []
+            return [each for each in conversions if isinstance(each, WeightRenaming)]
+
+        def _create_attention_instances(self, prefix: str = "") -> None:
+            self.create_attention(functools.partial(super()._create_attention_instances, prefix))
+
+    return Extensible
 
 
 @_patch(f"{_LAYERS}.attention:MLAAttention.forward(self, q, kv_c_normed, k_pe)")

@@ -18,7 +18,7 @@ from tercet_platform import Platform
 from tercet_runtime.checkpoint import Checkpoint
 from tercet_runtime.platforms.flags import quantization_rules_of
 from tercet_runtime.quantization.targets import EMBEDDING, LINEAR, QuantizationConfig
-from tercet_runtime.vllm_bridge.matrices import latent_expansions, matrix_layers, tower_modules
+from tercet_runtime.vllm_bridge.matrices import split_layers, matrix_layers, tower_modules
 from tercet_runtime.vllm_bridge.moe import expert_stacks
 
 _SCHEMES = {
@@ -77,11 +77,11 @@ def _check_rules(rules: Rules, matrices: list[_Matrix]) -> None:
 
 
 def _matrices(module: torch.nn.Module) -> Iterator[_Matrix]:
-    """Yield the matrices that can be quantized. MLA's `kv_b_proj` cannot: half of it is used transposed."""
-    expansions, of_tower = latent_expansions(module), tower_modules(module)
+    """Yield the matrices that can be quantized. Those that are split by head, as MLA's are, cannot."""
+    splits, of_tower = split_layers(module), tower_modules(module)
     by_weight: dict[torch.nn.Parameter, _Matrix] = {}
     for name, layer in matrix_layers(module):
-        if layer not in expansions:
+        if layer not in splits:
             is_vocabulary = isinstance(layer, VocabParallelEmbedding)
             kind = EMBEDDING if is_vocabulary and not isinstance(layer, ParallelLMHead) else LINEAR
             matrix = _Matrix(name, [], kind, is_vocabulary, layer in of_tower)

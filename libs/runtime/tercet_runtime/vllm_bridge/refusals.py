@@ -8,6 +8,9 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from tercet_runtime.vllm_bridge.errors import UnsupportedFeatureError, refuse_features
 from tercet_runtime.vllm_bridge.matrices import matrix_parameters, tower_modules
 from tercet_runtime.vllm_bridge.recurrent import ConvWeights, RecurrentLayer
+from tercet_runtime.vllm_bridge.row_cache import RowCache
+
+_WITH_KNOWN_INDEXER = ("deepseek_v32", "glm_moe_dsa", "deepseek_v4")  # Model types.
 
 
 def refuse_config(config: ModelConfig, architecture: str) -> None:
@@ -18,8 +21,11 @@ def _unsupported_features(config: ModelConfig) -> dict[str, bool]:
     """Map each unsupported feature to whether the model uses it."""
     text = config.hf_text_config
     rope = getattr(text, "rope_parameters", None) or {}
+    indexers = list(getattr(text, "indexer_types", None) or ())
     return {
-        "sparse attention": hasattr(text, "index_topk"),
+        "its own kind of sparse attention": hasattr(text, "index_topk")
+        and text.model_type not in _WITH_KNOWN_INDEXER,
+        "a first layer with no indexer and no earlier choice": indexers[:1] == ["shared"],
         "hashed n-gram embeddings and an index of key blocks": text.model_type == "qwen4_exp_text",
         # Its angles depend on the longest sequence in the batch.
         "dynamic RoPE scaling": rope.get("rope_type") == "dynamic",
@@ -39,7 +45,7 @@ def refuse_layers(module: torch.nn.Module, architecture: str) -> None:
         each for layer in tower_modules(module) for each in layer.parameters()
     }  # Each is known to run.
     for layer in module.modules():
-        if isinstance(layer, RecurrentLayer | ConvWeights):
+        if isinstance(layer, RecurrentLayer | ConvWeights | RowCache) or hasattr(layer, "reads_own_matrix"):
             continue
         is_plain = type(layer) in (Attention, ChunkedLocalAttention) and layer.head_size_v <= layer.head_size
         is_other_attention = isinstance(layer, AttentionLayerBase) and not (

@@ -15,7 +15,7 @@ from tercet_runtime.model import Model
 from tercet_runtime.platforms.host_memory import host_memory
 from tercet_runtime.vllm_bridge import conversion, load_recorder
 from tercet_runtime.vllm_bridge import weight_loading as weights
-from tercet_runtime.vllm_bridge.attention import attention_layers
+from tercet_runtime.vllm_bridge.attention import layers_with_cache_scales
 from tercet_runtime.vllm_bridge.conversion import ConvertedModel
 from tercet_runtime.vllm_bridge.kv_cache_scales import cache_scale_layers
 from tercet_runtime.vllm_bridge.matrices import parameter_name
@@ -58,7 +58,7 @@ def prepare(
         conversion.check_shard_specs(shard := conversion.convert(built, checkpoint, platform), whole)
     parameters = {name: parameter_name(name, whole.placement.matrices) for name in whole.arrays}
     assembled = {name: parameter_plans[own] for name, own in parameters.items() if own in parameter_plans}
-    scales = cache_scale_layers(filled.module, attention_layers(filled.module))
+    scales = cache_scale_layers(filled.module, layers_with_cache_scales(filled.module))
     tables = {
         name: array for name, array in whole.arrays.items() if name not in assembled and name not in scales
     }

@@ -16,6 +16,7 @@ from vllm.model_executor.models.transformers.fusers.rms_norm import TPAwareNormM
 
 from tercet_common.errors import StartupError
 from tercet_runtime.vllm_bridge.attention import attention_layers
+from tercet_runtime.vllm_bridge.row_cache import RowCache
 from tercet_runtime.weight_sharding import ShardSpec
 
 type ShardSpecs = dict[str, ShardSpec | None]  # By parameter name within the layer.
@@ -89,6 +90,7 @@ _SHARDING_RULES: dict[type, Callable[[Any], ShardSpecs]] = {
 def find_shard_specs(module: torch.nn.Module, architecture: str, shards: int) -> dict[str, ShardSpec]:
     """Return the spec of each sharded parameter, by name."""
     sinks = {layer.impl.options.get("sinks") for layer in attention_layers(module)}
+    sinks |= {getattr(layer, "sinks", None) for layer in module.modules() if isinstance(layer, RowCache)}
     shard_specs = {
         name: shard_sections(0, shards, (len(each), 1))
         for name, each in module.named_parameters()

@@ -28,6 +28,8 @@ class TraceContext:
     attended: set[int] = field(default_factory=set)  # The attention layers that have been traced so far.
     # The new keys and values of each layer whose cache later layers share.
     shared_entries: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+    # What sparse attention's indexers have chosen, latest last. Each is [T, KV heads, K].
+    chosen_rows: list[jax.Array] = field(default_factory=list)
 
     def rows_to_multiply(self, num_given: int) -> OutputRows | None:
         """Return the rows that a matmul of `num_given` rows must compute, or None for all of them."""

@@ -18,6 +18,7 @@ STATES: dict[str, type[StateManager]] = {
     "full_attention": FullAttentionManager,
     "latent": FullAttentionManager,  # Only the contents of its blocks differ.
     "recurrent": RecurrentManager,
+    "sparse_index": FullAttentionManager,  # Any token may be chosen, so all are kept.
     "sliding_window": SlidingWindowManager,
 }
 HEADS: dict[str, Head] = {"sample": SAMPLE}

@@ -10,7 +10,9 @@ from tercet_common.parallelism import Parallelism, tensor_parallel_sizes
 from tercet_platform import Platform
 from tercet_platform.meshes import device_bytes
 from tercet_runtime.model import AttentionSpec, Model
+from tercet_runtime.state import LayerSpec
 from tercet_runtime.state.recurrent import ConvSpec, ScanSpec
+from tercet_runtime.state.sparse_index import RowSpec
 from tercet_worker.capacity import Capacity
 from tercet_worker.planning import sizes
 from tercet_worker.planning.sizes import Sizes
@@ -35,7 +37,7 @@ class WholeModel(NamedTuple):
         num_heads, num_kv_heads = _head_counts(model)
         return cls(
             sizes=sizes.by_shapes(model, platform, capacity),
-            num_layers=sum(not isinstance(each, ScanSpec) for each in model.attention_layers),
+            num_layers=sum(not _is_side_array(each) for each in model.attention_layers),
             num_heads=num_heads,
             num_kv_heads=num_kv_heads,
             whole_state_groups=capacity.whole_state_groups,
@@ -101,10 +103,16 @@ class WholeModel(NamedTuple):
         return self.num_experts % parallelism.shards == 0 and parallelism.expert_ranks(self.num_experts) > 1
 
 
+def _is_side_array(layer: LayerSpec) -> bool:
+    """Whether it is a further array of its layer: a scan's state, an index or a compressor's."""
+    return isinstance(layer, ScanSpec) or (isinstance(layer, RowSpec) and not layer.is_main)
+
+
 def _head_counts(model: Model) -> tuple[int, int]:
     """The heads that tensor shards must divide, and the key/value heads, of which they may hold copies."""
     layers = model.attention_layers
-    first = [each for each in layers if isinstance(each, AttentionSpec)][:1]
+    first = [each for each in layers if isinstance(each, AttentionSpec) and not _is_side_array(each)][:1]
+    groups = [each.head_groups for each in layers if isinstance(each, RowSpec)]
     sections = [section for each in layers if isinstance(each, ConvSpec) for section in each.sections]
-    num_heads = math.gcd(*(each.num_heads for each in first), *(count for count, _ in sections if count > 1))
+    num_heads = math.gcd(*(each.num_heads for each in first), *groups, *(count for count, _ in sections if count > 1))
     return num_heads or 1, first[0].num_kv_heads if first else num_heads or 1

@@ -1,18 +1,20 @@
-"""A gated delta net and a Mamba model keep the promise, bit for bit: real replicas, under the real core."""
+"""Gated delta, Mamba and sparse models keep the promise, bit for bit: real replicas, under the real core."""
 
 import asyncio
 import dataclasses
+from pathlib import Path
 
 import numpy as np
 import pytest
 from scipy.special import log_softmax
 
 from tercet_common.settings import ModelSource, WorkerSettings
+from tercet_runtime.config_file import read_config
 from tercet_scheduler.core.sequence import Sequence
 from tercet_worker.loading import load_replica
 from tests.support.checkpoints import tiny_checkpoint, transformers_logits
 from tests.support.core_cell import CoreCell
-from tests.support.families import RECURRENT
+from tests.support.families import RECURRENT, SPARSE
 from tests.support.tiny_tokenizers import write_folder
 
 pytestmark = pytest.mark.slow
@@ -23,6 +25,8 @@ SAMPLING = {"temperature": 1, "seed": 5}
 MODELS = {
     "qwen3_5_text": {"speculative": "ngram"},
     "nemotron_h": {"speculative": "eagle3", "pipeline_parallel_size": 2},
+    "glm_moe_dsa": {"speculative": "ngram", "pipeline_parallel_size": 3},  # A stage reuses another's choice.
+    "deepseek_v4": {"speculative": "ngram"},
 }
 
 
@@ -30,7 +34,7 @@ MODELS = {
 def settings(request, tmp_path_factory):
     folder, model_type = tmp_path_factory.mktemp(request.param), request.param
     tiny_checkpoint(
-        folder, model_type, vocab_size=write_folder(folder).get_vocab_size(), **RECURRENT[model_type]
+        folder, model_type, vocab_size=write_folder(folder).get_vocab_size(), **(RECURRENT | SPARSE)[model_type]
     )
     return WorkerSettings(
         source=ModelSource(model=str(folder)),
@@ -52,6 +56,10 @@ def settings(request, tmp_path_factory):
 def replicas(settings):
     """The second starts warm."""
     return [load_replica(dataclasses.replace(settings, role=role)) for role in ("prefill", "decode")]
+
+
+def is_recurrent(settings):
+    return read_config(Path(settings.source.model))["model_type"] in RECURRENT
 
 
 class Run(CoreCell):
@@ -104,7 +112,7 @@ async def test_in_a_batch_that_is_preempted(replicas, alone, chunk):
         assert run.cell.totals.preemptions > 0
 
 
-async def test_after_a_hit_in_the_prompt_in_the_reply_and_between_saved_states(replicas, alone):
+async def test_after_a_hit_in_the_prompt_in_the_reply_and_between_saved_states(settings, replicas, alone):
     (token_ids, logprobs), prompt = alone[3], PROMPTS[3]
     async with Run() as run:
         await run.join("a", replicas[1])
@@ -112,7 +120,8 @@ async def test_after_a_hit_in_the_prompt_in_the_reply_and_between_saved_states(r
         for length in (len(token_ids) - 1, 90, 96):
             rest = len(token_ids) - length
             assert await run.reply(token_ids[:length], max_tokens=rest) == (token_ids, logprobs[-rest:])
-    assert [each.num_cached_tokens for each in run.sequences] == [0, 64, 96, 64, 64]
+    hits = [0, 64, 96, 64, 64] if is_recurrent(settings) else [0, 64, 112, 80, 80]
+    assert [each.num_cached_tokens for each in run.sequences] == hits
 
 
 async def test_with_rejected_drafts_and_when_a_draining_worker_moves_them(replicas, alone, drafter):
