@@ -70,7 +70,7 @@ def test_the_kernel_tests_pass_on_each_other_instruction_set(name):
     is_tested_already = "-" in name or (name == cpu.instruction_set().partition("-")[0] and not cpu.has_amx())
     parts = [
         "quantized",
-        *([] if is_tested_already else ["rows", "encoders", "attention", "lora", "recurrent"]),
+        *([] if is_tested_already else ["rows", "encoders", "attention", "lora", "recurrent", "sparse"]),
     ]
     files = [Path(__file__).with_name(f"test_cpu_{part}.py") for part in parts]
     options = ["-q", "--noconftest", "-p", "no:cacheprovider", "-o", "addopts=", "-k", "not refused"]

@@ -66,7 +66,6 @@ def test_a_sparse_model_lowers_and_its_index_is_counted(name, target, token_byte
     folder = folder_of(SPARSE_CUT_SHORT[name], tmp_path)
     assert main(["plan", str(folder), f"--target={target}", "-tp=8", "--json"]) == 0
     plan = json.loads(capsys.readouterr().out)
-    print(plan)
     has_indexer = any("StreamIdx" in kernel for kernel in plan["kernels"])
     assert has_indexer == ((name, target) == ("DeepSeek-V3.2", "v7x-8"))
     # A window of DeepSeek-V4 has each layer's entry, and the values and gates of three compressors.

@@ -141,7 +141,11 @@ _M3_TEXT = {
 # With sparse attention, at their whole contexts, and cut to a layer of each kind.
 SPARSE_CUT_SHORT = {
     "DeepSeek-V3.2": CUT_SHORT["DeepSeek-V3"]
-    | {"architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32", "max_position_embeddings": 163840},
+    | {
+        "architectures": ["DeepseekV32ForCausalLM"],
+        "model_type": "deepseek_v32",
+        "max_position_embeddings": 163840,
+    },
     "DeepSeek-V4-Flash": {
         "architectures": ["DeepseekV4ForCausalLM"],
         "model_type": "deepseek_v4",

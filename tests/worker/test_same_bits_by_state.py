@@ -34,7 +34,10 @@ MODELS = {
 def settings(request, tmp_path_factory):
     folder, model_type = tmp_path_factory.mktemp(request.param), request.param
     tiny_checkpoint(
-        folder, model_type, vocab_size=write_folder(folder).get_vocab_size(), **(RECURRENT | SPARSE)[model_type]
+        folder,
+        model_type,
+        vocab_size=write_folder(folder).get_vocab_size(),
+        **(RECURRENT | SPARSE)[model_type],
     )
     return WorkerSettings(
         source=ModelSource(model=str(folder)),

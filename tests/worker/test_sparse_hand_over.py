@@ -23,7 +23,9 @@ async def test_heads_are_divided_and_the_index_is_whole_on_every_shard(tmp_path)
     meshes = {"prefill": {"tensor_parallel_size": 2}, "decode": {"pipeline_parallel_size": 2}}
     async with Run() as run:
         for role, mesh in meshes.items():
-            worker = WorkerSettings(source=ModelSource(model=str(folder)), dtype="float32", role=role, **sizes, **mesh)
+            worker = WorkerSettings(
+                source=ModelSource(model=str(folder)), dtype="float32", role=role, **sizes, **mesh
+            )
             await run.join(role, load_replica(worker))
         token_ids, logprobs = await run.reply(PROMPTS[3], max_tokens=OUTPUT_TOKENS)
 

@@ -18,7 +18,7 @@ from tercet_platform import Platform
 from tercet_runtime.checkpoint import Checkpoint
 from tercet_runtime.platforms.flags import quantization_rules_of
 from tercet_runtime.quantization.targets import EMBEDDING, LINEAR, QuantizationConfig
-from tercet_runtime.vllm_bridge.matrices import split_layers, matrix_layers, tower_modules
+from tercet_runtime.vllm_bridge.matrices import matrix_layers, split_layers, tower_modules
 from tercet_runtime.vllm_bridge.moe import expert_stacks
 
 _SCHEMES = {

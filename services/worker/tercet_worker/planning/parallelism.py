@@ -114,5 +114,7 @@ def _head_counts(model: Model) -> tuple[int, int]:
     first = [each for each in layers if isinstance(each, AttentionSpec) and not _is_side_array(each)][:1]
     groups = [each.head_groups for each in layers if isinstance(each, RowSpec)]
     sections = [section for each in layers if isinstance(each, ConvSpec) for section in each.sections]
-    num_heads = math.gcd(*(each.num_heads for each in first), *groups, *(count for count, _ in sections if count > 1))
+    num_heads = math.gcd(
+        *(each.num_heads for each in first), *groups, *(count for count, _ in sections if count > 1)
+    )
     return num_heads or 1, first[0].num_kv_heads if first else num_heads or 1
