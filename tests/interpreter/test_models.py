@@ -9,14 +9,19 @@ from tercet_runtime.conformance.stepper import Stepper
 from tercet_runtime.platforms.selection import simulate_platform
 from tercet_runtime.vllm_bridge.loader import load_model
 from tests.support.checkpoints import tiny_checkpoint, transformers_logits
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, GEMMA4_E, LLAMA4, MIMO_V2
 
-NUM_LAYERS = 2
+# Chunks of one block of a v5e, caches that layers share, and values that are narrower than keys.
+SETTINGS = FAMILIES | {
+    "llama4_text": LLAMA4 | {"attention_chunk_size": 128},
+    "gemma4_text": GEMMA4_E,
+    "mimo_v2_flash": MIMO_V2 | {"num_experts_per_tok": 7},
+}
 
 
 def settings_of(family):
     """With experts that are wide enough for the grouped matmul, and a context of two blocks."""
-    settings = FAMILIES[family] | {
+    settings = SETTINGS[family] | {
         "hidden_size": 128,
         "intermediate_size": 128,
         "max_position_embeddings": 512,
@@ -47,6 +52,9 @@ def errors_of(logits, exact):
         ("qwen3", "v6e", "RPA", 0),
         ("gemma2", "v7x", "RPA", 0),
         ("deepseek_v3", "v7x", "MLA", 1),
+        ("llama4_text", "v5e", "RPA", 2),
+        ("gemma4_text", "v5e", "RPA", 0),
+        ("mimo_v2_flash", "v5e", "RPA", 1),
     ],
 )
 def test_the_logits_are_as_close_as_transformers_own_in_bfloat16(
@@ -66,10 +74,14 @@ def test_the_logits_are_as_close_as_transformers_own_in_bfloat16(
         exact = transformers_logits(folder, tokens)
         ours += [*errors_of(np.concatenate([result[seq][1] for result in results]), exact)]
         theirs += [*errors_of(transformers_logits(folder, tokens, "bfloat16"), exact)]
-    # Rounding sends a few of DeepSeek's tokens to another expert, in transformers too.
-    shares = [0.5, 0.95 if family == "deepseek_v3" else 1]
+    # Rounding sends a few tokens to another expert that weighs much, in transformers too.
+    shares = [0.5, 0.95 if family in ("deepseek_v3", "llama4_text") else 1]
     assert (np.quantile(ours, shares) < 1.5 * np.quantile(theirs, shares)).all()
 
     calls = collections.Counter(name.partition("-")[0] for name in simulator.executed.elements())
-    assert calls[f"{attention}d"] == calls[f"{attention}m"] == NUM_LAYERS * len(steps)
+    assert (
+        calls[f"{attention}d"]
+        == calls[f"{attention}m"]
+        == SETTINGS[family].get("num_hidden_layers", 2) * len(steps)
+    )
     assert calls["gmm_v2"] == 2 * num_moe_layers * len(steps)

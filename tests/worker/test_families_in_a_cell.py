@@ -1,4 +1,4 @@
-"""Experts, MLA and windows keep the promise of identical tokens: real replicas, under a real scheduler."""
+"""Experts and each kind of attention keep the promise: real replicas, under a real scheduler."""
 
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +15,7 @@ from tercet_worker.loading import load_replica
 from tercet_worker.servicer import WorkerServicer
 from tests.support.checkpoints import tiny_checkpoint, transformers_logits
 from tests.support.fake_cell import cell_of
-from tests.support.families import FAMILIES
+from tests.support.families import SETTINGS
 from tests.support.tiny_tokenizers import write_folder
 
 pytestmark = pytest.mark.slow
@@ -43,17 +43,24 @@ class InProcess:
         await self._rpc.server.stop(None)
 
 
-# Both have experts. The first has windows and sinks, and the second MLA, here on two shards.
-@pytest.fixture(scope="module", params=[("gpt_oss", 1), ("deepseek_v3", 2)], ids=lambda each: each[0])
+# They have windows and sinks; MLA, here on two shards; chunks; and shared caches.
+@pytest.fixture(
+    scope="module",
+    params=[("gpt_oss", 1), ("deepseek_v3", 2), ("llama4", 1), ("gemma4", 1)],
+    ids=lambda each: each[0],
+)
 def settings(request, tmp_path_factory):
     model_type, shards = request.param
     folder = tmp_path_factory.mktemp(model_type)
-    tiny_checkpoint(
-        folder, model_type, vocab_size=write_folder(folder).get_vocab_size(), **FAMILIES[model_type]
-    )
+    own, sizes = SETTINGS[model_type], {"vocab_size": write_folder(folder).get_vocab_size()}
+    if "text_config" in own:
+        per_layer = {"vocab_size_per_layer_input": sizes["vocab_size"]}
+        sizes = {"text_config": own["text_config"] | sizes | per_layer}
+    tiny_checkpoint(folder, model_type, **own | sizes)
     return WorkerSettings(
         source=ModelSource(model=str(folder)),
         dtype="float32",
+        language_model_only=True,
         tensor_parallel_size=shards,
         max_num_seqs=4,
         max_num_batched_tokens=24,
