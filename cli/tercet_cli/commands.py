@@ -45,6 +45,7 @@ _PLANNED = (
     *("max_model_len", "max_num_batched_tokens", "gpu_memory_utilization", "kv_staging_tokens"),
     "recurrent_states",
     *("dtype", "kv_cache_dtype", "quantization", "quantization_rules", "language_model_only"),
+    *("runner", "convert", "pooler_config", "hf_overrides"),
     *("limit_mm_per_prompt", "mm_processor_kwargs", "encoder_cache_tokens", "enable_prompt_embeds"),
     *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "enable_expert_parallel"),
     *("enable_lora", "max_loras", "max_lora_rank", "lora_dtype"),

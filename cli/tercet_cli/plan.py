@@ -62,7 +62,12 @@ def _report(result: "SlicePlan", model: str) -> Iterator[str]:
         yield f"  features  {_gibibytes(result.encoder_cache_bytes)}, for encoded images and embeddings"
     held = f"{result.kv_cache_tokens:,} tokens in blocks of {result.block_size_tokens}"
     link = "with" if result.recurrent_states else "or"
-    yield f"  KV cache  {_gibibytes(result.kv_cache_bytes)}, {link} {held}"
+    is_encoder = result.fits and not result.kv_cache_bytes
+    yield (
+        "  KV cache  none"
+        if is_encoder
+        else f"  KV cache  {_gibibytes(result.kv_cache_bytes)}, {link} {held}"
+    )
     for window, tokens in result.window_cache_tokens.items():
         yield f"            layers with a window of {window:,} hold {tokens:,} tokens"
     if result.recurrent_states:

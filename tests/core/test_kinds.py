@@ -2,7 +2,7 @@
 
 import pytest
 
-from tercet_scheduler.core.heads.sample import SAMPLE
+from tercet_scheduler.core.heads.sample import SampleHead
 from tercet_scheduler.core.state.full_attention import FullAttentionManager
 from tercet_scheduler.core.state.sliding_window import SlidingWindowManager
 from tercet_scheduler.core.step import ProtocolError
@@ -26,7 +26,7 @@ def test_an_unknown_kind_is_refused_by_name(fields, cause):
 def test_a_worker_that_names_no_kinds_samples_from_attention():
     capacity = decode_capacity(worker_info(groups={None: 64, 8: 64}))
     assert [group.manager for group in capacity.groups] == [FullAttentionManager, SlidingWindowManager]
-    assert capacity.head is SAMPLE
+    assert isinstance(capacity.head, SampleHead)
 
 
 def test_a_window_must_have_a_size():

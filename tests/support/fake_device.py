@@ -11,6 +11,7 @@ from itertools import accumulate, chain, repeat, zip_longest
 
 from tercet.v1 import worker_pb2
 from tests.support.fake_adapters import FakeSlots
+from tests.support.fake_pooling import NO_STATE, FakePooler
 from tests.support.fake_states import RECURRENT, FakeStates
 
 
@@ -35,6 +36,7 @@ class FakeSequence:
     adapter_slot: int | None = None
     adapter: int = 0  # What that slot held when the sequence was added. Its digests start from this.
     end_token_ids: tuple = ()
+    head_params: bytes = b""
     row_start: int = 0  # Of its row in the latest step, or else of its next.
     draft_state: int | None = None  # Its recurrent state, if drafts have left that outside its table.
 
@@ -56,7 +58,10 @@ def pool_sizes(pool):
 
 
 class FakeDevice:
-    """`script(sequence)` gives the next token. Under a mask, the next allowed id is taken."""
+    """`script(sequence)` gives the next token. Under a mask, the next allowed id is taken.
+
+    For a pooling model it gives the numbers instead: see fake_pooling.py.
+    """
 
     def __init__(self, info, script=count_up, drafter=None):
         self.info = info
@@ -65,11 +70,16 @@ class FakeDevice:
         self.sequences = {}
         self.slots = FakeSlots(info.lora_limits)
         self._block_size = info.cache_groups[0].block_size_tokens
-        self._windows = [group.window_tokens for group in info.cache_groups if group.state_kind != RECURRENT]
+        self._windows = [
+            group.window_tokens
+            for group in info.cache_groups
+            if group.state_kind not in (RECURRENT, NO_STATE)
+        ]
         self._pool_sizes = pool_sizes(info.block_pools[0])
         self._cache = {}  # Each block's slots.
         has_states = info.cache_groups[-1].state_kind == RECURRENT
         self._states = FakeStates(self._cache, self._block_size) if has_states else None
+        self._pooler = FakePooler(info) if info.head_kind == "pool" else None
         self._last_step_id = 0
 
     def begin(self, plan):
@@ -119,7 +129,9 @@ class FakeDevice:
                 self._states.read(sequence)
             self._compute(sequence_id, sequence, num_tokens, result)
             first = len(sequence.token_ids)
-            if sequence.num_computed_tokens == first:
+            if self._pooler:
+                self._pooler.end_row(sequence, self.script, result)
+            elif sequence.num_computed_tokens == first:
                 self._verify(sequence_id, sequence, own_drafts, self._masks_of(sequence_id, masks), result)
             sampled = range(first, len(sequence.token_ids))
             if self._states:
@@ -201,6 +213,7 @@ class FakeDevice:
                 slot,
                 adapter,
                 tuple(added.end_token_ids),
+                added.head_params,
             )
         assert len(self.sequences) <= self.info.max_num_seqs
         for group, (new_blocks, size) in enumerate(zip(plan.new_blocks[:], self._pool_sizes, strict=True)):

@@ -10,6 +10,7 @@ from tercet.v1 import worker_pb2, worker_pb2_grpc
 from tercet_common.protocol import PROTOCOL_VERSION
 from tercet_common.rpc import UNLIMITED, RpcServer
 from tests.support.fake_device import FakeDevice, count_up, pool_sizes
+from tests.support.fake_pooling import bag_of_tokens
 from tests.support.fake_states import RECURRENT
 from tests.support.fake_transfers import FakeTransfers
 
@@ -147,10 +148,10 @@ class StandIn(worker_pb2_grpc.WorkerServiceServicer):
 class FakeWorker(StandIn):
     """Its public attributes may be changed from any thread."""
 
-    def __init__(self, info, script=count_up):
+    def __init__(self, info, script=None):
         super().__init__()
         self.info = info
-        self.script = script
+        self.script = script or (bag_of_tokens if info.head_kind == "pool" else count_up)
         self.drafter = lambda sequence, most: []
         self.step_seconds = 0
         self.paused = False  # Takes plans and does not answer them.

@@ -52,7 +52,7 @@ ATTENTION, AVERAGE = AttentionSpec(1, 1, WIDTH), moving_average.MovingAverageLay
 @pytest.fixture(autouse=True)
 def toy_kinds(monkeypatch):
     monkeypatch.setitem(scheduler_kinds.STATES, moving_average.KIND, moving_average.MovingAverageManager)
-    monkeypatch.setitem(scheduler_kinds.HEADS, last_state_head.KIND, last_state_head.SchedulerHalf())
+    monkeypatch.setitem(scheduler_kinds.HEADS, last_state_head.KIND, last_state_head.SchedulerHalf)
     monkeypatch.setitem(worker_kinds.HEADS, last_state_head.KIND, last_state_head.WorkerHalf)
     monkeypatch.setitem(scheduler_kinds.INPUTS, grid_input.KIND, grid_input.SchedulerHalf())
     monkeypatch.setitem(worker_kinds.INPUTS, grid_input.KIND, grid_input.WorkerHalf)

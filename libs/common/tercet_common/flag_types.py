@@ -124,6 +124,7 @@ def _strip_brackets(value: str) -> str:
 
 name, file, folder = text("NAME"), text("FILE"), text("FOLDER")
 key = FlagType("KEY", _parse_key)
+json_object = FlagType("JSON", lambda value: json.dumps(parse_json(value, dict, "a JSON object")))
 origins = FlagType("JSON", _parse_origins, json.dumps)
 boolean = _checked("", lambda value: _BOOLEANS[value.lower()], "true or false", lambda _: True)._replace(
     format=lambda value: "on" if value else "off"

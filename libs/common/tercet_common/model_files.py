@@ -15,6 +15,8 @@ from tercet_common.settings import ModelSource
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 CONSOLIDATED_WEIGHTS = "consolidated*.safetensors"
+# sentence-transformers lists a model's modules in the first. A module's weights are in the second.
+MODULES_FILE, MODULE_WEIGHTS = "modules.json", "model.safetensors"
 
 _TEXT_FILES = ["*.json", "*.jinja"]
 # Where a checkpoint with no tokenizer.json keeps its vocabulary.
@@ -32,6 +34,9 @@ def fetch(source: ModelSource, *, weights: bool) -> Path:
         if not (folder / "tokenizer.json").is_file():
             # A snapshot's folder is named after its commit.
             _download(replace(source, revision=folder.name), _VOCABULARY_FILES)
+        names = ["config.json", MODULE_WEIGHTS][: 1 + weights]
+        if files := [f"{path}/{name}" for _, path in read_modules(folder) if path for name in names]:
+            _download(replace(source, revision=folder.name), files, ignored=[])
     elif source.revision is not None:
         raise StartupError(f"--revision applies to models on the hub, and {source.model} is a folder")
     if not (folder / "config.json").is_file():
@@ -65,7 +70,7 @@ def fetch_adapter(path: str, download_dir: str | None) -> Path:
     return folder if folder.is_dir() else _download(source, [ADAPTER_CONFIG, ADAPTER_WEIGHTS])
 
 
-def _download(source: ModelSource, patterns: list[str]) -> Path:
+def _download(source: ModelSource, patterns: list[str], ignored: list[str] = _OTHER_FORMATS) -> Path:
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source.model):
         raise StartupError(f"{source.model!r} is not a folder, nor a hub name such as OWNER/MODEL")
     try:
@@ -74,7 +79,7 @@ def _download(source: ModelSource, patterns: list[str]) -> Path:
             revision=source.revision,
             cache_dir=source.download_dir,
             allow_patterns=patterns,
-            ignore_patterns=_OTHER_FORMATS,
+            ignore_patterns=ignored,
         )
     except (OSError, ValueError, hub_errors.HfHubHTTPError) as error:
         cause = " ".join(str(error).split())
@@ -87,15 +92,32 @@ def _download(source: ModelSource, patterns: list[str]) -> Path:
 
 def read_json(path: Path) -> dict[str, Any]:
     """Reads one of a checkpoint's JSON files. A missing one reads as empty, since most are optional."""
-    if not path.is_file():
-        return {}
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise StartupError(f"cannot read {path}: {error}") from error
+    content = _parse_json(path) if path.is_file() else {}
     if not isinstance(content, dict):
         raise StartupError(f"cannot read {path}: it must hold a JSON object")
     return content
+
+
+def read_modules(folder: Path) -> list[tuple[str, str]]:
+    """Returns the class and the subfolder of each sentence-transformers module, in order."""
+    path = folder / MODULES_FILE
+    listed, modules = _parse_json(path) if path.is_file() else [], []
+    for entry in listed if isinstance(listed, list) else [None]:
+        match entry:
+            case {"type": str(kind), "path": str(subfolder)} if re.fullmatch(r"(\w[\w.-]*)?", subfolder):
+                modules.append((kind, subfolder))
+            case _:
+                raise StartupError(
+                    f"cannot read {path}: it must list modules, each with a type and a subfolder"
+                )
+    return modules
+
+
+def _parse_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from error
 
 
 def tokenizer_fingerprint(folder: Path) -> str:

@@ -233,7 +233,27 @@ class LoraSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorkerSettings(LoraSettings, ParallelSettings, RoleSettings):
+class PoolingSettings:
+    runner: str = setting(
+        "auto",
+        types.one_of("auto", "generate", "pooling"),
+        "whether the model generates, or gives vectors or scores",
+    )
+    convert: str = setting(
+        "auto",
+        types.one_of("auto", "embed", "classify", none="auto"),
+        "use a model for vectors, or for scores",
+    )
+    pooler_config: str | None = setting(
+        None, types.json_object, "pooling_type, use_activation or dimensions, in place of the checkpoint's"
+    )
+    hf_overrides: str | None = setting(
+        None, types.json_object, "for a pooling model, fields that replace those of config.json"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings(PoolingSettings, LoraSettings, ParallelSettings, RoleSettings):
     grpc_port: int = same_as(SchedulerSettings, "grpc_port", default=50061)
     shutdown_timeout: float = same_as(SchedulerSettings, "shutdown_timeout")
 

@@ -1,7 +1,7 @@
 """Reads a checkpoint's config.json and tensor headers, before the slow import of vLLM."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from tercet_common.errors import StartupError
-from tercet_runtime import multimodal
+from tercet_common.pooling.config import PoolingConfig
+from tercet_runtime import multimodal, pooling_checkpoint
 from tercet_runtime.checkpoint_tensors import FLOAT_DTYPES, NUMPY_DTYPES, Tensors, list_tensors
 from tercet_runtime.config_file import read_config
 from tercet_runtime.fingerprint import fingerprint_loaded
@@ -28,6 +29,7 @@ class Checkpoint:
     quant_config: QuantizationConfig | None = None
     has_towers: bool = False  # As published. `tensors` has none of a tower that is not built.
     with_vision: bool = False  # Whether its vision tower is built.
+    pooling: PoolingConfig | None = None
 
     @property
     def weights(self) -> Tensors:
@@ -64,6 +66,20 @@ def read_checkpoint(
     )
     dtype = dtypes.pop() if dtypes in ({"bfloat16"}, {"float16"}) else "float32"
     return Checkpoint(folder, model_class, jnp.dtype(dtype), tensors, quant_config, has_towers, with_vision)
+
+
+def as_pooling(checkpoint: Checkpoint, pooling: PoolingConfig | None, requested_dtype: str) -> Checkpoint:
+    """Describe the checkpoint as any pooling model. An explicit bfloat16 rounds its weights."""
+    if pooling is None:
+        return checkpoint
+    tensors = checkpoint.tensors and {
+        **pooling_checkpoint.model_tensors(checkpoint.tensors, pooling),
+        **pooling_checkpoint.head_tensors(checkpoint.folder, pooling),
+    }
+    dtype = jnp.dtype("bfloat16") if requested_dtype == "bfloat16" else checkpoint.dtype
+    return replace(
+        checkpoint, architecture=pooling.architecture, dtype=dtype, tensors=tensors, pooling=pooling
+    )
 
 
 def list_weights(

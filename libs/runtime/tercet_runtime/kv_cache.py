@@ -7,7 +7,7 @@ import jax
 
 from tercet_platform import Platform
 from tercet_platform.meshes import BY_DEVICE
-from tercet_runtime.model import AttentionSpec
+from tercet_runtime.model import AttentionSpec, EncoderSpec
 from tercet_runtime.state import LayerSpec
 from tercet_runtime.state.sparse_index import RowSpec
 
@@ -15,6 +15,8 @@ from tercet_runtime.state.sparse_index import RowSpec
 def choose_block_size(
     platform: Platform, layers: Sequence[LayerSpec], max_model_len: int, max_num_seqs: int
 ) -> int:
+    if isinstance(layers[0], EncoderSpec):
+        return max_model_len  # It has no blocks, so its tables may as well be short.
     has_mla = any(isinstance(layer, AttentionSpec) and layer.latent_dim for layer in layers)
     size = platform.latent_block_size(max_model_len, max_num_seqs) if has_mla else platform.block_size
     return math.lcm(size, *(layer.tokens_per_row for layer in layers if isinstance(layer, RowSpec)))

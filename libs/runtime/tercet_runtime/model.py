@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 import jax
 
+from tercet_common.pooling.config import PoolingConfig
 from tercet_kernels.layout import TokenLayout
 from tercet_runtime.lora import LoraLayer
 from tercet_runtime.state import LayerSpec, StateSpec
 from tercet_runtime.state.chunked_attention import ChunkedAttention
 from tercet_runtime.state.full_attention import FullAttention
 from tercet_runtime.state.latent import Latent
+from tercet_runtime.state.no_state import NoState
 from tercet_runtime.state.sliding_window import SlidingWindow
 from tercet_runtime.target_shape import TargetShape
 from tercet_runtime.vision.tower import Tower
@@ -19,6 +21,8 @@ from tercet_runtime.vision.tower import Tower
 type Weights = Any  # A pytree of arrays, in the platform's own packing.
 type FlatWeights = list[Any]  # Its leaves, with None for each that is not at hand.
 type KVCache = list[jax.Array]  # One array for each of `attention_layers`.
+
+TOKEN_TYPE_BIT = 1 << 30  # Set in the id of a token of type 1, for a model that has token types.
 
 
 class ModuleWeights(NamedTuple):
@@ -52,6 +56,15 @@ class AttentionSpec(LayerSpec):
 
 
 @dataclass(frozen=True)
+class EncoderSpec(AttentionSpec):
+    """An attention layer that looks both ways. Any `window` reaches as far ahead as it does back."""
+
+    @property
+    def state(self) -> StateSpec:
+        return NoState()
+
+
+@dataclass(frozen=True)
 class Model:
     """A model's sizes, weights and functions.
 
@@ -72,6 +85,7 @@ class Model:
     # One that has a `tower` or `takes_embeddings` also takes `features=`: see `Features`.
     forward: Callable[..., tuple[jax.Array, KVCache]]
     # (weights, R rows of hidden, number of real rows []) -> float32 [R, vocab_size]
+    # A pooling model takes pooled rows instead, and gives its vectors or scores before their activation.
     logits: Callable[[Weights, jax.Array, jax.Array], jax.Array]
     # What each pipeline stage holds of `weights`. Both ends hold an embedding that is also the LM head.
     stage_weights: tuple[FlatWeights, ...] = ()
@@ -83,6 +97,7 @@ class Model:
     # Its kinds of input and head, by their names in the worker's `kinds` module.
     input_kinds: tuple[str, ...] = ("token_ids",)
     head_kind: str = "sample"
+    pooling: PoolingConfig | None = None  # For the head "pool".
     rotary_axes: tuple[int, ...] = ()  # The shape of one token's rotary position.
     takes_embeddings: bool = False  # Whether a prompt's own embeddings can stand for its tokens.
     tower: Tower | None = None

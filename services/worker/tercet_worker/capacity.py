@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tercet_common.kv_cache.block_counts import cdiv, staged_blocks
+from tercet_common.pooling.config import PoolingConfig
 from tercet_runtime.execution.capacity import StepCapacity
 from tercet_runtime.state import LayerSpec
 from tercet_runtime.state.full_attention import FullAttention
+from tercet_runtime.state.no_state import NoState
 from tercet_worker.inputs.feature_sizes import FeatureSizes
 from tercet_worker.kv_cache_sizes import KVCacheGroup, pools_with_first, with_draft_blocks
 from tercet_worker.lora.sizes import LoraSizes
@@ -38,6 +40,7 @@ class Capacity(StepCapacity):
     num_dp_ranks: int = 1
     num_stages: int = 1
     lora: LoraSizes | None = None
+    pooling: PoolingConfig | None = None
     features: FeatureSizes | None = None
     # The last layer skips the tokens whose hidden states the head does not read.
     skips_unwanted_rows: bool = False
@@ -71,6 +74,10 @@ class Capacity(StepCapacity):
     @property
     def block_bytes(self) -> list[int]:
         return [group.block_bytes for group in self.groups]
+
+    @property
+    def has_cache(self) -> bool:
+        return not isinstance(self.groups[0].state, NoState)
 
     @property
     def mask_words(self) -> int:

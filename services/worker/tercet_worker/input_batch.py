@@ -97,6 +97,6 @@ def _mark_wanted(is_wanted: Int32Array, rows: list[Row], offsets: dict[Sequence,
         first = offsets[row.sequence]
         end = first + row.num_tokens
         if row.is_wholly_read:
-            is_wanted[first:end] = True
-        elif row.has_output:
+            is_wanted[first : min(end, first + row.sequence.read_until - row.start)] = True
+        if row.has_output:
             is_wanted[end - 1 - len(row.drafts) : end] = True

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from tercet_common import model_files
+from tercet_common.pooling.reading import read_pooling
 from tercet_common.settings import WorkerSettings
 from tercet_runtime import eagle3, mtp
 
@@ -50,7 +51,8 @@ def load_part(settings: WorkerSettings, load_drafter: LoadDrafter | None = None)
     is_dummy = settings.load_format == "dummy"
     logger.info("Fetching %s", settings.source.model)
     folder = model_files.fetch(settings.source, weights=not is_dummy)
-    hidden_layer_ids = _hidden_layer_ids(settings, folder)
+    pooling = read_pooling(folder, settings)
+    hidden_layer_ids = () if pooling else _hidden_layer_ids(settings, folder)
 
     logger.info("Importing JAX")
     from tercet_runtime.compilation_cache.cache_key import open_cache
@@ -61,6 +63,7 @@ def load_part(settings: WorkerSettings, load_drafter: LoadDrafter | None = None)
     platform = select_platform(
         settings.platform,
         dtype=settings.dtype,
+        auto_dtype=_pooling_dtype(folder, with_weights=not is_dummy) if pooling else "auto",
         kv_cache_dtype=settings.kv_cache_dtype,
         quantization=settings.quantization,
         quantization_rules=settings.quantization_rules,
@@ -74,6 +77,7 @@ def load_part(settings: WorkerSettings, load_drafter: LoadDrafter | None = None)
         load_format=settings.load_format,
         max_num_batched_tokens=settings.max_num_batched_tokens,
         hidden_layer_ids=hidden_layer_ids,
+        pooling=pooling,
         language_model_only=wants_text_only(settings),
     )
     model = with_inputs(model, folder, settings)
@@ -81,6 +85,14 @@ def load_part(settings: WorkerSettings, load_drafter: LoadDrafter | None = None)
     fingerprints = model.weights_fingerprint, model_files.tokenizer_fingerprint(folder)
     draft_method = _load_own_drafter(load_drafter, model, platform, settings) if load_drafter else None
     return Loaded(model, platform, cache, *fingerprints, draft_method)
+
+
+def _pooling_dtype(folder: Path, *, with_weights: bool) -> str:
+    """Keep the checkpoint's precision, since a vector is compared with others from other programs."""
+    from tercet_runtime.checkpoint import read_checkpoint
+
+    dtype = read_checkpoint(folder, with_weights=with_weights).dtype.name
+    return "auto" if dtype == "bfloat16" else dtype
 
 
 def _load_own_drafter(

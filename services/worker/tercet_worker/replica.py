@@ -96,6 +96,7 @@ class Replica:
             platform=" ".join([platform.description, *platform.meshes.parallelism.flags]),
             input_kinds=model.input_kinds,
             head_kind=model.head_kind,
+            head_info=self._head.info,
             vocab_size=capacity.vocab_size,
             max_model_len=capacity.max_model_len,
             max_num_seqs=capacity.max_num_seqs,
@@ -139,7 +140,11 @@ class Replica:
             for group, num_blocks in zip(capacity.groups, capacity.blocks_by_group, strict=True)
         )
         staging = "" if capacity.staging_blocks else " and no room for KV transfers"
-        return f"{self._info.architecture} on {self._info.platform}, with a KV cache of {pools}{staging}"
+        parts = [f"{self._info.architecture} on {self._info.platform}"]
+        if capacity.pooling:
+            parts.append(f"which gives {capacity.pooling.description}")
+        parts.append(f"with a KV cache of {pools}{staging}" if capacity.has_cache else "with no KV cache")
+        return ", ".join(parts)
 
     def info(self) -> worker_pb2.WorkerInfo:
         info = worker_pb2.WorkerInfo(compilations=compilation_counter.count())

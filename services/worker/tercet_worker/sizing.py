@@ -42,6 +42,8 @@ def choose_capacity(
 ) -> Capacity:
     """Fill in what the settings leave open. Call it once the weights and any drafter are on the devices."""
     capacity = largest_capacity(model, platform, settings)
+    if not capacity.has_cache:
+        return capacity
     head_bytes = platform.meshes.footprint([HEADS[model.head_kind].reserved_bytes(capacity, platform)])
     _check_free(
         platform, head_bytes, f"Sampling for {capacity.max_num_seqs} sequences needs", "--max-num-seqs"
@@ -92,8 +94,8 @@ def choose_capacity(
 
 def largest_capacity(model: Model, platform: Platform, settings: WorkerSettings) -> Capacity:
     """The capacity with all the blocks that its sequences could use, however much memory that takes."""
-    max_num_seqs = settings.max_num_seqs or platform.default_max_num_seqs
-    max_num_batched_tokens = settings.max_num_batched_tokens or platform.default_max_num_batched_tokens
+    limits = HEADS[model.head_kind].step_limits(model, platform, settings)
+    max_num_seqs, max_num_batched_tokens, reads_every_token = limits
     drafts_per_row = _drafts_per_row(model, settings)
     block_size = choose_block_size(platform, model.attention_layers, model.max_model_len, max_num_seqs)
     states = cache_groups(model.attention_layers)
@@ -122,10 +124,12 @@ def largest_capacity(model: Model, platform: Platform, settings: WorkerSettings)
         features=FeatureSizes.of(
             model, platform, settings, platform.token_buckets(max_num_batched_tokens)[-1]
         ),
-        # A draft head reads the hidden state of every token.
-        skips_unwanted_rows=platform.skips_padding and not model.hidden_layer_ids,
+        pooling=model.pooling,
+        skips_unwanted_rows=platform.skips_padding and not reads_every_token,
         buckets_samples=not (platform.skips_padding and platform.sampler_tile_rows),
     )
+    if not capacity.has_cache:
+        return capacity
     return dataclasses.replace(
         capacity,
         num_blocks=largest_pools(capacity)[0],

@@ -24,7 +24,7 @@ def check_plan(plan: worker_pb2.Plan, step_id: int, capacity: Capacity) -> None:
             raise ProtocolError("sequence_ids, num_tokens and counts must have the same length, above 0")
         if sum(new_blocks.counts) != len(new_blocks.block_ids):
             raise ProtocolError("counts must add up to the number of block_ids")
-        if (block_id := max(new_blocks.block_ids, default=0)) >= num_blocks:
+        if (block_id := max(new_blocks.block_ids, default=-1)) >= num_blocks:
             raise ProtocolError(f"block {block_id} is outside the pool of {num_blocks}")
     if plan.views and not (capacity.features and capacity.features.view_buckets):
         raise ProtocolError("the model has no tower, so a plan may have no views")

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from tercet_runtime.execution.programs import ProgramKey
+from tercet_scheduler.core import heads
 from tercet_worker.errors import ProtocolError
 from tercet_worker.heads import Head
 from tercet_worker.sequences import Sequence, Step
@@ -17,7 +18,7 @@ from tercet_worker.step_output import StepOutput, new_response
 KIND = "last_state"
 
 
-class SchedulerHalf:
+class SchedulerHalf(heads.Head):
     def max_computed_tokens(self, sequence):
         return sequence.num_prompt_tokens
 

@@ -284,6 +284,7 @@ class WorkerInfo(_message.Message):
     INSTRUCTION_SET_FIELD_NUMBER: _builtins.int
     INPUT_KINDS_FIELD_NUMBER: _builtins.int
     HEAD_KIND_FIELD_NUMBER: _builtins.int
+    HEAD_INFO_FIELD_NUMBER: _builtins.int
     TOWER_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     weights_fingerprint: _builtins.str
@@ -324,7 +325,9 @@ class WorkerInfo(_message.Message):
     instruction_set: _builtins.str
     """On a CPU, the instruction set that decides the order of its sums. A cell's workers agree on it."""
     head_kind: _builtins.str
-    """Empty means "sample"."""
+    """"sample" or "pool". Empty means "sample"."""
+    head_info: _builtins.bytes
+    """What the scheduler must know of the head, in an encoding that it defines. A cell's workers agree on it."""
     @_builtins.property
     def block_pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockPool]:
         """One for each data rank, all of one size. The ranks run their rows of a step side by side."""
@@ -384,11 +387,12 @@ class WorkerInfo(_message.Message):
         instruction_set: _builtins.str = ...,
         input_kinds: _abc.Iterable[_builtins.str] | None = ...,
         head_kind: _builtins.str = ...,
+        head_info: _builtins.bytes = ...,
         tower: Global___TowerInfo | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["burst_limits", b"burst_limits", "draft_limits", b"draft_limits", "lora_limits", b"lora_limits", "tower", b"tower"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_pools", b"block_pools", "burst_limits", b"burst_limits", "cache_groups", b"cache_groups", "compilations", b"compilations", "draft_limits", b"draft_limits", "dtype", b"dtype", "encrypts_blocks", b"encrypts_blocks", "head_kind", b"head_kind", "input_kinds", b"input_kinds", "instruction_set", b"instruction_set", "lora_limits", b"lora_limits", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_steps_in_flight", b"max_steps_in_flight", "pipeline_stages", b"pipeline_stages", "platform", b"platform", "protocol_version", b"protocol_version", "quantization", b"quantization", "role", b"role", "staging_blocks", b"staging_blocks", "staging_unit_blocks", b"staging_unit_blocks", "tokenizer_fingerprint", b"tokenizer_fingerprint", "tower", b"tower", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_pools", b"block_pools", "burst_limits", b"burst_limits", "cache_groups", b"cache_groups", "compilations", b"compilations", "draft_limits", b"draft_limits", "dtype", b"dtype", "encrypts_blocks", b"encrypts_blocks", "head_info", b"head_info", "head_kind", b"head_kind", "input_kinds", b"input_kinds", "instruction_set", b"instruction_set", "lora_limits", b"lora_limits", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_steps_in_flight", b"max_steps_in_flight", "pipeline_stages", b"pipeline_stages", "platform", b"platform", "protocol_version", b"protocol_version", "quantization", b"quantization", "role", b"role", "staging_blocks", b"staging_blocks", "staging_unit_blocks", b"staging_unit_blocks", "tokenizer_fingerprint", b"tokenizer_fingerprint", "tower", b"tower", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -738,6 +742,8 @@ class CacheGroup(_message.Message):
     it, and entries may repeat. A row reads the entry of the token before its first, and writes only that of
     its last; but when a row keeps several tokens, each block that its entries leave has the state after its
     last token. Entries before the one that a sequence reads next are no longer its own, as with a window.
+
+    An encoder's only group is of the kind "none", and has no blocks. Each row then computes a whole sequence.
     """
     save_interval_tokens: _builtins.int
     """For recurrent state, the tokens between the positions where it may be saved: a multiple of the block size."""
@@ -1346,7 +1352,7 @@ class Result(_message.Message):
 
     @_builtins.property
     def failed_rows(self) -> _containers.RepeatedCompositeFieldContainer[Global___FailedRow]:
-        """The rows whose logits were not finite. The other rows are not affected."""
+        """The rows whose logits or value were not finite. The other rows are not affected."""
 
     @_builtins.property
     def values(self) -> _containers.ScalarMap[_builtins.int, _builtins.bytes]:

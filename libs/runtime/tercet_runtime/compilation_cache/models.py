@@ -10,7 +10,7 @@ from typing import Any
 
 from tercet_kernels.quantizing import Scheme
 from tercet_platform import Platform
-from tercet_runtime.checkpoint import Checkpoint, read_checkpoint
+from tercet_runtime.checkpoint import Checkpoint, as_pooling, read_checkpoint
 from tercet_runtime.compilation_cache.entry import CacheEntry
 from tercet_runtime.compilation_cache.rounded_weights import RoundedWeights
 from tercet_runtime.config_file import read_config
@@ -37,6 +37,7 @@ def load_model(
     if checkpoint.has_towers and not checkpoint.with_vision:
         reason = "" if is_asked else f", since {vision_obstacle(folder, checkpoint.architecture)}"
         logger.info("%s is loaded as a text model%s", checkpoint.architecture, reason)
+    checkpoint = as_pooling(checkpoint, options.get("pooling"), platform.setup.requested_dtype)
     entry = cache.under(_checkpoint_key(checkpoint), sorted(options.items()))
     quantize = RoundedWeights(cache).quantize
     if saved := entry.read(tuple):
@@ -87,7 +88,13 @@ def _read_or_make[T](entry: CacheEntry, make: Callable[[], tuple[T, ...]]) -> tu
 def _checkpoint_key(checkpoint: Checkpoint) -> object:
     """Return what identifies a checkpoint, apart from its path and its weights' values."""
     shapes = sorted((name, each.dtype, each.shape) for name, each in checkpoint.tensors.items())
-    return checkpoint.architecture, read_config(checkpoint.folder), checkpoint.with_vision, shapes
+    return (
+        checkpoint.architecture,
+        checkpoint.dtype.name,
+        read_config(checkpoint.folder),
+        checkpoint.with_vision,
+        shapes,
+    )
 
 
 def _save(entry: CacheEntry, model: Model | DraftHead, plan: WeightLoadPlan) -> None:

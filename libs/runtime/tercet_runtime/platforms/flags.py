@@ -23,12 +23,17 @@ def check_flags(
     title: str,
     *,
     dtype: str = "auto",
+    auto_dtype: str = "auto",
     kv_cache_dtype: str = "auto",
     quantization: str | None = None,
     quantization_rules: Sequence[str] = (),
     parallelism: Parallelism = ONE_DEVICE,
 ) -> Callable[..., Setup]:
-    """Refuse what the class does not declare, and return a function that makes the setup for a `device`."""
+    """Refuse what the class does not declare, and return a function that makes the setup for a `device`.
+
+    `auto_dtype` stands for a `dtype` of auto, if the class declares it.
+    """
+    dtype = auto_dtype if dtype == "auto" and auto_dtype in declared.dtypes else dtype
 
     def require(flag: str, value: object, supported: Sequence[object], *also: str) -> None:
         if value not in supported:

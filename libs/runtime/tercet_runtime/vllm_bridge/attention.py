@@ -3,13 +3,14 @@
 import functools
 
 import torch
-from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.attention import Attention, EncoderOnlyAttention, MLAAttention
 
 from tercet_common.errors import StartupError
 from tercet_kernels import reference
 from tercet_platform import Platform
-from tercet_runtime.model import AttentionSpec
+from tercet_runtime.model import AttentionSpec, EncoderSpec
 from tercet_runtime.vllm_bridge import patches
+from tercet_runtime.vllm_bridge.encoder_attention import encoder_attention
 from tercet_runtime.vllm_bridge.errors import refuse_features
 from tercet_runtime.vllm_bridge.mla import latent_attention
 
@@ -59,6 +60,10 @@ def bind_attention(module: torch.nn.Module, architecture: str, platform: Platfor
 
 
 def _bind_kernel(layer: Attention | MLAAttention, architecture: str, platform: Platform) -> None:
+    patches.drop_attention_buffers(layer)
+    if isinstance(layer, EncoderOnlyAttention):
+        patches.replace_forward(layer, encoder_attention)
+        return
     has_own_kernel = type(platform).paged_attention is not Platform.paged_attention
     supported = platform.attention_options if has_own_kernel else _OPTION_NAMES  # The reference takes all.
     if lacking := sorted(layer.impl.options.keys() - supported):
@@ -67,7 +72,6 @@ def _bind_kernel(layer: Attention | MLAAttention, architecture: str, platform: P
             f"which the {platform.name} platform does not have."
         )
     layer.impl.kernel = platform.paged_attention if has_own_kernel else reference.paged_attention
-    patches.drop_attention_buffers(layer)
     if slopes := layer.impl.options.get("alibi_slopes"):  # As a weight, since each tensor shard has its own.
         layer.register_buffer("alibi_slopes", torch.tensor(slopes, dtype=torch.float32))
 
@@ -85,7 +89,7 @@ def _bind_chunks(layer: Attention | MLAAttention, architecture: str, platform: P
 
 
 def _spec(layer: Attention | MLAAttention) -> AttentionSpec:
-    return AttentionSpec(
+    return (EncoderSpec if isinstance(layer, EncoderOnlyAttention) else AttentionSpec)(
         layer.num_heads,
         layer.num_kv_heads,
         layer.head_size,

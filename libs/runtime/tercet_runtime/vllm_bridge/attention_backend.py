@@ -102,8 +102,10 @@ class TercetAttentionImpl(AttentionImpl):  # type: ignore[misc]
         }
         # The kernel's keyword arguments, besides the scale.
         self.options = {name: value for name, value in options.items() if value is not None}
+        is_encoder = attn_type == AttentionType.ENCODER_ONLY and model_config.runner_type == "pooling"
         features = {
-            f"{attn_type} attention": attn_type != AttentionType.DECODER,
+            f"{attn_type} attention": attn_type != AttentionType.DECODER and not is_encoder,
+            "more than a window in an encoder's attention": is_encoder and self.options.keys() - {"window"},
             "latent attention with a shared cache": is_latent and kv_sharing_target_layer_name,
             "latent attention in a window": is_latent and self.options,
             **{f"attention {name}": value is not None for name, value in extras.items()},

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import torch
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
+from tercet_common.pooling.config import PoolingConfig
 from tercet_common.protocol import FINAL_STATE_ID
 from tercet_kernels.layout import TokenLayout
 from tercet_platform import Platform
@@ -44,6 +45,7 @@ class ConvertedModel(NamedTuple):
     arrays: dict[str, HostArray]  # The module's weights, by their names in `ModuleWeights`.
     placement: WeightPlacement
     tower: Tower | None
+    pooling: PoolingConfig | None
 
 
 def convert(built: BuiltModel, checkpoint: Checkpoint, platform: Platform) -> ConvertedModel:
@@ -77,7 +79,9 @@ def convert(built: BuiltModel, checkpoint: Checkpoint, platform: Platform) -> Co
         schemes=schemes,
     )
     tower = towers.bind(module, model_config, platform) if checkpoint.with_vision else None
-    return ConvertedModel(built, TracedModule(built, platform, attention_layers), arrays, placement, tower)
+    return ConvertedModel(
+        built, TracedModule(built, platform, attention_layers), arrays, placement, tower, checkpoint.pooling
+    )
 
 
 def match_loaded_model(shard: BuiltModel, whole: BuiltModel) -> None:
@@ -107,6 +111,7 @@ def to_jax(converted: ConvertedModel, hidden_layer_ids: tuple[int, ...]) -> Mode
     """Return the model's JAX functions and sizes. Its `weights` are None."""
     traced, model_config = converted.traced, converted.built.config.model_config
     hidden_size = model_config.get_hidden_size()
+    pooling, dtype = converted.pooling, str(model_config.dtype).removeprefix("torch.")
 
     def forward(
         weights: ModuleWeights,
@@ -128,6 +133,8 @@ def to_jax(converted: ConvertedModel, hidden_layer_ids: tuple[int, ...]) -> Mode
         return jnp.concatenate([final, *(by_layer[each] for each in hidden_layer_ids)], axis=1), cache
 
     def logits(weights: ModuleWeights, hidden: jax.Array, num_rows: jax.Array) -> jax.Array:
+        if pooling:
+            return traced.map_rows("project", weights, hidden.astype(dtype), num_rows).astype(jnp.float32)
         final = hidden[:, : hidden.shape[1] - len(hidden_layer_ids) * hidden_size]
         return traced.map_rows("compute_logits", weights, final, num_rows).astype(jnp.float32)
 
@@ -143,6 +150,8 @@ def to_jax(converted: ConvertedModel, hidden_layer_ids: tuple[int, ...]) -> Mode
         weights=None,
         forward=forward,
         logits=logits,
+        head_kind="pool" if pooling else "sample",
+        pooling=pooling,
         lora_layers=functools.cache(find_layers),
         num_experts=count_experts(converted.built.module),
         rotary_axes=(3,) if tower and model_config.uses_mrope else (),

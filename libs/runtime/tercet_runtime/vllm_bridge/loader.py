@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from tercet_common.errors import StartupError
+from tercet_common.pooling.config import PoolingConfig
 from tercet_kernels.quantizing import Scheme
 from tercet_platform import Platform
-from tercet_runtime.checkpoint import read_checkpoint
+from tercet_runtime.checkpoint import as_pooling, read_checkpoint
 from tercet_runtime.draft_head_checkpoint import DraftHeadCheckpoint, read_target_token_ids
 from tercet_runtime.model import DraftHead, Model
 from tercet_runtime.vllm_bridge import plugin
@@ -33,6 +34,7 @@ def load_model(
     seed: int = 0,
     hidden_layer_ids: tuple[int, ...] = (),
     language_model_only: bool = False,
+    pooling: PoolingConfig | None = None,
     on_load_plan: OnLoadPlan[Model] | None = None,
     quantize: Quantize = Scheme.quantize,
 ) -> Model:
@@ -46,12 +48,14 @@ def load_model(
         )
     with_weights = load_format != "dummy"
     checkpoint = read_checkpoint(folder, with_weights=with_weights, language_model_only=language_model_only)
+    checkpoint = as_pooling(checkpoint, pooling, platform.setup.requested_dtype)
     plugin.activate()
     from tercet_runtime.vllm_bridge import conversion, model_builder, shard_loading
 
     sizes = max_model_len, max_num_batched_tokens, hidden_layer_ids
     build = functools.partial(model_builder.build_model, checkpoint, platform, *sizes)
-    shard, source = shard_loading.prepare(build, checkpoint, platform, seed=seed)
+    one_by_one = bool(pooling and pooling.max_positions)  # BERT's class reads all that it is given at once.
+    shard, source = shard_loading.prepare(build, checkpoint, platform, seed=seed, one_by_one=one_by_one)
     model = conversion.to_jax(shard, hidden_layer_ids)
     source.plan.placement = shard_loading.staged(shard, model, platform)
     placed = source.load(checkpoint, platform, quantize)
@@ -69,6 +73,7 @@ def abstract_model(
     max_num_batched_tokens: int | None = None,
     hidden_layer_ids: tuple[int, ...] = (),
     language_model_only: bool = False,
+    pooling: PoolingConfig | None = None,
     with_weights: bool = False,
 ) -> Model:
     """Build the model of `folder`'s config.json, with a ShapeDtypeStruct for each weight.
@@ -77,6 +82,7 @@ def abstract_model(
     headers.
     """
     checkpoint = read_checkpoint(folder, with_weights=with_weights, language_model_only=language_model_only)
+    checkpoint = as_pooling(checkpoint, pooling, platform.setup.requested_dtype)
     plugin.activate()
     from tercet_runtime.vllm_bridge import conversion, model_builder, shard_loading
 

@@ -19,7 +19,7 @@ from tercet_common.protocol import FINAL_STATE_ID
 from tercet_platform import Platform
 from tercet_runtime.checkpoint import Checkpoint
 from tercet_runtime.multimodal import is_unused_tensor
-from tercet_runtime.vllm_bridge import patches, tensor_parallel, zaya
+from tercet_runtime.vllm_bridge import patches, pooling, tensor_parallel, zaya
 from tercet_runtime.vllm_bridge.attention import attention_layers
 from tercet_runtime.vllm_bridge.collectives import tensor_parallel_group
 from tercet_runtime.vllm_bridge.config_checks import check_settings
@@ -63,7 +63,9 @@ def build_model(
 ) -> BuiltModel:
     def configure() -> VllmConfig:
         model_config = read_model_config(checkpoint, platform.dtype, overrides={})
-        if max_model_len is not None:
+        if checkpoint.pooling:
+            pooling.limit_input(model_config, checkpoint.pooling, max_model_len)
+        elif max_model_len is not None:
             limit_context(model_config, max_model_len)
         return vllm_config(model_config, max_num_batched_tokens or platform.default_max_num_batched_tokens)
 
@@ -101,6 +103,8 @@ def build(
             ):
                 module = initialize_model(config)
                 zaya.replace_layers(module, checkpoint.architecture, num_shards)
+                if checkpoint.pooling:
+                    pooling.add_head(module, checkpoint.pooling)
                 module.eval().requires_grad_(False)
     except StartupError:
         raise

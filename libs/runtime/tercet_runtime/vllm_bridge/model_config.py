@@ -18,14 +18,21 @@ from vllm.config import (
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from tercet_common.errors import StartupError
+from tercet_common.model_files import MODULES_FILE
 from tercet_runtime.checkpoint import Checkpoint
 from tercet_runtime.quantization.formats import CONFIG_KEYS
-from tercet_runtime.vllm_bridge import patches
+from tercet_runtime.vllm_bridge import patches, pooling
 from tercet_runtime.vllm_bridge.refusals import refuse_config
 
 
 def read_model_config(checkpoint: Checkpoint, dtype: np.dtype[Any], overrides: dict[str, Any]) -> ModelConfig:
+    # vLLM would take any checkpoint that sentence-transformers saved for a pooling model.
+    options: dict[str, Any] = {"runner": "generate"} if (checkpoint.folder / MODULES_FILE).exists() else {}
+    if checkpoint.pooling:
+        options = pooling.model_options(checkpoint.pooling)
+        overrides = overrides | pooling.config_overrides(checkpoint.pooling)
     config = ModelConfig(
+        **options,
         model=str(checkpoint.folder),
         config_format="hf",
         hf_overrides=functools.partial(_as_unquantized, overrides) if checkpoint.quant_config else overrides,
@@ -45,7 +52,7 @@ def read_model_config(checkpoint: Checkpoint, dtype: np.dtype[Any], overrides: d
     if original := _original_context(config):
         config.max_model_len = min(config.max_model_len, original)
     patches.hide_generation_config(config)
-    refuse_config(config, checkpoint.architecture)
+    refuse_config(config, checkpoint.architecture, pools=checkpoint.pooling is not None)
     return config
 
 

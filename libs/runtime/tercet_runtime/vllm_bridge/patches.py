@@ -397,3 +397,32 @@ def adapt_mtp(module: torch.nn.Module) -> None:
     # vLLM blanks the token at position 0, which here is the first of any window, and a real one.
     # Rotary attention sees only distances, so the shift changes nothing else.
     module.model.register_forward_pre_hook(lambda _, inputs: (inputs[0], inputs[1] + 1, *inputs[2:]))
+
+
+@_patch(
+    f"{_MODELS}.bert:BertEmbedding.position_embedding_type",
+    f"{_MODELS}.bert:TOKEN_TYPE_SHIFT",
+    f"{_MODELS}.modernbert:ModernBertAttention.all_head_size",
+)
+def adapt_encoder(module: torch.nn.Module) -> None:
+    """Drop BERT's unused table of positions, and give ModernBERT's attention one tensor shard's heads."""
+    for layer in module.modules():
+        if hasattr(layer, "token_type_embeddings"):
+            layer._buffers.pop("position_ids", None)
+        if hasattr(layer, "Wqkv") and hasattr(layer, "all_head_size"):
+            layer.attn.num_heads = layer.attn.num_kv_heads = layer.Wqkv.num_heads
+            layer.all_head_size = layer.Wqkv.num_heads * layer.head_dim
+
+
+@_patch(
+    f"{_LAYERS}.pooler:DispatchPooler.poolers_by_task",
+    f"{_LAYERS}.pooler.seqwise:SequencePooler.pooling",
+    f"{_LAYERS}.pooler.seqwise:ClassifierPoolerHead.classifier",
+    f"{_LAYERS}.pooler.seqwise:EmbeddingPoolerHead.projector",
+)
+def classify(module: torch.nn.Module, pooled: torch.Tensor) -> torch.Tensor:
+    """Run the layers of a classifier's pooler on rows that are already pooled."""
+    pooler = module.pooler.poolers_by_task["classify"]
+    if inner := getattr(pooler.pooling, "head", None):  # BERT and ModernBERT have a layer before it.
+        pooled = inner.projector(pooled)
+    return pooler.head.classifier(pooled)

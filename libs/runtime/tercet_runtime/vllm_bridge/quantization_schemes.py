@@ -28,6 +28,8 @@ _SCHEMES = {
 }
 # A delta net's decays are treated like a router: they are as small, and their errors last.
 _ROUTER = re.compile(r"\.(gate|router|shared_expert_gate|in_proj_ba)(\.\w+)?$")
+# The few layers that follow a pooling are spared, as routers are.
+_POOLING_HEAD = re.compile(r"(classifier|score|pooling|sentence_layers|bert\.pooler)\b")
 # For each of vLLM's fused layers, the name that a checkpoint gives its first part.
 _STORED_NAMES = {
     "qkv_proj": "q_proj",
@@ -58,7 +60,7 @@ def choose_schemes(module: torch.nn.Module, checkpoint: Checkpoint, platform: Pl
     schemes = {}
     for each in matrices:
         # Like a router, a tower is quantized only by a rule that names it.
-        is_router = each.is_of_tower or bool(_ROUTER.search(each.name))
+        is_router = each.is_of_tower or bool(_ROUTER.search(each.name) or _POOLING_HEAD.match(each.name))
         asked = rules.scheme_for(each.layers, is_vocabulary=each.is_vocabulary, is_router=is_router)
         if scheme := (assumed and not is_router and _configured_scheme(each, assumed)) or _SCHEMES.get(asked):
             schemes[each.name] = scheme

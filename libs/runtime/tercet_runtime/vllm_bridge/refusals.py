@@ -2,7 +2,12 @@
 
 import torch
 from vllm.config import ModelConfig
-from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention, MLAAttention
+from vllm.model_executor.layers.attention import (
+    Attention,
+    ChunkedLocalAttention,
+    EncoderOnlyAttention,
+    MLAAttention,
+)
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from tercet_runtime.vllm_bridge.errors import UnsupportedFeatureError, refuse_features
@@ -13,8 +18,9 @@ from tercet_runtime.vllm_bridge.row_cache import RowCache
 _WITH_KNOWN_INDEXER = ("deepseek_v32", "glm_moe_dsa", "deepseek_v4")  # Model types.
 
 
-def refuse_config(config: ModelConfig, architecture: str) -> None:
-    refuse_features(architecture, _unsupported_features(config))
+def refuse_config(config: ModelConfig, architecture: str, *, pools: bool) -> None:
+    head = {f"a {config.runner_type} head of its own": config.runner_type != "generate" and not pools}
+    refuse_features(architecture, _unsupported_features(config) | head)
 
 
 def _unsupported_features(config: ModelConfig) -> dict[str, bool]:
@@ -32,7 +38,6 @@ def _unsupported_features(config: ModelConfig) -> dict[str, bool]:
         "an encoder": config.is_encoder_decoder,
         "bidirectional attention": getattr(text, "use_bidirectional_attention", None) in (True, "all"),
         "diffusion": "diffusion" in config.hf_config.model_type,
-        f"a {config.runner_type} head": config.runner_type != "generate",
         # vLLM's GPT-2 scales by the head size, whatever the config says.
         "unscaled attention scores": not getattr(config.hf_config, "scale_attn_weights", True),
         "attention scaled by layer": getattr(config.hf_config, "scale_attn_by_inverse_layer_idx", False),
@@ -49,7 +54,7 @@ def refuse_layers(module: torch.nn.Module, architecture: str) -> None:
             continue
         is_plain = type(layer) in (Attention, ChunkedLocalAttention) and layer.head_size_v <= layer.head_size
         is_other_attention = isinstance(layer, AttentionLayerBase) and not (
-            is_plain or type(layer) is MLAAttention
+            is_plain or type(layer) in (MLAAttention, EncoderOnlyAttention)
         )
         has_other_matrix = not isinstance(layer, torch.nn.Embedding) and any(
             each.ndim > 1 and each not in routed and not name.endswith("bias")

@@ -2,13 +2,15 @@
 
 from tercet_common.inputs.span_data import IMAGE, PROMPT_EMBEDS
 from tercet_scheduler.core.heads import Head
-from tercet_scheduler.core.heads.sample import SAMPLE
+from tercet_scheduler.core.heads.pool import PoolHead
+from tercet_scheduler.core.heads.sample import SampleHead
 from tercet_scheduler.core.inputs import InputKind
 from tercet_scheduler.core.inputs.images import Images
 from tercet_scheduler.core.inputs.prompt_embeds import PromptEmbeds
 from tercet_scheduler.core.state import StateManager
 from tercet_scheduler.core.state.chunked_attention import ChunkedAttentionManager
 from tercet_scheduler.core.state.full_attention import FullAttentionManager
+from tercet_scheduler.core.state.no_state import NoStateManager
 from tercet_scheduler.core.state.recurrent import RecurrentManager
 from tercet_scheduler.core.state.sliding_window import SlidingWindowManager
 
@@ -19,6 +21,7 @@ STATES: dict[str, type[StateManager]] = {
     "latent": FullAttentionManager,  # Only the contents of its blocks differ.
     "recurrent": RecurrentManager,
     "sparse_index": FullAttentionManager,  # Any token may be chosen, so all are kept.
+    "none": NoStateManager,
     "sliding_window": SlidingWindowManager,
 }
-HEADS: dict[str, Head] = {"sample": SAMPLE}
+HEADS: dict[str, type[Head]] = {"sample": SampleHead, "pool": PoolHead}

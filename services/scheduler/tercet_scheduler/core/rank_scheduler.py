@@ -240,6 +240,8 @@ class RankScheduler:
                 self.kv_cache.grow(admitted, num_tokens)  # It was admitted with the blocks that this needs.
                 budget -= num_tokens + self.views.begin_row(admitted)
                 yield self._row(admitted, num_tokens, num_tokens == admitted.num_uncomputed_tokens)
+            elif not admitted.sequence.head.can_split:
+                break  # It goes first in the next step. Any more would run before later, more urgent ones.
 
     def _chunk(self, allocation: Allocation, budget: int) -> int:
         """The most tokens that a sequence can compute within a budget."""

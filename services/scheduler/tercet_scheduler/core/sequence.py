@@ -82,6 +82,8 @@ class Sequence:
     @property
     def min_chunk_tokens(self) -> int:
         """The token budget that a step must have for the prompt to get through."""
+        if not self.head.can_split:
+            return self.num_prompt_tokens
         return max(map(len, self._unsplittable), default=1)
 
     @property
@@ -96,6 +98,8 @@ class Sequence:
 
     def last_split_point(self, position: int) -> int:
         """The last position, up to `position`, at which a prefill chunk or a prefix hit may end."""
+        if not self.head.can_split and position < self.num_prompt_tokens:
+            return 0
         for positions in self._unsplittable:
             if position in positions:
                 return positions.start

@@ -65,7 +65,7 @@ class WorkerScheduler:
 
     @property
     def is_empty(self) -> bool:
-        return not self.num_waiting and not self.num_blocks_used
+        return not (self.num_waiting or self.num_running or self.num_blocks_used)
 
     @property
     def oldest_plan(self) -> StepPlan | None:

@@ -9,6 +9,7 @@ from tercet.v1 import worker_pb2
 from tercet_common.settings import SchedulerSettings
 from tercet_scheduler.core.cell import Cell
 from tercet_scheduler.core.encoder.image_loads import DropImage, LoadImage
+from tercet_scheduler.core.heads import Head
 from tercet_scheduler.core.kv_transfers import Pull
 from tercet_scheduler.core.lora_adapter import Adapter
 from tercet_scheduler.core.step import ProtocolError, StepPlan
@@ -26,10 +27,7 @@ logger = logging.getLogger(__name__)
 # A worker times out its own KV pull and reports it. The longer lease covers a worker that does not.
 _LEASE_TIMEOUTS = 2
 
-_NOT_FINITE = (
-    "the model's logits for this request are not finite (NaN or infinity), so no token can be sampled; "
-    "its weights or adapter may be damaged, or its activations may overflow their dtype"
-)
+_WHY_NOT_FINITE = "its weights or adapter may be damaged, or its activations may overflow their dtype"
 
 
 @dataclass
@@ -53,6 +51,13 @@ def _check_head(request: EngineRequest, model: ServedModel) -> None:
     if request.head_kind != model.head_kind:
         message = f"this request needs a model with a {request.head_kind!r} head, not {model.head_kind!r}"
         raise RequestError(Reason.INVALID, message)
+
+
+def _check_head_params(request: EngineRequest, head: Head) -> None:
+    try:
+        head.check_params(request.head_params, len(request.prompt_token_ids))
+    except ValueError as error:
+        raise RequestError(Reason.INVALID, str(error)) from None
 
 
 class Engine:
@@ -86,6 +91,7 @@ class Engine:
     async def add_requests(self, requests: Sequence[EngineRequest]) -> None:
         for request in requests:
             _check_head(request, self.served_model())
+            _check_head_params(request, self._requests.head)
         inputs = read_inputs(requests, self.served_model())
         adapters = {each.lora_name: self._find_adapter(each.lora_name) for each in requests if each.lora_name}
         matchers = await self._grammars.matchers(requests, self.served_model().vocab_size)
@@ -110,6 +116,7 @@ class Engine:
         )
         check_processor(info, self._processor_options)
         self._workers.join(worker, info, capacity.kv_cache_tokens)
+        self._requests.head = capacity.head
         self._streams[worker] = _Stream(num_drafters)
         self._cell.add_worker(worker, capacity)
         self._requests.update_wait_timers()
@@ -199,8 +206,9 @@ class Engine:
         if decoded.failed_rows:
             for sequence in advanced:
                 if sequence.has_failed:
-                    logger.warning("sequence %d, on worker %s: %s", sequence.id, worker, _NOT_FINITE)
-                    self._requests.fail(sequence.id, RequestError(Reason.ABORTED, _NOT_FINITE))
+                    message = f"{sequence.head.not_finite}; {_WHY_NOT_FINITE}"
+                    logger.warning("sequence %d, on worker %s: %s", sequence.id, worker, message)
+                    self._requests.fail(sequence.id, RequestError(Reason.ABORTED, message))
 
     def _receive_image_loaded(self, worker: str, loaded: worker_pb2.ImageLoaded) -> None:
         ended = self._cell.image_loaded(worker, loaded.image_id, succeeded=not loaded.error)

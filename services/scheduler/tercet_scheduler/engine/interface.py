@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from tercet.v1 import worker_pb2
+from tercet_common.pooling.config import PoolingConfig
 from tercet_scheduler.core.inputs import InputSpan
 from tercet_scheduler.core.inputs.images import Tower
 from tercet_scheduler.core.phase import Phase
@@ -34,6 +35,7 @@ class ServedModel:
     lora_limits: LoraLimits | None = None
     input_kinds: tuple[str, ...] = ("token_ids",)
     head_kind: str = "sample"
+    pooling: PoolingConfig | None = None  # For the head "pool".
     tower: Tower | None = None
 
     @property

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from tercet.v1 import worker_pb2
-from tercet_scheduler.core import kinds
+from tercet_scheduler.core.heads import Head
 from tercet_scheduler.core.lora_adapter import Adapter
 from tercet_scheduler.core.phase import Phase
 from tercet_scheduler.core.sequence import Sequence
@@ -39,6 +39,7 @@ class RequestState:
         inputs: PromptInputs,
         sequence_id: int,
         start_tag: int,
+        head: Head,
         adapter: Adapter | None,
         matcher: GrammarMatcher | None,
         send: OnOutput,
@@ -49,7 +50,7 @@ class RequestState:
             request.prompt_token_ids,
             spans=inputs.spans,
             views=inputs.views,
-            head=kinds.HEADS[request.head_kind],
+            head=head,
             resumed=request.resumed_token_ids,
             max_tokens=request.max_tokens,
             stop_token_ids=request.stop_token_ids,

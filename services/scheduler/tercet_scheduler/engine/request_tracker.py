@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tercet_scheduler.core.cell import Cell
+from tercet_scheduler.core.heads import Head
+from tercet_scheduler.core.heads.sample import SAMPLE
 from tercet_scheduler.core.lora_adapter import Adapter
 from tercet_scheduler.core.phase import Phase
 from tercet_scheduler.core.sequence import Sequence
@@ -23,6 +25,7 @@ class RequestTracker:
     """Frontends name a request by their own id. The core and workers use a sequence id, given on arrival."""
 
     send: OnOutput  # Set when the frontend connects.
+    head: Head = SAMPLE  # The first worker to join gives the model's.
 
     def __init__(self, cell: Cell, worker_wait_seconds: float) -> None:
         self._cell = cell
@@ -49,7 +52,7 @@ class RequestTracker:
             request.priority,
             is_urgent=request.is_urgent,
         )
-        state = RequestState(request, inputs, sequence_id, start_tag, adapter, matcher, self.send)
+        state = RequestState(request, inputs, sequence_id, start_tag, self.head, adapter, matcher, self.send)
         self._states[sequence_id] = state
         if matcher:
             self._constrained[sequence_id] = state

@@ -9,6 +9,7 @@ from tercet.v1 import worker_pb2
 from tercet_common.protocol import FEATURE_BLOCK_SIZE
 from tercet_scheduler.core import kinds
 from tercet_scheduler.core.encoder.image_loads import ImageCommand, LoadImage
+from tercet_scheduler.core.heads import Head
 from tercet_scheduler.core.inputs.images import Tower
 from tercet_scheduler.core.kv_transfers import EndTransfer, Offer, TransferCommand
 from tercet_scheduler.core.lookahead import Lookahead
@@ -64,7 +65,7 @@ def decode_capacity(
         num_dp_ranks=len(info.block_pools),
         num_stages=info.pipeline_stages or 1,
         groups=groups,
-        head=_look_up(kinds.HEADS, "head", head_kind(info)),
+        head=_decode_head(info),
         block_size=info.cache_groups[0].block_size_tokens,
         max_model_len=info.max_model_len,
         max_num_seqs=info.max_num_seqs,
@@ -92,6 +93,13 @@ def _look_up[Kind](table: Mapping[str, Kind], part: str, name: str) -> Kind:
             f"its model has the {part} {name[:100]!r}, and this scheduler knows only {', '.join(table)}"
         )
     return table[name]
+
+
+def _decode_head(info: worker_pb2.WorkerInfo) -> Head:
+    try:
+        return _look_up(kinds.HEADS, "head", head_kind(info)).of(info.head_info)
+    except ValueError as error:
+        raise ProtocolError(f"its head_info cannot be read: {error}") from None
 
 
 def _decode_lookaheads(

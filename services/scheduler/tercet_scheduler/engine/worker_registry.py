@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tercet.v1 import worker_pb2
+from tercet_common.pooling.config import PoolingConfig
 from tercet_common.protocol import PROTOCOL_VERSION
 from tercet_scheduler.core.step import ProtocolError
 from tercet_scheduler.engine.interface import LoraLimits, ServedModel
@@ -42,6 +43,7 @@ def _identity(info: worker_pb2.WorkerInfo) -> dict[str, object]:
         "list of inputs": input_kinds(info),
         "vision tower": decode_tower(info),
         "head": head_kind(info),
+        "pooling": _pooling(info),
         "vocabulary size": info.vocab_size,
         "--max-model-len": info.max_model_len,
         "block size": info.cache_groups[0].block_size_tokens,
@@ -56,6 +58,10 @@ def _identity(info: worker_pb2.WorkerInfo) -> dict[str, object]:
         "--lora-dtype": info.lora_limits.dtype or "off",
         "number of layers for LoRA": len(info.lora_limits.targets),
     }
+
+
+def _pooling(info: worker_pb2.WorkerInfo) -> PoolingConfig | None:
+    return PoolingConfig.decode(info.head_info) if info.head_kind == "pool" else None
 
 
 def _lora_limits(info: worker_pb2.WorkerInfo) -> LoraLimits | None:
@@ -119,6 +125,7 @@ class WorkerRegistry:
             _lora_limits(info),
             input_kinds(info),
             head_kind(info),
+            pooling=_pooling(info),
             tower=decode_tower(info),
         )
         logger.info("worker %s joined: %s", address, info.platform)

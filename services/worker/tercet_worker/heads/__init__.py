@@ -2,13 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import jax
 
 from tercet.v1 import worker_pb2
+from tercet_common.settings import WorkerSettings
 from tercet_platform import Platform
 from tercet_runtime.execution.programs import LoweredProgram, ProgramKey
+from tercet_runtime.model import Model
 from tercet_worker.capacity import Capacity
 from tercet_worker.input_batch import InputBatch
 from tercet_worker.programs.forward import ForwardPass
@@ -30,16 +32,32 @@ class PendingStep(Protocol):
         """Block until the step has run. It is called on another thread, while later steps start."""
 
 
+class StepLimits(NamedTuple):
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    reads_every_token: bool = False  # If not, the last layer may skip the tokens that are not read.
+
+
 class Head(ABC):
     """A replica has one head, which owns its programs and its state on the device."""
 
     yields_tokens: ClassVar[bool] = False  # Whether an output is a token, which the next row computes.
+    info = b""  # For the scheduler's half of the head.
 
     def __init__(self, device: "Device") -> None:
         self.device = device
         self.capacity = device.capacity
         # The last token sampled in each seq slot, which the forward pass reads, and the head's own arrays.
         self.last_tokens, self.state = device.allocate(ProgramKey("allocate"))
+
+    @staticmethod
+    def step_limits(model: Model, platform: Platform, settings: WorkerSettings) -> StepLimits:
+        """Fill in what the settings leave open. Raises a StartupError for any that the head cannot follow."""
+        return StepLimits(
+            settings.max_num_seqs or platform.default_max_num_seqs,
+            settings.max_num_batched_tokens or platform.default_max_num_batched_tokens,
+            reads_every_token=bool(model.hidden_layer_ids),  # A draft head does.
+        )
 
     @staticmethod
     def state_shapes(shapes: DeviceShapes) -> Any:

@@ -40,6 +40,10 @@ class KVCacheBudget:
             return (capacity.num_states if capacity.num_states <= most else 0,)
         return pools_with_first(capacity, round_num_blocks(most))
 
+    @property
+    def has_room(self) -> bool:
+        return self.blocks[0] > 0
+
     def with_limits(self, max_num_seqs: int, max_model_len: int | None = None) -> "KVCacheBudget":
         context = max_model_len or self.capacity.max_model_len
         capacity = dataclasses.replace(self.capacity, max_num_seqs=max_num_seqs, max_model_len=context)
@@ -66,6 +70,27 @@ class KVCacheBudget:
         return min(self.capacity.max_model_len, self.longest_context(1))
 
 
+class NoCacheBudget(KVCacheBudget):
+    """An encoder's. If the weights leave any memory, it runs all the sequences that it is allowed."""
+
+    @property
+    def blocks(self) -> tuple[int, ...]:
+        return (0,)
+
+    @property
+    def has_room(self) -> bool:
+        return self.memory_bytes > 0
+
+    def holds(self, streams: int) -> bool:
+        return self.has_room
+
+    def most_streams(self) -> int:
+        return self.capacity.max_num_seqs if self.has_room else 0
+
+    def longest_context(self, streams: int) -> int:
+        return self.capacity.max_model_len if self.has_room else 0
+
+
 @dataclass(frozen=True, kw_only=True)
 class Demand:
     streams: int
@@ -82,6 +107,8 @@ class Demand:
         usable = memory * _USABLE_SHARE - max(own.scratch, reserved)
         spare = min(allowed, usable) - own.weights - own.features
         capacity = self.capacity
+        if not capacity.has_cache:
+            return NoCacheBudget(max(0, int(spare)), own.block, capacity)
         if self.staging_share is not None:
             capacity = with_staging_within(capacity, own.block, spare * self.staging_share)
         return KVCacheBudget(max(0, int(spare) - staging_bytes(capacity, own.block)), own.block, capacity)

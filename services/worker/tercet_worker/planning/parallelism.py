@@ -39,7 +39,7 @@ class WholeModel(NamedTuple):
             sizes=sizes.by_shapes(model, platform, capacity),
             num_layers=sum(not _is_side_array(each) for each in model.attention_layers),
             num_heads=num_heads,
-            num_kv_heads=num_kv_heads,
+            num_kv_heads=num_kv_heads if capacity.has_cache else 1,  # Shards then add no room.
             whole_state_groups=capacity.whole_state_groups,
             num_experts=model.num_experts,
             expert_bytes=device_bytes(model.weights.matrices[name] for name in model.expert_stacks),

@@ -13,6 +13,7 @@ from tercet_common import model_files
 from tercet_common.errors import StartupError
 from tercet_common.inputs.image_processor import NO_OPTIONS
 from tercet_common.parallelism import Parallelism
+from tercet_common.pooling.reading import read_pooling
 from tercet_common.settings import WorkerSettings
 from tercet_platform import Platform
 from tercet_platform.interface import DEFAULT_UTILIZATION
@@ -104,7 +105,7 @@ def plan(
     demand = dataclasses.replace(demand, capacity=capacity, sampler_bytes=sampler_bytes(capacity, platform))
 
     # The compiler gives no analysis of a program that does not fit.
-    weights_fit = demand.kv_cache_budget(target, own).blocks[0] > 0
+    weights_fit = demand.kv_cache_budget(target, own).has_room
     kernels = lower_to_mosaic(model, platform, capacity, target) if weights_fit else None
     if compiled := devices.has_tpu_compiler() and weights_fit:
         logger.info("Compiling a step of %d tokens for %s", capacity.token_buckets[-1], target.name)
@@ -171,6 +172,7 @@ def _build(folder: Path, settings: WorkerSettings, platform: Platform) -> Model:
         max_model_len=settings.max_model_len,
         max_num_batched_tokens=settings.max_num_batched_tokens,
         language_model_only=wants_text_only(settings),
+        pooling=read_pooling(folder, settings),
     )
     return with_inputs(model, folder, settings)
 
@@ -195,6 +197,10 @@ def _flags(
 ) -> list[str]:
     values = {
         "--nnodes": target.num_hosts if target.num_hosts > 1 else None,
+        "--runner": None if settings.runner == "auto" else settings.runner,
+        "--convert": None if settings.convert == "auto" else settings.convert,
+        "--pooler-config": settings.pooler_config and shlex.quote(settings.pooler_config),
+        "--hf-overrides": settings.hf_overrides and shlex.quote(settings.hf_overrides),
         "--quantization": settings.quantization,
         "--quantization-rules": shlex.join(settings.quantization_rules),
         "--kv-cache-dtype": None if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype,

@@ -137,23 +137,35 @@ class ForwardPass:
         ]
 
     def lower_on_weights(
-        self, key: ProgramKey, function: Callable[..., jax.Array], hidden: jax.ShapeDtypeStruct, rows: int
+        self,
+        key: ProgramKey,
+        function: Callable[..., jax.Array],
+        hidden: jax.ShapeDtypeStruct,
+        rows: int,
+        *,
+        for_host: bool = False,
     ) -> LoweredProgram:
         """Lower a head's function of (flat weights, hidden states, `rows` indices), for one rank.
 
         `key.size` is the token bucket. The program takes only the weights that the function reads.
+        A result that is `for_host` has the rows of all ranks on every device.
         """
         own_hidden = jax.ShapeDtypeStruct((key.size, hidden.shape[1]), hidden.dtype)
         parts = self._weight_parts, own_hidden, jax.ShapeDtypeStruct((rows,), jnp.int32)
         (traced,) = self._platform.meshes.as_one_device(lambda: pipeline_stages.split(function, *parts))
         read = set(traced.arguments)
         weights = [leaf if index in read else None for index, leaf in enumerate(self._weights[-1])]
+
+        def run(flat: FlatWeights, *inputs: jax.Array) -> jax.Array:
+            result = traced.run([*flat, *inputs], [])[0][0]
+            return self._platform.meshes.gather_dp_ranks(result) if for_host else result
+
         return lower(
             self._platform,
             key,
-            lambda flat, *inputs: traced.run([*flat, *inputs], [])[0][0],
+            run,
             (weights, hidden, self.shapes.sent_rows(rows)),
-            ((specs_of(weights), BY_DP_RANK, BY_DP_RANK), BY_DP_RANK),
+            ((specs_of(weights), BY_DP_RANK, BY_DP_RANK), WHOLE if for_host else BY_DP_RANK),
         )
 
     def lower_selection(

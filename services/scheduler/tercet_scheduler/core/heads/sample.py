@@ -3,12 +3,18 @@
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+from tercet_scheduler.core.heads import Head
+
 if TYPE_CHECKING:
     from tercet_scheduler.core.sequence import Sequence
     from tercet_scheduler.core.step import StepPlan, StepResult
 
 
-class SampleHead:
+class SampleHead(Head):
+    not_finite = (
+        "the model's logits for this request are not finite (NaN or infinity), so no token can be sampled"
+    )
+
     def max_computed_tokens(self, sequence: "Sequence") -> int:
         return sequence.max_len - 1
 

@@ -1,0 +1,1 @@
+"""Pooling models, which turn a whole input into a vector or into scores. Nothing here imports torch."""

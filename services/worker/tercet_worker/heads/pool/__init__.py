@@ -1,0 +1,1 @@
+"""The head that pools an input into a vector or into scores."""
