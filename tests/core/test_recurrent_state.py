@@ -2,8 +2,7 @@
 
 import pytest
 
-from tercet_scheduler.core import kinds
-from tercet_scheduler.core.inputs import InputSpan
+from tercet_scheduler.core.inputs import HashedSpan, InputKind, InputSpan
 from tercet_scheduler.core.kv_transfers import Offer
 from tests.core.harness import DECODE, PREFILL, Harness, output
 from tests.support.fake_states import RECURRENT
@@ -112,11 +111,11 @@ def test_without_prefix_caching_a_prompt_is_not_split_and_keeps_one_block():
 
 
 def test_no_state_is_saved_inside_an_input_that_cannot_be_split():
-    class Whole(type(kinds.INPUTS["token_ids"])):
+    class Whole(InputKind):
         can_split = False
 
     core = harness({})
-    core.add(TEXT[:120], 1, spans=[(InputSpan("token_ids", 40, 70, b""), Whole())])
+    core.add(TEXT[:120], 1, spans=(HashedSpan(InputSpan("token_ids", 40, 70, b""), b"", Whole()),))
     assert [core.plan(), core.plan()] == [[(1, 0, 32)], [(1, 32, 88)]]
 
 
