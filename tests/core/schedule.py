@@ -75,6 +75,8 @@ class Schedule:
     ):
         """Each worker has one of `shapes`, which are arguments of `worker_info`. Half have windows.
 
+        In a third, the layers that keep every token have a sparse index.
+
         If `recurrent`, they all have recurrent state too, and a few have nothing else.
         """
         self._rng = rng = random.Random(seed)
@@ -99,6 +101,7 @@ class Schedule:
             max_num_batched_tokens=chunk,
             groups=self._choose_groups(num_blocks, chunk, recurrent),
             save_interval=self._block_size * rng.randint(1, 3) if recurrent else 0,
+            is_sparse=seed % 3 == 0,
         )
         for number, role in enumerate(roles):
             self._core.join(f"first {number}", role, **next(self._shapes))

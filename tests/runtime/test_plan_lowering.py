@@ -64,7 +64,7 @@ def test_other_layouts_and_formats_lower(name, flags, tmp_path, capsys):
 )
 def test_a_sparse_model_lowers_and_its_index_is_counted(name, target, token_bytes, tmp_path, capsys):
     folder = folder_of(SPARSE_CUT_SHORT[name], tmp_path)
-    assert main(["plan", str(folder), f"--target={target}", "-tp=8", "--json"]) == 0
+    assert main(["plan", str(folder), f"--target={target}", "-tp=8", "--max-model-len=4096", "--json"]) == 0
     plan = json.loads(capsys.readouterr().out)
     has_indexer = any("StreamIdx" in kernel for kernel in plan["kernels"])
     assert has_indexer == ((name, target) == ("DeepSeek-V3.2", "v7x-8"))

@@ -33,7 +33,7 @@ class Chunks(int):
     """In place of a window, for layers that attend within chunks of so many tokens."""
 
 
-def worker_info(*, num_blocks=4096, block_size=16, data_ranks=1, groups=None, save_interval=0, **fields):
+def worker_info(*, num_blocks=4096, block_size=16, data_ranks=1, groups=None, save_interval=0, is_sparse=False, **fields):
     """`groups` has each cache group's number of blocks by its window, by None, or by RECURRENT."""
     groups = groups or {None: num_blocks}
     first, *later = groups.values()
@@ -58,6 +58,7 @@ def worker_info(*, num_blocks=4096, block_size=16, data_ranks=1, groups=None, sa
                 dtype="float16",
                 **recurrent if key == RECURRENT else {"window_tokens": key},
                 **{"state_kind": "chunked_attention"} if isinstance(key, Chunks) else {},
+                **{"state_kind": "sparse_index"} if is_sparse and key is None else {},
             )
             for key in groups
         ],
