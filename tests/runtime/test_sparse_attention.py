@@ -15,6 +15,7 @@ from tercet_runtime.platforms import select_platform
 from tercet_runtime.vllm_bridge.loader import abstract_model, load_model
 from tests.runtime.accelerators import gpu
 from tests.runtime.test_logits import BUCKET, CHUNKS, TOKENS
+from tests.runtime.test_lora_layers import MLA, logits_beside_pefts
 from tests.support import checkpoints
 from tests.support.checkpoints import edit_config, tiny_checkpoint, tiny_config, transformers_logits
 from tests.support.families import SPARSE
@@ -122,6 +123,21 @@ def test_at_ten_times_the_context_a_token_reads_no_more_latents(make_platform, t
         assert np.isfinite(logits).all()
         np.testing.assert_array_equal(decode(context, chosen), logits)
         assert np.isnan(decode(context, chosen[2:])).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "targets"),
+    [
+        ("deepseek_v32", [*MLA, "wq_b", "wk", "weights_proj"]),
+        ("deepseek_v4", ["q_a_proj", "q_b_proj", "kv_proj", "o_b_proj"]),
+        ("minimax_m3_vl", r".*language_model.*\.(q_proj|k_proj|v_proj|o_proj)"),
+    ],
+)
+def test_adapters_reach_attention_and_its_indexer(model_type, targets, checkpoint):
+    own, expected = logits_beside_pefts(checkpoint(model_type)[0], cpu(), targets)
+    np.testing.assert_allclose(own, expected, atol=1e-3, rtol=0)
+    assert np.abs(expected[1:] - expected[0]).max((1, 2)).min() > 0.1
 
 
 @pytest.mark.slow
