@@ -135,9 +135,9 @@ def _as_deepseeks_own(folder, config):
         del config["compress_rates"]
     config["num_hash_layers"] = config.pop("mlp_layer_types").count("hash_moe")
     yarn = config.pop("rope_parameters")["compress"]
-    config["rope_scaling"] = {"type": "yarn"} | {
-        key: yarn[key] for key in ("factor", "original_max_position_embeddings")
-    }
+    if yarn["rope_type"] == "yarn":
+        sizes = {key: yarn[key] for key in ("factor", "original_max_position_embeddings")}
+        config["rope_scaling"] = {"type": "yarn"} | sizes
     del config["partial_rotary_factor"]
 
 
