@@ -19,7 +19,10 @@ MATCHING = (
     "apertus",  # Its activation asks for bfloat16 parameters.
     "hy_v3",  # It tells attention the shape of its output.
     "laguna",  # Its routing bias is stored among the experts.
+    "longcat_flash",  # Some of its experts are the identity.
     "mixtral",  # With few experts, XLA's exponentials round by the size of the batch.
+    "kolibri1",  # Its router adds the bias to the logits.
+    "llava_next",  # vLLM leaves a parameter of its tower behind.
     "phimoe",  # vLLM's class loads a bias for the LM head, and does not pass it on.
 )
 
@@ -37,8 +40,9 @@ def test_a_row_of_the_table_is_true(model_type, verdict, tmp_path):
 
 
 def test_the_table_has_every_architecture():
-    table = PAGE.read_text().partition("| Architecture |")[2].splitlines()[2:]
-    assert [line.split()[1] for line in table] == [each.name for each in architectures()]
+    tables = PAGE.read_text().partition("| Architecture |")[2].splitlines()[1:]
+    names = [line.split()[1] for line in tables if line.startswith("| ") and "| Result |" not in line]
+    assert names == [each.name for each in architectures()]
 
 
 def test_architectures_that_share_code_in_either_library_are_aliases():

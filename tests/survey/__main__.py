@@ -1,4 +1,4 @@
-"""Tries every architecture, and writes the table in docs/models.md. Or tries the model types given."""
+"""Tries every architecture, and writes the tables in docs/models.md. Or tries the model types given."""
 
 import functools
 import gc
@@ -11,7 +11,7 @@ from pathlib import Path
 from tercet_runtime.vllm_bridge import plugin
 from tests.survey.isolation import Lost, map_isolated
 from tests.survey.registry import architectures
-from tests.survey.table import row, write_table
+from tests.survey.table import row, write_tables
 from tests.survey.trial import FAILS, Outcome, try_architecture
 
 # What each trial would otherwise import for itself. None of it opens a device, which a fork would break.
@@ -44,7 +44,7 @@ def main(model_types):
             outcomes[each] = Outcome(FAILS, result.reason) if isinstance(result, Lost) else result
             print(row(each, outcomes[each]), flush=True)
     if not model_types:
-        write_table(outcomes)
+        write_tables(outcomes)
 
 
 def _try_under(root, architecture):

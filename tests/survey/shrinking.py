@@ -3,8 +3,8 @@
 import re
 
 from tests.support.checkpoints import TINY
-from tests.support.families import FAMILIES, WINDOW
-from tests.survey.peculiarities import PECULIAR
+from tests.support.families import SETTINGS, WINDOW
+from tests.survey.peculiarities import PECULIAR, SCALE
 
 _LATENT = {
     "q_lora_rank": 48,
@@ -36,17 +36,28 @@ _SIZES = {
 }
 # Where a default is None, transformers derives a value that may not be tiny, or fails.
 _ALWAYS_STATED = ("num_key_value_heads", "head_dim", "num_experts_per_tok", "n_group", "topk_group")
-_SCALE = 1.5  # For a factor whose default is 1, which would hide that it is left out.
 _MAX_LAYERS = 6
 
 
-def tiny_settings(model_type):
+def tiny_settings(architecture):
     """For `tiny_checkpoint`."""
     from transformers import AutoConfig
 
-    if model_type in FAMILIES:
-        return FAMILIES[model_type]
+    model_type = architecture.model_type
     default = AutoConfig.for_model(model_type)
+    if not architecture.is_multimodal:
+        return _text_settings(model_type, default)
+    if model_type in SETTINGS:
+        return SETTINGS[model_type]
+    text = default.get_text_config()
+    nested = _text_settings(text.model_type, text) | {"model_type": text.model_type}
+    padding = {"pad_token_id": 0} if vars(default).get("pad_token_id") else {}
+    return {"text_config": nested} | padding | PECULIAR.get(model_type, {})
+
+
+def _text_settings(model_type, default):
+    if model_type in SETTINGS:
+        return SETTINGS[model_type]
     stated = default.to_dict()
     settings = dict.fromkeys(TINY)
     for alias, size in (_SIZES | (_LATENT if stated.get("kv_lora_rank") else {})).items():
@@ -54,7 +65,7 @@ def tiny_settings(model_type):
         if stated.get(name) is not None or (name in stated and name in _ALWAYS_STATED):
             settings[name] = size
     scales = {
-        name: _SCALE
+        name: SCALE
         for name, value in stated.items()
         if isinstance(value, float) and value == 1 and re.search("scal|multiplier", name)
     }

@@ -9,7 +9,6 @@ import torch
 from torchax.interop import jax_view, torch_view
 from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder, AttentionType
-from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
 from tercet_kernels.chunked_attention import split_into_chunks
 from tercet_runtime.vllm_bridge.errors import refuse_features
@@ -30,7 +29,6 @@ _LATENT_SHAPES = (
 )
 
 
-@register_backend(AttentionBackendEnum.CUSTOM)
 class TercetAttentionBackend(AttentionBackend):  # type: ignore[misc]
     @staticmethod
     def get_name() -> str:

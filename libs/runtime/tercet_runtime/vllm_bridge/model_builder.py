@@ -34,6 +34,7 @@ from tercet_runtime.vllm_bridge.vision import building as towers
 _PORTABLE_CLASSES = {
     "KimiLinearForCausalLM": "vllm.models.kimi_k3.amd.linear:KimiLinearForCausalLM",
     "FlintForCausalLM": "vllm.model_executor.models.transformers:TransformersMoEForCausalLM",
+    "Kolibri1ForCausalLM": "tercet_runtime.vllm_bridge.kolibri:KolibriOnTransformers",
     "DeepseekV4ForCausalLM": "tercet_runtime.vllm_bridge.deepseek_v4:DeepseekV4OnTransformers",
     **dict.fromkeys(
         ("MiniMaxM3SparseForCausalLM", "MiniMaxM3SparseForConditionalGeneration"),

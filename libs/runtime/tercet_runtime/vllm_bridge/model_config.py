@@ -15,7 +15,7 @@ from vllm.config import (
     SchedulerConfig,
     VllmConfig,
 )
-from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
 from tercet_common.errors import StartupError
 from tercet_common.model_files import MODULES_FILE
@@ -23,6 +23,7 @@ from tercet_runtime.checkpoint import Checkpoint
 from tercet_runtime.quantization.formats import CONFIG_KEYS
 from tercet_runtime.vllm_bridge import patches, pooling
 from tercet_runtime.vllm_bridge.refusals import refuse_config
+from tercet_runtime.vllm_bridge.vllm_platform import TercetPlatform
 
 
 def read_model_config(checkpoint: Checkpoint, dtype: np.dtype[Any], overrides: dict[str, Any]) -> ModelConfig:
@@ -129,6 +130,7 @@ def vllm_config(model_config: ModelConfig, max_num_batched_tokens: int) -> VllmC
     # The cache config's window applies to every layer that has none, so set it only if all layers slide.
     layer_types = set(getattr(model_config.hf_text_config, "layer_types", None) or ())
     has_window = layer_types <= {"sliding_attention"}
+    register_backend(AttentionBackendEnum.CUSTOM, TercetPlatform.get_attn_backend_cls())
     return VllmConfig(
         model_config=model_config,
         cache_config=CacheConfig(sliding_window=model_config.get_sliding_window() if has_window else None),
