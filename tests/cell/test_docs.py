@@ -30,7 +30,7 @@ PYTHON_PAGES = {each.page for each in EXAMPLES if each.language == "python"}
 # The pages whose fences with no language hold a diagram or a formula.
 NOT_CODE = {"architecture.md", "sampling.md"}
 # The pages whose requests the shared cell cannot answer. Those are checked against the API's schema.
-NEED_ANOTHER_CELL = {"images.md", "lora.md"}
+NEED_ANOTHER_CELL = {"embeddings.md", "images.md", "lora.md"}
 # Other tools' commands, which are not run here, by page.
 NOT_RUN = {
     "models.md": ("python -m tests.template_survey",),
@@ -161,7 +161,7 @@ def test_commands(example, cell, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", sorted(PYTHON_PAGES - {"images.md"}))  # tests/images runs that one.
+@pytest.mark.parametrize("page", sorted(PYTHON_PAGES - NEED_ANOTHER_CELL))  # tests/images and tests/pooling.
 def test_python(page, cell):
     """A page's examples build on each other."""
     names = {"__name__": "__main__"}

@@ -54,7 +54,11 @@ def test_the_document_describes_stored_responses(schema, http):
 @pytest.mark.parametrize("path", VALID)
 def test_any_body_is_served_or_refused(fake, schema, path):
     fake.say("A short reply")
-    operation = schema[path]["POST"]
+    fuzz(schema[path]["POST"], VALID[path])
+    fake.wait_idle()
+
+
+def fuzz(operation, valid):
     statuses = collections.Counter()
 
     def send(case):
@@ -73,8 +77,7 @@ def test_any_body_is_served_or_refused(fake, schema, path):
         send(case)
         # A whole random body is nearly always refused, so each field is also tried in a valid one.
         for name, value in case.body.items() if isinstance(case.body, dict) else ():
-            send(operation.Case(body=VALID[path] | {name: value}, media_type="application/json"))
+            send(operation.Case(body=valid | {name: value}, media_type="application/json"))
 
     check()
-    fake.wait_idle()
     assert statuses[200] and statuses[400], statuses

@@ -1,6 +1,7 @@
 """The API reference at /docs, in Chromium."""
 
 import json
+import re
 
 import httpx
 import pytest
@@ -47,7 +48,8 @@ def test_nested_fields_open(page):
 def test_each_example_is_served_and_its_response_stays_text(fake, page, openapi):
     fake.say(MARKUP)
     for path, methods in openapi["paths"].items():
-        if "post" in methods and "lora" not in path:  # Those need an adapter's name.
+        # Those need an adapter's name, or a pooling model.
+        if "post" in methods and not re.search("lora|embeddings|rerank|score|classify", path):
             status, response = send(open_route(page, "POST", path))
             expect(status, path).to_have_text("200 OK")
             if "text/event-stream" in methods["post"]["responses"]["200"]["content"]:

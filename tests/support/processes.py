@@ -57,7 +57,7 @@ def tercet(*arguments):
 def served(*flags, model=None):
     with tercet("serve", model or chat_model(), "--port=0", "--grpc-port=0", *flags) as command:
         address = r"((?:[\d.]+|\[[:\w]+\]):\d+)"
-        command.wait_for(r"tercet\S* generate")
+        command.wait_for("Try: ")
         cell = Endpoints(command.wait_for(f"http://{address}")[1], command.wait_for(f"gRPC.*?{address}")[1])
         cell.command = command
         cell.compilations_when_ready = cell.metric("tercet_compilations_total")

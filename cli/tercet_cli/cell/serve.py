@@ -90,11 +90,18 @@ def _check_ports(settings: SchedulerSettings) -> None:
 
 
 def announce(addresses: dict[str, str], status: pb.GetStatusResponse, tls: bool = False) -> None:
-    # By its full path, since the environment that runs the cell is often not on the user's PATH.
-    script = Path(sys.executable).with_name("tercet")
-    program = [str(script)] if script.is_file() else [sys.executable, "-m", "tercet_cli"]
-    example = [*program, "generate", "Why is the sky blue?", "--address", reachable(addresses["gRPC"])]
     kernels = "; ".join(dict.fromkeys(worker.detail for worker in status.workers))
     print(f"Serving {status.model} on {kernels}")
     print_addresses(http=addresses["HTTP"], grpc=addresses["gRPC"], tls=tls)
-    print(f"Try:  {shlex.join(example)}{' --tls' * tls}", flush=True)
+    print(f"Try:  {shlex.join(_example_command(addresses, status.task, tls))}", flush=True)
+
+
+def _example_command(addresses: dict[str, str], task: str, tls: bool) -> list[str]:
+    if route := {"embed": "/v1/embeddings", "classify": "/classify"}.get(task):
+        url = f"http{'s' * tls}://{reachable(addresses['HTTP'])}{route}"
+        return ["curl", url, "-d", '{"input": "Why is the sky blue?"}']
+    # By its full path, since the environment that runs the cell is often not on the user's PATH.
+    script = Path(sys.executable).with_name("tercet")
+    program = [str(script)] if script.is_file() else [sys.executable, "-m", "tercet_cli"]
+    address = reachable(addresses["gRPC"])
+    return [*program, "generate", "Why is the sky blue?", "--address", address, *["--tls"] * tls]

@@ -21,6 +21,10 @@ const _ = grpc.SupportPackageIsVersion8
 const (
 	InferenceService_Generate_FullMethodName          = "/tercet.v1.InferenceService/Generate"
 	InferenceService_StreamGenerate_FullMethodName    = "/tercet.v1.InferenceService/StreamGenerate"
+	InferenceService_Embed_FullMethodName             = "/tercet.v1.InferenceService/Embed"
+	InferenceService_Classify_FullMethodName          = "/tercet.v1.InferenceService/Classify"
+	InferenceService_Score_FullMethodName             = "/tercet.v1.InferenceService/Score"
+	InferenceService_Rerank_FullMethodName            = "/tercet.v1.InferenceService/Rerank"
 	InferenceService_Tokenize_FullMethodName          = "/tercet.v1.InferenceService/Tokenize"
 	InferenceService_Detokenize_FullMethodName        = "/tercet.v1.InferenceService/Detokenize"
 	InferenceService_GetModelInfo_FullMethodName      = "/tercet.v1.InferenceService/GetModelInfo"
@@ -38,6 +42,15 @@ type InferenceServiceClient interface {
 	// Answers as tokens arrive. A slow reader gets fewer, larger messages and loses nothing.
 	// A stream is complete only if it ends with OK.
 	StreamGenerate(ctx context.Context, in *StreamGenerateRequest, opts ...grpc.CallOption) (InferenceService_StreamGenerateClient, error)
+	// Gives a vector for each prompt.
+	Embed(ctx context.Context, in *EmbedRequest, opts ...grpc.CallOption) (*EmbedResponse, error)
+	// Gives each prompt's score for each of the model's labels.
+	Classify(ctx context.Context, in *ClassifyRequest, opts ...grpc.CallOption) (*ClassifyResponse, error)
+	// Scores each document against its query. A model with one label reads the two together. An embedding
+	// model embeds them apart, and the score is the similarity that its checkpoint names, by default the cosine.
+	Score(ctx context.Context, in *ScoreRequest, opts ...grpc.CallOption) (*ScoreResponse, error)
+	// Sorts documents by what Score gives them.
+	Rerank(ctx context.Context, in *RerankRequest, opts ...grpc.CallOption) (*RerankResponse, error)
 	// Gives the token ids that Generate would run for a prompt. Use it to count a chat's tokens, tools included.
 	Tokenize(ctx context.Context, in *TokenizeRequest, opts ...grpc.CallOption) (*TokenizeResponse, error)
 	// Gives the text of token ids, special tokens included.
@@ -102,6 +115,46 @@ func (x *inferenceServiceStreamGenerateClient) Recv() (*StreamGenerateResponse, 
 		return nil, err
 	}
 	return m, nil
+}
+
+func (c *inferenceServiceClient) Embed(ctx context.Context, in *EmbedRequest, opts ...grpc.CallOption) (*EmbedResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(EmbedResponse)
+	err := c.cc.Invoke(ctx, InferenceService_Embed_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *inferenceServiceClient) Classify(ctx context.Context, in *ClassifyRequest, opts ...grpc.CallOption) (*ClassifyResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ClassifyResponse)
+	err := c.cc.Invoke(ctx, InferenceService_Classify_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *inferenceServiceClient) Score(ctx context.Context, in *ScoreRequest, opts ...grpc.CallOption) (*ScoreResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ScoreResponse)
+	err := c.cc.Invoke(ctx, InferenceService_Score_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *inferenceServiceClient) Rerank(ctx context.Context, in *RerankRequest, opts ...grpc.CallOption) (*RerankResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RerankResponse)
+	err := c.cc.Invoke(ctx, InferenceService_Rerank_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
 }
 
 func (c *inferenceServiceClient) Tokenize(ctx context.Context, in *TokenizeRequest, opts ...grpc.CallOption) (*TokenizeResponse, error) {
@@ -173,6 +226,15 @@ type InferenceServiceServer interface {
 	// Answers as tokens arrive. A slow reader gets fewer, larger messages and loses nothing.
 	// A stream is complete only if it ends with OK.
 	StreamGenerate(*StreamGenerateRequest, InferenceService_StreamGenerateServer) error
+	// Gives a vector for each prompt.
+	Embed(context.Context, *EmbedRequest) (*EmbedResponse, error)
+	// Gives each prompt's score for each of the model's labels.
+	Classify(context.Context, *ClassifyRequest) (*ClassifyResponse, error)
+	// Scores each document against its query. A model with one label reads the two together. An embedding
+	// model embeds them apart, and the score is the similarity that its checkpoint names, by default the cosine.
+	Score(context.Context, *ScoreRequest) (*ScoreResponse, error)
+	// Sorts documents by what Score gives them.
+	Rerank(context.Context, *RerankRequest) (*RerankResponse, error)
 	// Gives the token ids that Generate would run for a prompt. Use it to count a chat's tokens, tools included.
 	Tokenize(context.Context, *TokenizeRequest) (*TokenizeResponse, error)
 	// Gives the text of token ids, special tokens included.
@@ -198,6 +260,18 @@ func (UnimplementedInferenceServiceServer) Generate(context.Context, *GenerateRe
 }
 func (UnimplementedInferenceServiceServer) StreamGenerate(*StreamGenerateRequest, InferenceService_StreamGenerateServer) error {
 	return status.Errorf(codes.Unimplemented, "method StreamGenerate not implemented")
+}
+func (UnimplementedInferenceServiceServer) Embed(context.Context, *EmbedRequest) (*EmbedResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method Embed not implemented")
+}
+func (UnimplementedInferenceServiceServer) Classify(context.Context, *ClassifyRequest) (*ClassifyResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method Classify not implemented")
+}
+func (UnimplementedInferenceServiceServer) Score(context.Context, *ScoreRequest) (*ScoreResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method Score not implemented")
+}
+func (UnimplementedInferenceServiceServer) Rerank(context.Context, *RerankRequest) (*RerankResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method Rerank not implemented")
 }
 func (UnimplementedInferenceServiceServer) Tokenize(context.Context, *TokenizeRequest) (*TokenizeResponse, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method Tokenize not implemented")
@@ -267,6 +341,78 @@ type inferenceServiceStreamGenerateServer struct {
 
 func (x *inferenceServiceStreamGenerateServer) Send(m *StreamGenerateResponse) error {
 	return x.ServerStream.SendMsg(m)
+}
+
+func _InferenceService_Embed_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(EmbedRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InferenceServiceServer).Embed(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: InferenceService_Embed_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InferenceServiceServer).Embed(ctx, req.(*EmbedRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _InferenceService_Classify_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ClassifyRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InferenceServiceServer).Classify(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: InferenceService_Classify_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InferenceServiceServer).Classify(ctx, req.(*ClassifyRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _InferenceService_Score_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ScoreRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InferenceServiceServer).Score(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: InferenceService_Score_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InferenceServiceServer).Score(ctx, req.(*ScoreRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _InferenceService_Rerank_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RerankRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InferenceServiceServer).Rerank(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: InferenceService_Rerank_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InferenceServiceServer).Rerank(ctx, req.(*RerankRequest))
+	}
+	return interceptor(ctx, in, info, handler)
 }
 
 func _InferenceService_Tokenize_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
@@ -387,6 +533,22 @@ var InferenceService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Generate",
 			Handler:    _InferenceService_Generate_Handler,
+		},
+		{
+			MethodName: "Embed",
+			Handler:    _InferenceService_Embed_Handler,
+		},
+		{
+			MethodName: "Classify",
+			Handler:    _InferenceService_Classify_Handler,
+		},
+		{
+			MethodName: "Score",
+			Handler:    _InferenceService_Score_Handler,
+		},
+		{
+			MethodName: "Rerank",
+			Handler:    _InferenceService_Rerank_Handler,
 		},
 		{
 			MethodName: "Tokenize",

@@ -2,16 +2,30 @@
 
 from tercet._clients import AsyncClient, Client
 from tercet._errors import TercetError
-from tercet._options import ChatOptions, GenerateOptions, ResumedChoice, StructuredOutputs, TokenizeOptions
+from tercet._options import (
+    ChatOptions,
+    ClassifyOptions,
+    EmbedOptions,
+    GenerateOptions,
+    RerankOptions,
+    ResumedChoice,
+    ScoreOptions,
+    StructuredOutputs,
+    TokenizeOptions,
+)
 from tercet._streams import AsyncStream, Stream
 
 __all__ = [
     "AsyncClient",
     "AsyncStream",
     "ChatOptions",
+    "ClassifyOptions",
     "Client",
+    "EmbedOptions",
     "GenerateOptions",
+    "RerankOptions",
     "ResumedChoice",
+    "ScoreOptions",
     "Stream",
     "StructuredOutputs",
     "TercetError",

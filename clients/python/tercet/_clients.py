@@ -12,10 +12,22 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from tercet import _requests
+from tercet import _pooling, _requests
 from tercet._connection import Connection
 from tercet._errors import TercetError, invalid, translated_errors
-from tercet._options import ChatOptions, GenerateOptions, JsonObject, Prompts, TokenizeOptions
+from tercet._options import (
+    ChatOptions,
+    ClassifyOptions,
+    EmbedOptions,
+    GenerateOptions,
+    Inputs,
+    JsonObject,
+    Prompts,
+    RerankOptions,
+    ScoreOptions,
+    Texts,
+    TokenizeOptions,
+)
 from tercet._retries import Retrier
 from tercet._streams import AsyncStream, Stream
 from tercet.v1 import inference_pb2 as pb
@@ -112,6 +124,35 @@ class Client(_BaseClient[Stream]):
         """Answers a conversation of OpenAI-style messages."""
         return self._call("Generate", _requests.chat(messages, options), timeout)
 
+    def embed(
+        self, inputs: Inputs, *, timeout: float | None = None, **options: Unpack[EmbedOptions]
+    ) -> pb.EmbedResponse:
+        """Embeds a text, a list of token ids or {"messages": [...]}, or each in a list of those."""
+        return self._call("Embed", _pooling.embed(inputs, options), timeout)
+
+    def classify(
+        self, inputs: Inputs, *, timeout: float | None = None, **options: Unpack[ClassifyOptions]
+    ) -> pb.ClassifyResponse:
+        """Returns each input's score for each of the model's labels. It takes what `embed` does."""
+        return self._call("Classify", _pooling.classify(inputs, options), timeout)
+
+    def score(
+        self,
+        queries: Texts,
+        documents: Texts,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[ScoreOptions],
+    ) -> pb.ScoreResponse:
+        """Scores each document against one query, or against its own."""
+        return self._call("Score", _pooling.score(queries, documents, options), timeout)
+
+    def rerank(
+        self, query: str, documents: Texts, *, timeout: float | None = None, **options: Unpack[RerankOptions]
+    ) -> pb.RerankResponse:
+        """Returns the documents' indices and scores, the most relevant first."""
+        return self._call("Rerank", _pooling.rerank(query, documents, options), timeout)
+
     def tokenize(
         self,
         prompt: str | Sequence[JsonObject],
@@ -189,6 +230,35 @@ class AsyncClient(_BaseClient[AsyncStream]):
     ) -> pb.GenerateResponse:
         """See `Client.chat`."""
         return await self._call("Generate", _requests.chat(messages, options), timeout)
+
+    async def embed(
+        self, inputs: Inputs, *, timeout: float | None = None, **options: Unpack[EmbedOptions]
+    ) -> pb.EmbedResponse:
+        """See `Client.embed`."""
+        return await self._call("Embed", _pooling.embed(inputs, options), timeout)
+
+    async def classify(
+        self, inputs: Inputs, *, timeout: float | None = None, **options: Unpack[ClassifyOptions]
+    ) -> pb.ClassifyResponse:
+        """See `Client.classify`."""
+        return await self._call("Classify", _pooling.classify(inputs, options), timeout)
+
+    async def score(
+        self,
+        queries: Texts,
+        documents: Texts,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[ScoreOptions],
+    ) -> pb.ScoreResponse:
+        """See `Client.score`."""
+        return await self._call("Score", _pooling.score(queries, documents, options), timeout)
+
+    async def rerank(
+        self, query: str, documents: Texts, *, timeout: float | None = None, **options: Unpack[RerankOptions]
+    ) -> pb.RerankResponse:
+        """See `Client.rerank`."""
+        return await self._call("Rerank", _pooling.rerank(query, documents, options), timeout)
 
     async def tokenize(
         self,

@@ -6,6 +6,9 @@ from typing import Any, Literal, TypedDict
 type JsonObject = Mapping[str, Any]
 type Prompt = str | Sequence[int] | Mapping[Literal["prompt_embeds"], Any]
 type Prompts = Prompt | Sequence[Prompt]
+type Input = str | Sequence[int] | JsonObject  # The last has `messages`.
+type Inputs = Input | Sequence[Input]
+type Texts = str | Sequence[str]
 
 
 class StructuredOutputs(TypedDict, total=False):
@@ -85,3 +88,41 @@ class TokenizeOptions(PromptOptions, TemplateOptions, total=False):
     """The keywords of `tokenize`. Those of the chat template apply only to messages."""
 
     return_token_strs: bool | None
+
+
+class PoolingOptions(TypedDict, total=False):
+    model: str | None
+    request_id: str | None
+    priority: int | None
+    cache_salt: str | None
+    truncate_prompt_tokens: int | None
+    truncation_side: Literal["left", "right"] | None
+    use_activation: bool | None
+    prompt_name: str | None
+    instruction: str | None
+    chat_template_kwargs: JsonObject | None
+
+
+class ClassifyOptions(PoolingOptions, total=False):
+    """The keywords of `classify`."""
+
+    add_special_tokens: bool | None
+
+
+class EmbedOptions(ClassifyOptions, total=False):
+    """The keywords of `embed`."""
+
+    dimensions: int | None
+
+
+class ScoreOptions(PoolingOptions, total=False):
+    """The keywords of `score`."""
+
+    max_tokens_per_query: int | None
+    max_tokens_per_doc: int | None
+
+
+class RerankOptions(ScoreOptions, total=False):
+    """The keywords of `rerank`."""
+
+    top_n: int | None

@@ -19,6 +19,10 @@ MAX_TOTAL_PROMPT_LOGPROBS = _MIB  # Alternatives count too.
 
 MAX_TOTAL_RESUMED_TOKENS = 4 * _MIB  # Over all the choices of a request.
 
+MAX_POOLED_INPUTS = 16 * _KIB  # Prompts to embed or classify, or documents to score.
+MAX_TOTAL_POOLED_CHARS = 64 * _MIB  # A query and an instruction count once for each input that has them.
+MAX_INSTRUCTION_CHARS = 64 * _KIB
+
 MAX_LOGPROBS = protocol.MAX_LOGPROBS
 MAX_BIAS_ENTRIES = protocol.MAX_BIAS_ENTRIES
 MAX_STOP_TOKEN_IDS = protocol.MAX_STOP_TOKEN_IDS

@@ -19,7 +19,7 @@ class Use(enum.Enum):
     FETCHED = "fetched_images"  # Images that a request names by URL, for as long as its body.
     TOKENIZING = "tokenizing"  # The working memory for a long text, or for images and embeddings.
     PROMPTS = "prompts"  # The tokens, images, embeddings, options and grammars of a request's sequences.
-    HISTORY = "histories"  # What a request to /v1/responses keeps of its body, to repeat and to store.
+    HISTORY = "histories"  # What a response or a ranking keeps of its request, to repeat or to store.
     REPLY = "replies"  # Output that the client has not been sent yet.
     SENDING = "sending"  # A large message on its way to the client.
 

@@ -16,6 +16,7 @@ from tercet_scheduler.structured_output.spec import GrammarSpec
 _REQUEST_BYTES = 32 * 1024  # Its tasks, its connection and its record.
 _HEADER_BYTES = 256  # The objects around one header's text.
 _SEQUENCE_BYTES = 6 * 1024  # The objects that follow one choice through the engine and into the reply.
+_POOLING_INPUT_BYTES = 3 * 1024  # The same for an input that is pooled, which has no text to follow.
 _TOKEN_ID_BYTES = 4
 
 _MESSAGE_BYTES = 160  # An empty protobuf message takes two bytes on the wire, and up to this many parsed.
@@ -28,6 +29,8 @@ _TEXT_COPIES = 4
 _OUTPUT_TOKEN_BYTES = 32
 _LOGPROB_BYTES = 384
 _ALTERNATIVE_BYTES = 256
+_POOLING_ITEM_BYTES = 512
+_POOLING_NUMBER_BYTES = 32  # A float, and two copies of its digits.
 
 # The size of llguidance's compiled JSON schemas, and the peak of Hugging Face's tokenizers.
 _GRAMMAR_BYTES = 160 * 1024
@@ -87,8 +90,8 @@ def of_grammar(spec: GrammarSpec) -> int:
 def of_tokenizing(prompts: Iterable[pb.Prompt], media: MediaInventory) -> int:
     """Estimate the tokenizer's peak. Prompts are tokenized in turn, so only the longest counts."""
     if media.num_bytes:
-        return _of_text(media.longest_text_bytes) + _MEDIA_COPIES * media.num_bytes
-    return _of_text(max((each.ByteSize() for each in prompts if not each.HasField("token_ids")), default=0))
+        return of_text(media.longest_text_bytes) + _MEDIA_COPIES * media.num_bytes
+    return of_text(max((each.ByteSize() for each in prompts if not each.HasField("token_ids")), default=0))
 
 
 def of_output_token(options: RequestOptions) -> int:
@@ -101,7 +104,16 @@ def of_whole_reply(message: Message) -> int:
     return _TEXT_COPIES * message.ByteSize()
 
 
-def _of_text(num_chars: int) -> int:
+def of_pooling_inputs(num_inputs: int, num_tokens: int) -> int:
+    return _POOLING_INPUT_BYTES * num_inputs + _TOKEN_ID_BYTES * num_tokens
+
+
+def of_pooling_reply(num_inputs: int, width: int) -> int:
+    return num_inputs * (_POOLING_ITEM_BYTES + _POOLING_NUMBER_BYTES * width)
+
+
+def of_text(num_chars: int) -> int:
+    """Estimate the tokenizer's peak for one text, or for one batch of them."""
     return _TOKENIZER_BYTES_PER_CHAR * num_chars if num_chars > _SHORT_TEXT_CHARS else 0
 
 

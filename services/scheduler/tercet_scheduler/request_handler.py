@@ -8,24 +8,27 @@ from functools import partial
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_common.inputs.span_data import IMAGE, PROMPT_EMBEDS
+from tercet_common.pooling.config import PoolingConfig
 from tercet_common.settings import SchedulerSettings
 from tercet_scheduler import limits, memory_estimates
+from tercet_scheduler.admission import Admission
 from tercet_scheduler.engine.interface import EngineClient, ServedModel
-from tercet_scheduler.errors import Reason, RequestError, quoted
+from tercet_scheduler.errors import RequestError
 from tercet_scheduler.input_processing.engine_request import make_engine_request
 from tercet_scheduler.input_processing.media.blocks import MediaInventory, take_inventory
+from tercet_scheduler.input_processing.pooling.requests import wrong_call
 from tercet_scheduler.input_processing.prompts import Prompt, PromptReader
 from tercet_scheduler.input_processing.resuming import Resumed, read_resumed
 from tercet_scheduler.input_processing.sampling_params import RequestOptions, read_options
-from tercet_scheduler.input_processing.sequence_quota import SequenceQuota
 from tercet_scheduler.input_processing.text_config import TextConfig
 from tercet_scheduler.input_processing.validation import check_size, check_token_ids
 from tercet_scheduler.lora.registry import AdapterRegistry
-from tercet_scheduler.memory_budget import MemoryBudget, Reservation, Use
+from tercet_scheduler.memory_budget import Reservation, Use
 from tercet_scheduler.output_processing.choice_builder import ChoiceBuilder
 from tercet_scheduler.output_processing.generation import Generation
 from tercet_scheduler.output_processing.output_router import OutputRouter
 from tercet_scheduler.output_processing.unread_output import UnreadOutput
+from tercet_scheduler.pooling_handler import PoolingHandler
 from tercet_scheduler.structured_output.validator import SchemaValidator
 from tercet_scheduler.telemetry.request_metrics import outcome_of
 from tercet_scheduler.telemetry.request_record import RequestRecord, Telemetry
@@ -59,17 +62,14 @@ class RequestHandler:
             from tercet_scheduler.input_processing.media.fetching import ImageFetcher
 
             self._fetcher = ImageFetcher(settings.allowed_media_domains)
-        num_tenants = len(set(settings.api_key)) or 1
-        self.budget = MemoryBudget(settings.max_client_memory, num_tenants)
-        self.quota = SequenceQuota(settings.max_queued_sequences, num_tenants)
-        self._has_several_tenants = num_tenants > 1
-        self._separates_prefixes = num_tenants > 1 and not settings.share_prefixes_across_keys
-        self._is_draining = False
-        self._num_open = 0  # Generations that have not been closed.
-        self._all_closed = asyncio.Event()
+        self._admission = admission = Admission(engine, adapters, settings)
+        self.budget, self.quota, self.drain = admission.budget, admission.quota, admission.drain
         self._text_threads = FairThreadPool("tokenizing", _NUM_TEXT_THREADS, inline_bytes=_INLINE_TEXT_BYTES)
         self._replay_thread = FairThreadPool("replaying", 1)
         self._validator = SchemaValidator()
+        self.pooling = PoolingHandler(
+            engine, self._router, admission, text, self._text_threads, self.telemetry
+        )
 
     async def generate(
         self, request: pb.GenerateRequest, reservation: Reservation, headers: Mapping[str, str] = _NO_HEADERS
@@ -80,15 +80,14 @@ class RequestHandler:
         """
         record = RequestRecord(self.telemetry, request.request_id or uuid.uuid4().hex, headers)
         try:
-            model = self._served_model(request.model)
+            model = self._admission.served_model(request.model)
+            if model.pooling:
+                raise wrong_call(model, "generate text")
             options = self._read_options(request, model, reservation.tenant)
-            if self._is_draining:
-                raise RequestError(Reason.UNAVAILABLE, "the server is shutting down")
-            queue_slots = self.quota.take(reservation.tenant, len(request.prompts), options.n)
+            queue_slots = self._admission.open(reservation.tenant, len(request.prompts), options.n)
         except Exception as error:
             record.close(outcome_of(error), "", pb.Usage(), error)
             raise
-        self._num_open += 1
         generation = Generation(
             self._router,
             self._text.tokenizer,
@@ -101,7 +100,7 @@ class RequestHandler:
             unread_output=UnreadOutput(reservation, memory_estimates.of_output_token(options)),
             queue_slots=queue_slots,
             validate=partial(self._validator.validate, tenant=reservation.tenant),
-            on_close=partial(self._on_close, reservation),
+            on_close=partial(self._admission.close, reservation),
         )
         try:
             await self._start_choices(generation, record, request, options, model, reservation)
@@ -112,10 +111,11 @@ class RequestHandler:
         return generation
 
     async def tokenize(self, request: pb.TokenizeRequest, reservation: Reservation) -> pb.TokenizeResponse:
-        model = self._served_model(request.model)
+        model = self._admission.served_model(request.model)
 
         def tokenize() -> pb.TokenizeResponse:
-            token_ids = self._prompts.tokenize(request.prompt, model)
+            reader = self.pooling if model.pooling and request.prompt.HasField("text") else self._prompts
+            token_ids = reader.tokenize(request.prompt, model)
             spellings = [
                 self._text.tokenizer.spelling(each) for each in token_ids if request.return_token_strs
             ]
@@ -129,7 +129,7 @@ class RequestHandler:
     async def detokenize(
         self, request: pb.DetokenizeRequest, tenant: int = ONLY_TENANT
     ) -> pb.DetokenizeResponse:
-        model = self._served_model(request.model)
+        model = self._admission.served_model(request.model)
         check_size("token_ids", len(request.token_ids), limits.MAX_DETOKENIZE_TOKENS, "tokens")
 
         def detokenize() -> pb.DetokenizeResponse:
@@ -158,39 +158,14 @@ class RequestHandler:
             has_chat_template=self._text.template is not None,
             lora_adapters=map(self.adapters.describe, self.adapters.names),
             input_kinds=model.input_kinds,
+            pooling=_pooling_info(model.pooling) if model.pooling else None,
         )
-
-    async def drain(self) -> None:
-        """Refuse new generations, and return once every open one has closed."""
-        self._is_draining = True
-        if self._num_open:
-            await self._all_closed.wait()
-
-    def _on_close(self, reservation: Reservation) -> None:
-        reservation.release(Use.PROMPTS, Use.REPLY)
-        self._num_open -= 1
-        if self._is_draining and not self._num_open:
-            self._all_closed.set()
-
-    def _served_model(self, name: str) -> ServedModel:
-        if name and name not in self.served_model_names and name not in self.adapters.names:
-            names = ", ".join(map(repr, self.served_model_names))
-            names += ", or an adapter that the list of models has" if self.adapters.names else ""
-            raise RequestError(
-                Reason.NOT_FOUND, f"model {quoted(name)} does not exist here; use {names}", "model"
-            )
-        return self._engine.served_model()
 
     def _read_options(self, request: pb.GenerateRequest, model: ServedModel, tenant: int) -> RequestOptions:
         options = read_options(request, self._text.defaults, self._text.eos_token_ids, model)
-        salt = f"{tenant}:{options.cache_salt}" if self._separates_prefixes else options.cache_salt
+        standing = self._admission.standing(tenant, options.priority, options.cache_salt)
         lora_name = request.model if request.model in self.adapters.names else ""
-        options = dataclasses.replace(options, cache_salt=salt, tenant=tenant, lora_name=lora_name)
-        if (
-            options.priority < 0 and self._has_several_tenants
-        ):  # It must not outrank another tenant's default.
-            return dataclasses.replace(options, priority=0, is_urgent=True)
-        return options
+        return dataclasses.replace(options, **standing._asdict(), lora_name=lora_name)
 
     async def _start_choices(
         self,
@@ -248,11 +223,8 @@ class RequestHandler:
             input_bytes = max(input_bytes, media.num_bytes, _INLINE_TEXT_BYTES)
 
         def charge() -> None:
-            # The longest allowed text would exceed the budget. Charging half keeps most else out.
-            most = self.budget.shares.max_share // 2
-            reservation.hold(
-                Use.TOKENIZING, min(memory_estimates.of_tokenizing(prompts.values(), media), most)
-            )
+            peak = memory_estimates.of_tokenizing(prompts.values(), media)
+            reservation.hold(Use.TOKENIZING, min(peak, self._admission.max_tokenizing_bytes))
 
         try:
             return await self._text_threads.run(work, input_bytes, charge, tenant=reservation.tenant)
@@ -271,3 +243,8 @@ class RequestHandler:
         if media.remote_images and self._fetcher and IMAGE in model.input_kinds:
             media.num_bytes += await self._fetcher.fetch_all(media.remote_images, reservation)
         return media
+
+
+def _pooling_info(config: PoolingConfig) -> pb.PoolingInfo:
+    size = config.dimensions or config.size
+    return pb.PoolingInfo(task=config.task, size=size, labels=config.labels, prompt_names=config.text.prompts)

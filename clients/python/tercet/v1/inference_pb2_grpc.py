@@ -59,6 +59,26 @@ class InferenceServiceStub:
                 request_serializer=tercet_dot_v1_dot_inference__pb2.StreamGenerateRequest.SerializeToString,
                 response_deserializer=tercet_dot_v1_dot_inference__pb2.StreamGenerateResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/tercet.v1.InferenceService/Embed',
+                request_serializer=tercet_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Classify = channel.unary_unary(
+                '/tercet.v1.InferenceService/Classify',
+                request_serializer=tercet_dot_v1_dot_inference__pb2.ClassifyRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_inference__pb2.ClassifyResponse.FromString,
+                _registered_method=True)
+        self.Score = channel.unary_unary(
+                '/tercet.v1.InferenceService/Score',
+                request_serializer=tercet_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/tercet.v1.InferenceService/Rerank',
+                request_serializer=tercet_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/tercet.v1.InferenceService/Tokenize',
                 request_serializer=tercet_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -119,6 +139,36 @@ class InferenceServiceServicer:
     def StreamGenerate(self, request, context):
         """Answers as tokens arrive. A slow reader gets fewer, larger messages and loses nothing.
         A stream is complete only if it ends with OK.
+        These four need a pooling model, and the two above one that generates. GetModelInfo tells which it is.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Gives a vector for each prompt.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Classify(self, request, context):
+        """Gives each prompt's score for each of the model's labels.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Score(self, request, context):
+        """Scores each document against its query. A model with one label reads the two together. An embedding
+        model embeds them apart, and the score is the similarity that its checkpoint names, by default the cosine.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Sorts documents by what Score gives them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -179,6 +229,26 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.StreamGenerate,
                     request_deserializer=tercet_dot_v1_dot_inference__pb2.StreamGenerateRequest.FromString,
                     response_serializer=tercet_dot_v1_dot_inference__pb2.StreamGenerateResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=tercet_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Classify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Classify,
+                    request_deserializer=tercet_dot_v1_dot_inference__pb2.ClassifyRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_inference__pb2.ClassifyResponse.SerializeToString,
+            ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=tercet_dot_v1_dot_inference__pb2.ScoreRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_inference__pb2.ScoreResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=tercet_dot_v1_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_inference__pb2.RerankResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -280,6 +350,114 @@ class InferenceService:
             '/tercet.v1.InferenceService/StreamGenerate',
             tercet_dot_v1_dot_inference__pb2.StreamGenerateRequest.SerializeToString,
             tercet_dot_v1_dot_inference__pb2.StreamGenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tercet.v1.InferenceService/Embed',
+            tercet_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            tercet_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Classify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tercet.v1.InferenceService/Classify',
+            tercet_dot_v1_dot_inference__pb2.ClassifyRequest.SerializeToString,
+            tercet_dot_v1_dot_inference__pb2.ClassifyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tercet.v1.InferenceService/Score',
+            tercet_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+            tercet_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tercet.v1.InferenceService/Rerank',
+            tercet_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+            tercet_dot_v1_dot_inference__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

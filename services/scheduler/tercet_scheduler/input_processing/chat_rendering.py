@@ -83,7 +83,7 @@ def render_chat(
         text = template.render(
             media.place_images(history) if media else history,
             tools if support.lists_tools else [],
-            _variables(f"{field}.chat_template_kwargs_json", chat.chat_template_kwargs_json, template),
+            read_variables(f"{field}.chat_template_kwargs_json", chat.chat_template_kwargs_json, template),
             add_generation_prompt=_adds_generation_prompt(field, chat),
             continue_final_message=chat.continue_final_message,
             image_text=media.image_text if media else "",
@@ -201,7 +201,7 @@ def _position(text: str, continued: Message | None, chat_format: ChatFormat) -> 
     return Position.ANSWER if continued or text.endswith(MESSAGE) else Position.HEADER
 
 
-def _variables(field: str, text: str, template: ChatTemplate) -> JsonObject:
+def read_variables(field: str, text: str, template: ChatTemplate) -> JsonObject:
     variables = parse_json_object(field, text) if text else {}
     for name in variables:
         if name in template.reserved_variables:

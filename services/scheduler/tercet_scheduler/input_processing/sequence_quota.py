@@ -3,6 +3,8 @@
 from tercet_scheduler.errors import Reason, RequestError, invalid
 from tercet_scheduler.tenant_shares import TenantShares
 
+_WINDOW_DIVISOR = 4
+
 
 class QueueSlots:
     """One request's share of the quota: a slot for each of its sequences that has not ended."""
@@ -16,6 +18,14 @@ class QueueSlots:
     def release(self, count: int) -> None:
         self._shares.add(self._tenant, -count)
         self.count -= count
+
+    def fit_window(self, num_left: int, num_running: int) -> None:
+        """Resize for a list whose sequences take turns in the slots. It keeps one, and those in use.
+
+        It takes only a part of the room that others leave, so that a few lists cannot fill the queue.
+        """
+        room = self._shares.limit_of(self._tenant) - self._shares.used_by(self._tenant) + self.count
+        self.release(self.count - max(1, num_running, min(num_left, room // _WINDOW_DIVISOR)))
 
 
 class SequenceQuota:

@@ -17,6 +17,7 @@ class TextConfig:
         self.template = load_chat_template(
             tokenizer, settings.chat_template, settings.chat_template_content_format
         )
+        self.has_template_flag = settings.chat_template is not None
         self.chat_format = detect_chat_format(
             settings.tool_call_parser, self.template, tokenizer, settings.reasoning_parser
         )

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
@@ -20,9 +21,11 @@ from tercet_common.settings import SchedulerSettings
 from tercet_scheduler import memory_estimates
 from tercet_scheduler.errors import RETRY_SECONDS, Reason, RequestError, as_request_error, invalid
 from tercet_scheduler.frontend.allowed_origins import AllowedOrigins
+from tercet_scheduler.frontend.grpc.pooling_replies import serialized_reply
 from tercet_scheduler.frontend.grpc.request_reader import RequestReader
 from tercet_scheduler.frontend.grpc.response_writer import ResponseWriter
 from tercet_scheduler.frontend.idle_connections import ConnectionTracker, DropCause, Peer, peer_of
+from tercet_scheduler.input_processing.pooling.requests import PoolingRequest
 from tercet_scheduler.memory_budget import Reservation, Use
 from tercet_scheduler.output_processing.generation import Generation
 from tercet_scheduler.request_handler import RequestHandler
@@ -89,6 +92,10 @@ class InferenceServicer:
         answers: dict[str, _Answer] = {
             "Generate": self._generate,
             "StreamGenerate": self._stream_generate,
+            "Embed": partial(self._pool, pb.EmbedRequest),
+            "Classify": partial(self._pool, pb.ClassifyRequest),
+            "Score": partial(self._pool, pb.ScoreRequest),
+            "Rerank": partial(self._pool, pb.RerankRequest),
             "Tokenize": self._tokenize,
             "Detokenize": self._detokenize,
             "GetModelInfo": self._unary(pb.GetModelInfoRequest, self._get_model_info),
@@ -186,6 +193,13 @@ class InferenceServicer:
         request.request_id = request.request_id or call.headers.get("x-request-id", "")
         call.is_recorded = True
         return await self._handler.generate(request, call.reservation, call.headers)
+
+    async def _pool(self, kind: type[PoolingRequest], call: _Call, writer: ResponseWriter) -> None:
+        request = await self._read(kind, call)
+        request.options.request_id = request.options.request_id or call.headers.get("x-request-id", "")
+        call.is_recorded = True
+        write = partial(serialized_reply, request)
+        await writer.write(await self._handler.pooling.pool(request, write, call.reservation, call.headers))
 
     async def _get_model_info(self, request: pb.GetModelInfoRequest) -> pb.GetModelInfoResponse:
         return self._handler.model_info()

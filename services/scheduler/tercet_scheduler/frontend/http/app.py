@@ -21,6 +21,8 @@ from tercet_scheduler.frontend.http.errors import INTERNAL_ERROR, HttpError
 from tercet_scheduler.frontend.http.routes import Routes
 from tercet_scheduler.frontend.idle_connections import ConnectionTracker
 from tercet_scheduler.frontend.openai import reply_types, requests
+from tercet_scheduler.frontend.pooling import replies
+from tercet_scheduler.frontend.pooling import requests as pooling_requests
 from tercet_scheduler.frontend.responses import reply_types as responses_types
 from tercet_scheduler.frontend.responses.request import ResponsesRequest
 from tercet_scheduler.memory_budget import MemoryBudget
@@ -57,6 +59,7 @@ def create_app(
         generate_unique_id_function=lambda route: route.name,
     )
     bodies: list[type[Body]] = []
+    handlers: list[Callable[..., Any]] = []
 
     def without_body(
         method: str, path: str, handler: Callable[..., Any], reply: dict[str, Any], *failures: int
@@ -79,11 +82,14 @@ def create_app(
         error: type = reply_types.ErrorReply,
     ) -> None:
         # Handlers parse their own bodies, within limits, so FastAPI has to be told what those are.
+        has_twin = handler in handlers  # OpenAPI wants another id for each of its paths.
+        name = handler.__name__ + path.replace("/", "_") if has_twin else None
         bodies.append(body)
+        handlers.append(handler)
         content = {"application/json": {"schema": {"$ref": _SCHEMA_REF.format(model=body.__name__)}}}
         extra = {"requestBody": {"required": True, "content": content}}
         failures = tuple(status for status in _FAILURES if is_admin or status != 403)
-        app.post(path, responses=_responses(reply, failures, error), openapi_extra=extra)(handler)
+        app.post(path, name=name, responses=_responses(reply, failures, error), openapi_extra=extra)(handler)
 
     completion = _streamable(reply_types.Completion, "`[DONE]`")
     chat = _streamable(reply_types.ChatCompletion, "`[DONE]`")
@@ -97,6 +103,19 @@ def create_app(
     message = _streamable(anthropic_types.AnthropicMessage, "`message_stop`")
     anthropic("/v1/messages", routes.create_message, reply=message)
     anthropic("/v1/messages/count_tokens", routes.count_tokens, reply={"model": anthropic_types.TokenCount})
+    pooling = routes.pooling
+    post(
+        "/v1/embeddings",
+        pooling.embeddings,
+        pooling_requests.EmbeddingRequest,
+        {"model": replies.EmbeddingList},
+    )
+    for path in ("/v1/rerank", "/v2/rerank", "/rerank"):
+        post(path, pooling.rerank, pooling_requests.RerankRequest, {"model": replies.Ranking})
+    for path in ("/score", "/v1/score"):
+        post(path, pooling.score, pooling_requests.ScoreRequest, {"model": replies.ScoreList})
+    classes = {"model": replies.ClassificationList}
+    post("/classify", pooling.classify, pooling_requests.ClassificationRequest, classes)
     post("/tokenize", routes.tokenize, requests.TokenizeRequest, {"model": reply_types.Tokenized})
     post("/detokenize", routes.detokenize, requests.DetokenizeRequest, {"model": reply_types.Detokenized})
     admin = partial(post, reply=_TEXT, is_admin=True)

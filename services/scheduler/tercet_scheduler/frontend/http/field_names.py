@@ -7,11 +7,12 @@ from tercet_scheduler.errors import RequestError
 
 _PATH_IN_A_PROMPT = r"prompts?(?:\[\d+\])?\.(?:text|token_ids|chat|prompt_embeds)(?:\.\w+|\[\d+\])*"
 
-# Applied in order. A chat's fields are at the top of an HTTP body.
+# Applied in order. A chat's fields, and a pooling request's options, are at the top of an HTTP body.
 _CHAT_PATHS = [
     (r"^prompts?(\[0\])?\.chat\.", ""),
     (r"^(tools\[\d+\])\.(?=name|description|parameters)", r"\1.function."),
     (r"^(messages\[\d+\])\.parts(?=\[)", r"\1.content"),
+    (r"^options\.", ""),
     (r"^tool_name$", "tool_choice.function.name"),
     (r"_json$", ""),
 ]

@@ -21,6 +21,7 @@ from tercet_scheduler.frontend.http.field_names import FieldPaths, with_http_nam
 from tercet_scheduler.frontend.http.generation_response import GenerationResponse
 from tercet_scheduler.frontend.openai import reply_types, requests
 from tercet_scheduler.frontend.openai.reply_writers import ChatWriter, ChoicesWriter, CompletionWriter
+from tercet_scheduler.frontend.pooling.routes import PoolingRoutes
 from tercet_scheduler.frontend.responses.reply_types import DeletedResponse
 from tercet_scheduler.frontend.responses.request import ResponsesRequest
 from tercet_scheduler.frontend.responses.store import ResponseStore
@@ -45,7 +46,9 @@ class Routes:
         self._registry = registry
         self._started = int(time.time())
         self._store = store
-        self._read = BodyReader().read
+        reader = BodyReader()
+        self._read = reader.read
+        self.pooling = PoolingRoutes(handler.pooling, reader)
 
     async def completions(self, request: Request) -> Response:
         """Continues one prompt or several."""
@@ -190,16 +193,17 @@ class Routes:
             proto.max_tokens = context
 
     def _cards(self, names: list[str]) -> list[reply_types.Model]:
-        max_model_len, root = self._handler.max_model_len, self._status().model
+        max_model_len, status = self._handler.max_model_len, self._status()
         return [
             reply_types.Model(
                 id=name,
                 object="model",
                 created=self._started,
                 owned_by="tercet",
-                root=root,
+                root=status.model,
                 parent=self._handler.adapters.parent_of(name),
                 max_model_len=max_model_len,
+                task=status.task or None,
             )
             for name in names
         ]

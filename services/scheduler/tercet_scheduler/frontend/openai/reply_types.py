@@ -143,6 +143,7 @@ class Model(TypedDict):
     root: str
     parent: str | None
     max_model_len: int | None
+    task: str | None
 
 
 class ModelList(TypedDict):

@@ -10,7 +10,7 @@ import type { Message as Message$1 } from "@bufbuild/protobuf";
  * Describes the file tercet/v1/inference.proto.
  */
 export const file_tercet_v1_inference: GenFile = /*@__PURE__*/
-  fileDesc("Chl0ZXJjZXQvdjEvaW5mZXJlbmNlLnByb3RvEgl0ZXJjZXQudjEi3AgKD0dlbmVyYXRlUmVxdWVzdBIiCgdwcm9tcHRzGAEgAygLMhEudGVyY2V0LnYxLlByb21wdBINCgVtb2RlbBgCIAEoCRISCgpyZXF1ZXN0X2lkGAMgASgJEg4KAW4YBCABKAVIAIgBARIQCghwcmlvcml0eRgFIAEoBRISCgpjYWNoZV9zYWx0GAYgASgJEiMKFnRydW5jYXRlX3Byb21wdF90b2tlbnMYByABKAVIAYgBARIRCgRzZWVkGAogASgDSAKIAQESGAoLdGVtcGVyYXR1cmUYCyABKAFIA4gBARISCgV0b3BfaxgMIAEoBUgEiAEBEhIKBXRvcF9wGA0gASgBSAWIAQESEgoFbWluX3AYDiABKAFIBogBARIdChBwcmVzZW5jZV9wZW5hbHR5GA8gASgBSAeIAQESHgoRZnJlcXVlbmN5X3BlbmFsdHkYECABKAFICIgBARIfChJyZXBldGl0aW9uX3BlbmFsdHkYESABKAFICYgBARI9Cgpsb2dpdF9iaWFzGBIgAygLMikudGVyY2V0LnYxLkdlbmVyYXRlUmVxdWVzdC5Mb2dpdEJpYXNFbnRyeRI4ChJzdHJ1Y3R1cmVkX291dHB1dHMYEyABKAsyHC50ZXJjZXQudjEuU3RydWN0dXJlZE91dHB1dHMSFwoKbWF4X3Rva2VucxgeIAEoBUgKiAEBEhIKCm1pbl90b2tlbnMYHyABKAUSDAoEc3RvcBggIAMoCRIWCg5zdG9wX3Rva2VuX2lkcxghIAMoBRISCgppZ25vcmVfZW9zGCIgASgIEhUKCGxvZ3Byb2JzGCggASgFSAuIAQESHAoPcHJvbXB0X2xvZ3Byb2JzGCkgASgFSAyIAQESDAoEZWNobxgqIAEoCBIiChppbmNsdWRlX3N0b3Bfc3RyX2luX291dHB1dBgrIAEoCBIgChNza2lwX3NwZWNpYWxfdG9rZW5zGCwgASgISA2IAQESFQoNcmV0dXJuX2Jsb2NrcxgtIAEoCBIYChByZXN1bWVfdG9rZW5faWRzGDIgAygFEjAKDnJlc3VtZV9jaG9pY2VzGDMgAygLMhgudGVyY2V0LnYxLlJlc3VtZWRDaG9pY2UaMAoOTG9naXRCaWFzRW50cnkSCwoDa2V5GAEgASgFEg0KBXZhbHVlGAIgASgBOgI4AUIECgJfbkIZChdfdHJ1bmNhdGVfcHJvbXB0X3Rva2Vuc0IHCgVfc2VlZEIOCgxfdGVtcGVyYXR1cmVCCAoGX3RvcF9rQggKBl90b3BfcEIICgZfbWluX3BCEwoRX3ByZXNlbmNlX3BlbmFsdHlCFAoSX2ZyZXF1ZW5jeV9wZW5hbHR5QhUKE19yZXBldGl0aW9uX3BlbmFsdHlCDQoLX21heF90b2tlbnNCCwoJX2xvZ3Byb2JzQhIKEF9wcm9tcHRfbG9ncHJvYnNCFgoUX3NraXBfc3BlY2lhbF90b2tlbnMiQwoNUmVzdW1lZENob2ljZRINCgVpbmRleBgBIAEoDRIRCgl0b2tlbl9pZHMYAiADKAUSEAoIZmluaXNoZWQYAyABKAgi1QEKBlByb21wdBIOCgR0ZXh0GAEgASgJSAASKAoJdG9rZW5faWRzGAIgASgLMhMudGVyY2V0LnYxLlRva2VuSWRzSAASHwoEY2hhdBgDIAEoCzIPLnRlcmNldC52MS5DaGF0SAASMAoNcHJvbXB0X2VtYmVkcxgFIAEoCzIXLnRlcmNldC52MS5Qcm9tcHRFbWJlZHNIABIfChJhZGRfc3BlY2lhbF90b2tlbnMYBCABKAhIAYgBAUIGCgRraW5kQhUKE19hZGRfc3BlY2lhbF90b2tlbnMiFwoIVG9rZW5JZHMSCwoDaWRzGAEgAygFIlIKDFByb21wdEVtYmVkcxIMCgRkYXRhGAEgASgMEiUKBWR0eXBlGAIgASgOMhYudGVyY2V0LnYxLkVtYmVkc0R0eXBlEg0KBXdpZHRoGAMgASgNIjAKBUltYWdlEg4KBGRhdGEYASABKAxIABINCgN1cmwYAiABKAlIAEIICgZzb3VyY2UixgIKBENoYXQSJAoIbWVzc2FnZXMYASADKAsyEi50ZXJjZXQudjEuTWVzc2FnZRIeCgV0b29scxgCIAMoCzIPLnRlcmNldC52MS5Ub29sEioKC3Rvb2xfY2hvaWNlGAMgASgOMhUudGVyY2V0LnYxLlRvb2xDaG9pY2USEQoJdG9vbF9uYW1lGAQgASgJEiAKE3BhcmFsbGVsX3Rvb2xfY2FsbHMYBSABKAhIAIgBARIhChljaGF0X3RlbXBsYXRlX2t3YXJnc19qc29uGAYgASgJEiIKFWFkZF9nZW5lcmF0aW9uX3Byb21wdBgHIAEoCEgBiAEBEh4KFmNvbnRpbnVlX2ZpbmFsX21lc3NhZ2UYCCABKAhCFgoUX3BhcmFsbGVsX3Rvb2xfY2FsbHNCGAoWX2FkZF9nZW5lcmF0aW9uX3Byb21wdCLYAQoHTWVzc2FnZRIMCgRyb2xlGAEgASgJEg8KB2NvbnRlbnQYAiABKAkSDAoEbmFtZRgDIAEoCRInCgp0b29sX2NhbGxzGAQgAygLMhMudGVyY2V0LnYxLlRvb2xDYWxsEhQKDHRvb2xfY2FsbF9pZBgFIAEoCRIRCglyZWFzb25pbmcYBiABKAkSJQoFcGFydHMYByADKAsyFi50ZXJjZXQudjEuQ29udGVudFBhcnQSJwoGYmxvY2tzGAggAygLMhcudGVyY2V0LnYxLkNvbnRlbnRCbG9jayLJAQoMQ29udGVudEJsb2NrEg0KBWluZGV4GAEgASgNEg4KBHRleHQYAiABKAlIABITCglyZWFzb25pbmcYAyABKAlIABIoCgl0b29sX2NhbGwYBCABKAsyEy50ZXJjZXQudjEuVG9vbENhbGxIABIhCgVpbWFnZRgFIAEoCzIQLnRlcmNldC52MS5JbWFnZUgAEjAKDXByb21wdF9lbWJlZHMYBiABKAsyFy50ZXJjZXQudjEuUHJvbXB0RW1iZWRzSABCBgoEa2luZCJsCgtDb250ZW50UGFydBIMCgR0ZXh0GAEgASgJEh8KBWltYWdlGAIgASgLMhAudGVyY2V0LnYxLkltYWdlEi4KDXByb21wdF9lbWJlZHMYAyABKAsyFy50ZXJjZXQudjEuUHJvbXB0RW1iZWRzImIKBFRvb2wSDAoEbmFtZRgBIAEoCRITCgtkZXNjcmlwdGlvbhgCIAEoCRIXCg9wYXJhbWV0ZXJzX2pzb24YAyABKAkSEwoGc3RyaWN0GAQgASgISACIAQFCCQoHX3N0cmljdCJLCghUb29sQ2FsbBINCgVpbmRleBgBIAEoDRIKCgJpZBgCIAEoCRIMCgRuYW1lGAMgASgJEhYKDmFyZ3VtZW50c19qc29uGAQgASgJIo4BChFTdHJ1Y3R1cmVkT3V0cHV0cxIOCgRqc29uGAEgASgJSAASFQoLanNvbl9vYmplY3QYAiABKAhIABIPCgVyZWdleBgDIAEoCUgAEiQKBmNob2ljZRgEIAEoCzISLnRlcmNldC52MS5TdHJpbmdzSAASEQoHZ3JhbW1hchgFIAEoCUgAQggKBmZvcm1hdCIZCgdTdHJpbmdzEg4KBnZhbHVlcxgBIAMoCSKrAQoQR2VuZXJhdGVSZXNwb25zZRISCgpyZXF1ZXN0X2lkGAEgASgJEg0KBW1vZGVsGAIgASgJEgwKBHNlZWQYAyABKAMSIgoHY2hvaWNlcxgEIAMoCzIRLnRlcmNldC52MS5DaG9pY2USHwoFdXNhZ2UYBSABKAsyEC50ZXJjZXQudjEuVXNhZ2USIQoGdGltaW5nGAYgASgLMhEudGVyY2V0LnYxLlRpbWluZyJEChVTdHJlYW1HZW5lcmF0ZVJlcXVlc3QSKwoHcmVxdWVzdBgBIAEoCzIaLnRlcmNldC52MS5HZW5lcmF0ZVJlcXVlc3QisQEKFlN0cmVhbUdlbmVyYXRlUmVzcG9uc2USEgoKcmVxdWVzdF9pZBgBIAEoCRINCgVtb2RlbBgCIAEoCRIMCgRzZWVkGAMgASgDEiIKB2Nob2ljZXMYBCADKAsyES50ZXJjZXQudjEuQ2hvaWNlEh8KBXVzYWdlGAUgASgLMhAudGVyY2V0LnYxLlVzYWdlEiEKBnRpbWluZxgGIAEoCzIRLnRlcmNldC52MS5UaW1pbmcigwMKBkNob2ljZRINCgVpbmRleBgBIAEoDRIMCgR0ZXh0GAIgASgJEhEKCXRva2VuX2lkcxgDIAMoBRIpCghsb2dwcm9icxgEIAMoCzIXLnRlcmNldC52MS5Ub2tlbkxvZ3Byb2ISEQoJcmVhc29uaW5nGAUgASgJEicKCnRvb2xfY2FsbHMYBiADKAsyEy50ZXJjZXQudjEuVG9vbENhbGwSLgoNZmluaXNoX3JlYXNvbhgHIAEoDjIXLnRlcmNldC52MS5GaW5pc2hSZWFzb24SFQoLc3RvcF9zdHJpbmcYCCABKAlIABIXCg1zdG9wX3Rva2VuX2lkGAkgASgFSAASGAoQcHJvbXB0X3Rva2VuX2lkcxgKIAMoBRIwCg9wcm9tcHRfbG9ncHJvYnMYCyADKAsyFy50ZXJjZXQudjEuVG9rZW5Mb2dwcm9iEicKBmJsb2NrcxgMIAMoCzIXLnRlcmNldC52MS5Db250ZW50QmxvY2tCDQoLc3RvcF9yZWFzb24ikgEKDFRva2VuTG9ncHJvYhIQCgh0b2tlbl9pZBgBIAEoBRIMCgR0ZXh0GAIgASgJEgwKBHV0ZjgYAyABKAwSFAoHbG9ncHJvYhgEIAEoAkgAiAEBEgwKBHJhbmsYBSABKA0SJAoDdG9wGAYgAygLMhcudGVyY2V0LnYxLlRva2VuTG9ncHJvYkIKCghfbG9ncHJvYiJqCgVVc2FnZRIVCg1wcm9tcHRfdG9rZW5zGAEgASgNEhkKEWNvbXBsZXRpb25fdG9rZW5zGAIgASgNEhUKDWNhY2hlZF90b2tlbnMYAyABKA0SGAoQcmVhc29uaW5nX3Rva2VucxgEIAEoDSKQAQoGVGltaW5nEhUKDXF1ZXVlX3NlY29uZHMYASABKAESFwoPcHJlZmlsbF9zZWNvbmRzGAIgASgBEhgKEHRyYW5zZmVyX3NlY29uZHMYAyABKAESFgoOZGVjb2RlX3NlY29uZHMYBCABKAESDwoHd29ya2VycxgFIAMoCRITCgtwcmVlbXB0aW9ucxgGIAEoDSJeCg9Ub2tlbml6ZVJlcXVlc3QSIQoGcHJvbXB0GAEgASgLMhEudGVyY2V0LnYxLlByb21wdBINCgVtb2RlbBgCIAEoCRIZChFyZXR1cm5fdG9rZW5fc3RycxgDIAEoCCJQChBUb2tlbml6ZVJlc3BvbnNlEhEKCXRva2VuX2lkcxgBIAMoBRISCgp0b2tlbl9zdHJzGAIgAygJEhUKDW1heF9tb2RlbF9sZW4YAyABKA0iNQoRRGV0b2tlbml6ZVJlcXVlc3QSEQoJdG9rZW5faWRzGAEgAygFEg0KBW1vZGVsGAIgASgJIiIKEkRldG9rZW5pemVSZXNwb25zZRIMCgR0ZXh0GAEgASgJIhUKE0dldE1vZGVsSW5mb1JlcXVlc3Qi6QEKFEdldE1vZGVsSW5mb1Jlc3BvbnNlEhoKEnNlcnZlZF9tb2RlbF9uYW1lcxgBIAMoCRIUCgxhcmNoaXRlY3R1cmUYAiABKAkSFQoNbWF4X21vZGVsX2xlbhgDIAEoDRISCgp2b2NhYl9zaXplGAQgASgNEhUKDWVvc190b2tlbl9pZHMYBSADKAUSGQoRaGFzX2NoYXRfdGVtcGxhdGUYBiABKAgSLQoNbG9yYV9hZGFwdGVycxgHIAMoCzIWLnRlcmNldC52MS5Mb3JhQWRhcHRlchITCgtpbnB1dF9raW5kcxgIIAMoCSI5CgtMb3JhQWRhcHRlchIMCgRuYW1lGAEgASgJEgwKBHJhbmsYAiABKA0SDgoGZGlnZXN0GAMgASgJIlQKFkxvYWRMb3JhQWRhcHRlclJlcXVlc3QSEQoJbG9yYV9uYW1lGAEgASgJEhEKCWxvcmFfcGF0aBgCIAEoCRIUCgxsb2FkX2lucGxhY2UYAyABKAgiQgoXTG9hZExvcmFBZGFwdGVyUmVzcG9uc2USJwoHYWRhcHRlchgBIAEoCzIWLnRlcmNldC52MS5Mb3JhQWRhcHRlciItChhVbmxvYWRMb3JhQWRhcHRlclJlcXVlc3QSEQoJbG9yYV9uYW1lGAEgASgJIhsKGVVubG9hZExvcmFBZGFwdGVyUmVzcG9uc2UiEgoQR2V0U3RhdHVzUmVxdWVzdCKcAgoRR2V0U3RhdHVzUmVzcG9uc2USDQoFcmVhZHkYASABKAgSDQoFbW9kZWwYAiABKAkSDwoHdmVyc2lvbhgDIAEoCRIYChByZXF1ZXN0c19ydW5uaW5nGAQgASgNEhgKEHJlcXVlc3RzX3dhaXRpbmcYBSABKA0SKAoHd29ya2VycxgGIAMoCzIXLnRlcmNldC52MS5Xb3JrZXJTdGF0dXMSKgoIZHJhZnRlcnMYByADKAsyGC50ZXJjZXQudjEuRHJhZnRlclN0YXR1cxIUCgxkcmFmdF90b2tlbnMYCCABKAQSHQoVZHJhZnRfdG9rZW5zX2FjY2VwdGVkGAkgASgEEhkKEWdlbmVyYXRpb25fdG9rZW5zGAogASgEIj4KDURyYWZ0ZXJTdGF0dXMSDwoHYWRkcmVzcxgBIAEoCRIMCgRsaXZlGAIgASgIEg4KBmRldGFpbBgDIAEoCSLUAgoMV29ya2VyU3RhdHVzEg8KB2FkZHJlc3MYASABKAkSDAoEbGl2ZRgCIAEoCBIOCgZkZXRhaWwYAyABKAkSGAoQcmVxdWVzdHNfcnVubmluZxgEIAEoDRIYChByZXF1ZXN0c193YWl0aW5nGAUgASgNEhkKEWJsb2NrX3NpemVfdG9rZW5zGAYgASgNEhcKD2t2X2Jsb2Nrc190b3RhbBgHIAEoDRIWCg5rdl9ibG9ja3NfdXNlZBgIIAEoDRIUCgxjb21waWxhdGlvbnMYCSABKA0SDAoEcm9sZRgKIAEoCRIQCghkcmFpbmluZxgLIAEoCBIXCg90b2tlbnNfY29tcHV0ZWQYDCABKAQSLQoKZGF0YV9yYW5rcxgNIAMoCzIZLnRlcmNldC52MS5EYXRhUmFua1N0YXR1cxIXCg9waXBlbGluZV9zdGFnZXMYDiABKA0iXAoORGF0YVJhbmtTdGF0dXMSGAoQcmVxdWVzdHNfcnVubmluZxgBIAEoDRIYChByZXF1ZXN0c193YWl0aW5nGAIgASgNEhYKDmt2X2Jsb2Nrc191c2VkGAMgASgNKnoKC0VtYmVkc0R0eXBlEhwKGEVNQkVEU19EVFlQRV9VTlNQRUNJRklFRBAAEhgKFEVNQkVEU19EVFlQRV9GTE9BVDMyEAESGAoURU1CRURTX0RUWVBFX0ZMT0FUMTYQAhIZChVFTUJFRFNfRFRZUEVfQkZMT0FUMTYQAypvCgpUb29sQ2hvaWNlEhsKF1RPT0xfQ0hPSUNFX1VOU1BFQ0lGSUVEEAASFAoQVE9PTF9DSE9JQ0VfTk9ORRABEhQKEFRPT0xfQ0hPSUNFX0FVVE8QAhIYChRUT09MX0NIT0lDRV9SRVFVSVJFRBADKn0KDEZpbmlzaFJlYXNvbhIdChlGSU5JU0hfUkVBU09OX1VOU1BFQ0lGSUVEEAASFgoSRklOSVNIX1JFQVNPTl9TVE9QEAESGAoURklOSVNIX1JFQVNPTl9MRU5HVEgQAhIcChhGSU5JU0hfUkVBU09OX1RPT0xfQ0FMTFMQAzKTBQoQSW5mZXJlbmNlU2VydmljZRJDCghHZW5lcmF0ZRIaLnRlcmNldC52MS5HZW5lcmF0ZVJlcXVlc3QaGy50ZXJjZXQudjEuR2VuZXJhdGVSZXNwb25zZRJXCg5TdHJlYW1HZW5lcmF0ZRIgLnRlcmNldC52MS5TdHJlYW1HZW5lcmF0ZVJlcXVlc3QaIS50ZXJjZXQudjEuU3RyZWFtR2VuZXJhdGVSZXNwb25zZTABEkMKCFRva2VuaXplEhoudGVyY2V0LnYxLlRva2VuaXplUmVxdWVzdBobLnRlcmNldC52MS5Ub2tlbml6ZVJlc3BvbnNlEkkKCkRldG9rZW5pemUSHC50ZXJjZXQudjEuRGV0b2tlbml6ZVJlcXVlc3QaHS50ZXJjZXQudjEuRGV0b2tlbml6ZVJlc3BvbnNlEk8KDEdldE1vZGVsSW5mbxIeLnRlcmNldC52MS5HZXRNb2RlbEluZm9SZXF1ZXN0Gh8udGVyY2V0LnYxLkdldE1vZGVsSW5mb1Jlc3BvbnNlEkYKCUdldFN0YXR1cxIbLnRlcmNldC52MS5HZXRTdGF0dXNSZXF1ZXN0GhwudGVyY2V0LnYxLkdldFN0YXR1c1Jlc3BvbnNlElgKD0xvYWRMb3JhQWRhcHRlchIhLnRlcmNldC52MS5Mb2FkTG9yYUFkYXB0ZXJSZXF1ZXN0GiIudGVyY2V0LnYxLkxvYWRMb3JhQWRhcHRlclJlc3BvbnNlEl4KEVVubG9hZExvcmFBZGFwdGVyEiMudGVyY2V0LnYxLlVubG9hZExvcmFBZGFwdGVyUmVxdWVzdBokLnRlcmNldC52MS5VbmxvYWRMb3JhQWRhcHRlclJlc3BvbnNlYgZwcm90bzM");
+  fileDesc("Chl0ZXJjZXQvdjEvaW5mZXJlbmNlLnByb3RvEgl0ZXJjZXQudjEi3AgKD0dlbmVyYXRlUmVxdWVzdBIiCgdwcm9tcHRzGAEgAygLMhEudGVyY2V0LnYxLlByb21wdBINCgVtb2RlbBgCIAEoCRISCgpyZXF1ZXN0X2lkGAMgASgJEg4KAW4YBCABKAVIAIgBARIQCghwcmlvcml0eRgFIAEoBRISCgpjYWNoZV9zYWx0GAYgASgJEiMKFnRydW5jYXRlX3Byb21wdF90b2tlbnMYByABKAVIAYgBARIRCgRzZWVkGAogASgDSAKIAQESGAoLdGVtcGVyYXR1cmUYCyABKAFIA4gBARISCgV0b3BfaxgMIAEoBUgEiAEBEhIKBXRvcF9wGA0gASgBSAWIAQESEgoFbWluX3AYDiABKAFIBogBARIdChBwcmVzZW5jZV9wZW5hbHR5GA8gASgBSAeIAQESHgoRZnJlcXVlbmN5X3BlbmFsdHkYECABKAFICIgBARIfChJyZXBldGl0aW9uX3BlbmFsdHkYESABKAFICYgBARI9Cgpsb2dpdF9iaWFzGBIgAygLMikudGVyY2V0LnYxLkdlbmVyYXRlUmVxdWVzdC5Mb2dpdEJpYXNFbnRyeRI4ChJzdHJ1Y3R1cmVkX291dHB1dHMYEyABKAsyHC50ZXJjZXQudjEuU3RydWN0dXJlZE91dHB1dHMSFwoKbWF4X3Rva2VucxgeIAEoBUgKiAEBEhIKCm1pbl90b2tlbnMYHyABKAUSDAoEc3RvcBggIAMoCRIWCg5zdG9wX3Rva2VuX2lkcxghIAMoBRISCgppZ25vcmVfZW9zGCIgASgIEhUKCGxvZ3Byb2JzGCggASgFSAuIAQESHAoPcHJvbXB0X2xvZ3Byb2JzGCkgASgFSAyIAQESDAoEZWNobxgqIAEoCBIiChppbmNsdWRlX3N0b3Bfc3RyX2luX291dHB1dBgrIAEoCBIgChNza2lwX3NwZWNpYWxfdG9rZW5zGCwgASgISA2IAQESFQoNcmV0dXJuX2Jsb2NrcxgtIAEoCBIYChByZXN1bWVfdG9rZW5faWRzGDIgAygFEjAKDnJlc3VtZV9jaG9pY2VzGDMgAygLMhgudGVyY2V0LnYxLlJlc3VtZWRDaG9pY2UaMAoOTG9naXRCaWFzRW50cnkSCwoDa2V5GAEgASgFEg0KBXZhbHVlGAIgASgBOgI4AUIECgJfbkIZChdfdHJ1bmNhdGVfcHJvbXB0X3Rva2Vuc0IHCgVfc2VlZEIOCgxfdGVtcGVyYXR1cmVCCAoGX3RvcF9rQggKBl90b3BfcEIICgZfbWluX3BCEwoRX3ByZXNlbmNlX3BlbmFsdHlCFAoSX2ZyZXF1ZW5jeV9wZW5hbHR5QhUKE19yZXBldGl0aW9uX3BlbmFsdHlCDQoLX21heF90b2tlbnNCCwoJX2xvZ3Byb2JzQhIKEF9wcm9tcHRfbG9ncHJvYnNCFgoUX3NraXBfc3BlY2lhbF90b2tlbnMiQwoNUmVzdW1lZENob2ljZRINCgVpbmRleBgBIAEoDRIRCgl0b2tlbl9pZHMYAiADKAUSEAoIZmluaXNoZWQYAyABKAgi1QEKBlByb21wdBIOCgR0ZXh0GAEgASgJSAASKAoJdG9rZW5faWRzGAIgASgLMhMudGVyY2V0LnYxLlRva2VuSWRzSAASHwoEY2hhdBgDIAEoCzIPLnRlcmNldC52MS5DaGF0SAASMAoNcHJvbXB0X2VtYmVkcxgFIAEoCzIXLnRlcmNldC52MS5Qcm9tcHRFbWJlZHNIABIfChJhZGRfc3BlY2lhbF90b2tlbnMYBCABKAhIAYgBAUIGCgRraW5kQhUKE19hZGRfc3BlY2lhbF90b2tlbnMiFwoIVG9rZW5JZHMSCwoDaWRzGAEgAygFIlIKDFByb21wdEVtYmVkcxIMCgRkYXRhGAEgASgMEiUKBWR0eXBlGAIgASgOMhYudGVyY2V0LnYxLkVtYmVkc0R0eXBlEg0KBXdpZHRoGAMgASgNIjAKBUltYWdlEg4KBGRhdGEYASABKAxIABINCgN1cmwYAiABKAlIAEIICgZzb3VyY2UixgIKBENoYXQSJAoIbWVzc2FnZXMYASADKAsyEi50ZXJjZXQudjEuTWVzc2FnZRIeCgV0b29scxgCIAMoCzIPLnRlcmNldC52MS5Ub29sEioKC3Rvb2xfY2hvaWNlGAMgASgOMhUudGVyY2V0LnYxLlRvb2xDaG9pY2USEQoJdG9vbF9uYW1lGAQgASgJEiAKE3BhcmFsbGVsX3Rvb2xfY2FsbHMYBSABKAhIAIgBARIhChljaGF0X3RlbXBsYXRlX2t3YXJnc19qc29uGAYgASgJEiIKFWFkZF9nZW5lcmF0aW9uX3Byb21wdBgHIAEoCEgBiAEBEh4KFmNvbnRpbnVlX2ZpbmFsX21lc3NhZ2UYCCABKAhCFgoUX3BhcmFsbGVsX3Rvb2xfY2FsbHNCGAoWX2FkZF9nZW5lcmF0aW9uX3Byb21wdCLYAQoHTWVzc2FnZRIMCgRyb2xlGAEgASgJEg8KB2NvbnRlbnQYAiABKAkSDAoEbmFtZRgDIAEoCRInCgp0b29sX2NhbGxzGAQgAygLMhMudGVyY2V0LnYxLlRvb2xDYWxsEhQKDHRvb2xfY2FsbF9pZBgFIAEoCRIRCglyZWFzb25pbmcYBiABKAkSJQoFcGFydHMYByADKAsyFi50ZXJjZXQudjEuQ29udGVudFBhcnQSJwoGYmxvY2tzGAggAygLMhcudGVyY2V0LnYxLkNvbnRlbnRCbG9jayLJAQoMQ29udGVudEJsb2NrEg0KBWluZGV4GAEgASgNEg4KBHRleHQYAiABKAlIABITCglyZWFzb25pbmcYAyABKAlIABIoCgl0b29sX2NhbGwYBCABKAsyEy50ZXJjZXQudjEuVG9vbENhbGxIABIhCgVpbWFnZRgFIAEoCzIQLnRlcmNldC52MS5JbWFnZUgAEjAKDXByb21wdF9lbWJlZHMYBiABKAsyFy50ZXJjZXQudjEuUHJvbXB0RW1iZWRzSABCBgoEa2luZCJsCgtDb250ZW50UGFydBIMCgR0ZXh0GAEgASgJEh8KBWltYWdlGAIgASgLMhAudGVyY2V0LnYxLkltYWdlEi4KDXByb21wdF9lbWJlZHMYAyABKAsyFy50ZXJjZXQudjEuUHJvbXB0RW1iZWRzImIKBFRvb2wSDAoEbmFtZRgBIAEoCRITCgtkZXNjcmlwdGlvbhgCIAEoCRIXCg9wYXJhbWV0ZXJzX2pzb24YAyABKAkSEwoGc3RyaWN0GAQgASgISACIAQFCCQoHX3N0cmljdCJLCghUb29sQ2FsbBINCgVpbmRleBgBIAEoDRIKCgJpZBgCIAEoCRIMCgRuYW1lGAMgASgJEhYKDmFyZ3VtZW50c19qc29uGAQgASgJIo4BChFTdHJ1Y3R1cmVkT3V0cHV0cxIOCgRqc29uGAEgASgJSAASFQoLanNvbl9vYmplY3QYAiABKAhIABIPCgVyZWdleBgDIAEoCUgAEiQKBmNob2ljZRgEIAEoCzISLnRlcmNldC52MS5TdHJpbmdzSAASEQoHZ3JhbW1hchgFIAEoCUgAQggKBmZvcm1hdCIZCgdTdHJpbmdzEg4KBnZhbHVlcxgBIAMoCSKrAQoQR2VuZXJhdGVSZXNwb25zZRISCgpyZXF1ZXN0X2lkGAEgASgJEg0KBW1vZGVsGAIgASgJEgwKBHNlZWQYAyABKAMSIgoHY2hvaWNlcxgEIAMoCzIRLnRlcmNldC52MS5DaG9pY2USHwoFdXNhZ2UYBSABKAsyEC50ZXJjZXQudjEuVXNhZ2USIQoGdGltaW5nGAYgASgLMhEudGVyY2V0LnYxLlRpbWluZyJEChVTdHJlYW1HZW5lcmF0ZVJlcXVlc3QSKwoHcmVxdWVzdBgBIAEoCzIaLnRlcmNldC52MS5HZW5lcmF0ZVJlcXVlc3QisQEKFlN0cmVhbUdlbmVyYXRlUmVzcG9uc2USEgoKcmVxdWVzdF9pZBgBIAEoCRINCgVtb2RlbBgCIAEoCRIMCgRzZWVkGAMgASgDEiIKB2Nob2ljZXMYBCADKAsyES50ZXJjZXQudjEuQ2hvaWNlEh8KBXVzYWdlGAUgASgLMhAudGVyY2V0LnYxLlVzYWdlEiEKBnRpbWluZxgGIAEoCzIRLnRlcmNldC52MS5UaW1pbmcigwMKBkNob2ljZRINCgVpbmRleBgBIAEoDRIMCgR0ZXh0GAIgASgJEhEKCXRva2VuX2lkcxgDIAMoBRIpCghsb2dwcm9icxgEIAMoCzIXLnRlcmNldC52MS5Ub2tlbkxvZ3Byb2ISEQoJcmVhc29uaW5nGAUgASgJEicKCnRvb2xfY2FsbHMYBiADKAsyEy50ZXJjZXQudjEuVG9vbENhbGwSLgoNZmluaXNoX3JlYXNvbhgHIAEoDjIXLnRlcmNldC52MS5GaW5pc2hSZWFzb24SFQoLc3RvcF9zdHJpbmcYCCABKAlIABIXCg1zdG9wX3Rva2VuX2lkGAkgASgFSAASGAoQcHJvbXB0X3Rva2VuX2lkcxgKIAMoBRIwCg9wcm9tcHRfbG9ncHJvYnMYCyADKAsyFy50ZXJjZXQudjEuVG9rZW5Mb2dwcm9iEicKBmJsb2NrcxgMIAMoCzIXLnRlcmNldC52MS5Db250ZW50QmxvY2tCDQoLc3RvcF9yZWFzb24ikgEKDFRva2VuTG9ncHJvYhIQCgh0b2tlbl9pZBgBIAEoBRIMCgR0ZXh0GAIgASgJEgwKBHV0ZjgYAyABKAwSFAoHbG9ncHJvYhgEIAEoAkgAiAEBEgwKBHJhbmsYBSABKA0SJAoDdG9wGAYgAygLMhcudGVyY2V0LnYxLlRva2VuTG9ncHJvYkIKCghfbG9ncHJvYiJqCgVVc2FnZRIVCg1wcm9tcHRfdG9rZW5zGAEgASgNEhkKEWNvbXBsZXRpb25fdG9rZW5zGAIgASgNEhUKDWNhY2hlZF90b2tlbnMYAyABKA0SGAoQcmVhc29uaW5nX3Rva2VucxgEIAEoDSKQAQoGVGltaW5nEhUKDXF1ZXVlX3NlY29uZHMYASABKAESFwoPcHJlZmlsbF9zZWNvbmRzGAIgASgBEhgKEHRyYW5zZmVyX3NlY29uZHMYAyABKAESFgoOZGVjb2RlX3NlY29uZHMYBCABKAESDwoHd29ya2VycxgFIAMoCRITCgtwcmVlbXB0aW9ucxgGIAEoDSL0AgoOUG9vbGluZ09wdGlvbnMSDQoFbW9kZWwYASABKAkSEgoKcmVxdWVzdF9pZBgCIAEoCRIQCghwcmlvcml0eRgDIAEoBRISCgpjYWNoZV9zYWx0GAQgASgJEiMKFnRydW5jYXRlX3Byb21wdF90b2tlbnMYBSABKAVIAIgBARIyCg90cnVuY2F0aW9uX3NpZGUYBiABKA4yGS50ZXJjZXQudjEuVHJ1bmNhdGlvblNpZGUSGwoOdXNlX2FjdGl2YXRpb24YByABKAhIAYgBARIYCgtwcm9tcHRfbmFtZRgIIAEoCUgCiAEBEhgKC2luc3RydWN0aW9uGAkgASgJSAOIAQESIQoZY2hhdF90ZW1wbGF0ZV9rd2FyZ3NfanNvbhgKIAEoCUIZChdfdHJ1bmNhdGVfcHJvbXB0X3Rva2Vuc0IRCg9fdXNlX2FjdGl2YXRpb25CDgoMX3Byb21wdF9uYW1lQg4KDF9pbnN0cnVjdGlvbiKRAQoOUG9vbGluZ1N1bW1hcnkSEgoKcmVxdWVzdF9pZBgBIAEoCRINCgVtb2RlbBgCIAEoCRIfCgV1c2FnZRgDIAEoCzIQLnRlcmNldC52MS5Vc2FnZRIhCgZ0aW1pbmcYBCABKAsyES50ZXJjZXQudjEuVGltaW5nEhgKEHRydW5jYXRlZF9pbnB1dHMYBSABKA0ihgEKDEVtYmVkUmVxdWVzdBIiCgdwcm9tcHRzGAEgAygLMhEudGVyY2V0LnYxLlByb21wdBIqCgdvcHRpb25zGAIgASgLMhkudGVyY2V0LnYxLlBvb2xpbmdPcHRpb25zEhcKCmRpbWVuc2lvbnMYAyABKAVIAIgBAUINCgtfZGltZW5zaW9ucyJlCg1FbWJlZFJlc3BvbnNlEigKCmVtYmVkZGluZ3MYASADKAsyFC50ZXJjZXQudjEuRW1iZWRkaW5nEioKB3N1bW1hcnkYAiABKAsyGS50ZXJjZXQudjEuUG9vbGluZ1N1bW1hcnkiGwoJRW1iZWRkaW5nEg4KBnZhbHVlcxgBIAMoAiJhCg9DbGFzc2lmeVJlcXVlc3QSIgoHcHJvbXB0cxgBIAMoCzIRLnRlcmNldC52MS5Qcm9tcHQSKgoHb3B0aW9ucxgCIAEoCzIZLnRlcmNldC52MS5Qb29saW5nT3B0aW9ucyJyChBDbGFzc2lmeVJlc3BvbnNlEjIKD2NsYXNzaWZpY2F0aW9ucxgBIAMoCzIZLnRlcmNldC52MS5DbGFzc2lmaWNhdGlvbhIqCgdzdW1tYXJ5GAIgASgLMhkudGVyY2V0LnYxLlBvb2xpbmdTdW1tYXJ5Ii4KDkNsYXNzaWZpY2F0aW9uEg0KBWxhYmVsGAEgASgJEg0KBXByb2JzGAIgAygCIpgBCgxTY29yZVJlcXVlc3QSDwoHcXVlcmllcxgBIAMoCRIRCglkb2N1bWVudHMYAiADKAkSKgoHb3B0aW9ucxgDIAEoCzIZLnRlcmNldC52MS5Qb29saW5nT3B0aW9ucxIcChRtYXhfdG9rZW5zX3Blcl9xdWVyeRgEIAEoBRIaChJtYXhfdG9rZW5zX3Blcl9kb2MYBSABKAUiSwoNU2NvcmVSZXNwb25zZRIOCgZzY29yZXMYASADKAISKgoHc3VtbWFyeRgCIAEoCzIZLnRlcmNldC52MS5Qb29saW5nU3VtbWFyeSKmAQoNUmVyYW5rUmVxdWVzdBINCgVxdWVyeRgBIAEoCRIRCglkb2N1bWVudHMYAiADKAkSKgoHb3B0aW9ucxgDIAEoCzIZLnRlcmNldC52MS5Qb29saW5nT3B0aW9ucxIcChRtYXhfdG9rZW5zX3Blcl9xdWVyeRgEIAEoBRIaChJtYXhfdG9rZW5zX3Blcl9kb2MYBSABKAUSDQoFdG9wX24YBiABKAUiaAoOUmVyYW5rUmVzcG9uc2USKgoHcmVzdWx0cxgBIAMoCzIZLnRlcmNldC52MS5SYW5rZWREb2N1bWVudBIqCgdzdW1tYXJ5GAIgASgLMhkudGVyY2V0LnYxLlBvb2xpbmdTdW1tYXJ5IjgKDlJhbmtlZERvY3VtZW50Eg0KBWluZGV4GAEgASgNEhcKD3JlbGV2YW5jZV9zY29yZRgCIAEoAiJeCg9Ub2tlbml6ZVJlcXVlc3QSIQoGcHJvbXB0GAEgASgLMhEudGVyY2V0LnYxLlByb21wdBINCgVtb2RlbBgCIAEoCRIZChFyZXR1cm5fdG9rZW5fc3RycxgDIAEoCCJQChBUb2tlbml6ZVJlc3BvbnNlEhEKCXRva2VuX2lkcxgBIAMoBRISCgp0b2tlbl9zdHJzGAIgAygJEhUKDW1heF9tb2RlbF9sZW4YAyABKA0iNQoRRGV0b2tlbml6ZVJlcXVlc3QSEQoJdG9rZW5faWRzGAEgAygFEg0KBW1vZGVsGAIgASgJIiIKEkRldG9rZW5pemVSZXNwb25zZRIMCgR0ZXh0GAEgASgJIhUKE0dldE1vZGVsSW5mb1JlcXVlc3QikgIKFEdldE1vZGVsSW5mb1Jlc3BvbnNlEhoKEnNlcnZlZF9tb2RlbF9uYW1lcxgBIAMoCRIUCgxhcmNoaXRlY3R1cmUYAiABKAkSFQoNbWF4X21vZGVsX2xlbhgDIAEoDRISCgp2b2NhYl9zaXplGAQgASgNEhUKDWVvc190b2tlbl9pZHMYBSADKAUSGQoRaGFzX2NoYXRfdGVtcGxhdGUYBiABKAgSLQoNbG9yYV9hZGFwdGVycxgHIAMoCzIWLnRlcmNldC52MS5Mb3JhQWRhcHRlchITCgtpbnB1dF9raW5kcxgIIAMoCRInCgdwb29saW5nGAkgASgLMhYudGVyY2V0LnYxLlBvb2xpbmdJbmZvIk8KC1Bvb2xpbmdJbmZvEgwKBHRhc2sYASABKAkSDAoEc2l6ZRgCIAEoDRIOCgZsYWJlbHMYAyADKAkSFAoMcHJvbXB0X25hbWVzGAQgAygJIjkKC0xvcmFBZGFwdGVyEgwKBG5hbWUYASABKAkSDAoEcmFuaxgCIAEoDRIOCgZkaWdlc3QYAyABKAkiVAoWTG9hZExvcmFBZGFwdGVyUmVxdWVzdBIRCglsb3JhX25hbWUYASABKAkSEQoJbG9yYV9wYXRoGAIgASgJEhQKDGxvYWRfaW5wbGFjZRgDIAEoCCJCChdMb2FkTG9yYUFkYXB0ZXJSZXNwb25zZRInCgdhZGFwdGVyGAEgASgLMhYudGVyY2V0LnYxLkxvcmFBZGFwdGVyIi0KGFVubG9hZExvcmFBZGFwdGVyUmVxdWVzdBIRCglsb3JhX25hbWUYASABKAkiGwoZVW5sb2FkTG9yYUFkYXB0ZXJSZXNwb25zZSISChBHZXRTdGF0dXNSZXF1ZXN0IqoCChFHZXRTdGF0dXNSZXNwb25zZRINCgVyZWFkeRgBIAEoCBINCgVtb2RlbBgCIAEoCRIPCgd2ZXJzaW9uGAMgASgJEhgKEHJlcXVlc3RzX3J1bm5pbmcYBCABKA0SGAoQcmVxdWVzdHNfd2FpdGluZxgFIAEoDRIoCgd3b3JrZXJzGAYgAygLMhcudGVyY2V0LnYxLldvcmtlclN0YXR1cxIqCghkcmFmdGVycxgHIAMoCzIYLnRlcmNldC52MS5EcmFmdGVyU3RhdHVzEhQKDGRyYWZ0X3Rva2VucxgIIAEoBBIdChVkcmFmdF90b2tlbnNfYWNjZXB0ZWQYCSABKAQSGQoRZ2VuZXJhdGlvbl90b2tlbnMYCiABKAQSDAoEdGFzaxgPIAEoCSI+Cg1EcmFmdGVyU3RhdHVzEg8KB2FkZHJlc3MYASABKAkSDAoEbGl2ZRgCIAEoCBIOCgZkZXRhaWwYAyABKAki1AIKDFdvcmtlclN0YXR1cxIPCgdhZGRyZXNzGAEgASgJEgwKBGxpdmUYAiABKAgSDgoGZGV0YWlsGAMgASgJEhgKEHJlcXVlc3RzX3J1bm5pbmcYBCABKA0SGAoQcmVxdWVzdHNfd2FpdGluZxgFIAEoDRIZChFibG9ja19zaXplX3Rva2VucxgGIAEoDRIXCg9rdl9ibG9ja3NfdG90YWwYByABKA0SFgoOa3ZfYmxvY2tzX3VzZWQYCCABKA0SFAoMY29tcGlsYXRpb25zGAkgASgNEgwKBHJvbGUYCiABKAkSEAoIZHJhaW5pbmcYCyABKAgSFwoPdG9rZW5zX2NvbXB1dGVkGAwgASgEEi0KCmRhdGFfcmFua3MYDSADKAsyGS50ZXJjZXQudjEuRGF0YVJhbmtTdGF0dXMSFwoPcGlwZWxpbmVfc3RhZ2VzGA4gASgNIlwKDkRhdGFSYW5rU3RhdHVzEhgKEHJlcXVlc3RzX3J1bm5pbmcYASABKA0SGAoQcmVxdWVzdHNfd2FpdGluZxgCIAEoDRIWCg5rdl9ibG9ja3NfdXNlZBgDIAEoDSp6CgtFbWJlZHNEdHlwZRIcChhFTUJFRFNfRFRZUEVfVU5TUEVDSUZJRUQQABIYChRFTUJFRFNfRFRZUEVfRkxPQVQzMhABEhgKFEVNQkVEU19EVFlQRV9GTE9BVDE2EAISGQoVRU1CRURTX0RUWVBFX0JGTE9BVDE2EAMqbwoKVG9vbENob2ljZRIbChdUT09MX0NIT0lDRV9VTlNQRUNJRklFRBAAEhQKEFRPT0xfQ0hPSUNFX05PTkUQARIUChBUT09MX0NIT0lDRV9BVVRPEAISGAoUVE9PTF9DSE9JQ0VfUkVRVUlSRUQQAyp9CgxGaW5pc2hSZWFzb24SHQoZRklOSVNIX1JFQVNPTl9VTlNQRUNJRklFRBAAEhYKEkZJTklTSF9SRUFTT05fU1RPUBABEhgKFEZJTklTSF9SRUFTT05fTEVOR1RIEAISHAoYRklOSVNIX1JFQVNPTl9UT09MX0NBTExTEAMqZgoOVHJ1bmNhdGlvblNpZGUSHwobVFJVTkNBVElPTl9TSURFX1VOU1BFQ0lGSUVEEAASGQoVVFJVTkNBVElPTl9TSURFX1JJR0hUEAESGAoUVFJVTkNBVElPTl9TSURFX0xFRlQQAjKPBwoQSW5mZXJlbmNlU2VydmljZRJDCghHZW5lcmF0ZRIaLnRlcmNldC52MS5HZW5lcmF0ZVJlcXVlc3QaGy50ZXJjZXQudjEuR2VuZXJhdGVSZXNwb25zZRJXCg5TdHJlYW1HZW5lcmF0ZRIgLnRlcmNldC52MS5TdHJlYW1HZW5lcmF0ZVJlcXVlc3QaIS50ZXJjZXQudjEuU3RyZWFtR2VuZXJhdGVSZXNwb25zZTABEjoKBUVtYmVkEhcudGVyY2V0LnYxLkVtYmVkUmVxdWVzdBoYLnRlcmNldC52MS5FbWJlZFJlc3BvbnNlEkMKCENsYXNzaWZ5EhoudGVyY2V0LnYxLkNsYXNzaWZ5UmVxdWVzdBobLnRlcmNldC52MS5DbGFzc2lmeVJlc3BvbnNlEjoKBVNjb3JlEhcudGVyY2V0LnYxLlNjb3JlUmVxdWVzdBoYLnRlcmNldC52MS5TY29yZVJlc3BvbnNlEj0KBlJlcmFuaxIYLnRlcmNldC52MS5SZXJhbmtSZXF1ZXN0GhkudGVyY2V0LnYxLlJlcmFua1Jlc3BvbnNlEkMKCFRva2VuaXplEhoudGVyY2V0LnYxLlRva2VuaXplUmVxdWVzdBobLnRlcmNldC52MS5Ub2tlbml6ZVJlc3BvbnNlEkkKCkRldG9rZW5pemUSHC50ZXJjZXQudjEuRGV0b2tlbml6ZVJlcXVlc3QaHS50ZXJjZXQudjEuRGV0b2tlbml6ZVJlc3BvbnNlEk8KDEdldE1vZGVsSW5mbxIeLnRlcmNldC52MS5HZXRNb2RlbEluZm9SZXF1ZXN0Gh8udGVyY2V0LnYxLkdldE1vZGVsSW5mb1Jlc3BvbnNlEkYKCUdldFN0YXR1cxIbLnRlcmNldC52MS5HZXRTdGF0dXNSZXF1ZXN0GhwudGVyY2V0LnYxLkdldFN0YXR1c1Jlc3BvbnNlElgKD0xvYWRMb3JhQWRhcHRlchIhLnRlcmNldC52MS5Mb2FkTG9yYUFkYXB0ZXJSZXF1ZXN0GiIudGVyY2V0LnYxLkxvYWRMb3JhQWRhcHRlclJlc3BvbnNlEl4KEVVubG9hZExvcmFBZGFwdGVyEiMudGVyY2V0LnYxLlVubG9hZExvcmFBZGFwdGVyUmVxdWVzdBokLnRlcmNldC52MS5VbmxvYWRMb3JhQWRhcHRlclJlc3BvbnNlYgZwcm90bzM");
 
 /**
  * @generated from message tercet.v1.GenerateRequest
@@ -1135,6 +1135,438 @@ export const TimingSchema: GenMessage<Timing> = /*@__PURE__*/
   messageDesc(file_tercet_v1_inference, 20);
 
 /**
+ * What Embed, Classify, Score and Rerank have in common. An input is a prompt, or a query with a document.
+ * Every input is checked before any runs, and if one fails, so does the call.
+ *
+ * @generated from message tercet.v1.PoolingOptions
+ */
+export type PoolingOptions = Message$1<"tercet.v1.PoolingOptions"> & {
+  /**
+   * These four are as in GenerateRequest.
+   *
+   * @generated from field: string model = 1;
+   */
+  model: string;
+
+  /**
+   * @generated from field: string request_id = 2;
+   */
+  requestId: string;
+
+  /**
+   * @generated from field: int32 priority = 3;
+   */
+  priority: number;
+
+  /**
+   * @generated from field: string cache_salt = 4;
+   */
+  cacheSalt: string;
+
+  /**
+   * Cuts an input to so many tokens; -1 cuts it to the model's longest, as sentence-transformers does.
+   * Special tokens are kept, and a pair's longer text is cut first. Unset, a longer input is refused.
+   *
+   * @generated from field: optional int32 truncate_prompt_tokens = 5;
+   */
+  truncatePromptTokens?: number | undefined;
+
+  /**
+   * The end that is cut off. Default RIGHT.
+   *
+   * @generated from field: tercet.v1.TruncationSide truncation_side = 6;
+   */
+  truncationSide: TruncationSide;
+
+  /**
+   * Whether a vector is normalized, or scores go through the model's sigmoid or softmax. The checkpoint
+   * gives the default.
+   *
+   * @generated from field: optional bool use_activation = 7;
+   */
+  useActivation?: boolean | undefined;
+
+  /**
+   * One of PoolingInfo's `prompt_names`. That prompt goes before each text or query, in place of any default.
+   *
+   * @generated from field: optional string prompt_name = 8;
+   */
+  promptName?: string | undefined;
+
+  /**
+   * A prompt of the caller's own, in place of `prompt_name`. Empty for none.
+   *
+   * @generated from field: optional string instruction = 9;
+   */
+  instruction?: string | undefined;
+
+  /**
+   * A JSON object of variables, for a model whose texts go through a chat template.
+   *
+   * @generated from field: string chat_template_kwargs_json = 10;
+   */
+  chatTemplateKwargsJson: string;
+};
+
+/**
+ * Describes the message tercet.v1.PoolingOptions.
+ * Use `create(PoolingOptionsSchema)` to create a new message.
+ */
+export const PoolingOptionsSchema: GenMessage<PoolingOptions> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 21);
+
+/**
+ * What their replies have in common.
+ *
+ * @generated from message tercet.v1.PoolingSummary
+ */
+export type PoolingSummary = Message$1<"tercet.v1.PoolingSummary"> & {
+  /**
+   * @generated from field: string request_id = 1;
+   */
+  requestId: string;
+
+  /**
+   * @generated from field: string model = 2;
+   */
+  model: string;
+
+  /**
+   * @generated from field: tercet.v1.Usage usage = 3;
+   */
+  usage?: Usage | undefined;
+
+  /**
+   * Of the input that ended last, from when it joined the queue. A long list joins a part at a time.
+   *
+   * @generated from field: tercet.v1.Timing timing = 4;
+   */
+  timing?: Timing | undefined;
+
+  /**
+   * How many inputs were cut.
+   *
+   * @generated from field: uint32 truncated_inputs = 5;
+   */
+  truncatedInputs: number;
+};
+
+/**
+ * Describes the message tercet.v1.PoolingSummary.
+ * Use `create(PoolingSummarySchema)` to create a new message.
+ */
+export const PoolingSummarySchema: GenMessage<PoolingSummary> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 22);
+
+/**
+ * @generated from message tercet.v1.EmbedRequest
+ */
+export type EmbedRequest = Message$1<"tercet.v1.EmbedRequest"> & {
+  /**
+   * At least one, of text, token_ids or chat. Token ids must have the tokenizer's special tokens around
+   * them, unless `add_special_tokens` is set. A chat's `add_generation_prompt` is false by default.
+   *
+   * @generated from field: repeated tercet.v1.Prompt prompts = 1;
+   */
+  prompts: Prompt[];
+
+  /**
+   * @generated from field: tercet.v1.PoolingOptions options = 2;
+   */
+  options?: PoolingOptions | undefined;
+
+  /**
+   * Keeps the first so many numbers of each vector, before it is normalized.
+   *
+   * @generated from field: optional int32 dimensions = 3;
+   */
+  dimensions?: number | undefined;
+};
+
+/**
+ * Describes the message tercet.v1.EmbedRequest.
+ * Use `create(EmbedRequestSchema)` to create a new message.
+ */
+export const EmbedRequestSchema: GenMessage<EmbedRequest> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 23);
+
+/**
+ * @generated from message tercet.v1.EmbedResponse
+ */
+export type EmbedResponse = Message$1<"tercet.v1.EmbedResponse"> & {
+  /**
+   * In the order of the prompts.
+   *
+   * @generated from field: repeated tercet.v1.Embedding embeddings = 1;
+   */
+  embeddings: Embedding[];
+
+  /**
+   * @generated from field: tercet.v1.PoolingSummary summary = 2;
+   */
+  summary?: PoolingSummary | undefined;
+};
+
+/**
+ * Describes the message tercet.v1.EmbedResponse.
+ * Use `create(EmbedResponseSchema)` to create a new message.
+ */
+export const EmbedResponseSchema: GenMessage<EmbedResponse> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 24);
+
+/**
+ * @generated from message tercet.v1.Embedding
+ */
+export type Embedding = Message$1<"tercet.v1.Embedding"> & {
+  /**
+   * @generated from field: repeated float values = 1;
+   */
+  values: number[];
+};
+
+/**
+ * Describes the message tercet.v1.Embedding.
+ * Use `create(EmbeddingSchema)` to create a new message.
+ */
+export const EmbeddingSchema: GenMessage<Embedding> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 25);
+
+/**
+ * @generated from message tercet.v1.ClassifyRequest
+ */
+export type ClassifyRequest = Message$1<"tercet.v1.ClassifyRequest"> & {
+  /**
+   * As in EmbedRequest.
+   *
+   * @generated from field: repeated tercet.v1.Prompt prompts = 1;
+   */
+  prompts: Prompt[];
+
+  /**
+   * @generated from field: tercet.v1.PoolingOptions options = 2;
+   */
+  options?: PoolingOptions | undefined;
+};
+
+/**
+ * Describes the message tercet.v1.ClassifyRequest.
+ * Use `create(ClassifyRequestSchema)` to create a new message.
+ */
+export const ClassifyRequestSchema: GenMessage<ClassifyRequest> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 26);
+
+/**
+ * @generated from message tercet.v1.ClassifyResponse
+ */
+export type ClassifyResponse = Message$1<"tercet.v1.ClassifyResponse"> & {
+  /**
+   * In the order of the prompts.
+   *
+   * @generated from field: repeated tercet.v1.Classification classifications = 1;
+   */
+  classifications: Classification[];
+
+  /**
+   * @generated from field: tercet.v1.PoolingSummary summary = 2;
+   */
+  summary?: PoolingSummary | undefined;
+};
+
+/**
+ * Describes the message tercet.v1.ClassifyResponse.
+ * Use `create(ClassifyResponseSchema)` to create a new message.
+ */
+export const ClassifyResponseSchema: GenMessage<ClassifyResponse> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 27);
+
+/**
+ * @generated from message tercet.v1.Classification
+ */
+export type Classification = Message$1<"tercet.v1.Classification"> & {
+  /**
+   * The one with the highest score.
+   *
+   * @generated from field: string label = 1;
+   */
+  label: string;
+
+  /**
+   * A score for each of PoolingInfo's `labels`.
+   *
+   * @generated from field: repeated float probs = 2;
+   */
+  probs: number[];
+};
+
+/**
+ * Describes the message tercet.v1.Classification.
+ * Use `create(ClassificationSchema)` to create a new message.
+ */
+export const ClassificationSchema: GenMessage<Classification> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 28);
+
+/**
+ * @generated from message tercet.v1.ScoreRequest
+ */
+export type ScoreRequest = Message$1<"tercet.v1.ScoreRequest"> & {
+  /**
+   * One for all the documents, or one for each.
+   *
+   * @generated from field: repeated string queries = 1;
+   */
+  queries: string[];
+
+  /**
+   * @generated from field: repeated string documents = 2;
+   */
+  documents: string[];
+
+  /**
+   * @generated from field: tercet.v1.PoolingOptions options = 3;
+   */
+  options?: PoolingOptions | undefined;
+
+  /**
+   * Cuts each query to so many tokens. 0 does not.
+   *
+   * @generated from field: int32 max_tokens_per_query = 4;
+   */
+  maxTokensPerQuery: number;
+
+  /**
+   * The same for each document. It also makes `truncate_prompt_tokens` -1 by default.
+   *
+   * @generated from field: int32 max_tokens_per_doc = 5;
+   */
+  maxTokensPerDoc: number;
+};
+
+/**
+ * Describes the message tercet.v1.ScoreRequest.
+ * Use `create(ScoreRequestSchema)` to create a new message.
+ */
+export const ScoreRequestSchema: GenMessage<ScoreRequest> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 29);
+
+/**
+ * @generated from message tercet.v1.ScoreResponse
+ */
+export type ScoreResponse = Message$1<"tercet.v1.ScoreResponse"> & {
+  /**
+   * In the order of the documents.
+   *
+   * @generated from field: repeated float scores = 1;
+   */
+  scores: number[];
+
+  /**
+   * @generated from field: tercet.v1.PoolingSummary summary = 2;
+   */
+  summary?: PoolingSummary | undefined;
+};
+
+/**
+ * Describes the message tercet.v1.ScoreResponse.
+ * Use `create(ScoreResponseSchema)` to create a new message.
+ */
+export const ScoreResponseSchema: GenMessage<ScoreResponse> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 30);
+
+/**
+ * @generated from message tercet.v1.RerankRequest
+ */
+export type RerankRequest = Message$1<"tercet.v1.RerankRequest"> & {
+  /**
+   * @generated from field: string query = 1;
+   */
+  query: string;
+
+  /**
+   * @generated from field: repeated string documents = 2;
+   */
+  documents: string[];
+
+  /**
+   * @generated from field: tercet.v1.PoolingOptions options = 3;
+   */
+  options?: PoolingOptions | undefined;
+
+  /**
+   * These two are as in ScoreRequest.
+   *
+   * @generated from field: int32 max_tokens_per_query = 4;
+   */
+  maxTokensPerQuery: number;
+
+  /**
+   * @generated from field: int32 max_tokens_per_doc = 5;
+   */
+  maxTokensPerDoc: number;
+
+  /**
+   * The most results. 0 gives all.
+   *
+   * @generated from field: int32 top_n = 6;
+   */
+  topN: number;
+};
+
+/**
+ * Describes the message tercet.v1.RerankRequest.
+ * Use `create(RerankRequestSchema)` to create a new message.
+ */
+export const RerankRequestSchema: GenMessage<RerankRequest> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 31);
+
+/**
+ * @generated from message tercet.v1.RerankResponse
+ */
+export type RerankResponse = Message$1<"tercet.v1.RerankResponse"> & {
+  /**
+   * The best first. Equal scores are in the order of the documents.
+   *
+   * @generated from field: repeated tercet.v1.RankedDocument results = 1;
+   */
+  results: RankedDocument[];
+
+  /**
+   * @generated from field: tercet.v1.PoolingSummary summary = 2;
+   */
+  summary?: PoolingSummary | undefined;
+};
+
+/**
+ * Describes the message tercet.v1.RerankResponse.
+ * Use `create(RerankResponseSchema)` to create a new message.
+ */
+export const RerankResponseSchema: GenMessage<RerankResponse> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 32);
+
+/**
+ * @generated from message tercet.v1.RankedDocument
+ */
+export type RankedDocument = Message$1<"tercet.v1.RankedDocument"> & {
+  /**
+   * Its place in the request's `documents`.
+   *
+   * @generated from field: uint32 index = 1;
+   */
+  index: number;
+
+  /**
+   * @generated from field: float relevance_score = 2;
+   */
+  relevanceScore: number;
+};
+
+/**
+ * Describes the message tercet.v1.RankedDocument.
+ * Use `create(RankedDocumentSchema)` to create a new message.
+ */
+export const RankedDocumentSchema: GenMessage<RankedDocument> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 33);
+
+/**
  * @generated from message tercet.v1.TokenizeRequest
  */
 export type TokenizeRequest = Message$1<"tercet.v1.TokenizeRequest"> & {
@@ -1161,7 +1593,7 @@ export type TokenizeRequest = Message$1<"tercet.v1.TokenizeRequest"> & {
  * Use `create(TokenizeRequestSchema)` to create a new message.
  */
 export const TokenizeRequestSchema: GenMessage<TokenizeRequest> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 21);
+  messageDesc(file_tercet_v1_inference, 34);
 
 /**
  * @generated from message tercet.v1.TokenizeResponse
@@ -1192,7 +1624,7 @@ export type TokenizeResponse = Message$1<"tercet.v1.TokenizeResponse"> & {
  * Use `create(TokenizeResponseSchema)` to create a new message.
  */
 export const TokenizeResponseSchema: GenMessage<TokenizeResponse> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 22);
+  messageDesc(file_tercet_v1_inference, 35);
 
 /**
  * @generated from message tercet.v1.DetokenizeRequest
@@ -1216,7 +1648,7 @@ export type DetokenizeRequest = Message$1<"tercet.v1.DetokenizeRequest"> & {
  * Use `create(DetokenizeRequestSchema)` to create a new message.
  */
 export const DetokenizeRequestSchema: GenMessage<DetokenizeRequest> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 23);
+  messageDesc(file_tercet_v1_inference, 36);
 
 /**
  * @generated from message tercet.v1.DetokenizeResponse
@@ -1233,7 +1665,7 @@ export type DetokenizeResponse = Message$1<"tercet.v1.DetokenizeResponse"> & {
  * Use `create(DetokenizeResponseSchema)` to create a new message.
  */
 export const DetokenizeResponseSchema: GenMessage<DetokenizeResponse> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 24);
+  messageDesc(file_tercet_v1_inference, 37);
 
 /**
  * @generated from message tercet.v1.GetModelInfoRequest
@@ -1246,7 +1678,7 @@ export type GetModelInfoRequest = Message$1<"tercet.v1.GetModelInfoRequest"> & {
  * Use `create(GetModelInfoRequestSchema)` to create a new message.
  */
 export const GetModelInfoRequestSchema: GenMessage<GetModelInfoRequest> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 25);
+  messageDesc(file_tercet_v1_inference, 38);
 
 /**
  * @generated from message tercet.v1.GetModelInfoResponse
@@ -1299,6 +1731,13 @@ export type GetModelInfoResponse = Message$1<"tercet.v1.GetModelInfoResponse"> &
    * @generated from field: repeated string input_kinds = 8;
    */
   inputKinds: string[];
+
+  /**
+   * Set if the model gives vectors or scores, and generates nothing. `max_model_len` is then its longest input.
+   *
+   * @generated from field: tercet.v1.PoolingInfo pooling = 9;
+   */
+  pooling?: PoolingInfo | undefined;
 };
 
 /**
@@ -1306,7 +1745,45 @@ export type GetModelInfoResponse = Message$1<"tercet.v1.GetModelInfoResponse"> &
  * Use `create(GetModelInfoResponseSchema)` to create a new message.
  */
 export const GetModelInfoResponseSchema: GenMessage<GetModelInfoResponse> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 26);
+  messageDesc(file_tercet_v1_inference, 39);
+
+/**
+ * @generated from message tercet.v1.PoolingInfo
+ */
+export type PoolingInfo = Message$1<"tercet.v1.PoolingInfo"> & {
+  /**
+   * "embed" for vectors, or "classify" for scores.
+   *
+   * @generated from field: string task = 1;
+   */
+  task: string;
+
+  /**
+   * The numbers that an input gets by default.
+   *
+   * @generated from field: uint32 size = 2;
+   */
+  size: number;
+
+  /**
+   * One for each score.
+   *
+   * @generated from field: repeated string labels = 3;
+   */
+  labels: string[];
+
+  /**
+   * @generated from field: repeated string prompt_names = 4;
+   */
+  promptNames: string[];
+};
+
+/**
+ * Describes the message tercet.v1.PoolingInfo.
+ * Use `create(PoolingInfoSchema)` to create a new message.
+ */
+export const PoolingInfoSchema: GenMessage<PoolingInfo> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 40);
 
 /**
  * @generated from message tercet.v1.LoraAdapter
@@ -1337,7 +1814,7 @@ export type LoraAdapter = Message$1<"tercet.v1.LoraAdapter"> & {
  * Use `create(LoraAdapterSchema)` to create a new message.
  */
 export const LoraAdapterSchema: GenMessage<LoraAdapter> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 27);
+  messageDesc(file_tercet_v1_inference, 41);
 
 /**
  * @generated from message tercet.v1.LoadLoraAdapterRequest
@@ -1370,7 +1847,7 @@ export type LoadLoraAdapterRequest = Message$1<"tercet.v1.LoadLoraAdapterRequest
  * Use `create(LoadLoraAdapterRequestSchema)` to create a new message.
  */
 export const LoadLoraAdapterRequestSchema: GenMessage<LoadLoraAdapterRequest> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 28);
+  messageDesc(file_tercet_v1_inference, 42);
 
 /**
  * @generated from message tercet.v1.LoadLoraAdapterResponse
@@ -1387,7 +1864,7 @@ export type LoadLoraAdapterResponse = Message$1<"tercet.v1.LoadLoraAdapterRespon
  * Use `create(LoadLoraAdapterResponseSchema)` to create a new message.
  */
 export const LoadLoraAdapterResponseSchema: GenMessage<LoadLoraAdapterResponse> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 29);
+  messageDesc(file_tercet_v1_inference, 43);
 
 /**
  * @generated from message tercet.v1.UnloadLoraAdapterRequest
@@ -1404,7 +1881,7 @@ export type UnloadLoraAdapterRequest = Message$1<"tercet.v1.UnloadLoraAdapterReq
  * Use `create(UnloadLoraAdapterRequestSchema)` to create a new message.
  */
 export const UnloadLoraAdapterRequestSchema: GenMessage<UnloadLoraAdapterRequest> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 30);
+  messageDesc(file_tercet_v1_inference, 44);
 
 /**
  * @generated from message tercet.v1.UnloadLoraAdapterResponse
@@ -1417,7 +1894,7 @@ export type UnloadLoraAdapterResponse = Message$1<"tercet.v1.UnloadLoraAdapterRe
  * Use `create(UnloadLoraAdapterResponseSchema)` to create a new message.
  */
 export const UnloadLoraAdapterResponseSchema: GenMessage<UnloadLoraAdapterResponse> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 31);
+  messageDesc(file_tercet_v1_inference, 45);
 
 /**
  * @generated from message tercet.v1.GetStatusRequest
@@ -1430,7 +1907,7 @@ export type GetStatusRequest = Message$1<"tercet.v1.GetStatusRequest"> & {
  * Use `create(GetStatusRequestSchema)` to create a new message.
  */
 export const GetStatusRequestSchema: GenMessage<GetStatusRequest> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 32);
+  messageDesc(file_tercet_v1_inference, 46);
 
 /**
  * @generated from message tercet.v1.GetStatusResponse
@@ -1495,6 +1972,13 @@ export type GetStatusResponse = Message$1<"tercet.v1.GetStatusResponse"> & {
    * @generated from field: uint64 generation_tokens = 10;
    */
   generationTokens: bigint;
+
+  /**
+   * "generate", or PoolingInfo's `task`. Empty until a worker has joined.
+   *
+   * @generated from field: string task = 15;
+   */
+  task: string;
 };
 
 /**
@@ -1502,7 +1986,7 @@ export type GetStatusResponse = Message$1<"tercet.v1.GetStatusResponse"> & {
  * Use `create(GetStatusResponseSchema)` to create a new message.
  */
 export const GetStatusResponseSchema: GenMessage<GetStatusResponse> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 33);
+  messageDesc(file_tercet_v1_inference, 47);
 
 /**
  * A drafter, as a worker last found it. Workers report with their steps, so an idle cell's view is old.
@@ -1533,7 +2017,7 @@ export type DrafterStatus = Message$1<"tercet.v1.DrafterStatus"> & {
  * Use `create(DrafterStatusSchema)` to create a new message.
  */
 export const DrafterStatusSchema: GenMessage<DrafterStatus> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 34);
+  messageDesc(file_tercet_v1_inference, 48);
 
 /**
  * Only `address`, `live` and `detail` are set for a worker that is not live.
@@ -1633,7 +2117,7 @@ export type WorkerStatus = Message$1<"tercet.v1.WorkerStatus"> & {
  * Use `create(WorkerStatusSchema)` to create a new message.
  */
 export const WorkerStatusSchema: GenMessage<WorkerStatus> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 35);
+  messageDesc(file_tercet_v1_inference, 49);
 
 /**
  * A part of a worker with its own sequences and an equal share of `kv_blocks_total`.
@@ -1662,7 +2146,7 @@ export type DataRankStatus = Message$1<"tercet.v1.DataRankStatus"> & {
  * Use `create(DataRankStatusSchema)` to create a new message.
  */
 export const DataRankStatusSchema: GenMessage<DataRankStatus> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 36);
+  messageDesc(file_tercet_v1_inference, 50);
 
 /**
  * @generated from enum tercet.v1.EmbedsDtype
@@ -1770,6 +2254,32 @@ export const FinishReasonSchema: GenEnum<FinishReason> = /*@__PURE__*/
   enumDesc(file_tercet_v1_inference, 2);
 
 /**
+ * @generated from enum tercet.v1.TruncationSide
+ */
+export enum TruncationSide {
+  /**
+   * @generated from enum value: TRUNCATION_SIDE_UNSPECIFIED = 0;
+   */
+  UNSPECIFIED = 0,
+
+  /**
+   * @generated from enum value: TRUNCATION_SIDE_RIGHT = 1;
+   */
+  RIGHT = 1,
+
+  /**
+   * @generated from enum value: TRUNCATION_SIDE_LEFT = 2;
+   */
+  LEFT = 2,
+}
+
+/**
+ * Describes the enum tercet.v1.TruncationSide.
+ */
+export const TruncationSideSchema: GenEnum<TruncationSide> = /*@__PURE__*/
+  enumDesc(file_tercet_v1_inference, 3);
+
+/**
  * The public interface of a cell, served by its scheduler. The HTTP routes are converted to the
  * same messages, so a field means the same on both. Where vLLM has a field, its spelling is used.
  *
@@ -1803,12 +2313,55 @@ export const InferenceService: GenService<{
    * Answers as tokens arrive. A slow reader gets fewer, larger messages and loses nothing.
    * A stream is complete only if it ends with OK.
    *
+   * These four need a pooling model, and the two above one that generates. GetModelInfo tells which it is.
+   *
    * @generated from rpc tercet.v1.InferenceService.StreamGenerate
    */
   streamGenerate: {
     methodKind: "server_streaming";
     input: typeof StreamGenerateRequestSchema;
     output: typeof StreamGenerateResponseSchema;
+  },
+  /**
+   * Gives a vector for each prompt.
+   *
+   * @generated from rpc tercet.v1.InferenceService.Embed
+   */
+  embed: {
+    methodKind: "unary";
+    input: typeof EmbedRequestSchema;
+    output: typeof EmbedResponseSchema;
+  },
+  /**
+   * Gives each prompt's score for each of the model's labels.
+   *
+   * @generated from rpc tercet.v1.InferenceService.Classify
+   */
+  classify: {
+    methodKind: "unary";
+    input: typeof ClassifyRequestSchema;
+    output: typeof ClassifyResponseSchema;
+  },
+  /**
+   * Scores each document against its query. A model with one label reads the two together. An embedding
+   * model embeds them apart, and the score is the similarity that its checkpoint names, by default the cosine.
+   *
+   * @generated from rpc tercet.v1.InferenceService.Score
+   */
+  score: {
+    methodKind: "unary";
+    input: typeof ScoreRequestSchema;
+    output: typeof ScoreResponseSchema;
+  },
+  /**
+   * Sorts documents by what Score gives them.
+   *
+   * @generated from rpc tercet.v1.InferenceService.Rerank
+   */
+  rerank: {
+    methodKind: "unary";
+    input: typeof RerankRequestSchema;
+    output: typeof RerankResponseSchema;
   },
   /**
    * Gives the token ids that Generate would run for a prompt. Use it to count a chat's tokens, tools included.

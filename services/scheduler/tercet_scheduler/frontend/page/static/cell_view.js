@@ -3,6 +3,7 @@
 import { getJson } from "./api.js";
 import { element, updateChildren } from "./dom.js";
 import { bytes, count, duration, percent, plural } from "./format.js";
+import { isPooling, showTask } from "./pooling_view.js";
 
 const POLL_MS = 1000;
 const NUM_RATES = 60;
@@ -12,7 +13,7 @@ const view = document.getElementById("cell-view");
 const errorBox = document.getElementById("cell-error");
 const stateBadge = document.getElementById("state");
 
-let rates = Array(NUM_RATES).fill(0); // Output tokens a second at each poll, oldest first.
+let rates = Array(NUM_RATES).fill(0); // Tokens a second at each poll, oldest first. A pooling model's are its input.
 let previous = null; // The last poll's `time` and `tokens`.
 
 async function poll() {
@@ -24,8 +25,11 @@ async function poll() {
 async function refresh() {
   try {
     const status = await getJson("page/status");
-    recordRate(Number(status.generation_tokens));
-    updateChildren(view, [activity, workers, caches, handovers, drafts].map((build) => build(status)));
+    const pools = isPooling(status.task);
+    if (status.task) showTask(status.task);
+    recordRate(Number(pools ? status.prompt_tokens : status.generation_tokens));
+    const panels = pools ? [activity, workers] : [activity, workers, caches, handovers, drafts];
+    updateChildren(view, panels.map((build) => build(status)));
     showState(status.ready ? "Ready" : "Not ready", status.ready ? "good" : "warning");
     errorBox.hidden = true;
   } catch (error) {
@@ -58,18 +62,18 @@ function activity(status) {
       Running: count(status.requests_running),
       Waiting: count(status.requests_waiting),
     }),
-    rateChart(),
+    rateChart(isPooling(status.task) ? "Input" : "Output"),
   );
 }
 
-function rateChart() {
+function rateChart(subject) {
   const peak = Math.max(...rates);
   const bars = rates.map((rate) => {
     const bar = element("span");
     bar.style.height = `${peak && (100 * rate) / peak}%`;
     return bar;
   });
-  const label = `Output over the last minute, with a peak of ${count(peak)} tokens/s`;
+  const label = `${subject} over the last minute, with a peak of ${count(peak)} tokens/s`;
   return element("div.chart", { role: "img", "aria-label": label, title: label }, ...bars);
 }
 
@@ -91,7 +95,7 @@ function worker(status) {
   return member(
     status,
     status.draining ? badge("warning", "draining") : badge("good", ROLES[status.role]),
-    meter("KV cache", used, total, `${count(used)} of ${plural(total, "block")}`),
+    total > 0 && meter("KV cache", used, total, `${count(used)} of ${plural(total, "block")}`),
     element("p.muted", {}, parts.filter(Boolean).join(" · ")),
   );
 }

@@ -7,7 +7,8 @@ import { SchemaView } from "./schema_view.js";
 
 // An example body gets the first field of each group that its route has, whether or not it is required.
 const EXAMPLE_FIELDS = [
-  { messages: [{ role: "user", content: "Hello" }], input: "Hello", prompt: "Once upon a time" },
+  { input: "Hello", messages: [{ role: "user", content: "Hello" }], prompt: "Once upon a time" },
+  { query: "What bends light?", queries: "What bends light?" },
   { max_tokens: 64, max_output_tokens: 64 },
 ];
 
@@ -44,7 +45,8 @@ function exampleBody(schema, schemas, model) {
   const names = schemas.fieldNames(schema);
   const firstPresent = (group) => Object.entries(group).find(([name]) => names.includes(name));
   const chosen = [{ model }, ...EXAMPLE_FIELDS].map(firstPresent).filter(Boolean);
-  return { ...schemas.example(schema), ...Object.fromEntries(chosen) };
+  const body = { ...schemas.example(schema), ...Object.fromEntries(chosen) };
+  return body.query || body.queries ? { ...body, documents: ["Bread rises.", "A prism refracts it."] } : body;
 }
 
 function jsonSchemaOf(message) {

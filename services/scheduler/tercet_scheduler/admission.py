@@ -1,0 +1,72 @@
+"""What every request must pass before it runs: its model's name, the two bounds on load, and draining."""
+
+import asyncio
+from typing import NamedTuple
+
+from tercet_common.settings import SchedulerSettings
+from tercet_scheduler.engine.interface import EngineClient, ServedModel
+from tercet_scheduler.errors import Reason, RequestError, quoted
+from tercet_scheduler.input_processing.sequence_quota import QueueSlots, SequenceQuota
+from tercet_scheduler.lora.registry import AdapterRegistry
+from tercet_scheduler.memory_budget import MemoryBudget, Reservation, Use
+
+
+class Standing(NamedTuple):
+    """The fields of an EngineRequest that say whose it is and when it runs."""
+
+    tenant: int
+    priority: int
+    is_urgent: bool
+    cache_salt: str
+
+
+class Admission:
+    def __init__(self, engine: EngineClient, adapters: AdapterRegistry, settings: SchedulerSettings) -> None:
+        self.served_model_names = adapters.base_names
+        num_tenants = len(set(settings.api_key)) or 1
+        self.budget = MemoryBudget(settings.max_client_memory, num_tenants)
+        self.quota = SequenceQuota(settings.max_queued_sequences, num_tenants)
+        # The longest allowed text would exceed the budget. Charging half keeps most else out.
+        self.max_tokenizing_bytes = self.budget.shares.max_share // 2
+        self._engine = engine
+        self._adapters = adapters
+        self._has_several_tenants = num_tenants > 1
+        self._separates_prefixes = num_tenants > 1 and not settings.share_prefixes_across_keys
+        self._is_draining = False
+        self._num_open = 0
+        self._all_closed = asyncio.Event()
+
+    def served_model(self, name: str) -> ServedModel:
+        if name and name not in self.served_model_names and name not in self._adapters.names:
+            names = ", ".join(map(repr, self.served_model_names))
+            names += ", or an adapter that the list of models has" if self._adapters.names else ""
+            raise RequestError(
+                Reason.NOT_FOUND, f"model {quoted(name)} does not exist here; use {names}", "model"
+            )
+        return self._engine.served_model()
+
+    def standing(self, tenant: int, priority: int, cache_salt: str) -> Standing:
+        """Keep a request from outranking another tenant's default, and from sharing its cached prefixes."""
+        is_urgent = priority < 0 and self._has_several_tenants
+        salt = f"{tenant}:{cache_salt}" if self._separates_prefixes else cache_salt
+        return Standing(tenant, 0 if is_urgent else priority, is_urgent, salt)
+
+    def open(self, tenant: int, num_prompts: int, n: int) -> QueueSlots:
+        """Give a request its places in the queue, or raise a RequestError. The caller must `close` it."""
+        if self._is_draining:
+            raise RequestError(Reason.UNAVAILABLE, "the server is shutting down")
+        slots = self.quota.take(tenant, num_prompts, n)
+        self._num_open += 1
+        return slots
+
+    def close(self, reservation: Reservation) -> None:
+        reservation.release(Use.PROMPTS, Use.REPLY)
+        self._num_open -= 1
+        if self._is_draining and not self._num_open:
+            self._all_closed.set()
+
+    async def drain(self) -> None:
+        """Refuse new requests, and return once every open one has closed."""
+        self._is_draining = True
+        if self._num_open:
+            await self._all_closed.wait()

@@ -1,0 +1,1 @@
+"""Turns the inputs of a pooling model into token ids, as sentence-transformers does."""
