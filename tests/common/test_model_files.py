@@ -42,6 +42,8 @@ def test_of_a_sharded_model_on_the_hub_only_a_parts_files_are_fetched(tmp_path, 
     source = ModelSource(model="owner/model")
     folder = model_files.fetch_shards_with_prefix(source, "layers.1.")
     assert sorted(path.stem for path in folder.glob("*.safetensors")) == ["1", "2"]
+    model_files.fetch_shards_with_prefix(source, "layers.1.", "layers.10.", "lm_head.")
+    assert (folder / "3.safetensors").exists()
     with pytest.raises(StartupError, match=r"no tensor whose name begins 'layers\.2\.'"):
         model_files.fetch_shards_with_prefix(source, "layers.2.")
 

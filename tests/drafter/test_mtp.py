@@ -1,4 +1,4 @@
-"""DeepSeek's MTP layer as a head: its numbers, its drafts, what is refused, and a real cell that uses it."""
+"""An MTP layer as a head: each family's numbers, its drafts, what is refused, and a cell that uses it."""
 
 import os
 import shutil
@@ -33,6 +33,7 @@ from tests.support.families import FAMILIES
 from tests.support.mtp import (
     HIDDEN_SIZE,
     LAYER,
+    LAYOUTS,
     VOCAB_SIZE,
     ReferenceMtp,
     agreeing_checkpoint,
@@ -82,8 +83,12 @@ def method(folder):
 
 
 @pytest.mark.slow_after(1)
-@pytest.mark.parametrize("shards", [1, 2])
-def test_logits_match_plain_pytorch_through_chained_drafts(shards, folder, reference):
+@pytest.mark.parametrize(
+    ("family", "shards"), [*((family, 1) for family in LAYOUTS), ("deepseek_v3", 2), ("qwen3_5_moe", 2)]
+)
+def test_logits_match_transformers_through_chained_drafts(family, shards, tmp_path):
+    folder = tiny_mtp_checkpoint(tmp_path, family)
+    reference = ReferenceMtp(folder)
     platform = select_platform(dtype="float32", parallelism=Parallelism(shards=shards))
     head = load_draft_head(read_mtp_head(folder), platform)
 
@@ -119,6 +124,19 @@ def test_drafts_in_a_batch_on_a_cached_prefix_and_on_a_suffix(method, reference)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("family", ["deepseek_v32", "mimo_v2_flash", "qwen3_5"])
+def test_the_drafter_keeps_each_kind_of_cache_that_a_layer_has(family, tmp_path):
+    folder = tiny_mtp_checkpoint(tmp_path, family)
+    method, reference = load_method(drafter_settings(folder)), ReferenceMtp(folder)
+    batch = [Text(tokens(2, 1)), Text(tokens(60, 2))]
+    with closing(method.open(drafter_pb2.Target(**TARGET))) as session:
+        assert propose(session, *(text.update() for text in batch)) == [
+            text.expected(reference) for text in batch
+        ]
+        assert_drafts_from(0, session, reference, Text(batch[1].token_ids[:37]), states_from=32)
+
+
+@pytest.mark.slow
 def test_a_worker_that_sends_other_states_is_refused(method):
     with pytest.raises(TargetMismatchError, match=r"layers is \[2, 3, 4\], but the head needs \[final\]"):
         method.open(drafter_pb2.Target(**TARGET | {"hidden_layer_ids": (2, 3, 4)}))
@@ -136,7 +154,7 @@ def test_only_the_first_mtp_layer_is_loaded(copy):
     ("changes", "message"),
     [
         ({"num_nextn_predict_layers": 0}, "needs a model with an MTP layer"),
-        ({"model_type": "glm4_moe"}, "not of 'glm4_moe'"),
+        ({"model_type": "nemotron_h"}, "not of 'nemotron_h'"),
     ],
 )
 def test_both_roles_refuse_a_model_with_no_such_layer(changes, message, copy):
@@ -156,9 +174,7 @@ def test_a_checkpoint_that_transformers_saved_names_the_layer_and_lacks_it(tmp_p
 @pytest.mark.parametrize(
     ("name", "tensor", "message"),
     [
-        ("embed_tokens", None, f"missing tensor '{LAYER}embed_tokens.weight'"),
         ("hnorm", None, f"missing tensors for {LAYER}hnorm.weight"),
-        ("shared_head.head", None, f"missing tensors for {LAYER}shared_head.head.weight"),
         ("mlp.experts.5.up_proj", None, f"missing tensors for {LAYER}.*experts"),
         ("eh_proj", torch.zeros(128, 64), rf"'{LAYER}eh_proj.weight' of shape \[128, 64\]"),
         ("shared_head.head", torch.zeros(401, 64), rf"'{LAYER}shared_head.head.weight' of shape \[401"),
@@ -167,6 +183,19 @@ def test_a_checkpoint_that_transformers_saved_names_the_layer_and_lacks_it(tmp_p
 def test_a_bad_tensor_is_named(name, tensor, message, copy):
     edit_tensors(copy, {f"{LAYER}{name}.weight": tensor})
     with pytest.raises(StartupError, match=message):
+        load_method(drafter_settings(copy))
+
+
+@pytest.mark.parametrize(
+    ("own", "shared"), [("embed_tokens", "model.embed_tokens"), ("shared_head.head", "lm_head")]
+)
+def test_the_models_tensor_stands_in_for_the_layers_own_and_is_named_if_it_is_missing_too(own, shared, copy):
+    own, shared = f"{LAYER}{own}.weight", f"{shared}.weight"
+    assert read_mtp_head(copy).checkpoint.tensors[own].name == own
+    edit_tensors(copy, {own: None})
+    assert read_mtp_head(copy).checkpoint.tensors[own].name == shared
+    edit_tensors(copy, {shared: None})
+    with pytest.raises(StartupError, match=f"missing tensor '{shared}'"):
         load_method(drafter_settings(copy))
 
 

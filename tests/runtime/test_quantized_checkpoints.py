@@ -27,6 +27,7 @@ from tests.runtime.accelerators import tpu
 from tests.runtime.test_weight_load_plans import bits
 from tests.support import quantized_checkpoints as makers
 from tests.support.checkpoints import edit_config, edit_tensors, tiny_checkpoint, transformers_logits
+from tests.support.families import SETTINGS
 from tests.support.haste import unoptimized, with_one_layer
 from tests.support.mtp import tiny_mtp_checkpoint
 
@@ -42,6 +43,7 @@ FORMATS = {
     "FP8 by channel": compressed("FP8_DYNAMIC", "float-quantized"),
     "FP8 by block": compressed("FP8_BLOCK", "float-quantized", block_structure=[16, 32]),
     "W4A16": compressed("W4A16", "pack-quantized", group_size=32),
+    "W4A16 by 16": compressed("W4A16", "pack-quantized", group_size=16),
     "W4A16 with zeros": compressed("W4A16_ASYM", "pack-quantized", group_size=32),
     "W4A8": compressed("W4A8", "int-quantized", group_size=16),
     "MXFP4A16": compressed("MXFP4A16", "mxfp4-pack-quantized"),
@@ -128,6 +130,46 @@ def test_a_model_stays_quantized_and_matches_transformers(family, name, parallel
     np.testing.assert_allclose(logits, transformers_logits(dequantized, TOKENS), atol=1e-4, rtol=0)
     assert len(quantized_matrices(model)) == num_quantized
     assert quantized_matrices(abstract_model(folder, platform)) == quantized_matrices(model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "family",
+    [
+        "qwen3_5",
+        "qwen3_5_moe",
+        "qwen3_next",
+        "qwen3_vl_moe",
+        "gemma4",
+        "mistral3",
+        "nemotron_h",
+        "lfm2",
+        "llama4",
+        "kimi_k25",
+        "deepseek_v32",
+        "deepseek_v4",
+        "minimax_m3_vl",
+        "granitemoehybrid",
+        "kimi_linear",
+    ],
+)
+def test_a_familys_checkpoint_stays_quantized_and_matches_transformers(family, tmp_path, caplog):
+    whole_groups = {"moe_intermediate_size": 96} if family == "deepseek_v4" else {}
+    source = tiny_checkpoint(tmp_path / "source", family, dtype="float32", **SETTINGS[family] | whole_groups)
+    own = {
+        "deepseek_v4": "DeepSeek's FP8 and FP4",
+        "minimax_m3_vl": "MiniMax's MXFP8",
+        "kimi_k25": "W4A16 by 16",
+    }
+    maker = FORMATS[own[family]]() if family in own else makers.block_fp8(16, 16)
+    folder, dequantized = makers.quantize_checkpoint(source, tmp_path, maker)
+    platform = unoptimized(select_platform(dtype="float32"))
+    model = load_model(folder, platform, language_model_only=True)
+    _, logits = Stepper(model, platform).run(TOKENS, [13, 7], 16)
+
+    np.testing.assert_allclose(logits, transformers_logits(dequantized, TOKENS), atol=1e-3, rtol=0)
+    assert "dequantized" not in caplog.text
+    assert quantized_matrices(model) > set(model.expert_stacks)
 
 
 @pytest.mark.slow

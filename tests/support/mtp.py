@@ -1,42 +1,119 @@
-"""Tiny DeepSeek-V3 checkpoints with an MTP layer in the published layout, and a plain PyTorch evaluation."""
+"""Tiny checkpoints with an MTP layer in its family's published layout, and the same layer in transformers.
+
+An MTP layer joins a token and a hidden state, and gives them to a decoder layer, a norm and an LM head. Those
+last three are a model of one layer, which is saved beside the checkpoint as the reference.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3RotaryEmbedding
 
-from tests.support.checkpoints import TINY, edit_config, edit_tensors, tiny_checkpoint
-from tests.support.families import FAMILIES
+from tests.support.checkpoints import TINY, auto_class, edit_tensors, tiny_checkpoint
+from tests.support.families import SETTINGS
 from tests.support.tiny_tokenizers import write_folder
 
 VOCAB_SIZE, HIDDEN_SIZE, NUM_LAYERS = 400, TINY["hidden_size"], TINY["num_hidden_layers"]
 LAYER = f"model.layers.{NUM_LAYERS}."
 
-_SETTINGS = FAMILIES["deepseek_v3"] | {"vocab_size": VOCAB_SIZE}
 _HALF = HIDDEN_SIZE // 2
 _LOGIT_SCALE = 4  # Enough confidence for several drafts.
+_REFERENCE = "reference"
 
 
-def tiny_mtp_checkpoint(folder):
-    """All random. The layer's embedding and LM head differ from the model's, so that a mix-up shows."""
-    tiny_checkpoint(folder, "deepseek_v3", **_SETTINGS, num_hidden_layers=NUM_LAYERS + 1)
-    edit_config(folder, num_hidden_layers=NUM_LAYERS, num_nextn_predict_layers=1)
-    shapes = {
-        "embed_tokens": (VOCAB_SIZE, HIDDEN_SIZE),
-        "enorm": (HIDDEN_SIZE,),
-        "hnorm": (HIDDEN_SIZE,),
-        "eh_proj": (HIDDEN_SIZE, 2 * HIDDEN_SIZE),
-        "shared_head.norm": (HIDDEN_SIZE,),
-        "shared_head.head": (VOCAB_SIZE, HIDDEN_SIZE),
-    }
+class Layout(NamedTuple):
+    one_layer: dict  # The settings of a model that has only the MTP layer's kind of decoder layer.
+    names: dict  # For the beginning of each name in that model, and for the joining layers, the checkpoint's.
+    config: dict
+
+
+def _under(prefix, **names):
+    parts = {"model.layers.0.": "", "enorm.": "enorm.", "hnorm.": "hnorm.", "eh_proj.": "eh_proj."}
+    return {own: prefix + name for own, name in (parts | names).items()}
+
+
+_COUNTED = {"num_nextn_predict_layers": 1}
+_HEAD_NORM = {"model.norm.": "shared_head.norm."}
+_SHARING = _under(LAYER, **_HEAD_NORM)
+_OWN_VOCABULARY = {"model.embed_tokens.": f"{LAYER}embed_tokens.", "lm_head.": f"{LAYER}shared_head.head."}
+_SPARSE_MLP = {"first_k_dense_replace": 0}
+_QWEN = {
+    "model.layers.0.": "mtp.layers.0.",
+    "model.norm.": "mtp.norm.",
+    "enorm.": "mtp.pre_fc_norm_embedding.",
+    "hnorm.": "mtp.pre_fc_norm_hidden.",
+    "eh_proj.": "mtp.fc.",
+}
+_ATTENDING = {"layer_types": ["full_attention"]}
+_MIMO = "model.mtp.layers.0."
+LAYOUTS = {
+    "deepseek_v3": Layout(_SPARSE_MLP, _SHARING | _OWN_VOCABULARY, _COUNTED),
+    "qwen3_5": Layout(_ATTENDING, _QWEN, {"mtp_num_hidden_layers": 1}),
+    "qwen3_5_moe": Layout(_ATTENDING, _QWEN, {"mtp_num_hidden_layers": 1}),
+    "qwen3_next": Layout(_ATTENDING, _QWEN, {}),
+    "deepseek_v32": Layout(_SPARSE_MLP, _SHARING | _OWN_VOCABULARY, _COUNTED),
+    "glm_moe_dsa": Layout(
+        _SPARSE_MLP | {"indexer_types": ["full"]}, _under("model.layers.3.", **_HEAD_NORM), _COUNTED
+    ),
+    "glm4_moe": Layout(_SPARSE_MLP, _SHARING, _COUNTED),
+    "glm4_moe_lite": Layout(
+        _SPARSE_MLP | {"mlp_layer_types": ["sparse"]}, _SHARING | _OWN_VOCABULARY, _COUNTED
+    ),
+    "hy_v3": Layout(
+        {"mlp_layer_types": ["sparse"]}, _under(LAYER, **{"model.norm.": "final_layernorm."}), _COUNTED
+    ),
+    "mimo_v2_flash": Layout(
+        {"layer_types": ["sliding_attention"], "mlp_layer_types": ["dense"]},
+        {"model.layers.0.post_attention_layernorm.": f"{_MIMO}pre_mlp_layernorm."}
+        | _under(_MIMO, **{"model.norm.": "final_layernorm."}),
+        {},
+    ),
+}
+_GLM_EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+_SETTINGS = SETTINGS | {"glm4_moe": _GLM_EXPERTS, "glm4_moe_lite": SETTINGS["deepseek_v3"]}
+
+
+def _with(family, **changes):
+    settings = _SETTINGS[family]
+    if "text_config" in settings:
+        return settings | {"text_config": settings["text_config"] | changes}
+    return settings | changes
+
+
+def _text_tensors(folder):
+    tensors = load_file(folder / "model.safetensors")
+    return {name.replace("language_model.", ""): tensor for name, tensor in tensors.items()}
+
+
+def tiny_mtp_checkpoint(folder, family="deepseek_v3"):
+    """All random. Where the layer has its own embedding and LM head, they differ, so that a mix-up shows."""
+    layout, reference = LAYOUTS[family], folder / _REFERENCE
+    tiny_checkpoint(folder, family, **_with(family, vocab_size=VOCAB_SIZE, **layout.config))
+    one_layer = _with(family, vocab_size=VOCAB_SIZE, num_hidden_layers=1, **layout.one_layer)
+    layer = _text_tensors(tiny_checkpoint(reference, family, seed=1, **one_layer))
+    if "lm_head." in layout.names:
+        layer["lm_head.weight"] *= _LOGIT_SCALE
+        edit_tensors(reference, {"lm_head.weight": layer["lm_head.weight"]})
+    else:
+        stored = load_file(folder / "model.safetensors")
+        shared = [name for name in stored if name.endswith(("embed_tokens.weight", "lm_head.weight"))]
+        edit_tensors(reference, {name: stored[name].clone() for name in shared})
     generator = torch.Generator().manual_seed(1)
-    own = {
-        f"{LAYER}{name}.weight": torch.normal(float(len(shape) == 1), 0.15, shape, generator=generator)
+    shapes = {"enorm": (HIDDEN_SIZE,), "hnorm": (HIDDEN_SIZE,), "eh_proj": (HIDDEN_SIZE, 2 * HIDDEN_SIZE)}
+    joining = {
+        f"{name}.weight": torch.normal(float(len(shape) == 1), 0.15, shape, generator=generator).bfloat16()
         for name, shape in shapes.items()
     }
-    own[f"{LAYER}shared_head.head.weight"] *= _LOGIT_SCALE
-    edit_tensors(folder, {name: tensor.bfloat16() for name, tensor in own.items()})
+    save_file(joining, reference / "joining")
+    renamed = {
+        layout.names[start] + name.removeprefix(start): tensor.clone()
+        for name, tensor in (layer | joining).items()
+        if (start := next(filter(name.startswith, layout.names), None))
+    }
+    edit_tensors(folder, renamed)
     write_folder(folder)
     return folder
 
@@ -106,38 +183,35 @@ def _copying_attention(folder):
 
 
 class ReferenceMtp:
-    """The MTP layer around transformers' own decoder layer, in float32 and with no cache."""
+    """The MTP layer of a `tiny_mtp_checkpoint`, in float32 and with no cache."""
 
     target_token_ids = np.arange(VOCAB_SIZE)
 
     def __init__(self, folder):
-        longer = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, attn_implementation="eager", num_hidden_layers=NUM_LAYERS + 1
-        ).requires_grad_(False)
-        self._block, self._rotary = longer.model.layers[NUM_LAYERS], longer.model.rotary_emb
-        self._eps = longer.config.rms_norm_eps
-        self._weights = {
-            name.removeprefix(LAYER).removesuffix(".weight"): tensor.float()
-            for name, tensor in load_file(folder / "model.safetensors").items()
-            if name.startswith(LAYER)
-        }
+        folder /= _REFERENCE
+        self._model = (
+            auto_class(AutoConfig.from_pretrained(folder))
+            .from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+            .requires_grad_(False)
+        )
+        self._decoder = self._model.get_decoder()
+        self._joining = {name: tensor.float() for name, tensor in load_file(folder / "joining").items()}
 
     def logits(self, target_states, next_token_ids):
         """After the last token. Tokens beyond the target's states are drafts, and take the layer's own."""
         states = torch.tensor(target_states, dtype=torch.float32)
-        embedded = self._weights["embed_tokens"][list(next_token_ids)]
+        embedded = self._decoder.embed_tokens(torch.tensor(list(next_token_ids)))
         while True:
             output = self._layer(embedded[: len(states)], states)[-1]
             if len(states) == len(embedded):
-                return (self._weights["shared_head.head"] @ output).numpy()
+                return self._model.lm_head(output).numpy()
             states = torch.cat([states, output[None]])
 
     def _layer(self, embedded, states):
         joined = torch.cat([self._norm("enorm", embedded), self._norm("hnorm", states)], dim=1)
-        x = (joined @ self._weights["eh_proj"].T)[None]
-        mask = torch.full((len(states), len(states)), -torch.inf).triu(1)[None, None]
-        angles = self._rotary(x, torch.arange(len(states))[None])
-        return self._norm("shared_head.norm", self._block(x, mask, position_embeddings=angles)[0])
+        x = joined @ self._joining["eh_proj.weight"].T
+        return self._decoder(inputs_embeds=x[None], use_cache=False).last_hidden_state[0]
 
     def _norm(self, name, x):
-        return torch.nn.functional.rms_norm(x, x.shape[-1:], self._weights[name], self._eps)
+        """The family's own kind of norm, with another weight."""
+        return torch.func.functional_call(self._decoder.norm, {"weight": self._joining[f"{name}.weight"]}, x)

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from tercet_runtime.vllm_bridge import plugin
 from tests.support.checkpoints import edit_config
 
-_LINEAR = re.compile(r"(_proj(_with_mqa)?|\.w[123])\.weight$")
+_LINEAR = re.compile(r"(_proj(_with_mqa|_qkvz?|_z)?|\.w[123]|(attn|indexer)\.w(q_[ab]|kv?|o_[ab]))\.weight$")
 _STACKED_EXPERTS = ("experts.gate_up_proj", "experts.down_proj")
 
 
@@ -118,9 +118,9 @@ def block_fp8(rows, columns, *, method="fp8"):
         round_blocks = functools.partial(
             _round_blocks, rows=rows, columns=columns, exponents=method == "mxfp8"
         )
-        if name.endswith(_STACKED_EXPERTS):
+        if name.endswith((*_STACKED_EXPERTS, "moe.input_linear.weight", "moe.output_linear.weight")):
             codes, scales, dequantized = map(torch.stack, zip(*map(round_blocks, weight), strict=True))
-        elif _LINEAR.search(name):
+        elif _LINEAR.search(name) and weight.ndim == 2:
             codes, scales, dequantized = round_blocks(weight)
         else:
             return None
@@ -148,7 +148,7 @@ def fp8_with_fp4_experts(block):
             codes, scales, dequantized = _round_blocks(weight, block, block, exponents=True)
         return {
             name: codes,
-            name.replace(".weight", ".scale"): scales.view(torch.float8_e8m0fnu),
+            name.removesuffix("weight") + "scale": scales.view(torch.float8_e8m0fnu),
         }, dequantized
 
     return Maker(block_fp8(block, block).config | {"scale_fmt": "ue8m0", "expert_dtype": "fp4"}, store)

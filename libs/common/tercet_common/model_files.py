@@ -46,15 +46,16 @@ def fetch(source: ModelSource, *, weights: bool) -> Path:
     return folder
 
 
-def fetch_shards_with_prefix(source: ModelSource, tensor_prefix: str) -> Path:
-    """Like `fetch`, but downloads only the shards that hold tensors whose names have that prefix."""
+def fetch_shards_with_prefix(source: ModelSource, tensor_prefix: str, *optional: str) -> Path:
+    """Like `fetch`, but downloads only the shards that hold tensors with one of these prefixes."""
     folder = fetch(source, weights=False)
     files_by_tensor = read_json(folder / "model.safetensors.index.json").get("weight_map")
     if Path(source.model).expanduser().is_dir() or not isinstance(files_by_tensor, dict):
         return fetch(source, weights=True)
-    files = sorted({str(file) for name, file in files_by_tensor.items() if name.startswith(tensor_prefix)})
-    if not files:
+    if not any(name.startswith(tensor_prefix) for name in files_by_tensor):
         raise StartupError(f"{source.model} has no tensor whose name begins {tensor_prefix!r}")
+    prefixes = tensor_prefix, *optional
+    files = sorted({str(file) for name, file in files_by_tensor.items() if name.startswith(prefixes)})
     return _download(source, _TEXT_FILES + files)
 
 

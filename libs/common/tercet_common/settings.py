@@ -363,7 +363,17 @@ class WorkerSettings(PoolingSettings, LoraSettings, ParallelSettings, RoleSettin
     # Speculative decoding
     speculative: str | None = setting(
         None,
-        types.one_of("ngram", "draft", "eagle3", "mtp", draft_model="draft", deepseek_mtp="mtp"),
+        types.one_of(
+            "ngram",
+            "draft",
+            "eagle3",
+            "mtp",
+            draft_model="draft",
+            deepseek_mtp="mtp",
+            glm4_moe_mtp="mtp",
+            qwen3_next_mtp="mtp",
+            qwen3_5_mtp="mtp",
+        ),
         "how tokens are drafted",
     )
     # A worker with no drafter of its own reads only its configuration, for the hidden states to send.

@@ -1,6 +1,7 @@
 """Finds a draft head's tensors and vocabulary, for EAGLE3 and MTP."""
 
 import dataclasses
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,14 +11,13 @@ from numpy.typing import NDArray
 from tercet_common.errors import StartupError
 from tercet_runtime import eagle3, mtp
 from tercet_runtime.checkpoint import Checkpoint, list_weights, read_checkpoint
-from tercet_runtime.checkpoint_tensors import StoredTensor, read_tensors
-from tercet_runtime.config_file import read_config
+from tercet_runtime.checkpoint_tensors import StoredTensor, Tensors, read_tensors
+from tercet_runtime.config_file import read_config, read_text_config
 from tercet_runtime.fingerprint import fingerprint_loaded
 from tercet_runtime.quantization.formats import read_format
 from tercet_runtime.target_shape import TargetShape
 
 EAGLE3_ARCHITECTURE = "Eagle3LlamaForCausalLM"
-MTP_ARCHITECTURE = "DeepSeekMTPModel"
 
 _OFFSETS = "d2t"
 _EMBEDDING_NAMES = ("embed_tokens.weight", "embed_in.weight", "wte.weight")
@@ -48,16 +48,31 @@ def read_eagle3_head(folder: Path, target_folder: Path, *, with_weights: bool = 
 
 
 def read_mtp_head(folder: Path, *, with_weights: bool = True) -> DraftHeadCheckpoint:
-    """Describe the first MTP layer in `folder`, which has its own embedding and LM head."""
-    target, prefix = mtp.target_shape(folder), mtp.tensor_prefix(folder)
-    checkpoint = read_checkpoint(folder, with_weights=with_weights, architecture=MTP_ARCHITECTURE)
-    tensors = {name: stored for name, stored in checkpoint.tensors.items() if name.startswith(prefix)}
-    if with_weights and not tensors:
-        raise StartupError(f"{folder} was saved without its MTP layer: no tensor's name begins {prefix!r}.")
-    # Checked here, because vLLM's error would name the target's embedding.
-    if with_weights and (embedding := f"{prefix}embed_tokens.weight") not in tensors:
-        raise StartupError(f"The checkpoint is missing tensor {embedding!r}.")
-    return DraftHeadCheckpoint(dataclasses.replace(checkpoint, tensors=tensors), target)
+    """Describe the first MTP layer in `folder`, with its own embedding and LM head or else the model's."""
+    layout = mtp.read_layout(folder)
+    checkpoint = read_checkpoint(folder, with_weights=with_weights, architecture=layout.architecture)
+    if with_weights:
+        checkpoint = dataclasses.replace(checkpoint, tensors=_mtp_tensors(checkpoint, layout))
+    return DraftHeadCheckpoint(checkpoint, mtp.target_shape(folder))
+
+
+def _mtp_tensors(checkpoint: Checkpoint, layout: mtp.MtpLayout) -> Tensors:
+    folder, stored = checkpoint.folder, checkpoint.tensors
+    # Under a prefix with no layer's number, the first decoder layer has the number 0.
+    is_later = re.compile(rf"{re.escape(layout.prefix)}layers\.[1-9]").match
+    own = {name: stored[name] for name in stored if name.startswith(layout.prefix) and not is_later(name)}
+    if not own:
+        raise StartupError(
+            f"{folder} was saved without its MTP layer: no tensor's name begins {layout.prefix!r}."
+        )
+    embeddings = [f"{layer}weight" for layer in mtp.EMBEDDINGS]
+    is_tied = read_text_config(folder).get("tie_word_embeddings")
+    lm_heads = embeddings if is_tied else [f"{mtp.LM_HEAD}weight"]
+    for name, shared in ((layout.embedding, embeddings), (layout.lm_head, lm_heads)):
+        if not (found := own.get(name) or next(filter(None, map(stored.get, shared)), None)):
+            raise StartupError(f"The checkpoint is missing tensor {shared[0]!r}, which its MTP layer shares.")
+        own[name] = found
+    return own
 
 
 def find_embedding(folder: Path) -> StoredTensor | None:

@@ -9,7 +9,7 @@ from vllm.config import VllmConfig
 from tercet_kernels.layout import TokenLayout
 from tercet_platform import Platform
 from tercet_runtime import mtp
-from tercet_runtime.draft_head_checkpoint import MTP_ARCHITECTURE, DraftHeadCheckpoint
+from tercet_runtime.draft_head_checkpoint import EAGLE3_ARCHITECTURE, DraftHeadCheckpoint
 from tercet_runtime.model import DraftHead, KVCache, ModuleWeights
 from tercet_runtime.target_shape import TargetShape
 from tercet_runtime.vllm_bridge import conversion, model_builder, patches
@@ -22,16 +22,21 @@ def build_head(
     head: DraftHeadCheckpoint, platform: Platform, max_model_len: int | None, num_shards: int
 ) -> BuiltModel:
     """Build the head. Either kind gets `combine_hidden_states`, `forward` and `draft_logits`."""
-    is_mtp, target = head.checkpoint.architecture == MTP_ARCHITECTURE, head.target
-    if is_mtp:
-        overrides: dict[str, Any] = {"draft_vocab_size": target.vocab_size, mtp.NUM_LAYERS_KEY: 1}
-    else:
-        overrides = {"num_aux_hidden_states": len(target.hidden_layer_ids)}
+    is_mtp, target = head.checkpoint.architecture != EAGLE3_ARCHITECTURE, head.target
     # Published heads name several classes, or the target's, and some copy the target's tying.
-    overrides |= {"architectures": [head.checkpoint.architecture], "tie_word_embeddings": False}
+    overrides: dict[str, Any] = {
+        "architectures": [head.checkpoint.architecture],
+        "tie_word_embeddings": False,
+    }
+    if is_mtp:
+        count_key = mtp.read_layout(head.checkpoint.folder).count_key
+        overrides |= {"draft_vocab_size": target.vocab_size, count_key: 1}
+    else:
+        overrides |= {"num_aux_hidden_states": len(target.hidden_layer_ids)}
 
     def configure() -> VllmConfig:
-        model_config = read_model_config(head.checkpoint, platform.dtype, overrides)
+        model_config = read_model_config(head.checkpoint, platform.dtype, overrides, is_draft_head=True)
+        model_config.hf_text_config.update(overrides)  # A multimodal model's is apart.
         model_config.max_model_len = min(model_config.max_model_len, max_model_len or 2**31)
         config = vllm_config(model_config, platform.default_max_num_batched_tokens)
         patches.configure_draft_head(config)

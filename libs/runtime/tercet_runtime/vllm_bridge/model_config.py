@@ -26,10 +26,14 @@ from tercet_runtime.vllm_bridge.refusals import refuse_config
 from tercet_runtime.vllm_bridge.vllm_platform import TercetPlatform
 
 
-def read_model_config(checkpoint: Checkpoint, dtype: np.dtype[Any], overrides: dict[str, Any]) -> ModelConfig:
+def read_model_config(
+    checkpoint: Checkpoint, dtype: np.dtype[Any], overrides: dict[str, Any], *, is_draft_head: bool = False
+) -> ModelConfig:
     # vLLM would take any checkpoint that sentence-transformers saved for a pooling model.
     options: dict[str, Any] = {"runner": "generate"} if (checkpoint.folder / MODULES_FILE).exists() else {}
-    if checkpoint.pooling:
+    if is_draft_head:  # And some MTP classes, too.
+        options = {"runner": "draft"}
+    elif checkpoint.pooling:
         options = pooling.model_options(checkpoint.pooling)
         overrides = overrides | pooling.config_overrides(checkpoint.pooling)
     config = ModelConfig(

@@ -373,12 +373,19 @@ def wrap_transformers_rotation(module: torch.nn.Module, wrapper: Callable[..., A
 
 @_patch(
     "vllm.config:SpeculativeConfig.draft_model_config",
+    "vllm.config:SpeculativeConfig.target_model_config",
+    "vllm.config:SpeculativeConfig.num_speculative_tokens",
     "vllm.config:SpeculativeConfig.enable_adaptive_verification",
+    "vllm.config:SpeculativeConfig.use_multi_module_mtp(self)",
 )
 def configure_draft_head(config: VllmConfig) -> None:
-    """Give a draft head the two settings that it reads. A real SpeculativeConfig would need a target."""
+    """Give a draft head the settings that it reads. A real SpeculativeConfig would need a target."""
     config.speculative_config = SimpleNamespace(
-        draft_model_config=config.model_config, enable_adaptive_verification=False
+        draft_model_config=config.model_config,
+        target_model_config=None,
+        num_speculative_tokens=1,
+        enable_adaptive_verification=False,
+        use_multi_module_mtp=lambda: False,
     )
 
 
@@ -389,14 +396,22 @@ def adapt_eagle3(module: torch.nn.Module) -> None:
     module.draft_logits = functools.partial(module.logits_processor, module.lm_head)
 
 
-@_patch(f"{_MODELS}.deepseek_mtp:DeepSeekMultiTokenPredictor.forward(self, input_ids, positions)")
+@_patch(f"{_MODELS}.deepseek_mtp:DeepSeekMTP.forward(self, input_ids, positions, hidden_states)")
 def adapt_mtp(module: torch.nn.Module) -> None:
     """Give an MTP layer the methods of an EAGLE3 head, and count its positions from 1."""
+    run = module.forward
+
+    def forward(input_ids: torch.Tensor, positions: torch.Tensor, states: torch.Tensor) -> Any:
+        # Some classes blank the token at position 0, which here is the first of any window, and a real one.
+        # Rotary attention sees only distances, so the shift changes nothing else.
+        output = run(input_ids, positions + 1, states)
+        return (
+            output if isinstance(output, tuple) else (output, output)
+        )  # For logits, and for the next draft.
+
+    module.forward = forward
     module.combine_hidden_states = lambda states: states
     module.draft_logits = module.compute_logits
-    # vLLM blanks the token at position 0, which here is the first of any window, and a real one.
-    # Rotary attention sees only distances, so the shift changes nothing else.
-    module.model.register_forward_pre_hook(lambda _, inputs: (inputs[0], inputs[1] + 1, *inputs[2:]))
 
 
 @_patch(

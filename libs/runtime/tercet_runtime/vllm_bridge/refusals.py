@@ -19,7 +19,7 @@ _WITH_KNOWN_INDEXER = ("deepseek_v32", "glm_moe_dsa", "deepseek_v4")  # Model ty
 
 
 def refuse_config(config: ModelConfig, architecture: str, *, pools: bool) -> None:
-    head = {f"a {config.runner_type} head of its own": config.runner_type != "generate" and not pools}
+    head = {"a pooling head of its own": config.runner_type == "pooling" and not pools}
     refuse_features(architecture, _unsupported_features(config) | head)
 
 

@@ -81,9 +81,11 @@ def _fetch_eagle3(settings: DrafterSettings) -> "DraftHeadCheckpoint":
 
 def _fetch_mtp(settings: DrafterSettings) -> "DraftHeadCheckpoint":
     folder = model_files.fetch(settings.source, weights=False)
-    mtp.target_shape(folder)  # A model with no MTP layer is refused before anything slow.
+    layout = mtp.read_layout(folder)  # A model with no MTP layer is refused before anything slow.
     logger.info("Fetching the MTP layer of %s", settings.source.model)
-    folder = model_files.fetch_shards_with_prefix(settings.source, mtp.tensor_prefix(folder))
+    folder = model_files.fetch_shards_with_prefix(
+        settings.source, layout.prefix, *mtp.EMBEDDINGS, mtp.LM_HEAD
+    )
 
     logger.info("Importing JAX")
     from tercet_runtime.draft_head_checkpoint import read_mtp_head
