@@ -9,7 +9,7 @@ from tercet_kernels.cpu.ops import _float32, _int32, _result
 from tercet_kernels.cpu.packing import PackedWeight
 from tercet_kernels.reference import GeluForm
 
-_GELU_NUMBERS = {None: 0, "exact": 1, "tanh": 2}  # Gelu in native/epilogue.h
+_GELU_NUMBERS = {None: 0, "exact": 1, "tanh": 2}  # Gelu in native/kernels.h
 
 
 def encoder_attention(

@@ -1,6 +1,5 @@
 // The XLA handlers of attention without a cache, and of GELU.
 #include "encoder_attention.h"
-#include "epilogue.h"
 #include "handlers.h"
 #include "instruction_sets.h"
 
@@ -34,7 +33,7 @@ Error HandleGelu(Floats<2> x, Ints<0> num_rows, int64_t gelu, Result<Floats<2>> 
   if (!HasShape(*out, {height, width})) return Error::InvalidArgument("gelu: the output does not fit the input");
   TERCET_CHECK_RANGE("num_rows", count, 0, height);
   TERCET_CHECK_RANGE("the form of GELU", gelu, int64_t(Gelu::kExact), int64_t(Gelu::kTanh));
-  ApplyToRows(*backend, {nullptr, Gelu(gelu), nullptr}, x.typed_data(), count, width, out->typed_data());
+  ApplyToRows(*backend, {.gelu = Gelu(gelu)}, x.typed_data(), count, width, out->typed_data());
   return Error::Success();
 }
 

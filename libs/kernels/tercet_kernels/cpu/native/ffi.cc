@@ -3,8 +3,8 @@
 #include <cstring>
 #include <optional>
 #include <string>
+#include <unordered_map>
 
-#include "epilogue.h"
 #include "handlers.h"
 #include "instruction_sets.h"
 #include "low_rank.h"
@@ -139,9 +139,12 @@ Error HandleBiasedMatmul(Floats<2> x, AnyBuffer panels, Ints<0> num_rows, Floats
   const int64_t count = *num_rows.typed_data();
   TERCET_CHECK_RANGE("num_rows", count, 0, std::min(x.dimensions()[0], height));
   TERCET_CHECK_RANGE("the form of GELU", gelu, int64_t(Gelu::kNone), int64_t(Gelu::kTanh));
-  const Epilogue epilogue{data_of(bias), Gelu(gelu), data_of(addend)};
-  const Fusion fusion{.norm_weight = data_of(norm_weight), .norm_eps = norm_eps};
-  Matmul(*backend, x.typed_data(), count, *weight, fusion, out->typed_data(), &epilogue);
+  const Fusion fusion{.norm_weight = data_of(norm_weight),
+                      .norm_eps = norm_eps,
+                      .addend = data_of(addend),
+                      .bias = data_of(bias),
+                      .gelu = Gelu(gelu)};
+  Matmul(*backend, x.typed_data(), count, *weight, fusion, out->typed_data());
   return Error::Success();
 }
 
@@ -164,6 +167,14 @@ Error HandleGroupedMatmul(Floats<2> x, AnyBuffer panels, Ints<1> starts, Ints<1>
   return Error::Success();
 }
 
+// For each of the ids, the first index that has the same.
+std::vector<int64_t> FirstOccurrences(const int32_t* ids, int64_t count) {
+  std::unordered_map<int32_t, int64_t> seen;
+  std::vector<int64_t> firsts(count);
+  for (int64_t i = 0; i < count; ++i) firsts[i] = seen.try_emplace(ids[i], i).first->second;
+  return firsts;
+}
+
 Error HandleEmbed(AnyBuffer panels, Ints<1> token_ids, ffi::RemainingArgs groups, int64_t code, bool rounds_input,
                   bool paired, int64_t num_outputs, Result<Floats<2>> out) {
   const int64_t count = out->dimensions()[0], depth = out->dimensions()[1];
@@ -173,9 +184,15 @@ Error HandleEmbed(AnyBuffer panels, Ints<1> token_ids, ffi::RemainingArgs groups
   }
   const int32_t* ids = token_ids.typed_data();
   for (int64_t row = 0; row < count; ++row) TERCET_CHECK_RANGE("a token id", ids[row], 0, num_outputs - 1);
+  // Unpacking a row reads its whole panel. So a repeated id, as of a position or of padding, is copied instead.
+  const std::vector<int64_t> firsts = FirstOccurrences(ids, count);
   const auto unpack_row = backend->For(*weight).unpack_row;
+  float* const rows = out->typed_data();
   ForEachRow(backend->pool, count, depth, [&](int64_t row) {
-    unpack_row(*weight, ids[row], out->typed_data() + row * depth);
+    if (firsts[row] == row) unpack_row(*weight, ids[row], rows + row * depth);
+  });
+  ForEachRow(backend->pool, count, depth, [&](int64_t row) {
+    if (firsts[row] != row) std::copy_n(rows + firsts[row] * depth, depth, rows + row * depth);
   });
   return Error::Success();
 }

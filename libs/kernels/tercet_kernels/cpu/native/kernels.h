@@ -72,6 +72,8 @@ struct Weight {
   constexpr int64_t InputSize() const { return is_paired ? 2 * depth : depth; }
 };
 
+enum class Gelu { kNone, kExact, kTanh };  // As encoder_ops.py numbers them.
+
 // What a matmul does on the way, to save passes over its rows. The bits are those of separate kernels.
 struct Fusion {
   const float* norm_weight;  // If not null, each row of the input is first given an RMS norm.
@@ -79,6 +81,11 @@ struct Fusion {
   // The result is SiLU of the product's left half, times its right half. Each half is whole panels.
   bool is_gated;
   const float* addend;  // If not null, it is added to the result.
+  // A product that is not gated may get a bias for each column, and then GELU, before any addend.
+  const float* bias = nullptr;
+  Gelu gelu = Gelu::kNone;
+
+  constexpr bool HasBiasOrGelu() const { return bias || gelu != Gelu::kNone; }
 };
 
 // Rows are dealt evenly into tiles, each of which fits the registers. A tile of activations is

@@ -18,22 +18,20 @@ constexpr int64_t kTaskColumns = 32;
 
 }  // namespace
 
-void ApplyToRows(const Backend& backend, const Epilogue& epilogue, const float* x, int64_t num_rows, int64_t width,
+void ApplyToRows(const Backend& backend, const Fusion& fusion, const float* x, int64_t num_rows, int64_t width,
                  float* out) {
   const auto apply = EpilogueKernels::InUse(backend.kernels).apply;
-  ForEachRow(backend.pool, num_rows, width, [&](int64_t row) { apply(epilogue, {width, row, row + 1, 0, width}, x, out); });
+  ForEachRow(backend.pool, num_rows, width, [&](int64_t row) { apply(fusion, row, width, x, out); });
 }
 
 void Matmul(const Backend& backend, const float* x, int64_t num_rows, const Weight& weight,
-            const Fusion& fusion, float* out, const Epilogue* epilogue) {
+            const Fusion& fusion, float* out) {
   if (num_rows == 0) return;
-  const auto finish_rows = [&] {
-    if (epilogue) ApplyToRows(backend, *epilogue, out, num_rows, weight.num_outputs / (fusion.is_gated ? 2 : 1), out);
-  };
-  if (weight.uses_amx) {
-    AmxMatmul(backend, x, num_rows, weight, fusion, out);
-    return finish_rows();
+  if (weight.uses_amx && fusion.HasBiasOrGelu()) {  // AMX's loops have no place for them.
+    AmxMatmul(backend, x, num_rows, weight, {.norm_weight = fusion.norm_weight, .norm_eps = fusion.norm_eps}, out);
+    return ApplyToRows(backend, fusion, out, num_rows, weight.num_outputs, out);
   }
+  if (weight.uses_amx) return AmxMatmul(backend, x, num_rows, weight, fusion, out);
   const MatmulKernels& kernels = backend.For(weight);
   const int64_t panel_width = backend.kernels.panel_width;
   const int64_t num_tiles = CeilDiv(num_rows, kernels.max_tile_rows);
@@ -44,10 +42,9 @@ void Matmul(const Backend& backend, const float* x, int64_t num_rows, const Weig
     // A task's panels lie far apart, so that the next task goes on from where each of them ends.
     const int64_t num_panels = CeilDiv(job.OutWidth(), panel_width);
     const int64_t num_tasks = CeilDiv(num_panels, kStreams / (fusion.is_gated ? 2 : 1));
-    backend.pool.ForEach(num_tasks, [=, &kernels](int64_t task) {
+    return backend.pool.ForEach(num_tasks, [=, &kernels](int64_t task) {
       kernels.few.multiply(job, tiles.For(job), task, num_tasks);
     });
-    return finish_rows();
   }
 
   const int64_t band_bytes = job.prefetches_far && weight.panel_starts ? kFarBandBytes : kBandBytes;
@@ -56,7 +53,6 @@ void Matmul(const Backend& backend, const float* x, int64_t num_rows, const Weig
   const int64_t band_rows = std::max(rows_that_fit, 3 * panel_width / 2);
   const int64_t num_bands = CeilDiv(job.num_tiles, std::max<int64_t>(band_rows / kernels.max_tile_rows, 1));
   const int64_t band_tasks = CeilDiv(job.OutWidth(), kTaskColumns);
-  const auto finish = EpilogueKernels::InUse(backend.kernels).apply;
   // Captured by value, so that a helper finds it all in neighbouring lines.
   backend.pool.ForEach(num_bands * band_tasks, [=, &kernels](int64_t task) {
     const int64_t band = task / band_tasks, column = task % band_tasks * kTaskColumns;
@@ -65,8 +61,6 @@ void Matmul(const Backend& backend, const float* x, int64_t num_rows, const Weig
     thread_local Scratch scratch;
     float* plain = job.weight.panel_starts ? scratch.Floats(job.weight.InputSize() * panel_width / 2) : nullptr;
     kernels.multiply(job, {tiles.For(job), first_tile, end_tile, column, end_column, plain});
-    if (!epilogue) return;  // It runs while the task's results are still in this core's cache.
-    finish(*epilogue, {job.OutWidth(), job.FirstRow(first_tile), job.FirstRow(end_tile), column, end_column}, out, out);
   });
 }
 

@@ -35,13 +35,10 @@ void ForEachRow(ThreadPool& pool, int64_t num_rows, int64_t row_size, const Body
   });
 }
 
-struct Epilogue;
-
-// An epilogue follows all that is in `fusion`.
 void Matmul(const Backend& backend, const float* x, int64_t num_rows, const Weight& weight,
-            const Fusion& fusion, float* out, const Epilogue* epilogue = nullptr);
-// An epilogue by itself. `out` may be `x`.
-void ApplyToRows(const Backend& backend, const Epilogue& epilogue, const float* x, int64_t num_rows, int64_t width,
+            const Fusion& fusion, float* out);
+// Applies only a fusion's bias, GELU and addend. `out` may be `x`.
+void ApplyToRows(const Backend& backend, const Fusion& fusion, const float* x, int64_t num_rows, int64_t width,
                  float* out);
 // Matmul calls this for a weight that uses AMX.
 void AmxMatmul(const Backend& backend, const float* x, int64_t num_rows, const Weight& weight,

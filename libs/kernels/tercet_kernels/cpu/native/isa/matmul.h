@@ -2,6 +2,7 @@
 // the same in a tile of any shape.
 #pragma once
 
+#include "gelu.h"
 #include "pairs.h"
 #include "rowwise.h"
 
@@ -133,6 +134,21 @@ TERCET_INLINE void StoreResults(const MatmulJob& job, int64_t start, int64_t num
   }
 }
 
+// Gives the sums of the panel that begins at `column` their bias and GELU, two rows at a time.
+__attribute__((noinline)) void AddBiasAndGelu(const MatmulJob& job, int64_t column, int64_t num_rows, PanelRow* sums) {
+  const Fusion fusion = job.fusion;
+  const int64_t left = job.OutWidth() - column;
+  PanelRow bias = {-Vec{}, -Vec{}};  // Adding negative zero changes no bit.
+  if (fusion.bias) bias.left = LoadUpTo(fusion.bias + column, left);
+  if (fusion.bias && left > kLanes) bias.right = LoadUpTo(fusion.bias + column + kLanes, left - kLanes);
+  for (int64_t row = 0; row < num_rows; row += 2) {
+    PanelRow &first = sums[row], &second = sums[Least(row + 1, num_rows - 1)];
+    Vec x[] = {first.left + bias.left, first.right + bias.right, second.left + bias.left, second.right + bias.right};
+    ApplyGelu(fusion.gelu, x);
+    first = {x[0], x[1]}, second = {x[2], x[3]};
+  }
+}
+
 struct Activate {
   TERCET_INLINE Vec operator()(Vec sums, int64_t, int64_t) const { return Silu(sums); }
 };
@@ -162,6 +178,7 @@ void MultiplyPanels(const MatmulJob& job, const MatmulTask& task, TileBody multi
         PanelRow sums[kMaxRows];
         const float* x = task.tiles + first_row * job.packed_row_size;
         multiply_tile(weight_column, tile - task.first_tile, num_rows, x, sums);
+        if (fusion.HasBiasOrGelu()) AddBiasAndGelu(job, column, num_rows, sums);
         StoreResults(job, start, num_rows, width - column, sums, finish);
       }
     };

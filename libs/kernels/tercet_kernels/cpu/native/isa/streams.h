@@ -24,6 +24,7 @@ TERCET_INLINE void MultiplyStreams(const MatmulJob& job, int64_t first_panel, in
   count = 0;
   for (int64_t column = first_panel * kPanelWidth; column < width; column += stride * kPanelWidth) {
     if (job.fusion.is_gated) StoreResults(job, column, kRows, width - column, sums[count++], Activate{});
+    if (job.fusion.HasBiasOrGelu()) AddBiasAndGelu(job, column, kRows, sums[count]);
     StoreResults(job, column, kRows, width - column, sums[count++], Complete{job.fusion, job.out});
   }
 }

@@ -120,6 +120,7 @@ void MultiplyQuantized(const MatmulJob& job, const MatmulTask& task) {
         StoreResults(job, start, num_rows, width - column, sums, Activate{});
         multiply(column + width, sums);
       }
+      if (fusion.HasBiasOrGelu()) AddBiasAndGelu(job, column, num_rows, sums);
       StoreResults(job, start, num_rows, width - column, sums, Complete{fusion, job.out});
     }
   }
