@@ -41,6 +41,8 @@ def test_an_encoder_is_copied_to_every_device_with_no_cache(config, target, tmp_
     width, inner = config["hidden_size"], config["intermediate_size"]
     layer = 4 * width**2 + (2 if config is MINILM else 3) * width * inner
     matrices = 2 * (config["vocab_size"] * width + 2 * layer)
-    assert matrices < plan["weight_bytes"] < 1.05 * matrices  # The rest is positions, biases and any classifier.
+    assert (
+        matrices < plan["weight_bytes"] < 1.05 * matrices
+    )  # The rest is positions, biases and any classifier.
     copies = [] if target == "v6e-1" else ["--data-parallel-size 8"]
     assert plan["flags"] == [*copies, f"--max-model-len {config['max_position_embeddings']}"]

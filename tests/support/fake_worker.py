@@ -33,7 +33,9 @@ class Chunks(int):
     """In place of a window, for layers that attend within chunks of so many tokens."""
 
 
-def worker_info(*, num_blocks=4096, block_size=16, data_ranks=1, groups=None, save_interval=0, is_sparse=False, **fields):
+def worker_info(
+    *, num_blocks=4096, block_size=16, data_ranks=1, groups=None, save_interval=0, is_sparse=False, **fields
+):
     """`groups` has each cache group's number of blocks by its window, by None, or by RECURRENT."""
     groups = groups or {None: num_blocks}
     first, *later = groups.values()

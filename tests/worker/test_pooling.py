@@ -8,8 +8,12 @@ import torch
 
 from tercet_common.errors import StartupError
 from tercet_common.pooling.params import PoolingParams
+from tercet_common.pooling.reading import read_pooling
+from tercet_common.settings import ModelSource, WorkerSettings
+from tercet_runtime.platforms.selection import simulate_platform
 from tercet_runtime.vllm_bridge import loader
 from tercet_scheduler.errors import RequestError
+from tercet_worker.replica import Replica
 from tests.support import pooling_models as models
 from tests.support.checkpoints import edit_config, edit_tensors
 from tests.support.pooling_models import load, save_embedder, save_model, served
@@ -186,6 +190,21 @@ async def test_rounded_weights_give_near_vectors(settings, tmp_path):
     reference = models.embeddings(tmp_path)
     values = await assert_matches(replica, reference, tolerance=0.03)
     assert np.abs(values - reference.values).max() > 1e-4
+
+
+@pytest.mark.slow
+async def test_a_simulated_tpu_gives_near_vectors(tmp_path):
+    folder = modernbert_with_residuals(tmp_path)
+    settings = WorkerSettings(source=ModelSource(model=str(folder)), max_num_batched_tokens=64)
+    platform, simulator = simulate_platform("v6e")
+    platform.token_buckets = lambda tokens: (tokens,)
+    model = loader.load_model(folder, platform, pooling=read_pooling(folder, settings))
+    prompts, params, expected = models.embeddings(folder)
+    replica = Replica(model, platform, settings, weights_fingerprint="", tokenizer_fingerprint="")
+    async with served(replica) as engine:
+        values = await engine.pool(prompts, params)
+    assert (np.linalg.norm(values - expected, axis=1) < 0.05 * np.linalg.norm(expected, axis=1)).all()
+    assert simulator.executed["splash_mha_fwd_segmented_no_residuals"] >= 4
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """Attention in both directions and without a cache, for encoders and vision towers, in plain JAX."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
@@ -33,7 +35,7 @@ def encoder_attention(
     keys, values = in_tiles(k), in_tiles(v)
     grouped = q.reshape(*k.shape[:2], -1, q.shape[2])
     tiles = in_tiles(grouped), in_tiles(first_keys), in_tiles(end_keys)
-    output = jax.lax.map(lambda each: _attend_tile(*each, keys, values, scale), tiles)
+    output = jax.lax.map(functools.partial(_attend_tile, keys, values, scale), tiles)
     return mark_segments(output.reshape(-1, *q.shape[1:])[:num_tokens], is_bad, starts)
 
 
@@ -59,9 +61,10 @@ def _visible_keys(starts: jax.Array, num_tokens: int, window: int | None) -> tup
 
 
 def _attend_tile(
-    q: jax.Array, first_keys: jax.Array, end_keys: jax.Array, keys: jax.Array, values: jax.Array, scale: float
+    keys: jax.Array, values: jax.Array, scale: float, queries: tuple[jax.Array, ...]
 ) -> jax.Array:
     """Attend from q [tile, Hkv, H / Hkv, D] by online softmax, over the tiles of keys that it sees."""
+    q, first_keys, end_keys = queries
     tile = len(q)
 
     def add_tile(index: jax.Array, softmax: _Softmax) -> _Softmax:

@@ -6,7 +6,7 @@ from pathlib import Path
 from tercet_common.errors import StartupError
 from tercet_common.model_files import MODULE_WEIGHTS
 from tercet_common.pooling.config import PoolingConfig
-from tercet_runtime.checkpoint_tensors import Tensors, list_tensors
+from tercet_runtime.checkpoint_tensors import StoredTensor, Tensors, list_tensors
 
 HEAD_LAYERS = "sentence_layers"  # The attribute of a model that holds `PoolingConfig.layers`.
 
@@ -29,7 +29,7 @@ def model_tensors(tensors: Tensors, pooling: PoolingConfig) -> Tensors:
 
 
 def head_tensors(folder: Path, pooling: PoolingConfig) -> Tensors:
-    tensors = {}
+    tensors: dict[str, StoredTensor] = {}
     for index, layer in enumerate(pooling.layers):
         if not (own := list_tensors(folder / layer.folder)):
             raise StartupError(

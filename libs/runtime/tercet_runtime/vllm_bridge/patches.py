@@ -441,3 +441,10 @@ def classify(module: torch.nn.Module, pooled: torch.Tensor) -> torch.Tensor:
     if inner := getattr(pooler.pooling, "head", None):  # BERT and ModernBERT have a layer before it.
         pooled = inner.projector(pooled)
     return pooler.head.classifier(pooled)
+
+
+@_patch(f"{_MODELS}.bert:BertEmbeddingModel.load_weights(self, weights)")
+def filter_loaded_tensors(module: torch.nn.Module, keep: Callable[[Any], Any]) -> None:
+    """Have the module's `load_weights` see only the named tensors that `keep` yields of those it is given."""
+    load = module.load_weights
+    module.load_weights = lambda tensors: load(keep(tensors))

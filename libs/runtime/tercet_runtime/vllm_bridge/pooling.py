@@ -5,7 +5,6 @@ vLLM's own poolers loop over requests on the host, so they are not traced. The w
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -55,7 +54,7 @@ def add_head(module: torch.nn.Module, pooling: PoolingConfig) -> None:
     patches.adapt_encoder(module)
     layers = torch.nn.Sequential(*map(_HeadLayer, pooling.layers))
     module.add_module(HEAD_LAYERS, layers)
-    module.load_weights = functools.partial(_load_weights, module, module.load_weights)
+    patches.filter_loaded_tensors(module, functools.partial(_load_head_tensors, layers))
     if pooling.has_classifier:
         module.project = functools.partial(patches.classify, module)
     elif pooling.score_token_ids:
@@ -94,17 +93,11 @@ def _token_scores(module: torch.nn.Module, pooling: PoolingConfig, x: torch.Tens
     return scores if baseline is None else scores - logits[:, baseline, None].float()
 
 
-def _load_weights(
-    module: torch.nn.Module, load: Callable[[NamedTensors], Any], tensors: NamedTensors
-) -> None:
-    """Load the head's own tensors as they pass, and give the others to vLLM."""
-
-    def others() -> NamedTensors:
-        own = dict(module.get_submodule(HEAD_LAYERS).named_parameters(HEAD_LAYERS))
-        for name, tensor in tensors:
-            if name.startswith(HEAD_LAYERS):
-                own[name].weight_loader(own[name], tensor)
-            else:
-                yield name, tensor
-
-    load(others())
+def _load_head_tensors(layers: torch.nn.Module, tensors: NamedTensors) -> NamedTensors:
+    """Load the layers' own tensors as they pass, and yield the others."""
+    own = dict(layers.named_parameters(HEAD_LAYERS))
+    for name, tensor in tensors:
+        if name.startswith(HEAD_LAYERS):
+            own[name].weight_loader(own[name], tensor)
+        else:
+            yield name, tensor

@@ -56,6 +56,7 @@ class RankScheduler:
         self._waiting = WaitingQueue()
         self._allocations: dict[int, Allocation] = {}  # By sequence id.
         self._running: list[Allocation] = []  # In order of priority.
+        self._running_backlog: int | None = None  # Their uncomputed tokens, or None if those have changed.
         self._paused_ids: set[int] = set()
         self._removed_ids: list[int] = []  # Retired since the last plan.
         self._num_saved_steps = 0  # By serial lookahead.
@@ -82,7 +83,10 @@ class RankScheduler:
 
     @property
     def num_backlog_tokens(self) -> int:
-        return self._waiting.num_tokens + sum(each.num_uncomputed_tokens for each in self._running)
+        """Routing asks once for each input of a long list, so the running sequences' part is remembered."""
+        if self._running_backlog is None:
+            self._running_backlog = sum(each.num_uncomputed_tokens for each in self._running)
+        return self._waiting.num_tokens + self._running_backlog
 
     @property
     def blocked(self) -> Sequence | None:
@@ -168,6 +172,7 @@ class RankScheduler:
         self.kv_cache.publish(reserved)
         self._paused_ids.remove(reserved.sequence.id)
         insort(self._running, reserved, key=_by_priority)
+        self._running_backlog = None
 
     def recompute(self, reserved: Allocation) -> None:
         """Run a reserved sequence whose blocks did not arrive, from its prefix hit."""
@@ -183,6 +188,7 @@ class RankScheduler:
         rows = list(self._schedule(batcher.held_back(self._running)))
         lookahead = self._add_lookahead(rows, step_id) if rows and self.capacity.lookaheads else None
         self.kv_cache.end_plan()
+        self._running_backlog = None
         return rows, lookahead
 
     def take_removed(self) -> list[int]:
@@ -199,6 +205,7 @@ class RankScheduler:
         allocation.num_rows_in_flight -= 1
         if row.num_lookahead_tokens:
             allocation.shift(len(token_ids) - 1 - row.num_lookahead_tokens)
+            self._running_backlog = None
         sequence = allocation.sequence
         self._totals.generated_tokens += sequence.head.apply(sequence, token_ids, value)
         return True
@@ -316,11 +323,13 @@ class RankScheduler:
             self.lora_slots.release(promoted)  # It claims a slot anew, with its new priority.
         self._allocations[allocation.sequence.id] = allocation
         insort(self._running, allocation, key=_by_priority)
+        self._running_backlog = None
 
     def _pause(self, allocation: Allocation) -> None:
         """Stop planning a running sequence, and protect it from preemption. Rows in flight still count."""
         del self._running[bisect_left(self._running, allocation.sequence.priority, key=_by_priority)]
         self._paused_ids.add(allocation.sequence.id)
+        self._running_backlog = None
         self.views.release(allocation)
 
     def _row(self, allocation: Allocation, num_tokens: int, has_output: bool) -> Row:
