@@ -60,6 +60,7 @@ def test_other_layouts_and_formats_lower(name, flags, tmp_path, capsys):
         ("DeepSeek-V3.2", "v7x-8", 2 * (2 * 576 + 256)),
         ("DeepSeek-V3.2", "v6e-8", 2 * (2 * 576 + 2 * 128)),
         ("DeepSeek-V4-Flash", "v7x-8", 2 * (512 + 128) // 4 + 2 * 512 // 128),
+        ("MiniMax-M3", "v7x-8", 2 * (2 * 2 * 128 + 128)),
     ],
 )
 def test_a_sparse_model_lowers_and_its_index_is_counted(name, target, token_bytes, tmp_path, capsys):

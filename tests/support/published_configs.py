@@ -138,7 +138,7 @@ _M3_TEXT = {
     "moe_layer_freq": [0, 1],
     "sparse_attention_config": {"sparse_attention_freq": [0, 1]},
 }
-# With sparse attention, at their whole contexts, and cut to a layer of each kind.
+# With sparse attention, and cut to a layer of each kind.
 SPARSE_CUT_SHORT = {
     "DeepSeek-V3.2": CUT_SHORT["DeepSeek-V3"]
     | {

@@ -63,18 +63,22 @@ def pools_with_first(capacity: "Capacity", num_blocks: int) -> tuple[int, ...]:
     Long streams want the memory in the first group, and short ones as many blocks in each. So the others
     together get as many bytes as the first, or what its streams of the whole context need if that is
     more, but never more than `max_num_seqs` streams can use. Recurrent states get as much again.
+    A group without a window holds the same tokens as the first, so it gets as many blocks.
     """
     first, *others = capacity.groups
     if not others:
         return (num_blocks,)
-    by_token = sum(group.block_bytes for group in others if not group.state.is_whole_state)
+    by_window = sum(group.block_bytes for group in others if group.state.window_tokens)
     _, *least = pools_for_streams(capacity, cdiv(num_blocks, _blocks_per_stream(capacity, first)))
     _, *most = largest_pools(capacity)
 
     def pool(group: KVCacheGroup, low: int, high: int) -> int:
-        if not group.state.is_whole_state:
-            return min(max(num_blocks * first.block_bytes // by_token, low), high, num_blocks)
-        return capacity.num_states or min(max(num_blocks * first.block_bytes // group.block_bytes, low), high)
+        first_bytes = num_blocks * first.block_bytes
+        if group.state.is_whole_state:
+            return capacity.num_states or min(max(first_bytes // group.block_bytes, low), high)
+        if group.state.window_tokens:
+            return min(max(first_bytes // by_window, low), high, num_blocks)
+        return num_blocks
 
     return num_blocks, *map(pool, others, least, most)
 
