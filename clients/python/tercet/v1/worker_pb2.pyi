@@ -735,9 +735,9 @@ class CacheGroup(_message.Message):
     block_size_bytes: _builtins.int
     """The size of a block in transit, with all of the group's layers and attention heads."""
     state_kind: _builtins.str
-    """"full_attention", "sliding_window", "chunked_attention", "latent" (MLA) or "recurrent". If empty,
-    `window_tokens` selects one of the first two. In chunked attention, a token's window begins at the last
-    multiple of `window_tokens`.
+    """"full_attention", "sliding_window", "chunked_attention", "latent" (MLA), "sparse_index" or "recurrent".
+    If empty, `window_tokens` selects one of the first two. In chunked attention, a token's window begins at
+    the last multiple of `window_tokens`.
 
     A recurrent block is one whole state. A table's entry for a token is the block that takes the state after
     it, and entries may repeat. A row reads the entry of the token before its first, and writes only that of
