@@ -80,7 +80,11 @@ class Harness:
 
     def send(self, name):
         """Gives the core's next command for a worker, now on its way, or None."""
-        command, worker = self.cell.next_command(name), self.workers[name]
+        self.enqueue(name, command := self.cell.next_command(name))
+        return command
+
+    def enqueue(self, name, command):
+        worker = self.workers[name]
         if isinstance(command, StepPlan):
             worker.inbox.extend(step_messages.encode_fills(command.lora_fills))
             worker.inbox.append(step_messages.encode_plan(command, lambda _: {}, awaits_masks=False))
@@ -88,7 +92,6 @@ class Harness:
             worker.last_answered[command.step_id] = worker.in_flight[0].step_id - 1
         elif command is not None:
             worker.inbox.append(step_messages.encode_transfer(command, 1))
-        return command
 
     def receive(self, name):
         """Gives the core a worker's next message. For a result, gives the sequences that it advanced."""
