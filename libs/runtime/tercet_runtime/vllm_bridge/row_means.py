@@ -33,7 +33,7 @@ def _mean(
     ):
         means = _row_mean(env.v2t_iso(x).jax())
         return torch_view(means if keepdim else means[..., 0])
-    lowering = ops_registry.all_aten_ops[torch.ops.aten.mean.dim].func
+    lowering = ops_registry.all_aten_ops[torch.ops.aten.mean].func
     return env.j2t_iso(lowering(env.t2j_iso(env.v2t_iso(x)), dim, keepdim, **options))
 
 
