@@ -16,6 +16,7 @@ from benchmarks.cluster import TERCET, Cluster, run_cluster
 from benchmarks.control import measure_control
 from benchmarks.disaggregation import Traffic, compare_disaggregation
 from benchmarks.errors import BenchmarkError
+from benchmarks.images import compare_images
 from benchmarks.lora import measure_lora
 from benchmarks.machine import WEIGHTS, ModelCost, has_recurrent_layers
 from benchmarks.options import compare_options
@@ -77,6 +78,11 @@ def _build_parser() -> argparse.ArgumentParser:
     peers.add_argument(
         "--weights", choices=WEIGHTS, default="16-bit", help="Tercet's, for its share of the machine's limit"
     )
+    images = commands.add_parser("images", parents=[timed], help="time the first token about a picture")
+    images.add_argument("servers", nargs="+", type=_named_url, metavar="NAME=URL", help="the first is Tercet")
+    images.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="default: %(default)s")
+    images.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16", help="transformers'")
+    images.add_argument("--size", nargs=2, type=int, default=(1280, 960), metavar=("WIDTH", "HEIGHT"))
     options = commands.add_parser("options", parents=[timed, model], help="price sampling and a JSON schema")
     options.add_argument("url", type=_url, metavar="URL", help="a running Tercet")
     drafts = commands.add_parser("speculation", parents=[timed], help="compare cells with and without drafts")
@@ -131,8 +137,13 @@ async def _run(arguments: argparse.Namespace) -> Report:
 
         return measure_experts(arguments.rounds)
     # The weights are fetched here so that start-up is timed without their download.
-    needs_weights = arguments.command in ("startup", "perplexity")
+    needs_weights = arguments.command in ("startup", "perplexity", "images")
     folder = model_files.fetch(ModelSource(model=arguments.model), weights=needs_weights)
+    if arguments.command == "images":
+        urls = _by_name(arguments.servers)
+        return await compare_images(
+            urls, folder, arguments.dtype, arguments.size, arguments.rounds, PAUSE_SECONDS
+        )
     if arguments.command == "perplexity":
         return measure_perplexity(folder, read_windows(folder), arguments.variants or list(VARIANTS))
     if arguments.command == "attention":

@@ -26,7 +26,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request)
-        usage = {"prompt_tokens": len(request["prompt"]), "completion_tokens": request["max_tokens"]}
+        prompt = request.get("prompt") or request["messages"]
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": request["max_tokens"]}
         usage = {name: count + self.server.usage_errors[name] for name, count in usage.items()}
         self._reply(json.dumps({"choices": [], "usage": usage}))
 
