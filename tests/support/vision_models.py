@@ -46,6 +46,8 @@ VISION = {
     ),
     "qwen3_vl": ("<|image_pad|>", {"vision_config": _QWEN3 | {"deepstack_visual_indexes": [0, 1]}}),
     "qwen3_5": ("<|image_pad|>", {"vision_config": _QWEN3}),
+    "qwen3_vl_moe": ("<|image_pad|>", {"vision_config": _QWEN3 | {"deepstack_visual_indexes": [1]}}),
+    "qwen3_5_moe": ("<|image_pad|>", {"vision_config": _QWEN3}),
     "gemma3": (
         "<image_soft_token>",
         {"vision_config": _SIGLIP | {"vision_use_head": False}, "mm_tokens_per_image": 4},
@@ -76,8 +78,9 @@ def vision_checkpoint(folder, model_type):
         "max_position_embeddings": MAX_MODEL_LEN,
     }
     name = "image_token_index" if model_type in ("gemma3", "mistral3", "llava") else "image_token_id"
-    tiny_checkpoint(folder, model_type, **settings, **{name: write_processor(folder, model_type)[token]})
-    write_processor(folder, model_type)  # Saving the model has replaced generation_config.json.
+    family = model_type.removesuffix("_moe")
+    tiny_checkpoint(folder, model_type, **settings, **{name: write_processor(folder, family)[token]})
+    write_processor(folder, family)  # Saving the model has replaced generation_config.json.
     if model_type == "gemma4":
         rewrite_tensors(folder, _with_limits_that_matter)
     if model_type == "gemma3":  # As on the hub. LLaVA keeps the names that transformers saves today.

@@ -21,7 +21,12 @@ _CROPS = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 16, "pan_and_sc
 _OPTIONS = {"gemma3": _CROPS}
 _SHARDS, _STAGES, _RANKS = ({f"{kind}_parallel_size": 2} for kind in ("tensor", "pipeline", "data"))
 CASES = [
-    *((model_type, mesh) for model_type in VISION for mesh in ({}, _SHARDS)),
+    *(
+        (model_type, mesh)
+        for model_type in VISION
+        for mesh in ({}, _SHARDS)
+        if mesh or "moe" not in model_type
+    ),
     ("qwen3_vl", _STAGES),  # Its second layer, which takes features too, is on the second stage.
     ("gemma3", _STAGES | _RANKS),
 ]

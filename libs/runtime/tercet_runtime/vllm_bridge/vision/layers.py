@@ -45,7 +45,7 @@ def patch_embedding(convolution: ConvLayerBase) -> torch.nn.Linear:
     layer = torch.nn.Linear(convolution.input_size, convolution.out_channels, has_bias, dtype=dtype)
     layer.requires_grad_(False)
     layer.weight.weight_loader = lambda parameter, tensor: default_weight_loader(parameter, tensor.flatten(1))
-    layer.register_forward_pre_hook(lambda _, inputs: _cut_into_patches(*inputs, convolution.kernel_size))
+    layer.register_forward_pre_hook(lambda _, inputs: _cut_into_patches(inputs[0], convolution.kernel_size))
     layer.register_forward_hook(lambda _, __, output: torch_view(jnp.moveaxis(jax_view(output), -1, 1)))
     return layer
 

@@ -63,7 +63,8 @@ class ImageLoads:
         """Give up a sequence's other images, and any after one that it lacks, for which they make room."""
         kept = {image.key for image in itertools.takewhile(lambda each: each.key in self._loads, images)}
         for load in list(self._loads.values()):
-            if load.key not in kept and load.users.pop(allocation, None):
+            if load.key not in kept and allocation in load.users:
+                del load.users[allocation]
                 self._drop_if_unused(load)
 
     def answer(self, image_id: int, *, succeeded: bool) -> dict[Allocation, Image] | None:
