@@ -106,6 +106,7 @@ def _load_transformers(folder: Path, dtype: str) -> Ask:
     from transformers import AutoModelForImageTextToText, AutoProcessor  # Most commands do without torch.
 
     processor = AutoProcessor.from_pretrained(folder)
+    processor.chat_template = processor.chat_template or processor.tokenizer.chat_template
     model = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
 
     async def ask(picture: bytes, question: str) -> int:

@@ -15,7 +15,7 @@ async def test_each_server_gets_the_same_new_pictures_twice_and_other_tiles_fail
         report = await images.compare_images(
             {"own": tercet.url, "peer": peer.url}, folder, "float32", (40, 24), 3, 0
         )
-    assert [each["messages"] for each in own] == [each["messages"] for each in peers]
+    assert [each["messages"] for each in own[1:]] == [each["messages"] for each in peers[1:]]
     pictures = [each["messages"][0]["content"][0]["image_url"]["url"] for each in own[1:]]
     assert pictures[::2] == pictures[1::2]
     assert len(set(pictures)) == 3

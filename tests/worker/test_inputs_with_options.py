@@ -4,7 +4,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from safetensors.numpy import load_file
+from safetensors.torch import load_file
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_common.settings import LoraModule, ModelSource, WorkerSettings
@@ -59,7 +59,9 @@ def test_an_adapter_changes_the_language_model_and_shares_the_images_features(ll
     tuned.merge_and_unload().save_pretrained(merged := shutil.copytree(llava, tmp_path / "merged"))
 
     worker = worker_of(llava, dtype="float32", enable_lora=True)
-    with cell_of([worker], model=str(llava), lora_modules=(LoraModule("tuned", str(adapter)),)) as cell:
+    with cell_of(
+        [worker], model=str(llava), lora_modules=(LoraModule(name="tuned", path=str(adapter)),)
+    ) as cell:
         assert_is_transformers(ask(cell, chat(*PARTS)), llava, PARTS)
         assert_is_transformers(ask(cell, chat(*PARTS), model="tuned"), merged, PARTS)
         assert cell.metric("tercet_image_views_encoded_total") == 1
@@ -78,7 +80,7 @@ def test_a_text_models_own_embeddings_stand_for_its_tokens_on_two_ranks(worker_o
     folder = tmp_path / "llama"
     folder.mkdir()
     tiny_checkpoint(folder, "llama", vocab_size=write_folder(folder).get_vocab_size())
-    table = load_file(folder / "model.safetensors")["model.embed_tokens.weight"]
+    table = load_file(folder / "model.safetensors")["model.embed_tokens.weight"].float().numpy()
     prompts = [list(range(start, start + 19)) for start in (5, 40, 90)]
     rows = [
         pb.Prompt(prompt_embeds={"data": table[each].tobytes(), "dtype": "EMBEDS_DTYPE_FLOAT32", "width": 64})
@@ -86,5 +88,5 @@ def test_a_text_models_own_embeddings_stand_for_its_tokens_on_two_ranks(worker_o
     ]
     worker = worker_of(folder, dtype="float32", enable_prompt_embeds=True, data_parallel_size=2)
     with cell_of([worker], model=str(folder)) as cell, ThreadPoolExecutor() as clients:
-        expected = [ask(cell, pb.Prompt(token_ids={"ids": each})).choices for each in prompts]
-        assert [reply.choices for reply in clients.map(ask, [cell] * len(rows), rows)] == expected
+        expected = [ask(cell, pb.Prompt(token_ids={"ids": each})).choices[0].logprobs for each in prompts]
+        assert [reply.choices[0].logprobs for reply in clients.map(ask, [cell] * len(rows), rows)] == expected

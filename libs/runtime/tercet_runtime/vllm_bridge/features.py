@@ -11,7 +11,9 @@ from vllm.sequence import IntermediateTensors
 def takes_embeddings(module: torch.nn.Module, config: ModelConfig) -> bool:
     """Whether embeddings can stand for tokens, whose ids the model then needs for nothing else."""
     needs_ids = requires_raw_input_tokens(module) or _has_layer_embeddings(config)
-    return "inputs_embeds" in inspect.signature(module.forward).parameters and not needs_ids
+    # vLLM's wrapper of a transformers model passes its `kwargs` on.
+    parameters = inspect.signature(module.forward).parameters
+    return ("inputs_embeds" in parameters or "kwargs" in parameters) and not needs_ids
 
 
 def forward_with_features(
