@@ -2,15 +2,13 @@
 
 import filecmp
 import shutil
-import subprocess
 import sys
 
 import pytest
 
-from deploy.network import ISOLATED
 from tests.agents.documented import CLIENTS
-from tests.agents.sandbox import Sandbox
-from tests.languages.tools import give_up, require, run
+from tests.agents.sandbox import Sandbox, require_namespaces
+from tests.languages.tools import require, run
 
 
 @pytest.fixture(scope="session")
@@ -41,7 +39,5 @@ def node_clients(pytestconfig):
 @pytest.fixture
 def sandbox_for(tmp_path, python_clients, node_clients):
     """Gives a function that makes a sandbox around a cell, with every client on its PATH."""
-    require("unshare", "ip")
-    if error := subprocess.run([*ISOLATED, "true"], capture_output=True, text=True).stderr:
-        give_up(f"cannot create namespaces: {error}")
+    require_namespaces()
     return lambda cell: Sandbox(tmp_path, cell.http_url, [python_clients, node_clients / "node_modules/.bin"])
