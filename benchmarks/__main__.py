@@ -15,6 +15,7 @@ from benchmarks.chart import summarize
 from benchmarks.cluster import TERCET, Cluster, run_cluster
 from benchmarks.control import measure_control
 from benchmarks.disaggregation import Traffic, compare_disaggregation
+from benchmarks.embeddings import measure_embeddings
 from benchmarks.errors import BenchmarkError
 from benchmarks.images import compare_images
 from benchmarks.lora import measure_lora
@@ -35,6 +36,7 @@ from tercet_common.errors import StartupError
 from tercet_common.settings import ModelSource
 
 _MIN_ROUNDS = 3
+_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 _SHAPE = RequestShape(prompt_lengths=range(70, 200), output_tokens=64, logprobs=True)
 
 
@@ -109,6 +111,13 @@ def _build_parser() -> argparse.ArgumentParser:
     commands.add_parser("lora", parents=[timed, model], help="start two cells; price four LoRA adapters")
     commands.add_parser("attention", parents=[timed, model], help="price attention by length and by limit")
     commands.add_parser("experts", parents=[timed], help="price a step by its number of experts")
+    vectors = commands.add_parser("embeddings", parents=[timed], help="compare ways to embed a list of texts")
+    vectors.add_argument(
+        "servers", nargs="+", type=_named_url, metavar="NAME=URL", help="the first is Tercet"
+    )
+    vectors.add_argument("--model", default=_EMBEDDER, help="the served model (default: %(default)s)")
+    vectors.add_argument("--onnx", type=Path, metavar="FILE", help="the same model, for ONNX Runtime")
+    vectors.add_argument("--texts", type=int, default=512, help="default: %(default)s")
     loss = commands.add_parser("perplexity", parents=[common, model], help="price quantization in accuracy")
     loss.add_argument("variants", nargs="*", choices=VARIANTS, help="beside 16 bits (default: all)")
     random = commands.add_parser(
@@ -137,8 +146,11 @@ async def _run(arguments: argparse.Namespace) -> Report:
 
         return measure_experts(arguments.rounds)
     # The weights are fetched here so that start-up is timed without their download.
-    needs_weights = arguments.command in ("startup", "perplexity", "images")
+    needs_weights = arguments.command in ("startup", "perplexity", "images", "embeddings")
     folder = model_files.fetch(ModelSource(model=arguments.model), weights=needs_weights)
+    if arguments.command == "embeddings":
+        urls = _by_name(arguments.servers)
+        return measure_embeddings(folder, urls, arguments.onnx, arguments.texts, arguments.rounds)
     if arguments.command == "images":
         urls = _by_name(arguments.servers)
         return await compare_images(

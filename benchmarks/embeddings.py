@@ -96,6 +96,8 @@ def measure_embeddings(
     folder: Path, urls: Mapping[str, str], onnx_file: Path | None, num_texts: int, rounds: int
 ) -> Report:
     """`urls` is by server name, with Tercet first. Each library gets the batch size that suits it best."""
+    if num_texts < 1:
+        raise BenchmarkError("--texts must be at least 1")
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.no_padding()
     tokenizer.no_truncation()

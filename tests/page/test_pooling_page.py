@@ -14,7 +14,7 @@ def test_a_form_takes_the_place_of_the_chat_and_the_reference_has_examples(visit
     with fake_cell(workers=[pooling()]) as cell:
         page = visit(cell.http_url)
         expect(page.get_by_role("heading", name="This model gives embeddings")).to_be_visible()
-        expect(page.get_by_label("Message")).to_be_hidden()
+        expect(page.get_by_label("Message", exact=True)).to_be_hidden()
         expect(page.get_by_label("Workers")).not_to_contain_text("KV cache")
         page.get_by_role("button", name="Send").click()
         expect(page.get_by_label("Response")).to_contain_text('"object": "embedding"')

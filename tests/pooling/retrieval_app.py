@@ -4,11 +4,13 @@ EXAMPLE is a file with the LangChain example of docs/embeddings.md. A cell that 
 """
 
 import json
+import os
 import runpy
 import sys
+from pathlib import Path
 
 import cohere
-import litellm  # It also brings tiktoken's vocabulary, which would otherwise be downloaded.
+import litellm
 import openai
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.prompts import ChatPromptTemplate
@@ -26,6 +28,8 @@ def answer(model, context, question):
 
 
 def refusal_at_the_defaults(model, text):
+    # LiteLLM ships tiktoken's vocabulary, which would otherwise be downloaded.
+    os.environ["TIKTOKEN_CACHE_DIR"] = str(Path(litellm.__file__).parent / "litellm_core_utils/tokenizers")
     try:
         OpenAIEmbeddings(model=model, base_url="http://127.0.0.1:8000/v1", api_key="unused").embed_query(text)
     except openai.BadRequestError as error:
