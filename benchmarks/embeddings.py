@@ -140,7 +140,8 @@ def compare(
         failures.append(f"the vectors of {ours} are not within {TOLERANCE} of {reference}'s")
     return Report(
         caption=f"The median of {rounds} rounds, with the slowest and the fastest, on {len(texts)} texts of "
-        f"{min(lengths)} to {max(lengths)} tokens, {sum(lengths)} in all. {ours} is {ratio:.2f}× the best peer.",
+        f"{min(lengths)} to {max(lengths)} tokens, {sum(lengths)} in all. "
+        f"{ours} is {ratio:.2f}× the best peer.",
         header=["Engine", "Texts per second", "Largest difference", "Least cosine"],
         rows=[
             [name, format_rates(each), f"{errors[name]:.1e}", f"{cosines[name]:.6f}"]
