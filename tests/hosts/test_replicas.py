@@ -14,6 +14,7 @@ from tests.support.checkpoints import tiny_checkpoint, transformers_logits
 from tests.support.endpoints import Endpoints, wait_until
 from tests.support.processes import START_SECONDS, TERCET, tercet
 from tests.support.tiny_tokenizers import write_folder
+from tests.support.vision_models import assert_is_transformers, chat, photo, vision_checkpoint
 
 PROMPT = np.random.default_rng(0).integers(3, 300, 40).tolist()
 # A sum of two shards has no order, so the second has the first's bits on each of its ranks.
@@ -28,16 +29,21 @@ def model(tmp_path):
     return tiny_checkpoint(folder, "llama", vocab_size=vocab_size, max_position_embeddings=1024)
 
 
+@pytest.fixture(scope="module")
+def network(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_AUTH_MODE", "token")
+        patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
+        patch.setenv("RAY_worker_niceness", "0")
+        yield Network(tmp_path_factory.mktemp("network"))
+
+
 def request(max_tokens):
     options = {"temperature": 1, "seed": 3, "ignore_eos": True, "logprobs": 1}
     return pb.GenerateRequest(prompts=[{"token_ids": {"ids": PROMPT}}], max_tokens=max_tokens, **options)
 
 
-def test_two_hosts_hand_over_to_two_hosts_and_a_lost_node_moves_its_stream(model, tmp_path, monkeypatch):
-    monkeypatch.setenv("RAY_AUTH_MODE", "token")
-    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
-    monkeypatch.setenv("RAY_worker_niceness", "0")
-    network = Network(tmp_path)
+def test_two_hosts_hand_over_to_two_hosts_and_a_lost_node_moves_its_stream(model, network, tmp_path):
     with ExitStack() as stack:
         workers, nodes = {}, {}
         for role, mesh in MESHES.items():
@@ -93,3 +99,20 @@ def test_two_hosts_hand_over_to_two_hosts_and_a_lost_node_moves_its_stream(model
 
         workers["prefill"].process.terminate()
         assert workers["prefill"].process.wait(60) == 0, workers["prefill"].output
+
+
+def test_two_hosts_share_a_vision_tower(network, tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    model, parts = vision_checkpoint(folder, "llava"), [photo(40, 24), "and", photo(17, 50, seed=1)]
+    with Node(network, "tower-0", tmp_path) as head, Node(network, "tower-1", tmp_path, head):
+        hosts = ["--nnodes=2", f"--master-addr={head.ip}", f"--ray-address={head.ip}:{RAY_PORT}", "-tp", "2"]
+        sizes = ["--dtype=float32", "--max-num-batched-tokens=4", "--max-num-seqs=2", "--kv-staging-tokens=0"]
+        head.start("worker", *TERCET, "worker", model, f"--host={head.ip}", *hosts, *sizes).wait_for("Ready")
+        flags = ["--heartbeat-timeout=30", "--step-timeout=40", f"--worker-addresses={head.ip}:50061"]
+        with tercet("scheduler", model, *flags) as scheduler:
+            scheduler.wait_for("gRPC")
+            cell = Endpoints("127.0.0.1:8000", "127.0.0.1:50051")
+            wait_until(lambda: any(each.live for each in cell.status().workers), START_SECONDS)
+            options = {"temperature": 0, "max_tokens": 6, "ignore_eos": True, "logprobs": 0}
+            reply = cell.stub.Generate(pb.GenerateRequest(prompts=[chat(*parts)], **options))
+    assert_is_transformers(reply, model, parts)

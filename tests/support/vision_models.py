@@ -70,13 +70,17 @@ VISION = {
 MAX_MODEL_LEN = 320
 
 
-def vision_checkpoint(folder, model_type):
+def vision_checkpoint(folder, model_type, **text_settings):
     token, own = VISION[model_type]
     settings = _TEXT[model_type] | own
-    settings["text_config"] = settings["text_config"] | {
-        "vocab_size": VOCAB_SIZE,
-        "max_position_embeddings": MAX_MODEL_LEN,
-    }
+    settings["text_config"] = (
+        settings["text_config"]
+        | text_settings
+        | {
+            "vocab_size": VOCAB_SIZE,
+            "max_position_embeddings": MAX_MODEL_LEN,
+        }
+    )
     name = "image_token_index" if model_type in ("gemma3", "mistral3", "llava") else "image_token_id"
     family = model_type.removesuffix("_moe")
     tiny_checkpoint(folder, model_type, **settings, **{name: write_processor(folder, family)[token]})

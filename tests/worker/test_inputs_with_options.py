@@ -76,6 +76,13 @@ def test_the_image_reaches_a_model_with_other_weights(options, llava, worker_of)
     assert first == again != other
 
 
+@pytest.mark.parametrize("model_type", ["llava", "qwen3_vl"])
+def test_a_model_that_gives_eagle3_its_hidden_states_takes_images(model_type, worker_of, tmp_path_factory):
+    folder = vision_checkpoint(tmp_path_factory.mktemp(model_type), model_type, num_hidden_layers=4)
+    with cell_of([worker_of(folder, dtype="float32", speculative="eagle3")], model=str(folder)) as cell:
+        assert_is_transformers(ask(cell, chat(*PARTS)), folder, PARTS)
+
+
 def test_a_text_models_own_embeddings_stand_for_its_tokens_on_two_ranks(worker_of, tmp_path):
     folder = tmp_path / "llama"
     folder.mkdir()
