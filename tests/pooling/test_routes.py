@@ -178,6 +178,7 @@ def test_an_embedding_model_scores_by_the_cosine(embedder):
     scores = embedder.client.score("light", TEXTS, use_activation=False).scores
     np.testing.assert_allclose(scores, documents @ query, atol=1e-6)
     assert [embedder.client.score("light", text, use_activation=False).scores[0] for text in TEXTS] == scores
+    assert refusal(embedder, "/v1/rerank", query=LONG, documents="a")["param"] == "query"
 
 
 def test_named_prompts_messages_and_another_similarity():

@@ -52,7 +52,7 @@ class PoolingTokenizer:
         long = list({text for text in texts if 0 < max_tokens <= len(text.encode())})
         encodings = self._backend.encode_batch(long, add_special_tokens=False)
         shortened = {
-            text: text[: encoding.token_to_chars(max_tokens - 1)[1]]
+            text: text[: encoding.offsets[max_tokens - 1][1]]
             for text, encoding in zip(long, encodings, strict=True)
             if len(encoding) > max_tokens
         }

@@ -43,7 +43,7 @@ _SYNONYMS = synonym_groups(
         "tools",
     ),
 )
-_SIDES = {None: None, "left": pb.TRUNCATION_SIDE_LEFT, "right": pb.TRUNCATION_SIDE_RIGHT}
+_SIDES = {"left": pb.TRUNCATION_SIDE_LEFT, "right": pb.TRUNCATION_SIDE_RIGHT}
 _Texts = Annotated[str | Strings | None, described_as("a string or a list of strings")]
 
 
@@ -71,12 +71,12 @@ class PoolingBody(Body):
 
     def options(self, *, with_variables: bool = True) -> pb.PoolingOptions:
         return pb.PoolingOptions(
-            model=self.model,
-            request_id=self.request_id,
-            priority=self.priority,
-            cache_salt=self.cache_salt,
+            model=self.model or "",
+            request_id=self.request_id or "",
+            priority=self.priority or 0,
+            cache_salt=self.cache_salt or "",
             truncate_prompt_tokens=self.truncate_prompt_tokens,
-            truncation_side=_SIDES[self.truncation_side],
+            truncation_side=_SIDES[self.truncation_side or "right"],
             use_activation=self.use_activation,
             prompt_name=self.prompt_name,
             instruction=self.instruction,
@@ -175,7 +175,7 @@ class ScoreRequest(PairsBody):
     def to_proto(self) -> pb.ScoreRequest:
         given = {field: getattr(self, name) for field, name in self._sides().items()}
         lists = {field: [texts] if isinstance(texts, str) else texts for field, texts in given.items()}
-        return pb.ScoreRequest(**lists, **self.common_fields())
+        return pb.ScoreRequest(**self.common_fields() | lists)
 
     def renamed_fields(self) -> dict[str, str]:
         return {
@@ -215,8 +215,5 @@ class RerankRequest(PairsBody):
     def to_proto(self) -> pb.RerankRequest:
         documents = [each if isinstance(each, str) else each.text for each in self.documents]
         return pb.RerankRequest(
-            query=self.query, documents=documents, top_n=self.top_n, **self.common_fields()
+            query=self.query, documents=documents, top_n=self.top_n or 0, **self.common_fields()
         )
-
-    def renamed_fields(self) -> dict[str, str]:
-        return {"queries": "query"}

@@ -29,11 +29,12 @@ class PoolingRoutes:
 
     async def embeddings(self, request: Request) -> Response:
         """Gives a vector for each input. It needs an embedding model."""
-        proto, (names, encoding) = await self._read(
+        proto, kept = await self._read(
             request,
             requests.EmbeddingRequest,
             lambda body: (body.to_proto(), (body.renamed_fields(), body.encoding_format)),
         )
+        names, encoding = kept
         write = partial(replies.write_embeddings, as_base64=encoding == "base64")
         return await self._answer(request, proto, names, write)
 
@@ -53,16 +54,16 @@ class PoolingRoutes:
 
     async def rerank(self, request: Request) -> Response:
         """Sorts documents by their relevance to a query. It needs a reranker or an embedding model."""
-        proto, (names, returns_documents) = await self._read(
+        proto, returns_documents = await self._read(
             request,
             requests.RerankRequest,
-            lambda body: (body.to_proto(), (body.renamed_fields(), body.return_documents is not False)),
+            lambda body: (body.to_proto(), body.return_documents is not False),
         )
         if returns_documents:
             reservation_of(request).hold(Use.HISTORY, memory_estimates.of_whole_reply(proto))
         documents = proto.documents if returns_documents else ()
         write = partial(replies.write_ranking, top_n=proto.top_n, documents=documents)
-        return await self._answer(request, proto, names, write)
+        return await self._answer(request, proto, {}, write)
 
     async def _answer(
         self,

@@ -42,7 +42,9 @@ class ModelText:
         return PlainFormat(self.tokenizer, frame, prompt, pools_prompt=self._inputs.pools_prompt)
 
     def render_chat(self, field: str, given: pb.Chat) -> str:
-        if any(has_media(part) for each in given.messages for part in (*each.parts, *each.blocks)):
+        if any(
+            any(map(has_media, each.parts)) or any(map(has_media, each.blocks)) for each in given.messages
+        ):
             raise bad_field(field, "has an image or embeddings, but a pooling model takes only text")
         chat = pb.Chat(add_generation_prompt=False)
         chat.MergeFrom(given)
@@ -62,7 +64,7 @@ class ModelText:
                 raise bad_field("options.instruction", "and prompt_name cannot both be set")
             return options.instruction
         if not options.HasField("prompt_name"):
-            names = (*preferred, self._inputs.default_prompt_name)
+            names = (*preferred, self._inputs.default_prompt_name or "")
             return next((prompts[name] for name in names if name in prompts), "")
         if options.prompt_name not in prompts:
             known = f"this model's are {', '.join(prompts)}" if prompts else "this model has no named prompts"

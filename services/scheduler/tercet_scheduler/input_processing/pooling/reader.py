@@ -98,6 +98,8 @@ class InputReader:
         """Read queries or documents, for a model that embeds them apart."""
         is_query, given = task == "query", texts[indices.start : indices.stop]
         fields = [f"{'queries' if is_query else 'documents'}[{index}]" for index in indices]
+        if is_query and isinstance(request, pb.RerankRequest):
+            fields = ["query"]
         most = request.max_tokens_per_query if is_query else request.max_tokens_per_doc
         rows = list(zip(self._text.tokenizer.shorten(given, most), strict=True))
         return self._read_rows(fields, rows, self._format(1, task=task), list(zip(given, strict=True)))
