@@ -159,6 +159,7 @@ class RequestHandler:
             lora_adapters=map(self.adapters.describe, self.adapters.names),
             input_kinds=model.input_kinds,
             pooling=_pooling_info(model.pooling) if model.pooling else None,
+            defaults=pb.GenerateRequest(**vars(self._text.defaults)),
         )
 
     def _read_options(self, request: pb.GenerateRequest, model: ServedModel, tenant: int) -> RequestOptions:

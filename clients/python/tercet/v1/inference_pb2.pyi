@@ -1668,6 +1668,7 @@ class GetModelInfoResponse(_message.Message):
     LORA_ADAPTERS_FIELD_NUMBER: _builtins.int
     INPUT_KINDS_FIELD_NUMBER: _builtins.int
     POOLING_FIELD_NUMBER: _builtins.int
+    DEFAULTS_FIELD_NUMBER: _builtins.int
     architecture: _builtins.str
     max_model_len: _builtins.int
     """The most tokens in a prompt and its output together: the model's context, or the KV pool if that is smaller."""
@@ -1691,6 +1692,10 @@ class GetModelInfoResponse(_message.Message):
     def pooling(self) -> Global___PoolingInfo:
         """Set if the model gives vectors or scores, and generates nothing. `max_model_len` is then its longest input."""
 
+    @_builtins.property
+    def defaults(self) -> Global___GenerateRequest:
+        """The values that a request gets for the sampling fields that it leaves unset, and any default `max_tokens`."""
+
     def __init__(
         self,
         *,
@@ -1703,10 +1708,11 @@ class GetModelInfoResponse(_message.Message):
         lora_adapters: _abc.Iterable[Global___LoraAdapter] | None = ...,
         input_kinds: _abc.Iterable[_builtins.str] | None = ...,
         pooling: Global___PoolingInfo | None = ...,
+        defaults: Global___GenerateRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["pooling", b"pooling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["defaults", b"defaults", "pooling", b"pooling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "eos_token_ids", b"eos_token_ids", "has_chat_template", b"has_chat_template", "input_kinds", b"input_kinds", "lora_adapters", b"lora_adapters", "max_model_len", b"max_model_len", "pooling", b"pooling", "served_model_names", b"served_model_names", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "defaults", b"defaults", "eos_token_ids", b"eos_token_ids", "has_chat_template", b"has_chat_template", "input_kinds", b"input_kinds", "lora_adapters", b"lora_adapters", "max_model_len", b"max_model_len", "pooling", b"pooling", "served_model_names", b"served_model_names", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
