@@ -133,7 +133,7 @@ class TpuPlatform(Platform):
 
     def select_keys(
         self, q: jax.Array, *inputs: Any, top_k: int, tokens_per_key: int
-    ) -> tuple[jax.Array, jax.Array]:  # type: ignore[override]
+    ) -> tuple[jax.Array, jax.Array]:
         if self._has_latent_kernel and tpu_sparse.fits_indexer(q.shape[2], tokens_per_key):
             return tpu_sparse.select_keys(q, *inputs, top_k=top_k, launch=self._launch)
         return super().select_keys(q, *inputs, top_k=top_k, tokens_per_key=tokens_per_key)
