@@ -24,7 +24,11 @@ class TercetTowerAttention(MMEncoderAttention):  # type: ignore[misc]
         cu_seqlens: torch.Tensor | None = None,
         **_: Any,
     ) -> torch.Tensor:
-        q, k, v = (jax_view(x).reshape(query.shape[1], -1, self.head_size) for x in (query, key, value))
+        parts = jax_view((query, key, value))
+        if query.ndim == 3 and query.shape == key.shape:
+            # They are slices of one projection, which XLA copies unless its batch axis goes first.
+            parts = jnp.split(jnp.concatenate(parts, axis=2)[0], 3, axis=1)
+        q, k, v = (x.reshape(query.shape[1], -1, self.head_size) for x in parts)
         starts = jnp.array([0, len(q)]) if cu_seqlens is None else jax_view(cu_seqlens)
         output = current_trace.get().platform.encoder_attention(q, k, v, starts, scale=self.scale)
         return torch_view(output.reshape(query.shape))
