@@ -6,6 +6,7 @@ from tercet_cli import command_settings
 from tercet_cli.bench.settings import BenchSettings
 from tercet_cli.flags.speculative import SpeculativeConfigSettings
 from tercet_cli.flags.vllm_noop_flags import COMPAT_FLAGS, FRONTEND_COMPAT_FLAGS
+from tercet_cli.run_batch.settings import BatchSettings
 from tercet_cli.self_test.settings import SelfTestSettings
 from tercet_common.dataclass_flags import Flag, flags_of
 from tercet_common.settings import DrafterSettings, ModelSource, SchedulerSettings, WorkerSettings
@@ -40,6 +41,11 @@ _CELL = _role_flags(
     SpeculativeConfigSettings,
 )
 _SERVE = {key: flag for key, flag in _CELL.items() if not flag.role_only}
+# Those that say who can reach a cell. A private cell decides them itself.
+PUBLIC_CELL_FLAGS = (
+    *("host", "port", "grpc_port", "probe_port", "api_key", "cell_key", "allowed_origins"),
+    *("ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs"),
+)
 # The worker's settings that decide how much memory it needs.
 _PLANNED = (
     *("max_model_len", "max_num_batched_tokens", "gpu_memory_utilization", "kv_staging_tokens"),
@@ -62,6 +68,11 @@ COMMANDS = {
     "scheduler": Command("roles:scheduler", "Run a cell's scheduler alone.", _SCHEDULER),
     "worker": Command("roles:worker", "Run one worker alone.", _WORKER),
     "drafter": Command("roles:drafter", "Run one drafter alone.", _DRAFTER),
+    "run-batch": Command(
+        "run_batch.command:run_batch",
+        "Answer a batch file in OpenAI's format, on a cell of its own or a running one.",
+        flags_of(BatchSettings) | {key: flag for key, flag in _SERVE.items() if key not in PUBLIC_CELL_FLAGS},
+    ),
     "train-drafter": Command(
         "train_drafter:train_drafter",
         "Train an EAGLE3 draft head for a model.",

@@ -45,6 +45,7 @@ RUN_ELSEWHERE = {
     "deployment.md": ("haproxy",),  # tests/deploy/test_upgrade.py
     "installing.md": ("pip",),  # tests/deploy/test_installs.py
     "kernels.md": ("pytest tests/kernels",),
+    "offline.md": ("pytest tests/offline",),
     "other-languages.md": ("grpcurl", "cd", "npm", "go"),  # tests/languages
     "writing-a-platform.md": ("pip install ./examples/platform",),  # tests/runtime/test_plugins.py
 }

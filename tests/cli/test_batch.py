@@ -15,21 +15,26 @@ from tests.support.endpoints import wait_until
 from tests.support.processes import TERCET
 
 
+def lines_in(content):
+    return numbered_lines(io.BufferedReader(io.BytesIO(content)))
+
+
 def requests_in(content):
-    return [(number, parse_request(line)) for number, line in numbered_lines(io.BytesIO(content))]
+    return [(number, parse_request(line)) for number, line in lines_in(content)]
 
 
-def test_a_file_as_windows_saves_it():
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_file_as_windows_saves_it(encoding):
     content = '\ufeff\r\n{"prompt": "a\u2028b\x85c"}\r\n \t\r\n{"messages": [], "prompt": null}'
-    assert requests_in(content.encode()) == [(2, {"prompt": "a\u2028b\x85c"}), (4, {"messages": []})]
-    assert requests_in('\ufeff{"prompt": "é"}\n'.encode()) == [(1, {"prompt": "é"})]
+    assert requests_in(content.encode(encoding)) == [(2, {"prompt": "a\u2028b\x85c"}), (4, {"messages": []})]
+    assert requests_in('\ufeff{"prompt": "é"}\n'.encode(encoding)) == [(1, {"prompt": "é"})]
 
 
 @pytest.mark.parametrize(
     ("content", "reason"),
     [
         pytest.param('{"prompt": "é"}'.encode("cp1252"), "not UTF-8", id="cp1252"),
-        pytest.param('{"prompt": "a"}'.encode("utf-16"), "not UTF-8", id="utf-16"),
+        pytest.param('{"prompt": "a"}'.encode("utf-16")[:-1], "not UTF-8 or UTF-16", id="cut-utf-16"),
         pytest.param(b"[" * 100_000, "nested too deeply", id="deep"),
         (b'{"prompt": "a",}', "column 1[56]"),
         (b'["a"]', "must be a JSON object"),
@@ -44,7 +49,7 @@ def test_a_bad_line_says_why(content, reason):
 
 
 def test_a_line_past_the_limit_costs_only_itself():
-    (_, long), last = numbered_lines(io.BytesIO(b" " * (MAX_LINE_BYTES + 9) + b"x\n{}\n"))
+    (_, long), last = lines_in(b" " * (MAX_LINE_BYTES + 9) + b"x\n{}\n")
     assert last == (2, b"{}\n")
     with pytest.raises(tercet.TercetError, match="longer than 32 MiB"):
         parse_request(long)

@@ -1,0 +1,1 @@
+"""`tercet run-batch`: answers a batch file in OpenAI's format."""
