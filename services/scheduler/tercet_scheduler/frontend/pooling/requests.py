@@ -173,9 +173,9 @@ class ScoreRequest(PairsBody):
     data_2: _Texts = None
 
     def to_proto(self) -> pb.ScoreRequest:
-        given = {field: getattr(self, name) for field, name in self._sides().items()}
-        lists = {field: [texts] if isinstance(texts, str) else texts for field, texts in given.items()}
-        return pb.ScoreRequest(**self.common_fields() | lists)
+        given = [getattr(self, name) for name in self._sides().values()]
+        queries, documents = ([texts] if isinstance(texts, str) else texts for texts in given)
+        return pb.ScoreRequest(queries=queries, documents=documents, **self.common_fields())
 
     def renamed_fields(self) -> dict[str, str]:
         return {
