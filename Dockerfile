@@ -3,7 +3,7 @@
 
 FROM python:3.12-slim AS base
 WORKDIR /source
-COPY pyproject.toml requirements.lock ./
+COPY pyproject.toml requirements.lock unused-packages.txt ./
 RUN pip install --no-cache-dir --constraint requirements.lock uv
 # A new volume takes the owner of the folder that it is mounted on.
 RUN useradd --uid 10001 --create-home tercet && install --directory --owner tercet /models /compiled
@@ -11,6 +11,7 @@ RUN python -m venv --without-pip /opt/tercet
 # Without bytecode, importing vLLM takes more than twice as long at every start.
 ENV VIRTUAL_ENV=/opt/tercet PATH=/opt/tercet/bin:$PATH \
     UV_CONSTRAINT=requirements.lock UV_BUILD_CONSTRAINT=requirements.lock UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1 \
+    UV_EXCLUDE=unused-packages.txt \
     HF_HOME=/models HF_HUB_DISABLE_PROGRESS_BARS=1 TERCET_HOST=0.0.0.0 \
     TERCET_COMPILATION_CACHE_DIR=/models/compiled
 

@@ -6,7 +6,7 @@ EXTRAS ?= serve
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-BUILD_INPUTS := pyproject.toml requirements.lock scripts/install.sh libs/kernels/build_hook.py \
+BUILD_INPUTS := pyproject.toml requirements.lock unused-packages.txt scripts/install.sh libs/kernels/build_hook.py \
 	$(shell find libs/kernels -name '*.cc' -o -name '*.h')
 
 # Runs a command in a network of its own. It needs unshare and iproute2, and no root.

@@ -33,6 +33,6 @@ if [ ! -x .venv/bin/uv ]; then
   .venv/bin/pip install --quiet --constraint requirements.lock uv
 fi
 
-echo "Installing into .venv; the first time, this takes a few minutes and about 10 GB"
+echo "Installing into .venv; the first time, this takes a few minutes and about 6 GB"
 .venv/bin/uv pip install --python .venv/bin/python --constraint requirements.lock \
-  --reinstall-package tercet --editable "$@"
+  --excludes unused-packages.txt --reinstall-package tercet --editable "$@"

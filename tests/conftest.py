@@ -10,6 +10,7 @@ from tercet_cli import logs
 from tercet_common.garbage_collection import tune_gc
 from tests.support.chat_model import DEFAULT_MODEL, STAND_IN, uses_stand_in
 from tests.support.processes import served
+from tests.support.unused_packages import hide_unused_packages
 
 # Set before libtpu or vLLM is imported, here or in a child process: they would otherwise call out.
 os.environ.update(
@@ -22,6 +23,7 @@ os.environ.update(
 )
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # For NumPy. More would spin between the simulator's products.
 
+hide_unused_packages()
 
 # For the tests of parallelism. A variable would reach child processes, which must ask for their own.
 importlib.import_module("jax").config.update("jax_num_cpu_devices", 8)

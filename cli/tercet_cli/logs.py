@@ -11,6 +11,14 @@ from typing import Any
 NAME_VARIABLE = "TERCET_LOG_NAME"
 
 _OWN_PACKAGES = ("cli", "common", "drafter", "kernels", "platform", "runtime", "scheduler", "worker")
+# These complain that Triton is missing, which the install leaves out on purpose.
+_TRITON_LOGGERS = (
+    "torch._library.triton",
+    "torch.utils.flop_counter",
+    "vllm.model_executor.layers.fused_moe.config",
+    "vllm.model_executor.layers.fused_moe.experts.gpt_oss_triton_kernels_moe",
+    "vllm.model_executor.layers.fused_moe.oracle.mxfp4",
+)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
@@ -76,5 +84,7 @@ def configure(command: str, *, is_server: bool) -> None:
     logging.captureWarnings(True)
     for package in _OWN_PACKAGES:
         logging.getLogger(f"tercet_{package}").setLevel(logging.INFO)
+    for library in _TRITON_LOGGERS:
+        logging.getLogger(library).addFilter(lambda record: "triton" not in record.getMessage().lower())
     os.environ.setdefault("VLLM_CONFIGURE_LOGGING", "0")  # Its records then come to our handler.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
