@@ -13,7 +13,8 @@ _worker_count = types.integer_between(0, MAX_WORKERS)
 
 
 @dataclass(frozen=True, kw_only=True)
-class LogSettings:
+class ProcessSettings:
+    config: str | None = setting(None, types.file, "a YAML file of flags; those on the command line win")
     log_format: str = setting("text", types.one_of("text", "json"), "json writes one object for each line")
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from tercet_cli import command_settings
 from tercet_cli.bench.settings import BenchSettings
 from tercet_cli.flags.speculative import SpeculativeConfigSettings
-from tercet_cli.flags.vllm_noop_flags import COMPAT_FLAGS, FRONTEND_COMPAT_FLAGS
+from tercet_cli.flags.vllm_flags import COMPAT_FLAGS, FRONTEND_COMPAT_FLAGS
 from tercet_cli.run_batch.settings import BatchSettings
 from tercet_cli.self_test.settings import SelfTestSettings
 from tercet_common.dataclass_flags import Flag, flags_of
@@ -20,7 +20,7 @@ class Command(NamedTuple):
 
 
 def _role_flags(*settings_classes: type) -> dict[str, Flag]:
-    flags = flags_of(ModelSource, *settings_classes, command_settings.LogSettings)
+    flags = flags_of(ModelSource, *settings_classes, command_settings.ProcessSettings)
     compat = COMPAT_FLAGS + (FRONTEND_COMPAT_FLAGS if SchedulerSettings in settings_classes else ())
     return flags | {flag.key: flag for flag in compat if flag.key not in flags}
 
@@ -51,7 +51,7 @@ _PLANNED = (
     *("max_model_len", "max_num_batched_tokens", "gpu_memory_utilization", "kv_staging_tokens"),
     "recurrent_states",
     *("dtype", "kv_cache_dtype", "quantization", "quantization_rules", "language_model_only"),
-    *("runner", "convert", "pooler_config", "hf_overrides"),
+    *("runner", "convert", "pooler_config"),
     *("limit_mm_per_prompt", "mm_processor_kwargs", "encoder_cache_tokens", "enable_prompt_embeds"),
     *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "enable_expert_parallel"),
     *("enable_lora", "max_loras", "max_lora_rank", "lora_dtype"),

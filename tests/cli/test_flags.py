@@ -137,7 +137,7 @@ def test_token_counts_are_read_as_vllm_reads_them(text, count):
         "--gpu-memory-utilization nan",
         "--shutdown-timeout inf",
         "--kv-cache-dtype int8",
-        "--generation-config ./folder",
+        "--seed -1",
         "--tool-call-parser kimi_k3",
         "--reasoning-parser kimi_k3",
         "--tensor-parallel-size 0",
@@ -153,7 +153,7 @@ def test_token_counts_are_read_as_vllm_reads_them(text, count):
         "--draft-devices 0",
         "--draft-devices gpu",
         "--speculative-config [1]",
-        "--quantization awq",
+        "--quantization bitsandbytes",
         "--quantization-rules lm_head",
         "--quantization-rules (=int8",
     ],
@@ -271,8 +271,8 @@ def test_drafting_flags_that_do_not_fit_are_named(line, problem):
 def test_every_problem_is_reported_at_once():
     found = problems(
         "serve --frobnicate 3 m --max-model-lenn 9 --max-num-b 4 -t --temperature 0 --port x "
-        "--no-enable-chunked-prefill --kv-transfer-config a --num-gpu-blocks-override 9",
-        TERCET_CONFIG="secret",
+        "--no-enable-auto-tool-choice --kv-transfer-config a --num-gpu-blocks-override 9",
+        TERCET_HF_TOKEN="secret",
     )
     expected = [
         r"--frobnicate is not supported",
@@ -281,10 +281,10 @@ def test_every_problem_is_reported_at_once():
         r"-t is not supported; did you mean -tp\?",
         r"--temperature is not a flag of `tercet serve`, but of chat and generate",
         r"--port must be .*",
-        r"--no-enable-chunked-prefill is not supported by this version: .*",
-        r"--kv-transfer-config is not supported by this version: .*",
-        r"TERCET_CONFIG is not supported by this version: .*",
+        r"--no-enable-auto-tool-choice is not supported by this version: .*",
+        r"TERCET_HF_TOKEN is not supported by this version: .*",
         r"--num-gpu-blocks-override is not supported by this version: use --kv-cache-tokens",
+        r"--kv-transfer-config is not supported by this version: .*",
     ]
     assert re.fullmatch("\n".join(expected), "\n".join(found))
     assert "secret" not in str(found)
@@ -342,7 +342,7 @@ def test_roles_can_share_the_workers_variables():
     }
     assert read("scheduler m --worker-addresses a:1", **shared).keys() == {"model", "worker_addresses"}
     assert read("drafter m --speculative ngram", **shared) == {"model": "m", "speculative": "ngram"}
-    assert "never run" in problems("worker m", TERCET_TRUST_REMOTE_CODE="1")[0]
+    assert "no code" in problems("worker m", TERCET_WORKER_CLS="mine")[0]
 
 
 def test_kubernetes_service_links_give_one_warning(caplog):
@@ -370,7 +370,7 @@ def test_a_misspelt_variable_gives_a_warning(caplog):
 def test_a_roles_flags_are_its_settings(role, settings):
     fields = {field.name for kind in (ModelSource, settings) for field in dataclasses.fields(kind)}
     keys = {flag.key for flag in flags_of(role) if flag.help}
-    assert keys - {"speculative_config", "log_format"} == fields - {"source"}
+    assert keys - {"speculative_config", "config", "log_format"} == fields - {"source"}
 
 
 def test_serve_hands_each_child_its_own_flags():

@@ -5,9 +5,10 @@ import json
 import pytest
 
 from tercet_common.errors import StartupError
+from tercet_common.model_files import fetch
 from tercet_common.pooling.config import PoolingConfig
 from tercet_common.pooling.reading import read_pooling
-from tercet_common.settings import PoolingSettings
+from tercet_common.settings import ModelSource, PoolingSettings
 
 BERT = {"architectures": ["BertModel"], "hidden_size": 8, "max_position_embeddings": 514, "vocab_size": 9}
 CLASSIFIER = {"architectures": ["BertForSequenceClassification"], "id2label": {"1": "good", "0": "bad"}}
@@ -31,7 +32,8 @@ def read(tmp_path):
         flags = {
             name: json.dumps(value) if isinstance(value, dict) else value for name, value in flags.items()
         }
-        return read_pooling(tmp_path, PoolingSettings(**flags))
+        source = ModelSource(model=str(tmp_path), hf_overrides=flags.pop("hf_overrides", None))
+        return read_pooling(fetch(source, weights=False), PoolingSettings(**flags))
 
     return read
 
@@ -186,7 +188,6 @@ def test_a_model_that_generates_has_no_pooling(read):
         ({}, {}, {"convert": "embed", "runner": "generate"}, "but --runner is generate"),
         ({}, {}, {"pooler_config": {"pooling_type": "ALL"}}, "--pooler-config has `pooling_type` 'ALL'"),
         ({}, {}, {"pooler_config": {"dimensions": 9}}, "dimensions must be from 1 to 8"),
-        ({}, {}, {"hf_overrides": {"rope_theta": 1}}, "--hf-overrides has `rope_theta`"),
         (DECODER, {}, {"pooler_config": {}}, "only for a pooling model"),
         (DECODER, {}, {"convert": "classify"}, "the token 'no', which the tokenizer lacks"),
         (CLASSIFIER | {"sbert_ce_default_activation_function": "my.Scale"}, {}, {}, "go through my.Scale"),

@@ -97,8 +97,10 @@ def test_a_request_keeps_the_adapter_that_it_began_with(client, shared_fake, roo
 
 def test_the_gateways_gauge_names_the_adapters_that_run_and_wait(client, http, shared_fake, root):
     def labels():
-        families = text_string_to_metric_families(http.get("/metrics").text)
+        families = list(text_string_to_metric_families(http.get("/metrics").text))
         (family,) = [each for each in families if each.name == "tercet_lora_requests_info"]
+        (as_vllms,) = [each for each in families if each.name == "vllm:lora_requests_info"]
+        assert as_vllms.samples[0].labels == family.samples[0].labels
         return family.samples[0].labels
 
     for number, name in enumerate(["second", "third"], 2):

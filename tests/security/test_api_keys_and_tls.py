@@ -48,8 +48,8 @@ def test_every_route_but_health_needs_a_key(keyed):
         routes = [(method, path) for path, methods in paths.items() for method in methods]
         assert {("get", "/metrics"), ("post", "/v1/completions")} < set(routes)
         for method, path in [*routes, ("get", "/openapi.json"), ("get", "/health/"), ("post", "/health")]:
-            if method == "get" and path in ("/health", "/livez"):
-                assert http.get(path).status_code == 200
+            if path == "/ping" or (method == "get" and path in ("/health", "/livez", "/version")):
+                assert http.request(method, path).status_code == 200
                 continue
             for headers in (None, *({"authorization": each.strip()} for each in WRONG)):
                 assert http.request(method, path, headers=headers).status_code == 401, path

@@ -138,7 +138,7 @@ def load(name, cache, **settings):
     """Load a replica as a worker does."""
     from tercet_worker.loading import load_replica
 
-    source = ModelSource(model=str(name))
+    source = ModelSource(model=str(name), hf_overrides=settings.pop("hf_overrides", None))
     return load_replica(WorkerSettings(source=source, compilation_cache_dir=str(cache), **settings))
 
 

@@ -65,9 +65,9 @@ def test_each_worker_has_its_own_gauges(pair, http):
 
 
 def test_the_docs_name_every_metric(http):
-    served = set(re.findall(r"^# TYPE (\w+)", http.get("/metrics").text, re.MULTILINE))
-    documented = set(re.findall(r"`(tercet_\w+)`", (ROOT / "docs" / "monitoring.md").read_text()))
-    assert served == documented - {"tercet_lora_requests_info"}
+    served = set(re.findall(r"^# TYPE ([\w:]+)", http.get("/metrics").text, re.MULTILINE))
+    documented = set(re.findall(r"`((?:tercet_|vllm:)\w+)`", (ROOT / "docs" / "monitoring.md").read_text()))
+    assert served == documented - {"tercet_lora_requests_info", "vllm:lora_requests_info"}
 
 
 def test_every_query_on_the_dashboard_has_data_in_a_real_prometheus(tmp_path):

@@ -8,7 +8,7 @@ def test_a_histogram_is_written_as_the_librarys_own_is():
     ours = RequestMetrics(registry).gap
     name, meaning = "tercet_inter_token_latency_seconds", "Between two deliveries of a sequence's tokens."
     theirs = Histogram(name, meaning, buckets=_SHORT, registry=reference)
-    for seconds in (0, 0.003, 0.003, *_SHORT, 1000):
+    for seconds in (0, 0.025, 0.003, 0.003, *_SHORT, 1000):
         ours.observe(seconds)
         theirs.observe(seconds)
 

@@ -1,12 +1,15 @@
 """Checks how the flags of speculative decoding combine, and reads vLLM's --speculative-config into them."""
 
 import json
+import logging
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from tercet_common.dataclass_flags import Values, flag_name, flags_of, setting
 from tercet_common.flag_types import FlagType, parse_json
 from tercet_common.settings import DrafterSettings, WorkerSettings
+
+logger = logging.getLogger(__name__)
 
 # For each key of --speculative-config, the setting that it gives and its type in JSON.
 _CONFIG_KEYS = {
@@ -17,6 +20,14 @@ _CONFIG_KEYS = {
     "prompt_lookup_min": ("prompt_lookup_min", int),
     "prompt_lookup_max": ("prompt_lookup_max", int),
 }
+# Drafts change no token, so whatever else tunes vLLM's drafter is safe to leave out.
+_IGNORED_KEYS = (
+    *("enforce_eager", "attention_backend", "moe_backend", "kv_cache_dtype", "max_model_len"),
+    *("draft_tensor_parallel_size", "draft_decode_context_parallel_size", "draft_enable_eplb"),
+    *("draft_sample_method", "draft_lm_head_quantization", "use_local_argmax_reduction"),
+    *("disable_padded_drafter_batch", "disable_by_batch_size", "num_speculative_tokens_per_batch_size"),
+    *("enable_adaptive_verification", "index_share_for_mtp_iteration", "code_revision"),
+)
 _NGRAM_ONLY = ("prompt_lookup_min", "prompt_lookup_max")
 _SPECULATIVE_ONLY = (*_NGRAM_ONLY, "draft_model", "num_speculative_tokens", "draft_timeout_ms")
 # A drafter applies these to its draft model or draft head.
@@ -24,9 +35,10 @@ _MODEL_ONLY = ("max_model_len", "max_num_seqs", "kv_cache_tokens", "dtype", "pla
 
 
 def parse_speculative_config(text: str) -> Values:
-    """Returns the values of the plain flags that mean the same."""
+    """Returns the values of the plain flags that mean the same, and under "ignored_keys" the rest."""
     items = parse_json(text, dict, "a JSON object").items()
     given = {key: value for key, value in items if value is not None}
+    ignored = {key: given.pop(key) for key in _IGNORED_KEYS if key in given}
     if unknown := [key for key in given if key not in _CONFIG_KEYS]:
         raise ValueError(
             f"has {', '.join(map(repr, unknown))}, which this version does not support; "
@@ -38,7 +50,10 @@ def parse_speculative_config(text: str) -> Values:
         given.setdefault("method", "draft_model")
     if "method" not in given:
         raise ValueError('needs a "method": ngram, draft_model, eagle3 or mtp')
-    flags, values = flags_of(WorkerSettings, DrafterSettings), {}
+    if str(given["method"]).endswith("_mtp"):  # vLLM's earlier names, one for each family.
+        given["method"] = "mtp"
+    flags = flags_of(WorkerSettings, DrafterSettings)
+    values: Values = {"ignored_keys": list(ignored)}
     for key, value in given.items():
         flag_key, kind = _CONFIG_KEYS[key]
         if type(value) is not kind:
@@ -63,7 +78,11 @@ def resolve_speculative(command: str, values: Values, arguments: Container[str])
     `arguments` holds the keys that came from the command line, and not from variables.
     """
     plain = dict(values)
-    configured = plain.pop("speculative_config", {})
+    configured = dict(plain.pop("speculative_config", {}))
+    for key in configured.pop("ignored_keys", ()):
+        logger.warning("%s in --speculative-config is ignored: it tunes vLLM's own drafter", key)
+    if configured.get("speculative") == "mtp" and configured.get("draft_model") == plain.get("model"):
+        configured.pop("draft_model", None)  # vLLM lets it name the model whose layer drafts.
     if command == "drafter" and (plain | configured).get("speculative") == "ngram":
         for key in (*_MODEL_ONLY, "tensor_parallel_size"):
             if key not in arguments:  # The variable is meant for the workers.

@@ -82,7 +82,7 @@ def parse_json(value: str, kind: type, expected: str) -> Any:
     return parsed
 
 
-def _parse_suffixed(value: str) -> int:
+def parse_suffixed(value: str) -> int:
     """Parses a count as vLLM does: 8k is 8,000 and 8K is 8,192, and only lower case takes a fraction."""
     if not (match := re.fullmatch(r"(\d+|\d+\.\d+(?=[kmg]))([kmgKMG]?)", value.strip())):
         raise ValueError(value)
@@ -107,6 +107,12 @@ def _parse_origins(value: str) -> tuple[str, ...]:
     return tuple(_DEFAULT_PORT.sub(r"\1\2", item.lower()) for item in items)
 
 
+def _parse_url_prefix(value: str) -> str | None:
+    if not re.fullmatch(r"/?([\w~-][\w.~-]*(/|$))*", value, re.ASCII):
+        raise ValueError(f"must be a path such as /llm/v2, not {value!r}")
+    return f"/{value.strip('/')}" if value.strip("/") else None
+
+
 def _is_address(value: str) -> bool:
     match = re.fullmatch(r"(?:[\w.-]+|\[[\w:.%]+\]):(\d{1,5})", value, re.ASCII)
     return match is not None and 0 < int(match[1]) <= 65535
@@ -125,6 +131,7 @@ def _strip_brackets(value: str) -> str:
 name, file, folder = text("NAME"), text("FILE"), text("FOLDER")
 key = FlagType("KEY", _parse_key)
 json_object = FlagType("JSON", lambda value: json.dumps(parse_json(value, dict, "a JSON object")))
+url_prefix = FlagType("PATH", _parse_url_prefix)
 origins = FlagType("JSON", _parse_origins, json.dumps)
 boolean = _checked("", lambda value: _BOOLEANS[value.lower()], "true or false", lambda _: True)._replace(
     format=lambda value: "on" if value else "off"
@@ -151,13 +158,13 @@ seconds = number_between(0, 10**6, "SECONDS", "a number of seconds")
 timeout = number_between(0.001, 10**6, "SECONDS", "a number of seconds")
 token_count = _checked(
     "TOKENS",
-    _parse_suffixed,
+    parse_suffixed,
     "a count from 1 to 2147483647, such as 8192, 8K or 8.2k",
     lambda count: 0 < count <= _MAX_INT32,
 )
 token_count_or_zero = _checked(
     "TOKENS",
-    _parse_suffixed,
+    parse_suffixed,
     "a count from 0 to 2147483647, such as 0, 8192 or 8K",
     lambda count: 0 <= count <= _MAX_INT32,
 )
@@ -165,8 +172,8 @@ context_length = FlagType(
     "TOKENS", lambda value: None if value.lower() in ("auto", "-1") else token_count.parse(value)
 )
 memory_size = _checked(
-    "BYTES", _parse_suffixed, "a number of bytes from 32M, such as 512M or 2G", lambda size: size >= 2**25
+    "BYTES", parse_suffixed, "a number of bytes from 32M, such as 512M or 2G", lambda size: size >= 2**25
 )._replace(format=lambda size: str(size) if size % 2**20 or not size else f"{size >> 20}M")
 memory_size_or_zero = _checked(
-    "BYTES", _parse_suffixed, "a number of bytes, such as 0 or 512M", lambda size: size >= 0
+    "BYTES", parse_suffixed, "a number of bytes, such as 0 or 512M", lambda size: size >= 0
 )._replace(format=memory_size.format)

@@ -10,7 +10,9 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
+from tercet_common.config_overrides import with_overrides
 from tercet_common.errors import StartupError
+from tercet_common.overlay import overlay
 from tercet_common.settings import ModelSource
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -21,6 +23,11 @@ MODULES_FILE, MODULE_WEIGHTS = "modules.json", "model.safetensors"
 _TEXT_FILES = ["*.json", "*.jinja"]
 # Where a checkpoint with no tokenizer.json keeps its vocabulary.
 _VOCABULARY_FILES = ["*.model", "merges.txt", "vocab.txt", "vocab.json", "tekken.json"]
+_TOKENIZER_FILES = [
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates", *_VOCABULARY_FILES),
+]
+_OVERRIDES_FILE = ".hf_overrides.json"  # In a folder whose config.json they have changed.
 _WEIGHT_FILES = ["*.safetensors"]
 # Subfolders hold exports for other runtimes, and consolidated files repeat the shards.
 _OTHER_FORMATS = ["*/*.json", "*/*.safetensors", CONSOLIDATED_WEIGHTS]
@@ -28,6 +35,47 @@ _OTHER_FORMATS = ["*/*.json", "*/*.safetensors", CONSOLIDATED_WEIGHTS]
 
 def fetch(source: ModelSource, *, weights: bool) -> Path:
     """Returns the folder with the model's configuration and tokenizer and, if asked, its weights."""
+    return apply_flags(_fetch_checkpoint(source, weights=weights), source)
+
+
+def apply_flags(folder: Path, source: ModelSource) -> Path:
+    """Returns the folder, or a stand-in with --hf-overrides and --tokenizer applied, for all its readers."""
+    changes: dict[str, Path | str | None] = {}
+    if (source.tokenizer or source.model) != source.model or source.tokenizer_revision:
+        other = _fetch_tokenizer(source)
+        changes |= {path.name: None for pattern in _TOKENIZER_FILES for path in folder.glob(pattern)}
+        changes |= {path.name: path for pattern in _TOKENIZER_FILES for path in other.glob(pattern)}
+    if overrides := json.loads(source.hf_overrides or "{}"):
+        config = with_overrides(read_json(folder / "config.json"), overrides)
+        changes |= {"config.json": json.dumps(config), _OVERRIDES_FILE: json.dumps(overrides)}
+    return overlay(folder, changes) if changes else folder
+
+
+def read_overrides(folder: Path) -> dict[str, Any]:
+    """Returns the --hf-overrides that the folder's config.json already has."""
+    return read_json(folder / _OVERRIDES_FILE)
+
+
+def _fetch_tokenizer(source: ModelSource) -> Path:
+    name = source.tokenizer or source.model
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        try:
+            folder = _download(
+                replace(source, model=name, revision=source.tokenizer_revision), _TOKENIZER_FILES
+            )
+        except StartupError as error:
+            raise StartupError(
+                f"--tokenizer {error}".replace("--revision", "--tokenizer-revision")
+            ) from error
+    elif source.tokenizer_revision is not None:
+        raise StartupError(f"--tokenizer-revision applies to tokenizers on the hub, and {name} is a folder")
+    if not any(any(folder.glob(pattern)) for pattern in ("tokenizer.json", *_VOCABULARY_FILES)):
+        raise StartupError(f"--tokenizer {name} has no tokenizer.json, and no other vocabulary")
+    return folder
+
+
+def _fetch_checkpoint(source: ModelSource, *, weights: bool) -> Path:
     folder = Path(source.model).expanduser()
     if not folder.is_dir():
         folder = _download(source, _TEXT_FILES + _WEIGHT_FILES if weights else _TEXT_FILES)
@@ -48,7 +96,7 @@ def fetch(source: ModelSource, *, weights: bool) -> Path:
 
 def fetch_shards_with_prefix(source: ModelSource, tensor_prefix: str, *optional: str) -> Path:
     """Like `fetch`, but downloads only the shards that hold tensors with one of these prefixes."""
-    folder = fetch(source, weights=False)
+    folder = _fetch_checkpoint(source, weights=False)
     files_by_tensor = read_json(folder / "model.safetensors.index.json").get("weight_map")
     if Path(source.model).expanduser().is_dir() or not isinstance(files_by_tensor, dict):
         return fetch(source, weights=True)
@@ -56,7 +104,7 @@ def fetch_shards_with_prefix(source: ModelSource, tensor_prefix: str, *optional:
         raise StartupError(f"{source.model} has no tensor whose name begins {tensor_prefix!r}")
     prefixes = tensor_prefix, *optional
     files = sorted({str(file) for name, file in files_by_tensor.items() if name.startswith(prefixes)})
-    return _download(source, _TEXT_FILES + files)
+    return apply_flags(_download(source, _TEXT_FILES + files), source)
 
 
 def fetch_draft_model(name: str, target: ModelSource, *, weights: bool) -> Path:
@@ -122,10 +170,19 @@ def _parse_json(path: Path) -> Any:
 
 
 def tokenizer_fingerprint(folder: Path) -> str:
-    """Returns a digest of tokenizer.json or, if there is none, of the vocabulary's files."""
+    """Returns a digest of tokenizer.json or, if there is none, of the vocabulary's files.
+
+    Every role compares it with the others', so it also tells of --hf-overrides, which they must share.
+    """
     paths = [folder / "tokenizer.json"]
     if not paths[0].is_file():
         paths = [path for pattern in _VOCABULARY_FILES for path in sorted(folder.glob(pattern))]
+    if read_overrides(folder):
+        return f"{_digest(paths)} with --hf-overrides {_digest([folder / _OVERRIDES_FILE])}"
+    return _digest(paths)
+
+
+def _digest(paths: list[Path]) -> str:
     return hashlib.sha256(b"".join(map(_canonical_bytes, paths))).hexdigest()[:16]
 
 

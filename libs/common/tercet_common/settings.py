@@ -38,6 +38,11 @@ class ModelSource:
     download_dir: str | None = setting(
         None, types.folder, "where models are kept", default_help="the hub's cache"
     )
+    hf_overrides: str | None = setting(None, types.json_object, "fields that replace those of config.json")
+    tokenizer: str | None = setting(
+        None, types.text("TOKENIZER"), "a name on the hub, or a folder", default_help="the model's"
+    )
+    tokenizer_revision: str | None = setting(None, types.text("REVISION"), "as --revision, for the tokenizer")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +96,7 @@ class SchedulerSettings(RoleSettings):
     grpc_socket: str | None = setting(
         None, types.text("PATH"), "a Unix socket for gRPC too, without TLS", role_only=True
     )
+    root_path: str | None = setting(None, types.url_prefix, "HTTP routes answer under this prefix too")
     max_connection_age: float = setting(
         300.0, types.seconds, "a client then reconnects, and so finds new cells; 0 is never"
     )
@@ -127,6 +133,9 @@ class SchedulerSettings(RoleSettings):
     chat_template_content_format: str = setting(
         "auto", types.one_of(*ALLOWED_FORMATS), "a template gets content as a string, or with openai as parts"
     )
+    default_chat_template_kwargs: str | None = setting(
+        None, types.json_object, "the template's variables, unless a request sets them"
+    )
     tool_call_parser: str | None = setting(
         None,
         types.one_of(*TOOL_CALL_PARSERS)._replace(metavar="FORMAT"),
@@ -140,7 +149,18 @@ class SchedulerSettings(RoleSettings):
         default_help="the model's",
     )
     generation_config: str = setting(
-        "auto", types.one_of("auto", "vllm"), "auto takes sampling defaults from the model, and vllm does not"
+        "auto",
+        types.text("SOURCE"),
+        "of sampling defaults: auto for the model, vllm for none, or a folder with a generation_config.json",
+    )
+    override_generation_config: str | None = setting(
+        None, types.json_object, "sampling defaults that replace those; max_new_tokens caps every request"
+    )
+    seed: int | None = setting(
+        None,
+        types.integer_between(0, 2**32 - 1),
+        "decides the seeds that requests without one are given, in order of arrival",
+        default_help="random seeds",
     )
     enable_prefix_caching: bool = switch(True, "reuse the KV blocks of a prefix that was seen before")
     enable_log_requests: bool = switch(True, "log each request's times, and none of its text")
@@ -246,9 +266,6 @@ class PoolingSettings:
     )
     pooler_config: str | None = setting(
         None, types.json_object, "pooling_type, use_activation or dimensions, in place of the checkpoint's"
-    )
-    hf_overrides: str | None = setting(
-        None, types.json_object, "for a pooling model, fields that replace those of config.json"
     )
 
 

@@ -37,6 +37,7 @@ from tercet_scheduler.request_handler import RequestHandler
 from tercet_scheduler.status import CellStatus
 from tercet_scheduler.telemetry.request_metrics import RequestMetrics
 from tercet_scheduler.telemetry.request_record import Telemetry
+from tercet_scheduler.telemetry.vllm_metrics import VllmMetrics
 from tercet_scheduler.text.without_torch import hide_model_libraries
 
 logger = logging.getLogger(__name__)
@@ -82,7 +83,9 @@ async def serve(
         telemetry = Telemetry(RequestMetrics(registry), tracer, logs_requests)
         handler = RequestHandler(engine, text, adapters, settings, telemetry)
         status = CellStatus(cell, workers, handler.served_model_names[0])
-        registry.register(CellMetrics(cell, workers, status.report))
+        registry.register(metrics := CellMetrics(cell, workers, status.report))
+        name = handler.served_model_names[0]
+        registry.register(VllmMetrics(metrics, telemetry.metrics, name, lambda: handler.max_model_len))
         servers = FrontendServers(settings, handler, status.report, registry)
         failures: list[StartupError] = []
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tercet_common.errors import StartupError
-from tercet_common.model_files import MODULES_FILE, read_json
+from tercet_common.model_files import MODULES_FILE, read_json, read_overrides
 from tercet_common.pooling.config import PoolingConfig, Task, TextInputs
 from tercet_common.pooling.json_fields import Fields
 from tercet_common.pooling.params import check_dimensions
@@ -20,10 +20,6 @@ from tercet_common.settings import PoolingSettings
 _ENCODER = re.compile(r"(Bert|Roberta|XLMRoberta|ModernBert)(Model|For[A-Z]\w*)")
 _DECODER = re.compile(r"(\w+?)(Model|ForCausalLM|ForSequenceClassification)")
 _CLASSIFIER = "ForSequenceClassification"
-_OVERRIDES = (
-    *("architectures", "classifier_from_token", "method", "is_original_qwen3_reranker"),
-    *("is_matryoshka", "matryoshka_dimensions"),
-)
 _POOLING_TYPES = {"CLS": "cls", "MEAN": "mean", "LAST": "lasttoken"}  # By vLLM's names.
 _SCORE_ACTIVATIONS = ("Identity", "Sigmoid", "Softmax", "Tanh")
 _PROBLEM_ACTIVATIONS = {"regression": "identity", "multi_label_classification": "sigmoid"}
@@ -31,18 +27,17 @@ _PROBLEM_ACTIVATIONS = {"regression": "identity", "multi_label_classification": 
 
 def read_pooling(folder: Path, settings: PoolingSettings) -> PoolingConfig | None:
     """Return None for a model that generates."""
-    overrides = Fields("--hf-overrides", json.loads(settings.hf_overrides or "{}"))
-    overrides.allow_only(_OVERRIDES)
-    config = Fields(str(folder / "config.json"), read_json(folder / "config.json") | overrides.values)
+    config = Fields(str(folder / "config.json"), read_json(folder / "config.json"))
     names = config.values.get("architectures")
     architecture = str(names[0]) if names and isinstance(names, list) else ""
     if not _pools(folder, architecture, settings):
-        if settings.pooler_config or overrides.values:
-            flag = "--pooler-config" if settings.pooler_config else "--hf-overrides"
-            raise StartupError(f"{flag} is only for a pooling model. Give --runner pooling, or leave it out.")
+        if settings.pooler_config:
+            raise StartupError(
+                "--pooler-config is only for a pooling model. Give --runner pooling, or leave it out."
+            )
         return None
     files = read_sentence_files(folder)
-    task = _task(architecture, files, settings)
+    task = _task(folder, architecture, files, settings)
     if files and files.is_cross_encoder != (task == "classify"):
         files = None  # As sentence-transformers does, since they describe the other use of the model.
     pooling = _Reader(folder, config, architecture, task, files).read()
@@ -59,7 +54,7 @@ def _pools(folder: Path, architecture: str, settings: PoolingSettings) -> bool:
     return bool(is_converted or is_pooling_class or (folder / MODULES_FILE).exists())
 
 
-def _task(architecture: str, files: SentenceFiles | None, settings: PoolingSettings) -> Task:
+def _task(folder: Path, architecture: str, files: SentenceFiles | None, settings: PoolingSettings) -> Task:
     if settings.convert in ("embed", "classify"):
         return "embed" if settings.convert == "embed" else "classify"
     encoder = _ENCODER.fullmatch(architecture)
@@ -69,7 +64,7 @@ def _task(architecture: str, files: SentenceFiles | None, settings: PoolingSetti
         )
     is_classifier = architecture.endswith(_CLASSIFIER)
     # sentence-transformers' files know better than the name, unless the operator has given that.
-    is_overridden = "architectures" in json.loads(settings.hf_overrides or "{}")
+    is_overridden = "architectures" in read_overrides(folder)
     is_scorer = files.is_cross_encoder if files and not is_overridden else is_classifier
     return "classify" if is_scorer else "embed"
 

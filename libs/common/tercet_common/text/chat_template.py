@@ -55,6 +55,7 @@ class ChatTemplate:
         # transformers would take a variable with one of these names for an option of its own.
         options = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"documents", "kwargs"}
         self.reserved_variables = frozenset({"self", "messages", "conversations", *options})
+        self.default_variables: JsonObject = {}  # For a request that does not set them.
 
     def tool_support(self, *, with_tools: bool) -> ToolSupport:
         """Returns what the template renders of tool calling, in a chat with tools or without."""

@@ -206,7 +206,11 @@ def read_variables(field: str, text: str, template: ChatTemplate) -> JsonObject:
     for name in variables:
         if name in template.reserved_variables:
             raise bad_field(field, f"sets {name!r}, which is not a variable that a request may set there")
-    return variables
+    # As in vLLM, null and "auto" ask for the server's default.
+    defaults = template.default_variables
+    return variables | {
+        name: each for name, each in defaults.items() if variables.get(name) in (None, "auto")
+    }
 
 
 def _for_template(message: Message, media: PromptMedia | None) -> JsonObject:

@@ -1,5 +1,9 @@
 """Reads a checkpoint's generation_config.json: its sampling defaults and end tokens."""
 
+import json
+import logging
+import random
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +15,8 @@ from tercet_scheduler.chat_formats.harmony import END
 from tercet_scheduler.errors import RequestError
 from tercet_scheduler.input_processing.sampling_params import SamplingDefaults
 from tercet_scheduler.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 _FILE = "generation_config.json"
 _TYPES: dict[str, tuple[type, ...]] = {
@@ -26,18 +32,33 @@ _TYPES: dict[str, tuple[type, ...]] = {
 }
 
 
-def load_defaults(folder: Path, source: str) -> SamplingDefaults:
-    """Load sampling defaults. `source` is the value of --generation-config: "auto", "vllm" or a folder."""
-    if source == "vllm":
-        return SamplingDefaults()
-    path = (folder if source == "auto" else Path(source)) / _FILE
-    if source != "auto" and not path.is_file():
+def load_defaults(
+    folder: Path, source: str, overrides_json: str | None = None, seed: int | None = None
+) -> SamplingDefaults:
+    """Apply --generation-config ("auto", "vllm" or a folder), --override-generation-config and --seed."""
+    path = (folder if source == "auto" else Path(source).expanduser()) / _FILE
+    is_operators_file = source not in ("auto", "vllm")
+    if is_operators_file and not path.is_file():
         raise StartupError(f"--generation-config is {source!r}, not auto, vllm or a folder with a {_FILE}")
+    overrides = json.loads(overrides_json or "{}")
+    for key in sorted(overrides.keys() - _TYPES.keys()):
+        logger.warning("%s in --override-generation-config is ignored; it takes %s", key, ", ".join(_TYPES))
+    _checked(overrides, "in --override-generation-config, {cause}")
+    values = ({} if source == "vllm" else read_json(path)) | overrides
+    defaults = _checked(values, f"in {path}, {{cause}}; --generation-config vllm ignores its defaults")
+    # As in vLLM, the model's max_new_tokens is a default, and the operator's is a limit.
+    cap = defaults.max_tokens if is_operators_file or "max_new_tokens" in overrides else None
+    seeds = defaults.seeds if seed is None else random.Random(seed)
+    return replace(defaults, max_tokens_cap=cap, seeds=seeds)
+
+
+def _checked(config: dict[str, Any], message: str) -> SamplingDefaults:
+    """`message` has "{cause}" where an error's cause belongs."""
 
     def unusable(cause: str) -> StartupError:
-        return StartupError(f"in {path}, {cause}; --generation-config vllm ignores its defaults")
+        return StartupError(message.replace("{cause}", cause))
 
-    values = {key: value for key, value in read_json(path).items() if key in _TYPES and value is not None}
+    values = {key: value for key, value in config.items() if key in _TYPES and value is not None}
     for key, value in values.items():
         if type(value) not in _TYPES[key]:
             raise unusable(f"{key} is {value!r}, but must be of type {_TYPES[key][0].__name__}")

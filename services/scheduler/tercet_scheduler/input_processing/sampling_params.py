@@ -1,7 +1,8 @@
 """Validates a request's sampling and stopping options, and fills in their defaults."""
 
+import dataclasses
 import math
-import secrets
+import random
 from dataclasses import dataclass
 from typing import Literal
 
@@ -33,6 +34,9 @@ class SamplingDefaults:
     repetition_penalty: float = 1.0
     max_tokens: int | None = None
     skip_special_tokens: bool = True
+    # These two are the operator's alone.
+    max_tokens_cap: int | None = None
+    seeds: random.Random = dataclasses.field(default_factory=random.SystemRandom, compare=False)
 
     def check(self) -> None:
         check_range("temperature", self.temperature, 0, 2)
@@ -98,7 +102,7 @@ def read_options(
     values = SamplingDefaults(**vars(defaults) | given)
     values.check()
 
-    seed = request.seed if has_seed(request) else secrets.randbits(_SEED_BITS)
+    seed = request.seed if has_seed(request) else defaults.seeds.getrandbits(_SEED_BITS)
     eos_token_ids = frozenset(each for each in eos_token_ids if each < model.vocab_size)
     max_tokens = _max_tokens(request, defaults, model.max_sequence_len)
     stop_token_ids = _stop_token_ids(request, eos_token_ids, model.vocab_size)
@@ -146,7 +150,7 @@ def _num_alternatives(
 
 def _max_tokens(request: pb.GenerateRequest, defaults: SamplingDefaults, context: int) -> int:
     if request.HasField("max_tokens"):
-        max_tokens = request.max_tokens
+        max_tokens = min(request.max_tokens, defaults.max_tokens_cap or request.max_tokens)
         wants_prompt = request.echo or request.HasField("prompt_logprobs")
         check_range("max_tokens", max_tokens, 0 if wants_prompt else 1, context)
     else:

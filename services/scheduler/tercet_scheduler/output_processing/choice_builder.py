@@ -45,6 +45,7 @@ class ChoiceBuilder:
         self.num_output_tokens = 0
         self.num_reasoning_tokens = 0
         self.finished = False
+        self.is_cut = False  # It finished for want of room.
         self._has_advanced = False
 
     def replay(self, resumed: Resumed) -> Iterator[None]:
@@ -141,9 +142,9 @@ class ChoiceBuilder:
     def _finish(self, reason: pb.FinishReason.ValueType) -> None:
         if self._stops.found is None:
             self._emit_held()
+        self.is_cut = reason == pb.FINISH_REASON_LENGTH
         if self._chat:
-            is_cut, is_stopped = reason == pb.FINISH_REASON_LENGTH, self._delta.stop_reason is not None
-            self._chat.finish(self._delta, is_cut=is_cut, is_stopped=is_stopped)
+            self._chat.finish(self._delta, is_cut=self.is_cut, is_stopped=self._delta.stop_reason is not None)
             if self._chat.has_calls and reason == pb.FINISH_REASON_STOP:
                 reason = pb.FINISH_REASON_TOOL_CALLS
         self._delta.finish_reason = reason

@@ -187,6 +187,9 @@ class Generation:
         choice.advance(output)
         self._record.count_tokens(index)
         if choice.finished:
+            self._record.count_finished(
+                index, choice.num_prompt_tokens, choice.num_output_tokens, is_cut=choice.is_cut
+            )
             self._record.end_choice(index)
             self._queue_slots.release(1)
             self._router.end(self._running.pop(index), abort=not output.finished)

@@ -102,6 +102,7 @@ class PoolingWindow:
             self._num_prompt_tokens += num_tokens
             self._num_cached_tokens += output.num_cached_tokens
             self._record.count_tokens(index)
+            self._record.count_finished(index, num_tokens, 0, is_cut=False)
             self._end(index, abort=False)
         elif isinstance(output, Failure):
             self._failure = self._failure or output.error

@@ -1,15 +1,14 @@
 """Prometheus metrics for requests' latencies and outcomes."""
 
-from bisect import bisect_left
 from collections.abc import Iterator
-from functools import partial
-from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Counter, disable_created_metrics
 from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from tercet_scheduler.errors import Reason, RequestError
+from tercet_scheduler.telemetry import vllm_buckets
+from tercet_scheduler.telemetry.histogram import Histogram
 
 FINISHED = "finished"
 CANCELLED = "cancelled"
@@ -27,40 +26,44 @@ def outcome_of(error: BaseException | None) -> str:
     return (error.reason if isinstance(error, RequestError) else Reason.INTERNAL).name.lower()
 
 
-class _Histogram(Collector):
-    """The library's own takes two locks and scans its buckets, which is too slow for every message."""
+class SequenceMetrics:
+    """What is noted once for each sequence that finishes. It is served only under vLLM's names."""
 
-    def __init__(
-        self, name: str, meaning: str, bounds: tuple[float, ...], registry: CollectorRegistry | None
-    ) -> None:
-        self._name, self._meaning, self._bounds = f"tercet_{name}_seconds", meaning, bounds
-        self._counts = [0] * (len(bounds) + 1)
-        self._sum = 0.0
-        if registry:
-            registry.register(self)
-
-    def observe(self, seconds: float) -> None:
-        self._counts[bisect_left(self._bounds, seconds)] += 1
-        self._sum += seconds
-
-    def collect(self) -> Iterator[Metric]:
-        labels = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
-        buckets = list(zip(labels, accumulate(self._counts), strict=True))
-        yield HistogramMetricFamily(self._name, self._meaning, buckets, self._sum)
+    def __init__(self) -> None:
+        self.num_finished = {"stop": 0, "length": 0}
+        self.whole = Histogram(vllm_buckets.REQUEST_SECONDS)  # From its request's arrival.
+        self.inference = Histogram(vllm_buckets.REQUEST_SECONDS)  # From when it was first scheduled.
+        self.prefill = Histogram(vllm_buckets.REQUEST_SECONDS)  # From then until its first token.
+        self.decode = Histogram(vllm_buckets.REQUEST_SECONDS)  # From its first token.
+        self.per_token = Histogram(vllm_buckets.TOKEN_SECONDS)
+        self.prompt_tokens = Histogram(vllm_buckets.TOKENS)
+        self.output_tokens = Histogram(vllm_buckets.TOKENS)
+        self.preemptions = Histogram(vllm_buckets.PREEMPTIONS)
 
 
-class RequestMetrics:
+class RequestMetrics(Collector):
     def __init__(self, registry: CollectorRegistry | None = None) -> None:
         disable_created_metrics()
-        histogram = partial(_Histogram, registry=registry)
-        self.queue = histogram("request_queue_time", "A sequence's wait before its first token.", _LONG)
-        self.first_token = histogram(
-            "time_to_first_token", "From arrival to a sequence's first token.", _LONG
-        )
-        self.gap = histogram("inter_token_latency", "Between two deliveries of a sequence's tokens.", _SHORT)
-        self.whole = histogram("e2e_request_latency", "From arrival to the end of a finished request.", _LONG)
+        self.queue = Histogram(_LONG, vllm_buckets.REQUEST_SECONDS)
+        self.first_token = Histogram(_LONG, vllm_buckets.FIRST_TOKEN_SECONDS)
+        self.gap = Histogram(_SHORT, vllm_buckets.TOKEN_SECONDS)
+        self.whole = Histogram(_LONG)
+        self.longest_output = Histogram(vllm_buckets.TOKENS)  # Among a finished request's sequences.
+        self.sequences = SequenceMetrics()
+        if registry:
+            registry.register(self)
         self.outcomes = Counter(
             "tercet_requests", "Requests that have ended.", ["outcome"], registry=registry
         )
         for outcome in (FINISHED, CANCELLED, *(reason.name.lower() for reason in Reason)):
             self.outcomes.labels(outcome)  # Start each at 0, or a rate would miss its first count.
+
+    def collect(self) -> Iterator[Metric]:
+        for name, meaning, histogram, bounds in (
+            ("request_queue_time", "A sequence's wait before its first token.", self.queue, _LONG),
+            ("time_to_first_token", "From arrival to a sequence's first token.", self.first_token, _LONG),
+            ("inter_token_latency", "Between two deliveries of a sequence's tokens.", self.gap, _SHORT),
+            ("e2e_request_latency", "From arrival to the end of a finished request.", self.whole, _LONG),
+        ):
+            buckets = histogram.buckets(bounds)
+            yield HistogramMetricFamily(f"tercet_{name}_seconds", meaning, buckets, histogram.sum)

@@ -58,6 +58,7 @@ class RequestRecord:
         self.timelines: dict[int, RequestTimeline] = {}  # By the index of the choice.
         self._last_tokens_at: dict[int, float] = {}
         self._last_ended: RequestTimeline | None = None
+        self._longest_output = 0
 
     def traceparent(self, index: int) -> str:
         """Return the trace context for a choice's worker and drafter, or "" if they are to write no span."""
@@ -71,9 +72,26 @@ class RequestRecord:
         if index in self._last_tokens_at:
             metrics.gap.observe(now - self._last_tokens_at[index])
         else:
+            self.timelines[index].first_token_at = now
             metrics.first_token.observe(now - self._arrival)
             metrics.queue.observe(self.timelines[index].seconds[Phase.QUEUE])
         self._last_tokens_at[index] = now
+
+    def count_finished(self, index: int, prompt_tokens: int, output_tokens: int, *, is_cut: bool) -> None:
+        """Note a choice whose last tokens have just been counted. `is_cut` means that it ran out of room."""
+        metrics, timeline = self._telemetry.metrics.sequences, self.timelines[index]
+        first, last = timeline.first_token_at, self._last_tokens_at[index]
+        scheduled = timeline.scheduled_at or first
+        metrics.num_finished["length" if is_cut else "stop"] += 1
+        metrics.whole.observe(last - self._arrival)
+        metrics.inference.observe(last - scheduled)
+        metrics.prefill.observe(first - scheduled)
+        metrics.decode.observe(last - first)
+        metrics.per_token.observe((last - first) / max(1, output_tokens - 1))
+        metrics.prompt_tokens.observe(prompt_tokens)
+        metrics.output_tokens.observe(output_tokens)
+        metrics.preemptions.observe(timeline.preemptions)
+        self._longest_output = max(self._longest_output, output_tokens)
 
     def end_choice(self, index: int) -> None:
         self._last_ended = self.timelines[index]
@@ -94,6 +112,7 @@ class RequestRecord:
         metrics.outcomes.labels(outcome).inc()
         if outcome == FINISHED:
             metrics.whole.observe(seconds)
+            metrics.longest_output.observe(self._longest_output)
         fields: dict[str, Any] = {
             "request_id": self.request_id[:MAX_LABEL_CHARS],
             "outcome": outcome,

@@ -21,6 +21,8 @@ class RequestTimeline:
         self.spans: list[PhaseSpan] = []
         self.workers: dict[str, None] = {}  # In the order in which it reached them.
         self.preemptions = 0
+        self.scheduled_at: float | None = None  # When it first left the queue.
+        self.first_token_at = 0.0
         self._phase: Phase | None = None
         self._worker = ""
         self._since = 0.0
@@ -28,6 +30,8 @@ class RequestTimeline:
     def enter(self, phase: Phase, worker: str) -> None:
         self.end()
         self._phase, self._worker, self._since = phase, worker, time.monotonic()
+        if self.scheduled_at is None and phase is not Phase.QUEUE:
+            self.scheduled_at = self._since
         if worker:
             self.workers[worker] = None
 

@@ -1,5 +1,6 @@
 """Chooses the chat template: the one that --chat-template gives, or else the checkpoint's."""
 
+import json
 import os
 from pathlib import Path
 
@@ -18,6 +19,13 @@ def load_chat_template(
         return checkpoint_template(tokenizer.pretrained, origin, content_format, tokenizer.folder)
     source = _override_source(override)
     return ChatTemplate(tokenizer.pretrained, source, source, "--chat-template", content_format)
+
+
+def set_default_variables(template: ChatTemplate, given: str | None) -> None:
+    """Apply the value of --default-chat-template-kwargs."""
+    template.default_variables = json.loads(given or "{}")
+    if reserved := sorted(template.default_variables.keys() & template.reserved_variables):
+        raise StartupError(f"--default-chat-template-kwargs sets {reserved[0]!r}, which is not a variable")
 
 
 def _override_source(override: str) -> str:

@@ -200,7 +200,7 @@ def _flags(
         "--runner": None if settings.runner == "auto" else settings.runner,
         "--convert": None if settings.convert == "auto" else settings.convert,
         "--pooler-config": settings.pooler_config and shlex.quote(settings.pooler_config),
-        "--hf-overrides": settings.hf_overrides and shlex.quote(settings.hf_overrides),
+        "--hf-overrides": settings.source.hf_overrides and shlex.quote(settings.source.hf_overrides),
         "--quantization": settings.quantization,
         "--quantization-rules": shlex.join(settings.quantization_rules),
         "--kv-cache-dtype": None if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype,

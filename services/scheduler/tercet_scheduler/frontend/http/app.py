@@ -125,6 +125,12 @@ def create_app(
     get("/v1/models/{id:path}", routes.model, {"model": reply_types.Model}, 404)
     get("/health", routes.health, {}, 503)
     get("/livez", routes.livez, {})
+    for method in ("GET", "POST"):
+        answers = _responses({}, (503,))
+        app.add_api_route(
+            "/ping", routes.health, methods=[method], name=f"ping_{method.lower()}", responses=answers
+        )
+    get("/version", routes.version, {"model": reply_types.Version})
     get("/metrics", routes.metrics, _TEXT)
 
     _, schemas = models_json_schema(

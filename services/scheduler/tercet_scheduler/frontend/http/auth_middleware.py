@@ -8,7 +8,7 @@ from tercet_scheduler.errors import Reason
 from tercet_scheduler.frontend.http.error_responder import ErrorResponder
 from tercet_scheduler.frontend.http.errors import HttpError
 
-OPEN_PATHS = ("/health", "/livez")
+OPEN_PATHS = ("/health", "/livez", "/ping", "/version")
 
 _NO_KEY = HttpError(
     Reason.FORBIDDEN,
@@ -19,6 +19,12 @@ _NO_KEY = HttpError(
 )
 
 
+def is_probe(scope: Scope) -> bool:
+    """Whether the request needs no key. SageMaker may also POST to /ping."""
+    method, path = scope["method"], scope["path"]
+    return path in OPEN_PATHS and (method == "GET" or (method, path) == ("POST", "/ping"))
+
+
 class AuthMiddleware:
     def __init__(self, app: ASGIApp, keys: BearerKeys, errors: ErrorResponder) -> None:
         self._app = app
@@ -26,8 +32,7 @@ class AuthMiddleware:
         self._errors = errors
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_probe = scope["path"] in OPEN_PATHS and scope["method"] == "GET"
-        if is_probe:
+        if is_probe(scope):
             await self._app(scope, receive, send)
         elif (tenant := self._find_tenant(Headers(scope=scope))) is not None:
             scope["state"]["tenant"] = tenant

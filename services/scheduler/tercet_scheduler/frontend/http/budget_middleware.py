@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tercet_scheduler import memory_estimates
 from tercet_scheduler.errors import Reason, RequestError
+from tercet_scheduler.frontend.http.auth_middleware import is_probe
 from tercet_scheduler.frontend.http.error_responder import ErrorResponder
 from tercet_scheduler.frontend.http.errors import HttpError
 from tercet_scheduler.frontend.idle_connections import ConnectionTracker, peer_of
@@ -53,7 +54,7 @@ class BudgetMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Probes need no key, so their bodies must not use the budget.
-        if scope["method"] != "POST" and not scope["path"].startswith(_STORED_RESPONSES):
+        if is_probe(scope) or not (scope["method"] == "POST" or scope["path"].startswith(_STORED_RESPONSES)):
             await self._app(scope, receive, send)
             return
         state = scope["state"]

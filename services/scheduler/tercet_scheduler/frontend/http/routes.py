@@ -166,6 +166,10 @@ class Routes:
         """200 while the scheduler answers, with or without workers."""
         return Response()
 
+    async def version(self) -> Response:
+        """Gives Tercet's version."""
+        return _json(reply_types.Version(version=self._status().version))
+
     async def metrics(self) -> Response:
         """The cell's metrics, in Prometheus's text format."""
         text = prometheus_client.generate_latest(self._registry)

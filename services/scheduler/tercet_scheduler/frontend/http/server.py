@@ -10,6 +10,7 @@ from typing import cast
 
 import prometheus_client
 import uvicorn
+from starlette.types import ASGIApp
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_common.bearer_keys import BearerKeys
@@ -22,6 +23,7 @@ from tercet_scheduler.frontend.http.connection import MAX_HEAD_BYTES, Connection
 from tercet_scheduler.frontend.http.cors_middleware import OriginMiddleware
 from tercet_scheduler.frontend.http.drain_middleware import DrainMiddleware
 from tercet_scheduler.frontend.http.error_responder import ErrorResponder
+from tercet_scheduler.frontend.http.root_path_middleware import RootPathMiddleware
 from tercet_scheduler.frontend.http.routes import Routes
 from tercet_scheduler.frontend.idle_connections import ConnectionTracker
 from tercet_scheduler.frontend.page.static_middleware import StaticMiddleware
@@ -61,7 +63,10 @@ class HttpServer:
             errors,
             checks_host=not (keys or settings.ssl_certfile) and is_loopback(settings.host),
         )
-        site = StaticMiddleware(guarded)  # The page's files need no key, and any origin may read them.
+        site: ASGIApp = StaticMiddleware(guarded)  # Its files need no key, and any origin may read them.
+        if settings.root_path:
+            app.openapi()["servers"] = [{"url": settings.root_path}]
+            site = RootPathMiddleware(site, settings.root_path)
         self._drain = DrainMiddleware(site)
         config = uvicorn.Config(
             self._drain if settings.shutdown_delay else site,

@@ -160,3 +160,7 @@ class Tokenized(TypedDict):
 
 class Detokenized(TypedDict):
     prompt: str
+
+
+class Version(TypedDict):
+    version: str
