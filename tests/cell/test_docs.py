@@ -34,7 +34,10 @@ NEED_ANOTHER_CELL = {"embeddings.md", "images.md", "lora.md"}
 # Other tools' commands, which are not run here, by page.
 NOT_RUN = {
     "models.md": ("python -m tests.template_survey",),
-    "benchmarks.md": ("cmake", "python convert_hf_to_gguf.py", "build/bin/llama-server"),  # llama.cpp
+    "benchmarks.md": (  # llama.cpp
+        *("cmake", "python convert_hf_to_gguf.py", "build/bin/llama-server"),
+        *("python $LLAMA/convert_hf_to_gguf.py", "$LLAMA/build/bin/llama-server"),
+    ),
     "deployment.md": ("docker", "kubectl"),  # Any command of Tercet's inside them is read.
     "evaluation.md": ("pip install", "lm-eval", "guidellm"),
     "sharding.md": ("ray start",),
