@@ -22,6 +22,7 @@ from tercet_runtime.config_file import read_config
 from tercet_runtime.conformance.stepper import Stepper
 from tercet_runtime.draft_head_checkpoint import read_mtp_head
 from tercet_runtime.platforms import select_platform
+from tercet_runtime.quantization.formats import read_format
 from tercet_runtime.vllm_bridge.loader import abstract_model, load_draft_head, load_model
 from tests.runtime.accelerators import tpu
 from tests.runtime.test_weight_load_plans import bits
@@ -237,6 +238,21 @@ def test_dummy_weights_take_the_format_of_the_config(make):
     assert jax.tree.map(np.shape, dummy.weights) == jax.tree.map(np.shape, real.weights)
 
 
+@pytest.mark.parametrize(
+    ("usual", "changes"),
+    [
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, {"fmt": "float8_e4m3fn"}),  # MiniMax-M2.
+        (
+            {"quant_algo": "FP8", "kv_cache_scheme": {"type": "float", "num_bits": 8}},
+            {"kv_cache_scheme": "FP8"},
+        ),
+    ],
+)
+def test_other_published_spellings_mean_the_same(usual, changes):
+    expected, found = (read_format({"quantization_config": each}, "it") for each in (usual, usual | changes))
+    assert found == expected
+
+
 def with_weights(compression="pack-quantized", **weights):
     group = {
         "targets": ["Linear"],
@@ -254,6 +270,7 @@ def with_weights(compression="pack-quantized", **weights):
         (GPTQ | {"desc_act": True}, "activation order (desc_act)"),
         (GPTQ | {"checkpoint_format": "marlin"}, "GPTQ's marlin layout"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "ModelOpt's NVFP4_AWQ"),
+        ({"quant_method": "fp8", "quant_algo": "MIXED_PRECISION"}, "ModelOpt's formats and DeepSeek's FP8"),
         ({"quant_method": "awq", "group_size": 32, "version": "GEMV"}, "AWQ's gemv layout"),
         ({"quant_method": "awq", "group_size": 32, "bits": 3}, "3-bit AWQ"),
         ({"quant_method": "awq", "group_size": 0}, "0 is not the size of a group"),

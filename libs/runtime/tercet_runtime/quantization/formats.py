@@ -135,7 +135,7 @@ def _compressed_scheme(weights: dict[str, Any], compression: str | None) -> tupl
 
 def _fp8(settings: dict[str, Any]) -> QuantizationConfig:
     kind = settings.get("fmt", "e4m3")
-    refuse({f"FP8 weights in {kind}": kind != "e4m3"})
+    refuse({f"FP8 weights in {kind}": kind not in ("e4m3", "float8_e4m3fn")})
     rows, columns = map(group_size_of, block) if (block := settings.get("weight_block_size")) else (1, None)
     targets = [QuantizationTarget(LINEAR, Scheme(FLOAT8, columns), rows or 1)]
     if settings["expert_dtype"] == "fp4":  # DeepSeek-V4.

@@ -26,6 +26,7 @@ _ALGORITHMS = {
     "FP8_PB_WO": (Scheme(FLOAT8, 128), 128),
     "MXFP8": (MXFP8, 1),
 }
+_CACHE_KEYS = ("kv_cache_quant_algo", "kv_cache_scheme")
 
 
 def read_modelopt(settings: dict[str, Any]) -> QuantizationConfig:
@@ -34,12 +35,12 @@ def read_modelopt(settings: dict[str, Any]) -> QuantizationConfig:
     if algorithm is None:  # Only the KV cache has scales.
         targets = []
     elif algorithm.upper() == "MIXED_PRECISION":
+        refuse({"a mixture of ModelOpt's formats and DeepSeek's FP8": settings.get("quant_method") == "fp8"})
         targets = _by_layer(settings["quantized_layers"])
     else:
         targets = [QuantizationTarget(LINEAR, *_scheme(settings))]
     ignored = settings.get("ignore") or settings.get("exclude_modules") or ()
-    cache = str(settings.get("kv_cache_quant_algo")).upper()
-    has_cache_scales = cache == "FP8" or is_fp8_cache(settings.get("kv_cache_scheme"))
+    has_cache_scales = any(is_fp8_cache(settings.get(key)) for key in _CACHE_KEYS)
     return QuantizationConfig("modelopt", targets, list(map(name_pattern, ignored)), has_cache_scales)
 
 

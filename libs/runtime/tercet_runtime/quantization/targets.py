@@ -64,6 +64,8 @@ def name_pattern(name: str) -> str:
     return rf"(.*\.)?{re.escape(name).replace(r'\*', '.*')}(\.|$)"
 
 
-def is_fp8_cache(scheme: dict[str, object] | None) -> bool:
-    """Whether a `kv_cache_scheme` is that of an FP8 cache."""
+def is_fp8_cache(scheme: dict[str, object] | str | None) -> bool:
+    """Whether a `kv_cache_scheme` is that of an FP8 cache. ModelOpt may give only a name."""
+    if isinstance(scheme, str):
+        return scheme.upper() == "FP8"
     return bool(scheme and (scheme.get("type"), scheme.get("num_bits")) == ("float", 8))
