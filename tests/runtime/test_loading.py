@@ -13,6 +13,8 @@ import torch
 from safetensors.torch import load_file
 
 from tercet_common.errors import StartupError
+from tercet_platform.meshes import device_bytes
+from tercet_runtime.checkpoint import read_checkpoint
 from tercet_runtime.conformance.stepper import Stepper
 from tercet_runtime.model import AttentionSpec
 from tercet_runtime.platforms import select_platform
@@ -25,7 +27,8 @@ from tests.support.checkpoints import (
     tiny_config,
     transformers_logits,
 )
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, SETTINGS
+from tests.support.published_configs import QWEN3_5_0_8B, folder_of
 
 TOKENS = np.arange(3, 19)
 
@@ -59,6 +62,25 @@ def test_the_cpu_keeps_the_dtype_of_the_tensors_whatever_the_config_says(dtype, 
     folder = tiny_checkpoint(tmp_path, "qwen3", dtype=dtype)
     edit_config(folder, dtype="float16")
     assert matrix_dtypes(load_model(folder, platform)) == {dtype}
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("family", ["nemotron_h", "mimo_v2_flash", "minimax_m3_vl", "deepseek_v4"])
+def test_float32_routers_are_kept_exactly_and_widen_no_other_matrix(family, tmp_path, platform):
+    folder = tiny_checkpoint(tmp_path, family, **SETTINGS[family])
+    tensors = load_file(folder / "model.safetensors")
+    routers = {name: each.float() * 1.002 for name, each in tensors.items() if name.endswith(".gate.weight")}
+    assert routers  # Rounding any to bfloat16 would undo most of that factor.
+    before = load_model(folder, platform, language_model_only=True)
+    edit_tensors(folder, routers)
+    model = load_model(folder, platform, language_model_only=True)
+    assert device_bytes(model.weights) < 1.05 * device_bytes(before.weights)
+    _, logits = Stepper(model, platform).run(TOKENS, [16], 16)
+    np.testing.assert_allclose(logits, transformers_logits(folder, TOKENS), atol=1e-4, rtol=0)
+
+
+def test_without_tensors_the_dtype_may_be_stated_for_the_language_model_alone(tmp_path):
+    assert read_checkpoint(folder_of(QWEN3_5_0_8B, tmp_path), with_weights=False).dtype == "bfloat16"
 
 
 @pytest.mark.parametrize("head_is_stored", [False, True])

@@ -10,6 +10,12 @@ _ROOTS = (
     "model.text_model.",
 )
 _NESTED = re.compile("|".join(map(re.escape, _ROOTS)))
+_ROUTER = re.compile(r"\.(gate|router|shared_expert_gate|in_proj_ba)(\.\w+)?$")
+
+
+def is_router(name: str) -> bool:
+    """Whether a layer routes to experts. A delta net's decays count: they are as small, and errors last."""
+    return bool(_ROUTER.search(name))
 
 
 def unnested(name: str) -> str:

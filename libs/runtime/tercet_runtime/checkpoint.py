@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tercet_common.errors import StartupError
+from tercet_common.layer_names import is_router
 from tercet_common.pooling.config import PoolingConfig
 from tercet_runtime import multimodal, pooling_checkpoint
 from tercet_runtime.checkpoint_tensors import FLOAT_DTYPES, NUMPY_DTYPES, Tensors, list_tensors
@@ -24,7 +25,8 @@ from tercet_runtime.quantization.targets import QuantizationConfig
 class Checkpoint:
     folder: Path
     architecture: str
-    dtype: np.dtype[Any]  # Wide enough for every unquantized matrix.
+    dtype: np.dtype[Any]  # Wide enough for every unquantized matrix but the routers.
+    router_dtype: np.dtype[Any]  # Wide enough for those too. Some 16-bit checkpoints have them in float32.
     tensors: Tensors  # Empty if it was read without weights.
     quant_config: QuantizationConfig | None = None
     has_towers: bool = False  # As published. `tensors` has none of a tower that is not built.
@@ -61,11 +63,10 @@ def read_checkpoint(
             "Tercet does not load .bin or .pt weights, as they are pickles and can run code."
         )
     # The tensors are the truth: a config may state another dtype, or none.
-    dtypes = (
-        _matrix_dtypes(tensors) if with_weights else {str(config.get("dtype", config.get("torch_dtype")))}
+    dtype, router_dtype = _matrix_dtypes(tensors) if with_weights else [_stated_dtype(folder)] * 2
+    return Checkpoint(
+        folder, model_class, dtype, router_dtype, tensors, quant_config, has_towers, with_vision
     )
-    dtype = dtypes.pop() if dtypes in ({"bfloat16"}, {"float16"}) else "float32"
-    return Checkpoint(folder, model_class, jnp.dtype(dtype), tensors, quant_config, has_towers, with_vision)
 
 
 def as_pooling(checkpoint: Checkpoint, pooling: PoolingConfig | None, requested_dtype: str) -> Checkpoint:
@@ -105,7 +106,19 @@ def check_fit(weight_bytes: int, free_bytes: int) -> None:
         )
 
 
-def _matrix_dtypes(tensors: Tensors) -> set[str]:
+def _stated_dtype(folder: Path) -> np.dtype[Any]:
+    config = read_config(folder)
+    parts = (part for part in (config, config.get("text_config")) if isinstance(part, dict))
+    stated = (part.get(key) for part in parts for key in ("dtype", "torch_dtype"))
+    return _holding({str(next(filter(None, stated), None))})
+
+
+def _holding(dtypes: set[str]) -> np.dtype[Any]:
+    return jnp.dtype(dtypes.pop() if dtypes in ({"bfloat16"}, {"float16"}) else "float32")
+
+
+def _matrix_dtypes(tensors: Tensors) -> list[np.dtype[Any]]:
+    """Return a checkpoint's `dtype` and its `router_dtype`."""
     plain = (each for each in tensors.values() if not each.encoding)
     matrices = [each for each in plain if each.name.endswith("weight") and len(each.shape) == 2]
     for matrix in matrices:
@@ -114,4 +127,5 @@ def _matrix_dtypes(tensors: Tensors) -> set[str]:
                 f"Tensor {matrix.name!r} in {matrix.path} is {matrix.dtype}, and config.json names no "
                 "quantization. Other weights must be bfloat16, float16 or float32."
             )
-    return {NUMPY_DTYPES[matrix.dtype].name for matrix in matrices}
+    others = [each for each in matrices if not is_router(each.name.removesuffix(".weight"))]
+    return [_holding({NUMPY_DTYPES[each.dtype].name for each in own}) for own in (others, matrices)]

@@ -14,6 +14,7 @@ from vllm.model_executor.models.registry import ModelRegistry
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from tercet_common.errors import StartupError
+from tercet_common.layer_names import is_router
 from tercet_common.parallelism import tensor_parallel_sizes
 from tercet_common.protocol import FINAL_STATE_ID
 from tercet_platform import Platform
@@ -24,7 +25,7 @@ from tercet_runtime.vllm_bridge.attention import attention_layers
 from tercet_runtime.vllm_bridge.collectives import tensor_parallel_group
 from tercet_runtime.vllm_bridge.config_checks import check_settings
 from tercet_runtime.vllm_bridge.errors import describe
-from tercet_runtime.vllm_bridge.matrices import matrix_parameters
+from tercet_runtime.vllm_bridge.matrices import matrix_layers, matrix_parameters
 from tercet_runtime.vllm_bridge.model_config import limit_context, read_model_config, vllm_config
 from tercet_runtime.vllm_bridge.norms import norm_across_shards
 from tercet_runtime.vllm_bridge.oot_layers import register_layers
@@ -129,9 +130,10 @@ def build(
         module.float()  # Some layers make their parameters bfloat16, whatever the model's dtype.
     patches.make_loaded_buffers_parameters(module)
     # The model is built in the activations' dtype, for the sake of its rotary tables and norms.
-    weight_dtype = getattr(torch, platform.weight_dtype(checkpoint.dtype).name)
+    routers = {layer.weight for name, layer in matrix_layers(module) if is_router(name)}
     for matrix in matrix_parameters(module):
-        matrix.data = torch.empty(matrix.shape, dtype=weight_dtype)
+        dtype = platform.weight_dtype(checkpoint.router_dtype if matrix in routers else checkpoint.dtype)
+        matrix.data = torch.empty(matrix.shape, dtype=getattr(torch, dtype.name))
     for layer in attention_layers(module):
         if isinstance(layer, MLAAttention):
             patches.skip_mla_weight_processing(layer)

@@ -10,7 +10,7 @@ import torch
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from tercet_common.errors import StartupError
-from tercet_common.layer_names import spellings
+from tercet_common.layer_names import is_router, spellings
 from tercet_common.quantization_rules import Rules
 from tercet_kernels.quantized import FLOAT8, INT4, INT8
 from tercet_kernels.quantizing import Scheme
@@ -26,8 +26,6 @@ _SCHEMES = {
     "fp8": Scheme(FLOAT8),
     "int4": Scheme(INT4, 32, has_zeros=True, scale=np.dtype(jnp.bfloat16)),
 }
-# A delta net's decays are treated like a router: they are as small, and their errors last.
-_ROUTER = re.compile(r"\.(gate|router|shared_expert_gate|in_proj_ba)(\.\w+)?$")
 # The few layers that follow a pooling are spared, as routers are.
 _POOLING_HEAD = re.compile(r"(classifier|score|pooling|sentence_layers|bert\.pooler)\b")
 # For each of vLLM's fused layers, the name that a checkpoint gives its first part.
@@ -60,9 +58,9 @@ def choose_schemes(module: torch.nn.Module, checkpoint: Checkpoint, platform: Pl
     schemes = {}
     for each in matrices:
         # Like a router, a tower is quantized only by a rule that names it.
-        is_router = each.is_of_tower or bool(_ROUTER.search(each.name) or _POOLING_HEAD.match(each.name))
-        asked = rules.scheme_for(each.layers, is_vocabulary=each.is_vocabulary, is_router=is_router)
-        if scheme := (assumed and not is_router and _configured_scheme(each, assumed)) or _SCHEMES.get(asked):
+        is_spared = each.is_of_tower or is_router(each.name) or bool(_POOLING_HEAD.match(each.name))
+        asked = rules.scheme_for(each.layers, is_vocabulary=each.is_vocabulary, is_router=is_spared)
+        if scheme := (assumed and not is_spared and _configured_scheme(each, assumed)) or _SCHEMES.get(asked):
             schemes[each.name] = scheme
     return schemes
 
