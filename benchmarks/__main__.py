@@ -30,6 +30,7 @@ from benchmarks.scaling import Load, measure_scaling
 from benchmarks.speculation import compare_speculation
 from benchmarks.startup import measure_startup
 from benchmarks.texts import TEXT_WORKLOADS
+from benchmarks.weight_update import measure_weight_update
 from benchmarks.workloads import STANDARD, WORKLOADS, read_vocabulary
 from tercet_common import model_files
 from tercet_common.errors import StartupError
@@ -109,6 +110,7 @@ def _build_parser() -> argparse.ArgumentParser:
     control.add_argument("--streams", nargs="+", type=int, default=[128, 256], help="default: %(default)s")
     commands.add_parser("scaling", parents=[timed, model], help="price a token under ten times the load")
     commands.add_parser("lora", parents=[timed, model], help="start two cells; price four LoRA adapters")
+    commands.add_parser("weights", parents=[timed, model], help="start a cell; update it under a stream")
     commands.add_parser("attention", parents=[timed, model], help="price attention by length and by limit")
     commands.add_parser("experts", parents=[timed], help="price a step by its number of experts")
     vectors = commands.add_parser("embeddings", parents=[timed], help="compare ways to embed a list of texts")
@@ -146,7 +148,7 @@ async def _run(arguments: argparse.Namespace) -> Report:
 
         return measure_experts(arguments.rounds)
     # The weights are fetched here so that start-up is timed without their download.
-    needs_weights = arguments.command in ("startup", "perplexity", "images", "embeddings")
+    needs_weights = arguments.command in ("startup", "weights", "perplexity", "images", "embeddings")
     folder = model_files.fetch(ModelSource(model=arguments.model), weights=needs_weights)
     if arguments.command == "embeddings":
         urls = _by_name(arguments.servers)
@@ -158,6 +160,8 @@ async def _run(arguments: argparse.Namespace) -> Report:
         )
     if arguments.command == "perplexity":
         return measure_perplexity(folder, read_windows(folder), arguments.variants or list(VARIANTS))
+    if arguments.command == "weights":
+        return await measure_weight_update(arguments.model, folder, arguments.rounds)
     if arguments.command == "attention":
         from benchmarks.attention import measure_attention  # Most commands do without JAX.
 

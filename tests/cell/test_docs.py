@@ -30,7 +30,7 @@ PYTHON_PAGES = {each.page for each in EXAMPLES if each.language == "python"}
 # The pages whose fences with no language hold a diagram or a formula.
 NOT_CODE = {"architecture.md", "sampling.md"}
 # The pages whose requests the shared cell cannot answer. Those are checked against the API's schema.
-NEED_ANOTHER_CELL = {"embeddings.md", "images.md", "lora.md"}
+NEED_ANOTHER_CELL = {"embeddings.md", "images.md", "lora.md", "reinforcement-learning.md"}
 # Other tools' commands, which are not run here, by page.
 NOT_RUN = {
     "models.md": ("python -m tests.template_survey",),

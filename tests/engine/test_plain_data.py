@@ -33,7 +33,7 @@ class RemoteEngine:
 
     async def add_requests(self, requests):
         try:
-            await self._engine.add_requests(copied(requests))
+            return copied(await self._engine.add_requests(copied(requests)))
         except RequestError as error:
             raise copied(error) from None
 

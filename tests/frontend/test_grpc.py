@@ -13,6 +13,7 @@ from tercet.v1 import inference_pb2 as pb
 from tercet.v1 import inference_pb2_grpc
 from tercet_common.rpc import RpcServer, open_channel
 from tercet_common.settings import ModelSource, SchedulerSettings
+from tercet_scheduler.admin import Admin
 from tercet_scheduler.frontend.grpc.servicer import InferenceServicer
 from tercet_scheduler.frontend.idle_connections import ConnectionTracker
 from tercet_scheduler.limits import MAX_REQUEST_BYTES
@@ -130,7 +131,11 @@ async def test_a_fault_in_the_server_is_internal_and_its_cause_stays_in_the_log(
     rpc = RpcServer("127.0.0.1", 0, [], max_request_bytes=MIB)
     adapters = SimpleNamespace(load=None, unload=None)
     handler = SimpleNamespace(
-        adapters=adapters, detokenize=None, budget=MemoryBudget(MIB, 1), telemetry=Telemetry()
+        adapters=adapters,
+        admin=Admin(None, None),
+        detokenize=None,
+        budget=MemoryBudget(MIB, 1),
+        telemetry=Telemetry(),
     )
     settings = SchedulerSettings(source=ModelSource(model="none"), worker_addresses=())
     InferenceServicer(handler, status, settings, ConnectionTracker(1024)).add_to(rpc.server)

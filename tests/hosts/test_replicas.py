@@ -9,6 +9,7 @@ from scipy.special import log_softmax
 
 from deploy.network import Network
 from tercet.v1 import inference_pb2 as pb
+from tercet_common.model_files import read_json
 from tests.hosts.nodes import RAY_PORT, Node
 from tests.support.checkpoints import tiny_checkpoint, transformers_logits
 from tests.support.endpoints import Endpoints, wait_until
@@ -50,7 +51,12 @@ def test_two_hosts_hand_over_to_two_hosts_and_a_lost_node_moves_its_stream(model
             head = stack.enter_context(Node(network, f"{role}-0", tmp_path))
             nodes[role] = head, stack.enter_context(Node(network, f"{role}-1", tmp_path, head))
             hosts = ["--nnodes=2", f"--master-addr={head.ip}", f"--ray-address={head.ip}:{RAY_PORT}"]
-            sizes = ["--dtype=float32", "--max-num-batched-tokens=4", "--max-num-seqs=2"]
+            sizes = [
+                "--dtype=float32",
+                "--max-num-batched-tokens=4",
+                "--max-num-seqs=2",
+                f"--weights-dir={tmp_path}",
+            ]
             workers[role] = head.start(
                 "worker",
                 *TERCET,
@@ -69,6 +75,7 @@ def test_two_hosts_hand_over_to_two_hosts_and_a_lost_node_moves_its_stream(model
             "--min-handover-tokens=8",
             "--heartbeat-timeout=30",
             "--step-timeout=40",
+            "--admin-key=key",
             "--worker-addresses",
             *addresses,
         ]
@@ -76,6 +83,15 @@ def test_two_hosts_hand_over_to_two_hosts_and_a_lost_node_moves_its_stream(model
         scheduler.wait_for("gRPC")
         cell = Endpoints("127.0.0.1:8000", "127.0.0.1:50051")
         wait_until(lambda: sum(each.live for each in cell.status().workers) == 2, START_SECONDS)
+
+        # Every host loads its own part of new weights, which are those that are checked below.
+        sizes = {
+            "vocab_size": read_json(model / "config.json")["vocab_size"],
+            "max_position_embeddings": 1024,
+        }
+        model = tiny_checkpoint(tmp_path / "trained", "llama", seed=1, **sizes)
+        update = pb.UpdateWeightsFromDiskRequest(model_path="trained")
+        cell.stub.UpdateWeightsFromDisk(update, metadata=[("authorization", "Bearer key")], timeout=120)
 
         (whole,) = cell.stub.Generate(request(600)).choices
         counts = cell.metric("tercet_handovers_total"), cell.metric("tercet_kv_transfer_failures_total")

@@ -63,6 +63,7 @@ class FakeEngine:
             self.matchers[sequence_id] = matchers.get(request.request_id)
             self.outputs[sequence_id] = list(request.resumed_token_ids)
             self._send(PhaseChange(request.request_id, Phase.QUEUE, ""))
+        return ""
 
     def abort(self, request_id):
         self.outputs.pop(self._sequence_ids.get(request_id), None)

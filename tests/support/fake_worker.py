@@ -188,13 +188,17 @@ class FakeWorker(StandIn):
                     self.plans.append(request.plan)
                 if request.HasField("masks"):
                     masks.put_nowait(request)
-                else:
+                elif not self.take_weights(request, outbox):
                     inbox.put_nowait((request, self._last_answered))
             self.num_streams_closed += 1
         finally:
             transfers.close()
             for task in tasks:
                 task.cancel()
+
+    def take_weights(self, request, outbox):
+        """See fake_weights.py."""
+        return False
 
     async def _write(self, outbox, context):
         while not isinstance(response := await outbox.get(), Exception):

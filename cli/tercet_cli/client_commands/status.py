@@ -49,11 +49,20 @@ def _watch(client: tercet.Client, first: pb.GetStatusResponse, *, as_json: bool)
 
 
 def _describe(cell: pb.GetStatusResponse) -> list[str]:
-    state = "ready" if cell.ready else "not ready"
+    state = ("paused" if cell.paused else "ready") if cell.ready else "not ready"
     summary = f"{cell.model}: {state}, {_load(cell)} (tercet {cell.version})"
     workers = [line for each in cell.workers for line in (_describe_worker(each), *_describe_dp_ranks(each))]
     lines = [summary, *workers, *map(_describe_drafter, cell.drafters)]
+    lines += [_describe_weights(cell)] if cell.weight_version else []
     return [*lines, _describe_acceptance(cell)] if cell.drafters else lines
+
+
+def _describe_weights(cell: pb.GetStatusResponse) -> str:
+    update = {
+        pb.WEIGHT_UPDATE_STATE_LOADING: ", and loading new ones",
+        pb.WEIGHT_UPDATE_STATE_WAITING: f", and switching once open replies end ({cell.requests_held} held)",
+    }
+    return f"  weights: {cell.weight_version}{update.get(cell.weight_update_state, '')}"
 
 
 def _describe_worker(worker: pb.WorkerStatus) -> str:

@@ -222,7 +222,7 @@ _REFUSED = (
     refused("num-gpu-blocks-override kv-cache-memory-bytes", "use --kv-cache-tokens"),
     refused("device", "use --platform"),
     refused("device-ids", "set TPU_VISIBLE_CHIPS or CUDA_VISIBLE_DEVICES"),
-    refused("~enable-sleep-mode", "weights stay on the device; POST /pause holds requests"),
+    refused("~enable-sleep-mode", "weights stay on the device; POST /pause refuses requests"),
     refused("weight-transfer-config", "use --weights-dir, and POST /update_weights_from_disk"),
     refused(
         "kv-transfer-config ec-transfer-config ~mm-encoder-only ~enable-scale-out",

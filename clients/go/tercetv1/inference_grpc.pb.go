@@ -19,18 +19,22 @@ import (
 const _ = grpc.SupportPackageIsVersion8
 
 const (
-	InferenceService_Generate_FullMethodName          = "/tercet.v1.InferenceService/Generate"
-	InferenceService_StreamGenerate_FullMethodName    = "/tercet.v1.InferenceService/StreamGenerate"
-	InferenceService_Embed_FullMethodName             = "/tercet.v1.InferenceService/Embed"
-	InferenceService_Classify_FullMethodName          = "/tercet.v1.InferenceService/Classify"
-	InferenceService_Score_FullMethodName             = "/tercet.v1.InferenceService/Score"
-	InferenceService_Rerank_FullMethodName            = "/tercet.v1.InferenceService/Rerank"
-	InferenceService_Tokenize_FullMethodName          = "/tercet.v1.InferenceService/Tokenize"
-	InferenceService_Detokenize_FullMethodName        = "/tercet.v1.InferenceService/Detokenize"
-	InferenceService_GetModelInfo_FullMethodName      = "/tercet.v1.InferenceService/GetModelInfo"
-	InferenceService_GetStatus_FullMethodName         = "/tercet.v1.InferenceService/GetStatus"
-	InferenceService_LoadLoraAdapter_FullMethodName   = "/tercet.v1.InferenceService/LoadLoraAdapter"
-	InferenceService_UnloadLoraAdapter_FullMethodName = "/tercet.v1.InferenceService/UnloadLoraAdapter"
+	InferenceService_Generate_FullMethodName              = "/tercet.v1.InferenceService/Generate"
+	InferenceService_StreamGenerate_FullMethodName        = "/tercet.v1.InferenceService/StreamGenerate"
+	InferenceService_Embed_FullMethodName                 = "/tercet.v1.InferenceService/Embed"
+	InferenceService_Classify_FullMethodName              = "/tercet.v1.InferenceService/Classify"
+	InferenceService_Score_FullMethodName                 = "/tercet.v1.InferenceService/Score"
+	InferenceService_Rerank_FullMethodName                = "/tercet.v1.InferenceService/Rerank"
+	InferenceService_Tokenize_FullMethodName              = "/tercet.v1.InferenceService/Tokenize"
+	InferenceService_Detokenize_FullMethodName            = "/tercet.v1.InferenceService/Detokenize"
+	InferenceService_GetModelInfo_FullMethodName          = "/tercet.v1.InferenceService/GetModelInfo"
+	InferenceService_GetStatus_FullMethodName             = "/tercet.v1.InferenceService/GetStatus"
+	InferenceService_LoadLoraAdapter_FullMethodName       = "/tercet.v1.InferenceService/LoadLoraAdapter"
+	InferenceService_UnloadLoraAdapter_FullMethodName     = "/tercet.v1.InferenceService/UnloadLoraAdapter"
+	InferenceService_UpdateWeightsFromDisk_FullMethodName = "/tercet.v1.InferenceService/UpdateWeightsFromDisk"
+	InferenceService_Pause_FullMethodName                 = "/tercet.v1.InferenceService/Pause"
+	InferenceService_Resume_FullMethodName                = "/tercet.v1.InferenceService/Resume"
+	InferenceService_ResetPrefixCache_FullMethodName      = "/tercet.v1.InferenceService/ResetPrefixCache"
 )
 
 // InferenceServiceClient is the client API for InferenceService service.
@@ -64,6 +68,15 @@ type InferenceServiceClient interface {
 	LoadLoraAdapter(ctx context.Context, in *LoadLoraAdapterRequest, opts ...grpc.CallOption) (*LoadLoraAdapterResponse, error)
 	// Requests that have begun with the adapter finish with it. It needs --lora-dir too.
 	UnloadLoraAdapter(ctx context.Context, in *UnloadLoraAdapterRequest, opts ...grpc.CallOption) (*UnloadLoraAdapterResponse, error)
+	// Loads new weights into every worker, and answers once new requests get them. The cell serves while they
+	// load. Then new requests wait until the open ones have ended, and all workers switch together.
+	// A call that fails, or is cancelled before the switch, leaves the old weights serving.
+	UpdateWeightsFromDisk(ctx context.Context, in *UpdateWeightsFromDiskRequest, opts ...grpc.CallOption) (*UpdateWeightsFromDiskResponse, error)
+	// Answers once no request is running. New ones get UNAVAILABLE from its start until Resume.
+	Pause(ctx context.Context, in *PauseRequest, opts ...grpc.CallOption) (*PauseResponse, error)
+	Resume(ctx context.Context, in *ResumeRequest, opts ...grpc.CallOption) (*ResumeResponse, error)
+	// No request that begins later reads a prefix or an image that was cached for an earlier one.
+	ResetPrefixCache(ctx context.Context, in *ResetPrefixCacheRequest, opts ...grpc.CallOption) (*ResetPrefixCacheResponse, error)
 }
 
 type inferenceServiceClient struct {
@@ -217,6 +230,46 @@ func (c *inferenceServiceClient) UnloadLoraAdapter(ctx context.Context, in *Unlo
 	return out, nil
 }
 
+func (c *inferenceServiceClient) UpdateWeightsFromDisk(ctx context.Context, in *UpdateWeightsFromDiskRequest, opts ...grpc.CallOption) (*UpdateWeightsFromDiskResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(UpdateWeightsFromDiskResponse)
+	err := c.cc.Invoke(ctx, InferenceService_UpdateWeightsFromDisk_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *inferenceServiceClient) Pause(ctx context.Context, in *PauseRequest, opts ...grpc.CallOption) (*PauseResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(PauseResponse)
+	err := c.cc.Invoke(ctx, InferenceService_Pause_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *inferenceServiceClient) Resume(ctx context.Context, in *ResumeRequest, opts ...grpc.CallOption) (*ResumeResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ResumeResponse)
+	err := c.cc.Invoke(ctx, InferenceService_Resume_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *inferenceServiceClient) ResetPrefixCache(ctx context.Context, in *ResetPrefixCacheRequest, opts ...grpc.CallOption) (*ResetPrefixCacheResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ResetPrefixCacheResponse)
+	err := c.cc.Invoke(ctx, InferenceService_ResetPrefixCache_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // InferenceServiceServer is the server API for InferenceService service.
 // All implementations must embed UnimplementedInferenceServiceServer
 // for forward compatibility
@@ -248,6 +301,15 @@ type InferenceServiceServer interface {
 	LoadLoraAdapter(context.Context, *LoadLoraAdapterRequest) (*LoadLoraAdapterResponse, error)
 	// Requests that have begun with the adapter finish with it. It needs --lora-dir too.
 	UnloadLoraAdapter(context.Context, *UnloadLoraAdapterRequest) (*UnloadLoraAdapterResponse, error)
+	// Loads new weights into every worker, and answers once new requests get them. The cell serves while they
+	// load. Then new requests wait until the open ones have ended, and all workers switch together.
+	// A call that fails, or is cancelled before the switch, leaves the old weights serving.
+	UpdateWeightsFromDisk(context.Context, *UpdateWeightsFromDiskRequest) (*UpdateWeightsFromDiskResponse, error)
+	// Answers once no request is running. New ones get UNAVAILABLE from its start until Resume.
+	Pause(context.Context, *PauseRequest) (*PauseResponse, error)
+	Resume(context.Context, *ResumeRequest) (*ResumeResponse, error)
+	// No request that begins later reads a prefix or an image that was cached for an earlier one.
+	ResetPrefixCache(context.Context, *ResetPrefixCacheRequest) (*ResetPrefixCacheResponse, error)
 	mustEmbedUnimplementedInferenceServiceServer()
 }
 
@@ -290,6 +352,18 @@ func (UnimplementedInferenceServiceServer) LoadLoraAdapter(context.Context, *Loa
 }
 func (UnimplementedInferenceServiceServer) UnloadLoraAdapter(context.Context, *UnloadLoraAdapterRequest) (*UnloadLoraAdapterResponse, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method UnloadLoraAdapter not implemented")
+}
+func (UnimplementedInferenceServiceServer) UpdateWeightsFromDisk(context.Context, *UpdateWeightsFromDiskRequest) (*UpdateWeightsFromDiskResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method UpdateWeightsFromDisk not implemented")
+}
+func (UnimplementedInferenceServiceServer) Pause(context.Context, *PauseRequest) (*PauseResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method Pause not implemented")
+}
+func (UnimplementedInferenceServiceServer) Resume(context.Context, *ResumeRequest) (*ResumeResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method Resume not implemented")
+}
+func (UnimplementedInferenceServiceServer) ResetPrefixCache(context.Context, *ResetPrefixCacheRequest) (*ResetPrefixCacheResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method ResetPrefixCache not implemented")
 }
 func (UnimplementedInferenceServiceServer) mustEmbedUnimplementedInferenceServiceServer() {}
 
@@ -523,6 +597,78 @@ func _InferenceService_UnloadLoraAdapter_Handler(srv interface{}, ctx context.Co
 	return interceptor(ctx, in, info, handler)
 }
 
+func _InferenceService_UpdateWeightsFromDisk_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(UpdateWeightsFromDiskRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InferenceServiceServer).UpdateWeightsFromDisk(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: InferenceService_UpdateWeightsFromDisk_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InferenceServiceServer).UpdateWeightsFromDisk(ctx, req.(*UpdateWeightsFromDiskRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _InferenceService_Pause_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(PauseRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InferenceServiceServer).Pause(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: InferenceService_Pause_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InferenceServiceServer).Pause(ctx, req.(*PauseRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _InferenceService_Resume_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ResumeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InferenceServiceServer).Resume(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: InferenceService_Resume_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InferenceServiceServer).Resume(ctx, req.(*ResumeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _InferenceService_ResetPrefixCache_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ResetPrefixCacheRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InferenceServiceServer).ResetPrefixCache(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: InferenceService_ResetPrefixCache_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InferenceServiceServer).ResetPrefixCache(ctx, req.(*ResetPrefixCacheRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // InferenceService_ServiceDesc is the grpc.ServiceDesc for InferenceService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -573,6 +719,22 @@ var InferenceService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "UnloadLoraAdapter",
 			Handler:    _InferenceService_UnloadLoraAdapter_Handler,
+		},
+		{
+			MethodName: "UpdateWeightsFromDisk",
+			Handler:    _InferenceService_UpdateWeightsFromDisk_Handler,
+		},
+		{
+			MethodName: "Pause",
+			Handler:    _InferenceService_Pause_Handler,
+		},
+		{
+			MethodName: "Resume",
+			Handler:    _InferenceService_Resume_Handler,
+		},
+		{
+			MethodName: "ResetPrefixCache",
+			Handler:    _InferenceService_ResetPrefixCache_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

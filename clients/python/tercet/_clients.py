@@ -4,11 +4,12 @@
 # ruff: noqa: ASYNC109
 
 import asyncio
+import os
 import re
 import threading
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Self, Unpack
+from typing import Any, Literal, Self, Unpack
 
 import grpc
 
@@ -190,6 +191,36 @@ class Client(_BaseClient[Stream]):
         """Unloads a LoRA adapter. Requests that have begun with it finish with it."""
         return self._call("UnloadLoraAdapter", _requests.unload_lora_adapter(lora_name), timeout)
 
+    def update_weights_from_disk(
+        self,
+        model_path: str | os.PathLike[str],
+        *,
+        weight_version: str | int | None = None,
+        abort_all_requests: bool = False,
+        timeout: float | None = None,
+    ) -> pb.UpdateWeightsFromDiskResponse:
+        """Moves the cell to a checkpoint within its --weights-dir. `api_key` must be its --admin-key."""
+        request = _requests.update_weights(model_path, weight_version, abort_all_requests)
+        return self._call("UpdateWeightsFromDisk", request, timeout)
+
+    def pause(
+        self,
+        mode: Literal["abort", "wait"] = "abort",
+        *,
+        clear_cache: bool = True,
+        timeout: float | None = None,
+    ) -> pb.PauseResponse:
+        """Has the cell refuse new requests until `resume`, and aborts or waits for the open ones."""
+        return self._call("Pause", _requests.pause(mode, clear_cache), timeout)
+
+    def resume(self, *, timeout: float | None = None) -> pb.ResumeResponse:
+        """Ends a pause."""
+        return self._call("Resume", pb.ResumeRequest(), timeout)
+
+    def reset_prefix_cache(self, *, timeout: float | None = None) -> pb.ResetPrefixCacheResponse:
+        """Has later requests compute their prompts afresh."""
+        return self._call("ResetPrefixCache", pb.ResetPrefixCacheRequest(), timeout)
+
     def _call(self, method: str, request: object, timeout: float | None) -> Any:
         retrier = self._retrier(method, timeout)
         while True:
@@ -296,6 +327,36 @@ class AsyncClient(_BaseClient[AsyncStream]):
     ) -> pb.UnloadLoraAdapterResponse:
         """See `Client.unload_lora_adapter`."""
         return await self._call("UnloadLoraAdapter", _requests.unload_lora_adapter(lora_name), timeout)
+
+    async def update_weights_from_disk(
+        self,
+        model_path: str | os.PathLike[str],
+        *,
+        weight_version: str | int | None = None,
+        abort_all_requests: bool = False,
+        timeout: float | None = None,
+    ) -> pb.UpdateWeightsFromDiskResponse:
+        """See `Client.update_weights_from_disk`."""
+        request = _requests.update_weights(model_path, weight_version, abort_all_requests)
+        return await self._call("UpdateWeightsFromDisk", request, timeout)
+
+    async def pause(
+        self,
+        mode: Literal["abort", "wait"] = "abort",
+        *,
+        clear_cache: bool = True,
+        timeout: float | None = None,
+    ) -> pb.PauseResponse:
+        """See `Client.pause`."""
+        return await self._call("Pause", _requests.pause(mode, clear_cache), timeout)
+
+    async def resume(self, *, timeout: float | None = None) -> pb.ResumeResponse:
+        """See `Client.resume`."""
+        return await self._call("Resume", pb.ResumeRequest(), timeout)
+
+    async def reset_prefix_cache(self, *, timeout: float | None = None) -> pb.ResetPrefixCacheResponse:
+        """See `Client.reset_prefix_cache`."""
+        return await self._call("ResetPrefixCache", pb.ResetPrefixCacheRequest(), timeout)
 
     async def _call(self, method: str, request: object, timeout: float | None) -> Any:
         retrier = self._retrier(method, timeout)

@@ -78,6 +78,7 @@ class GenerateOptions(PromptOptions, total=False):
 
     resume_token_ids: Sequence[int] | None
     resume_choices: Sequence[ResumedChoice] | None
+    weight_version: str | None
 
 
 class ChatOptions(GenerateOptions, TemplateOptions, total=False):

@@ -1,5 +1,6 @@
 """Builds each call's request. Only types are checked here: ranges and limits are the cell's to judge."""
 
+import os
 from collections.abc import Mapping
 from numbers import Number
 from typing import Any
@@ -96,6 +97,22 @@ def load_lora_adapter(name: Any, path: Any, replace: Any) -> pb.LoadLoraAdapterR
 
 def unload_lora_adapter(name: Any) -> pb.UnloadLoraAdapterRequest:
     return build(pb.UnloadLoraAdapterRequest, "", lora_name=name)
+
+
+def update_weights(path: Any, label: Any, aborts: Any) -> pb.UpdateWeightsFromDiskRequest:
+    return build(
+        pb.UpdateWeightsFromDiskRequest,
+        "",
+        model_path=os.fspath(path) if isinstance(path, os.PathLike) else path,
+        weight_version=str(label) if type(label) is int else label,
+        abort_all_requests=aborts,
+    )
+
+
+def pause(mode: Any, clear_cache: Any) -> pb.PauseRequest:
+    if mode not in ("abort", "wait"):
+        raise invalid("mode", f"must be 'abort' or 'wait', not {mode!r}")
+    return build(pb.PauseRequest, "", mode=f"PAUSE_MODE_{mode.upper()}", clear_cache=clear_cache)
 
 
 def _logit_bias(biases: Any) -> pb.GenerateRequest:

@@ -18,6 +18,7 @@ class ResumeState:
             self._choices = self._begin(message)
         elif message.request_id:
             message.request_id, message.model, message.seed = "", "", 0
+            message.weight_version = ""
         for piece in message.choices:
             if piece.index not in self._choices:
                 self._choices[piece.index] = self._request.resume_choices.add(index=piece.index)
@@ -29,6 +30,7 @@ class ResumeState:
     def _begin(self, first: pb.StreamGenerateResponse) -> dict[int, pb.ResumedChoice]:
         request = self._request
         request.request_id, request.seed = first.request_id, first.seed
+        request.weight_version = first.weight_version
         if request.resume_token_ids:
             request.resume_choices.add(token_ids=request.resume_token_ids)
             request.ClearField("resume_token_ids")

@@ -16,14 +16,16 @@ async function streamAnswer(): Promise<void> {
     prompts: chat("What is the capital of France?"),
     temperature: 0,
     maxTokens: 16,
-    // Kept up to date, these two make the request ask for only what has not arrived.
+    // Kept up to date, these three make the request ask for only what has not arrived.
     seed: undefined as bigint | undefined,
+    weightVersion: "",
     resumeTokenIds: [] as number[],
   };
   for (let retries = 120; ; retries--) {
     try {
       for await (const response of client.streamGenerate({ request })) {
         request.seed ??= response.seed;
+        request.weightVersion ||= response.weightVersion;
         for (const choice of response.choices) {
           request.resumeTokenIds.push(...choice.tokenIds);
           process.stdout.write(choice.text);

@@ -113,6 +113,12 @@ class SchedulerSettings(RoleSettings):
         secret=True,
         fallback_variable="VLLM_API_KEY",  # Or a deployment that was vLLM's would lose its key unnoticed.
     )
+    admin_key: str | None = setting(
+        None,
+        types.key,
+        "lets its holder update the weights and pause the cell; prefer the variable",
+        secret=True,
+    )
     share_prefixes_across_keys: bool = switch(
         False, "let API keys reuse each other's cached prefixes, which shows what others have sent"
     )
@@ -356,6 +362,9 @@ class WorkerSettings(PoolingSettings, LoraSettings, ParallelSettings, RoleSettin
     )
     load_format: str = setting(
         "auto", types.one_of("auto", "dummy", safetensors="auto"), "dummy makes up the weights"
+    )
+    weights_dir: str | None = setting(
+        None, types.folder, "new weights may be loaded from within this folder while the cell serves"
     )
     language_model_only: bool = switch(
         False, "serve a multimodal checkpoint as a text model, without its towers"

@@ -44,9 +44,14 @@ class Checkpoint:
 
 
 def read_checkpoint(
-    folder: Path, *, with_weights: bool, architecture: str | None = None, language_model_only: bool = False
+    folder: Path,
+    *,
+    with_weights: bool,
+    architecture: str | None = None,
+    language_model_only: bool = False,
+    matrix_dtype: str | None = None,
 ) -> Checkpoint:
-    """Describe the checkpoint in `folder`. `architecture` overrides the one in config.json."""
+    """Describe the checkpoint in `folder`. `architecture` and `matrix_dtype` override its own."""
     config = read_config(folder)
     match [architecture] if architecture else config.get("architectures"):
         case [str(model_class), *_]:
@@ -64,6 +69,8 @@ def read_checkpoint(
         )
     # The tensors are the truth: a config may state another dtype, or none.
     dtype, router_dtype = _matrix_dtypes(tensors) if with_weights else [_stated_dtype(folder)] * 2
+    if matrix_dtype:  # Neither may then depend on the checkpoint.
+        dtype, router_dtype = jnp.dtype(matrix_dtype), jnp.dtype("float32")
     return Checkpoint(
         folder, model_class, dtype, router_dtype, tensors, quant_config, has_towers, with_vision
     )

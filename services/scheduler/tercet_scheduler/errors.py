@@ -21,6 +21,7 @@ class Reason(enum.Enum):
 
 
 RETRY_SECONDS = {Reason.OVERLOADED: 1, Reason.UNAVAILABLE: 1}  # The retry hint, where a retry may help.
+INTERRUPTED = "interrupted"  # The code of the error with which a pause or an update ends open requests.
 
 
 class RequestError(Exception):
@@ -52,6 +53,11 @@ def invalid(field: str, message: str) -> RequestError:
 def bad_field(field: str, problem: str) -> RequestError:
     """Build an error whose message is the field's path and then `problem`, such as "is empty"."""
     return invalid(field, f"{field} {problem}")
+
+
+def interrupted() -> RequestError:
+    message = "the request was aborted, for a pause or for new weights"
+    return RequestError(Reason.UNAVAILABLE, message, code=INTERRUPTED)
 
 
 def as_request_error(error: Exception) -> RequestError:

@@ -32,7 +32,7 @@ from tercet_scheduler.event_loop import Loop
 from tercet_scheduler.frontend.servers import FrontendServers
 from tercet_scheduler.input_processing.text_config import TextConfig
 from tercet_scheduler.lora.registry import AdapterRegistry
-from tercet_scheduler.metrics import CellMetrics
+from tercet_scheduler.metrics import CellMetrics, WeightMetrics
 from tercet_scheduler.request_handler import RequestHandler
 from tercet_scheduler.status import CellStatus
 from tercet_scheduler.telemetry.request_metrics import RequestMetrics
@@ -82,10 +82,11 @@ async def serve(
         logs_requests = settings.enable_log_requests and not settings.disable_log_requests
         telemetry = Telemetry(RequestMetrics(registry), tracer, logs_requests)
         handler = RequestHandler(engine, text, adapters, settings, telemetry)
-        status = CellStatus(cell, workers, handler.served_model_names[0])
+        status = CellStatus(cell, workers, engine, handler.served_model_names[0])
         registry.register(metrics := CellMetrics(cell, workers, status.report))
         name = handler.served_model_names[0]
         registry.register(VllmMetrics(metrics, telemetry.metrics, name, lambda: handler.max_model_len))
+        registry.register(WeightMetrics(engine.weights, engine.gate))
         servers = FrontendServers(settings, handler, status.report, registry)
         failures: list[StartupError] = []
 

@@ -10,6 +10,8 @@ from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler.core.cell import Cell
 from tercet_scheduler.core.sequence import Sequence
 from tercet_scheduler.core.worker_capacity import Role
+from tercet_scheduler.engine.request_gate import RequestGate
+from tercet_scheduler.engine.weights.updates import WeightUpdates
 from tercet_scheduler.engine.worker_registry import WorkerRegistry
 
 _WORKER_GAUGES: dict[str, tuple[str, Callable[[pb.WorkerStatus], float]]] = {
@@ -88,6 +90,26 @@ class CellMetrics(Collector):
             "waiting_lora_adapters": _adapter_names([*waiting, *self._cell.unassigned.values()]),
         }
         return _info("lora_requests", "Adapters in use, and room for them.", labels, time.time())
+
+
+class WeightMetrics(Collector):
+    def __init__(self, updates: WeightUpdates, gate: RequestGate) -> None:
+        self._updates = updates
+        self._gate = gate
+
+    def collect(self) -> Iterator[Metric]:
+        updates, gate = self._updates, self._gate
+        yield _info("weights", "The version that new requests get.", {"version": updates.current.version})
+        states = GaugeMetricFamily("tercet_weight_update_state", "1 for the present state.", labels=["state"])
+        for name, state in pb.WeightUpdateState.items()[1:]:
+            states.add_metric([name.rpartition("_")[2].lower()], state == updates.state)
+        yield states
+        ended = CounterMetricFamily("tercet_weight_updates", "Updates that have ended.", labels=["outcome"])
+        ended.add_metric(["succeeded"], updates.num_updates)
+        ended.add_metric(["failed"], updates.num_failures)
+        yield ended
+        yield GaugeMetricFamily("tercet_requests_held", "Requests that wait for a switch.", gate.num_held)
+        yield GaugeMetricFamily("tercet_paused", "1 from /pause until /resume.", gate.is_paused)
 
 
 def _usage(workers: list[pb.WorkerStatus]) -> float:

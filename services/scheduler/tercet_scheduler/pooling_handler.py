@@ -77,6 +77,7 @@ class PoolingHandler:
             summary = pb.PoolingSummary(
                 request_id=record.request_id,
                 model=name,
+                weight_version=window.weight_version,
                 usage=window.usage,
                 timing=record.timing(),
                 truncated_inputs=sum(each.is_truncated for each in inputs),

@@ -11,6 +11,7 @@ from tercet_common.inputs.span_data import IMAGE, PROMPT_EMBEDS
 from tercet_common.pooling.config import PoolingConfig
 from tercet_common.settings import SchedulerSettings
 from tercet_scheduler import limits, memory_estimates
+from tercet_scheduler.admin import Admin
 from tercet_scheduler.admission import Admission
 from tercet_scheduler.engine.interface import EngineClient, ServedModel
 from tercet_scheduler.errors import RequestError
@@ -52,6 +53,7 @@ class RequestHandler:
     ) -> None:
         self.served_model_names = adapters.base_names
         self.adapters = adapters
+        self.admin = Admin(engine, settings.admin_key)
         self._engine = engine
         self._router = OutputRouter(engine)
         self.telemetry = telemetry or Telemetry()
@@ -208,7 +210,7 @@ class RequestHandler:
                     request_id, index, prompt, options, resumed, traceparent, check_only=choice.finished
                 )
             )
-        await self._engine.add_requests(requests)
+        generation.weight_version = await self._engine.add_requests(requests)
 
     async def _run_tokenizer[T](
         self,

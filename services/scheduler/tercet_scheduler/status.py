@@ -4,14 +4,16 @@ from importlib import metadata
 
 from tercet.v1 import inference_pb2
 from tercet_scheduler.core.cell import Cell
+from tercet_scheduler.engine.engine import Engine
 from tercet_scheduler.engine.worker_registry import WorkerRecord, WorkerRegistry
 
 
 class CellStatus:
-    def __init__(self, cell: Cell, workers: WorkerRegistry, model: str) -> None:
+    def __init__(self, cell: Cell, workers: WorkerRegistry, engine: Engine, model: str) -> None:
         self.draining = False
         self._cell = cell
         self._workers = workers
+        self._engine = engine
         self._model = model
         self._version = metadata.version("tercet")
 
@@ -44,6 +46,10 @@ class CellStatus:
             draft_tokens=self._cell.totals.draft_tokens,
             draft_tokens_accepted=self._cell.totals.accepted_draft_tokens,
             generation_tokens=self._cell.totals.generated_tokens,
+            weight_version=self._engine.weights.current.version,
+            weight_update_state=self._engine.weights.state,
+            requests_held=self._engine.gate.num_held,
+            paused=self._engine.gate.is_paused,
         )
 
     def _worker_status(self, record: WorkerRecord) -> inference_pb2.WorkerStatus:

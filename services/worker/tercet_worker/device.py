@@ -167,6 +167,14 @@ class Device:
             if banks := jax.tree.leaves(self._banks[stage]):
                 self._note_copy(stage, banks[-1])
 
+    def replace_weights(self, by_stage: tuple[FlatWeights, ...]) -> None:
+        """Use these for every later call. The old ones are freed once no queued program reads them."""
+        old, self._weights = self._weights, by_stage
+        self._weights_taken.clear()
+        for array in jax.tree.leaves(old):  # A `Model` may still refer to them, for their shapes.
+            if not array.is_deleted():
+                array.delete()
+
     async def wait_for_copy_queue(self, num_copies: int) -> None:
         """Wait for earlier gathers, writes and fills, if that many more would overfill a stage."""
         for stage in self._stages:

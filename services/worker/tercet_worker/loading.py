@@ -3,18 +3,20 @@
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tercet_common import model_files
 from tercet_common.pooling.reading import read_pooling
 from tercet_common.settings import WorkerSettings
 from tercet_runtime import eagle3, mtp
+from tercet_worker.weight_updates.reading import WeightReader, weights_root
 
 if TYPE_CHECKING:
     from tercet_platform import Platform
     from tercet_runtime.compilation_cache.entry import CacheEntry
     from tercet_runtime.execution.drafter_host import DrafterHost
     from tercet_runtime.model import Model
+    from tercet_runtime.weight_load_plan import WeightLoadPlan
     from tercet_worker.replica import Replica
     from tercet_worker.spec_decode.own_drafter import Method
 
@@ -32,6 +34,7 @@ class Loaded(NamedTuple):
     weights_fingerprint: str
     tokenizer_fingerprint: str
     draft_method: "Method | None"  # Of the worker's own drafter.
+    read_weights: WeightReader | None  # With --weights-dir.
 
     @property
     def fingerprint(self) -> tuple[str, str]:
@@ -49,6 +52,7 @@ def load_replica(settings: WorkerSettings, load_drafter: LoadDrafter | None = No
 def load_part(settings: WorkerSettings, load_drafter: LoadDrafter | None = None) -> Loaded:
     """With `load_drafter`, this host also runs a drafter, which takes its memory before the KV pool does."""
     is_dummy = settings.load_format == "dummy"
+    root = weights_root(settings)
     logger.info("Fetching %s", settings.source.model)
     folder = model_files.fetch(settings.source, weights=not is_dummy)
     pooling = read_pooling(folder, settings)
@@ -58,6 +62,7 @@ def load_part(settings: WorkerSettings, load_drafter: LoadDrafter | None = None)
     from tercet_runtime.compilation_cache.cache_key import open_cache
     from tercet_runtime.compilation_cache.models import load_model
     from tercet_runtime.platforms import select_platform
+    from tercet_runtime.weight_reloading import WeightReloader
     from tercet_worker.inputs.enabling import wants_text_only, with_inputs
 
     platform = select_platform(
@@ -69,22 +74,28 @@ def load_part(settings: WorkerSettings, load_drafter: LoadDrafter | None = None)
         quantization_rules=settings.quantization_rules,
         parallelism=settings.parallelism,
     )
-    model, cache = load_model(
-        open_cache(settings.compilation_cache_dir, platform),
-        folder,
-        platform,
-        max_model_len=settings.max_model_len,
-        load_format=settings.load_format,
-        max_num_batched_tokens=settings.max_num_batched_tokens,
-        hidden_layer_ids=hidden_layer_ids,
-        pooling=pooling,
-        language_model_only=wants_text_only(settings),
-    )
+    options: dict[str, Any] = {
+        "max_model_len": settings.max_model_len,
+        "load_format": settings.load_format,
+        "max_num_batched_tokens": settings.max_num_batched_tokens,
+        "hidden_layer_ids": hidden_layer_ids,
+        "pooling": pooling,
+        "language_model_only": wants_text_only(settings),
+        # The programs then fit new weights of any dtype.
+        "matrix_dtype": settings.dtype if root and settings.dtype != "auto" else None,
+    }
+    plans: list[WeightLoadPlan] = []
+    whole_cache = open_cache(settings.compilation_cache_dir, platform)
+    model, cache = load_model(whole_cache, folder, platform, on_load_plan=plans.append, **options)
+    read_weights = None
+    if root:
+        reloader = WeightReloader(model, folder, next(iter(plans), None), whole_cache, platform, **options)
+        read_weights = WeightReader(root, reloader, pooling, settings)
     model = with_inputs(model, folder, settings)
     logger.info("The weights' fingerprint is %s", model.weights_fingerprint)
     fingerprints = model.weights_fingerprint, model_files.tokenizer_fingerprint(folder)
     draft_method = _load_own_drafter(load_drafter, model, platform, settings) if load_drafter else None
-    return Loaded(model, platform, cache, *fingerprints, draft_method)
+    return Loaded(model, platform, cache, *fingerprints, draft_method, read_weights)
 
 
 def _pooling_dtype(folder: Path, *, with_weights: bool) -> str:

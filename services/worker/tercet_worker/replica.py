@@ -38,6 +38,8 @@ from tercet_worker.spec_decode.remote_link import RemoteLink
 from tercet_worker.step_loop import StepLoop
 from tercet_worker.step_stream import StepStream
 from tercet_worker.watchdog import Watchdog
+from tercet_worker.weight_updates.messages import WeightMessages
+from tercet_worker.weight_updates.staging import OtherHosts, ReadWeights, StagedWeights
 
 _IMAGE_THREADS = 2  # For each data-parallel rank.
 
@@ -55,6 +57,8 @@ class Replica:
         draft_method: Method | None = None,
         make_device: Callable[[Capacity], Device] | None = None,
         make_endpoint: MakeEndpoint = Endpoint,
+        read_weights: ReadWeights | None = None,
+        other_hosts: OtherHosts | None = None,
     ) -> None:
         self._credentials = CellCredentials.read(settings.cell_key, settings.cell_tls_dir)
         self._transfer_host = configured_host(settings)
@@ -68,6 +72,9 @@ class Replica:
             check_processor(self._preprocess)
         self._image_threads = ThreadPoolExecutor(_IMAGE_THREADS * capacity.num_dp_ranks, "images")
         self._device = make_device(capacity) if make_device else Device(model, platform, capacity, cache)
+        self._staged_weights = (
+            StagedWeights(read_weights, self._device, other_hosts) if read_weights else None
+        )
         self._inputs = {kind: INPUTS[kind](model) for kind in model.input_kinds}
         self._head = HEADS[model.head_kind](self._device)
         self._wait_for_device()
@@ -130,6 +137,7 @@ class Replica:
             lora_limits=_lora_limits(capacity, self._device, settings),
             tower=_tower_info(model, capacity),
             encrypts_blocks=encrypts_blocks(settings),
+            takes_new_weights=read_weights is not None,
         )
 
     @property
@@ -178,8 +186,9 @@ class Replica:
         )
         endpoint = self._make_endpoint(self._copier, transport, self._staging)
         transfers = Transfers(self._device, endpoint, inbox, step_loop)
+        weights = WeightMessages(self._staged_weights, self._info, inbox)
         return StepStream(
-            inbox, step_loop, transfers, lora_slots, images, self._collector, self.info(), hello
+            inbox, step_loop, transfers, lora_slots, images, weights, self._collector, self.info(), hello
         )
 
     def watch_leftovers(self) -> None:

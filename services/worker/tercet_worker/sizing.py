@@ -55,6 +55,13 @@ def choose_capacity(
     exchange_bytes = platform.meshes.footprint([exchange] * capacity.num_stages)
     _check_free(platform, exchange_bytes, "Sending tokens to experts needs", "--max-num-batched-tokens")
     reserved = bank_bytes + sampling_bytes + exchange_bytes + _reserve_features(capacity, platform)
+    weight_bytes = platform.meshes.footprint(list(map(device_bytes, model.weights_by_stage)))
+    if settings.weights_dir:
+        remedy = "their size with --quantization, or leave out --weights-dir"
+        _check_free(platform, weight_bytes, "New weights beside the old would need", remedy)
+        # A CPU's default pool is a small share of the host, so there they count only against a utilization.
+        reserved += weight_bytes if platform.reserves_sampler_memory else 0
+        weight_bytes *= 2
     block_size = capacity.block_size
     block_bytes = block_bytes_by_stage(model, platform, block_size)
 
@@ -73,7 +80,6 @@ def choose_capacity(
         least = cache_bytes(1 if len(capacity.groups) > 1 else capacity.num_states)
         _check_free(platform, least + reserved, f"{capacity.num_states} states need", "--recurrent-states")
     if num_tokens is None:
-        weight_bytes = platform.meshes.footprint(list(map(device_bytes, model.weights_by_stage)))
         weight_bytes += drafter_bytes
         memory_bytes = platform.kv_memory_bytes(settings.gpu_memory_utilization, weight_bytes) - reserved
         if share:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tercet_worker.lora.slots import LoraSlots
     from tercet_worker.step_loop import StepLoop
     from tercet_worker.step_output import StepOutput
+    from tercet_worker.weight_updates.messages import WeightMessages
 
 type Send = Callable[[worker_pb2.StepResponse], Awaitable[None]]
 
@@ -32,6 +33,7 @@ class StepStream:
         transfers: "Transfers",
         adapters: "LoraSlots",
         images: "ImageLoader",
+        weights: "WeightMessages",
         collector: Executor,
         info: worker_pb2.WorkerInfo,
         hello: worker_pb2.Hello,
@@ -41,6 +43,7 @@ class StepStream:
         self._transfers = transfers
         self._adapters = adapters
         self._images = images
+        self._weights = weights
         self._collector = collector
         self._info = info
         self._heartbeat_seconds = hello.heartbeat_interval_ms / 1000 or None
@@ -67,7 +70,8 @@ class StepStream:
                 self._dispatch(),
                 self._send_heartbeats(send),
                 self._answer_transfers(send),
-                self._answer_images(send),
+                _until_call_breaks(self._images.answer, send),
+                _until_call_breaks(self._weights.answer, send),
                 self._transfers.keep_sweeping(),
                 self._step_loop.drafters.keep_linked(),
             )
@@ -86,6 +90,7 @@ class StepStream:
                 task.cancel()
             self._transfers.close()
             self._images.close()
+            self._weights.close()
 
     async def drain(self, seconds: float) -> None:
         """Tell the scheduler that the worker is stopping, and wait `seconds` for it to close the stream."""
@@ -113,10 +118,6 @@ class StepStream:
     async def _answer_transfers(self, send: Send) -> None:
         with contextlib.suppress(Exception):  # The reader reports a broken call.
             self._fail(await self._transfers.answer(send))
-
-    async def _answer_images(self, send: Send) -> None:
-        with contextlib.suppress(Exception):  # The reader reports a broken call.
-            await self._images.answer(send)
 
     async def _read(self, requests: AsyncIterator[worker_pb2.StepRequest]) -> None:
         try:
@@ -150,8 +151,12 @@ class StepStream:
                 self._images.load(request.load_image)
             case "drop_image":
                 self._images.drop(request.drop_image.image_id)
+            case "stage_weights" | "switch_weights" | "drop_weights":
+                self._weights.take(request)
             case _:
-                raise ProtocolError("only plans, masks, transfers, adapters and images may follow Hello")
+                raise ProtocolError(
+                    "only plans, masks, transfers, adapters, images and weights may follow Hello"
+                )
 
     async def _dispatch(self) -> None:
         loop = asyncio.get_running_loop()
@@ -182,3 +187,8 @@ class StepStream:
             raise StepFailedError(error) from error
         self._inbox.mark_answered()
         return self._step_loop.apply(output)
+
+
+async def _until_call_breaks(answer: Callable[[Send], Awaitable[None]], send: Send) -> None:
+    with contextlib.suppress(Exception):  # The reader reports a broken call.
+        await answer(send)

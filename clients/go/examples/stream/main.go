@@ -80,6 +80,7 @@ func streamRest(client tercetv1.InferenceServiceClient, request *tercetv1.Genera
 		}
 		if request.Seed == nil {
 			request.Seed = proto.Int64(response.GetSeed())
+			request.WeightVersion = response.GetWeightVersion()
 		}
 		for _, choice := range response.GetChoices() {
 			request.ResumeTokenIds = append(request.ResumeTokenIds, choice.GetTokenIds()...)

@@ -76,6 +76,8 @@ class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishRe
     """`max_tokens`, or the end of the context. JSON or a tool call may be cut short."""
     FINISH_REASON_TOOL_CALLS: _FinishReason.ValueType  # 3
     """As STOP, in a choice that holds tool calls."""
+    FINISH_REASON_ABORT: _FinishReason.ValueType  # 4
+    """Pause or UpdateWeightsFromDisk cut it short, perhaps before its first token."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper): ...
 
@@ -86,6 +88,8 @@ FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
 """`max_tokens`, or the end of the context. JSON or a tool call may be cut short."""
 FINISH_REASON_TOOL_CALLS: FinishReason.ValueType  # 3
 """As STOP, in a choice that holds tool calls."""
+FINISH_REASON_ABORT: FinishReason.ValueType  # 4
+"""Pause or UpdateWeightsFromDisk cut it short, perhaps before its first token."""
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
 class _TruncationSide:
@@ -104,6 +108,50 @@ TRUNCATION_SIDE_UNSPECIFIED: TruncationSide.ValueType  # 0
 TRUNCATION_SIDE_RIGHT: TruncationSide.ValueType  # 1
 TRUNCATION_SIDE_LEFT: TruncationSide.ValueType  # 2
 Global___TruncationSide: _TypeAlias = TruncationSide  # noqa: Y015
+
+class _PauseMode:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _PauseModeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_PauseMode.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    PAUSE_MODE_UNSPECIFIED: _PauseMode.ValueType  # 0
+    PAUSE_MODE_ABORT: _PauseMode.ValueType  # 1
+    """Open replies end at once, with FINISH_REASON_ABORT."""
+    PAUSE_MODE_WAIT: _PauseMode.ValueType  # 2
+    """Open replies run to their end."""
+
+class PauseMode(_PauseMode, metaclass=_PauseModeEnumTypeWrapper): ...
+
+PAUSE_MODE_UNSPECIFIED: PauseMode.ValueType  # 0
+PAUSE_MODE_ABORT: PauseMode.ValueType  # 1
+"""Open replies end at once, with FINISH_REASON_ABORT."""
+PAUSE_MODE_WAIT: PauseMode.ValueType  # 2
+"""Open replies run to their end."""
+Global___PauseMode: _TypeAlias = PauseMode  # noqa: Y015
+
+class _WeightUpdateState:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _WeightUpdateStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WeightUpdateState.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    WEIGHT_UPDATE_STATE_UNSPECIFIED: _WeightUpdateState.ValueType  # 0
+    WEIGHT_UPDATE_STATE_IDLE: _WeightUpdateState.ValueType  # 1
+    WEIGHT_UPDATE_STATE_LOADING: _WeightUpdateState.ValueType  # 2
+    """The workers are loading new weights, and serving the old."""
+    WEIGHT_UPDATE_STATE_WAITING: _WeightUpdateState.ValueType  # 3
+    """New requests are held until the open ones have ended."""
+
+class WeightUpdateState(_WeightUpdateState, metaclass=_WeightUpdateStateEnumTypeWrapper): ...
+
+WEIGHT_UPDATE_STATE_UNSPECIFIED: WeightUpdateState.ValueType  # 0
+WEIGHT_UPDATE_STATE_IDLE: WeightUpdateState.ValueType  # 1
+WEIGHT_UPDATE_STATE_LOADING: WeightUpdateState.ValueType  # 2
+"""The workers are loading new weights, and serving the old."""
+WEIGHT_UPDATE_STATE_WAITING: WeightUpdateState.ValueType  # 3
+"""New requests are held until the open ones have ended."""
+Global___WeightUpdateState: _TypeAlias = WeightUpdateState  # noqa: Y015
 
 @_typing.final
 class GenerateRequest(_message.Message):
@@ -159,6 +207,7 @@ class GenerateRequest(_message.Message):
     RETURN_BLOCKS_FIELD_NUMBER: _builtins.int
     RESUME_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     RESUME_CHOICES_FIELD_NUMBER: _builtins.int
+    WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """Empty, or a name that GetModelInfo lists."""
     request_id: _builtins.str
@@ -219,6 +268,10 @@ class GenerateRequest(_message.Message):
     """Leaves special tokens out of the text. Default true."""
     return_blocks: _builtins.bool
     """Adds each choice's `blocks`: its text, reasoning and calls in the order in which the model wrote them."""
+    weight_version: _builtins.str
+    """A reply's `weight_version`. The request is refused unless it would run on those weights. A cell with
+    --weights-dir resumes no stream without it.
+    """
     @_builtins.property
     def prompts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prompt]:
         """At least one. Each is continued `n` times, under the same options."""
@@ -285,10 +338,11 @@ class GenerateRequest(_message.Message):
         return_blocks: _builtins.bool = ...,
         resume_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         resume_choices: _abc.Iterable[Global___ResumedChoice] | None = ...,
+        weight_version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "frequency_penalty", b"frequency_penalty", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "n", b"n", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "structured_outputs", b"structured_outputs", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "cache_salt", b"cache_salt", "echo", b"echo", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "model", b"model", "n", b"n", "presence_penalty", b"presence_penalty", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "prompts", b"prompts", "repetition_penalty", b"repetition_penalty", "request_id", b"request_id", "resume_choices", b"resume_choices", "resume_token_ids", b"resume_token_ids", "return_blocks", b"return_blocks", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "structured_outputs", b"structured_outputs", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "cache_salt", b"cache_salt", "echo", b"echo", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "model", b"model", "n", b"n", "presence_penalty", b"presence_penalty", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "prompts", b"prompts", "repetition_penalty", b"repetition_penalty", "request_id", b"request_id", "resume_choices", b"resume_choices", "resume_token_ids", b"resume_token_ids", "return_blocks", b"return_blocks", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "structured_outputs", b"structured_outputs", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "truncate_prompt_tokens", b"truncate_prompt_tokens", "weight_version", b"weight_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__frequency_penalty: _TypeAlias = _typing.Literal["frequency_penalty"]  # noqa: Y015
     _WhichOneofArgType__frequency_penalty: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty"]  # noqa: Y015
@@ -828,10 +882,13 @@ class GenerateResponse(_message.Message):
     CHOICES_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
     TIMING_FIELD_NUMBER: _builtins.int
+    WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     model: _builtins.str
     seed: _builtins.int
     """Send it with the same request to get the same tokens."""
+    weight_version: _builtins.str
+    """The weights that made all of it: their fingerprint, after any label of their update and "@"."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]:
         """In order of index."""
@@ -849,10 +906,11 @@ class GenerateResponse(_message.Message):
         choices: _abc.Iterable[Global___Choice] | None = ...,
         usage: Global___Usage | None = ...,
         timing: Global___Timing | None = ...,
+        weight_version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["timing", b"timing", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "model", b"model", "request_id", b"request_id", "seed", b"seed", "timing", b"timing", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "model", b"model", "request_id", b"request_id", "seed", b"seed", "timing", b"timing", "usage", b"usage", "weight_version", b"weight_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -888,10 +946,13 @@ class StreamGenerateResponse(_message.Message):
     CHOICES_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
     TIMING_FIELD_NUMBER: _builtins.int
+    WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """These three are set in the first message only."""
     model: _builtins.str
     seed: _builtins.int
+    weight_version: _builtins.str
+    """As in GenerateResponse. Set in the first message only."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]:
         """What is new, at most once for each choice. Joined in order, a choice's pieces equal the unary reply."""
@@ -911,10 +972,11 @@ class StreamGenerateResponse(_message.Message):
         choices: _abc.Iterable[Global___Choice] | None = ...,
         usage: Global___Usage | None = ...,
         timing: Global___Timing | None = ...,
+        weight_version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["timing", b"timing", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "model", b"model", "request_id", b"request_id", "seed", b"seed", "timing", b"timing", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "model", b"model", "request_id", b"request_id", "seed", b"seed", "timing", b"timing", "usage", b"usage", "weight_version", b"weight_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1204,10 +1266,13 @@ class PoolingSummary(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     TIMING_FIELD_NUMBER: _builtins.int
     TRUNCATED_INPUTS_FIELD_NUMBER: _builtins.int
+    WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     model: _builtins.str
     truncated_inputs: _builtins.int
     """How many inputs were cut."""
+    weight_version: _builtins.str
+    """As in GenerateResponse. Inputs that ran before an update of the weights are run again."""
     @_builtins.property
     def usage(self) -> Global___Usage: ...
     @_builtins.property
@@ -1222,10 +1287,11 @@ class PoolingSummary(_message.Message):
         usage: Global___Usage | None = ...,
         timing: Global___Timing | None = ...,
         truncated_inputs: _builtins.int = ...,
+        weight_version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["timing", b"timing", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "request_id", b"request_id", "timing", b"timing", "truncated_inputs", b"truncated_inputs", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "request_id", b"request_id", "timing", b"timing", "truncated_inputs", b"truncated_inputs", "usage", b"usage", "weight_version", b"weight_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1862,6 +1928,167 @@ class UnloadLoraAdapterResponse(_message.Message):
 Global___UnloadLoraAdapterResponse: _TypeAlias = UnloadLoraAdapterResponse  # noqa: Y015
 
 @_typing.final
+class UpdateWeightsFromDiskRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_PATH_FIELD_NUMBER: _builtins.int
+    WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
+    ABORT_ALL_REQUESTS_FIELD_NUMBER: _builtins.int
+    model_path: _builtins.str
+    """A checkpoint's folder within the workers' --weights-dir, relative to it or absolute."""
+    weight_version: _builtins.str
+    """A label for these weights, such as the trainer's step: up to 64 letters, digits and the marks _ . : + -"""
+    abort_all_requests: _builtins.bool
+    """Once the weights are loaded, ends open replies with FINISH_REASON_ABORT instead of waiting for them."""
+    def __init__(
+        self,
+        *,
+        model_path: _builtins.str = ...,
+        weight_version: _builtins.str = ...,
+        abort_all_requests: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort_all_requests", b"abort_all_requests", "model_path", b"model_path", "weight_version", b"weight_version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateWeightsFromDiskRequest: _TypeAlias = UpdateWeightsFromDiskRequest  # noqa: Y015
+
+@_typing.final
+class UpdateWeightsFromDiskResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
+    NUM_PAUSED_REQUESTS_FIELD_NUMBER: _builtins.int
+    LOAD_SECONDS_FIELD_NUMBER: _builtins.int
+    WAIT_SECONDS_FIELD_NUMBER: _builtins.int
+    weight_version: _builtins.str
+    """What replies now give as theirs."""
+    num_paused_requests: _builtins.int
+    """The requests that were waiting for the switch."""
+    load_seconds: _builtins.float
+    """How long the workers took to load, while the cell served."""
+    wait_seconds: _builtins.float
+    """How long new requests were then held, for open ones to end."""
+    def __init__(
+        self,
+        *,
+        weight_version: _builtins.str = ...,
+        num_paused_requests: _builtins.int = ...,
+        load_seconds: _builtins.float = ...,
+        wait_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["load_seconds", b"load_seconds", "num_paused_requests", b"num_paused_requests", "wait_seconds", b"wait_seconds", "weight_version", b"weight_version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateWeightsFromDiskResponse: _TypeAlias = UpdateWeightsFromDiskResponse  # noqa: Y015
+
+@_typing.final
+class PauseRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODE_FIELD_NUMBER: _builtins.int
+    CLEAR_CACHE_FIELD_NUMBER: _builtins.int
+    mode: Global___PauseMode.ValueType
+    """Default: ABORT."""
+    clear_cache: _builtins.bool
+    """Also does what ResetPrefixCache does. Default true."""
+    def __init__(
+        self,
+        *,
+        mode: Global___PauseMode.ValueType = ...,
+        clear_cache: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_clear_cache", b"_clear_cache", "clear_cache", b"clear_cache"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_clear_cache", b"_clear_cache", "clear_cache", b"clear_cache", "mode", b"mode"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__clear_cache: _TypeAlias = _typing.Literal["clear_cache"]  # noqa: Y015
+    _WhichOneofArgType__clear_cache: _TypeAlias = _typing.Literal["_clear_cache", b"_clear_cache"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__clear_cache) -> _WhichOneofReturnType__clear_cache | None: ...
+
+Global___PauseRequest: _TypeAlias = PauseRequest  # noqa: Y015
+
+@_typing.final
+class PauseResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PauseResponse: _TypeAlias = PauseResponse  # noqa: Y015
+
+@_typing.final
+class ResumeRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResumeRequest: _TypeAlias = ResumeRequest  # noqa: Y015
+
+@_typing.final
+class ResumeResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResumeResponse: _TypeAlias = ResumeResponse  # noqa: Y015
+
+@_typing.final
+class ResetPrefixCacheRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResetPrefixCacheRequest: _TypeAlias = ResetPrefixCacheRequest  # noqa: Y015
+
+@_typing.final
+class ResetPrefixCacheResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResetPrefixCacheResponse: _TypeAlias = ResetPrefixCacheResponse  # noqa: Y015
+
+@_typing.final
 class GetStatusRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1890,9 +2117,13 @@ class GetStatusResponse(_message.Message):
     DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     DRAFT_TOKENS_ACCEPTED_FIELD_NUMBER: _builtins.int
     GENERATION_TOKENS_FIELD_NUMBER: _builtins.int
+    WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
+    WEIGHT_UPDATE_STATE_FIELD_NUMBER: _builtins.int
+    REQUESTS_HELD_FIELD_NUMBER: _builtins.int
+    PAUSED_FIELD_NUMBER: _builtins.int
     TASK_FIELD_NUMBER: _builtins.int
     ready: _builtins.bool
-    """Whether a request would be served now."""
+    """Whether a request would be served now, any pause aside."""
     model: _builtins.str
     version: _builtins.str
     """Tercet's own."""
@@ -1904,6 +2135,12 @@ class GetStatusResponse(_message.Message):
     draft_tokens_accepted: _builtins.int
     generation_tokens: _builtins.int
     """Since the scheduler started: the tokens that were sampled and kept."""
+    weight_version: _builtins.str
+    """What a reply would give as its own. Empty until a worker has joined."""
+    weight_update_state: Global___WeightUpdateState.ValueType
+    requests_held: _builtins.int
+    """The requests that wait for an update's switch. `requests_waiting` leaves them out."""
+    paused: _builtins.bool
     task: _builtins.str
     """"generate", or PoolingInfo's `task`. Empty until a worker has joined."""
     @_builtins.property
@@ -1923,11 +2160,15 @@ class GetStatusResponse(_message.Message):
         draft_tokens: _builtins.int = ...,
         draft_tokens_accepted: _builtins.int = ...,
         generation_tokens: _builtins.int = ...,
+        weight_version: _builtins.str = ...,
+        weight_update_state: Global___WeightUpdateState.ValueType = ...,
+        requests_held: _builtins.int = ...,
+        paused: _builtins.bool = ...,
         task: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_tokens", b"draft_tokens", "draft_tokens_accepted", b"draft_tokens_accepted", "drafters", b"drafters", "generation_tokens", b"generation_tokens", "model", b"model", "ready", b"ready", "requests_running", b"requests_running", "requests_waiting", b"requests_waiting", "task", b"task", "version", b"version", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_tokens", b"draft_tokens", "draft_tokens_accepted", b"draft_tokens_accepted", "drafters", b"drafters", "generation_tokens", b"generation_tokens", "model", b"model", "paused", b"paused", "ready", b"ready", "requests_held", b"requests_held", "requests_running", b"requests_running", "requests_waiting", b"requests_waiting", "task", b"task", "version", b"version", "weight_update_state", b"weight_update_state", "weight_version", b"weight_version", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -33,9 +33,9 @@ class InferenceServiceStub:
     INVALID_ARGUMENT    a field is out of range or past a limit; the status carries a
     google.rpc.BadRequest that names it. Sending it again will not help.
     NOT_FOUND           `model` is not served here.
-    PERMISSION_DENIED   adapters may not be loaded or unloaded here, or not from that path.
+    PERMISSION_DENIED   adapters or weights may not be changed here, by that key, or from that path.
     RESOURCE_EXHAUSTED  the queue is full, or the message is larger than the stated limit.
-    UNAVAILABLE         no worker came in time, or the cell is shutting down. Try again, or resume.
+    UNAVAILABLE         no worker came in time, or the cell is paused or shutting down. Try again, or resume.
     ABORTED             one worker after another died while it ran the request, or the model's logits for it
     were not finite. Do not send it again.
     A full queue and UNAVAILABLE come with a google.rpc.RetryInfo, and the same delay as grpc-retry-pushback-ms.
@@ -109,6 +109,26 @@ class InferenceServiceStub:
                 request_serializer=tercet_dot_v1_dot_inference__pb2.UnloadLoraAdapterRequest.SerializeToString,
                 response_deserializer=tercet_dot_v1_dot_inference__pb2.UnloadLoraAdapterResponse.FromString,
                 _registered_method=True)
+        self.UpdateWeightsFromDisk = channel.unary_unary(
+                '/tercet.v1.InferenceService/UpdateWeightsFromDisk',
+                request_serializer=tercet_dot_v1_dot_inference__pb2.UpdateWeightsFromDiskRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_inference__pb2.UpdateWeightsFromDiskResponse.FromString,
+                _registered_method=True)
+        self.Pause = channel.unary_unary(
+                '/tercet.v1.InferenceService/Pause',
+                request_serializer=tercet_dot_v1_dot_inference__pb2.PauseRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_inference__pb2.PauseResponse.FromString,
+                _registered_method=True)
+        self.Resume = channel.unary_unary(
+                '/tercet.v1.InferenceService/Resume',
+                request_serializer=tercet_dot_v1_dot_inference__pb2.ResumeRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_inference__pb2.ResumeResponse.FromString,
+                _registered_method=True)
+        self.ResetPrefixCache = channel.unary_unary(
+                '/tercet.v1.InferenceService/ResetPrefixCache',
+                request_serializer=tercet_dot_v1_dot_inference__pb2.ResetPrefixCacheRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_inference__pb2.ResetPrefixCacheResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer:
@@ -119,9 +139,9 @@ class InferenceServiceServicer:
     INVALID_ARGUMENT    a field is out of range or past a limit; the status carries a
     google.rpc.BadRequest that names it. Sending it again will not help.
     NOT_FOUND           `model` is not served here.
-    PERMISSION_DENIED   adapters may not be loaded or unloaded here, or not from that path.
+    PERMISSION_DENIED   adapters or weights may not be changed here, by that key, or from that path.
     RESOURCE_EXHAUSTED  the queue is full, or the message is larger than the stated limit.
-    UNAVAILABLE         no worker came in time, or the cell is shutting down. Try again, or resume.
+    UNAVAILABLE         no worker came in time, or the cell is paused or shutting down. Try again, or resume.
     ABORTED             one worker after another died while it ran the request, or the model's logits for it
     were not finite. Do not send it again.
     A full queue and UNAVAILABLE come with a google.rpc.RetryInfo, and the same delay as grpc-retry-pushback-ms.
@@ -217,6 +237,37 @@ class InferenceServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UpdateWeightsFromDisk(self, request, context):
+        """The calls for trainers. Each needs the cell's --admin-key, as the metadata `authorization: Bearer KEY`.
+
+        Loads new weights into every worker, and answers once new requests get them. The cell serves while they
+        load. Then new requests wait until the open ones have ended, and all workers switch together.
+        A call that fails, or is cancelled before the switch, leaves the old weights serving.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Pause(self, request, context):
+        """Answers once no request is running. New ones get UNAVAILABLE from its start until Resume.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Resume(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResetPrefixCache(self, request, context):
+        """No request that begins later reads a prefix or an image that was cached for an earlier one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -280,6 +331,26 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     request_deserializer=tercet_dot_v1_dot_inference__pb2.UnloadLoraAdapterRequest.FromString,
                     response_serializer=tercet_dot_v1_dot_inference__pb2.UnloadLoraAdapterResponse.SerializeToString,
             ),
+            'UpdateWeightsFromDisk': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWeightsFromDisk,
+                    request_deserializer=tercet_dot_v1_dot_inference__pb2.UpdateWeightsFromDiskRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_inference__pb2.UpdateWeightsFromDiskResponse.SerializeToString,
+            ),
+            'Pause': grpc.unary_unary_rpc_method_handler(
+                    servicer.Pause,
+                    request_deserializer=tercet_dot_v1_dot_inference__pb2.PauseRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_inference__pb2.PauseResponse.SerializeToString,
+            ),
+            'Resume': grpc.unary_unary_rpc_method_handler(
+                    servicer.Resume,
+                    request_deserializer=tercet_dot_v1_dot_inference__pb2.ResumeRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_inference__pb2.ResumeResponse.SerializeToString,
+            ),
+            'ResetPrefixCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResetPrefixCache,
+                    request_deserializer=tercet_dot_v1_dot_inference__pb2.ResetPrefixCacheRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_inference__pb2.ResetPrefixCacheResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'tercet.v1.InferenceService', rpc_method_handlers)
@@ -296,9 +367,9 @@ class InferenceService:
     INVALID_ARGUMENT    a field is out of range or past a limit; the status carries a
     google.rpc.BadRequest that names it. Sending it again will not help.
     NOT_FOUND           `model` is not served here.
-    PERMISSION_DENIED   adapters may not be loaded or unloaded here, or not from that path.
+    PERMISSION_DENIED   adapters or weights may not be changed here, by that key, or from that path.
     RESOURCE_EXHAUSTED  the queue is full, or the message is larger than the stated limit.
-    UNAVAILABLE         no worker came in time, or the cell is shutting down. Try again, or resume.
+    UNAVAILABLE         no worker came in time, or the cell is paused or shutting down. Try again, or resume.
     ABORTED             one worker after another died while it ran the request, or the model's logits for it
     were not finite. Do not send it again.
     A full queue and UNAVAILABLE come with a google.rpc.RetryInfo, and the same delay as grpc-retry-pushback-ms.
@@ -620,6 +691,114 @@ class InferenceService:
             '/tercet.v1.InferenceService/UnloadLoraAdapter',
             tercet_dot_v1_dot_inference__pb2.UnloadLoraAdapterRequest.SerializeToString,
             tercet_dot_v1_dot_inference__pb2.UnloadLoraAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateWeightsFromDisk(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tercet.v1.InferenceService/UpdateWeightsFromDisk',
+            tercet_dot_v1_dot_inference__pb2.UpdateWeightsFromDiskRequest.SerializeToString,
+            tercet_dot_v1_dot_inference__pb2.UpdateWeightsFromDiskResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pause(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tercet.v1.InferenceService/Pause',
+            tercet_dot_v1_dot_inference__pb2.PauseRequest.SerializeToString,
+            tercet_dot_v1_dot_inference__pb2.PauseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Resume(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tercet.v1.InferenceService/Resume',
+            tercet_dot_v1_dot_inference__pb2.ResumeRequest.SerializeToString,
+            tercet_dot_v1_dot_inference__pb2.ResumeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResetPrefixCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tercet.v1.InferenceService/ResetPrefixCache',
+            tercet_dot_v1_dot_inference__pb2.ResetPrefixCacheRequest.SerializeToString,
+            tercet_dot_v1_dot_inference__pb2.ResetPrefixCacheResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -34,9 +34,9 @@ class InferenceServiceStub:
       INVALID_ARGUMENT    a field is out of range or past a limit; the status carries a
                           google.rpc.BadRequest that names it. Sending it again will not help.
       NOT_FOUND           `model` is not served here.
-      PERMISSION_DENIED   adapters may not be loaded or unloaded here, or not from that path.
+      PERMISSION_DENIED   adapters or weights may not be changed here, by that key, or from that path.
       RESOURCE_EXHAUSTED  the queue is full, or the message is larger than the stated limit.
-      UNAVAILABLE         no worker came in time, or the cell is shutting down. Try again, or resume.
+      UNAVAILABLE         no worker came in time, or the cell is paused or shutting down. Try again, or resume.
       ABORTED             one worker after another died while it ran the request, or the model's logits for it
                           were not finite. Do not send it again.
     A full queue and UNAVAILABLE come with a google.rpc.RetryInfo, and the same delay as grpc-retry-pushback-ms.
@@ -79,6 +79,18 @@ class InferenceServiceStub:
     """
     UnloadLoraAdapter: _grpc.UnaryUnaryMultiCallable[_inference_pb2.UnloadLoraAdapterRequest, _inference_pb2.UnloadLoraAdapterResponse]
     """Requests that have begun with the adapter finish with it. It needs --lora-dir too."""
+    UpdateWeightsFromDisk: _grpc.UnaryUnaryMultiCallable[_inference_pb2.UpdateWeightsFromDiskRequest, _inference_pb2.UpdateWeightsFromDiskResponse]
+    """The calls for trainers. Each needs the cell's --admin-key, as the metadata `authorization: Bearer KEY`.
+
+    Loads new weights into every worker, and answers once new requests get them. The cell serves while they
+    load. Then new requests wait until the open ones have ended, and all workers switch together.
+    A call that fails, or is cancelled before the switch, leaves the old weights serving.
+    """
+    Pause: _grpc.UnaryUnaryMultiCallable[_inference_pb2.PauseRequest, _inference_pb2.PauseResponse]
+    """Answers once no request is running. New ones get UNAVAILABLE from its start until Resume."""
+    Resume: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ResumeRequest, _inference_pb2.ResumeResponse]
+    ResetPrefixCache: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ResetPrefixCacheRequest, _inference_pb2.ResetPrefixCacheResponse]
+    """No request that begins later reads a prefix or an image that was cached for an earlier one."""
 
 @_typing.type_check_only
 class InferenceServiceAsyncStub(InferenceServiceStub):
@@ -89,9 +101,9 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
       INVALID_ARGUMENT    a field is out of range or past a limit; the status carries a
                           google.rpc.BadRequest that names it. Sending it again will not help.
       NOT_FOUND           `model` is not served here.
-      PERMISSION_DENIED   adapters may not be loaded or unloaded here, or not from that path.
+      PERMISSION_DENIED   adapters or weights may not be changed here, by that key, or from that path.
       RESOURCE_EXHAUSTED  the queue is full, or the message is larger than the stated limit.
-      UNAVAILABLE         no worker came in time, or the cell is shutting down. Try again, or resume.
+      UNAVAILABLE         no worker came in time, or the cell is paused or shutting down. Try again, or resume.
       ABORTED             one worker after another died while it ran the request, or the model's logits for it
                           were not finite. Do not send it again.
     A full queue and UNAVAILABLE come with a google.rpc.RetryInfo, and the same delay as grpc-retry-pushback-ms.
@@ -131,6 +143,18 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """
     UnloadLoraAdapter: _aio.UnaryUnaryMultiCallable[_inference_pb2.UnloadLoraAdapterRequest, _inference_pb2.UnloadLoraAdapterResponse]  # type: ignore[assignment]
     """Requests that have begun with the adapter finish with it. It needs --lora-dir too."""
+    UpdateWeightsFromDisk: _aio.UnaryUnaryMultiCallable[_inference_pb2.UpdateWeightsFromDiskRequest, _inference_pb2.UpdateWeightsFromDiskResponse]  # type: ignore[assignment]
+    """The calls for trainers. Each needs the cell's --admin-key, as the metadata `authorization: Bearer KEY`.
+
+    Loads new weights into every worker, and answers once new requests get them. The cell serves while they
+    load. Then new requests wait until the open ones have ended, and all workers switch together.
+    A call that fails, or is cancelled before the switch, leaves the old weights serving.
+    """
+    Pause: _aio.UnaryUnaryMultiCallable[_inference_pb2.PauseRequest, _inference_pb2.PauseResponse]  # type: ignore[assignment]
+    """Answers once no request is running. New ones get UNAVAILABLE from its start until Resume."""
+    Resume: _aio.UnaryUnaryMultiCallable[_inference_pb2.ResumeRequest, _inference_pb2.ResumeResponse]  # type: ignore[assignment]
+    ResetPrefixCache: _aio.UnaryUnaryMultiCallable[_inference_pb2.ResetPrefixCacheRequest, _inference_pb2.ResetPrefixCacheResponse]  # type: ignore[assignment]
+    """No request that begins later reads a prefix or an image that was cached for an earlier one."""
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
     """The public interface of a cell, served by its scheduler. The HTTP routes are converted to the
@@ -140,9 +164,9 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
       INVALID_ARGUMENT    a field is out of range or past a limit; the status carries a
                           google.rpc.BadRequest that names it. Sending it again will not help.
       NOT_FOUND           `model` is not served here.
-      PERMISSION_DENIED   adapters may not be loaded or unloaded here, or not from that path.
+      PERMISSION_DENIED   adapters or weights may not be changed here, by that key, or from that path.
       RESOURCE_EXHAUSTED  the queue is full, or the message is larger than the stated limit.
-      UNAVAILABLE         no worker came in time, or the cell is shutting down. Try again, or resume.
+      UNAVAILABLE         no worker came in time, or the cell is paused or shutting down. Try again, or resume.
       ABORTED             one worker after another died while it ran the request, or the model's logits for it
                           were not finite. Do not send it again.
     A full queue and UNAVAILABLE come with a google.rpc.RetryInfo, and the same delay as grpc-retry-pushback-ms.
@@ -252,5 +276,41 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.UnloadLoraAdapterResponse, _abc.Awaitable[_inference_pb2.UnloadLoraAdapterResponse]]:
         """Requests that have begun with the adapter finish with it. It needs --lora-dir too."""
+
+    @_abc_1.abstractmethod
+    def UpdateWeightsFromDisk(
+        self,
+        request: _inference_pb2.UpdateWeightsFromDiskRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.UpdateWeightsFromDiskResponse, _abc.Awaitable[_inference_pb2.UpdateWeightsFromDiskResponse]]:
+        """The calls for trainers. Each needs the cell's --admin-key, as the metadata `authorization: Bearer KEY`.
+
+        Loads new weights into every worker, and answers once new requests get them. The cell serves while they
+        load. Then new requests wait until the open ones have ended, and all workers switch together.
+        A call that fails, or is cancelled before the switch, leaves the old weights serving.
+        """
+
+    @_abc_1.abstractmethod
+    def Pause(
+        self,
+        request: _inference_pb2.PauseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.PauseResponse, _abc.Awaitable[_inference_pb2.PauseResponse]]:
+        """Answers once no request is running. New ones get UNAVAILABLE from its start until Resume."""
+
+    @_abc_1.abstractmethod
+    def Resume(
+        self,
+        request: _inference_pb2.ResumeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.ResumeResponse, _abc.Awaitable[_inference_pb2.ResumeResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def ResetPrefixCache(
+        self,
+        request: _inference_pb2.ResetPrefixCacheRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.ResetPrefixCacheResponse, _abc.Awaitable[_inference_pb2.ResetPrefixCacheResponse]]:
+        """No request that begins later reads a prefix or an image that was cached for an earlier one."""
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -95,6 +95,9 @@ class StepRequest(_message.Message):
     FILL_SLOT_FIELD_NUMBER: _builtins.int
     LOAD_IMAGE_FIELD_NUMBER: _builtins.int
     DROP_IMAGE_FIELD_NUMBER: _builtins.int
+    STAGE_WEIGHTS_FIELD_NUMBER: _builtins.int
+    SWITCH_WEIGHTS_FIELD_NUMBER: _builtins.int
+    DROP_WEIGHTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hello(self) -> Global___Hello: ...
     @_builtins.property
@@ -115,6 +118,12 @@ class StepRequest(_message.Message):
     def load_image(self) -> Global___LoadImage: ...
     @_builtins.property
     def drop_image(self) -> Global___DropImage: ...
+    @_builtins.property
+    def stage_weights(self) -> Global___StageWeights: ...
+    @_builtins.property
+    def switch_weights(self) -> Global___SwitchWeights: ...
+    @_builtins.property
+    def drop_weights(self) -> Global___DropWeights: ...
     def __init__(
         self,
         *,
@@ -128,12 +137,15 @@ class StepRequest(_message.Message):
         fill_slot: Global___FillSlot | None = ...,
         load_image: Global___LoadImage | None = ...,
         drop_image: Global___DropImage | None = ...,
+        stage_weights: Global___StageWeights | None = ...,
+        switch_weights: Global___SwitchWeights | None = ...,
+        drop_weights: Global___DropWeights | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_part", b"adapter_part", "body", b"body", "drop_image", b"drop_image", "end_transfer", b"end_transfer", "fill_slot", b"fill_slot", "hello", b"hello", "load_image", b"load_image", "masks", b"masks", "offer", b"offer", "plan", b"plan", "pull", b"pull"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_part", b"adapter_part", "body", b"body", "drop_image", b"drop_image", "drop_weights", b"drop_weights", "end_transfer", b"end_transfer", "fill_slot", b"fill_slot", "hello", b"hello", "load_image", b"load_image", "masks", b"masks", "offer", b"offer", "plan", b"plan", "pull", b"pull", "stage_weights", b"stage_weights", "switch_weights", b"switch_weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_part", b"adapter_part", "body", b"body", "drop_image", b"drop_image", "end_transfer", b"end_transfer", "fill_slot", b"fill_slot", "hello", b"hello", "load_image", b"load_image", "masks", b"masks", "offer", b"offer", "plan", b"plan", "pull", b"pull"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_part", b"adapter_part", "body", b"body", "drop_image", b"drop_image", "drop_weights", b"drop_weights", "end_transfer", b"end_transfer", "fill_slot", b"fill_slot", "hello", b"hello", "load_image", b"load_image", "masks", b"masks", "offer", b"offer", "plan", b"plan", "pull", b"pull", "stage_weights", b"stage_weights", "switch_weights", b"switch_weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "plan", "masks", "offer", "pull", "end_transfer", "adapter_part", "fill_slot", "load_image", "drop_image"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "plan", "masks", "offer", "pull", "end_transfer", "adapter_part", "fill_slot", "load_image", "drop_image", "stage_weights", "switch_weights", "drop_weights"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -150,6 +162,7 @@ class StepResponse(_message.Message):
     PULLED_FIELD_NUMBER: _builtins.int
     HEARTBEAT_FIELD_NUMBER: _builtins.int
     IMAGE_LOADED_FIELD_NUMBER: _builtins.int
+    WEIGHTS_STAGED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def info(self) -> Global___WorkerInfo: ...
     @_builtins.property
@@ -164,6 +177,8 @@ class StepResponse(_message.Message):
     def heartbeat(self) -> Global___Heartbeat: ...
     @_builtins.property
     def image_loaded(self) -> Global___ImageLoaded: ...
+    @_builtins.property
+    def weights_staged(self) -> Global___WeightsStaged: ...
     def __init__(
         self,
         *,
@@ -174,12 +189,13 @@ class StepResponse(_message.Message):
         pulled: Global___Pulled | None = ...,
         heartbeat: Global___Heartbeat | None = ...,
         image_loaded: Global___ImageLoaded | None = ...,
+        weights_staged: Global___WeightsStaged | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drafts", b"drafts", "heartbeat", b"heartbeat", "image_loaded", b"image_loaded", "info", b"info", "offered", b"offered", "pulled", b"pulled", "result", b"result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drafts", b"drafts", "heartbeat", b"heartbeat", "image_loaded", b"image_loaded", "info", b"info", "offered", b"offered", "pulled", b"pulled", "result", b"result", "weights_staged", b"weights_staged"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drafts", b"drafts", "heartbeat", b"heartbeat", "image_loaded", b"image_loaded", "info", b"info", "offered", b"offered", "pulled", b"pulled", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drafts", b"drafts", "heartbeat", b"heartbeat", "image_loaded", b"image_loaded", "info", b"info", "offered", b"offered", "pulled", b"pulled", "result", b"result", "weights_staged", b"weights_staged"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["info", "result", "drafts", "offered", "pulled", "heartbeat", "image_loaded"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["info", "result", "drafts", "offered", "pulled", "heartbeat", "image_loaded", "weights_staged"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -286,6 +302,8 @@ class WorkerInfo(_message.Message):
     HEAD_KIND_FIELD_NUMBER: _builtins.int
     HEAD_INFO_FIELD_NUMBER: _builtins.int
     TOWER_FIELD_NUMBER: _builtins.int
+    TAKES_NEW_WEIGHTS_FIELD_NUMBER: _builtins.int
+    LAST_UPDATE_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     weights_fingerprint: _builtins.str
     """The workers of a cell agree on both fingerprints, and the scheduler on the tokenizer's.
@@ -328,6 +346,8 @@ class WorkerInfo(_message.Message):
     """"sample" or "pool". Empty means "sample"."""
     head_info: _builtins.bytes
     """What the scheduler must know of the head, in an encoding that it defines. A cell's workers agree on it."""
+    takes_new_weights: _builtins.bool
+    """It has --weights-dir, and takes StageWeights. A cell's workers agree on it."""
     @_builtins.property
     def block_pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockPool]:
         """One for each data rank, all of one size. The ranks run their rows of a step side by side."""
@@ -357,6 +377,10 @@ class WorkerInfo(_message.Message):
     @_builtins.property
     def tower(self) -> Global___TowerInfo:
         """Set if `input_kinds` has "image"."""
+
+    @_builtins.property
+    def last_update(self) -> Global___WeightUpdate:
+        """From the last SwitchWeights, of any stream. Unset while it has the weights that it started with."""
 
     def __init__(
         self,
@@ -389,14 +413,154 @@ class WorkerInfo(_message.Message):
         head_kind: _builtins.str = ...,
         head_info: _builtins.bytes = ...,
         tower: Global___TowerInfo | None = ...,
+        takes_new_weights: _builtins.bool = ...,
+        last_update: Global___WeightUpdate | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["burst_limits", b"burst_limits", "draft_limits", b"draft_limits", "lora_limits", b"lora_limits", "tower", b"tower"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["burst_limits", b"burst_limits", "draft_limits", b"draft_limits", "last_update", b"last_update", "lora_limits", b"lora_limits", "tower", b"tower"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_pools", b"block_pools", "burst_limits", b"burst_limits", "cache_groups", b"cache_groups", "compilations", b"compilations", "draft_limits", b"draft_limits", "dtype", b"dtype", "encrypts_blocks", b"encrypts_blocks", "head_info", b"head_info", "head_kind", b"head_kind", "input_kinds", b"input_kinds", "instruction_set", b"instruction_set", "lora_limits", b"lora_limits", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_steps_in_flight", b"max_steps_in_flight", "pipeline_stages", b"pipeline_stages", "platform", b"platform", "protocol_version", b"protocol_version", "quantization", b"quantization", "role", b"role", "staging_blocks", b"staging_blocks", "staging_unit_blocks", b"staging_unit_blocks", "tokenizer_fingerprint", b"tokenizer_fingerprint", "tower", b"tower", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_pools", b"block_pools", "burst_limits", b"burst_limits", "cache_groups", b"cache_groups", "compilations", b"compilations", "draft_limits", b"draft_limits", "dtype", b"dtype", "encrypts_blocks", b"encrypts_blocks", "head_info", b"head_info", "head_kind", b"head_kind", "input_kinds", b"input_kinds", "instruction_set", b"instruction_set", "last_update", b"last_update", "lora_limits", b"lora_limits", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_steps_in_flight", b"max_steps_in_flight", "pipeline_stages", b"pipeline_stages", "platform", b"platform", "protocol_version", b"protocol_version", "quantization", b"quantization", "role", b"role", "staging_blocks", b"staging_blocks", "staging_unit_blocks", b"staging_unit_blocks", "takes_new_weights", b"takes_new_weights", "tokenizer_fingerprint", b"tokenizer_fingerprint", "tower", b"tower", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerInfo: _TypeAlias = WorkerInfo  # noqa: Y015
+
+@_typing.final
+class StageWeights(_message.Message):
+    """Has the worker load weights beside those in use, while the steps go on. Any that were staged before are
+    dropped, as they are when the stream ends. It gets one WeightsStaged, unless they are dropped first.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LOAD_ID_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    load_id: _builtins.int
+    """Unique on the stream."""
+    path: _builtins.str
+    """A folder within the worker's --weights-dir, relative to it or absolute."""
+    def __init__(
+        self,
+        *,
+        load_id: _builtins.int = ...,
+        path: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["load_id", b"load_id", "path", b"path"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StageWeights: _TypeAlias = StageWeights  # noqa: Y015
+
+@_typing.final
+class WeightsStaged(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LOAD_ID_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    IS_OUTSIDE_FIELD_NUMBER: _builtins.int
+    load_id: _builtins.int
+    fingerprint: _builtins.str
+    """What a worker that started from this folder would have as its `weights_fingerprint`."""
+    path: _builtins.str
+    """The folder, relative to --weights-dir and with its links resolved."""
+    error: _builtins.str
+    """Empty if the weights are staged. Otherwise the cause, in whole sentences, for the trainer."""
+    is_outside: _builtins.bool
+    """The cause is that the path leads outside --weights-dir."""
+    def __init__(
+        self,
+        *,
+        load_id: _builtins.int = ...,
+        fingerprint: _builtins.str = ...,
+        path: _builtins.str = ...,
+        error: _builtins.str = ...,
+        is_outside: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "fingerprint", b"fingerprint", "is_outside", b"is_outside", "load_id", b"load_id", "path", b"path"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WeightsStaged: _TypeAlias = WeightsStaged  # noqa: Y015
+
+@_typing.final
+class SwitchWeights(_message.Message):
+    """Uses the staged weights for every plan sent after this, and frees the old ones. It is not answered.
+    No later plan or Offer may name a sequence that was added before it, or read what one of those wrote.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    UPDATE_FIELD_NUMBER: _builtins.int
+    fingerprint: _builtins.str
+    """That of the last WeightsStaged."""
+    @_builtins.property
+    def update(self) -> Global___WeightUpdate: ...
+    def __init__(
+        self,
+        *,
+        fingerprint: _builtins.str = ...,
+        update: Global___WeightUpdate | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["update", b"update"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "update", b"update"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SwitchWeights: _TypeAlias = SwitchWeights  # noqa: Y015
+
+@_typing.final
+class DropWeights(_message.Message):
+    """Frees any staged weights. It is not answered."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DropWeights: _TypeAlias = DropWeights  # noqa: Y015
+
+@_typing.final
+class WeightUpdate(_message.Message):
+    """Where a cell's weights came from. Workers keep it, so that a scheduler that restarts can learn it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    LABEL_FIELD_NUMBER: _builtins.int
+    UNIX_TIME_NS_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    """From WeightsStaged."""
+    label: _builtins.str
+    """The trainer's name for them, if it gave one."""
+    unix_time_ns: _builtins.int
+    """Of two workers with different weights, the one with the later time has the cell's."""
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        label: _builtins.str = ...,
+        unix_time_ns: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["label", b"label", "path", b"path", "unix_time_ns", b"unix_time_ns"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WeightUpdate: _TypeAlias = WeightUpdate  # noqa: Y015
 
 @_typing.final
 class TowerInfo(_message.Message):

@@ -78,6 +78,9 @@ class WorkerServiceServicer:
         An image is decoded apart from the steps, too. The scheduler sends LoadImage, waits for ImageLoaded, plans
         the views that are to be encoded, and sends DropImage.
 
+        New weights are loaded apart from the steps as well. The scheduler sends StageWeights, waits for
+        WeightsStaged, and sends SwitchWeights or DropWeights.
+
         The worker ends the call with:
         UNAVAILABLE          while it is loading, compiling or stopping, or while a step of an earlier
         stream is still running; the message says which

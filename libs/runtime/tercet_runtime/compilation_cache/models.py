@@ -28,19 +28,36 @@ _VALUE_FIELDS = ("weights", "stage_weights", "target_token_ids", "weights_finger
 
 
 def load_model(
-    cache: CacheEntry, folder: Path, platform: Platform, *, load_format: str, **options: Any
+    cache: CacheEntry,
+    folder: Path,
+    platform: Platform,
+    *,
+    load_format: str,
+    on_load_plan: Callable[[WeightLoadPlan], None] = lambda _: None,
+    **options: Any,
 ) -> tuple[Model, CacheEntry]:
     """Load with `loader.load_model`'s options. Also return the entry for the model's programs."""
     has_weights = load_format != "dummy"
     is_asked = options.get("language_model_only", False)
-    checkpoint = read_checkpoint(folder, with_weights=has_weights, language_model_only=is_asked)
+    checkpoint = read_checkpoint(
+        folder,
+        with_weights=has_weights,
+        language_model_only=is_asked,
+        matrix_dtype=options.get("matrix_dtype"),
+    )
     if checkpoint.has_towers and not checkpoint.with_vision:
         reason = "" if is_asked else f", since {vision_obstacle(folder, checkpoint.architecture)}"
         logger.info("%s is loaded as a text model%s", checkpoint.architecture, reason)
     checkpoint = as_pooling(checkpoint, options.get("pooling"), platform.setup.requested_dtype)
     entry = cache.under(_checkpoint_key(checkpoint), sorted(options.items()))
     quantize = RoundedWeights(cache).quantize
+
+    def save(model: Model, plan: WeightLoadPlan) -> None:
+        _save(entry, model, plan)
+        on_load_plan(plan)
+
     if saved := entry.read(tuple):
+        on_load_plan(saved[-1])
         build = functools.partial(loader.abstract_model, folder, platform, with_weights=True, **options)
         fields, placed = _restore(
             *saved, checkpoint=checkpoint, platform=platform, build=build, quantize=quantize
@@ -48,7 +65,6 @@ def load_model(
         model = Model(**fields, **placed._asdict(), weights_fingerprint=checkpoint.fingerprint())
     else:
         logger.info("Importing vLLM and loading the model onto %s", platform.description)
-        save = functools.partial(_save, entry)
         model = loader.load_model(
             folder, platform, load_format=load_format, on_load_plan=save, quantize=quantize, **options
         )

@@ -35,6 +35,7 @@ def load_model(
     hidden_layer_ids: tuple[int, ...] = (),
     language_model_only: bool = False,
     pooling: PoolingConfig | None = None,
+    matrix_dtype: str | None = None,
     on_load_plan: OnLoadPlan[Model] | None = None,
     quantize: Quantize = Scheme.quantize,
 ) -> Model:
@@ -47,7 +48,9 @@ def load_model(
             f"--load-format {load_format!r} is not supported. Use one of: {', '.join(LOAD_FORMATS)}."
         )
     with_weights = load_format != "dummy"
-    checkpoint = read_checkpoint(folder, with_weights=with_weights, language_model_only=language_model_only)
+    checkpoint = read_checkpoint(
+        folder, with_weights=with_weights, language_model_only=language_model_only, matrix_dtype=matrix_dtype
+    )
     checkpoint = as_pooling(checkpoint, pooling, platform.setup.requested_dtype)
     plugin.activate()
     from tercet_runtime.vllm_bridge import conversion, model_builder, shard_loading
@@ -74,6 +77,7 @@ def abstract_model(
     hidden_layer_ids: tuple[int, ...] = (),
     language_model_only: bool = False,
     pooling: PoolingConfig | None = None,
+    matrix_dtype: str | None = None,
     with_weights: bool = False,
 ) -> Model:
     """Build the model of `folder`'s config.json, with a ShapeDtypeStruct for each weight.
@@ -81,7 +85,9 @@ def abstract_model(
     Its functions can be lowered for compile-only devices. `with_weights` takes dtypes from the tensors'
     headers.
     """
-    checkpoint = read_checkpoint(folder, with_weights=with_weights, language_model_only=language_model_only)
+    checkpoint = read_checkpoint(
+        folder, with_weights=with_weights, language_model_only=language_model_only, matrix_dtype=matrix_dtype
+    )
     checkpoint = as_pooling(checkpoint, pooling, platform.setup.requested_dtype)
     plugin.activate()
     from tercet_runtime.vllm_bridge import conversion, model_builder, shard_loading

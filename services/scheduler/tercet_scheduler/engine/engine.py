@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tercet.v1 import worker_pb2
 from tercet_common.settings import SchedulerSettings
@@ -15,12 +15,15 @@ from tercet_scheduler.core.lora_adapter import Adapter
 from tercet_scheduler.core.step import ProtocolError, StepPlan
 from tercet_scheduler.engine import step_messages
 from tercet_scheduler.engine.grammar_masks import GrammarMasks
-from tercet_scheduler.engine.interface import EngineRequest, OnOutput, ServedModel
+from tercet_scheduler.engine.interface import EngineRequest, OnOutput, ServedModel, UpdateResult
 from tercet_scheduler.engine.prompt_inputs import check_processor, read_inputs
+from tercet_scheduler.engine.request_gate import Changes, RequestGate
 from tercet_scheduler.engine.request_tracker import RequestTracker
 from tercet_scheduler.engine.timers import Timers
+from tercet_scheduler.engine.weights.link import WeightLink
+from tercet_scheduler.engine.weights.updates import WeightUpdates
 from tercet_scheduler.engine.worker_registry import WorkerRegistry
-from tercet_scheduler.errors import Reason, RequestError
+from tercet_scheduler.errors import Reason, RequestError, interrupted
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +38,8 @@ class _Stream:
     """The state of one worker's step stream."""
 
     num_drafters: int  # Those that its sequences may be assigned.
-    wakeup: asyncio.Event = field(default_factory=asyncio.Event)
+    wakeup: asyncio.Event
+    weights: WeightLink
     unmasked_step_ids: set[int] = field(default_factory=set)
     # The drafts of the oldest step in flight, from their report until the step's result.
     drafts: dict[int, list[int]] | None = None
@@ -75,7 +79,10 @@ class Engine:
         self._workers = workers
         self._grammars = grammars
         self._find_adapter = find_adapter
-        self._requests = RequestTracker(cell, settings.worker_wait_timeout)
+        self._changes = Changes()
+        self._requests = RequestTracker(cell, settings.worker_wait_timeout, self._changes.notify)
+        self.gate = RequestGate()
+        self.weights = WeightUpdates(workers, self._requests, self.gate, self._changes, self._dismiss)
         self._streams: dict[str, _Stream] = {}
         self._has_adapters = bool(settings.lora_modules or settings.lora_dir)
         self._processor_options = settings.mm_processor_kwargs
@@ -88,18 +95,20 @@ class Engine:
     def served_model(self) -> ServedModel:
         return self._workers.served_model()
 
-    async def add_requests(self, requests: Sequence[EngineRequest]) -> None:
+    async def add_requests(self, requests: Sequence[EngineRequest]) -> str:
         for request in requests:
             _check_head(request, self.served_model())
             _check_head_params(request, self._requests.head)
-        inputs = read_inputs(requests, self.served_model())
         adapters = {each.lora_name: self._find_adapter(each.lora_name) for each in requests if each.lora_name}
         matchers = await self._grammars.matchers(requests, self.served_model().vocab_size)
-        for request, own in zip(requests, inputs, strict=True):
+        await self.gate.admit()
+        requests = [self._on_current_weights(each) for each in requests]
+        for request, own in zip(requests, read_inputs(requests, self.served_model()), strict=True):
             if not request.check_only:
                 adapter, matcher = adapters.get(request.lora_name), matchers.get(request.request_id)
                 self._requests.add(request, own, adapter, matcher)
         self._wake()
+        return self.weights.current.version
 
     def abort(self, request_id: int) -> None:
         self._requests.abort(request_id)
@@ -109,6 +118,22 @@ class Engine:
         self._requests.fail_all(error)
         self._wake()
 
+    async def update_weights(self, path: str, label: str, *, aborts_requests: bool) -> UpdateResult:
+        return await self.weights.update(path, label, aborts_requests=aborts_requests)
+
+    async def pause(self, *, aborts_requests: bool) -> None:
+        self.gate.set_paused(True)
+        if aborts_requests:
+            self.fail_all(interrupted())
+        await self._changes.until(lambda: self._requests.is_empty or not self.gate.is_paused)
+
+    async def resume(self) -> None:
+        self.gate.set_paused(False)
+        self._changes.notify()
+
+    async def reset_prefix_cache(self) -> None:
+        self.gate.reset_caches()
+
     def attach(self, worker: str, info: worker_pb2.WorkerInfo) -> None:
         num_drafters = 1 if info.draft_limits.has_own_drafter else len(self._workers.shared_drafters)
         capacity = step_messages.decode_capacity(
@@ -117,13 +142,15 @@ class Engine:
         check_processor(info, self._processor_options)
         self._workers.join(worker, info, capacity.kv_cache_tokens)
         self._requests.head = capacity.head
-        self._streams[worker] = _Stream(num_drafters)
+        wakeup = asyncio.Event()
+        self._streams[worker] = _Stream(num_drafters, wakeup, self.weights.join(worker, info, wakeup.set))
         self._cell.add_worker(worker, capacity)
         self._requests.update_wait_timers()
         self._wake()
 
     def detach(self, worker: str, reason: str, *, may_be_starting: bool) -> None:
         """Remove a worker whose stream has ended or could not be opened, and reroute its sequences."""
+        self.weights.leave(worker)
         scheduler = self._cell.workers.get(worker)
         expected = may_be_starting if scheduler is None else scheduler.is_draining and scheduler.is_empty
         self._workers.mark_disconnected(worker, reason, expected=expected)
@@ -143,6 +170,9 @@ class Engine:
         """Yield the messages for an attached worker, until it has drained."""
         scheduler, stream = self._cell.workers[worker], self._streams[worker]
         while True:
+            if stream.weights.outbox:
+                yield stream.weights.outbox.popleft()
+                continue
             if (oldest := scheduler.oldest_plan) and stream.needs_masks_for(oldest):
                 stream.unmasked_step_ids.remove(oldest.step_id)
                 yield await self._make_masks(oldest, stream.drafts or {})
@@ -169,6 +199,14 @@ class Engine:
     def receive(self, worker: str, response: worker_pb2.StepResponse) -> None:
         """Apply a worker's message. An unexpected one raises a ProtocolError and changes no sequence."""
         match response.WhichOneof("body"):
+            case "weights_staged":
+                self.weights.receive(worker, response.weights_staged)
+            case body if worker not in self._streams:  # It is still catching up with the cell's weights.
+                if body != "heartbeat" or response.heartbeat.draining:
+                    raise ProtocolError(
+                        "it is stopping" if body == "heartbeat" else f"it sent {body} out of turn"
+                    )
+                self.weights.retry_if_due(worker)
             case "result":
                 self._receive_result(worker, response.result)
             case "drafts":
@@ -190,6 +228,15 @@ class Engine:
                     self._cell.drain_worker(worker)
             case body:
                 raise ProtocolError(f"it sent {body} out of turn")
+        self._wake()
+
+    def _on_current_weights(self, request: EngineRequest) -> EngineRequest:
+        weights = self.weights.current
+        weights.check(request, may_change=self.served_model().takes_new_weights)
+        return replace(request, cache_salt=self.gate.cache_salt(weights.fingerprint, request.cache_salt))
+
+    def _dismiss(self, worker: str) -> None:
+        self._cell.drain_worker(worker)
         self._wake()
 
     def _receive_result(self, worker: str, result: worker_pb2.Result) -> None:

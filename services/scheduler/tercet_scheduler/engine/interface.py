@@ -37,6 +37,7 @@ class ServedModel:
     head_kind: str = "sample"
     pooling: PoolingConfig | None = None  # For the head "pool".
     tower: Tower | None = None
+    takes_new_weights: bool = False
 
     @property
     def max_sequence_len(self) -> int:
@@ -60,6 +61,7 @@ class EngineRequest:
     ignore_eos: bool = False  # The grammar then allows an end token only when nothing else fits.
     resumed_token_ids: Sequence[int] = ()  # Output that the client already has. It is not sent again.
     resumed_field: str = ""  # Named in the error if the grammar forbids a resumed token.
+    weight_version: str = ""  # If set, the request is refused unless it would run on these weights.
     check_only: bool = False  # The choice has ended: validate its grammar and resumed tokens, and stop.
     lora_name: str = ""
     priority: int = 0
@@ -110,6 +112,15 @@ type EngineOutput = TokenOutput | PhaseChange | Preemption | Failure
 type OnOutput = Callable[[EngineOutput], None]
 
 
+class UpdateResult(NamedTuple):
+    """An UpdateWeightsFromDiskResponse."""
+
+    weight_version: str
+    num_paused_requests: int
+    load_seconds: float
+    wait_seconds: float
+
+
 class EngineClient(Protocol):
     """What a frontend can ask of the engine."""
 
@@ -119,11 +130,23 @@ class EngineClient(Protocol):
     def served_model(self) -> ServedModel:
         """Describe the model. Raises a RequestError until the first worker has joined."""
 
-    async def add_requests(self, requests: Sequence[EngineRequest]) -> None:
+    async def add_requests(self, requests: Sequence[EngineRequest]) -> str:
         """Compile the requests' grammars, then queue all of them. If this raises, none is queued.
 
+        Returns the version of the weights that all of them run on, after any wait for an update's switch.
         A request that no worker can take waits a bounded time, and then gets a Failure.
         """
 
     def abort(self, request_id: int) -> None:
         """Stop a request and free its blocks. Does nothing if it has ended."""
+
+    async def update_weights(self, path: str, label: str, *, aborts_requests: bool) -> UpdateResult:
+        """Move every worker to the weights in a folder. If this raises or is cancelled, none has moved."""
+
+    async def pause(self, *, aborts_requests: bool) -> None:
+        """Refuse new requests until `resume`, and return once the open ones have ended."""
+
+    async def resume(self) -> None: ...
+
+    async def reset_prefix_cache(self) -> None:
+        """Keep later requests from reading anything that was cached for earlier ones."""

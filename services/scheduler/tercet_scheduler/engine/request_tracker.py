@@ -1,7 +1,7 @@
 """Tracks the engine's unfinished requests: adds them to the core, sends their outputs and ends them."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tercet_scheduler.core.cell import Cell
@@ -27,8 +27,9 @@ class RequestTracker:
     send: OnOutput  # Set when the frontend connects.
     head: Head = SAMPLE  # The first worker to join gives the model's.
 
-    def __init__(self, cell: Cell, worker_wait_seconds: float) -> None:
+    def __init__(self, cell: Cell, worker_wait_seconds: float, on_empty: Callable[[], None]) -> None:
         self._cell = cell
+        self._on_empty = on_empty
         self._next_sequence_id = itertools.count(1)
         self._sequence_ids: dict[int, int] = {}  # By request id.
         self._states: dict[int, RequestState] = {}  # By sequence id.
@@ -36,6 +37,10 @@ class RequestTracker:
         self._order = FairOrder()
         self._pacer = OutputPacer(self._send_tokens)
         self._wait_timers = Timers(worker_wait_seconds, self._fail_unassigned)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._states
 
     def add(
         self,
@@ -67,6 +72,8 @@ class RequestTracker:
             self._constrained.pop(sequence_id, None)
             self._order.cancel(sequence_id)
             self._wait_timers.stop(sequence_id)
+            if not self._states:
+                self._on_empty()
 
     def fail(self, sequence_id: int, error: RequestError) -> None:
         """End a request with an error. Its unsent tokens go first, and may finish it instead."""

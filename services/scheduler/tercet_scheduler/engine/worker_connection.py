@@ -43,10 +43,9 @@ async def keep_connected(
         while is_wanted():
             stream: _Stream = stub.Step(metadata=credentials.metadata)
             try:
-                engine.attach(address, await _handshake(stream, hello))
-                await on_change()
+                info = await _handshake(stream, hello)
                 watchdog = Watchdog(settings.heartbeat_timeout, settings.step_timeout)
-                await _exchange(address, stream, engine, watchdog, on_change)
+                await _exchange(address, stream, info, engine, watchdog, on_change)
             except grpc.aio.AioRpcError as error:
                 starting = error.code() == grpc.StatusCode.UNAVAILABLE
                 engine.detach(address, error.details() or error.code().name, may_be_starting=starting)
@@ -71,9 +70,19 @@ async def _handshake(stream: _Stream, hello: worker_pb2.Hello) -> worker_pb2.Wor
 
 
 async def _exchange(
-    address: str, stream: _Stream, engine: Engine, watchdog: Watchdog, on_change: _OnChange
+    address: str,
+    stream: _Stream,
+    info: worker_pb2.WorkerInfo,
+    engine: Engine,
+    watchdog: Watchdog,
+    on_change: _OnChange,
 ) -> None:
     async def send() -> None:
+        async for request in engine.weights.catch_up(address, info):
+            if not await _write(stream, request):
+                return
+        engine.attach(address, info)
+        await on_change()
         async for request in engine.outgoing(address):
             watchdog.sent(request)
             if not await _write(stream, request):

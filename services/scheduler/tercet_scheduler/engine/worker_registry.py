@@ -40,6 +40,7 @@ def _identity(info: worker_pb2.WorkerInfo) -> dict[str, object]:
         "protocol version": info.protocol_version,
         "tokenizer": info.tokenizer_fingerprint,
         "weights fingerprint": info.weights_fingerprint,
+        "--weights-dir": "set" if info.takes_new_weights else "unset",
         "list of inputs": input_kinds(info),
         "vision tower": decode_tower(info),
         "head": head_kind(info),
@@ -74,7 +75,7 @@ class WorkerRegistry:
         self._records: dict[str, WorkerRecord] = {}
         self._compilations_of_departed = 0
         self.shared_drafters = [DrafterRecord(address) for address in drafters]
-        # The first worker fixes the rest for good, so no stream resumes on other weights after an outage.
+        # The first worker fixes the rest, so no stream resumes on other weights after an outage.
         self._cell_identity: dict[str, object] = {
             "protocol version": PROTOCOL_VERSION,
             "tokenizer": tokenizer_fingerprint,
@@ -100,17 +101,24 @@ class WorkerRegistry:
         if record := self._records.pop(address, None):
             self._compilations_of_departed += record.compilations
 
-    def join(self, address: str, info: worker_pb2.WorkerInfo, kv_cache_tokens: int) -> None:
-        """Mark a worker as live. If it does not match the cell, raise a ProtocolError that says how."""
+    def use_weights(self, fingerprint: str) -> None:
+        self._cell_identity["weights fingerprint"] = fingerprint
+
+    def check(self, info: worker_pb2.WorkerInfo, *, any_weights: bool = False) -> None:
+        """If a worker does not match the cell, raise a ProtocolError that says how."""
         identity = _identity(info)
         differences = [
             f"its {name} is {identity[name]} and the cell's is {expected}"
             for name, expected in self._cell_identity.items()
-            if identity[name] != expected
+            if identity[name] != expected and not (any_weights and name == "weights fingerprint")
         ]
         if differences:
             raise ProtocolError("; ".join(differences))
-        self._cell_identity = identity
+
+    def join(self, address: str, info: worker_pb2.WorkerInfo, kv_cache_tokens: int) -> None:
+        """Check a worker, and mark it as live."""
+        self.check(info)
+        self._cell_identity = _identity(info)
         self._keep_if_restarted(self._records[address].compilations, info.compilations)
         own_drafter = DrafterRecord(address) if info.draft_limits.has_own_drafter else None
         self._records[address] = WorkerRecord(
@@ -127,6 +135,7 @@ class WorkerRegistry:
             head_kind(info),
             pooling=_pooling(info),
             tower=decode_tower(info),
+            takes_new_weights=info.takes_new_weights,
         )
         logger.info("worker %s joined: %s", address, info.platform)
 

@@ -59,7 +59,7 @@ class FrontendServers:
     ) -> None:
         files = settings.ssl_certfile, settings.ssl_keyfile, settings.ssl_ca_certs
         certificates = Certificates.read(*files) if settings.ssl_certfile else None
-        keys = BearerKeys(settings.api_key)
+        keys = BearerKeys(settings.api_key, settings.admin_key)
         self._socket = listen(settings.host, settings.port, "--port")
         self._http_address = join_address(settings.host, self._socket.getsockname()[1])
         # Every sequence may come on a connection of its own, and idle ones beyond that only cost memory.

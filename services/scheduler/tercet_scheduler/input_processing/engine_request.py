@@ -34,6 +34,7 @@ def make_engine_request(
         ignore_eos=options.ignore_eos,
         resumed_token_ids=resumed.token_ids if resumed and not resumed.finished else (),
         resumed_field=resumed.field if resumed else "",
+        weight_version=options.weight_version,
         check_only=check_only,
         lora_name=options.lora_name,
         priority=options.priority,

@@ -67,6 +67,7 @@ class RequestOptions:
     skip_special_tokens: bool
     priority: int
     cache_salt: str
+    weight_version: str
     tenant: int = ONLY_TENANT
     is_urgent: bool = False  # As in EngineRequest.
     lora_name: str = ""
@@ -98,6 +99,7 @@ def read_options(
     n = _count_choices(request)
     check_size("request_id", len(request.request_id), limits.MAX_LABEL_CHARS, "characters")
     check_size("cache_salt", len(request.cache_salt), limits.MAX_LABEL_CHARS, "characters")
+    check_size("weight_version", len(request.weight_version), limits.MAX_LABEL_CHARS, "characters")
     given = {field.name: value for field, value in request.ListFields() if field.name in vars(defaults)}
     values = SamplingDefaults(**vars(defaults) | given)
     values.check()
@@ -134,6 +136,7 @@ def read_options(
         ignore_eos=request.ignore_eos,
         priority=request.priority,
         cache_salt=request.cache_salt,
+        weight_version=request.weight_version,
         include_stop=request.include_stop_str_in_output,
         skip_special_tokens=values.skip_special_tokens,
     )

@@ -85,6 +85,9 @@ class ChoiceBuilder:
         if output.finished and not self.finished:
             self._finish(pb.FINISH_REASON_LENGTH)
 
+    def abort(self) -> None:
+        self._finish(pb.FINISH_REASON_ABORT)
+
     def compact_delta(self) -> None:
         self._delta.compact()
 
@@ -144,7 +147,8 @@ class ChoiceBuilder:
             self._emit_held()
         self.is_cut = reason == pb.FINISH_REASON_LENGTH
         if self._chat:
-            self._chat.finish(self._delta, is_cut=self.is_cut, is_stopped=self._delta.stop_reason is not None)
+            is_stopped = self._delta.stop_reason is not None
+            self._chat.finish(self._delta, is_cut=reason != pb.FINISH_REASON_STOP, is_stopped=is_stopped)
             if self._chat.has_calls and reason == pb.FINISH_REASON_STOP:
                 reason = pb.FINISH_REASON_TOOL_CALLS
         self._delta.finish_reason = reason

@@ -7,7 +7,7 @@ from typing import Self
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler.engine.interface import EngineOutput, Failure, PhaseChange, TokenOutput
-from tercet_scheduler.errors import Reason, RequestError
+from tercet_scheduler.errors import INTERRUPTED, Reason, RequestError
 from tercet_scheduler.input_processing.resuming import Resumed
 from tercet_scheduler.input_processing.sequence_quota import QueueSlots
 from tercet_scheduler.output_processing.choice_builder import ChoiceBuilder
@@ -48,6 +48,7 @@ class Generation:
         self.model = model
         self.max_model_len = max_model_len
         self.seed = seed
+        self.weight_version = ""  # Set once the engine has the choices.
         self.finished = False  # The last deltas have been handed to the reader.
         self.resumed: dict[int, Resumed] = {}  # By the index of the choice.
         self.token_text = tokenizer.token_text
@@ -141,6 +142,7 @@ class Generation:
             request_id=self.request_id,
             model=self.model,
             seed=self.seed,
+            weight_version=self.weight_version,
             choices=choices,
             usage=self.usage,
             timing=self.timing(),
@@ -176,7 +178,9 @@ class Generation:
 
     def _receive(self, index: int, output: EngineOutput) -> None:
         if not isinstance(output, TokenOutput):
-            if isinstance(output, Failure):
+            if isinstance(output, Failure) and output.error.code == INTERRUPTED:
+                self._interrupt(index)
+            elif isinstance(output, Failure):
                 self.fail(output.error)
             elif isinstance(output, PhaseChange):
                 self._record.timelines[index].enter(output.phase, output.worker)
@@ -198,6 +202,15 @@ class Generation:
             self._changed.set()
         if self._unread_output.add(len(output.token_ids)):
             self._reserve_for_output()
+
+    def _interrupt(self, index: int) -> None:
+        """End a choice with what it has so far, which a trainer can still use."""
+        self._choices[index].abort()
+        self._record.end_choice(index)
+        self._queue_slots.release(1)
+        self._router.end(self._running.pop(index), abort=False)
+        self._unread.add(index)
+        self._changed.set()
 
     def _reserve_for_output(self) -> None:
         for index in self._unread:

@@ -37,7 +37,8 @@ class JsonValueCollector:
                 self._text.writelines(each.parts)
         if delta.finish_reason:
             self._has_finished = True
-            may_be_cut = delta.finish_reason == pb.FINISH_REASON_LENGTH or delta.stop_reason is not None
+            is_cut = delta.finish_reason in (pb.FINISH_REASON_LENGTH, pb.FINISH_REASON_ABORT)
+            may_be_cut = is_cut or delta.stop_reason is not None
             self._end_call(may_be_cut)
             if not self._has_calls:  # With both a format and tools, the reply is one or the other.
                 self._end(None, self._text.getvalue()[self._num_echo_chars :], may_be_cut)

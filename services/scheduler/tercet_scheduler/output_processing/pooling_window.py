@@ -36,6 +36,7 @@ class PoolingWindow:
     def __init__(
         self, engine: EngineClient, router: OutputRouter, record: RequestRecord, slots: QueueSlots
     ) -> None:
+        self.weight_version = ""  # That of every value so far.
         self._num_prompt_tokens = self._num_cached_tokens = 0
         self._engine, self._router, self._record, self._slots = engine, router, record, slots
         self._running: dict[int, int] = {}  # Engine request ids, by the index of their input.
@@ -61,8 +62,9 @@ class PoolingWindow:
         return np.frombuffer(values, VALUE_DTYPE).reshape(len(inputs), width)
 
     async def _feed(self, inputs: Sequence[PoolingInput], values: memoryview, standing: _Fields) -> None:
-        size, start = len(values) // len(inputs), 0
-        while not self._failure and (num_left := len(inputs) - start + len(self._running)):
+        # Inputs are taken in a circle, so that those which ran on earlier weights can come round again.
+        size, start, stop = len(values) // len(inputs), 0, len(inputs)
+        while not self._failure and (num_left := stop - start + len(self._running)):
             self._slots.fit_window(num_left, len(self._running))
             end = start + min(self._slots.count - len(self._running), _INPUTS_BETWEEN_PAUSES)
             if end == start:
@@ -71,9 +73,11 @@ class PoolingWindow:
                 continue
             requests = [
                 self._begin(index, inputs[index], values[index * size : (index + 1) * size], standing)
-                for index in range(start, end)
+                for index in (turn % len(inputs) for turn in range(start, end))
             ]
-            await self._engine.add_requests(requests)
+            if (version := await self._engine.add_requests(requests)) != self.weight_version:
+                self.weight_version, stop = version, start + len(inputs)
+                self._num_prompt_tokens = self._num_cached_tokens = 0
             start = end
             await asyncio.sleep(0)  # Lets other requests and the workers' steps go on.
         if self._failure:

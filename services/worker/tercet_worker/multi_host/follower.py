@@ -12,6 +12,7 @@ from tercet_common.errors import StartupError
 from tercet_common.settings import WorkerSettings
 from tercet_worker.loading import load_part
 from tercet_worker.multi_host.jax_distributed import JoinInfo, join, leave
+from tercet_worker.weight_updates.staging import HostAnswer, StagedWeights
 
 if TYPE_CHECKING:
     from tercet_worker.device import Device
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 TRANSFER = "transfer"  # The subject of a message that holds an `EndpointCall`.
+WEIGHTS = "weights"  # That of a message for `StagedWeights.repeat`.
 _KEY_VARIABLE = "TERCET_CELL_KEY"
 
 
@@ -30,6 +32,7 @@ class Follower:
     def __init__(self, settings: WorkerSettings, join_info: JoinInfo, host: int, has_cell_key: bool) -> None:
         self._has_cell_key = has_cell_key
         self._answers: queue.SimpleQueue[Answer | None] = queue.SimpleQueue()
+        self._weights_answers: queue.SimpleQueue[HostAnswer] = queue.SimpleQueue()
         # The first host waits for each step's collectives, so its steps in flight bound this.
         self._messages: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
         self._is_ready = False
@@ -43,6 +46,10 @@ class Follower:
     def next_answer(self) -> "Answer | None":
         """Block until the transfer endpoint has an answer. None means that the follower has stopped."""
         return self._answers.get()
+
+    def next_weights_answer(self) -> HostAnswer:
+        """Block until this host has staged the new weights that it was sent, or has failed to."""
+        return self._weights_answers.get()
 
     def stop(self) -> None:
         self._answers.put(None)
@@ -69,12 +76,15 @@ class Follower:
             if self._messages.get() != ("programs", device.program_fingerprints):
                 raise StartupError("it compiled other programs than the first host, so they would never meet")
             transfer = EndpointReceiver(self._endpoint_maker(device, settings), self._answers.put)
+            weights = StagedWeights(loaded.read_weights, device) if loaded.read_weights else None
             self._is_ready = True
             repeat = CallReceiver(device)
             while True:
                 subject, details = self._messages.get()
                 if subject == TRANSFER:
                     transfer(details)
+                elif subject == WEIGHTS and weights:
+                    weights.repeat(details, self._weights_answers.put)
                 else:
                     repeat(subject, details)
         except StartupError as error:

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 from tercet_common.rpc import join_address, listen
 from tercet_common.settings import WorkerSettings
 from tercet_worker.loading import LoadDrafter, Loaded, load_part
-from tercet_worker.multi_host.follower import TRANSFER, Follower
+from tercet_worker.multi_host.follower import TRANSFER, WEIGHTS, Follower
 from tercet_worker.multi_host.jax_distributed import JoinInfo, join, leave, shared_environment
 from tercet_worker.multi_host.placement_group import reserve_hosts
+from tercet_worker.weight_updates.staging import HostAnswer, OtherHosts
 
 if TYPE_CHECKING:
     from tercet_worker.capacity import Capacity
@@ -45,7 +46,11 @@ def leading() -> Iterator[Callable[..., "Replica"]]:
             make_device = functools.partial(followers.make_device, loaded)
             make_endpoint = followers.link_endpoints()
             return Replica(
-                settings=settings, **loaded._asdict(), make_device=make_device, make_endpoint=make_endpoint
+                settings=settings,
+                **loaded._asdict(),
+                make_device=make_device,
+                make_endpoint=make_endpoint,
+                other_hosts=followers.link_weights(),
             )
 
         yield load_replica
@@ -61,7 +66,7 @@ class _Followers:
             coordinator = join_address(settings.master_addr, probe.getsockname()[1])
         join_info = JoinInfo(coordinator, settings.nnodes, shared_environment())
         keyless = dataclasses.replace(settings, cell_key=None)  # Ray does not encrypt what it carries.
-        actor_class: Any = ray.remote(concurrency_groups={_ANSWERS: 1})(Follower)
+        actor_class: Any = ray.remote(concurrency_groups={_ANSWERS: 1, WEIGHTS: 1})(Follower)
         self._actors: list[Any] = [
             actor_class.options(**placement).remote(keyless, join_info, host, bool(settings.cell_key))
             for host, placement in enumerate(placements, 1)
@@ -103,6 +108,15 @@ class _Followers:
             self._listeners.append(listener)
             listener.start()
         return functools.partial(LeadingEndpoint, endpoints)
+
+    def link_weights(self) -> OtherHosts:
+        def answers() -> list[HostAnswer]:
+            import ray
+
+            calls = [each.next_weights_answer.options(concurrency_group=WEIGHTS) for each in self._actors]
+            return list(ray.get([call.remote() for call in calls]))
+
+        return OtherHosts(functools.partial(self._send, WEIGHTS), answers)
 
     def _listen(self, host: int, endpoints: "FollowerEndpoints") -> None:
         import ray

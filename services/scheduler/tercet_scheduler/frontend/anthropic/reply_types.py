@@ -62,6 +62,7 @@ class AnthropicMessage(Stop):
     content: list[TextReply | ThinkingReply | ToolUseReply]
     usage: AnthropicUsage
     seed: int
+    weight_version: str
 
 
 class TokenCount(TypedDict):

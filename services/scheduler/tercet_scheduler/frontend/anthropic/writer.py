@@ -107,6 +107,7 @@ class MessageWriter(BlockWriter):
             **stop,
             "usage": self._usage(),
             "seed": self._generation.seed,
+            "weight_version": self._generation.weight_version,
         }
 
     def _stop(self, last: ChoiceDelta, last_block: ClosedBlock | None) -> reply_types.Stop:

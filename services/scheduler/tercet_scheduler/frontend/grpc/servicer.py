@@ -82,13 +82,14 @@ class InferenceServicer:
         self._handler = handler
         self._status = status
         self._connections = connections
-        self._keys = BearerKeys(settings.api_key)
+        self._keys = BearerKeys(settings.api_key, settings.admin_key)
         self._origins = AllowedOrigins(settings.allowed_origins)
         self._client_seconds = settings.client_timeout
         self._uploads = RequestReader(handler.budget, settings.client_timeout)
         self._parser = parsing_thread()
 
     def add_to(self, server: grpc.aio.Server) -> None:
+        admin = self._handler.admin
         answers: dict[str, _Answer] = {
             "Generate": self._generate,
             "StreamGenerate": self._stream_generate,
@@ -102,6 +103,10 @@ class InferenceServicer:
             "GetStatus": self._unary(pb.GetStatusRequest, self._get_status),
             "LoadLoraAdapter": self._unary(pb.LoadLoraAdapterRequest, self._handler.adapters.load),
             "UnloadLoraAdapter": self._unary(pb.UnloadLoraAdapterRequest, self._handler.adapters.unload),
+            "UpdateWeightsFromDisk": self._for_admin(pb.UpdateWeightsFromDiskRequest, admin.update_weights),
+            "Pause": self._for_admin(pb.PauseRequest, admin.pause),
+            "Resume": self._for_admin(pb.ResumeRequest, admin.resume),
+            "ResetPrefixCache": self._for_admin(pb.ResetPrefixCacheRequest, admin.reset_prefix_cache),
         }
         handlers = {name: self._method_handler(name, answer) for name, answer in answers.items()}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
@@ -156,6 +161,14 @@ class InferenceServicer:
 
         return answer
 
+    def _for_admin[M: Message](self, kind: type[M], respond: Callable[[M], Awaitable[Message]]) -> _Answer:
+        async def answer(call: _Call, writer: ResponseWriter) -> None:
+            request = await self._read(kind, call)
+            self._handler.admin.authorize(call.headers.get("authorization", ""))
+            await _write_whole(await respond(request), call, writer)
+
+        return answer
+
     async def _tokenize(self, call: _Call, writer: ResponseWriter) -> None:
         response = await self._handler.tokenize(await self._read(pb.TokenizeRequest, call), call.reservation)
         await _write_whole(response, call, writer)
@@ -177,7 +190,10 @@ class InferenceServicer:
             (await self._read(pb.StreamGenerateRequest, call)).request, call
         ) as generation:
             response = pb.StreamGenerateResponse(
-                request_id=generation.request_id, model=generation.model, seed=generation.seed
+                request_id=generation.request_id,
+                model=generation.model,
+                seed=generation.seed,
+                weight_version=generation.weight_version,
             )
             async for choices in generation:
                 response.choices.extend(choices)

@@ -14,6 +14,7 @@ from starlette.responses import Response
 from tercet_scheduler.errors import Reason, RequestError
 from tercet_scheduler.frontend.anthropic import reply_types as anthropic_types
 from tercet_scheduler.frontend.anthropic.request import MessagesRequest
+from tercet_scheduler.frontend.http import admin_routes
 from tercet_scheduler.frontend.http.body_fields import Body
 from tercet_scheduler.frontend.http.budget_middleware import BudgetMiddleware
 from tercet_scheduler.frontend.http.error_responder import ErrorResponder, route_of
@@ -32,13 +33,13 @@ _ID_PARAMETER = {"name": "id", "in": "path", "required": True, "schema": {"type"
 _TEXT: dict[str, Any] = {"content": {"text/plain": {}}}
 _FAILURES = {
     400: "The request is at fault; the error names the field.",
-    403: "Adapters may not be loaded or unloaded here, or not from that path.",
+    403: "The call is not allowed here, with that key, or for that path.",
     404: "The model is not served here, or the response is not stored.",
     408: "The headers or the body took too long to arrive.",
     413: "The body is too large.",
     429: "The queue or the memory for clients is full.",
     500: "One worker after another died while it ran the request, or the server failed.",
-    503: "No worker can take the request, or the cell is shutting down.",
+    503: "No worker can take the request, or the cell is paused or shutting down.",
 }
 
 
@@ -121,6 +122,18 @@ def create_app(
     admin = partial(post, reply=_TEXT, is_admin=True)
     admin("/v1/load_lora_adapter", routes.load_lora_adapter, requests.LoadLoraAdapterRequest)
     admin("/v1/unload_lora_adapter", routes.unload_lora_adapter, requests.UnloadLoraAdapterRequest)
+    trainer, updated = routes.admin, admin_routes.WeightsUpdated
+    update = partial(post, body=admin_routes.UpdateWeightsRequest, is_admin=True, error=updated)
+    update(admin_routes.UPDATE_PATH, trainer.update_weights_from_disk, reply={"model": updated})
+    without_body("POST", "/pause", trainer.pause, {"model": admin_routes.PauseChanged}, 400, 403)
+    without_body("POST", "/resume", trainer.resume, {"model": admin_routes.PauseChanged}, 403)
+    without_body(
+        "POST", "/reset_prefix_cache", trainer.reset_prefix_cache, {"model": admin_routes.CacheReset}, 403
+    )
+    get("/is_paused", trainer.is_paused, {"model": admin_routes.PauseState}, 403)
+    get("/weight_info", trainer.weight_info, {"model": admin_routes.WeightInfo}, 403)
+    for path in admin_routes.GPU_TRANSFER_PATHS:
+        app.add_route(path, trainer.refuse_gpu_transfer, ["POST"], include_in_schema=False)
     get("/v1/models", routes.models, {"model": reply_types.ModelList})
     get("/v1/models/{id:path}", routes.model, {"model": reply_types.Model}, 404)
     get("/health", routes.health, {}, 503)

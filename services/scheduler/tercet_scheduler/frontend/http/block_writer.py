@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler.content import ReplyBlock, ToolCall
+from tercet_scheduler.errors import interrupted
 from tercet_scheduler.frontend.http.call_arguments import parse_arguments
 from tercet_scheduler.frontend.http.reply_writer import ReplyWriter
 from tercet_scheduler.output_processing.delta import ChoiceDelta
@@ -28,6 +29,8 @@ class BlockWriter(ReplyWriter[ChoiceDelta]):
         self._text = io.StringIO()  # All that the open block has so far.
 
     def convert(self, delta: ChoiceDelta) -> ChoiceDelta:
+        if delta.finish_reason == pb.FINISH_REASON_ABORT:  # These APIs have no such way for a reply to end.
+            raise interrupted()
         return delta
 
     def events(self, deltas: list[ChoiceDelta]) -> bytes:

@@ -7,6 +7,7 @@ from starlette.types import Receive, Scope, Send
 
 from tercet_scheduler.errors import RequestError
 from tercet_scheduler.frontend.anthropic import errors as anthropic_errors
+from tercet_scheduler.frontend.http import admin_routes
 from tercet_scheduler.frontend.http.early_response import respond_early
 from tercet_scheduler.frontend.http.errors import HttpError
 from tercet_scheduler.frontend.http.request_id import request_id_headers
@@ -36,7 +37,8 @@ class ErrorResponder:
         if not scope["state"].get("is_recorded"):
             self.record(error, route_of(scope), request_id)
         api = anthropic_errors if scope["path"].startswith(_ANTHROPIC_PATHS) else openai_errors
-        body = orjson.dumps(api.error_reply(error))
+        is_update = scope["path"] == admin_routes.UPDATE_PATH
+        body = orjson.dumps(admin_routes.update_error_reply(error) if is_update else api.error_reply(error))
         response = Response(body, error.status, error.headers, "application/json")
         if request_id:
             response.raw_headers += request_id_headers(request_id)

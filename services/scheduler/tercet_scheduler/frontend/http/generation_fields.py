@@ -75,6 +75,7 @@ class SamplingFields(Body):
     request_id: str | None = None
     priority: Int32 | None = None
     cache_salt: str | None = None
+    weight_version: str | None = None
     truncate_prompt_tokens: Int32 | None = None
     seed: Int64 | None = None
     temperature: float | None = None

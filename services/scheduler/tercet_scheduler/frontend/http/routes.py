@@ -14,6 +14,7 @@ from tercet_scheduler.errors import Reason, RequestError, bad_field, quoted
 from tercet_scheduler.frontend.anthropic.reply_types import TokenCount
 from tercet_scheduler.frontend.anthropic.request import MessagesRequest
 from tercet_scheduler.frontend.anthropic.writer import MessageWriter
+from tercet_scheduler.frontend.http.admin_routes import AdminRoutes
 from tercet_scheduler.frontend.http.body_reader import BodyReader
 from tercet_scheduler.frontend.http.budget_middleware import reservation_of
 from tercet_scheduler.frontend.http.error_responder import mark_recorded
@@ -49,6 +50,7 @@ class Routes:
         reader = BodyReader()
         self._read = reader.read
         self.pooling = PoolingRoutes(handler.pooling, reader)
+        self.admin = AdminRoutes(handler.admin, status, reader)
 
     async def completions(self, request: Request) -> Response:
         """Continues one prompt or several."""

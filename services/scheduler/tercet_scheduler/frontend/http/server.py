@@ -56,7 +56,7 @@ class HttpServer:
         )
         app = create_app(routes, handler.budget, connections, errors, seconds)
         add_status_route(app, status, registry)
-        keys = BearerKeys(settings.api_key)
+        keys = BearerKeys(settings.api_key, settings.admin_key)
         guarded = OriginMiddleware(
             AuthMiddleware(app, keys, errors) if keys else app,
             AllowedOrigins(settings.allowed_origins),

@@ -2,7 +2,7 @@
 
 from typing import Literal, NotRequired, TypedDict
 
-type FinishReason = Literal["stop", "length", "tool_calls"]
+type FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 
 
 class Error(TypedDict):
@@ -122,6 +122,7 @@ class Envelope(TypedDict):
     object: str
     created: int
     model: str
+    system_fingerprint: str  # The version of the weights.
     seed: NotRequired[int]
     usage: NotRequired[Usage]
     timing: NotRequired[Timing]

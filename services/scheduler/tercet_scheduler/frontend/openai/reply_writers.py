@@ -24,6 +24,7 @@ _FINISH_REASONS: dict[int, reply_types.FinishReason] = {
     pb.FINISH_REASON_STOP: "stop",
     pb.FINISH_REASON_LENGTH: "length",
     pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
+    pb.FINISH_REASON_ABORT: "abort",
 }
 _NO_DETAILS: reply_types.PromptDetails = {}
 # Past this many choices and logprobs, writing them costs more than handing them to a thread.
@@ -51,7 +52,11 @@ class ChoicesWriter(ReplyWriter[pb.Choice]):
         self._options = options
         kind, now = self.chunk_object if options.stream else self.whole_object, int(time.time())
         self._envelope = Envelope(
-            id=self.id_prefix + generation.request_id, object=kind, created=now, model=generation.model
+            id=self.id_prefix + generation.request_id,
+            object=kind,
+            created=now,
+            model=generation.model,
+            system_fingerprint=generation.weight_version,
         )
         self._written: dict[int, _Written] = {}
         self._opened = False

@@ -19,6 +19,7 @@ class Summary(TypedDict):
     object: Literal["list"]
     created: int
     model: str
+    system_fingerprint: str  # The version of the weights.
     usage: Usage
     timing: Timing
     truncated_inputs: int
@@ -110,6 +111,7 @@ def _summary(id_prefix: str, result: PoolingResult) -> Summary:
         object="list",
         created=int(time.time()),
         model=summary.model,
+        system_fingerprint=summary.weight_version,
         usage=Usage(
             prompt_tokens=summary.usage.prompt_tokens,
             completion_tokens=0,

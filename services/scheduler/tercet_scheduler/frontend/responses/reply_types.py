@@ -105,6 +105,7 @@ class ResponseState(TypedDict):
     created_at: int
     model: str
     seed: int
+    weight_version: str
     status: ResponseStatus
     error: ResponseError | None
     incomplete_details: IncompleteDetails | None

@@ -152,6 +152,7 @@ class ResponsesWriter(BlockWriter):
             created_at=self._created_at,
             model=self._generation.model,
             seed=self._generation.seed,
+            weight_version=self._generation.weight_version,
             status=status,
             error=error,
             incomplete_details=incomplete_details,

@@ -10,7 +10,7 @@ import type { Message as Message$1 } from "@bufbuild/protobuf";
  * Describes the file tercet/v1/inference.proto.
  */
 export const file_tercet_v1_inference: GenFile = /*@__PURE__*/
-  fileDesc("Chl0ZXJjZXQvdjEvaW5mZXJlbmNlLnByb3RvEgl0ZXJjZXQudjEi3AgKD0dlbmVyYXRlUmVxdWVzdBIiCgdwcm9tcHRzGAEgAygLMhEudGVyY2V0LnYxLlByb21wdBINCgVtb2RlbBgCIAEoCRISCgpyZXF1ZXN0X2lkGAMgASgJEg4KAW4YBCABKAVIAIgBARIQCghwcmlvcml0eRgFIAEoBRISCgpjYWNoZV9zYWx0GAYgASgJEiMKFnRydW5jYXRlX3Byb21wdF90b2tlbnMYByABKAVIAYgBARIRCgRzZWVkGAogASgDSAKIAQESGAoLdGVtcGVyYXR1cmUYCyABKAFIA4gBARISCgV0b3BfaxgMIAEoBUgEiAEBEhIKBXRvcF9wGA0gASgBSAWIAQESEgoFbWluX3AYDiABKAFIBogBARIdChBwcmVzZW5jZV9wZW5hbHR5GA8gASgBSAeIAQESHgoRZnJlcXVlbmN5X3BlbmFsdHkYECABKAFICIgBARIfChJyZXBldGl0aW9uX3BlbmFsdHkYESABKAFICYgBARI9Cgpsb2dpdF9iaWFzGBIgAygLMikudGVyY2V0LnYxLkdlbmVyYXRlUmVxdWVzdC5Mb2dpdEJpYXNFbnRyeRI4ChJzdHJ1Y3R1cmVkX291dHB1dHMYEyABKAsyHC50ZXJjZXQudjEuU3RydWN0dXJlZE91dHB1dHMSFwoKbWF4X3Rva2VucxgeIAEoBUgKiAEBEhIKCm1pbl90b2tlbnMYHyABKAUSDAoEc3RvcBggIAMoCRIWCg5zdG9wX3Rva2VuX2lkcxghIAMoBRISCgppZ25vcmVfZW9zGCIgASgIEhUKCGxvZ3Byb2JzGCggASgFSAuIAQESHAoPcHJvbXB0X2xvZ3Byb2JzGCkgASgFSAyIAQESDAoEZWNobxgqIAEoCBIiChppbmNsdWRlX3N0b3Bfc3RyX2luX291dHB1dBgrIAEoCBIgChNza2lwX3NwZWNpYWxfdG9rZW5zGCwgASgISA2IAQESFQoNcmV0dXJuX2Jsb2NrcxgtIAEoCBIYChByZXN1bWVfdG9rZW5faWRzGDIgAygFEjAKDnJlc3VtZV9jaG9pY2VzGDMgAygLMhgudGVyY2V0LnYxLlJlc3VtZWRDaG9pY2UaMAoOTG9naXRCaWFzRW50cnkSCwoDa2V5GAEgASgFEg0KBXZhbHVlGAIgASgBOgI4AUIECgJfbkIZChdfdHJ1bmNhdGVfcHJvbXB0X3Rva2Vuc0IHCgVfc2VlZEIOCgxfdGVtcGVyYXR1cmVCCAoGX3RvcF9rQggKBl90b3BfcEIICgZfbWluX3BCEwoRX3ByZXNlbmNlX3BlbmFsdHlCFAoSX2ZyZXF1ZW5jeV9wZW5hbHR5QhUKE19yZXBldGl0aW9uX3BlbmFsdHlCDQoLX21heF90b2tlbnNCCwoJX2xvZ3Byb2JzQhIKEF9wcm9tcHRfbG9ncHJvYnNCFgoUX3NraXBfc3BlY2lhbF90b2tlbnMiQwoNUmVzdW1lZENob2ljZRINCgVpbmRleBgBIAEoDRIRCgl0b2tlbl9pZHMYAiADKAUSEAoIZmluaXNoZWQYAyABKAgi1QEKBlByb21wdBIOCgR0ZXh0GAEgASgJSAASKAoJdG9rZW5faWRzGAIgASgLMhMudGVyY2V0LnYxLlRva2VuSWRzSAASHwoEY2hhdBgDIAEoCzIPLnRlcmNldC52MS5DaGF0SAASMAoNcHJvbXB0X2VtYmVkcxgFIAEoCzIXLnRlcmNldC52MS5Qcm9tcHRFbWJlZHNIABIfChJhZGRfc3BlY2lhbF90b2tlbnMYBCABKAhIAYgBAUIGCgRraW5kQhUKE19hZGRfc3BlY2lhbF90b2tlbnMiFwoIVG9rZW5JZHMSCwoDaWRzGAEgAygFIlIKDFByb21wdEVtYmVkcxIMCgRkYXRhGAEgASgMEiUKBWR0eXBlGAIgASgOMhYudGVyY2V0LnYxLkVtYmVkc0R0eXBlEg0KBXdpZHRoGAMgASgNIjAKBUltYWdlEg4KBGRhdGEYASABKAxIABINCgN1cmwYAiABKAlIAEIICgZzb3VyY2UixgIKBENoYXQSJAoIbWVzc2FnZXMYASADKAsyEi50ZXJjZXQudjEuTWVzc2FnZRIeCgV0b29scxgCIAMoCzIPLnRlcmNldC52MS5Ub29sEioKC3Rvb2xfY2hvaWNlGAMgASgOMhUudGVyY2V0LnYxLlRvb2xDaG9pY2USEQoJdG9vbF9uYW1lGAQgASgJEiAKE3BhcmFsbGVsX3Rvb2xfY2FsbHMYBSABKAhIAIgBARIhChljaGF0X3RlbXBsYXRlX2t3YXJnc19qc29uGAYgASgJEiIKFWFkZF9nZW5lcmF0aW9uX3Byb21wdBgHIAEoCEgBiAEBEh4KFmNvbnRpbnVlX2ZpbmFsX21lc3NhZ2UYCCABKAhCFgoUX3BhcmFsbGVsX3Rvb2xfY2FsbHNCGAoWX2FkZF9nZW5lcmF0aW9uX3Byb21wdCLYAQoHTWVzc2FnZRIMCgRyb2xlGAEgASgJEg8KB2NvbnRlbnQYAiABKAkSDAoEbmFtZRgDIAEoCRInCgp0b29sX2NhbGxzGAQgAygLMhMudGVyY2V0LnYxLlRvb2xDYWxsEhQKDHRvb2xfY2FsbF9pZBgFIAEoCRIRCglyZWFzb25pbmcYBiABKAkSJQoFcGFydHMYByADKAsyFi50ZXJjZXQudjEuQ29udGVudFBhcnQSJwoGYmxvY2tzGAggAygLMhcudGVyY2V0LnYxLkNvbnRlbnRCbG9jayLJAQoMQ29udGVudEJsb2NrEg0KBWluZGV4GAEgASgNEg4KBHRleHQYAiABKAlIABITCglyZWFzb25pbmcYAyABKAlIABIoCgl0b29sX2NhbGwYBCABKAsyEy50ZXJjZXQudjEuVG9vbENhbGxIABIhCgVpbWFnZRgFIAEoCzIQLnRlcmNldC52MS5JbWFnZUgAEjAKDXByb21wdF9lbWJlZHMYBiABKAsyFy50ZXJjZXQudjEuUHJvbXB0RW1iZWRzSABCBgoEa2luZCJsCgtDb250ZW50UGFydBIMCgR0ZXh0GAEgASgJEh8KBWltYWdlGAIgASgLMhAudGVyY2V0LnYxLkltYWdlEi4KDXByb21wdF9lbWJlZHMYAyABKAsyFy50ZXJjZXQudjEuUHJvbXB0RW1iZWRzImIKBFRvb2wSDAoEbmFtZRgBIAEoCRITCgtkZXNjcmlwdGlvbhgCIAEoCRIXCg9wYXJhbWV0ZXJzX2pzb24YAyABKAkSEwoGc3RyaWN0GAQgASgISACIAQFCCQoHX3N0cmljdCJLCghUb29sQ2FsbBINCgVpbmRleBgBIAEoDRIKCgJpZBgCIAEoCRIMCgRuYW1lGAMgASgJEhYKDmFyZ3VtZW50c19qc29uGAQgASgJIo4BChFTdHJ1Y3R1cmVkT3V0cHV0cxIOCgRqc29uGAEgASgJSAASFQoLanNvbl9vYmplY3QYAiABKAhIABIPCgVyZWdleBgDIAEoCUgAEiQKBmNob2ljZRgEIAEoCzISLnRlcmNldC52MS5TdHJpbmdzSAASEQoHZ3JhbW1hchgFIAEoCUgAQggKBmZvcm1hdCIZCgdTdHJpbmdzEg4KBnZhbHVlcxgBIAMoCSKrAQoQR2VuZXJhdGVSZXNwb25zZRISCgpyZXF1ZXN0X2lkGAEgASgJEg0KBW1vZGVsGAIgASgJEgwKBHNlZWQYAyABKAMSIgoHY2hvaWNlcxgEIAMoCzIRLnRlcmNldC52MS5DaG9pY2USHwoFdXNhZ2UYBSABKAsyEC50ZXJjZXQudjEuVXNhZ2USIQoGdGltaW5nGAYgASgLMhEudGVyY2V0LnYxLlRpbWluZyJEChVTdHJlYW1HZW5lcmF0ZVJlcXVlc3QSKwoHcmVxdWVzdBgBIAEoCzIaLnRlcmNldC52MS5HZW5lcmF0ZVJlcXVlc3QisQEKFlN0cmVhbUdlbmVyYXRlUmVzcG9uc2USEgoKcmVxdWVzdF9pZBgBIAEoCRINCgVtb2RlbBgCIAEoCRIMCgRzZWVkGAMgASgDEiIKB2Nob2ljZXMYBCADKAsyES50ZXJjZXQudjEuQ2hvaWNlEh8KBXVzYWdlGAUgASgLMhAudGVyY2V0LnYxLlVzYWdlEiEKBnRpbWluZxgGIAEoCzIRLnRlcmNldC52MS5UaW1pbmcigwMKBkNob2ljZRINCgVpbmRleBgBIAEoDRIMCgR0ZXh0GAIgASgJEhEKCXRva2VuX2lkcxgDIAMoBRIpCghsb2dwcm9icxgEIAMoCzIXLnRlcmNldC52MS5Ub2tlbkxvZ3Byb2ISEQoJcmVhc29uaW5nGAUgASgJEicKCnRvb2xfY2FsbHMYBiADKAsyEy50ZXJjZXQudjEuVG9vbENhbGwSLgoNZmluaXNoX3JlYXNvbhgHIAEoDjIXLnRlcmNldC52MS5GaW5pc2hSZWFzb24SFQoLc3RvcF9zdHJpbmcYCCABKAlIABIXCg1zdG9wX3Rva2VuX2lkGAkgASgFSAASGAoQcHJvbXB0X3Rva2VuX2lkcxgKIAMoBRIwCg9wcm9tcHRfbG9ncHJvYnMYCyADKAsyFy50ZXJjZXQudjEuVG9rZW5Mb2dwcm9iEicKBmJsb2NrcxgMIAMoCzIXLnRlcmNldC52MS5Db250ZW50QmxvY2tCDQoLc3RvcF9yZWFzb24ikgEKDFRva2VuTG9ncHJvYhIQCgh0b2tlbl9pZBgBIAEoBRIMCgR0ZXh0GAIgASgJEgwKBHV0ZjgYAyABKAwSFAoHbG9ncHJvYhgEIAEoAkgAiAEBEgwKBHJhbmsYBSABKA0SJAoDdG9wGAYgAygLMhcudGVyY2V0LnYxLlRva2VuTG9ncHJvYkIKCghfbG9ncHJvYiJqCgVVc2FnZRIVCg1wcm9tcHRfdG9rZW5zGAEgASgNEhkKEWNvbXBsZXRpb25fdG9rZW5zGAIgASgNEhUKDWNhY2hlZF90b2tlbnMYAyABKA0SGAoQcmVhc29uaW5nX3Rva2VucxgEIAEoDSKQAQoGVGltaW5nEhUKDXF1ZXVlX3NlY29uZHMYASABKAESFwoPcHJlZmlsbF9zZWNvbmRzGAIgASgBEhgKEHRyYW5zZmVyX3NlY29uZHMYAyABKAESFgoOZGVjb2RlX3NlY29uZHMYBCABKAESDwoHd29ya2VycxgFIAMoCRITCgtwcmVlbXB0aW9ucxgGIAEoDSL0AgoOUG9vbGluZ09wdGlvbnMSDQoFbW9kZWwYASABKAkSEgoKcmVxdWVzdF9pZBgCIAEoCRIQCghwcmlvcml0eRgDIAEoBRISCgpjYWNoZV9zYWx0GAQgASgJEiMKFnRydW5jYXRlX3Byb21wdF90b2tlbnMYBSABKAVIAIgBARIyCg90cnVuY2F0aW9uX3NpZGUYBiABKA4yGS50ZXJjZXQudjEuVHJ1bmNhdGlvblNpZGUSGwoOdXNlX2FjdGl2YXRpb24YByABKAhIAYgBARIYCgtwcm9tcHRfbmFtZRgIIAEoCUgCiAEBEhgKC2luc3RydWN0aW9uGAkgASgJSAOIAQESIQoZY2hhdF90ZW1wbGF0ZV9rd2FyZ3NfanNvbhgKIAEoCUIZChdfdHJ1bmNhdGVfcHJvbXB0X3Rva2Vuc0IRCg9fdXNlX2FjdGl2YXRpb25CDgoMX3Byb21wdF9uYW1lQg4KDF9pbnN0cnVjdGlvbiKRAQoOUG9vbGluZ1N1bW1hcnkSEgoKcmVxdWVzdF9pZBgBIAEoCRINCgVtb2RlbBgCIAEoCRIfCgV1c2FnZRgDIAEoCzIQLnRlcmNldC52MS5Vc2FnZRIhCgZ0aW1pbmcYBCABKAsyES50ZXJjZXQudjEuVGltaW5nEhgKEHRydW5jYXRlZF9pbnB1dHMYBSABKA0ihgEKDEVtYmVkUmVxdWVzdBIiCgdwcm9tcHRzGAEgAygLMhEudGVyY2V0LnYxLlByb21wdBIqCgdvcHRpb25zGAIgASgLMhkudGVyY2V0LnYxLlBvb2xpbmdPcHRpb25zEhcKCmRpbWVuc2lvbnMYAyABKAVIAIgBAUINCgtfZGltZW5zaW9ucyJlCg1FbWJlZFJlc3BvbnNlEigKCmVtYmVkZGluZ3MYASADKAsyFC50ZXJjZXQudjEuRW1iZWRkaW5nEioKB3N1bW1hcnkYAiABKAsyGS50ZXJjZXQudjEuUG9vbGluZ1N1bW1hcnkiGwoJRW1iZWRkaW5nEg4KBnZhbHVlcxgBIAMoAiJhCg9DbGFzc2lmeVJlcXVlc3QSIgoHcHJvbXB0cxgBIAMoCzIRLnRlcmNldC52MS5Qcm9tcHQSKgoHb3B0aW9ucxgCIAEoCzIZLnRlcmNldC52MS5Qb29saW5nT3B0aW9ucyJyChBDbGFzc2lmeVJlc3BvbnNlEjIKD2NsYXNzaWZpY2F0aW9ucxgBIAMoCzIZLnRlcmNldC52MS5DbGFzc2lmaWNhdGlvbhIqCgdzdW1tYXJ5GAIgASgLMhkudGVyY2V0LnYxLlBvb2xpbmdTdW1tYXJ5Ii4KDkNsYXNzaWZpY2F0aW9uEg0KBWxhYmVsGAEgASgJEg0KBXByb2JzGAIgAygCIpgBCgxTY29yZVJlcXVlc3QSDwoHcXVlcmllcxgBIAMoCRIRCglkb2N1bWVudHMYAiADKAkSKgoHb3B0aW9ucxgDIAEoCzIZLnRlcmNldC52MS5Qb29saW5nT3B0aW9ucxIcChRtYXhfdG9rZW5zX3Blcl9xdWVyeRgEIAEoBRIaChJtYXhfdG9rZW5zX3Blcl9kb2MYBSABKAUiSwoNU2NvcmVSZXNwb25zZRIOCgZzY29yZXMYASADKAISKgoHc3VtbWFyeRgCIAEoCzIZLnRlcmNldC52MS5Qb29saW5nU3VtbWFyeSKmAQoNUmVyYW5rUmVxdWVzdBINCgVxdWVyeRgBIAEoCRIRCglkb2N1bWVudHMYAiADKAkSKgoHb3B0aW9ucxgDIAEoCzIZLnRlcmNldC52MS5Qb29saW5nT3B0aW9ucxIcChRtYXhfdG9rZW5zX3Blcl9xdWVyeRgEIAEoBRIaChJtYXhfdG9rZW5zX3Blcl9kb2MYBSABKAUSDQoFdG9wX24YBiABKAUiaAoOUmVyYW5rUmVzcG9uc2USKgoHcmVzdWx0cxgBIAMoCzIZLnRlcmNldC52MS5SYW5rZWREb2N1bWVudBIqCgdzdW1tYXJ5GAIgASgLMhkudGVyY2V0LnYxLlBvb2xpbmdTdW1tYXJ5IjgKDlJhbmtlZERvY3VtZW50Eg0KBWluZGV4GAEgASgNEhcKD3JlbGV2YW5jZV9zY29yZRgCIAEoAiJeCg9Ub2tlbml6ZVJlcXVlc3QSIQoGcHJvbXB0GAEgASgLMhEudGVyY2V0LnYxLlByb21wdBINCgVtb2RlbBgCIAEoCRIZChFyZXR1cm5fdG9rZW5fc3RycxgDIAEoCCJQChBUb2tlbml6ZVJlc3BvbnNlEhEKCXRva2VuX2lkcxgBIAMoBRISCgp0b2tlbl9zdHJzGAIgAygJEhUKDW1heF9tb2RlbF9sZW4YAyABKA0iNQoRRGV0b2tlbml6ZVJlcXVlc3QSEQoJdG9rZW5faWRzGAEgAygFEg0KBW1vZGVsGAIgASgJIiIKEkRldG9rZW5pemVSZXNwb25zZRIMCgR0ZXh0GAEgASgJIhUKE0dldE1vZGVsSW5mb1JlcXVlc3QiwAIKFEdldE1vZGVsSW5mb1Jlc3BvbnNlEhoKEnNlcnZlZF9tb2RlbF9uYW1lcxgBIAMoCRIUCgxhcmNoaXRlY3R1cmUYAiABKAkSFQoNbWF4X21vZGVsX2xlbhgDIAEoDRISCgp2b2NhYl9zaXplGAQgASgNEhUKDWVvc190b2tlbl9pZHMYBSADKAUSGQoRaGFzX2NoYXRfdGVtcGxhdGUYBiABKAgSLQoNbG9yYV9hZGFwdGVycxgHIAMoCzIWLnRlcmNldC52MS5Mb3JhQWRhcHRlchITCgtpbnB1dF9raW5kcxgIIAMoCRInCgdwb29saW5nGAkgASgLMhYudGVyY2V0LnYxLlBvb2xpbmdJbmZvEiwKCGRlZmF1bHRzGAogASgLMhoudGVyY2V0LnYxLkdlbmVyYXRlUmVxdWVzdCJPCgtQb29saW5nSW5mbxIMCgR0YXNrGAEgASgJEgwKBHNpemUYAiABKA0SDgoGbGFiZWxzGAMgAygJEhQKDHByb21wdF9uYW1lcxgEIAMoCSI5CgtMb3JhQWRhcHRlchIMCgRuYW1lGAEgASgJEgwKBHJhbmsYAiABKA0SDgoGZGlnZXN0GAMgASgJIlQKFkxvYWRMb3JhQWRhcHRlclJlcXVlc3QSEQoJbG9yYV9uYW1lGAEgASgJEhEKCWxvcmFfcGF0aBgCIAEoCRIUCgxsb2FkX2lucGxhY2UYAyABKAgiQgoXTG9hZExvcmFBZGFwdGVyUmVzcG9uc2USJwoHYWRhcHRlchgBIAEoCzIWLnRlcmNldC52MS5Mb3JhQWRhcHRlciItChhVbmxvYWRMb3JhQWRhcHRlclJlcXVlc3QSEQoJbG9yYV9uYW1lGAEgASgJIhsKGVVubG9hZExvcmFBZGFwdGVyUmVzcG9uc2UiEgoQR2V0U3RhdHVzUmVxdWVzdCKqAgoRR2V0U3RhdHVzUmVzcG9uc2USDQoFcmVhZHkYASABKAgSDQoFbW9kZWwYAiABKAkSDwoHdmVyc2lvbhgDIAEoCRIYChByZXF1ZXN0c19ydW5uaW5nGAQgASgNEhgKEHJlcXVlc3RzX3dhaXRpbmcYBSABKA0SKAoHd29ya2VycxgGIAMoCzIXLnRlcmNldC52MS5Xb3JrZXJTdGF0dXMSKgoIZHJhZnRlcnMYByADKAsyGC50ZXJjZXQudjEuRHJhZnRlclN0YXR1cxIUCgxkcmFmdF90b2tlbnMYCCABKAQSHQoVZHJhZnRfdG9rZW5zX2FjY2VwdGVkGAkgASgEEhkKEWdlbmVyYXRpb25fdG9rZW5zGAogASgEEgwKBHRhc2sYDyABKAkiPgoNRHJhZnRlclN0YXR1cxIPCgdhZGRyZXNzGAEgASgJEgwKBGxpdmUYAiABKAgSDgoGZGV0YWlsGAMgASgJItQCCgxXb3JrZXJTdGF0dXMSDwoHYWRkcmVzcxgBIAEoCRIMCgRsaXZlGAIgASgIEg4KBmRldGFpbBgDIAEoCRIYChByZXF1ZXN0c19ydW5uaW5nGAQgASgNEhgKEHJlcXVlc3RzX3dhaXRpbmcYBSABKA0SGQoRYmxvY2tfc2l6ZV90b2tlbnMYBiABKA0SFwoPa3ZfYmxvY2tzX3RvdGFsGAcgASgNEhYKDmt2X2Jsb2Nrc191c2VkGAggASgNEhQKDGNvbXBpbGF0aW9ucxgJIAEoDRIMCgRyb2xlGAogASgJEhAKCGRyYWluaW5nGAsgASgIEhcKD3Rva2Vuc19jb21wdXRlZBgMIAEoBBItCgpkYXRhX3JhbmtzGA0gAygLMhkudGVyY2V0LnYxLkRhdGFSYW5rU3RhdHVzEhcKD3BpcGVsaW5lX3N0YWdlcxgOIAEoDSJcCg5EYXRhUmFua1N0YXR1cxIYChByZXF1ZXN0c19ydW5uaW5nGAEgASgNEhgKEHJlcXVlc3RzX3dhaXRpbmcYAiABKA0SFgoOa3ZfYmxvY2tzX3VzZWQYAyABKA0qegoLRW1iZWRzRHR5cGUSHAoYRU1CRURTX0RUWVBFX1VOU1BFQ0lGSUVEEAASGAoURU1CRURTX0RUWVBFX0ZMT0FUMzIQARIYChRFTUJFRFNfRFRZUEVfRkxPQVQxNhACEhkKFUVNQkVEU19EVFlQRV9CRkxPQVQxNhADKm8KClRvb2xDaG9pY2USGwoXVE9PTF9DSE9JQ0VfVU5TUEVDSUZJRUQQABIUChBUT09MX0NIT0lDRV9OT05FEAESFAoQVE9PTF9DSE9JQ0VfQVVUTxACEhgKFFRPT0xfQ0hPSUNFX1JFUVVJUkVEEAMqfQoMRmluaXNoUmVhc29uEh0KGUZJTklTSF9SRUFTT05fVU5TUEVDSUZJRUQQABIWChJGSU5JU0hfUkVBU09OX1NUT1AQARIYChRGSU5JU0hfUkVBU09OX0xFTkdUSBACEhwKGEZJTklTSF9SRUFTT05fVE9PTF9DQUxMUxADKmYKDlRydW5jYXRpb25TaWRlEh8KG1RSVU5DQVRJT05fU0lERV9VTlNQRUNJRklFRBAAEhkKFVRSVU5DQVRJT05fU0lERV9SSUdIVBABEhgKFFRSVU5DQVRJT05fU0lERV9MRUZUEAIyjwcKEEluZmVyZW5jZVNlcnZpY2USQwoIR2VuZXJhdGUSGi50ZXJjZXQudjEuR2VuZXJhdGVSZXF1ZXN0GhsudGVyY2V0LnYxLkdlbmVyYXRlUmVzcG9uc2USVwoOU3RyZWFtR2VuZXJhdGUSIC50ZXJjZXQudjEuU3RyZWFtR2VuZXJhdGVSZXF1ZXN0GiEudGVyY2V0LnYxLlN0cmVhbUdlbmVyYXRlUmVzcG9uc2UwARI6CgVFbWJlZBIXLnRlcmNldC52MS5FbWJlZFJlcXVlc3QaGC50ZXJjZXQudjEuRW1iZWRSZXNwb25zZRJDCghDbGFzc2lmeRIaLnRlcmNldC52MS5DbGFzc2lmeVJlcXVlc3QaGy50ZXJjZXQudjEuQ2xhc3NpZnlSZXNwb25zZRI6CgVTY29yZRIXLnRlcmNldC52MS5TY29yZVJlcXVlc3QaGC50ZXJjZXQudjEuU2NvcmVSZXNwb25zZRI9CgZSZXJhbmsSGC50ZXJjZXQudjEuUmVyYW5rUmVxdWVzdBoZLnRlcmNldC52MS5SZXJhbmtSZXNwb25zZRJDCghUb2tlbml6ZRIaLnRlcmNldC52MS5Ub2tlbml6ZVJlcXVlc3QaGy50ZXJjZXQudjEuVG9rZW5pemVSZXNwb25zZRJJCgpEZXRva2VuaXplEhwudGVyY2V0LnYxLkRldG9rZW5pemVSZXF1ZXN0Gh0udGVyY2V0LnYxLkRldG9rZW5pemVSZXNwb25zZRJPCgxHZXRNb2RlbEluZm8SHi50ZXJjZXQudjEuR2V0TW9kZWxJbmZvUmVxdWVzdBofLnRlcmNldC52MS5HZXRNb2RlbEluZm9SZXNwb25zZRJGCglHZXRTdGF0dXMSGy50ZXJjZXQudjEuR2V0U3RhdHVzUmVxdWVzdBocLnRlcmNldC52MS5HZXRTdGF0dXNSZXNwb25zZRJYCg9Mb2FkTG9yYUFkYXB0ZXISIS50ZXJjZXQudjEuTG9hZExvcmFBZGFwdGVyUmVxdWVzdBoiLnRlcmNldC52MS5Mb2FkTG9yYUFkYXB0ZXJSZXNwb25zZRJeChFVbmxvYWRMb3JhQWRhcHRlchIjLnRlcmNldC52MS5VbmxvYWRMb3JhQWRhcHRlclJlcXVlc3QaJC50ZXJjZXQudjEuVW5sb2FkTG9yYUFkYXB0ZXJSZXNwb25zZWIGcHJvdG8z");
+  fileDesc("Chl0ZXJjZXQvdjEvaW5mZXJlbmNlLnByb3RvEgl0ZXJjZXQudjEi9AgKD0dlbmVyYXRlUmVxdWVzdBIiCgdwcm9tcHRzGAEgAygLMhEudGVyY2V0LnYxLlByb21wdBINCgVtb2RlbBgCIAEoCRISCgpyZXF1ZXN0X2lkGAMgASgJEg4KAW4YBCABKAVIAIgBARIQCghwcmlvcml0eRgFIAEoBRISCgpjYWNoZV9zYWx0GAYgASgJEiMKFnRydW5jYXRlX3Byb21wdF90b2tlbnMYByABKAVIAYgBARIRCgRzZWVkGAogASgDSAKIAQESGAoLdGVtcGVyYXR1cmUYCyABKAFIA4gBARISCgV0b3BfaxgMIAEoBUgEiAEBEhIKBXRvcF9wGA0gASgBSAWIAQESEgoFbWluX3AYDiABKAFIBogBARIdChBwcmVzZW5jZV9wZW5hbHR5GA8gASgBSAeIAQESHgoRZnJlcXVlbmN5X3BlbmFsdHkYECABKAFICIgBARIfChJyZXBldGl0aW9uX3BlbmFsdHkYESABKAFICYgBARI9Cgpsb2dpdF9iaWFzGBIgAygLMikudGVyY2V0LnYxLkdlbmVyYXRlUmVxdWVzdC5Mb2dpdEJpYXNFbnRyeRI4ChJzdHJ1Y3R1cmVkX291dHB1dHMYEyABKAsyHC50ZXJjZXQudjEuU3RydWN0dXJlZE91dHB1dHMSFwoKbWF4X3Rva2VucxgeIAEoBUgKiAEBEhIKCm1pbl90b2tlbnMYHyABKAUSDAoEc3RvcBggIAMoCRIWCg5zdG9wX3Rva2VuX2lkcxghIAMoBRISCgppZ25vcmVfZW9zGCIgASgIEhUKCGxvZ3Byb2JzGCggASgFSAuIAQESHAoPcHJvbXB0X2xvZ3Byb2JzGCkgASgFSAyIAQESDAoEZWNobxgqIAEoCBIiChppbmNsdWRlX3N0b3Bfc3RyX2luX291dHB1dBgrIAEoCBIgChNza2lwX3NwZWNpYWxfdG9rZW5zGCwgASgISA2IAQESFQoNcmV0dXJuX2Jsb2NrcxgtIAEoCBIYChByZXN1bWVfdG9rZW5faWRzGDIgAygFEjAKDnJlc3VtZV9jaG9pY2VzGDMgAygLMhgudGVyY2V0LnYxLlJlc3VtZWRDaG9pY2USFgoOd2VpZ2h0X3ZlcnNpb24YNCABKAkaMAoOTG9naXRCaWFzRW50cnkSCwoDa2V5GAEgASgFEg0KBXZhbHVlGAIgASgBOgI4AUIECgJfbkIZChdfdHJ1bmNhdGVfcHJvbXB0X3Rva2Vuc0IHCgVfc2VlZEIOCgxfdGVtcGVyYXR1cmVCCAoGX3RvcF9rQggKBl90b3BfcEIICgZfbWluX3BCEwoRX3ByZXNlbmNlX3BlbmFsdHlCFAoSX2ZyZXF1ZW5jeV9wZW5hbHR5QhUKE19yZXBldGl0aW9uX3BlbmFsdHlCDQoLX21heF90b2tlbnNCCwoJX2xvZ3Byb2JzQhIKEF9wcm9tcHRfbG9ncHJvYnNCFgoUX3NraXBfc3BlY2lhbF90b2tlbnMiQwoNUmVzdW1lZENob2ljZRINCgVpbmRleBgBIAEoDRIRCgl0b2tlbl9pZHMYAiADKAUSEAoIZmluaXNoZWQYAyABKAgi1QEKBlByb21wdBIOCgR0ZXh0GAEgASgJSAASKAoJdG9rZW5faWRzGAIgASgLMhMudGVyY2V0LnYxLlRva2VuSWRzSAASHwoEY2hhdBgDIAEoCzIPLnRlcmNldC52MS5DaGF0SAASMAoNcHJvbXB0X2VtYmVkcxgFIAEoCzIXLnRlcmNldC52MS5Qcm9tcHRFbWJlZHNIABIfChJhZGRfc3BlY2lhbF90b2tlbnMYBCABKAhIAYgBAUIGCgRraW5kQhUKE19hZGRfc3BlY2lhbF90b2tlbnMiFwoIVG9rZW5JZHMSCwoDaWRzGAEgAygFIlIKDFByb21wdEVtYmVkcxIMCgRkYXRhGAEgASgMEiUKBWR0eXBlGAIgASgOMhYudGVyY2V0LnYxLkVtYmVkc0R0eXBlEg0KBXdpZHRoGAMgASgNIjAKBUltYWdlEg4KBGRhdGEYASABKAxIABINCgN1cmwYAiABKAlIAEIICgZzb3VyY2UixgIKBENoYXQSJAoIbWVzc2FnZXMYASADKAsyEi50ZXJjZXQudjEuTWVzc2FnZRIeCgV0b29scxgCIAMoCzIPLnRlcmNldC52MS5Ub29sEioKC3Rvb2xfY2hvaWNlGAMgASgOMhUudGVyY2V0LnYxLlRvb2xDaG9pY2USEQoJdG9vbF9uYW1lGAQgASgJEiAKE3BhcmFsbGVsX3Rvb2xfY2FsbHMYBSABKAhIAIgBARIhChljaGF0X3RlbXBsYXRlX2t3YXJnc19qc29uGAYgASgJEiIKFWFkZF9nZW5lcmF0aW9uX3Byb21wdBgHIAEoCEgBiAEBEh4KFmNvbnRpbnVlX2ZpbmFsX21lc3NhZ2UYCCABKAhCFgoUX3BhcmFsbGVsX3Rvb2xfY2FsbHNCGAoWX2FkZF9nZW5lcmF0aW9uX3Byb21wdCLYAQoHTWVzc2FnZRIMCgRyb2xlGAEgASgJEg8KB2NvbnRlbnQYAiABKAkSDAoEbmFtZRgDIAEoCRInCgp0b29sX2NhbGxzGAQgAygLMhMudGVyY2V0LnYxLlRvb2xDYWxsEhQKDHRvb2xfY2FsbF9pZBgFIAEoCRIRCglyZWFzb25pbmcYBiABKAkSJQoFcGFydHMYByADKAsyFi50ZXJjZXQudjEuQ29udGVudFBhcnQSJwoGYmxvY2tzGAggAygLMhcudGVyY2V0LnYxLkNvbnRlbnRCbG9jayLJAQoMQ29udGVudEJsb2NrEg0KBWluZGV4GAEgASgNEg4KBHRleHQYAiABKAlIABITCglyZWFzb25pbmcYAyABKAlIABIoCgl0b29sX2NhbGwYBCABKAsyEy50ZXJjZXQudjEuVG9vbENhbGxIABIhCgVpbWFnZRgFIAEoCzIQLnRlcmNldC52MS5JbWFnZUgAEjAKDXByb21wdF9lbWJlZHMYBiABKAsyFy50ZXJjZXQudjEuUHJvbXB0RW1iZWRzSABCBgoEa2luZCJsCgtDb250ZW50UGFydBIMCgR0ZXh0GAEgASgJEh8KBWltYWdlGAIgASgLMhAudGVyY2V0LnYxLkltYWdlEi4KDXByb21wdF9lbWJlZHMYAyABKAsyFy50ZXJjZXQudjEuUHJvbXB0RW1iZWRzImIKBFRvb2wSDAoEbmFtZRgBIAEoCRITCgtkZXNjcmlwdGlvbhgCIAEoCRIXCg9wYXJhbWV0ZXJzX2pzb24YAyABKAkSEwoGc3RyaWN0GAQgASgISACIAQFCCQoHX3N0cmljdCJLCghUb29sQ2FsbBINCgVpbmRleBgBIAEoDRIKCgJpZBgCIAEoCRIMCgRuYW1lGAMgASgJEhYKDmFyZ3VtZW50c19qc29uGAQgASgJIo4BChFTdHJ1Y3R1cmVkT3V0cHV0cxIOCgRqc29uGAEgASgJSAASFQoLanNvbl9vYmplY3QYAiABKAhIABIPCgVyZWdleBgDIAEoCUgAEiQKBmNob2ljZRgEIAEoCzISLnRlcmNldC52MS5TdHJpbmdzSAASEQoHZ3JhbW1hchgFIAEoCUgAQggKBmZvcm1hdCIZCgdTdHJpbmdzEg4KBnZhbHVlcxgBIAMoCSLDAQoQR2VuZXJhdGVSZXNwb25zZRISCgpyZXF1ZXN0X2lkGAEgASgJEg0KBW1vZGVsGAIgASgJEgwKBHNlZWQYAyABKAMSIgoHY2hvaWNlcxgEIAMoCzIRLnRlcmNldC52MS5DaG9pY2USHwoFdXNhZ2UYBSABKAsyEC50ZXJjZXQudjEuVXNhZ2USIQoGdGltaW5nGAYgASgLMhEudGVyY2V0LnYxLlRpbWluZxIWCg53ZWlnaHRfdmVyc2lvbhgHIAEoCSJEChVTdHJlYW1HZW5lcmF0ZVJlcXVlc3QSKwoHcmVxdWVzdBgBIAEoCzIaLnRlcmNldC52MS5HZW5lcmF0ZVJlcXVlc3QiyQEKFlN0cmVhbUdlbmVyYXRlUmVzcG9uc2USEgoKcmVxdWVzdF9pZBgBIAEoCRINCgVtb2RlbBgCIAEoCRIMCgRzZWVkGAMgASgDEiIKB2Nob2ljZXMYBCADKAsyES50ZXJjZXQudjEuQ2hvaWNlEh8KBXVzYWdlGAUgASgLMhAudGVyY2V0LnYxLlVzYWdlEiEKBnRpbWluZxgGIAEoCzIRLnRlcmNldC52MS5UaW1pbmcSFgoOd2VpZ2h0X3ZlcnNpb24YByABKAkigwMKBkNob2ljZRINCgVpbmRleBgBIAEoDRIMCgR0ZXh0GAIgASgJEhEKCXRva2VuX2lkcxgDIAMoBRIpCghsb2dwcm9icxgEIAMoCzIXLnRlcmNldC52MS5Ub2tlbkxvZ3Byb2ISEQoJcmVhc29uaW5nGAUgASgJEicKCnRvb2xfY2FsbHMYBiADKAsyEy50ZXJjZXQudjEuVG9vbENhbGwSLgoNZmluaXNoX3JlYXNvbhgHIAEoDjIXLnRlcmNldC52MS5GaW5pc2hSZWFzb24SFQoLc3RvcF9zdHJpbmcYCCABKAlIABIXCg1zdG9wX3Rva2VuX2lkGAkgASgFSAASGAoQcHJvbXB0X3Rva2VuX2lkcxgKIAMoBRIwCg9wcm9tcHRfbG9ncHJvYnMYCyADKAsyFy50ZXJjZXQudjEuVG9rZW5Mb2dwcm9iEicKBmJsb2NrcxgMIAMoCzIXLnRlcmNldC52MS5Db250ZW50QmxvY2tCDQoLc3RvcF9yZWFzb24ikgEKDFRva2VuTG9ncHJvYhIQCgh0b2tlbl9pZBgBIAEoBRIMCgR0ZXh0GAIgASgJEgwKBHV0ZjgYAyABKAwSFAoHbG9ncHJvYhgEIAEoAkgAiAEBEgwKBHJhbmsYBSABKA0SJAoDdG9wGAYgAygLMhcudGVyY2V0LnYxLlRva2VuTG9ncHJvYkIKCghfbG9ncHJvYiJqCgVVc2FnZRIVCg1wcm9tcHRfdG9rZW5zGAEgASgNEhkKEWNvbXBsZXRpb25fdG9rZW5zGAIgASgNEhUKDWNhY2hlZF90b2tlbnMYAyABKA0SGAoQcmVhc29uaW5nX3Rva2VucxgEIAEoDSKQAQoGVGltaW5nEhUKDXF1ZXVlX3NlY29uZHMYASABKAESFwoPcHJlZmlsbF9zZWNvbmRzGAIgASgBEhgKEHRyYW5zZmVyX3NlY29uZHMYAyABKAESFgoOZGVjb2RlX3NlY29uZHMYBCABKAESDwoHd29ya2VycxgFIAMoCRITCgtwcmVlbXB0aW9ucxgGIAEoDSL0AgoOUG9vbGluZ09wdGlvbnMSDQoFbW9kZWwYASABKAkSEgoKcmVxdWVzdF9pZBgCIAEoCRIQCghwcmlvcml0eRgDIAEoBRISCgpjYWNoZV9zYWx0GAQgASgJEiMKFnRydW5jYXRlX3Byb21wdF90b2tlbnMYBSABKAVIAIgBARIyCg90cnVuY2F0aW9uX3NpZGUYBiABKA4yGS50ZXJjZXQudjEuVHJ1bmNhdGlvblNpZGUSGwoOdXNlX2FjdGl2YXRpb24YByABKAhIAYgBARIYCgtwcm9tcHRfbmFtZRgIIAEoCUgCiAEBEhgKC2luc3RydWN0aW9uGAkgASgJSAOIAQESIQoZY2hhdF90ZW1wbGF0ZV9rd2FyZ3NfanNvbhgKIAEoCUIZChdfdHJ1bmNhdGVfcHJvbXB0X3Rva2Vuc0IRCg9fdXNlX2FjdGl2YXRpb25CDgoMX3Byb21wdF9uYW1lQg4KDF9pbnN0cnVjdGlvbiKpAQoOUG9vbGluZ1N1bW1hcnkSEgoKcmVxdWVzdF9pZBgBIAEoCRINCgVtb2RlbBgCIAEoCRIfCgV1c2FnZRgDIAEoCzIQLnRlcmNldC52MS5Vc2FnZRIhCgZ0aW1pbmcYBCABKAsyES50ZXJjZXQudjEuVGltaW5nEhgKEHRydW5jYXRlZF9pbnB1dHMYBSABKA0SFgoOd2VpZ2h0X3ZlcnNpb24YBiABKAkihgEKDEVtYmVkUmVxdWVzdBIiCgdwcm9tcHRzGAEgAygLMhEudGVyY2V0LnYxLlByb21wdBIqCgdvcHRpb25zGAIgASgLMhkudGVyY2V0LnYxLlBvb2xpbmdPcHRpb25zEhcKCmRpbWVuc2lvbnMYAyABKAVIAIgBAUINCgtfZGltZW5zaW9ucyJlCg1FbWJlZFJlc3BvbnNlEigKCmVtYmVkZGluZ3MYASADKAsyFC50ZXJjZXQudjEuRW1iZWRkaW5nEioKB3N1bW1hcnkYAiABKAsyGS50ZXJjZXQudjEuUG9vbGluZ1N1bW1hcnkiGwoJRW1iZWRkaW5nEg4KBnZhbHVlcxgBIAMoAiJhCg9DbGFzc2lmeVJlcXVlc3QSIgoHcHJvbXB0cxgBIAMoCzIRLnRlcmNldC52MS5Qcm9tcHQSKgoHb3B0aW9ucxgCIAEoCzIZLnRlcmNldC52MS5Qb29saW5nT3B0aW9ucyJyChBDbGFzc2lmeVJlc3BvbnNlEjIKD2NsYXNzaWZpY2F0aW9ucxgBIAMoCzIZLnRlcmNldC52MS5DbGFzc2lmaWNhdGlvbhIqCgdzdW1tYXJ5GAIgASgLMhkudGVyY2V0LnYxLlBvb2xpbmdTdW1tYXJ5Ii4KDkNsYXNzaWZpY2F0aW9uEg0KBWxhYmVsGAEgASgJEg0KBXByb2JzGAIgAygCIpgBCgxTY29yZVJlcXVlc3QSDwoHcXVlcmllcxgBIAMoCRIRCglkb2N1bWVudHMYAiADKAkSKgoHb3B0aW9ucxgDIAEoCzIZLnRlcmNldC52MS5Qb29saW5nT3B0aW9ucxIcChRtYXhfdG9rZW5zX3Blcl9xdWVyeRgEIAEoBRIaChJtYXhfdG9rZW5zX3Blcl9kb2MYBSABKAUiSwoNU2NvcmVSZXNwb25zZRIOCgZzY29yZXMYASADKAISKgoHc3VtbWFyeRgCIAEoCzIZLnRlcmNldC52MS5Qb29saW5nU3VtbWFyeSKmAQoNUmVyYW5rUmVxdWVzdBINCgVxdWVyeRgBIAEoCRIRCglkb2N1bWVudHMYAiADKAkSKgoHb3B0aW9ucxgDIAEoCzIZLnRlcmNldC52MS5Qb29saW5nT3B0aW9ucxIcChRtYXhfdG9rZW5zX3Blcl9xdWVyeRgEIAEoBRIaChJtYXhfdG9rZW5zX3Blcl9kb2MYBSABKAUSDQoFdG9wX24YBiABKAUiaAoOUmVyYW5rUmVzcG9uc2USKgoHcmVzdWx0cxgBIAMoCzIZLnRlcmNldC52MS5SYW5rZWREb2N1bWVudBIqCgdzdW1tYXJ5GAIgASgLMhkudGVyY2V0LnYxLlBvb2xpbmdTdW1tYXJ5IjgKDlJhbmtlZERvY3VtZW50Eg0KBWluZGV4GAEgASgNEhcKD3JlbGV2YW5jZV9zY29yZRgCIAEoAiJeCg9Ub2tlbml6ZVJlcXVlc3QSIQoGcHJvbXB0GAEgASgLMhEudGVyY2V0LnYxLlByb21wdBINCgVtb2RlbBgCIAEoCRIZChFyZXR1cm5fdG9rZW5fc3RycxgDIAEoCCJQChBUb2tlbml6ZVJlc3BvbnNlEhEKCXRva2VuX2lkcxgBIAMoBRISCgp0b2tlbl9zdHJzGAIgAygJEhUKDW1heF9tb2RlbF9sZW4YAyABKA0iNQoRRGV0b2tlbml6ZVJlcXVlc3QSEQoJdG9rZW5faWRzGAEgAygFEg0KBW1vZGVsGAIgASgJIiIKEkRldG9rZW5pemVSZXNwb25zZRIMCgR0ZXh0GAEgASgJIhUKE0dldE1vZGVsSW5mb1JlcXVlc3QiwAIKFEdldE1vZGVsSW5mb1Jlc3BvbnNlEhoKEnNlcnZlZF9tb2RlbF9uYW1lcxgBIAMoCRIUCgxhcmNoaXRlY3R1cmUYAiABKAkSFQoNbWF4X21vZGVsX2xlbhgDIAEoDRISCgp2b2NhYl9zaXplGAQgASgNEhUKDWVvc190b2tlbl9pZHMYBSADKAUSGQoRaGFzX2NoYXRfdGVtcGxhdGUYBiABKAgSLQoNbG9yYV9hZGFwdGVycxgHIAMoCzIWLnRlcmNldC52MS5Mb3JhQWRhcHRlchITCgtpbnB1dF9raW5kcxgIIAMoCRInCgdwb29saW5nGAkgASgLMhYudGVyY2V0LnYxLlBvb2xpbmdJbmZvEiwKCGRlZmF1bHRzGAogASgLMhoudGVyY2V0LnYxLkdlbmVyYXRlUmVxdWVzdCJPCgtQb29saW5nSW5mbxIMCgR0YXNrGAEgASgJEgwKBHNpemUYAiABKA0SDgoGbGFiZWxzGAMgAygJEhQKDHByb21wdF9uYW1lcxgEIAMoCSI5CgtMb3JhQWRhcHRlchIMCgRuYW1lGAEgASgJEgwKBHJhbmsYAiABKA0SDgoGZGlnZXN0GAMgASgJIlQKFkxvYWRMb3JhQWRhcHRlclJlcXVlc3QSEQoJbG9yYV9uYW1lGAEgASgJEhEKCWxvcmFfcGF0aBgCIAEoCRIUCgxsb2FkX2lucGxhY2UYAyABKAgiQgoXTG9hZExvcmFBZGFwdGVyUmVzcG9uc2USJwoHYWRhcHRlchgBIAEoCzIWLnRlcmNldC52MS5Mb3JhQWRhcHRlciItChhVbmxvYWRMb3JhQWRhcHRlclJlcXVlc3QSEQoJbG9yYV9uYW1lGAEgASgJIhsKGVVubG9hZExvcmFBZGFwdGVyUmVzcG9uc2UiZgocVXBkYXRlV2VpZ2h0c0Zyb21EaXNrUmVxdWVzdBISCgptb2RlbF9wYXRoGAEgASgJEhYKDndlaWdodF92ZXJzaW9uGAIgASgJEhoKEmFib3J0X2FsbF9yZXF1ZXN0cxgDIAEoCCKAAQodVXBkYXRlV2VpZ2h0c0Zyb21EaXNrUmVzcG9uc2USFgoOd2VpZ2h0X3ZlcnNpb24YASABKAkSGwoTbnVtX3BhdXNlZF9yZXF1ZXN0cxgCIAEoDRIUCgxsb2FkX3NlY29uZHMYAyABKAESFAoMd2FpdF9zZWNvbmRzGAQgASgBIlwKDFBhdXNlUmVxdWVzdBIiCgRtb2RlGAEgASgOMhQudGVyY2V0LnYxLlBhdXNlTW9kZRIYCgtjbGVhcl9jYWNoZRgCIAEoCEgAiAEBQg4KDF9jbGVhcl9jYWNoZSIPCg1QYXVzZVJlc3BvbnNlIg8KDVJlc3VtZVJlcXVlc3QiEAoOUmVzdW1lUmVzcG9uc2UiGQoXUmVzZXRQcmVmaXhDYWNoZVJlcXVlc3QiGgoYUmVzZXRQcmVmaXhDYWNoZVJlc3BvbnNlIhIKEEdldFN0YXR1c1JlcXVlc3QipAMKEUdldFN0YXR1c1Jlc3BvbnNlEg0KBXJlYWR5GAEgASgIEg0KBW1vZGVsGAIgASgJEg8KB3ZlcnNpb24YAyABKAkSGAoQcmVxdWVzdHNfcnVubmluZxgEIAEoDRIYChByZXF1ZXN0c193YWl0aW5nGAUgASgNEigKB3dvcmtlcnMYBiADKAsyFy50ZXJjZXQudjEuV29ya2VyU3RhdHVzEioKCGRyYWZ0ZXJzGAcgAygLMhgudGVyY2V0LnYxLkRyYWZ0ZXJTdGF0dXMSFAoMZHJhZnRfdG9rZW5zGAggASgEEh0KFWRyYWZ0X3Rva2Vuc19hY2NlcHRlZBgJIAEoBBIZChFnZW5lcmF0aW9uX3Rva2VucxgKIAEoBBIWCg53ZWlnaHRfdmVyc2lvbhgLIAEoCRI5ChN3ZWlnaHRfdXBkYXRlX3N0YXRlGAwgASgOMhwudGVyY2V0LnYxLldlaWdodFVwZGF0ZVN0YXRlEhUKDXJlcXVlc3RzX2hlbGQYDSABKA0SDgoGcGF1c2VkGA4gASgIEgwKBHRhc2sYDyABKAkiPgoNRHJhZnRlclN0YXR1cxIPCgdhZGRyZXNzGAEgASgJEgwKBGxpdmUYAiABKAgSDgoGZGV0YWlsGAMgASgJItQCCgxXb3JrZXJTdGF0dXMSDwoHYWRkcmVzcxgBIAEoCRIMCgRsaXZlGAIgASgIEg4KBmRldGFpbBgDIAEoCRIYChByZXF1ZXN0c19ydW5uaW5nGAQgASgNEhgKEHJlcXVlc3RzX3dhaXRpbmcYBSABKA0SGQoRYmxvY2tfc2l6ZV90b2tlbnMYBiABKA0SFwoPa3ZfYmxvY2tzX3RvdGFsGAcgASgNEhYKDmt2X2Jsb2Nrc191c2VkGAggASgNEhQKDGNvbXBpbGF0aW9ucxgJIAEoDRIMCgRyb2xlGAogASgJEhAKCGRyYWluaW5nGAsgASgIEhcKD3Rva2Vuc19jb21wdXRlZBgMIAEoBBItCgpkYXRhX3JhbmtzGA0gAygLMhkudGVyY2V0LnYxLkRhdGFSYW5rU3RhdHVzEhcKD3BpcGVsaW5lX3N0YWdlcxgOIAEoDSJcCg5EYXRhUmFua1N0YXR1cxIYChByZXF1ZXN0c19ydW5uaW5nGAEgASgNEhgKEHJlcXVlc3RzX3dhaXRpbmcYAiABKA0SFgoOa3ZfYmxvY2tzX3VzZWQYAyABKA0qegoLRW1iZWRzRHR5cGUSHAoYRU1CRURTX0RUWVBFX1VOU1BFQ0lGSUVEEAASGAoURU1CRURTX0RUWVBFX0ZMT0FUMzIQARIYChRFTUJFRFNfRFRZUEVfRkxPQVQxNhACEhkKFUVNQkVEU19EVFlQRV9CRkxPQVQxNhADKm8KClRvb2xDaG9pY2USGwoXVE9PTF9DSE9JQ0VfVU5TUEVDSUZJRUQQABIUChBUT09MX0NIT0lDRV9OT05FEAESFAoQVE9PTF9DSE9JQ0VfQVVUTxACEhgKFFRPT0xfQ0hPSUNFX1JFUVVJUkVEEAMqlgEKDEZpbmlzaFJlYXNvbhIdChlGSU5JU0hfUkVBU09OX1VOU1BFQ0lGSUVEEAASFgoSRklOSVNIX1JFQVNPTl9TVE9QEAESGAoURklOSVNIX1JFQVNPTl9MRU5HVEgQAhIcChhGSU5JU0hfUkVBU09OX1RPT0xfQ0FMTFMQAxIXChNGSU5JU0hfUkVBU09OX0FCT1JUEAQqZgoOVHJ1bmNhdGlvblNpZGUSHwobVFJVTkNBVElPTl9TSURFX1VOU1BFQ0lGSUVEEAASGQoVVFJVTkNBVElPTl9TSURFX1JJR0hUEAESGAoUVFJVTkNBVElPTl9TSURFX0xFRlQQAipSCglQYXVzZU1vZGUSGgoWUEFVU0VfTU9ERV9VTlNQRUNJRklFRBAAEhQKEFBBVVNFX01PREVfQUJPUlQQARITCg9QQVVTRV9NT0RFX1dBSVQQAiqYAQoRV2VpZ2h0VXBkYXRlU3RhdGUSIwofV0VJR0hUX1VQREFURV9TVEFURV9VTlNQRUNJRklFRBAAEhwKGFdFSUdIVF9VUERBVEVfU1RBVEVfSURMRRABEh8KG1dFSUdIVF9VUERBVEVfU1RBVEVfTE9BRElORxACEh8KG1dFSUdIVF9VUERBVEVfU1RBVEVfV0FJVElORxADMtMJChBJbmZlcmVuY2VTZXJ2aWNlEkMKCEdlbmVyYXRlEhoudGVyY2V0LnYxLkdlbmVyYXRlUmVxdWVzdBobLnRlcmNldC52MS5HZW5lcmF0ZVJlc3BvbnNlElcKDlN0cmVhbUdlbmVyYXRlEiAudGVyY2V0LnYxLlN0cmVhbUdlbmVyYXRlUmVxdWVzdBohLnRlcmNldC52MS5TdHJlYW1HZW5lcmF0ZVJlc3BvbnNlMAESOgoFRW1iZWQSFy50ZXJjZXQudjEuRW1iZWRSZXF1ZXN0GhgudGVyY2V0LnYxLkVtYmVkUmVzcG9uc2USQwoIQ2xhc3NpZnkSGi50ZXJjZXQudjEuQ2xhc3NpZnlSZXF1ZXN0GhsudGVyY2V0LnYxLkNsYXNzaWZ5UmVzcG9uc2USOgoFU2NvcmUSFy50ZXJjZXQudjEuU2NvcmVSZXF1ZXN0GhgudGVyY2V0LnYxLlNjb3JlUmVzcG9uc2USPQoGUmVyYW5rEhgudGVyY2V0LnYxLlJlcmFua1JlcXVlc3QaGS50ZXJjZXQudjEuUmVyYW5rUmVzcG9uc2USQwoIVG9rZW5pemUSGi50ZXJjZXQudjEuVG9rZW5pemVSZXF1ZXN0GhsudGVyY2V0LnYxLlRva2VuaXplUmVzcG9uc2USSQoKRGV0b2tlbml6ZRIcLnRlcmNldC52MS5EZXRva2VuaXplUmVxdWVzdBodLnRlcmNldC52MS5EZXRva2VuaXplUmVzcG9uc2USTwoMR2V0TW9kZWxJbmZvEh4udGVyY2V0LnYxLkdldE1vZGVsSW5mb1JlcXVlc3QaHy50ZXJjZXQudjEuR2V0TW9kZWxJbmZvUmVzcG9uc2USRgoJR2V0U3RhdHVzEhsudGVyY2V0LnYxLkdldFN0YXR1c1JlcXVlc3QaHC50ZXJjZXQudjEuR2V0U3RhdHVzUmVzcG9uc2USWAoPTG9hZExvcmFBZGFwdGVyEiEudGVyY2V0LnYxLkxvYWRMb3JhQWRhcHRlclJlcXVlc3QaIi50ZXJjZXQudjEuTG9hZExvcmFBZGFwdGVyUmVzcG9uc2USXgoRVW5sb2FkTG9yYUFkYXB0ZXISIy50ZXJjZXQudjEuVW5sb2FkTG9yYUFkYXB0ZXJSZXF1ZXN0GiQudGVyY2V0LnYxLlVubG9hZExvcmFBZGFwdGVyUmVzcG9uc2USagoVVXBkYXRlV2VpZ2h0c0Zyb21EaXNrEicudGVyY2V0LnYxLlVwZGF0ZVdlaWdodHNGcm9tRGlza1JlcXVlc3QaKC50ZXJjZXQudjEuVXBkYXRlV2VpZ2h0c0Zyb21EaXNrUmVzcG9uc2USOgoFUGF1c2USFy50ZXJjZXQudjEuUGF1c2VSZXF1ZXN0GhgudGVyY2V0LnYxLlBhdXNlUmVzcG9uc2USPQoGUmVzdW1lEhgudGVyY2V0LnYxLlJlc3VtZVJlcXVlc3QaGS50ZXJjZXQudjEuUmVzdW1lUmVzcG9uc2USWwoQUmVzZXRQcmVmaXhDYWNoZRIiLnRlcmNldC52MS5SZXNldFByZWZpeENhY2hlUmVxdWVzdBojLnRlcmNldC52MS5SZXNldFByZWZpeENhY2hlUmVzcG9uc2ViBnByb3RvMw");
 
 /**
  * @generated from message tercet.v1.GenerateRequest
@@ -228,6 +228,14 @@ export type GenerateRequest = Message$1<"tercet.v1.GenerateRequest"> & {
    * @generated from field: repeated tercet.v1.ResumedChoice resume_choices = 51;
    */
   resumeChoices: ResumedChoice[];
+
+  /**
+   * A reply's `weight_version`. The request is refused unless it would run on those weights. A cell with
+   * --weights-dir resumes no stream without it.
+   *
+   * @generated from field: string weight_version = 52;
+   */
+  weightVersion: string;
 };
 
 /**
@@ -813,6 +821,13 @@ export type GenerateResponse = Message$1<"tercet.v1.GenerateResponse"> & {
    * @generated from field: tercet.v1.Timing timing = 6;
    */
   timing?: Timing | undefined;
+
+  /**
+   * The weights that made all of it: their fingerprint, after any label of their update and "@".
+   *
+   * @generated from field: string weight_version = 7;
+   */
+  weightVersion: string;
 };
 
 /**
@@ -878,6 +893,13 @@ export type StreamGenerateResponse = Message$1<"tercet.v1.StreamGenerateResponse
    * @generated from field: tercet.v1.Timing timing = 6;
    */
   timing?: Timing | undefined;
+
+  /**
+   * As in GenerateResponse. Set in the first message only.
+   *
+   * @generated from field: string weight_version = 7;
+   */
+  weightVersion: string;
 };
 
 /**
@@ -1249,6 +1271,13 @@ export type PoolingSummary = Message$1<"tercet.v1.PoolingSummary"> & {
    * @generated from field: uint32 truncated_inputs = 5;
    */
   truncatedInputs: number;
+
+  /**
+   * As in GenerateResponse. Inputs that ran before an update of the weights are run again.
+   *
+   * @generated from field: string weight_version = 6;
+   */
+  weightVersion: string;
 };
 
 /**
@@ -1904,6 +1933,170 @@ export const UnloadLoraAdapterResponseSchema: GenMessage<UnloadLoraAdapterRespon
   messageDesc(file_tercet_v1_inference, 45);
 
 /**
+ * @generated from message tercet.v1.UpdateWeightsFromDiskRequest
+ */
+export type UpdateWeightsFromDiskRequest = Message$1<"tercet.v1.UpdateWeightsFromDiskRequest"> & {
+  /**
+   * A checkpoint's folder within the workers' --weights-dir, relative to it or absolute.
+   *
+   * @generated from field: string model_path = 1;
+   */
+  modelPath: string;
+
+  /**
+   * A label for these weights, such as the trainer's step: up to 64 letters, digits and the marks _ . : + -
+   *
+   * @generated from field: string weight_version = 2;
+   */
+  weightVersion: string;
+
+  /**
+   * Once the weights are loaded, ends open replies with FINISH_REASON_ABORT instead of waiting for them.
+   *
+   * @generated from field: bool abort_all_requests = 3;
+   */
+  abortAllRequests: boolean;
+};
+
+/**
+ * Describes the message tercet.v1.UpdateWeightsFromDiskRequest.
+ * Use `create(UpdateWeightsFromDiskRequestSchema)` to create a new message.
+ */
+export const UpdateWeightsFromDiskRequestSchema: GenMessage<UpdateWeightsFromDiskRequest> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 46);
+
+/**
+ * @generated from message tercet.v1.UpdateWeightsFromDiskResponse
+ */
+export type UpdateWeightsFromDiskResponse = Message$1<"tercet.v1.UpdateWeightsFromDiskResponse"> & {
+  /**
+   * What replies now give as theirs.
+   *
+   * @generated from field: string weight_version = 1;
+   */
+  weightVersion: string;
+
+  /**
+   * The requests that were waiting for the switch.
+   *
+   * @generated from field: uint32 num_paused_requests = 2;
+   */
+  numPausedRequests: number;
+
+  /**
+   * How long the workers took to load, while the cell served.
+   *
+   * @generated from field: double load_seconds = 3;
+   */
+  loadSeconds: number;
+
+  /**
+   * How long new requests were then held, for open ones to end.
+   *
+   * @generated from field: double wait_seconds = 4;
+   */
+  waitSeconds: number;
+};
+
+/**
+ * Describes the message tercet.v1.UpdateWeightsFromDiskResponse.
+ * Use `create(UpdateWeightsFromDiskResponseSchema)` to create a new message.
+ */
+export const UpdateWeightsFromDiskResponseSchema: GenMessage<UpdateWeightsFromDiskResponse> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 47);
+
+/**
+ * @generated from message tercet.v1.PauseRequest
+ */
+export type PauseRequest = Message$1<"tercet.v1.PauseRequest"> & {
+  /**
+   * Default: ABORT.
+   *
+   * @generated from field: tercet.v1.PauseMode mode = 1;
+   */
+  mode: PauseMode;
+
+  /**
+   * Also does what ResetPrefixCache does. Default true.
+   *
+   * @generated from field: optional bool clear_cache = 2;
+   */
+  clearCache?: boolean | undefined;
+};
+
+/**
+ * Describes the message tercet.v1.PauseRequest.
+ * Use `create(PauseRequestSchema)` to create a new message.
+ */
+export const PauseRequestSchema: GenMessage<PauseRequest> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 48);
+
+/**
+ * @generated from message tercet.v1.PauseResponse
+ */
+export type PauseResponse = Message$1<"tercet.v1.PauseResponse"> & {
+};
+
+/**
+ * Describes the message tercet.v1.PauseResponse.
+ * Use `create(PauseResponseSchema)` to create a new message.
+ */
+export const PauseResponseSchema: GenMessage<PauseResponse> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 49);
+
+/**
+ * @generated from message tercet.v1.ResumeRequest
+ */
+export type ResumeRequest = Message$1<"tercet.v1.ResumeRequest"> & {
+};
+
+/**
+ * Describes the message tercet.v1.ResumeRequest.
+ * Use `create(ResumeRequestSchema)` to create a new message.
+ */
+export const ResumeRequestSchema: GenMessage<ResumeRequest> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 50);
+
+/**
+ * @generated from message tercet.v1.ResumeResponse
+ */
+export type ResumeResponse = Message$1<"tercet.v1.ResumeResponse"> & {
+};
+
+/**
+ * Describes the message tercet.v1.ResumeResponse.
+ * Use `create(ResumeResponseSchema)` to create a new message.
+ */
+export const ResumeResponseSchema: GenMessage<ResumeResponse> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 51);
+
+/**
+ * @generated from message tercet.v1.ResetPrefixCacheRequest
+ */
+export type ResetPrefixCacheRequest = Message$1<"tercet.v1.ResetPrefixCacheRequest"> & {
+};
+
+/**
+ * Describes the message tercet.v1.ResetPrefixCacheRequest.
+ * Use `create(ResetPrefixCacheRequestSchema)` to create a new message.
+ */
+export const ResetPrefixCacheRequestSchema: GenMessage<ResetPrefixCacheRequest> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 52);
+
+/**
+ * @generated from message tercet.v1.ResetPrefixCacheResponse
+ */
+export type ResetPrefixCacheResponse = Message$1<"tercet.v1.ResetPrefixCacheResponse"> & {
+};
+
+/**
+ * Describes the message tercet.v1.ResetPrefixCacheResponse.
+ * Use `create(ResetPrefixCacheResponseSchema)` to create a new message.
+ */
+export const ResetPrefixCacheResponseSchema: GenMessage<ResetPrefixCacheResponse> = /*@__PURE__*/
+  messageDesc(file_tercet_v1_inference, 53);
+
+/**
  * @generated from message tercet.v1.GetStatusRequest
  */
 export type GetStatusRequest = Message$1<"tercet.v1.GetStatusRequest"> & {
@@ -1914,14 +2107,14 @@ export type GetStatusRequest = Message$1<"tercet.v1.GetStatusRequest"> & {
  * Use `create(GetStatusRequestSchema)` to create a new message.
  */
 export const GetStatusRequestSchema: GenMessage<GetStatusRequest> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 46);
+  messageDesc(file_tercet_v1_inference, 54);
 
 /**
  * @generated from message tercet.v1.GetStatusResponse
  */
 export type GetStatusResponse = Message$1<"tercet.v1.GetStatusResponse"> & {
   /**
-   * Whether a request would be served now.
+   * Whether a request would be served now, any pause aside.
    *
    * @generated from field: bool ready = 1;
    */
@@ -1981,6 +2174,30 @@ export type GetStatusResponse = Message$1<"tercet.v1.GetStatusResponse"> & {
   generationTokens: bigint;
 
   /**
+   * What a reply would give as its own. Empty until a worker has joined.
+   *
+   * @generated from field: string weight_version = 11;
+   */
+  weightVersion: string;
+
+  /**
+   * @generated from field: tercet.v1.WeightUpdateState weight_update_state = 12;
+   */
+  weightUpdateState: WeightUpdateState;
+
+  /**
+   * The requests that wait for an update's switch. `requests_waiting` leaves them out.
+   *
+   * @generated from field: uint32 requests_held = 13;
+   */
+  requestsHeld: number;
+
+  /**
+   * @generated from field: bool paused = 14;
+   */
+  paused: boolean;
+
+  /**
    * "generate", or PoolingInfo's `task`. Empty until a worker has joined.
    *
    * @generated from field: string task = 15;
@@ -1993,7 +2210,7 @@ export type GetStatusResponse = Message$1<"tercet.v1.GetStatusResponse"> & {
  * Use `create(GetStatusResponseSchema)` to create a new message.
  */
 export const GetStatusResponseSchema: GenMessage<GetStatusResponse> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 47);
+  messageDesc(file_tercet_v1_inference, 55);
 
 /**
  * A drafter, as a worker last found it. Workers report with their steps, so an idle cell's view is old.
@@ -2024,7 +2241,7 @@ export type DrafterStatus = Message$1<"tercet.v1.DrafterStatus"> & {
  * Use `create(DrafterStatusSchema)` to create a new message.
  */
 export const DrafterStatusSchema: GenMessage<DrafterStatus> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 48);
+  messageDesc(file_tercet_v1_inference, 56);
 
 /**
  * Only `address`, `live` and `detail` are set for a worker that is not live.
@@ -2124,7 +2341,7 @@ export type WorkerStatus = Message$1<"tercet.v1.WorkerStatus"> & {
  * Use `create(WorkerStatusSchema)` to create a new message.
  */
 export const WorkerStatusSchema: GenMessage<WorkerStatus> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 49);
+  messageDesc(file_tercet_v1_inference, 57);
 
 /**
  * A part of a worker with its own sequences and an equal share of `kv_blocks_total`.
@@ -2153,7 +2370,7 @@ export type DataRankStatus = Message$1<"tercet.v1.DataRankStatus"> & {
  * Use `create(DataRankStatusSchema)` to create a new message.
  */
 export const DataRankStatusSchema: GenMessage<DataRankStatus> = /*@__PURE__*/
-  messageDesc(file_tercet_v1_inference, 50);
+  messageDesc(file_tercet_v1_inference, 58);
 
 /**
  * @generated from enum tercet.v1.EmbedsDtype
@@ -2252,6 +2469,13 @@ export enum FinishReason {
    * @generated from enum value: FINISH_REASON_TOOL_CALLS = 3;
    */
   TOOL_CALLS = 3,
+
+  /**
+   * Pause or UpdateWeightsFromDisk cut it short, perhaps before its first token.
+   *
+   * @generated from enum value: FINISH_REASON_ABORT = 4;
+   */
+  ABORT = 4,
 }
 
 /**
@@ -2287,6 +2511,71 @@ export const TruncationSideSchema: GenEnum<TruncationSide> = /*@__PURE__*/
   enumDesc(file_tercet_v1_inference, 3);
 
 /**
+ * @generated from enum tercet.v1.PauseMode
+ */
+export enum PauseMode {
+  /**
+   * @generated from enum value: PAUSE_MODE_UNSPECIFIED = 0;
+   */
+  UNSPECIFIED = 0,
+
+  /**
+   * Open replies end at once, with FINISH_REASON_ABORT.
+   *
+   * @generated from enum value: PAUSE_MODE_ABORT = 1;
+   */
+  ABORT = 1,
+
+  /**
+   * Open replies run to their end.
+   *
+   * @generated from enum value: PAUSE_MODE_WAIT = 2;
+   */
+  WAIT = 2,
+}
+
+/**
+ * Describes the enum tercet.v1.PauseMode.
+ */
+export const PauseModeSchema: GenEnum<PauseMode> = /*@__PURE__*/
+  enumDesc(file_tercet_v1_inference, 4);
+
+/**
+ * @generated from enum tercet.v1.WeightUpdateState
+ */
+export enum WeightUpdateState {
+  /**
+   * @generated from enum value: WEIGHT_UPDATE_STATE_UNSPECIFIED = 0;
+   */
+  UNSPECIFIED = 0,
+
+  /**
+   * @generated from enum value: WEIGHT_UPDATE_STATE_IDLE = 1;
+   */
+  IDLE = 1,
+
+  /**
+   * The workers are loading new weights, and serving the old.
+   *
+   * @generated from enum value: WEIGHT_UPDATE_STATE_LOADING = 2;
+   */
+  LOADING = 2,
+
+  /**
+   * New requests are held until the open ones have ended.
+   *
+   * @generated from enum value: WEIGHT_UPDATE_STATE_WAITING = 3;
+   */
+  WAITING = 3,
+}
+
+/**
+ * Describes the enum tercet.v1.WeightUpdateState.
+ */
+export const WeightUpdateStateSchema: GenEnum<WeightUpdateState> = /*@__PURE__*/
+  enumDesc(file_tercet_v1_inference, 5);
+
+/**
  * The public interface of a cell, served by its scheduler. The HTTP routes are converted to the
  * same messages, so a field means the same on both. Where vLLM has a field, its spelling is used.
  *
@@ -2294,9 +2583,9 @@ export const TruncationSideSchema: GenEnum<TruncationSide> = /*@__PURE__*/
  *   INVALID_ARGUMENT    a field is out of range or past a limit; the status carries a
  *                       google.rpc.BadRequest that names it. Sending it again will not help.
  *   NOT_FOUND           `model` is not served here.
- *   PERMISSION_DENIED   adapters may not be loaded or unloaded here, or not from that path.
+ *   PERMISSION_DENIED   adapters or weights may not be changed here, by that key, or from that path.
  *   RESOURCE_EXHAUSTED  the queue is full, or the message is larger than the stated limit.
- *   UNAVAILABLE         no worker came in time, or the cell is shutting down. Try again, or resume.
+ *   UNAVAILABLE         no worker came in time, or the cell is paused or shutting down. Try again, or resume.
  *   ABORTED             one worker after another died while it ran the request, or the model's logits for it
  *                       were not finite. Do not send it again.
  * A full queue and UNAVAILABLE come with a google.rpc.RetryInfo, and the same delay as grpc-retry-pushback-ms.
@@ -2430,6 +2719,46 @@ export const InferenceService: GenService<{
     methodKind: "unary";
     input: typeof UnloadLoraAdapterRequestSchema;
     output: typeof UnloadLoraAdapterResponseSchema;
+  },
+  /**
+   * Loads new weights into every worker, and answers once new requests get them. The cell serves while they
+   * load. Then new requests wait until the open ones have ended, and all workers switch together.
+   * A call that fails, or is cancelled before the switch, leaves the old weights serving.
+   *
+   * @generated from rpc tercet.v1.InferenceService.UpdateWeightsFromDisk
+   */
+  updateWeightsFromDisk: {
+    methodKind: "unary";
+    input: typeof UpdateWeightsFromDiskRequestSchema;
+    output: typeof UpdateWeightsFromDiskResponseSchema;
+  },
+  /**
+   * Answers once no request is running. New ones get UNAVAILABLE from its start until Resume.
+   *
+   * @generated from rpc tercet.v1.InferenceService.Pause
+   */
+  pause: {
+    methodKind: "unary";
+    input: typeof PauseRequestSchema;
+    output: typeof PauseResponseSchema;
+  },
+  /**
+   * @generated from rpc tercet.v1.InferenceService.Resume
+   */
+  resume: {
+    methodKind: "unary";
+    input: typeof ResumeRequestSchema;
+    output: typeof ResumeResponseSchema;
+  },
+  /**
+   * No request that begins later reads a prefix or an image that was cached for an earlier one.
+   *
+   * @generated from rpc tercet.v1.InferenceService.ResetPrefixCache
+   */
+  resetPrefixCache: {
+    methodKind: "unary";
+    input: typeof ResetPrefixCacheRequestSchema;
+    output: typeof ResetPrefixCacheResponseSchema;
   },
 }> = /*@__PURE__*/
   serviceDesc(file_tercet_v1_inference, 0);
