@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,7 +13,7 @@ from tercet_common.pooling.reading import read_pooling
 from tercet_common.settings import WorkerSettings
 
 if TYPE_CHECKING:
-    from tercet_runtime.model import FlatWeights
+    from tercet_runtime.model import FlatWeights, Model
     from tercet_runtime.weight_reloading import WeightReloader
 
 logger = logging.getLogger(__name__)
@@ -69,15 +70,22 @@ class WeightReader:
             raise WeightsError("It is not a folder.")
         before = self._file_versions(folder)
         overridden = model_files.apply_flags(folder, self._settings.source)
-        if read_pooling(overridden, self._settings) != self._pooling:
-            raise WeightsError(
-                "It would be pooled in another way. Save its tokenizer and sentence-transformers files too."
-            )
-        model = self._reloader.load(overridden)
+        try:
+            model = self._load(overridden)
+        finally:
+            if overridden != folder:  # Or each update would leave a temporary folder behind.
+                shutil.rmtree(overridden, ignore_errors=True)
         if self._file_versions(folder) != before:
             raise WeightsError("Its files changed while they were read. Finish saving them first.")
         path = str(folder.relative_to(self._root))
         return NewWeights(path, model.weights_fingerprint, model.weights_by_stage)
+
+    def _load(self, folder: Path) -> "Model":
+        if read_pooling(folder, self._settings) != self._pooling:
+            raise WeightsError(
+                "It would be pooled in another way. Save its tokenizer and sentence-transformers files too."
+            )
+        return self._reloader.load(folder)
 
     def _resolve(self, path: Path) -> Path:
         """A path that leads outside gets the same error whether or not anything is there."""
