@@ -151,6 +151,7 @@ class RequestHandler:
 
     def model_info(self) -> pb.GetModelInfoResponse:
         model = self._engine.served_model()
+        defaults, fields = vars(self._text.defaults), pb.GenerateRequest.DESCRIPTOR.fields_by_name
         return pb.GetModelInfoResponse(
             served_model_names=self.served_model_names,
             architecture=model.architecture,
@@ -161,7 +162,7 @@ class RequestHandler:
             lora_adapters=map(self.adapters.describe, self.adapters.names),
             input_kinds=model.input_kinds,
             pooling=_pooling_info(model.pooling) if model.pooling else None,
-            defaults=pb.GenerateRequest(**vars(self._text.defaults)),
+            defaults=pb.GenerateRequest(**{key: defaults[key] for key in defaults if key in fields}),
         )
 
     def _read_options(self, request: pb.GenerateRequest, model: ServedModel, tenant: int) -> RequestOptions:
