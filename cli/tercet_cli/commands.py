@@ -6,7 +6,7 @@ from tercet_cli import command_settings
 from tercet_cli.bench.settings import BenchSettings
 from tercet_cli.flags.speculative import SpeculativeConfigSettings
 from tercet_cli.flags.vllm_flags import COMPAT_FLAGS, FRONTEND_COMPAT_FLAGS
-from tercet_cli.run_batch.settings import BatchSettings
+from tercet_cli.run_batch.settings import BATCH_COMPAT_FLAGS, BatchSettings
 from tercet_cli.self_test.settings import SelfTestSettings
 from tercet_common.dataclass_flags import Flag, flags_of
 from tercet_common.settings import DrafterSettings, ModelSource, SchedulerSettings, WorkerSettings
@@ -71,7 +71,9 @@ COMMANDS = {
     "run-batch": Command(
         "run_batch.command:run_batch",
         "Answer a batch file in OpenAI's format, on a cell of its own or a running one.",
-        flags_of(BatchSettings) | {key: flag for key, flag in _SERVE.items() if key not in PUBLIC_CELL_FLAGS},
+        flags_of(BatchSettings)
+        | {flag.key: flag for flag in BATCH_COMPAT_FLAGS}
+        | {key: flag for key, flag in _SERVE.items() if key not in PUBLIC_CELL_FLAGS},
     ),
     "train-drafter": Command(
         "train_drafter:train_drafter",

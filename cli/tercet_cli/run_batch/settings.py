@@ -3,8 +3,14 @@
 from dataclasses import dataclass
 
 from tercet_cli.command_settings import ClientSettings
+from tercet_cli.flags.unbuilt import ignored, ignored_unless
 from tercet_common import flag_types as types
 from tercet_common.dataclass_flags import REQUIRED, same_as, setting
+
+BATCH_COMPAT_FLAGS = (
+    *ignored("output-tmp-dir", "results go straight to --output-file"),
+    *ignored_unless("~enable-metrics", "off", "for metrics, run `tercet serve` and give its --url"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
