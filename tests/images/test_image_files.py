@@ -1,6 +1,7 @@
 """An image file is seen as transformers' loader sees it, and a bad one is refused from its header."""
 
 import base64
+import io
 import struct
 import zlib
 
@@ -51,6 +52,28 @@ def test_a_header_of_endless_segments_is_not_read_to_its_end():
     file = png_header(8, 8)
     with pytest.raises(ImageError, match="too many segments"):
         read_size(file[:33] + png_chunk(b"abCd", b"") * 100_000 + file[33:])
+
+
+def saved(**options):
+    picture(90, 60).save(file := io.BytesIO(), **options)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("between", [b"", b"\xff\xfe\0\4\xff\xd9"], ids=["", "a comment spells the end"])
+def test_a_jpeg_of_endless_scans_is_refused(between):
+    file = saved(format="JPEG", progressive=True, restart_marker_rows=1)
+    last_scan = file[file.rindex(b"\xff\xda") : -2]
+    assert read_size(file + last_scan * 1000) == (90, 60)
+    with pytest.raises(ImageError, match="more than 100 scans"):
+        read_size(file[:-2] + between + last_scan * 1000 + file[-2:])
+
+
+def test_a_photo_with_a_second_picture_is_read_as_far_as_its_first():
+    file = saved(format="MPO", save_all=True, append_images=[picture(8, 8)])
+    assert Image.open(io.BytesIO(file)).format == "MPO"
+    assert read_size(file[:-20]) == open_image(file[:-20]).size == (90, 60)
+    with pytest.raises(ImageError, match="truncated"):
+        read_size(file[: file.index(b"\xff\xd9") - 20])
 
 
 def test_damage_among_the_pixels_is_found_when_they_are_decoded():

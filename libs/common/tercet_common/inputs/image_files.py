@@ -2,11 +2,12 @@
 
 import contextlib
 import io
+import re
 import struct
 import warnings
 from collections.abc import Iterator
 
-from PIL import ExifTags, Image, ImageFile, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
 from tercet_common.protocol import MAX_IMAGE_ASPECT_RATIO, MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE
 
@@ -15,7 +16,10 @@ _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP")
 _QUARTER_TURNS = (5, 6, 7, 8)  # The EXIF orientations that swap width and height.
 _PNG_METADATA = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
 _PNG_CHUNK = struct.Struct(">I4s")  # Its length and its type. The data and a checksum of 4 bytes follow.
-_JPEG_END = b"\xff\xd9"
+# The end of the image, or a marker that a length follows. Compressed pixels never spell one.
+_JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
+_JPEG_END, _JPEG_SCAN = b"\xff\xd9", b"\xff\xda"
+_MAX_JPEG_SCANS = 100  # A progressive file has about ten. Each is a pass over the image, however short it is.
 _MAX_HEADER_READS = 16384
 
 # Pillow warns of odd metadata and of large images, which would let a client write to the log.
@@ -32,8 +36,8 @@ def read_size(file: bytes) -> tuple[int, int]:
     with _opened(stream) as image:
         if isinstance(image, PngImagePlugin.PngImageFile):
             _read_png_to_its_end(image, stream)
-        elif image.format == "JPEG" and file.find(_JPEG_END, stream.tell()) < 0:
-            raise ImageError("is truncated")
+        elif isinstance(image, JpegImagePlugin.JpegImageFile):  # So is a phone's MPO.
+            _read_jpeg_to_its_end(file, stream)
         # The PNG class's own method would decode the image, to reach metadata that follows the pixels.
         orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
         return (image.height, image.width) if orientation in _QUARTER_TURNS else image.size
@@ -85,6 +89,19 @@ def _check_size(width: int, height: int) -> None:
     # Some processors scale the shorter side to a fixed length, which would make a thin strip enormous.
     if max(width, height) > MAX_IMAGE_ASPECT_RATIO * min(width, height):
         raise ImageError(f"{size}, but one side may be at most {MAX_IMAGE_ASPECT_RATIO} times the other")
+
+
+def _read_jpeg_to_its_end(file: bytes, stream: io.BytesIO) -> None:
+    """Counts the scans of the first picture. What follows it, such as a motion photo's video, is not read."""
+    position = num_scans = 0
+    while marker := _JPEG_MARKER.search(file, position):
+        if marker[0] == _JPEG_END:
+            return
+        if (num_scans := num_scans + (marker[0] == _JPEG_SCAN)) > _MAX_JPEG_SCANS:
+            raise ImageError(f"is a JPEG of more than {_MAX_JPEG_SCANS} scans; save it again")
+        stream.seek(marker.end())
+        position = marker.end() + int.from_bytes(stream.read(2))
+    raise ImageError("is truncated")
 
 
 def _read_png_to_its_end(image: PngImagePlugin.PngImageFile, stream: io.BytesIO) -> None:
