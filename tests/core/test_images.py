@@ -186,6 +186,15 @@ def test_a_damaged_image_ends_the_sequences_that_have_it_and_no_other():
         cell.cell.image_loaded("a", 1, succeeded=True)
 
 
+def test_an_image_that_kills_workers_as_they_decode_it_ends_at_the_third_and_alone():
+    cell = ImageCell(workers=dict.fromkeys("abcd", BOTH))
+    killer, ended = cell.ask("x"), []
+    for name in "abc":
+        assert (ended, type(cell.send(name))) == ([], LoadImage)
+        ended = cell.kill(name)
+    assert ended == [killer]
+
+
 def test_a_span_whose_tokens_do_not_fit_the_tower_is_refused():
     model = ImageCell().model
     span = InputSpan(IMAGE, 0, 30, ImageData(1, 1, "", b"").encode())

@@ -12,7 +12,7 @@ MAX_CRASHES = 10  # The limit in all, even with progress in between.
 @dataclass(slots=True)
 class CrashCount:
     total: int = 0
-    without_progress: int = 0  # Workers that crashed while running one of its rows, since its last token.
+    without_progress: int = 0  # Workers that crashed on one of its rows or images, since its last token.
 
     @property
     def is_suspect(self) -> bool:

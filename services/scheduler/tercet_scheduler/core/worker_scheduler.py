@@ -79,9 +79,10 @@ class WorkerScheduler:
         return [sequence for each in self.dp_ranks for sequence in each.waiting()]
 
     def executing(self) -> set[Sequence]:
-        """The sequences with a row in a step that one of the worker's pipeline stages is running."""
+        """The sequences with a row in a step that a pipeline stage is running, or an image being decoded."""
         plans = islice(self._in_flight, self.capacity.num_stages)
-        return {row.allocation.sequence for plan in plans for row in plan.rows if not row.allocation.retired}
+        allocations = [row.allocation for plan in plans for row in plan.rows] + self.image_loads.decoding_for()
+        return {each.sequence for each in allocations if not each.retired}
 
     def plan(self) -> StepPlan | None:
         """Plan the next step. Return None if there is nothing to send until another event."""

@@ -49,6 +49,10 @@ class ImageLoads:
         load = self._loads.get(image.key)
         return load.image_id if load and load.is_ready else None
 
+    def decoding_for(self) -> list[Allocation]:
+        """The sequences with an image that the worker has not answered for."""
+        return [user for load in self._loads.values() if not load.is_answered for user in load.users]
+
     def request(self, allocation: Allocation, images: Sequence[Image]) -> None:
         """Load the images that a sequence needs next, in order, as far as there is room."""
         for image in images:
