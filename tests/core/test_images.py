@@ -14,7 +14,7 @@ from tercet_scheduler.core.inputs import InputSpan
 from tercet_scheduler.core.step import ProtocolError, StepPlan
 from tercet_scheduler.engine import step_messages
 from tercet_scheduler.engine.interface import EngineRequest, ServedModel
-from tercet_scheduler.engine.prompt_inputs import read_inputs
+from tercet_scheduler.engine.prompt_inputs import read_inputs, warn_of_slow_views
 from tercet_scheduler.errors import RequestError
 from tests.core.harness import BOTH, DECODE, PREFILL, Harness, output
 
@@ -24,13 +24,14 @@ FEATURE, MARK, VIEW = 7, 8, 20  # A view takes two blocks of the encoder cache.
 class ImageCell(Harness):
     """An image is a name whose length is its number of views. One that begins with "!" is damaged."""
 
-    def __init__(self, cache_views=64, tokens_per_feature=1.0, is_bidirectional=False, **info):
+    def __init__(self, cache_views=64, tokens_per_feature=1.0, per_pair=0, is_bidirectional=False, **info):
         tower = worker_pb2.TowerInfo(
             feature_token_id=FEATURE,
             view_features=VIEW,
             max_view_features=VIEW,
             is_bidirectional=is_bidirectional,
             tokens_per_feature=tokens_per_feature,
+            tokens_per_feature_pair=per_pair,
             num_cache_blocks=2 * cache_views,
         )
         self.loaded, self.blocks = {}, {}  # By worker and image id; by worker, rank and block id.
@@ -166,6 +167,23 @@ def test_encoding_takes_its_cost_out_of_the_budget_and_a_cached_view_takes_none(
     cell.finish()
     cell.ask([1], "abcd", [3] * 30)
     assert next_plan(cell) == [(2, 0, 64)]
+
+
+def test_a_step_gets_a_timeout_for_each_budget_that_its_encoding_costs(caplog):
+    cell, factors = ImageCell(per_pair=4), []
+    for text in ([1], [2]):  # The second finds the view in the encoder cache.
+        cell.ask(text, "a", max_tokens=1)
+        while (command := cell.send("a")) or cell.unanswered:
+            if command is None:
+                cell.answer_load()
+            elif isinstance(command, StepPlan):
+                factors.append(cell.workers["a"].inbox[-1].plan.timeout_factor)
+                cell.answer()
+    assert factors == [0, (VIEW + 4 * VIEW**2) // 64, 0]
+    warn_of_slow_views(cell.model.tower, 512)
+    assert not caplog.text
+    warn_of_slow_views(cell.model.tower, 64)
+    assert "about 25 full steps" in caplog.text
 
 
 def test_the_choices_of_a_prompt_wait_for_the_first_to_compute_its_image():

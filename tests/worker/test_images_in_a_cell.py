@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -145,6 +146,28 @@ def test_cut_at_any_chunk_size(size, settings, workers, alone):
         cell_of(workers[1:], model=settings.source.model) as cell,
     ):
         assert one_by_one(cell) == alone
+
+
+def test_the_watchdog_sees_an_images_decoding_and_its_cost(settings, workers, monkeypatch):
+    replica, factors, were_watched = workers[1].replica, [], []
+    watchdog, tower = replica._watchdog, replica.info().tower
+    begin_step, preprocess = watchdog.begin_step, replica._preprocess
+    monkeypatch.setattr(watchdog, "begin_step", lambda factor: (factors.append(factor), begin_step(factor)))
+
+    def load(data):
+        were_watched.append(threading.get_ident() in watchdog._waits)
+        return preprocess(data)
+
+    monkeypatch.setattr(replica, "_preprocess", load)
+    with (
+        declaring(workers[1], max_num_batched_tokens=1),
+        cell_of(workers[1:], model=settings.source.model) as cell,
+    ):
+        generate(cell, PROMPTS[0], max_tokens=1)
+    assert were_watched == [True]
+    assert sum(factor > 1 for factor in factors) == 1
+    assert not watchdog._factors
+    assert tower.tokens_per_feature_pair > 0
 
 
 def test_after_a_prefix_hit_which_only_the_same_image_or_embeddings_give(cell, alone):

@@ -170,7 +170,7 @@ class Replica:
     def new_stream(self, hello: worker_pb2.Hello) -> StepStream:
         """Start a stream with no sequences and no transfers. An earlier one must not be used again."""
         capacity, host = self._capacity, self._transfer_host or hello.worker_host
-        self._watchdog.timeout_ms = hello.step_timeout_ms
+        self._watchdog.restart(hello.step_timeout_ms)
         links = self._drafter_links(hello)
         drafters = Drafters(links, self._target, self._draft_timeout_seconds)
         limits = self._info.lora_limits
@@ -178,7 +178,8 @@ class Replica:
         inbox = Inbox(capacity.max_steps_in_flight, capacity.max_open_transfers + max_fills)
         lora_slots = LoraSlots(self._device, limits, inbox)
         sequences = SequenceTable(capacity, self._inputs, self._head, len(links), lora_slots.filled)
-        images = ImageLoader(self._preprocess, self._image_threads, capacity.num_dp_ranks)
+        load = self._watchdog.watching()(self._preprocess) if self._preprocess else None
+        images = ImageLoader(load, self._image_threads, capacity.num_dp_ranks)
         feeder = FeatureFeeder(self._model, self._device, images) if capacity.features else None
         step_loop = StepLoop(sequences, self._head, drafters, self._watchdog, feeder)
         transport = open_transport(
@@ -239,6 +240,7 @@ def _tower_info(model: Model, capacity: Capacity) -> worker_pb2.TowerInfo | None
         max_view_features=capacity.features.view_buckets[-1],
         is_bidirectional=tower.is_bidirectional,
         tokens_per_feature=tower.tokens_per_feature,
+        tokens_per_feature_pair=tower.tokens_per_feature_pair,
         num_cache_blocks=capacity.features.num_cache_blocks,
         processor_options=tower.processor.options,
     )

@@ -49,6 +49,7 @@ class StepLoop:
             plan = await inbox.next_plan()
             self._last_step = step = await self._prepare(plan)
             self._all_applied.clear()
+            self._watchdog.begin_step(plan.timeout_factor)
             with self._watchdog.watching():
                 batch = self._batches.build(step.rows)
                 if self._feeder:
@@ -86,6 +87,7 @@ class StepLoop:
 
     def apply(self, output: StepOutput) -> worker_pb2.StepResponse:
         """Apply each step's output, in order, and return the response to send."""
+        self._watchdog.end_step()
         self._sequences.record(output.step, output.kept)
         self.drafters.record(output)
         self.drafters.report_changes(output.response.result)

@@ -214,7 +214,7 @@ class Hello(_message.Message):
     heartbeat_interval_ms: _builtins.int
     """How often the worker sends a Heartbeat, busy or not. With 0 it sends only the one that begins a drain."""
     step_timeout_ms: _builtins.int
-    """A worker whose device takes longer over a step exits, to be restarted. 0 is no limit."""
+    """A worker that takes longer over a step or a LoadImage exits, to be restarted. 0 is no limit."""
     worker_host: _builtins.str
     """The IP address at which the scheduler reached the worker. One that listens on every interface
     offers its blocks on this one.
@@ -577,6 +577,7 @@ class TowerInfo(_message.Message):
     TOKENS_PER_FEATURE_FIELD_NUMBER: _builtins.int
     NUM_CACHE_BLOCKS_FIELD_NUMBER: _builtins.int
     PROCESSOR_OPTIONS_FIELD_NUMBER: _builtins.int
+    TOKENS_PER_FEATURE_PAIR_FIELD_NUMBER: _builtins.int
     feature_token_id: _builtins.int
     """Within an image's span, the tokens with this id take the features, in order."""
     view_features: _builtins.int
@@ -590,6 +591,8 @@ class TowerInfo(_message.Message):
     """The encoder cache of each data rank has block ids from 0 up to this. A block holds 16 features."""
     processor_options: _builtins.str
     """The worker's --mm-processor-kwargs."""
+    tokens_per_feature_pair: _builtins.float
+    """What the tower's attention adds to that cost, times the square of a view's features."""
     def __init__(
         self,
         *,
@@ -600,10 +603,11 @@ class TowerInfo(_message.Message):
         tokens_per_feature: _builtins.float = ...,
         num_cache_blocks: _builtins.int = ...,
         processor_options: _builtins.str = ...,
+        tokens_per_feature_pair: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["feature_token_id", b"feature_token_id", "is_bidirectional", b"is_bidirectional", "max_view_features", b"max_view_features", "num_cache_blocks", b"num_cache_blocks", "processor_options", b"processor_options", "tokens_per_feature", b"tokens_per_feature", "view_features", b"view_features"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["feature_token_id", b"feature_token_id", "is_bidirectional", b"is_bidirectional", "max_view_features", b"max_view_features", "num_cache_blocks", b"num_cache_blocks", "processor_options", b"processor_options", "tokens_per_feature", b"tokens_per_feature", "tokens_per_feature_pair", b"tokens_per_feature_pair", "view_features", b"view_features"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -960,6 +964,7 @@ class Plan(_message.Message):
     MAX_DRAFTS_FIELD_NUMBER: _builtins.int
     BURST_TOKENS_FIELD_NUMBER: _builtins.int
     VIEWS_FIELD_NUMBER: _builtins.int
+    TIMEOUT_FACTOR_FIELD_NUMBER: _builtins.int
     step_id: _builtins.int
     """Counts up from 1 on each stream."""
     awaits_masks: _builtins.bool
@@ -970,6 +975,8 @@ class Plan(_message.Message):
     keep the same number of tokens. The next step starts only once the burst has ended. Its rows each compute
     one sampled token, and have no masks, drafts or logprobs.
     """
+    timeout_factor: _builtins.int
+    """Above 1, its encodings cost so many whole steps. Until it ends, the step timeout is so many times as long."""
     @_builtins.property
     def removed_sequence_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Earlier steps that name these still run and report them."""
@@ -1010,10 +1017,11 @@ class Plan(_message.Message):
         max_drafts: _abc.Iterable[_builtins.int] | None = ...,
         burst_tokens: _builtins.int = ...,
         views: _abc.Iterable[Global___View] | None = ...,
+        timeout_factor: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "awaits_masks", b"awaits_masks", "burst_tokens", b"burst_tokens", "max_drafts", b"max_drafts", "new_blocks", b"new_blocks", "num_tokens", b"num_tokens", "removed_sequence_ids", b"removed_sequence_ids", "sequence_ids", b"sequence_ids", "step_id", b"step_id", "views", b"views"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "awaits_masks", b"awaits_masks", "burst_tokens", b"burst_tokens", "max_drafts", b"max_drafts", "new_blocks", b"new_blocks", "num_tokens", b"num_tokens", "removed_sequence_ids", b"removed_sequence_ids", "sequence_ids", b"sequence_ids", "step_id", b"step_id", "timeout_factor", b"timeout_factor", "views", b"views"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -18,6 +18,7 @@ class Tower:
     feature_size: int  # The hidden size, times one more than the later layers that features also enter.
     is_bidirectional: bool  # The tokens of a view attend to each other in both directions.
     tokens_per_feature: float  # What encoding costs, in tokens of the forward pass.
+    tokens_per_feature_pair: float  # What attention adds to that, times the square of a view's features.
     scratch_per_feature: int  # About how many activations a device holds at once, while it encodes.
     layers: tuple[str, ...]  # The names of its modules, with which those of its weights begin.
     processor: ImageProcessor | None = None  # The worker loads it. Without it, the model takes no image.

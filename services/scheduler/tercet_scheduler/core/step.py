@@ -40,6 +40,7 @@ class StepPlan:
     lookahead: Lookahead | None  # The source of the rows' lookahead tokens, if any row has some.
     lora_fills: list[SlotFill]  # To be sent before the plan.
     views: list[ViewUse]
+    timeout_factor: int  # How many whole steps its costliest encoding is worth.
 
 
 @dataclass(frozen=True)

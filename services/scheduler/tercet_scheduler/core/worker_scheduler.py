@@ -81,7 +81,9 @@ class WorkerScheduler:
     def executing(self) -> set[Sequence]:
         """The sequences with a row in a step that a pipeline stage is running, or an image being decoded."""
         plans = islice(self._in_flight, self.capacity.num_stages)
-        allocations = [row.allocation for plan in plans for row in plan.rows] + self.image_loads.decoding_for()
+        allocations = [
+            row.allocation for plan in plans for row in plan.rows
+        ] + self.image_loads.decoding_for()
         return {each.sequence for each in allocations if not each.retired}
 
     def plan(self) -> StepPlan | None:
@@ -105,7 +107,9 @@ class WorkerScheduler:
         removed_ids = [each for dp_rank in self.dp_ranks for each in dp_rank.take_removed()]
         sequence_ids = [row.allocation.sequence.id for row in rows]
         fills = self._lora_slots.take_fills()
-        plan = StepPlan(step_id, removed_ids, rows, sequence_ids, lookahead, fills, views)
+        cost = max([use.view.cost for use in views if use.image_id is not None], default=0)
+        timeout_factor = cost // self.capacity.max_num_batched_tokens
+        plan = StepPlan(step_id, removed_ids, rows, sequence_ids, lookahead, fills, views, timeout_factor)
         self._in_flight.append(plan)
         self._batcher.begin(plan)
         return plan

@@ -16,7 +16,7 @@ from tercet_scheduler.core.step import ProtocolError, StepPlan
 from tercet_scheduler.engine import step_messages
 from tercet_scheduler.engine.grammar_masks import GrammarMasks
 from tercet_scheduler.engine.interface import EngineRequest, OnOutput, ServedModel, UpdateResult
-from tercet_scheduler.engine.prompt_inputs import check_processor, read_inputs
+from tercet_scheduler.engine.prompt_inputs import check_processor, read_inputs, warn_of_slow_views
 from tercet_scheduler.engine.request_gate import Changes, RequestGate
 from tercet_scheduler.engine.request_tracker import RequestTracker
 from tercet_scheduler.engine.timers import Timers
@@ -141,6 +141,7 @@ class Engine:
         )
         check_processor(info, self._processor_options)
         self._workers.join(worker, info, capacity.kv_cache_tokens)
+        warn_of_slow_views(step_messages.decode_tower(info), capacity.max_num_batched_tokens)
         self._requests.head = capacity.head
         wakeup = asyncio.Event()
         self._streams[worker] = _Stream(num_drafters, wakeup, self.weights.join(worker, info, wakeup.set))

@@ -1,5 +1,6 @@
 """Checks the spans of a request against the model, hashes them, and finds the views of its images."""
 
+import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,10 @@ from tercet_scheduler.core.step import ProtocolError
 from tercet_scheduler.engine.interface import EngineRequest, ServedModel
 from tercet_scheduler.errors import Reason, RequestError
 
+logger = logging.getLogger(__name__)
+
+_MOST_UNREMARKED_STEPS = 16
+
 
 class PromptInputs(NamedTuple):
     spans: tuple[HashedSpan, ...] = ()
@@ -22,6 +27,17 @@ def check_processor(info: worker_pb2.WorkerInfo, options: str) -> None:
     """Refuse a worker that would cut an image into other features than the scheduler counts."""
     if info.HasField("tower") and (own := info.tower.processor_options) != options:
         raise ProtocolError(f"its --mm-processor-kwargs is {own[:200]} and the scheduler's is {options}")
+
+
+def warn_of_slow_views(tower: Tower | None, step_tokens: int) -> None:
+    """Some processors, such as Qwen's, keep a photo at its full size by default."""
+    if tower and (steps := tower.cost(tower.max_view_features) // step_tokens) > _MOST_UNREMARKED_STEPS:
+        logger.warning(
+            "the largest image, of %d tokens, takes as long to encode as about %d full steps, and streams "
+            "wait for it; a lower max_pixels or size in --mm-processor-kwargs shortens that",
+            tower.max_view_features,
+            steps,
+        )
 
 
 def read_inputs(requests: Sequence[EngineRequest], model: ServedModel) -> list[PromptInputs]:

@@ -162,6 +162,7 @@ def encode_plan(
     message = request.plan
     message.step_id = plan.step_id
     message.awaits_masks = awaits_masks
+    message.timeout_factor = plan.timeout_factor
     message.removed_sequence_ids.extend(plan.removed_sequence_ids)
     message.sequence_ids.extend(plan.sequence_ids)
     message.num_tokens.extend([row.num_tokens for row in plan.rows])

@@ -15,7 +15,11 @@ class Watchdog:
     def __init__(self, heartbeat_timeout: float, step_timeout: float) -> None:
         self._heartbeat_timeout = heartbeat_timeout
         self._step_timeout = step_timeout
-        self._now = self._last_heard = 0.0
+        self._silence = 0.0
+        # This clock runs slower while a step with a `timeout_factor` is unanswered, since all waits for it.
+        self._now = 0.0
+        self._factors: dict[int, int] = {}  # By step id.
+        self._tick_seconds = min(heartbeat_timeout, step_timeout) / BEATS_PER_TIMEOUT
         # When each unanswered step, offer, pull or load of an image could have begun.
         self._in_order: dict[str, float] = {}
         self._unordered: dict[str, float] = {}  # A pull counts from the end of its own timeout.
@@ -24,6 +28,7 @@ class Watchdog:
         match request.WhichOneof("body"):
             case "plan":
                 self._in_order[f"step {request.plan.step_id}"] = self._now
+                self._factors[request.plan.step_id] = request.plan.timeout_factor
             case "offer":
                 self._in_order[f"offer {request.offer.transfer_id}"] = self._now
             case "pull":
@@ -34,10 +39,11 @@ class Watchdog:
                 self._unordered[f"image {request.load_image.image_id}"] = self._now
 
     def heard(self, response: worker_pb2.StepResponse) -> None:
-        self._last_heard = self._now
+        self._silence = 0.0
         match response.WhichOneof("body"):
             case "result":
                 self._in_order.pop(f"step {response.result.step_id}", None)
+                self._factors.pop(response.result.step_id, None)
                 self._in_order = dict.fromkeys(self._in_order, self._now)
             case "offered":
                 self._in_order.pop(f"offer {response.offered.transfer_id}", None)
@@ -48,12 +54,16 @@ class Watchdog:
 
     async def watch(self) -> NoReturn:
         """Run until the worker is overdue, and then raise a ProtocolError."""
-        tick = min(self._heartbeat_timeout, self._step_timeout) / BEATS_PER_TIMEOUT
         while True:
-            await asyncio.sleep(tick)
-            if self._now - self._last_heard >= self._heartbeat_timeout:
-                raise ProtocolError(f"it sent no heartbeat for {self._heartbeat_timeout:g} s")
-            for name, since in (self._in_order | self._unordered).items():
-                if self._now - since >= self._step_timeout:
-                    raise ProtocolError(f"it did not answer {name} within {self._step_timeout:g} s")
-            self._now += tick
+            await asyncio.sleep(self._tick_seconds)
+            self.tick()
+
+    def tick(self) -> None:
+        if self._silence >= self._heartbeat_timeout:
+            raise ProtocolError(f"it sent no heartbeat for {self._heartbeat_timeout:g} s")
+        factor = max([1, *self._factors.values()])
+        for name, since in (self._in_order | self._unordered).items():
+            if self._now - since >= self._step_timeout:
+                raise ProtocolError(f"it did not answer {name} within {factor * self._step_timeout:g} s")
+        self._silence += self._tick_seconds
+        self._now += self._tick_seconds / factor

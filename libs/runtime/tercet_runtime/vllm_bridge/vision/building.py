@@ -58,12 +58,15 @@ def bind(module: torch.nn.Module, config: ModelConfig, platform: Platform) -> To
     for layer in bidirectional:
         layer.impl.sees_ahead = True
     views, vision = family.view_format(), family.vision
+    per_token = _products(config.hf_text_config)
+    per_patch_pair = 2 * vision.hidden_size * _num_full_layers(vision)
     return Tower(
         views=views,
         feature_token_id=config.hf_config.image_token_id,
         feature_size=config.get_hidden_size() * (1 + family.num_deep_features),
         is_bidirectional=bool(bidirectional),
-        tokens_per_feature=views.patches_per_feature * _products(vision) / _products(config.hf_text_config),
+        tokens_per_feature=views.patches_per_feature * _products(vision) / per_token,
+        tokens_per_feature_pair=views.patches_per_feature**2 * per_patch_pair / per_token,
         scratch_per_feature=views.patches_per_feature
         * (2 * vision.intermediate_size + 6 * vision.hidden_size),
         layers=tower_layers(module),
@@ -72,5 +75,13 @@ def bind(module: torch.nn.Module, config: ModelConfig, platform: Platform) -> To
 
 def _products(config: Any) -> int:
     """About how many weights a row meets in a transformer's layers, whatever their kind."""
-    depth = getattr(config, "depth", None) or config.num_hidden_layers
-    return depth * 12 * config.hidden_size**2
+    return _depth(config) * 12 * config.hidden_size**2
+
+
+def _num_full_layers(vision: Any) -> int:
+    """The layers in which a patch attends to its whole view. Qwen2.5-VL's others have small windows."""
+    return len(getattr(vision, "fullatt_block_indexes", range(_depth(vision))))
+
+
+def _depth(config: Any) -> int:
+    return getattr(config, "depth", None) or config.num_hidden_layers

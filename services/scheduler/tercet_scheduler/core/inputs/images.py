@@ -26,6 +26,13 @@ class Tower(NamedTuple):
     max_view_features: int
     is_bidirectional: bool
     tokens_per_feature: float
+    tokens_per_feature_pair: float
+
+    def cost(self, num_features: int) -> int:
+        """What it takes to encode a view, in tokens of a step's budget."""
+        return math.ceil(
+            num_features * (self.tokens_per_feature + num_features * self.tokens_per_feature_pair)
+        )
 
 
 class Image(NamedTuple):
@@ -59,5 +66,5 @@ def find_views(
         size = tower.view_features or len(positions) or 1
         for index, first in enumerate(range(0, len(positions), size)):
             own = positions[first : first + size]
-            cost = math.ceil(len(own) * tower.tokens_per_feature)
+            cost = tower.cost(len(own))
             yield View(image, index, own[0], own[-1] + 1, len(own), cost, not tower.is_bidirectional)
