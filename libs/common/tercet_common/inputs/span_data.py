@@ -67,6 +67,11 @@ class EmbedsData(NamedTuple):
             return (stored.astype(np.uint32) << 16).view(np.float32)
         return stored.astype(np.float32, copy=False)
 
+    def last_rows(self, count: int) -> Self:
+        return self._replace(
+            values=self.values[len(self.values) // self.num_rows * (self.num_rows - count) :]
+        )
+
     def encode(self) -> bytes:
         return _EMBEDS_HEADER.pack(list(EMBEDS_DTYPES).index(self.dtype), self.width) + self.values
 

@@ -11,6 +11,5 @@ class PromptEmbeds(InputKind):
             return span
         if skipped >= span.length:
             return None
-        whole = EmbedsData.decode(span.data)
-        rest = whole._replace(values=whole.values[len(whole.values) // span.length * skipped :])
-        return InputSpan(span.kind, num_computed_tokens, span.length - skipped, rest.encode())
+        rest = EmbedsData.decode(span.data).last_rows(span.length - skipped)
+        return InputSpan(span.kind, num_computed_tokens, rest.num_rows, rest.encode())

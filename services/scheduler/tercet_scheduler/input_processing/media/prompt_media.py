@@ -184,7 +184,6 @@ def cut_spans(spans: Sequence[InputSpan], cut: int) -> tuple[int, list[InputSpan
         elif span.kind == IMAGE:
             cut = stop
         else:
-            embeds, length = EmbedsData.decode(span.data), stop - cut
-            values = embeds.values[-length * (len(embeds.values) // span.length) :]
-            kept.append(InputSpan(span.kind, 0, length, embeds._replace(values=values).encode()))
+            rest = EmbedsData.decode(span.data).last_rows(stop - cut)
+            kept.append(InputSpan(span.kind, 0, rest.num_rows, rest.encode()))
     return cut, kept
