@@ -118,7 +118,7 @@ def paged_attention(
     k, v = _as_stored(k, cache), _as_stored(v, cache)
     out, cache = launch(ragged_paged_attention, q, k, v, cache, *ragged_batch(layout), sinks, **options)
     if key_ends is not None:  # The kernel is causal.
-        read = functools.partial(_read_block, cache, *k.shape[1:])
+        read = functools.partial(_read_block, cache, k.shape[1], k.shape[2])
         out = attend_ahead(
             q, out, key_ends, layout, read, scale=scale, window=window, soft_cap=soft_cap, sinks=sinks
         )
