@@ -7,12 +7,13 @@ import pytest
 
 from tests.support import pooling_models as models
 from tests.support.checkpoints import edit_config
-from tests.worker.test_pooling import SMALL, assert_matches
+from tests.worker.test_pooling import SMALL, assert_matches, modules
 
 
 @pytest.mark.slow
 async def test_yarn_changes_the_model_its_context_and_its_fingerprint_but_not_the_cached_plain_one(tmp_path):
-    folder, cache = models.save_embedder(tmp_path / "model", "qwen3", "mean"), tmp_path / "cache"
+    folder, cache = tmp_path / "model", tmp_path / "cache"
+    models.save_embedder(folder, "qwen3", "mean", modules().Dense(64, 32))
     config = json.loads((folder / "config.json").read_text())
     context = config["max_position_embeddings"]
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": context}

@@ -48,7 +48,8 @@ def apply_flags(folder: Path, source: ModelSource) -> Path:
     if overrides := json.loads(source.hf_overrides or "{}"):
         config = with_overrides(read_json(folder / "config.json"), overrides)
         changes |= {"config.json": json.dumps(config), _OVERRIDES_FILE: json.dumps(overrides)}
-    return overlay(folder, changes) if changes else folder
+    # vLLM refuses a sentence-transformers module whose files are links to elsewhere.
+    return overlay(folder, changes, copied=[path for _, path in read_modules(folder)]) if changes else folder
 
 
 def read_overrides(folder: Path) -> dict[str, Any]:

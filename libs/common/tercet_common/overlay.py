@@ -1,9 +1,9 @@
 """Makes a stand-in for a folder, in which some files are replaced and the rest are links to its own."""
 
 import functools
-import os
+import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 
 from tercet_common.errors import StartupError
@@ -15,25 +15,20 @@ def _root() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="tercet-overridden-")
 
 
-def overlay(folder: Path, changes: Mapping[str, Path | str | None]) -> Path:
-    """Each of `changes` is, by a file's name, another file, a new text, or None to leave it out."""
+def overlay(folder: Path, changes: Mapping[str, Path | str | None], copied: Container[str]) -> Path:
+    """Each of `changes` is, by a file's name, another file, a new text, or None to leave it out.
+
+    The subfolders in `copied` are copies, and not links.
+    """
     try:
         stand_in = Path(tempfile.mkdtemp(prefix=f"{folder.name[:64]}-", dir=_root().name))
         for name, content in {**{path.name: path for path in folder.iterdir()}, **changes}.items():
-            if isinstance(content, Path):
-                _link(stand_in / name, content.absolute())
+            if name in copied:
+                shutil.copytree(folder / name, stand_in / name)
+            elif isinstance(content, Path):
+                (stand_in / name).symlink_to(content.absolute())
             elif content is not None:
                 (stand_in / name).write_text(content, "utf-8")
     except OSError as error:
         raise StartupError(f"--hf-overrides and --tokenizer need a temporary folder: {error}") from error
     return stand_in
-
-
-def _link(link: Path, target: Path) -> None:
-    """A subfolder is made anew, since vLLM refuses a sentence-transformers module that leads elsewhere."""
-    if not (target.is_dir() and os.access(target, os.R_OK)):
-        link.symlink_to(target)
-        return
-    link.mkdir()
-    for path in target.iterdir():
-        (link / path.name).symlink_to(path)
