@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from tercet_common.protocol import DEFAULT_MAX_LOGPROBS
 from tercet_scheduler import limits
 from tercet_scheduler.frontend.http import body_parsing, server
 
@@ -84,12 +85,16 @@ def _exceeding(limit: str, size: int) -> Oversized | None:
             text = "-" * (size // most_n // 16)
             return _completion(limit, [text] * 16, n=most_n, echo=True, max_tokens=1)
         case "MAX_TOTAL_PROMPT_LOGPROBS":
-            top = limits.MAX_LOGPROBS
+            top = DEFAULT_MAX_LOGPROBS
             return _completion(limit, [[1] * (size // most_n // top)], n=most_n, prompt_logprobs=top)
         case "MAX_TOTAL_RESUMED_TOKENS":
             return _completion(limit, ["a"], seed=1, resume_token_ids=[1] * size)
-        case "MAX_LOGPROBS":
-            return _completion(limit, ["a"], logprobs=size)
+        case "MAX_LOGPROB_TOKEN_IDS":
+            return _completion(limit, ["a"], logprobs=0, logprob_token_ids=list(range(size)))
+        case "MAX_BAD_WORDS":
+            return _completion(limit, ["a"], bad_words=list(map(str, range(size))))
+        case "MAX_BAD_WORD_TOKENS":
+            return _completion(limit, ["a"], bad_words=["a " * size])
         case "MAX_BIAS_ENTRIES":
             return _completion(limit, ["a"], logit_bias=dict.fromkeys(range(size), 1.0))
         case "MAX_STOP_TOKEN_IDS":

@@ -90,7 +90,7 @@ class _Scheduler:
         workers = WorkerRegistry((), self._info.tokenizer_fingerprint)
         workers.expect(_WORKER)
         text, adapters = TextConfig(folder, settings), AdapterRegistry(settings, workers.served_model)
-        grammars = GrammarMasks(text.tokenizer.to_json(), text.eos_token_ids)
+        grammars = GrammarMasks(text.tokenizer, text.eos_token_ids)
         self._engine = Engine(Cell(), workers, grammars, adapters.find, settings)
         self._handler = RequestHandler(self._engine, text, adapters, settings)
 

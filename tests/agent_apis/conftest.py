@@ -15,6 +15,7 @@ def shared_cell(tmp_path_factory):
     with fake_cell(
         workers=[{"max_model_len": CONTEXT}],
         served_model_name=(MODEL,),
+        reasoning_parser="qwen3",
         api_key=(KEY, OTHER_KEY),
         chat_template=str(template),
         chat_template_content_format="string",

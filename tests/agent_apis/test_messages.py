@@ -158,11 +158,13 @@ def test_thinking_is_switched_under_both_of_its_names():
     assert template_variables_json(None, None, thinks=True) == '{"enable_thinking":true,"thinking":true}'
 
 
-def test_a_thinking_budget_that_could_bind_is_refused_but_may_be_counted(ask, anthropic_client):
-    thinking = {"type": "enabled", "budget_tokens": 198}
-    with pytest.raises(anthropic.BadRequestError, match="budget_tokens cannot be enforced"):
-        ask(thinking=thinking)
-    assert anthropic_client.messages.count_tokens(model=MODEL, messages=HI, thinking=thinking).input_tokens
+def test_a_thinking_budget_ends_the_thinking(cell, ask):
+    cell.say("<think>" + "Hello world, " * 5)
+    message = ask(thinking={"type": "enabled", "budget_tokens": 2})
+    assert [block.type for block in message.content] == ["thinking", "text"]
+    assert message.content[0].thinking == "Hello world"
+    with pytest.raises(anthropic.BadRequestError, match=r"thinking\.budget_tokens is -2"):
+        ask(thinking={"type": "enabled", "budget_tokens": -2})
 
 
 @pytest.mark.parametrize("keep", ["all", {"type": "all"}])

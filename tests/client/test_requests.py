@@ -30,6 +30,9 @@ EVERY_OPTION = {
     "repetition_penalty": 1.5,
     "logit_bias": {7: -2.0},
     "structured_outputs": {"regex": "a+"},
+    "bad_words": ["a"],
+    "thinking_token_budget": 0,
+    "logprob_token_ids": [3],
     "max_tokens": 0,
     "min_tokens": 1,
     "stop": ["x", "y"],
@@ -78,8 +81,9 @@ def sent(recorder):
 
 
 def test_every_request_field_has_a_keyword(sent):
-    request = sent("generate", "Hi", **EVERY_OPTION)
-    assert request == pb.GenerateRequest(prompts=[{"text": "Hi"}], **EVERY_OPTION)
+    request = sent("generate", "Hi", allowed_token_ids=[8], truncation_side="right", **EVERY_OPTION)
+    converted = {"allowed_token_ids": {"ids": [8]}, "truncation_side": pb.TRUNCATION_SIDE_RIGHT}
+    assert request == pb.GenerateRequest(prompts=[{"text": "Hi"}], **converted, **EVERY_OPTION)
     assert {field.name for field, _ in request.ListFields()} == set(request.DESCRIPTOR.fields_by_name)
 
 

@@ -227,6 +227,12 @@ async def test_truncation_keeps_an_image_whole_or_not_at_all(bench):
         assert request.prompt_token_ids == whole.prompt_token_ids[dropped:]
         kept = [first, second] if dropped == first.start else [second]
         assert list(request.spans) == [span._replace(start=span.start - dropped) for span in kept]
+    end = second.start + second.length
+    for keep, length, kept in ((end, end, [first, second]), (end - 1, second.start, [first])):
+        request = await bench.submit(
+            prompt, truncate_prompt_tokens=keep, truncation_side="TRUNCATION_SIDE_RIGHT"
+        )
+        assert (request.prompt_token_ids, list(request.spans)) == (whole.prompt_token_ids[:length], kept)
 
 
 async def test_a_stream_resumes_with_its_images(bench):

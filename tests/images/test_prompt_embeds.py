@@ -220,6 +220,13 @@ async def test_truncation_keeps_the_last_rows(bench):
     np.testing.assert_array_equal(rows_of(request.spans[0]), ROWS[3:])
 
 
+async def test_truncation_on_the_right_keeps_the_first_rows(bench):
+    right = {"truncate_prompt_tokens": 2, "truncation_side": "TRUNCATION_SIDE_RIGHT"}
+    request = await bench.submit(prompts=[{"prompt_embeds": packed(ROWS)}], **right)
+    assert (len(request.prompt_token_ids), request.spans[0][1:3]) == (2, (0, 2))
+    np.testing.assert_array_equal(rows_of(request.spans[0]), ROWS[:2])
+
+
 def test_the_python_client_packs_arrays_tensors_and_lists(front):
     rows = ROWS.bfloat16().float()
     forms = [rows.numpy(), rows.bfloat16()[None], torch.nn.Parameter(rows.T).T, rows.double(), rows.tolist()]

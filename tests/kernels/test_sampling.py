@@ -21,7 +21,15 @@ jit = functools.partial(
     jax.jit, static_argnames="tile_rows", compiler_options=dict(CpuPlatform.compiler_options)
 )
 greedy, full = jit(sampling.sample_greedy), jit(sampling.sample_full)
-score = jit(functools.partial(sampling.score_tokens, max_alternatives=MAX_ALTERNATIVES))
+
+
+@jit
+def score(logits, token_ids, counts, *, tile_rows):
+    unlisted = np.full((len(logits), 4), NO_TOKEN, "i")
+    return sampling.score_tokens(
+        logits, token_ids, counts, unlisted, max_alternatives=MAX_ALTERNATIVES, tile_rows=tile_rows
+    )
+
 
 any_tiling = pytest.mark.parametrize("tile_rows", [1, None])
 
@@ -343,6 +351,31 @@ def test_scores_match_numpy(tile_rows):
         assert scores.ranks[row] == 1 + (logprobs > logprobs[token_ids[row]]).sum()
         assert scores.top_token_ids[row, :count].tolist() == best.tolist()
         assert scores.top_logprobs[row, :count] == pytest.approx(logprobs[best], abs=1e-5)
+
+
+def test_alternatives_may_be_listed_or_the_whole_vocabulary_and_may_stay_logits():
+    logits = (np.random.default_rng(9).normal(size=(3, VOCAB)) * 4).round(1).astype(np.float32)
+    listed = np.array([[7, 1002, 0], [NO_TOKEN] * 3, [NO_TOKEN] * 3], "i")
+    wide = jit(functools.partial(sampling.score_tokens, max_alternatives=VOCAB, as_logits=True))
+    scores = wide(logits, np.array([1, 2, 3], "i"), np.array([0, VOCAB, 30], "i"), listed, tile_rows=1)
+    best = np.argsort(-logits, kind="stable")
+    assert scores.logprobs.tolist() == logits[[0, 1, 2], [1, 2, 3]].tolist()
+    for row, expected in enumerate([listed[0], best[1], best[2, :30]]):
+        assert scores.top_token_ids[row, : len(expected)].tolist() == expected.tolist()
+        assert scores.top_logprobs[row, : len(expected)].tolist() == logits[row, expected].tolist()
+
+
+@pytest.mark.parametrize(("tile_rows", "keeps_offset"), [(1, False), (None, True)])
+def test_processed_logits_are_those_that_were_sampled_from(tile_rows, keeps_offset):
+    cases = mixed_cases(ROWS)
+    process = jit(functools.partial(sampling.process_logits, keeps_offset=keeps_offset))
+    processed = np.asarray(process(*arguments(cases), tile_rows=tile_rows))
+    for case, row, token in zip(cases, processed, sample(cases, tile_rows), strict=True):
+        expected = processed_logits(case)
+        if case.temperature and not keeps_offset:
+            expected -= expected.max()
+        np.testing.assert_allclose(row, expected, rtol=1e-5, atol=2e-4)
+        assert row[token] > -np.inf
 
 
 def test_scores_of_awkward_logits_are_finite_unless_they_have_no_softmax():

@@ -25,8 +25,8 @@ OUT_OF_RANGE = {
     "n": [0, -1, limits.MAX_N + 1],
     "max_tokens": [0, -1, CONTEXT + 1],
     "min_tokens": [-1, CONTEXT],
-    "logprobs": [-1, limits.MAX_LOGPROBS + 1],
-    "prompt_logprobs": [-1, limits.MAX_LOGPROBS + 1],
+    "logprobs": [-1, 21],
+    "prompt_logprobs": [-1, 21],
     "truncate_prompt_tokens": [0, -2, CONTEXT + 1],
 }
 

@@ -139,9 +139,10 @@ class FakeDevice:
             result.num_sampled.append(len(sampled))
             result.token_ids.extend(sequence.token_ids[first:])
             if sampled and sequence.sampling.HasField("logprobs"):
-                result.logprobs.append(
-                    self._logprobs(sequence_id, sequence, sampled, sequence.sampling.logprobs)
-                )
+                entry = self._logprobs(sequence_id, sequence, sampled, sequence.sampling.logprobs)
+                if listed := sequence.sampling.logprob_token_ids[:]:
+                    entry.top_token_ids[:] = listed * len(sampled)
+                result.logprobs.append(entry)
         return result
 
     def check_all_contexts(self):

@@ -40,7 +40,7 @@ class FakeEngine:
         self.matchers = {}  # By sequence id.
         self.outputs = {}  # Of the sequences that are running.
         self.capacity = float("inf")
-        self._grammars = GrammarMasks(text.tokenizer.to_json(), text.eos_token_ids)
+        self._grammars = GrammarMasks(text.tokenizer, text.eos_token_ids)
         self._sequence_ids = {}
 
     def connect(self, on_output):

@@ -4,6 +4,7 @@ import httpx
 import pytest
 
 import tercet
+from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler import limits
 from tests.support.fake_cell import fake_cell
 from tests.support.fake_engine import Bench, chat
@@ -151,3 +152,12 @@ def test_both_fronts_keep_a_messages_parts():
             over_http = httpx.post(f"{cell.http_url}/tokenize", json={"messages": messages}).json()["tokens"]
             assert cell.tokenizer.decode(over_http) == expected
             assert client.tokenize(messages).token_ids == over_http
+
+
+async def test_a_role_of_the_templates_own_is_written_as_the_users_is_or_else_refused(bench_with):
+    bench = bench_with(each_message("{% if m.role != 'king' %}" + PARTS + "{% endif %}"))
+    messages = [{"role": "ipython", "content": "a"}, {"role": "king", "content": "a"}]
+    request = await bench.submit(pb.Chat(messages=messages[:1]))
+    assert bench.tokenizer.decode(request.prompt_token_ids) == "ipython:a|;"
+    error = await bench.refusal(pb.Chat(messages=messages))
+    assert "leaves out the text of a message with the role 'king'" in error.message

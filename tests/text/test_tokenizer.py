@@ -138,7 +138,7 @@ def test_sentencepiece_puts_no_space_after_an_added_token(folders, layout):
 async def test_a_grammar_works_without_tokenizer_json(folders, layout):
     tokenizer = Tokenizer(folders[layout])
     compiler = GrammarCompiler(tokenizer.to_json(), [tokenizer.token_id("</s>")])
-    compiled = await compiler.compile(read_grammar(pb.StructuredOutputs(regex="Hello"))[0], "regex")
+    compiled = await compiler.compile(read_grammar(pb.StructuredOutputs(regex="Hello"), {})[0], "regex")
     mask = np.unpackbits(np.frombuffer(compiled.matcher.compute_bitmask(), np.uint8), bitorder="little")
     allowed = set(map(tokenizer.token_bytes, np.flatnonzero(mask).tolist()))
     assert b"Hello" in allowed

@@ -9,6 +9,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
 from tercet._errors import invalid
+from tercet.v1 import inference_pb2 as pb
 
 _KINDS = {
     FieldDescriptor.TYPE_BOOL: "true or false",
@@ -64,6 +65,12 @@ def known_items(value: Any, path: str, names: Collection[str]) -> dict[str, Any]
         if key not in names:
             raise invalid(join_path(path, str(key)), "is not supported")
     return items
+
+
+def truncation_side(side: Any) -> pb.TruncationSide.ValueType:
+    if side not in ("left", "right"):
+        raise invalid("truncation_side", f'must be "left" or "right", not {reprlib.repr(side)}')
+    return pb.TRUNCATION_SIDE_LEFT if side == "left" else pb.TRUNCATION_SIDE_RIGHT
 
 
 def json_text(value: Any, path: str) -> str | None:

@@ -19,6 +19,7 @@ class StructuredOutputs(TypedDict, total=False):
     regex: str
     choice: Sequence[str]
     grammar: str
+    structural_tag: JsonObject | str
 
 
 class ResumedChoice(TypedDict, total=False):
@@ -51,6 +52,7 @@ class GenerateOptions(PromptOptions, total=False):
     priority: int | None
     cache_salt: str | None
     truncate_prompt_tokens: int | None
+    truncation_side: Literal["left", "right"] | None
 
     seed: int | None
     temperature: float | None
@@ -62,6 +64,9 @@ class GenerateOptions(PromptOptions, total=False):
     repetition_penalty: float | None
     logit_bias: Mapping[int, float] | Mapping[str, float] | None
     structured_outputs: StructuredOutputs | None
+    allowed_token_ids: Sequence[int] | None
+    bad_words: Sequence[str] | None
+    thinking_token_budget: int | None
 
     max_tokens: int | None
     min_tokens: int | None
@@ -70,6 +75,7 @@ class GenerateOptions(PromptOptions, total=False):
     ignore_eos: bool | None
 
     logprobs: int | None
+    logprob_token_ids: Sequence[int] | None
     prompt_logprobs: int | None
     echo: bool | None
     include_stop_str_in_output: bool | None

@@ -6,11 +6,10 @@ from typing import Any
 
 from tercet._chat import build_chat
 from tercet._errors import invalid
-from tercet._fields import as_list, build, build_field, json_text, known_items
+from tercet._fields import as_list, build, build_field, json_text, known_items, truncation_side
 from tercet._options import ClassifyOptions, EmbedOptions, PoolingOptions, RerankOptions, ScoreOptions
 from tercet.v1 import inference_pb2 as pb
 
-_SIDES = {"left": pb.TRUNCATION_SIDE_LEFT, "right": pb.TRUNCATION_SIDE_RIGHT}
 _CHAT_KEYS = ("messages", "add_generation_prompt", "continue_final_message", "chat_template_kwargs")
 
 
@@ -43,9 +42,7 @@ def _fields(options: Mapping[str, Any], names: frozenset[str]) -> dict[str, Any]
     fields = known_items(options, "", names)
     common = {name: fields.pop(name) for name in PoolingOptions.__optional_keys__ & fields.keys()}
     if (side := common.get("truncation_side")) is not None:
-        if side not in tuple(_SIDES):
-            raise invalid("truncation_side", f'must be "left" or "right", not {side!r}')
-        common["truncation_side"] = _SIDES[side]
+        common["truncation_side"] = truncation_side(side)
     variables = json_text(common.pop("chat_template_kwargs", None), "chat_template_kwargs")
     return fields | {"options": build(pb.PoolingOptions, "", chat_template_kwargs_json=variables, **common)}
 

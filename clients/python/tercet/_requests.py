@@ -8,7 +8,7 @@ from typing import Any
 from tercet import _media
 from tercet._chat import build_chat
 from tercet._errors import invalid
-from tercet._fields import as_list, as_mapping, build, build_field, json_text, known_items
+from tercet._fields import as_list, as_mapping, build, build_field, json_text, known_items, truncation_side
 from tercet._options import (
     ChatOptions,
     GenerateOptions,
@@ -57,6 +57,10 @@ def _generate_request(prompts: list[pb.Prompt], fields: dict[str, Any]) -> pb.Ge
         prompt.MergeFrom(common)
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
+    if "truncation_side" in fields:
+        fields["truncation_side"] = truncation_side(fields["truncation_side"])
+    if (name := "allowed_token_ids") in fields:
+        fields[name] = build_field(pb.TokenIds, "ids", fields[name], name)
     if "structured_outputs" in fields:
         fields["structured_outputs"] = _structured_outputs(fields["structured_outputs"])
     if "resume_choices" in fields:
@@ -135,8 +139,8 @@ def _structured_outputs(formats: Any) -> pb.StructuredOutputs:
     fields = known_items(formats, path, StructuredOutputs.__optional_keys__)
     if len(fields) != 1:
         raise invalid(path, f"must have exactly one of {', '.join(StructuredOutputs.__annotations__)}")
-    if "json" in fields:
-        fields["json"] = json_text(fields["json"], f"{path}.json")
+    for name in fields.keys() & {"json", "structural_tag"}:
+        fields[name] = json_text(fields[name], f"{path}.{name}")
     if "choice" in fields:
         fields["choice"] = build_field(pb.Strings, "values", fields["choice"], f"{path}.choice")
     return build(pb.StructuredOutputs, path, **fields)

@@ -11,7 +11,12 @@ from tercet_common import flag_types as types
 from tercet_common.dataclass_flags import REQUIRED, list_setting, same_as, setting, switch
 from tercet_common.inputs import media_flags
 from tercet_common.parallelism import MAX_DEVICES, Parallelism
-from tercet_common.protocol import MAX_BURST_TOKENS, MAX_LORA_RANK, MAX_SPECULATIVE_TOKENS
+from tercet_common.protocol import (
+    DEFAULT_MAX_LOGPROBS,
+    MAX_BURST_TOKENS,
+    MAX_LORA_RANK,
+    MAX_SPECULATIVE_TOKENS,
+)
 from tercet_common.quantization_rules import Rule, scheme_named
 from tercet_common.text.content_format import ALLOWED_FORMATS
 from tercet_common.text.parser_names import REASONING_PARSERS, TOOL_CALL_PARSERS
@@ -167,6 +172,9 @@ class SchedulerSettings(RoleSettings):
         types.integer_between(0, 2**32 - 1),
         "decides the seeds that requests without one are given, in order of arrival",
         default_help="random seeds",
+    )
+    enable_tokenizer_info_endpoint: bool = switch(
+        False, "serve /tokenizer_info, which shows the tokenizer's settings and the chat template"
     )
     enable_prefix_caching: bool = switch(True, "reuse the KV blocks of a prefix that was seen before")
     enable_log_requests: bool = switch(True, "log each request's times, and none of its text")
@@ -385,6 +393,18 @@ class WorkerSettings(PoolingSettings, LoraSettings, ParallelSettings, RoleSettin
         default_help="8192, or the largest image",
     )
     enable_prompt_embeds: bool = switch(False, "lets a prompt be given as embeddings")
+
+    # Logprobs
+    logprobs_mode: str = setting(
+        "raw_logprobs",
+        types.one_of("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"),
+        "raw values are the model's own, and processed ones are those that were sampled from",
+    )
+    max_logprobs: int = setting(
+        DEFAULT_MAX_LOGPROBS,
+        types.integer_between(-1, 2**31 - 1),
+        "the most alternatives that a request may ask for; -1 is the whole vocabulary",
+    )
 
     # Speculative decoding
     speculative: str | None = setting(

@@ -6,7 +6,7 @@ _KIB = 1024
 _MIB = 1024 * 1024
 
 MAX_REQUEST_BYTES = 16 * _MIB  # The HTTP and gRPC servers enforce this one.
-MAX_LABEL_CHARS = 256  # request_id, cache_salt, and a tool's or an adapter's name.
+MAX_LABEL_CHARS = 256  # request_id, cache_salt, a role, and a tool's or an adapter's name.
 
 MAX_PROMPTS = 2048
 MAX_N = 128
@@ -23,11 +23,13 @@ MAX_POOLED_INPUTS = 16 * _KIB  # Prompts to embed or classify, or documents to s
 MAX_TOTAL_POOLED_CHARS = 64 * _MIB  # A query and an instruction count once for each input that has them.
 MAX_INSTRUCTION_CHARS = 64 * _KIB
 
-MAX_LOGPROBS = protocol.MAX_LOGPROBS
+MAX_LOGPROB_TOKEN_IDS = protocol.MAX_LOGPROB_TOKEN_IDS
 MAX_BIAS_ENTRIES = protocol.MAX_BIAS_ENTRIES
 MAX_STOP_TOKEN_IDS = protocol.MAX_STOP_TOKEN_IDS
 MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_CHARS = 1024
+MAX_BAD_WORDS = 128
+MAX_BAD_WORD_TOKENS = 1024  # Of all of them together.
 
 MAX_MESSAGES = 16384
 MAX_TOOLS = 128

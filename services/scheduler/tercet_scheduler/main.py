@@ -76,7 +76,7 @@ async def serve(
         workers = WorkerRegistry(settings.drafter_addresses, model_files.tokenizer_fingerprint(folder))
         adapters = AdapterRegistry(settings, workers.served_model)
         text = TextConfig(folder, settings)
-        grammars = GrammarMasks(text.tokenizer.to_json(), text.eos_token_ids)
+        grammars = GrammarMasks(text.tokenizer, text.eos_token_ids)
         engine = Engine(cell, workers, grammars, adapters.find, settings)
         registry = CollectorRegistry()
         logs_requests = settings.enable_log_requests and not settings.disable_log_requests

@@ -3,6 +3,7 @@
 The constants are rounded up from what CPython 3.12 and protobuf's upb allocate.
 """
 
+import sys
 from collections.abc import Iterable, Sequence
 
 from google.protobuf.message import Message
@@ -12,12 +13,14 @@ from tercet_scheduler.input_processing.media.blocks import MediaInventory
 from tercet_scheduler.input_processing.prompts import Prompt
 from tercet_scheduler.input_processing.sampling_params import RequestOptions
 from tercet_scheduler.structured_output.spec import GrammarSpec
+from tercet_scheduler.structured_output.token_rules import TokenRules
 
 _REQUEST_BYTES = 32 * 1024  # Its tasks, its connection and its record.
 _HEADER_BYTES = 256  # The objects around one header's text.
 _SEQUENCE_BYTES = 6 * 1024  # The objects that follow one choice through the engine and into the reply.
 _POOLING_INPUT_BYTES = 3 * 1024  # The same for an input that is pooled, which has no text to follow.
 _TOKEN_ID_BYTES = 4
+_BAD_WORD_TOKEN_BYTES = 128
 
 _MESSAGE_BYTES = 160  # An empty protobuf message takes two bytes on the wire, and up to this many parsed.
 _NUMBER_BYTES = 8  # A repeated field's array doubles as it grows.
@@ -80,7 +83,13 @@ def of_sequences(prompts: Sequence[Prompt], options: RequestOptions, num_resumed
         total += options.n * (choice_bytes + token_bytes * len(prompt.token_ids) + echo_bytes)
         # The choices share the spans, and each has a copy while it is on its way to a worker.
         total += (1 + options.n) * prompt.num_media_bytes
-    return total
+    return total + max((_of_rules(prompt.rules) for prompt in prompts if prompt.rules), default=0)
+
+
+def _of_rules(rules: TokenRules) -> int:
+    """A request's prompts share all but their thinking budgets, which are small."""
+    num_tokens = sum(len(before) + len(lasts) for before, lasts in rules.bad_endings.items())
+    return sys.getsizeof(rules.allowed) + _BAD_WORD_TOKEN_BYTES * num_tokens
 
 
 def of_grammar(spec: GrammarSpec) -> int:

@@ -22,6 +22,7 @@ from tercet_scheduler.input_processing.prompts import Prompt, PromptReader
 from tercet_scheduler.input_processing.resuming import Resumed, read_resumed
 from tercet_scheduler.input_processing.sampling_params import RequestOptions, read_options
 from tercet_scheduler.input_processing.text_config import TextConfig
+from tercet_scheduler.input_processing.tokenizer_info import tokenizer_info
 from tercet_scheduler.input_processing.validation import check_size, check_token_ids
 from tercet_scheduler.lora.registry import AdapterRegistry
 from tercet_scheduler.memory_budget import Reservation, Use
@@ -58,6 +59,7 @@ class RequestHandler:
         self._router = OutputRouter(engine)
         self.telemetry = telemetry or Telemetry()
         self._text = text
+        self.tokenizer_info = tokenizer_info(text) if settings.enable_tokenizer_info_endpoint else None
         self._prompts = PromptReader(text)
         self._fetcher = None
         if settings.allowed_media_domains:  # Few cells fetch images, and aiohttp is slow to import.

@@ -1,7 +1,7 @@
 """How much a worker can hold and run at once. These sizes fix the shape of every program."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from tercet_common.kv_cache.block_counts import cdiv, staged_blocks
@@ -12,6 +12,7 @@ from tercet_runtime.state.full_attention import FullAttention
 from tercet_runtime.state.no_state import NoState
 from tercet_worker.inputs.feature_sizes import FeatureSizes
 from tercet_worker.kv_cache_sizes import KVCacheGroup, pools_with_first, with_draft_blocks
+from tercet_worker.logprobs_config import LogprobsConfig
 from tercet_worker.lora.sizes import LoraSizes
 
 # Blocks move in pieces of two sizes. A transfer is padded to a whole small piece, which is at most this.
@@ -40,6 +41,7 @@ class Capacity(StepCapacity):
     num_dp_ranks: int = 1
     num_stages: int = 1
     lora: LoraSizes | None = None
+    logprobs: LogprobsConfig = field(default_factory=LogprobsConfig)
     pooling: PoolingConfig | None = None
     features: FeatureSizes | None = None
     # The last layer skips the tokens whose hidden states the head does not read.

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 import numpy as np
 
 from tercet.v1 import worker_pb2
-from tercet_common.protocol import MAX_LOGPROBS, PROTOCOL_VERSION
+from tercet_common.protocol import DEFAULT_MAX_LOGPROBS, PROTOCOL_VERSION
 from tercet_common.settings import ModelSource, WorkerSettings
 from tercet_platform import Platform
 from tercet_runtime.conformance.model import TinyLlama
@@ -46,8 +46,8 @@ def _new_sequence(index: int, prompt: Array, *, is_greedy: bool) -> worker_pb2.N
         top_k=_TOP_K,
         top_p=1,
         repetition_penalty=1,
-        logprobs=MAX_LOGPROBS,
-        prompt_logprobs=MAX_LOGPROBS,
+        logprobs=DEFAULT_MAX_LOGPROBS,
+        prompt_logprobs=DEFAULT_MAX_LOGPROBS,
     )
     return worker_pb2.NewSequence(
         sequence_id=index, token_ids=prompt.tolist(), num_prompt_tokens=len(prompt), sampling=sampling
@@ -121,7 +121,7 @@ def _check_sequence(
     require_close(
         f"the worker's output for {what}", logits, np.take_along_axis(exact, ids, 1), llama.tolerance
     )
-    best = np.sort(exact)[:, : -MAX_LOGPROBS - 1 : -1]
+    best = np.sort(exact)[:, : -DEFAULT_MAX_LOGPROBS - 1 : -1]
     require_close(f"the choice of alternatives for {what}", logits[:, 1:], best, llama.tolerance)
     worst_rank = max(scores.ranks[-_NUM_OUTPUTS:])
     is_as_asked = 1 < worst_rank <= _TOP_K if new.sampling.temperature else worst_rank == 1

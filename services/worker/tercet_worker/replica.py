@@ -104,6 +104,8 @@ class Replica:
             input_kinds=model.input_kinds,
             head_kind=model.head_kind,
             head_info=self._head.info,
+            logprobs_mode=capacity.logprobs.mode,
+            max_logprobs=capacity.logprobs.max_alternatives,
             vocab_size=capacity.vocab_size,
             max_model_len=capacity.max_model_len,
             max_num_seqs=capacity.max_num_seqs,

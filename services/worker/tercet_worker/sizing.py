@@ -22,6 +22,7 @@ from tercet_worker.inputs.feature_sizes import FeatureSizes
 from tercet_worker.kinds import HEADS
 from tercet_worker.kv_cache_sizes import KVCacheGroup, cache_bytes_with_first, largest_pools
 from tercet_worker.kv_transfer.sizes import staging_bytes, wanted_staging_blocks, with_staging_within
+from tercet_worker.logprobs_config import LogprobsConfig
 from tercet_worker.lora.banks import BankLayout
 from tercet_worker.lora.sizes import LoraSizes
 
@@ -130,6 +131,7 @@ def largest_capacity(model: Model, platform: Platform, settings: WorkerSettings)
         features=FeatureSizes.of(
             model, platform, settings, platform.token_buckets(max_num_batched_tokens)[-1]
         ),
+        logprobs=LogprobsConfig.of(settings, model.vocab_size),
         pooling=model.pooling,
         skips_unwanted_rows=platform.skips_padding and not reads_every_token,
         buckets_samples=not (platform.skips_padding and platform.sampler_tile_rows),

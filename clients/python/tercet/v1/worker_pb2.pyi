@@ -304,6 +304,8 @@ class WorkerInfo(_message.Message):
     TOWER_FIELD_NUMBER: _builtins.int
     TAKES_NEW_WEIGHTS_FIELD_NUMBER: _builtins.int
     LAST_UPDATE_FIELD_NUMBER: _builtins.int
+    LOGPROBS_MODE_FIELD_NUMBER: _builtins.int
+    MAX_LOGPROBS_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     weights_fingerprint: _builtins.str
     """The workers of a cell agree on both fingerprints, and the scheduler on the tokenizer's.
@@ -348,6 +350,10 @@ class WorkerInfo(_message.Message):
     """What the scheduler must know of the head, in an encoding that it defines. A cell's workers agree on it."""
     takes_new_weights: _builtins.bool
     """It has --weights-dir, and takes StageWeights. A cell's workers agree on it."""
+    logprobs_mode: _builtins.str
+    """What Logprobs hold, as a value of --logprobs-mode. Empty means "raw_logprobs". A cell's workers agree on it."""
+    max_logprobs: _builtins.int
+    """The most alternatives that a sequence may ask for. Unset means 20. A cell's workers agree on it."""
     @_builtins.property
     def block_pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockPool]:
         """One for each data rank, all of one size. The ranks run their rows of a step side by side."""
@@ -415,12 +421,16 @@ class WorkerInfo(_message.Message):
         tower: Global___TowerInfo | None = ...,
         takes_new_weights: _builtins.bool = ...,
         last_update: Global___WeightUpdate | None = ...,
+        logprobs_mode: _builtins.str = ...,
+        max_logprobs: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["burst_limits", b"burst_limits", "draft_limits", b"draft_limits", "last_update", b"last_update", "lora_limits", b"lora_limits", "tower", b"tower"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_logprobs", b"_max_logprobs", "burst_limits", b"burst_limits", "draft_limits", b"draft_limits", "last_update", b"last_update", "lora_limits", b"lora_limits", "max_logprobs", b"max_logprobs", "tower", b"tower"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_pools", b"block_pools", "burst_limits", b"burst_limits", "cache_groups", b"cache_groups", "compilations", b"compilations", "draft_limits", b"draft_limits", "dtype", b"dtype", "encrypts_blocks", b"encrypts_blocks", "head_info", b"head_info", "head_kind", b"head_kind", "input_kinds", b"input_kinds", "instruction_set", b"instruction_set", "last_update", b"last_update", "lora_limits", b"lora_limits", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_steps_in_flight", b"max_steps_in_flight", "pipeline_stages", b"pipeline_stages", "platform", b"platform", "protocol_version", b"protocol_version", "quantization", b"quantization", "role", b"role", "staging_blocks", b"staging_blocks", "staging_unit_blocks", b"staging_unit_blocks", "takes_new_weights", b"takes_new_weights", "tokenizer_fingerprint", b"tokenizer_fingerprint", "tower", b"tower", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_logprobs", b"_max_logprobs", "architecture", b"architecture", "block_pools", b"block_pools", "burst_limits", b"burst_limits", "cache_groups", b"cache_groups", "compilations", b"compilations", "draft_limits", b"draft_limits", "dtype", b"dtype", "encrypts_blocks", b"encrypts_blocks", "head_info", b"head_info", "head_kind", b"head_kind", "input_kinds", b"input_kinds", "instruction_set", b"instruction_set", "last_update", b"last_update", "logprobs_mode", b"logprobs_mode", "lora_limits", b"lora_limits", "max_logprobs", b"max_logprobs", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_steps_in_flight", b"max_steps_in_flight", "pipeline_stages", b"pipeline_stages", "platform", b"platform", "protocol_version", b"protocol_version", "quantization", b"quantization", "role", b"role", "staging_blocks", b"staging_blocks", "staging_unit_blocks", b"staging_unit_blocks", "takes_new_weights", b"takes_new_weights", "tokenizer_fingerprint", b"tokenizer_fingerprint", "tower", b"tower", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__max_logprobs: _TypeAlias = _typing.Literal["max_logprobs"]  # noqa: Y015
+    _WhichOneofArgType__max_logprobs: _TypeAlias = _typing.Literal["_max_logprobs", b"_max_logprobs"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_logprobs) -> _WhichOneofReturnType__max_logprobs | None: ...
 
 Global___WorkerInfo: _TypeAlias = WorkerInfo  # noqa: Y015
 
@@ -1322,6 +1332,7 @@ class SamplingParams(_message.Message):
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    LOGPROB_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     seed: _builtins.int
     """The token at a position is the one with the greatest sum of processed logit and Gumbel noise,
     and the noise is a pure function of (seed, choice, position, token id).
@@ -1353,6 +1364,10 @@ class SamplingParams(_message.Message):
     def bias_values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def logprob_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """At most 256. If there are any, they are each sampled token's alternatives, and `logprobs` is their number."""
+
     def __init__(
         self,
         *,
@@ -1371,10 +1386,11 @@ class SamplingParams(_message.Message):
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         logprobs: _builtins.int | None = ...,
         prompt_logprobs: _builtins.int | None = ...,
+        logprob_token_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "bias_token_ids", b"bias_token_ids", "bias_values", b"bias_values", "choice", b"choice", "frequency_penalty", b"frequency_penalty", "logprobs", b"logprobs", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "bias_token_ids", b"bias_token_ids", "bias_values", b"bias_values", "choice", b"choice", "frequency_penalty", b"frequency_penalty", "logprob_token_ids", b"logprob_token_ids", "logprobs", b"logprobs", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -1389,7 +1405,7 @@ Global___SamplingParams: _TypeAlias = SamplingParams  # noqa: Y015
 
 @_typing.final
 class Masks(_message.Message):
-    """The tokens that grammars allow in one step. Masks are sent in the order of their steps.
+    """The tokens that grammars and other rules allow in one step. Masks are sent in the order of their steps.
     A row that is not listed may sample any token.
     """
 
@@ -1840,7 +1856,7 @@ class Logprobs(_message.Message):
     def ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def top_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """For each token, as many alternatives as the sequence asked for, best first."""
+        """For each token, as many alternatives as the sequence asked for: best first, or in the order of its list."""
 
     @_builtins.property
     def top_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...

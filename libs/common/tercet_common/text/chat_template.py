@@ -2,8 +2,9 @@
 
 import functools
 import inspect
+import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from tercet_common.model_files import read_json
 from tercet_common.text.content_format import (
     ALLOWED_FORMATS,
     INSTRUCTION_ROLES,
+    KNOWN_ROLES,
     NO_IMAGE_PARTS,
     ImageParts,
     JsonObject,
@@ -51,7 +53,7 @@ class ChatTemplate:
             if tools_source == source
             else _Template(tokenizer, tools_source, origin, content_format)
         )
-        self.tools_source = self._for_tools.source
+        self.source, self.tools_source = self._plain.source, self._for_tools.source
         # transformers would take a variable with one of these names for an option of its own.
         options = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"documents", "kwargs"}
         self.reserved_variables = frozenset({"self", "messages", "conversations", *options})
@@ -138,8 +140,9 @@ class _Template:
             messages = _with_system_text_for_user(messages)
         prompt = self._render(messages, tools, options, self._image_parts(image_text))
         # The samples cannot try every path through a template, so each conversation is checked too.
-        for role in self._formats.dropped_roles:
-            self._check_shown(role, messages, tools, options)
+        own_roles = {message["role"] for message in messages}.difference(KNOWN_ROLES)
+        if doubtful := self._formats.dropped_roles | own_roles:
+            self._check_shown(doubtful, messages, tools, options)
         return prompt
 
     def _detect_image_parts(self, image_text: str) -> ImageParts:
@@ -168,16 +171,22 @@ class _Template:
             raise RenderError(str(error)) from error
 
     def _check_shown(
-        self, role: str, messages: Sequence[JsonObject], tools: Sequence[JsonObject], options: JsonObject
+        self,
+        roles: Container[str],
+        messages: Sequence[JsonObject],
+        tools: Sequence[JsonObject],
+        options: JsonObject,
     ) -> None:
-        """Renders again with a mark on each of the role's texts, since "4" may be in a prompt by chance."""
-        mark, num_marks = uuid.uuid4().hex, 0
-        marked = list(messages)
+        """Renders again with a mark on each of the roles' texts, since "4" may be in a prompt by chance."""
+        mark, marked, indices = uuid.uuid4().hex, list(messages), []
         for index, message in enumerate(messages):
-            if message["role"] == role and "".join(texts := message["content"]).strip():
-                marked[index] = message | {"content": [*texts[:-1], texts[-1] + mark]}
-                num_marks += 1
-        if num_marks and self._render(marked, tools, options).count(mark) < num_marks:
+            if message["role"] in roles and "".join(texts := message["content"]).strip():
+                marked[index] = message | {"content": [*texts[:-1], f"{texts[-1]}{mark}{index}x"]}
+                indices.append(index)
+        if not indices:
+            return
+        shown = set(re.findall(rf"{mark}(\d+)x", self._render(marked, tools, options)))
+        if role := next((messages[index]["role"] for index in indices if str(index) not in shown), None):
             raise RenderError(f"it leaves out the text of a message with the role {role!r}")
 
     def _needs_one_system_message(self, roles: Sequence[str]) -> bool:

@@ -69,10 +69,14 @@ NO_IMAGE_PARTS = ImageParts()
 def format_messages(
     messages: Sequence[JsonObject], by_role: Mapping[str, ContentFormat], images: ImageParts = NO_IMAGE_PARTS
 ) -> list[JsonObject]:
-    """Replaces each message's content, a list of texts, by what the template reads."""
+    """Replaces each message's content, a list of texts, by what the template reads.
+
+    A role of the template's own gets the user's format.
+    """
+    default = by_role.get("user", ContentFormat.STRING)
 
     def format_of(message: JsonObject) -> ContentFormat | ImageParts:
-        return images if images.are_in(message) else by_role.get(message["role"], ContentFormat.STRING)
+        return images if images.are_in(message) else by_role.get(message["role"], default)
 
     return [message | {"content": format_of(message).content(message["content"])} for message in messages]
 
@@ -81,8 +85,8 @@ def _sample(role: str) -> JsonObject:
     return {"role": role, "content": [f"first{role}text", f"second{role}text"]}
 
 
-_ROLES = ("user", "system", "developer", "assistant", "tool")
-_USER, _SYSTEM, _DEVELOPER, _ASSISTANT, _TOOL = map(_sample, _ROLES)
+KNOWN_ROLES = ("user", "system", "developer", "assistant", "tool")
+_USER, _SYSTEM, _DEVELOPER, _ASSISTANT, _TOOL = map(_sample, KNOWN_ROLES)
 _CALL_ID = "call00001"  # Mistral's templates demand 9 letters and digits.
 _CALLS = {"tool_calls": [{"id": _CALL_ID, "type": "function", "function": {"name": "f", "arguments": {}}}]}
 _RESULT = _TOOL | {"tool_call_id": _CALL_ID, "name": "f"}
@@ -104,10 +108,10 @@ _PRINTED_PART = re.compile(r"""["']text["']: ?["'](first|second)""")
 
 def detect_content_formats(render: TryRender, allowed: Sequence[ContentFormat]) -> ContentFormats:
     by_role = max(
-        (dict.fromkeys(_ROLES, each) for each in allowed),
+        (dict.fromkeys(KNOWN_ROLES, each) for each in allowed),
         key=lambda uniform: _count_shown(render, uniform).total(),
     )
-    for role in _ROLES:
+    for role in KNOWN_ROLES:
         by_role[role] = _best_format(render, by_role, role, allowed)
     # If no sample renders, nothing shows that the user's text arrives, so it counts as dropped.
     shown = {"user": 0, **_count_shown(render, by_role)}
@@ -126,7 +130,9 @@ def detect_image_parts(render: TryRender, by_role: Mapping[str, ContentFormat], 
     def writes_image(earlier: list[JsonObject], message: JsonObject, tools: list[JsonObject]) -> bool:
         words = message["content"][0]
         messages = [*earlier, message | {"content": [text, words]}]
-        prompt = render(format_messages(messages, by_role, ImageParts(text, frozenset(_ROLES))), tools) or ""
+        prompt = (
+            render(format_messages(messages, by_role, ImageParts(text, frozenset(KNOWN_ROLES))), tools) or ""
+        )
         return prompt.count(text) == 1 and words in prompt and not _PRINTED_PART.search(prompt)
 
     samples = [([], _USER, []), ([_USER, _ASSISTANT | _CALLS], _RESULT, _TOOLS)]

@@ -13,7 +13,7 @@ from tercet_kernels.sampling.draft_verification import NOT_FINITE, drafts_before
 from tercet_kernels.sampling.logits_processors import apply_mask, apply_slot_options
 from tercet_kernels.sampling.options import PER_OUTPUT, RowOptions, SeqSlotState
 from tercet_kernels.sampling.rows import can_sample, map_tiles, row_argmax
-from tercet_kernels.sampling.top_k_top_p import draw_tokens
+from tercet_kernels.sampling.top_k_top_p import draw_tokens, drawn_from
 
 
 def sample_greedy(
@@ -56,3 +56,25 @@ def sample_full(
     increments = jnp.where(is_counted, PER_OUTPUT, 0)
     occurrences = state.occurrences.at[options.seq_slot, tokens].add(increments, mode="drop")
     return kept, state._replace(occurrences=occurrences)
+
+
+def process_logits(
+    logits: jax.Array,
+    bitmasks: jax.Array,
+    options: RowOptions,
+    state: SeqSlotState,
+    num_rows: jax.Array,
+    *,
+    tile_rows: int | None,
+    max_drafts: int = 0,
+    keeps_offset: bool = False,
+) -> jax.Array:
+    """The logits that `sample_full` draws from, given the same arguments. See `drawn_from`."""
+
+    def process_tile(tile: tuple[jax.Array, jax.Array, RowOptions, jax.Array]) -> jax.Array:
+        logits, bitmasks, options, drafts = tile
+        processed = apply_slot_options(apply_mask(logits, bitmasks), options, state, drafts)
+        return drawn_from(processed, options, keeps_offset=keeps_offset)[:, : logits.shape[1]]
+
+    drafts = drafts_before(options.draft, max_drafts)
+    return map_tiles(process_tile, (logits, bitmasks, options, drafts), num_rows, tile_rows)

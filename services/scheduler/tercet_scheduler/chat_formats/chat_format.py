@@ -26,6 +26,7 @@ class Position(enum.Enum):
 class ChatFormat:
     calls: CallFormat | None = None  # None if no declared format fits the model.
     reasoning: ReasoningFormat = THINK
+    is_known_to_reason: bool = False  # A flag, the template or the tokenizer shows that the model reasons.
     response_template: str = ""  # The checkpoint's own, as JSON.
     # Spellings and ids. The added tokens that occur in any marker:
     added_tokens: tuple[tuple[str, int], ...] = ()

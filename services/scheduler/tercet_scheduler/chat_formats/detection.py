@@ -1,5 +1,6 @@
 """Finds a model's formats of tool calls and of reasoning, from its chat template and its tokenizer."""
 
+import dataclasses
 import json
 import logging
 import re
@@ -47,6 +48,8 @@ def detect_chat_format(
             f"{HARMONY_REASONING_PARSER} and {HARMONY.names[0]} go only with each other"
         )
     chat_format = _with_tokens(calls, evidence.reasoning, response_template, tokenizer)
+    reasons = bool(reasoning_parser) or evidence.shows_reasoning or chat_format.is_harmony
+    chat_format = dataclasses.replace(chat_format, is_known_to_reason=reasons)
     if template:
         _log_choice(chat_format, reason, evidence.support)
     return chat_format
@@ -66,6 +69,7 @@ class _Evidence:
         self.reasoning = max(
             named or REASONING_FORMATS, key=lambda each: self._sign_rank(each.signs or (each.closer,))
         )
+        self.shows_reasoning = any(self._sign_rank([marker])[0] for marker in self.reasoning.markers[:2])
 
     def call_format(self) -> tuple[CallFormat | None, str]:
         """Return the model's format, if it is known, and how it was found."""

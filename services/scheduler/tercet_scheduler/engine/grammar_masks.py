@@ -1,4 +1,4 @@
-"""Gives each request its grammar matcher, and computes a step's masks during the worker's forward pass."""
+"""Gives each request its matcher, and computes a step's masks during the worker's forward pass."""
 
 import asyncio
 from collections.abc import Sequence
@@ -10,31 +10,42 @@ from tercet_scheduler.engine.request_state import RequestState
 from tercet_scheduler.errors import RequestError, as_request_error
 from tercet_scheduler.structured_output.compiler import GrammarCompiler
 from tercet_scheduler.structured_output.matcher import GrammarMatcher
+from tercet_scheduler.structured_output.token_rules import Matcher, RuleMatcher
+from tercet_scheduler.text.tokenizer import Tokenizer
 from tercet_scheduler.thread_pool import FairThreadPool
 
 type _Result = tuple[worker_pb2.Masks, dict[int, RequestError]]  # With the failures, by sequence id.
 
 
 class GrammarMasks:
-    def __init__(self, tokenizer_json: bytes, eos_token_ids: frozenset[int]) -> None:
-        self._compiler = GrammarCompiler(tokenizer_json, eos_token_ids)
+    def __init__(self, tokenizer: Tokenizer, eos_token_ids: frozenset[int]) -> None:
+        self._compiler = GrammarCompiler(tokenizer.to_json(), eos_token_ids)
+        self._token_bytes = tokenizer.token_bytes
         self._eos_token_ids = eos_token_ids
         self._replay_thread = FairThreadPool("matching", 1)
         # One thread, so a sequence that moves between workers still has its masks computed in order.
         self._mask_thread = ThreadPoolExecutor(1, thread_name_prefix="masks")
 
-    async def matchers(self, requests: Sequence[EngineRequest], vocab_size: int) -> dict[int, GrammarMatcher]:
-        """Return a matcher, by request id, for each request with a grammar, advanced past resumed tokens."""
+    async def matchers(self, requests: Sequence[EngineRequest], vocab_size: int) -> dict[int, Matcher]:
+        """Return a matcher, by request id, for each request with a grammar or rules, past resumed tokens."""
         compiled, matchers = {}, {}
         for request in requests:
+            of_grammar = None
             if grammar := request.grammar:
                 if grammar not in compiled:
                     compiled[grammar] = await self._compiler.compile(
                         *grammar, request.tenant, request.cache_salt
                     )
-                matcher = matchers[request.request_id] = GrammarMatcher(
+                of_grammar = GrammarMatcher(
                     compiled[grammar], grammar.field, vocab_size, self._eos_token_ids, request.ignore_eos
                 )
+            matcher: Matcher | None = of_grammar
+            if request.rules:
+                matcher = RuleMatcher(
+                    request.rules, of_grammar, vocab_size, self._eos_token_ids, self._token_bytes
+                )
+            if matcher:
+                matchers[request.request_id] = matcher
                 if resumed := request.resumed_token_ids:
                     steps = matcher.replay(resumed, request.resumed_field)
                     await self._replay_thread.run_in_slices(steps, len(resumed), request.tenant)

@@ -9,11 +9,13 @@ from typing import NamedTuple, Protocol
 
 from tercet.v1 import worker_pb2
 from tercet_common.pooling.config import PoolingConfig
+from tercet_common.protocol import DEFAULT_MAX_LOGPROBS
 from tercet_scheduler.core.inputs import InputSpan
 from tercet_scheduler.core.inputs.images import Tower
 from tercet_scheduler.core.phase import Phase
 from tercet_scheduler.errors import RequestError
 from tercet_scheduler.structured_output.spec import Grammar
+from tercet_scheduler.structured_output.token_rules import TokenRules
 from tercet_scheduler.tenant_shares import ONLY_TENANT
 
 
@@ -38,6 +40,7 @@ class ServedModel:
     pooling: PoolingConfig | None = None  # For the head "pool".
     tower: Tower | None = None
     takes_new_weights: bool = False
+    max_logprobs: int = DEFAULT_MAX_LOGPROBS
 
     @property
     def max_sequence_len(self) -> int:
@@ -58,6 +61,7 @@ class EngineRequest:
     head_params: bytes = b""  # For a head that gives a value instead of tokens. `max_tokens` is then 0.
     stop_token_ids: frozenset[int] = frozenset()
     grammar: Grammar | None = None
+    rules: TokenRules | None = None  # Further masks, with or without a grammar.
     ignore_eos: bool = False  # The grammar then allows an end token only when nothing else fits.
     resumed_token_ids: Sequence[int] = ()  # Output that the client already has. It is not sent again.
     resumed_field: str = ""  # Named in the error if the grammar forbids a resumed token.

@@ -16,7 +16,7 @@ from tercet_scheduler.engine.interface import (
     TokenOutput,
 )
 from tercet_scheduler.engine.prompt_inputs import PromptInputs
-from tercet_scheduler.structured_output.matcher import GrammarMatcher
+from tercet_scheduler.structured_output.token_rules import Matcher
 
 
 class _PhaseReporter(NamedTuple):
@@ -41,7 +41,7 @@ class RequestState:
         start_tag: int,
         head: Head,
         adapter: Adapter | None,
-        matcher: GrammarMatcher | None,
+        matcher: Matcher | None,
         send: OnOutput,
     ) -> None:
         self.request_id = request.request_id

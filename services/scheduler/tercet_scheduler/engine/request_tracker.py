@@ -18,7 +18,7 @@ from tercet_scheduler.engine.prompt_inputs import PromptInputs
 from tercet_scheduler.engine.request_state import RequestState
 from tercet_scheduler.engine.timers import Timers
 from tercet_scheduler.errors import Reason, RequestError
-from tercet_scheduler.structured_output.matcher import GrammarMatcher
+from tercet_scheduler.structured_output.token_rules import Matcher
 
 
 class RequestTracker:
@@ -33,7 +33,7 @@ class RequestTracker:
         self._next_sequence_id = itertools.count(1)
         self._sequence_ids: dict[int, int] = {}  # By request id.
         self._states: dict[int, RequestState] = {}  # By sequence id.
-        self._constrained: dict[int, RequestState] = {}  # Those that have a grammar.
+        self._constrained: dict[int, RequestState] = {}  # Those that have a matcher.
         self._order = FairOrder()
         self._pacer = OutputPacer(self._send_tokens)
         self._wait_timers = Timers(worker_wait_seconds, self._fail_unassigned)
@@ -47,7 +47,7 @@ class RequestTracker:
         request: EngineRequest,
         inputs: PromptInputs,
         adapter: Adapter | None,
-        matcher: GrammarMatcher | None,
+        matcher: Matcher | None,
     ) -> None:
         sequence_id = self._sequence_ids[request.request_id] = next(self._next_sequence_id)
         start_tag = self._order.add(
@@ -94,7 +94,7 @@ class RequestTracker:
         return self._states[sequence_id].head_fields()
 
     def constrained(self, plan: StepPlan) -> list[RequestState]:
-        """Return the requests whose rows in `plan` need grammar masks."""
+        """Return the requests whose rows in `plan` need masks."""
         if not self._constrained:
             return []
         live = [

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tercet.v1 import worker_pb2
 from tercet_common.pooling.config import PoolingConfig
-from tercet_common.protocol import PROTOCOL_VERSION
+from tercet_common.protocol import DEFAULT_MAX_LOGPROBS, PROTOCOL_VERSION
 from tercet_scheduler.core.step import ProtocolError
 from tercet_scheduler.engine.interface import LoraLimits, ServedModel
 from tercet_scheduler.engine.step_messages import decode_tower, head_kind, input_kinds
@@ -47,6 +47,8 @@ def _identity(info: worker_pb2.WorkerInfo) -> dict[str, object]:
         "pooling": _pooling(info),
         "vocabulary size": info.vocab_size,
         "--max-model-len": info.max_model_len,
+        "--logprobs-mode": info.logprobs_mode or "raw_logprobs",
+        "--max-logprobs": _max_logprobs(info),
         "block size": info.cache_groups[0].block_size_tokens,
         "instruction set (TERCET_CPU_ISA)": info.instruction_set or "none",
         "--dtype": info.dtype,
@@ -59,6 +61,10 @@ def _identity(info: worker_pb2.WorkerInfo) -> dict[str, object]:
         "--lora-dtype": info.lora_limits.dtype or "off",
         "number of layers for LoRA": len(info.lora_limits.targets),
     }
+
+
+def _max_logprobs(info: worker_pb2.WorkerInfo) -> int:
+    return info.max_logprobs if info.HasField("max_logprobs") else DEFAULT_MAX_LOGPROBS
 
 
 def _pooling(info: worker_pb2.WorkerInfo) -> PoolingConfig | None:
@@ -136,6 +142,7 @@ class WorkerRegistry:
             pooling=_pooling(info),
             tower=decode_tower(info),
             takes_new_weights=info.takes_new_weights,
+            max_logprobs=_max_logprobs(info),
         )
         logger.info("worker %s joined: %s", address, info.platform)
 

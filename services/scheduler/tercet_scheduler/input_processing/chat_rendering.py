@@ -29,7 +29,6 @@ from tercet_scheduler.input_processing.tool_prompt import with_tools_described
 from tercet_scheduler.input_processing.tools import ToolUse, read_functions, read_tool_use
 from tercet_scheduler.input_processing.validation import check_size, parse_json_object
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 _MAX_PARTS = 4 * limits.MAX_MESSAGES  # Over all the messages of a chat.
 
 
@@ -108,8 +107,9 @@ def render_chat(
 def read_message(field: str, message: pb.Message) -> Message:
     """Validate a message and list its blocks in the order in which a model writes them."""
     role = message.role
-    if role not in _ROLES:
-        raise bad_field(f"{field}.role", f"is {quoted(role)}, not one of {', '.join(_ROLES)}")
+    check_size(f"{field}.role", len(role), limits.MAX_LABEL_CHARS, "characters")
+    if not (role.strip() and role.isprintable()):
+        raise bad_field(f"{field}.role", f"is {quoted(role)}, but must be a name, such as 'user'")
     if message.blocks:
         return Message(role, _read_blocks(field, message), message.name)
     if message.content and message.parts:

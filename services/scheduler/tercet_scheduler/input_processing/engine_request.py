@@ -31,6 +31,7 @@ def make_engine_request(
         spans=prompt.spans,
         stop_token_ids=options.end_token_ids(constrained=prompt.grammar is not None),
         grammar=prompt.grammar,
+        rules=prompt.rules,
         ignore_eos=options.ignore_eos,
         resumed_token_ids=resumed.token_ids if resumed and not resumed.finished else (),
         resumed_field=resumed.field if resumed else "",

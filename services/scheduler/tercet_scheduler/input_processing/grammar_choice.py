@@ -1,6 +1,7 @@
 """Chooses the grammar, if any, that constrains a prompt's output."""
 
 import json
+from collections.abc import Mapping
 from typing import Literal
 
 from tercet.v1 import inference_pb2 as pb
@@ -8,13 +9,13 @@ from tercet_scheduler import limits
 from tercet_scheduler.errors import bad_field, quoted
 from tercet_scheduler.input_processing.chat_rendering import AssistantTurn
 from tercet_scheduler.input_processing.tools import Function, ToolUse
-from tercet_scheduler.input_processing.validation import check_size, parse_json
+from tercet_scheduler.input_processing.validation import check_size, parse_json, parse_json_object
 from tercet_scheduler.structured_output.spec import ANY_OBJECT, Calls, Format, Grammar, GrammarSpec
 
 _NO_PARAMETERS = {"additionalProperties": False}
 
 
-def read_grammar(outputs: pb.StructuredOutputs) -> Grammar | None:
+def read_grammar(outputs: pb.StructuredOutputs, added_tokens: Mapping[str, int]) -> Grammar | None:
     kind = outputs.WhichOneof("format")
     field = f"structured_outputs.{kind}"
     if kind is None or (kind == "json_object" and not outputs.json_object):
@@ -23,6 +24,8 @@ def read_grammar(outputs: pb.StructuredOutputs) -> Grammar | None:
         format = Format("json", ANY_OBJECT)
     elif kind == "choice":
         format = _choice(field, outputs.choice)
+    elif kind == "structural_tag":
+        format = _structural_tag(field, outputs.structural_tag, added_tokens)
     else:
         format = _written_format(field, kind, getattr(outputs, kind))
     return Grammar(GrammarSpec(format=format), field)
@@ -58,6 +61,13 @@ def _written_format(field: str, kind: Literal["json", "regex", "grammar"], text:
     if kind == "json" and not isinstance(parse_json(field, text), dict | bool):
         raise bad_field(field, f"is {quoted(text)}, but a schema must be a JSON object")
     return Format(kind, text)
+
+
+def _structural_tag(field: str, text: str, added_tokens: Mapping[str, int]) -> Format:
+    check_size(field, len(text), limits.MAX_GRAMMAR_CHARS, "characters")
+    text = json.dumps(parse_json_object(field, text), ensure_ascii=False)
+    spelled = (each for each in added_tokens.items() if each[0].strip() and each[0] in text)
+    return Format("structural_tag", text, tuple(sorted(spelled)))
 
 
 def _choice(field: str, choices: pb.Strings) -> Format:

@@ -2,11 +2,12 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler import limits
+from tercet_scheduler.chat_formats.chat_format import Position
 from tercet_scheduler.core.inputs import InputSpan
 from tercet_scheduler.engine.interface import ServedModel
 from tercet_scheduler.errors import Reason, RequestError, bad_field
@@ -18,10 +19,13 @@ from tercet_scheduler.input_processing.chat_rendering import (
 )
 from tercet_scheduler.input_processing.grammar_choice import chat_grammar, read_grammar
 from tercet_scheduler.input_processing.media.blocks import read_embeds
-from tercet_scheduler.input_processing.media.prompt_media import PromptMedia, cut_spans
+from tercet_scheduler.input_processing.media.prompt_media import PromptMedia, cut_spans, keep_spans
+from tercet_scheduler.input_processing.sampling_params import num_alternatives
 from tercet_scheduler.input_processing.text_config import TextConfig
+from tercet_scheduler.input_processing.token_rules import RuleReader
 from tercet_scheduler.input_processing.validation import check_size, check_token_ids
 from tercet_scheduler.structured_output.spec import Grammar
+from tercet_scheduler.structured_output.token_rules import TokenRules
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +35,7 @@ class Prompt:
     echo: str  # The text that goes before the output.
     turn: AssistantTurn | None  # Set for a chat.
     grammar: Grammar | None
+    rules: TokenRules | None = None
     spans: Sequence[InputSpan] = ()  # Its images and embeddings.
 
     @property
@@ -48,33 +53,43 @@ class _Rendered(NamedTuple):
     media: PromptMedia
 
 
+class _Truncation(NamedTuple):
+    keep: int
+    keeps_start: bool
+
+
 class PromptReader:
     """Renders, tokenizes and validates prompts. Safe to use from several threads."""
 
     def __init__(self, text: TextConfig) -> None:
         self._tokenizer, self._template, self._chat_format = text.tokenizer, text.template, text.chat_format
-        self._media = text.media
+        self._text, self._media = text, text.media
 
     def read_all(self, request: pb.GenerateRequest, n: int, model: ServedModel) -> list[Prompt]:
-        keep = _num_tokens_to_keep(request, model)
-        grammar = read_grammar(request.structured_outputs)
+        truncation = _read_truncation(request, model)
+        requested = read_grammar(request.structured_outputs, self._tokenizer.added_tokens)
+        rules = RuleReader(request, self._text, model.vocab_size)
         prompts, totals = [], _Totals()
         for index, source in enumerate(request.prompts):
             rendered = self._render(f"prompts[{index}]", source, model)
             field, turn = rendered.field, rendered.turn
             if rendered.media.has_embeds:
                 _check_options_of_embeds(request)
-            token_ids, spans, truncated = self._fit(rendered, model, keep)
+            token_ids, spans, truncated = self._fit(rendered, model, truncation)
+            if turn and truncated and truncation and truncation.keeps_start:
+                turn = replace(turn, position=Position.ANSWER, begun_reply=None)  # Its opening is cut off.
+            grammar = chat_grammar(field, turn, requested) if turn else requested
             prompt = Prompt(
                 token_ids=array("I", token_ids),
                 room=model.max_sequence_len - len(token_ids),
-                echo=self._echo(source, token_ids, truncated=truncated) if request.echo else "",
+                echo=self._echo(rendered, token_ids, truncated=truncated) if request.echo else "",
                 turn=turn,
-                grammar=chat_grammar(field, turn, grammar) if turn else grammar,
+                grammar=grammar,
+                rules=rules.rules_for(token_ids, turn, grammar),
                 spans=tuple(spans),
             )
             totals.add(prompt, n, rendered.media.num_pixels)
-            totals.check(request)
+            totals.check(num_alternatives(request, "prompt_logprobs", model))
             if request.min_tokens > prompt.room:
                 cause = f"is {request.min_tokens}, but {field} leaves room for only {prompt.room} tokens"
                 raise bad_field("min_tokens", cause)
@@ -95,20 +110,19 @@ class PromptReader:
         return _Rendered(field, source, text, turn, media)
 
     def _fit(
-        self, prompt: _Rendered, model: ServedModel, keep: int | None
+        self, prompt: _Rendered, model: ServedModel, truncation: _Truncation | None
     ) -> tuple[list[int], list[InputSpan], bool]:
         """Return the token ids to run, their spans, and whether they were truncated."""
         field, text, room = prompt.field, prompt.text, model.max_sequence_len - 1
-        if keep is None and len(text) > room * self._tokenizer.max_token_chars:
+        if truncation is None and len(text) > room * self._tokenizer.max_token_chars:
             raise _too_long(field, f"{len(text)} characters, so at least {room + 1} tokens", model)
         whole, spans = self._encode(prompt, model)
-        cut, spans = cut_spans(spans, 0 if keep is None else max(0, len(whole) - keep))
-        token_ids = whole[cut:] if cut else whole
+        token_ids, spans = _truncate(whole, spans, truncation) if truncation else (whole, spans)
         if not token_ids or (prompt.source.HasField("text") and not text):  # A lone BOS is no prompt.
             raise bad_field(field, "is empty, but a prompt needs at least 1 token")
         if len(token_ids) > room:
             raise _too_long(field, f"{len(token_ids)} tokens", model)
-        return token_ids, spans, cut > 0
+        return token_ids, spans, len(token_ids) < len(whole)
 
     def _encode(self, prompt: _Rendered, model: ServedModel) -> tuple[list[int], list[InputSpan]]:
         field, source = prompt.field, prompt.source
@@ -135,11 +149,17 @@ class PromptReader:
             return not (bos and prompt.text.startswith(bos))
         return source.HasField("text")
 
-    def _echo(self, source: pb.Prompt, token_ids: list[int], *, truncated: bool) -> str:
+    def _echo(self, prompt: _Rendered, token_ids: list[int], *, truncated: bool) -> str:
+        source = prompt.source
         if source.HasField("chat"):
             last = source.chat.messages[-1]
             return message_text(read_message("", last)) if last.role == "assistant" else ""
-        return source.text if source.HasField("text") and not truncated else self._tokenizer.decode(token_ids)
+        if not source.HasField("text"):
+            return self._tokenizer.decode(token_ids)
+        if not truncated:
+            return source.text
+        added = self._tokenizer.encode("", add_special_tokens=self._adds_special_tokens(prompt))
+        return self._tokenizer.decode(token_ids[1:] if token_ids[:1] == added[:1] else token_ids)  # No BOS.
 
 
 def _content_field(field: str, source: pb.Prompt) -> str:
@@ -149,13 +169,25 @@ def _content_field(field: str, source: pb.Prompt) -> str:
     return f"{field}.{kind}"
 
 
-def _num_tokens_to_keep(request: pb.GenerateRequest, model: ServedModel) -> int | None:
+def _read_truncation(request: pb.GenerateRequest, model: ServedModel) -> _Truncation | None:
+    if (side := request.truncation_side) not in pb.TruncationSide.values():
+        raise bad_field("truncation_side", f"is {side}, which is not a TruncationSide")
     if not request.HasField("truncate_prompt_tokens"):
         return None
     keep, context = request.truncate_prompt_tokens, model.max_sequence_len
     if keep != -1 and not 1 <= keep <= context:
         raise bad_field("truncate_prompt_tokens", f"is {keep}, but must be -1 or from 1 to {context}")
-    return context - 1 if keep in (-1, context) else keep
+    return _Truncation(context - 1 if keep in (-1, context) else keep, side == pb.TRUNCATION_SIDE_RIGHT)
+
+
+def _truncate(
+    token_ids: list[int], spans: list[InputSpan], truncation: _Truncation
+) -> tuple[list[int], list[InputSpan]]:
+    if truncation.keeps_start:
+        end, spans = keep_spans(spans, truncation.keep)
+        return token_ids[:end], spans
+    start, spans = cut_spans(spans, max(0, len(token_ids) - truncation.keep))
+    return token_ids[start:], spans
 
 
 def _too_long(field: str, size: str, model: ServedModel) -> RequestError:
@@ -192,12 +224,12 @@ class _Totals:
         self.num_media_bytes += n * prompt.num_media_bytes
         self.num_pixels += num_pixels
 
-    def check(self, request: pb.GenerateRequest) -> None:
+    def check(self, prompt_alternatives: int | None) -> None:
         scope = "or more over all choices"
         check_size("prompts", self.num_tokens, limits.MAX_TOTAL_PROMPT_TOKENS, f"tokens {scope}")
         check_size("prompts", self.num_media_bytes, limits.MAX_TOTAL_MEDIA_BYTES, f"bytes of media {scope}")
         check_size("prompts", self.num_pixels, limits.MAX_TOTAL_IMAGE_PIXELS, "pixels or more in its images")
         check_size("echo", self.num_echo_chars, limits.MAX_TOTAL_ECHO_CHARS, f"characters {scope}")
-        if request.HasField("prompt_logprobs"):
-            num_entries = self.num_tokens * (1 + request.prompt_logprobs)
+        if prompt_alternatives is not None:
+            num_entries = self.num_tokens * (1 + prompt_alternatives)
             check_size("prompt_logprobs", num_entries, limits.MAX_TOTAL_PROMPT_LOGPROBS, f"entries {scope}")

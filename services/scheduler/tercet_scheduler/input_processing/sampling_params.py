@@ -109,6 +109,7 @@ def read_options(
     max_tokens = _max_tokens(request, defaults, model.max_sequence_len)
     stop_token_ids = _stop_token_ids(request, eos_token_ids, model.vocab_size)
     bias = _logit_bias(request, model.vocab_size)
+    listed_ids = _logprob_token_ids(request, max_tokens, model.vocab_size)
     sampling = worker_pb2.SamplingParams(
         seed=seed % 2**64,
         temperature=values.temperature and max(values.temperature, _MIN_TEMPERATURE),
@@ -122,8 +123,9 @@ def read_options(
         bias_values=bias.values(),
         min_tokens=request.min_tokens,
         stop_token_ids=sorted(stop_token_ids | eos_token_ids),
-        logprobs=_num_alternatives(request, "logprobs"),
-        prompt_logprobs=_num_alternatives(request, "prompt_logprobs"),
+        logprobs=len(listed_ids) or num_alternatives(request, "logprobs", model),
+        logprob_token_ids=listed_ids,
+        prompt_logprobs=num_alternatives(request, "prompt_logprobs", model),
     )
     return RequestOptions(
         n=n,
@@ -142,13 +144,25 @@ def read_options(
     )
 
 
-def _num_alternatives(
-    request: pb.GenerateRequest, field: Literal["logprobs", "prompt_logprobs"]
+def num_alternatives(
+    request: pb.GenerateRequest, field: Literal["logprobs", "prompt_logprobs"], model: ServedModel
 ) -> int | None:
     if not request.HasField(field):
         return None
-    check_range(field, getattr(request, field), 0, limits.MAX_LOGPROBS)
-    return getattr(request, field)
+    given = getattr(request, field)
+    count = model.vocab_size if given == -1 else given
+    if not 0 <= count <= model.max_logprobs:
+        raise bad_field(field, f"is {given}, but must be from 0 to {model.max_logprobs} (--max-logprobs)")
+    return count
+
+
+def _logprob_token_ids(request: pb.GenerateRequest, max_tokens: int, vocab_size: int) -> list[int]:
+    field, token_ids = "logprob_token_ids", request.logprob_token_ids
+    if token_ids and not max_tokens:
+        raise bad_field(field, "applies to output tokens, but max_tokens is 0")
+    check_size(field, len(token_ids), limits.MAX_LOGPROB_TOKEN_IDS, "entries")
+    check_token_ids(field, token_ids, vocab_size)
+    return list(dict.fromkeys(token_ids))
 
 
 def _max_tokens(request: pb.GenerateRequest, defaults: SamplingDefaults, context: int) -> int:

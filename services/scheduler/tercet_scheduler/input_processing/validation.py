@@ -22,9 +22,8 @@ def check_size(field: str, size: int, limit: int, unit: str) -> None:
 def check_token_ids(field: str, token_ids: Collection[int], vocab_size: int) -> None:
     for token_id in (min(token_ids), max(token_ids)) if token_ids else ():
         if not 0 <= token_id < vocab_size:
-            raise bad_field(
-                field, f"has the token id {token_id}, but the model's are from 0 to {vocab_size - 1}"
-            )
+            known = f"the model's {vocab_size} ids are from 0 to {vocab_size - 1}"
+            raise bad_field(field, f"has the token id {token_id}, which is out of vocabulary: {known}")
 
 
 def parse_json(field: str, text: str) -> Any:

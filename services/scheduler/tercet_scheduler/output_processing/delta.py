@@ -41,6 +41,12 @@ class ChoiceDelta:
     finish_reason: pb.FinishReason.ValueType = pb.FINISH_REASON_UNSPECIFIED
     stop_reason: str | int | None = None  # The request's own stop string or stop token, if one ended it.
 
+    @property
+    def num_logprobs(self) -> int:
+        """Counts the alternatives too. Each list of scores has the same number for every token."""
+        lists = self.scores, self.prompt_scores
+        return sum(len(each) * (1 + len(each[-1].top_token_ids)) for each in lists if each and each[-1])
+
     def append(self, block: ReplyBlock, text: str) -> None:
         """Add text to `block`, which is TEXT, REASONING or a call. Opens it unless it is the open one."""
         if not text:
@@ -60,7 +66,7 @@ class ChoiceDelta:
         if isinstance(self.token_ids, list):
             self.token_ids = array("I", self.token_ids)
 
-    def to_proto(self, tokenizer: Tokenizer) -> pb.Choice:
+    def to_proto(self, tokenizer: Tokenizer, *, has_listed_ids: bool = False) -> pb.Choice:
         """Convert to a Choice, which joins all text blocks in one field and all reasoning in another."""
         choice = pb.Choice(index=self.index, token_ids=self.token_ids)
         text = reasoning = ""
@@ -77,11 +83,15 @@ class ChoiceDelta:
         if reasoning:
             choice.reasoning = reasoning
         if self.scores:
-            _add_logprobs(choice.logprobs, self.token_ids, self.scores, tokenizer)
+            _add_logprobs(
+                choice.logprobs, self.token_ids, self.scores, tokenizer, are_ranked=not has_listed_ids
+            )
         if self.prompt_token_ids:
             choice.prompt_token_ids.extend(self.prompt_token_ids)
         if self.prompt_scores:
-            _add_logprobs(choice.prompt_logprobs, self.prompt_token_ids, self.prompt_scores, tokenizer)
+            _add_logprobs(
+                choice.prompt_logprobs, self.prompt_token_ids, self.prompt_scores, tokenizer, are_ranked=True
+            )
         if self.finish_reason:
             choice.finish_reason = self.finish_reason
             if isinstance(self.stop_reason, str):
@@ -92,8 +102,15 @@ class ChoiceDelta:
 
 
 def _add_logprobs(
-    entries: _Logprobs, token_ids: Sequence[int], scores: Sequence[Score | None], tokenizer: Tokenizer
+    entries: _Logprobs,
+    token_ids: Sequence[int],
+    scores: Sequence[Score | None],
+    tokenizer: Tokenizer,
+    *,
+    are_ranked: bool,
 ) -> None:
+    """`are_ranked` says that the alternatives are the likeliest tokens, in order."""
+
     def add(to: _Logprobs, token_id: int, logprob: float | None, rank: int) -> pb.TokenLogprob:
         text, utf8 = tokenizer.token_text(token_id), tokenizer.token_bytes(token_id)
         return to.add(token_id=token_id, text=text, utf8=utf8, logprob=logprob, rank=rank)
@@ -104,4 +121,4 @@ def _add_logprobs(
             continue
         top = add(entries, token_id, score.logprob, score.rank).top
         for rank, alternative in enumerate(zip(score.top_token_ids, score.top_logprobs, strict=True), 1):
-            add(top, *alternative, rank)
+            add(top, *alternative, rank if are_ranked else 0)

@@ -21,7 +21,7 @@ from tercet_scheduler.telemetry.request_record import RequestRecord
 from tercet_scheduler.text.tokenizer import Tokenizer
 
 # Above either, converting deltas would hold up other streams, so a thread does it.
-_MAX_INLINE_SCORES = 128
+_MAX_INLINE_LOGPROBS = 1024
 _MAX_INLINE_PROMPT_TOKENS = 65536
 
 
@@ -97,7 +97,7 @@ class Generation:
         )
 
     def to_proto(self, delta: ChoiceDelta) -> pb.Choice:
-        choice = delta.to_proto(self._tokenizer)
+        choice = delta.to_proto(self._tokenizer, has_listed_ids=self._choices[delta.index].has_listed_ids)
         if self._return_blocks:
             choice.blocks.extend(
                 block_to_proto(each.index, each.block, "".join(each.parts), opens=each.opens)
@@ -246,11 +246,12 @@ class Generation:
 
 
 def _are_large(deltas: list[ChoiceDelta]) -> bool:
-    num_scores = num_prompt_tokens = 0
+    num_logprobs = num_prompt_tokens = 0
     for delta in deltas:
-        num_scores += len(delta.scores) + len(delta.prompt_scores)
+        if delta.scores or delta.prompt_scores:
+            num_logprobs += delta.num_logprobs
         num_prompt_tokens += len(delta.prompt_token_ids)
-    return num_scores > _MAX_INLINE_SCORES or num_prompt_tokens > _MAX_INLINE_PROMPT_TOKENS
+    return num_logprobs > _MAX_INLINE_LOGPROBS or num_prompt_tokens > _MAX_INLINE_PROMPT_TOKENS
 
 
 def _convert_all[T](deltas: list[ChoiceDelta], convert: Callable[[ChoiceDelta], T]) -> list[T]:

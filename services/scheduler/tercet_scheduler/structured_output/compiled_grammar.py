@@ -37,7 +37,7 @@ def load_vocabulary(tokenizer_json: bytes, eos_token_ids: Collection[int]) -> LL
 
 def define_for(vocabulary: LLTokenizer, spec: GrammarSpec) -> str:
     """Write a spec's grammar for a vocabulary. llguidance treats some ordinary added tokens as special."""
-    added = spec.chat_format.added_tokens
+    added = spec.chat_format.added_tokens + (spec.format.added_tokens if spec.format else ())
     return define(
         spec, {marker: token_id for marker, token_id in added if vocabulary.is_special_token(token_id)}
     )

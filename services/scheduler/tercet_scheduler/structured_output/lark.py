@@ -9,11 +9,34 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import llguidance
+from llguidance.gbnf_to_lark import any_to_lark
+
 from tercet_scheduler.chat_formats.call_syntax import OPTIONAL_WHITESPACE
+from tercet_scheduler.structured_output.spec import GrammarError
 
 ANYTHING = "/(?s:.*)/"
 # Bounded, since a small model that is free to write whitespace writes it until `max_tokens`.
 WHITESPACE = r"/[ \n]{1,12}/?"
+_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+def with_json_layout(schema: dict[str, Any]) -> dict[str, Any]:
+    return schema | {"x-guidance": _JSON_LAYOUT}
+
+
+def regex_terminal(regex: str) -> str:
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance would drop it unseen.
+        raise GrammarError("the regex ends in a lone backslash")
+    return f"/{llguidance.regex_to_lark(regex, use_ascii='d')}/" if regex else ""
+
+
+def as_lark(grammar: str) -> str:
+    """Convert a client's grammar, if it is GBNF."""
+    try:
+        return any_to_lark(grammar)
+    except Exception as error:  # The GBNF parser raises nothing narrower.
+        raise GrammarError(f"it is neither Lark nor GBNF: {error}") from error
 
 
 def literal(text: str) -> str:

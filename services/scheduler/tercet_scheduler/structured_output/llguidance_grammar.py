@@ -7,16 +7,12 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-import llguidance
-from llguidance.gbnf_to_lark import any_to_lark
-
-from tercet_scheduler.structured_output.lark import Lark, literal
+from tercet_scheduler.structured_output.lark import Lark, as_lark, literal, regex_terminal, with_json_layout
 from tercet_scheduler.structured_output.reply_grammar import write_reply_rules
 from tercet_scheduler.structured_output.schema_rewriting import enforceable_schema
-from tercet_scheduler.structured_output.spec import Format, GrammarError, GrammarSpec
+from tercet_scheduler.structured_output.spec import Format, GrammarSpec
+from tercet_scheduler.structured_output.structural_tag import structural_tag_lark
 
-# Left free to write whitespace, a small model writes it until `max_tokens`.
-_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 # Forcing works out all the text that must follow, which can take seconds within one mask.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 
@@ -27,32 +23,25 @@ def define(spec: GrammarSpec, marker_ids: Mapping[str, int]) -> str:
     write_reply_rules(lark, spec)
     parts = {name: _json_grammar(schema) for name, schema in lark.schemas.items()}
     if spec.format:
-        parts["format"] = _format_grammar(spec.format)
+        parts["format"] = _format_grammar(spec.format, marker_ids)
     frame = {"lark_grammar": "\n".join([_OPTIONS, *lark.lines])}
     return json.dumps({"grammars": [frame, *({"name": name, **part} for name, part in parts.items())]})
 
 
-def _format_grammar(format: Format) -> dict[str, Any]:
+def _format_grammar(format: Format, marker_ids: Mapping[str, int]) -> dict[str, Any]:
     match format.kind:
         case "json":
             return _json_grammar(enforceable_schema(json.loads(format.text)))
         case "regex":
-            lark = _regex_lark(format.text)
+            lark = f"start: {regex_terminal(format.text)}"
         case "choice":
             lark = "start: CHOICE\nCHOICE: " + " | ".join(map(literal, json.loads(format.text)))
         case "grammar":
-            try:
-                lark = any_to_lark(format.text)
-            except Exception as error:  # The GBNF parser raises nothing narrower.
-                raise GrammarError(f"it is neither Lark nor GBNF: {error}") from error
+            lark = as_lark(format.text)
+        case "structural_tag":
+            lark = structural_tag_lark(json.loads(format.text), marker_ids)
     return {"lark_grammar": lark}
 
 
-def _regex_lark(regex: str) -> str:
-    if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance would drop it unseen.
-        raise GrammarError("the regex ends in a lone backslash")
-    return f"start: /{llguidance.regex_to_lark(regex, use_ascii='d')}/" if regex else "start:"
-
-
 def _json_grammar(schema: dict[str, Any]) -> dict[str, Any]:
-    return {"json_schema": schema | {"x-guidance": _JSON_LAYOUT}}
+    return {"json_schema": with_json_layout(schema)}

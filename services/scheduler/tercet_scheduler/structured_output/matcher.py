@@ -40,9 +40,12 @@ class GrammarMatcher:
             self._matcher.consume_token(token_id)
             yield
 
+    def consume(self, token_ids: list[int]) -> None:
+        self._matcher.consume_tokens(token_ids)
+
     def next_masks(self, new_token_ids: list[int], drafts: Sequence[int] = ()) -> list[bytes]:
         """Consume the new tokens. Return the next token's mask, and one after each leading valid draft."""
-        self._matcher.consume_tokens(new_token_ids)
+        self.consume(new_token_ids)
         masks = [self._mask(self._matcher)]
         ahead = None
         # A dead end after a draft matters only if the draft is accepted, and then it is found again.

@@ -9,8 +9,9 @@ ANY_OBJECT = '{"type": "object"}'  # A grammar holds all of this schema, so it n
 
 
 class Format(NamedTuple):
-    kind: Literal["json", "regex", "choice", "grammar"]
+    kind: Literal["json", "regex", "choice", "grammar", "structural_tag"]
     text: str  # For a choice, a JSON list of strings.
+    added_tokens: tuple[tuple[str, int], ...] = ()  # The spellings and ids of those in a structural tag.
 
 
 class Calls(NamedTuple):

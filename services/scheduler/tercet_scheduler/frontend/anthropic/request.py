@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from tercet.v1 import inference_pb2 as pb
-from tercet_scheduler.errors import bad_field
 from tercet_scheduler.frontend.anthropic.messages import (
     Effort,
     InputMessage,
@@ -77,13 +76,11 @@ class Thinking(Body):
     display: str | None = None
     budget_tokens: Int32 | None = None
 
-    def check_budget(self, max_tokens: int | None) -> None:
-        """Only `max_tokens` ends the thinking, so a budget must be the largest that Anthropic allows."""
-        if self.budget_tokens is not None and (max_tokens is None or self.budget_tokens < max_tokens - 1):
-            raise bad_field(
-                "thinking.budget_tokens",
-                'cannot be enforced; send the type "adaptive", or a budget of one less than max_tokens',
-            )
+    def binding_budget(self, max_tokens: int | None) -> int | None:
+        """The largest budget that Anthropic allows, which agents send to any model, stands for none."""
+        if self.type == "disabled" or self.budget_tokens is None:
+            return None
+        return self.budget_tokens if max_tokens is None or self.budget_tokens < max_tokens - 1 else None
 
 
 class KeepAllThinking(Body):
@@ -146,9 +143,9 @@ class MessagesRequest(SingleReplyFields):
     thread: Annotated[Any, Unsupported()] = None
 
     def to_proto(self) -> pb.GenerateRequest:
-        if self.thinking:
-            self.thinking.check_budget(self.max_tokens)
         request = self.generate_request(max_tokens=self.max_tokens, stop=self.stop_sequences)
+        if (budget := self._budget) is not None:
+            request.thinking_token_budget = budget
         request.prompts.add(chat=self._chat())
         if output_format := self._config_format or self.output_format:
             request.structured_outputs.json = json_text(output_format.schema_)
@@ -172,8 +169,13 @@ class MessagesRequest(SingleReplyFields):
             "stop": "stop_sequences[]",
             "structured_outputs": "output_config.format" if self._config_format else "output_format",
             "tool_choice": "tool_choice",
+            **({} if self._budget is None else {"thinking_token_budget": "thinking.budget_tokens"}),
             **{f"tools[{index}]": f"tools[{place}]" for index, place in enumerate(places)},
         }
+
+    @property
+    def _budget(self) -> int | None:
+        return self.thinking.binding_budget(self.max_tokens) if self.thinking else None
 
     @property
     def _config_format(self) -> OutputFormat | None:

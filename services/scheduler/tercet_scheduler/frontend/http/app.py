@@ -96,6 +96,8 @@ def create_app(
     chat = _streamable(reply_types.ChatCompletion, "`[DONE]`")
     post("/v1/completions", routes.completions, requests.CompletionRequest, completion)
     post("/v1/chat/completions", routes.chat_completions, requests.ChatRequest, chat)
+    either = _streamable(reply_types.Completion | reply_types.ChatCompletion, "`[DONE]`")
+    post("/invocations", routes.invocations, requests.InvocationRequest, either)
     response = _streamable(responses_types.Response, "`response.completed` or `response.incomplete`")
     post("/v1/responses", routes.create_response, ResponsesRequest, response)
     get("/v1/responses/{id}", routes.get_response, {"model": responses_types.Response}, 400, 404, 429)
@@ -119,6 +121,7 @@ def create_app(
     post("/classify", pooling.classify, pooling_requests.ClassificationRequest, classes)
     post("/tokenize", routes.tokenize, requests.TokenizeRequest, {"model": reply_types.Tokenized})
     post("/detokenize", routes.detokenize, requests.DetokenizeRequest, {"model": reply_types.Detokenized})
+    get("/tokenizer_info", routes.tokenizer_info, {"model": reply_types.TokenizerInfo}, 404)
     admin = partial(post, reply=_TEXT, is_admin=True)
     admin("/v1/load_lora_adapter", routes.load_lora_adapter, requests.LoadLoraAdapterRequest)
     admin("/v1/unload_lora_adapter", routes.unload_lora_adapter, requests.UnloadLoraAdapterRequest)
@@ -162,7 +165,7 @@ def create_app(
     return app
 
 
-def _streamable(model: type, last_event: str) -> dict[str, Any]:
+def _streamable(model: object, last_event: str) -> dict[str, Any]:
     description = f"The reply or, with `stream`, its events. A complete stream ends with {last_event}."
     return {"model": model, "description": description, "content": {"text/event-stream": {}}}
 

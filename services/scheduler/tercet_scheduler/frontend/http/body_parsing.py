@@ -16,7 +16,12 @@ MAX_JSON_STRINGS_AND_CONTAINERS = 2**17
 _MAX_PROBLEMS_NAMED = 64
 _MAX_PATH_CHARS = 100
 
-_PROBLEMS = {"missing": "required", "model_type": "must be an object"}
+_PROBLEMS = {
+    "missing": "required",
+    "model_type": "must be an object",
+    "int_parsing_size": "is outside the range of 64 bits (greater_than_equal, less_than_equal)",
+}
+_RANGE_PROBLEMS = ("greater_than_equal", "less_than_equal")  # vLLM's errors have these names too.
 
 
 def parse[B: Body](model: type[B], raw: bytearray, unused: UnusedFields) -> B:
@@ -54,6 +59,8 @@ def _describe(problem: ErrorDetails, unused: UnusedFields) -> str:
     if problem["type"] != "extra_forbidden":
         message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
         message = _PROBLEMS.get(problem["type"], message)
+        if problem["type"] in _RANGE_PROBLEMS:
+            message += f" ({problem['type']})"
     elif (name := str(problem["loc"][-1])) in unused.problems:
         message = unused.problems[name]
     else:

@@ -1,9 +1,11 @@
 """The fields that every route that generates has in common."""
 
+import itertools
+import re
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import WithJsonSchema
+from pydantic import BeforeValidator, Strict, WithJsonSchema
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler.frontend.http.body_fields import (
@@ -12,17 +14,30 @@ from tercet_scheduler.frontend.http.body_fields import (
     Ignored,
     Int32,
     Int64,
+    Strings,
     TokenIds,
     Unsupported,
     json_text,
     synonym_groups,
 )
 
+_MAX_KEYS_NAMED = 8
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # DeepSeek's and Granite's templates read the second.
+_INTEGER = re.compile(r"\s*[-+]?\d+(\.0*)?\s*")
 _TOKEN_ID_KEYS = {"type": "object", "propertyNames": {"pattern": "^[0-9]+$"}}
+
+
+def _check_token_id_keys(value: object) -> object:
+    keys = (key for key in (value if isinstance(value, dict) else ()) if not _INTEGER.fullmatch(str(key)))
+    if named := [repr(key[:32]) for key in itertools.islice(keys, _MAX_KEYS_NAMED)]:
+        raise ValueError(f"must have token ids as its keys, and not these: {', '.join(named)}")
+    return value
+
+
 _LogitBias = Annotated[
     dict[Int32, float],
     FAIL_FAST,
+    BeforeValidator(_check_token_id_keys),
     WithJsonSchema({**_TOKEN_ID_KEYS, "additionalProperties": {"type": "number"}}),
 ]
 # What other APIs and servers call the same option. Dropping one of these would change the output unnoticed.
@@ -86,6 +101,8 @@ class SamplingFields(Body):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: _LogitBias | None = None
+    bad_words: Strings | None = None
+    thinking_token_budget: Annotated[Int32, Strict()] | None = None
     min_tokens: Int32 | None = None
     stop_token_ids: TokenIds | None = None
     ignore_eos: bool | None = None
@@ -96,6 +113,8 @@ class SamplingFields(Body):
 class GenerationFields(SamplingFields):
     synonyms = _SYNONYMS
 
+    allowed_token_ids: TokenIds | None = None
+    truncation_side: Literal["left", "right"] | None = None
     stream: bool | None = None
     prompt_cache_options: PromptCacheOptions | None = None
 
@@ -109,13 +128,10 @@ class GenerationFields(SamplingFields):
     stream_interval: Ignored = None
     user: Ignored = None
 
-    allowed_token_ids: Annotated[Any, Unsupported()] = None
-    bad_words: Annotated[Any, Unsupported([])] = None
     best_of: Annotated[Any, Unsupported(1)] = None
     ec_transfer_params: Annotated[Any, Unsupported({})] = None
     kv_transfer_params: Annotated[Any, Unsupported({})] = None
     length_penalty: Annotated[Any, Unsupported(1)] = None
-    logprob_token_ids: Annotated[Any, Unsupported([])] = None
     mm_payload: Annotated[Any, Unsupported("tensors")] = None
     repetition_detection: Annotated[Any, Unsupported()] = None
     return_mm_kwargs: Annotated[Any, Unsupported(False)] = None
@@ -123,15 +139,20 @@ class GenerationFields(SamplingFields):
     return_weight_versions: Annotated[Any, Unsupported(False)] = None
     routed_experts_prompt_start: Annotated[Any, Unsupported(0)] = None
     spaces_between_special_tokens: Annotated[Any, Unsupported(True)] = None
-    thinking_token_budget: Annotated[Any, Unsupported()] = None
-    truncation_side: Annotated[Any, Unsupported("left")] = None
     use_beam_search: Annotated[Any, Unsupported(False)] = None
     vllm_xargs: Annotated[Any, Unsupported({})] = None
     watermarking: Annotated[Any, Unsupported(False)] = None
 
     def generate_request(self, **fields: Any) -> pb.GenerateRequest:
         return pb.GenerateRequest(
-            **{name: getattr(self, name) for name in SamplingFields.model_fields}, **fields
+            **{name: getattr(self, name) for name in SamplingFields.model_fields},
+            allowed_token_ids=None
+            if self.allowed_token_ids is None
+            else pb.TokenIds(ids=self.allowed_token_ids),
+            truncation_side=pb.TRUNCATION_SIDE_RIGHT
+            if self.truncation_side == "right"
+            else pb.TRUNCATION_SIDE_LEFT,
+            **fields,
         )
 
 
@@ -141,6 +162,7 @@ class SingleReplyFields(GenerationFields):
     n: Annotated[Any, Unsupported(1)] = None
     chat_template: Annotated[Any, Unsupported()] = None
     echo: Annotated[Any, Unsupported(False)] = None
+    logprob_token_ids: Annotated[Any, Unsupported([])] = None
     logprobs: Annotated[Any, Unsupported(False)] = None
     prompt_logprobs: Annotated[Any, Unsupported()] = None
     resume_choices: Annotated[Any, Unsupported([])] = None

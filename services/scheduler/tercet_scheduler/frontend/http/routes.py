@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from typing import cast
 
 import orjson
 import prometheus_client
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
@@ -21,7 +23,7 @@ from tercet_scheduler.frontend.http.error_responder import mark_recorded
 from tercet_scheduler.frontend.http.field_names import FieldPaths, with_http_names
 from tercet_scheduler.frontend.http.generation_response import GenerationResponse
 from tercet_scheduler.frontend.openai import reply_types, requests
-from tercet_scheduler.frontend.openai.reply_writers import ChatWriter, ChoicesWriter, CompletionWriter
+from tercet_scheduler.frontend.openai.reply_writers import ChatWriter, CompletionWriter
 from tercet_scheduler.frontend.pooling.routes import PoolingRoutes
 from tercet_scheduler.frontend.responses.reply_types import DeletedResponse
 from tercet_scheduler.frontend.responses.request import ResponsesRequest
@@ -54,11 +56,15 @@ class Routes:
 
     async def completions(self, request: Request) -> Response:
         """Continues one prompt or several."""
-        return await self._complete(request, requests.CompletionRequest, CompletionWriter)
+        return await self._complete(request, requests.CompletionRequest)
 
     async def chat_completions(self, request: Request) -> Response:
         """Writes the assistant's next message."""
-        return await self._complete(request, requests.ChatRequest, ChatWriter)
+        return await self._complete(request, requests.ChatRequest)
+
+    async def invocations(self, request: Request) -> Response:
+        """SageMaker's route: chat if the body has `messages`, and otherwise completions."""
+        return await self._complete(request, cast(type[requests.GenerationBody], requests.InvocationRequest))
 
     async def create_response(self, request: Request) -> Response:
         """Writes the assistant's next items, in OpenAI's Responses API."""
@@ -130,6 +136,12 @@ class Routes:
         reservation.hold(Use.REPLY, memory_estimates.of_whole_reply(response))
         return _json(reply_types.Detokenized(prompt=response.text))
 
+    async def tokenizer_info(self) -> Response:
+        """Gives the tokenizer's settings and the chat template, with --enable-tokenizer-info-endpoint."""
+        if (info := self._handler.tokenizer_info) is None:
+            raise HTTPException(404, "Not served without --enable-tokenizer-info-endpoint")
+        return Response(info, media_type="application/json")
+
     async def load_lora_adapter(self, request: Request) -> Response:
         """Reads a PEFT adapter from within --lora-dir, and answers once requests can name it."""
         proto, _ = await self._read(
@@ -177,15 +189,14 @@ class Routes:
         text = prometheus_client.generate_latest(self._registry)
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
 
-    async def _complete(
-        self, request: Request, model: type[requests.GenerationBody], writer: type[ChoicesWriter]
-    ) -> Response:
+    async def _complete(self, request: Request, model: type[requests.GenerationBody]) -> Response:
         proto, kept = await self._read(
             request, model, lambda body: (body.to_proto(), (body.renamed_fields(), body.reply_options()))
         )
         names, options = kept
         generation = await self._start(request, proto, names)
-        return GenerationResponse(generation, writer(generation, options), names, stream=options.stream)
+        writer = (ChatWriter if options.is_chat else CompletionWriter)(generation, options)
+        return GenerationResponse(generation, writer, names, stream=options.stream)
 
     async def _start(self, request: Request, proto: pb.GenerateRequest, names: FieldPaths) -> Generation:
         proto.request_id = request.headers.get("x-request-id", proto.request_id)

@@ -11,8 +11,9 @@ LOWEST_LOGPROB = -9999.0
 
 
 def completion_logprobs(
-    tokens: Iterable[pb.TokenLogprob], *, num_top: int, text_offset: int, as_ids: bool
+    tokens: Iterable[pb.TokenLogprob], *, num_top: int | None, text_offset: int, as_ids: bool
 ) -> reply_types.CompletionLogprobs:
+    """A `num_top` of None keeps every alternative."""
     logprobs = reply_types.CompletionLogprobs(tokens=[], token_logprobs=[], top_logprobs=[], text_offset=[])
     for token in tokens:
         name = _name(token, as_ids)
@@ -33,11 +34,18 @@ def text_length(token_ids: Iterable[int], token_text: Callable[[int], str], *, a
     return sum(len(name(token_id)) * count for token_id, count in Counter(token_ids).items())
 
 
-def chat_logprobs(tokens: Iterable[pb.TokenLogprob], *, as_ids: bool) -> reply_types.ChatLogprobs:
+def chat_logprobs(
+    tokens: Iterable[pb.TokenLogprob], *, as_ids: bool, has_listed_ids: bool
+) -> reply_types.ChatLogprobs:
     def entry(token: pb.TokenLogprob) -> reply_types.TopLogprob:
         return {"token": _name(token, as_ids), "logprob": _finite(token), "bytes": list(token.utf8)}
 
-    return {"content": [{**entry(token), "top_logprobs": list(map(entry, token.top))} for token in tokens]}
+    def top(token: pb.TokenLogprob) -> Iterable[pb.TokenLogprob]:
+        if has_listed_ids:  # As in vLLM, the token itself leads them.
+            return [token, *(each for each in token.top if each.token_id != token.token_id)]
+        return token.top
+
+    return {"content": [{**entry(token), "top_logprobs": list(map(entry, top(token)))} for token in tokens]}
 
 
 def prompt_logprobs(tokens: Iterable[pb.TokenLogprob]) -> reply_types.PromptLogprobs:
@@ -50,10 +58,10 @@ def prompt_logprobs(tokens: Iterable[pb.TokenLogprob]) -> reply_types.PromptLogp
     return [by_id(token) if token.HasField("logprob") else None for token in tokens]
 
 
-def _by_name(best_first: list[pb.TokenLogprob], as_ids: bool) -> dict[str, float]:
+def _by_name(tokens: list[pb.TokenLogprob], as_ids: bool) -> dict[str, float]:
     """Key logprobs by token text. Partial characters all read as U+FFFD, so the likeliest one is kept."""
     logprobs: dict[str, float] = {}
-    for token in best_first:
+    for token in sorted(tokens, key=_finite, reverse=True):
         logprobs.setdefault(_name(token, as_ids), _finite(token))
     return logprobs
 

@@ -165,3 +165,10 @@ class Detokenized(TypedDict):
 
 class Version(TypedDict):
     version: str
+
+
+class TokenizerInfo(TypedDict):
+    """It also has the other settings of tokenizer_config.json."""
+
+    tokenizer_class: str
+    chat_template: NotRequired[str]

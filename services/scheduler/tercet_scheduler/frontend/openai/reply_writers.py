@@ -29,6 +29,7 @@ _FINISH_REASONS: dict[int, reply_types.FinishReason] = {
 _NO_DETAILS: reply_types.PromptDetails = {}
 # Past this many choices and logprobs, writing them costs more than handing them to a thread.
 _MAX_INLINE_ITEMS = 128
+_ALTERNATIVES_IN_ITEM = 32
 
 
 @dataclass(slots=True)
@@ -69,7 +70,9 @@ class ChoicesWriter(ReplyWriter[pb.Choice]):
             await asyncio.to_thread(self.resume, resumed, self._generation.token_text)
 
     def is_large(self, deltas: list[pb.Choice]) -> bool:
-        return sum(1 + len(each.logprobs) + len(each.prompt_logprobs) for each in deltas) > _MAX_INLINE_ITEMS
+        return (
+            sum(1 + _size(each.logprobs) + _size(each.prompt_logprobs) for each in deltas) > _MAX_INLINE_ITEMS
+        )
 
     def convert(self, delta: ChoiceDelta) -> pb.Choice:
         return self._generation.to_proto(delta)
@@ -173,7 +176,7 @@ class CompletionWriter(ChoicesWriter):
         if options.logprobs is not None:
             choice["logprobs"] = entries = logprobs.completion_logprobs(
                 [*delta.prompt_logprobs, *delta.logprobs] if options.echo else delta.logprobs,
-                num_top=options.logprobs,
+                num_top=None if options.has_listed_ids or options.logprobs == -1 else options.logprobs,
                 text_offset=written.text_offset,
                 as_ids=options.tokens_as_ids,
             )
@@ -194,15 +197,20 @@ class ChatWriter(ChoicesWriter):
         self, delta: pb.Choice, written: _Written, *, first: bool
     ) -> reply_types.ChatChoice | reply_types.ChatChunkChoice:
         options = self._options
-        as_ids = options.tokens_as_ids
-        scores = (
-            logprobs.chat_logprobs(delta.logprobs, as_ids=as_ids) if options.logprobs is not None else None
-        )
+        scores = None
+        if options.logprobs is not None:
+            scores = logprobs.chat_logprobs(
+                delta.logprobs, as_ids=options.tokens_as_ids, has_listed_ids=options.has_listed_ids
+            )
         reasoning = delta.reasoning if options.include_reasoning else ""
         common = self._common(delta)
         if options.stream:
             return {**common, "delta": _message_delta(delta, reasoning, first=first), "logprobs": scores}
         return {**common, "message": _message(delta, reasoning, first=first), "logprobs": scores}
+
+
+def _size(tokens: Sequence[pb.TokenLogprob]) -> int:
+    return len(tokens) * (1 + len(tokens[-1].top) // _ALTERNATIVES_IN_ITEM) if tokens else 0
 
 
 def _message(choice: pb.Choice, reasoning: str, *, first: bool) -> reply_types.MessageReply:

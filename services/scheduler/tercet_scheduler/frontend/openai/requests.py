@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, cast
 
-from pydantic import Field
+from pydantic import Field, ModelWrapValidatorHandler, ValidationInfo, model_validator
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler.errors import bad_field, invalid
@@ -51,7 +51,9 @@ class ReplyOptions:
     tokens_as_ids: bool
     echo: bool
     has_prompt_logprobs: bool
+    has_listed_ids: bool  # The request has logprob_token_ids.
     logprobs: int | None = None  # The number of alternatives, if logprobs are wanted.
+    is_chat: bool = False
     include_reasoning: bool = True
 
 
@@ -61,6 +63,7 @@ class GenerationBody(GenerationFields):
     n: Int32 | None = None
     max_tokens: Int32 | None = None
     prompt_logprobs: Int32 | None = None
+    logprob_token_ids: TokenIds | None = None
     echo: bool | None = None
     resume_token_ids: TokenIds | None = None
     stop: StopStrings = None
@@ -76,12 +79,15 @@ class GenerationBody(GenerationFields):
     store: Ignored = None
 
     def to_proto(self) -> pb.GenerateRequest:
-        if self.stream_options and self.stream_options.model_dump(exclude_none=True) and not self.stream:
+        if self.stream_options and self.stream_options.model_fields_set and not self.stream:
             raise bad_field("stream_options", "needs stream to be true")
+        if self.logprob_token_ids and self.reply_options().logprobs is None:
+            raise bad_field("logprob_token_ids", "needs logprobs to be set")
         return self.generate_request(
             n=self.n,
             max_tokens=self.max_tokens,
             prompt_logprobs=self.prompt_logprobs,
+            logprob_token_ids=self.logprob_token_ids,
             echo=self.echo,
             resume_token_ids=self.resume_token_ids,
             stop=[self.stop] if isinstance(self.stop, str) else self.stop,
@@ -97,6 +103,7 @@ class GenerationBody(GenerationFields):
             tokens_as_ids=bool(self.return_tokens_as_token_ids),
             echo=bool(self.echo),
             has_prompt_logprobs=self.prompt_logprobs is not None,
+            has_listed_ids=bool(self.logprob_token_ids),
         )
 
     def renamed_fields(self) -> dict[str, str]:
@@ -161,7 +168,9 @@ class CompletionRequest(GenerationBody):
         if self.prompt_embeds and not self.prompt:  # The openai package demands a prompt, so clients send "".
             return []
         if self.prompt is None:
-            raise invalid("prompt", "prompt: required")
+            raise invalid(
+                "prompt", "prompt is missing. Either prompt or prompt_embeds must be provided and non-empty."
+            )
         return cast(list[str | list[int]], self.prompt if self._is_batch() else [self.prompt])
 
     def _embeds_by_field(self) -> dict[str, str]:
@@ -206,6 +215,7 @@ class ChatRequest(GenerationBody, Conversation):
         return replace(
             super().reply_options(),
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+            is_chat=True,
             include_reasoning=self.include_reasoning is not False,
         )
 
@@ -214,6 +224,16 @@ class ChatRequest(GenerationBody, Conversation):
         if self.max_completion_tokens is not None:
             names["max_tokens"] = "max_completion_tokens"
         return names
+
+
+class InvocationRequest(Body):
+    """The body of chat if it has `messages`, and otherwise that of completions."""
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _choose(cls, data: object, handler: ModelWrapValidatorHandler[Any], info: ValidationInfo) -> Any:
+        model = ChatRequest if isinstance(data, dict) and "messages" in data else CompletionRequest
+        return model.model_validate(data, context=info.context)
 
 
 class TokenizeRequest(Conversation):

@@ -187,3 +187,21 @@ def cut_spans(spans: Sequence[InputSpan], cut: int) -> tuple[int, list[InputSpan
             rest = EmbedsData.decode(span.data).last_rows(stop - cut)
             kept.append(InputSpan(span.kind, 0, rest.num_rows, rest.encode()))
     return cut, kept
+
+
+def keep_spans(spans: Sequence[InputSpan], end: int) -> tuple[int, list[InputSpan]]:
+    """Keep a prompt's first `end` positions, but for the start of any image that they end in.
+
+    Returns the number of positions to keep, and their spans.
+    """
+    kept = []
+    for span in spans:
+        if span.start + span.length <= end:
+            kept.append(span)
+        elif span.start < end and span.kind == IMAGE:
+            end = span.start
+        elif span.start < end:
+            embeds, length = EmbedsData.decode(span.data), end - span.start
+            values = embeds.values[: length * (len(embeds.values) // span.length)]
+            kept.append(span._replace(length=length, data=embeds._replace(values=values).encode()))
+    return end, kept

@@ -13,7 +13,7 @@ from tercet_runtime.execution.programs import ProgramKey
 from tercet_worker.heads import Head, PendingStep
 from tercet_worker.heads.sample import buckets, inputs, programs
 from tercet_worker.heads.sample.burst import start_burst
-from tercet_worker.heads.sample.inputs import NO_ROW, pad_rows
+from tercet_worker.heads.sample.inputs import pad_rows
 from tercet_worker.heads.sample.outputs import PromptScores, SampledOutputs
 from tercet_worker.heads.sample.params import SampledSequence, sampled
 from tercet_worker.input_batch import InputBatch
@@ -38,7 +38,8 @@ class SampleHead(Head):
         }
 
     def new_sequence(self, new: worker_pb2.NewSequence, seq_slot: int) -> SampledSequence:
-        return SampledSequence(new, seq_slot, self.capacity.vocab_size)
+        capacity = self.capacity
+        return SampledSequence(new, seq_slot, capacity.vocab_size, capacity.logprobs.max_alternatives)
 
     async def start(self, step: Step, batch: InputBatch) -> PendingStep:
         for sequence in step.added:
@@ -52,7 +53,7 @@ class SampleHead(Head):
         each, capacity = inputs.samples_of(step.rows, batch), self.capacity
         bucket = buckets.logits_bucket(capacity, batch.token_bucket, inputs.most_on_a_rank(each, capacity))
         samples = inputs.place_samples(each, capacity.sample_bucket(bucket), capacity)
-        outputs = _PendingSamples(step, hidden, batch, samples, head=self)
+        outputs = _PendingSamples(step, hidden, batch, samples, capacity.logprobs, head=self)
         if scored := [row for row in step.rows if row.is_wholly_read]:
             # Scoring a prompt takes many programs, which must not queue up behind a forward pass.
             await asyncio.to_thread(hidden.block_until_ready)
@@ -92,6 +93,7 @@ class SampleHead(Head):
                 self._logits(hidden, batch, bucket, token_indices),
                 pad_rows(piece, places, size),
                 pad_rows([num_alternatives] * len(piece), places, size),
+                inputs.listed_ids_input(size),
             )
             pieces.append((scores, places))
         return PromptScores(sequence.id, row.start + 1, num_alternatives, pieces)
@@ -117,6 +119,11 @@ class _PendingSamples(SampledOutputs):
         if logits is None:
             return
         sequences = [sample.sequence for sample in samples.each]
+        wants_scores = any(sequence.logprobs is not None for sequence in sequences)
+        scored = logits
+        if wants_scores and self.config.is_processed:  # Before the sampler, which counts its tokens.
+            options = inputs.options_input(samples)
+            scored = run(ProgramKey("process", bucket), logits, bitmasks, options, head.state)
         common = logits, bitmasks, head.last_tokens
         if any(sequence.needs_full_sampler for sequence in sequences):
             self.tokens, head.last_tokens, head.state = run(
@@ -126,7 +133,5 @@ class _PendingSamples(SampledOutputs):
             self.tokens, head.last_tokens = run(
                 ProgramKey("greedy", bucket), *common, inputs.greedy_input(samples)
             )
-        wanted = [NO_ROW if sequence.logprobs is None else sequence.logprobs for sequence in sequences]
-        if max(wanted) != NO_ROW:
-            num_alternatives = pad_rows(wanted, samples.places, samples.num_places)
-            self.scores = run(ProgramKey("score", bucket), logits, self.tokens, num_alternatives)
+        if wants_scores:
+            self.scores = run(ProgramKey("score", bucket), scored, self.tokens, *inputs.score_inputs(samples))

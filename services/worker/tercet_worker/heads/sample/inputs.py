@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tercet.v1 import worker_pb2
+from tercet_common.protocol import MAX_LOGPROB_TOKEN_IDS
 from tercet_kernels.sampling import NO_TOKEN, RowOptions
 from tercet_runtime.execution.packing import Int32Array
 from tercet_worker.capacity import Capacity
@@ -88,6 +89,27 @@ def options_input(samples: Samples) -> Int32Array:
     packed[samples.places, _POSITION_COLUMN] = [sample.position for sample in samples.each]
     packed[samples.places, _DRAFT_COLUMN] = [sample.draft for sample in samples.each]
     return packed
+
+
+def listed_ids_input(num_rows: int, by_row: abc.Iterable[tuple[int, abc.Sequence[int]]] = ()) -> Int32Array:
+    """Each row's `logprob_token_ids`."""
+    listed = np.full((num_rows, MAX_LOGPROB_TOKEN_IDS), NO_TOKEN, np.int32)
+    for row, token_ids in by_row:
+        if token_ids:
+            listed[row, : len(token_ids)] = token_ids
+    return listed
+
+
+def score_inputs(samples: Samples) -> tuple[Int32Array, Int32Array]:
+    """How many of the likeliest tokens each row wants, and the tokens that it lists in their place."""
+    sequences = [sample.sequence for sample in samples.each]
+    listed = [sequence.logprob_token_ids for sequence in sequences]
+    counts = [
+        NO_ROW if sequence.logprobs is None else 0 if own else sequence.logprobs
+        for sequence, own in zip(sequences, listed, strict=True)
+    ]
+    places, num_rows = samples.places, samples.num_places
+    return pad_rows(counts, places, num_rows), listed_ids_input(num_rows, zip(places, listed, strict=True))
 
 
 def free_bitmasks(capacity: Capacity, rows: int) -> NDArray[np.uint32]:

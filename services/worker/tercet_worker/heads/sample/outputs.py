@@ -10,10 +10,12 @@ import numpy as np
 
 from tercet.v1 import worker_pb2
 from tercet_kernels.sampling import NO_TOKEN, NOT_FINITE, TokenScores
+from tercet_kernels.sampling.rows import LOGIT_LIMIT
 from tercet_runtime.execution.packing import Int32Array
 from tercet_worker.heads.sample.inputs import Samples
 from tercet_worker.heads.sample.params import sampled
 from tercet_worker.input_batch import InputBatch
+from tercet_worker.logprobs_config import LogprobsConfig
 from tercet_worker.sequences import Step
 from tercet_worker.step_output import StepOutput, new_response
 
@@ -37,6 +39,7 @@ class SampledOutputs:
     hidden: jax.Array
     batch: InputBatch
     samples: Samples  # Their `places` are rows of `tokens` and `scores`.
+    config: LogprobsConfig
     prompt_scores: list[PromptScores] = field(default_factory=list)
     tokens: jax.Array | None = None
     scores: TokenScores | None = None
@@ -51,7 +54,11 @@ class SampledOutputs:
         )
         result = response.result
         if self.scores is not None:
-            self._add_logprobs(result, _fetch(self.scores, self.samples.places), bounds)
+            scores = _fetch(self.scores, self.samples.places)
+            if self.config.is_processed:  # The device holds a dropped token at the limit, so as to rank it.
+                is_dropped = scores.top_logprobs < -LOGIT_LIMIT / 2
+                scores = scores._replace(top_logprobs=np.where(is_dropped, -np.inf, scores.top_logprobs))  # type: ignore[arg-type]
+            self._add_logprobs(result, scores, bounds)
         for sequence_id in self._add_prompt_logprobs(result):
             _fail(result, list(result.sequence_ids).index(sequence_id), num_good_tokens=0)
         if self.is_finite is not None:

@@ -10,7 +10,12 @@ from jax import lax
 from numpy.typing import DTypeLike, NDArray
 
 from tercet.v1 import worker_pb2
-from tercet_common.protocol import MAX_BIAS_ENTRIES, MAX_LOGPROBS, MAX_STOP_TOKEN_IDS
+from tercet_common.protocol import (
+    DEFAULT_MAX_LOGPROBS,
+    MAX_BIAS_ENTRIES,
+    MAX_LOGPROB_TOKEN_IDS,
+    MAX_STOP_TOKEN_IDS,
+)
 from tercet_kernels.sampling import NO_TOKEN, RowOptions, SeqSlotState
 from tercet_kernels.sampling.options import GREEDY_TEMPERATURE, IN_PROMPT, PER_OUTPUT
 from tercet_runtime.execution.packing import Int32Array
@@ -28,8 +33,6 @@ _RANGES = {
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
     "repetition_penalty": (0, math.inf),
-    "logprobs": (0, MAX_LOGPROBS),
-    "prompt_logprobs": (0, MAX_LOGPROBS),
 }
 
 _FIRST_FLOAT = RowOptions._fields.index("temperature")
@@ -43,8 +46,15 @@ _OPTIONS_RECORD = np.dtype(list(_OPTION_DTYPES.items()))
 
 
 class SampledSequence(Sequence):
-    def __init__(self, new: worker_pb2.NewSequence, seq_slot: int, vocab_size: int) -> None:
+    def __init__(
+        self,
+        new: worker_pb2.NewSequence,
+        seq_slot: int,
+        vocab_size: int,
+        max_logprobs: int = DEFAULT_MAX_LOGPROBS,
+    ) -> None:
         _check(new, vocab_size)
+        _check_logprobs(new.sampling, max_logprobs)
         super().__init__(new, seq_slot)
         params = self.params
         self.end_token_ids = list(new.end_token_ids)
@@ -54,6 +64,7 @@ class SampledSequence(Sequence):
         self.has_head_state = bool(has_penalty or params.bias_token_ids or bans_stops)
         self.needs_full_sampler = params.temperature >= GREEDY_TEMPERATURE or self.has_head_state
         self.logprobs = params.logprobs if params.HasField("logprobs") else None
+        self.logprob_token_ids = list(params.logprob_token_ids)
         self.read_until = new.num_prompt_tokens - 1 if params.HasField("prompt_logprobs") else 0
 
     def slot_state(self, vocab_size: int) -> SeqSlotState:
@@ -107,6 +118,7 @@ def _check(new: worker_pb2.NewSequence, vocab_size: int) -> None:
         ("end_token_ids", new.end_token_ids, MAX_STOP_TOKEN_IDS),
         ("stop_token_ids", params.stop_token_ids, MAX_STOP_TOKEN_IDS),
         ("bias_token_ids", params.bias_token_ids, MAX_BIAS_ENTRIES),
+        ("logprob_token_ids", params.logprob_token_ids, MAX_LOGPROB_TOKEN_IDS),
     ):
         check_range(f"the number of {name}", len(token_ids), 0, most)
         check_token_ids(name, token_ids, vocab_size)
@@ -114,6 +126,14 @@ def _check(new: worker_pb2.NewSequence, vocab_size: int) -> None:
         raise ProtocolError("bias_token_ids must be distinct, with one of bias_values for each")
     for value in params.bias_values:
         check_range("each of bias_values", value, -_MAX_BIAS, _MAX_BIAS)
+
+
+def _check_logprobs(params: worker_pb2.SamplingParams, max_alternatives: int) -> None:
+    check_range("prompt_logprobs", params.prompt_logprobs, 0, max_alternatives)
+    if not params.logprob_token_ids:
+        check_range("logprobs", params.logprobs, 0, max_alternatives)
+    elif params.logprobs != len(params.logprob_token_ids):
+        raise ProtocolError("logprobs must be the number of logprob_token_ids")
 
 
 def _padded_row(values: abc.Sequence[float], width: int, dtype: DTypeLike) -> NDArray[Any]:

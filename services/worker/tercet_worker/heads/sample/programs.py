@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from tercet_common.protocol import MAX_BIAS_ENTRIES, MAX_LOGPROBS, MAX_STOP_TOKEN_IDS
+from tercet_common.protocol import MAX_BIAS_ENTRIES, MAX_LOGPROB_TOKEN_IDS, MAX_STOP_TOKEN_IDS
 from tercet_kernels import sampling
 from tercet_kernels.sampling import RowOptions, SeqSlotState
 from tercet_platform import Platform
@@ -30,7 +30,11 @@ def sampler_bytes(capacity: Capacity, platform: Platform) -> int:
     """The most that sampling holds on a device: penalty counts, each step's logits, and its temporaries."""
     rows = capacity.sample_bucket(capacity.token_buckets[-1])
     logit_rows = rows * capacity.max_steps_in_flight + _SCRATCH_WORDS * (platform.sampler_tile_rows or rows)
-    return _WORD_BYTES * capacity.vocab_size * (capacity.max_num_seqs + logit_rows)
+    logit_rows += rows * capacity.max_steps_in_flight * capacity.logprobs.is_processed
+    # Each rank gets the ids and the logprobs of all ranks' alternatives. A few of them take next to nothing.
+    width = max(0, capacity.logprobs.max_alternatives - MAX_LOGPROB_TOKEN_IDS)
+    score_words = 2 * width * rows * capacity.num_dp_ranks * capacity.max_steps_in_flight
+    return _WORD_BYTES * (capacity.vocab_size * (capacity.max_num_seqs + logit_rows) + score_words)
 
 
 def state_shapes(shapes: DeviceShapes) -> SeqSlotState:
@@ -84,7 +88,10 @@ def lower_samplers(shapes: DeviceShapes, rows: int) -> Iterator[LoweredProgram]:
         return gather(kept), store_last(last_tokens, seq_slots, drafts, kept)
 
     def score(*inputs: jax.Array) -> sampling.TokenScores:
-        return gather(sampling.score_tokens(*inputs, max_alternatives=MAX_LOGPROBS, tile_rows=tile_rows))
+        most, as_logits = capacity.logprobs.max_alternatives, capacity.logprobs.as_logits
+        return gather(
+            sampling.score_tokens(*inputs, max_alternatives=most, tile_rows=tile_rows, as_logits=as_logits)
+        )
 
     logits = shapes.array((rows, capacity.vocab_size), jnp.float32, BY_DP_RANK)
     bitmasks = shapes.array((capacity.num_dp_ranks * rows, capacity.mask_words), jnp.uint32)
@@ -97,9 +104,34 @@ def lower_samplers(shapes: DeviceShapes, rows: int) -> Iterator[LoweredProgram]:
         (BY_DP_RANK, (WHOLE, BY_DP_RANK, BY_DP_RANK)),
         donate=4,
     )
-    yield lower(platform, ProgramKey("score", rows), score, (logits, per_row, per_row), (BY_DP_RANK, WHOLE))
+    scored = logits, per_row, per_row, shapes.sent_rows(rows, MAX_LOGPROB_TOKEN_IDS)
+    yield lower(platform, ProgramKey("score", rows), score, scored, (BY_DP_RANK, WHOLE))
     arguments = *common, shapes.sent_rows(rows, 2)
     yield lower(platform, ProgramKey("greedy", rows), greedy, arguments, (BY_DP_RANK, (WHOLE, BY_DP_RANK)))
+    if capacity.logprobs.is_processed:
+        yield _lower_process(shapes, rows, logits, bitmasks)
+
+
+def _lower_process(
+    shapes: DeviceShapes, rows: int, logits: jax.ShapeDtypeStruct, bitmasks: jax.ShapeDtypeStruct
+) -> LoweredProgram:
+    platform, capacity = shapes.platform, shapes.capacity
+
+    def process(logits: jax.Array, bitmasks: jax.Array, packed: jax.Array, state: SeqSlotState) -> jax.Array:
+        options = unpack_options(packed)
+        return sampling.process_logits(
+            logits,
+            bitmasks,
+            options,
+            state,
+            count_rows(options.seq_slot),
+            tile_rows=platform.sampler_tile_rows,
+            max_drafts=capacity.max_drafts_per_row,
+            keeps_offset=capacity.logprobs.as_logits,
+        )
+
+    arguments = logits, bitmasks, shapes.sent_rows(rows, len(RowOptions._fields)), state_shapes(shapes)
+    return lower(platform, ProgramKey("process", rows), process, arguments, (BY_DP_RANK, BY_DP_RANK))
 
 
 def _slot_shapes(shapes: DeviceShapes, count: int, spec: PartitionSpec) -> SeqSlotState:
