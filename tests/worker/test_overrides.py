@@ -19,7 +19,8 @@ async def test_yarn_changes_the_model_its_context_and_its_fingerprint_but_not_th
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": context}
     plain = models.load(folder, cache, **SMALL)
     overrides = json.dumps({"rope_scaling": yarn})
-    extended = models.load(folder, cache, hf_overrides=overrides, max_model_len=4 * context, **SMALL)
+    sizes = dict.fromkeys(("max_model_len", "max_num_batched_tokens"), 4 * context)
+    extended = models.load(folder, cache, hf_overrides=overrides, **sizes)
     assert extended.info().max_model_len == 4 * context
     assert extended.info().weights_fingerprint != plain.info().weights_fingerprint
 
