@@ -27,4 +27,4 @@ async def test_yarn_changes_the_model_its_context_and_its_fingerprint_but_not_th
     before = await assert_matches(plain, models.embeddings(folder))
     edit_config(folder, rope_parameters=config["rope_parameters"] | yarn, max_position_embeddings=4 * context)
     after = await assert_matches(extended, models.embeddings(folder))
-    assert np.abs(after - before).max() > 1e-3
+    assert np.abs(np.subtract(after, before)).max() > 1e-3
