@@ -63,7 +63,7 @@ def outcomes():
 def test_a_response_ends_as_failed_with_its_call_unfinished(outcomes):
     events = events_of(outcomes["responses"].result())
     for event in events:
-        validate_exactly(ResponseStreamEvent, event, ["seed", "store", "error"])
+        validate_exactly(ResponseStreamEvent, event, ["seed", "weight_version", "store", "error"])
     *earlier, error, failed = events
     assert earlier[-1]["type"] == "response.function_call_arguments.delta"
     assert not any(each["type"].endswith("done") for each in earlier)

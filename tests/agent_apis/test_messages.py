@@ -77,10 +77,10 @@ def test_the_reply_and_every_event_have_anthropics_types(cell, http):
     cell.say(EVERYTHING)
     cell.worker.step_seconds = 0.001
     body = {"messages": HI, "max_tokens": 200, "tools": [WEATHER]}
-    validate_exactly(Message, http.post(f"{PATH}?beta=true", json=body).json(), ["seed"])
+    validate_exactly(Message, http.post(f"{PATH}?beta=true", json=body).json(), ["seed", "weight_version"])
     events = events_of(http.post(f"{PATH}?beta=true", json=body | {"stream": True}))
     for event in events:
-        validate_exactly(RawMessageStreamEvent, event, ["seed"])
+        validate_exactly(RawMessageStreamEvent, event, ["seed", "weight_version"])
     steps = [each for each, _ in itertools.groupby((each["type"], each.get("index")) for each in events)]
     blocks = [(f"content_block_{step}", index) for index in range(5) for step in ("start", "delta", "stop")]
     assert steps == [("message_start", None), *blocks, ("message_delta", None), ("message_stop", None)]

@@ -35,7 +35,7 @@ PATCH = {
 }
 TEAM = {"type": "namespace", "name": "team", "description": "Other agents.", "tools": [WEATHER]}
 # Ours, and then what other servers send too: in a response, a call's `done` event and a custom tool's call.
-EXTRAS = ("seed", "store", "name", "status")
+EXTRAS = ("seed", "weight_version", "store", "name", "status")
 EVERYTHING = f"<think>Hm.</think>First{call()}then{call('team__weather')}"
 
 

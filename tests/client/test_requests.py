@@ -19,6 +19,7 @@ EVERY_OPTION = {
     "n": 2,
     "priority": -1,
     "cache_salt": "s",
+    "weight_version": "v",
     "truncate_prompt_tokens": 9,
     "seed": 2**62,
     "temperature": 0,
