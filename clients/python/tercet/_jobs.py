@@ -50,7 +50,7 @@ def run_jobs[R](cell: PrivateCell, jobs: Sequence[Job[R]], use_tqdm: ProgressBar
 def _progress_bar(use_tqdm: ProgressBar, total: int) -> Any:
     from tqdm.auto import tqdm  # Slow to import, and the client does not need it.
 
-    make = use_tqdm if callable(use_tqdm) else tqdm
+    make: Callable[..., Any] = use_tqdm if callable(use_tqdm) else tqdm
     return make(total=total, desc="Processed prompts", **{} if use_tqdm else {"disable": True})
 
 

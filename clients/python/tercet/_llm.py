@@ -4,7 +4,6 @@ import random
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -200,7 +199,7 @@ class LLM:
             own = given or default
             options = own.to_options() | common | {"model": names.get(adapter)}
             # The cell refuses a limit that is past the context, where vLLM stops at the context's end.
-            if own.max_tokens is None or (isinstance(own.max_tokens, Integral) and own.max_tokens > context):
+            if own.max_tokens is None or (isinstance(own.max_tokens, int) and own.max_tokens > context):
                 options["max_tokens"] = context
             if own.seed in (None, -1):
                 options["seed"] = self._seeds.getrandbits(_SEED_BITS)

@@ -66,7 +66,8 @@ class SamplingParams:
     """
 
     def __init__(self, **params: Any) -> None:
-        for name, value in (_DEFAULTS | {"stop": [], "stop_token_ids": []} | params).items():
+        lists: dict[str, Any] = {"stop": [], "stop_token_ids": []}
+        for name, value in (_DEFAULTS | lists | params).items():
             setattr(self, name, value)
 
     @classmethod

@@ -13,7 +13,8 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
     """Reads `--max_model_len` as `--max-model-len`. A script's own flag replaces one of the same name."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **{"conflict_handler": "resolve"} | options)
+        options.setdefault("conflict_handler", "resolve")
+        super().__init__(*args, **options)
 
     def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
         given = sys.argv[1:] if args is None else args
