@@ -191,9 +191,10 @@ def test_tls(tmp_path):
     Path("in").write_text(line("a"))
     files = {"ssl_certfile": str(folder / "front.crt"), "ssl_keyfile": str(folder / "front.key")}
     with fake_cell(**files, grpc_socket=str(tmp_path / "grpc")) as cell:
+        url = cell.http_url.replace("http:", "https:")
         with pytest.raises(CommandError, match="certificate verify failed"):
-            run("--url", cell.http_url)
-        run("--url", cell.http_url, "--ssl-ca-certs", str(folder / "ca.crt"))
+            run("--url", url)
+        run("--url", url, "--ssl-ca-certs", str(folder / "ca.crt"))
     assert results_in()[0]["error"] is None
 
 
