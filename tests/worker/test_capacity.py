@@ -78,6 +78,26 @@ def test_staging_does_not_grow_with_memory_or_the_context(monkeypatch):
         assert capacity.staging_blocks * capacity.block_size == 8 * capacity.max_num_batched_tokens
 
 
+def test_block_tables_are_no_wider_than_the_pool_can_fill():
+    def capacity(context, pool_tokens):
+        model = dataclasses.replace(toy_model(), max_model_len=context)
+        return choose_capacity(model, ToyPlatform(1 << 40), toy_settings(kv_cache_tokens=pool_tokens))
+
+    large, small = capacity(1 << 20, 100_000), capacity(1 << 20, 8)
+    assert large.blocks_per_sequence == large.num_blocks + 1 == 25_001
+    assert small.blocks_per_sequence * small.block_size == 32768
+    assert small.piece_sizes == large.piece_sizes
+    assert capacity(40_000, 100_000).blocks_per_sequence == 10_000
+
+
+@pytest.mark.parametrize(("windows", "tokens"), [((64, 64), 1 << 20), ((64, None), 32768)])
+def test_block_tables_span_the_context_only_if_a_sequence_can_outgrow_the_pool(windows, tokens):
+    platform = ToyPlatform(1 << 40)
+    model = dataclasses.replace(windowed_toy_model(windows, platform), max_model_len=1 << 20)
+    capacity = choose_capacity(model, platform, toy_settings(kv_cache_tokens=1000))
+    assert capacity.blocks_per_sequence * capacity.block_size == tokens
+
+
 def tpu_with_free(num_bytes, monkeypatch):
     platform = tpu()
     monkeypatch.setattr(platform, "memory", lambda _: Memory(num_bytes, num_bytes))

@@ -314,7 +314,10 @@ class WorkerSettings(PoolingSettings, LoraSettings, ParallelSettings, RoleSettin
 
     # Capacity
     max_model_len: int | None = setting(
-        None, types.context_length, "the most in a prompt and its output", default_help="auto, the model's"
+        None,
+        types.context_length,
+        "the most in a prompt and its output",
+        default_help="auto, the model's, up to 1,048,576",
     )
     max_num_seqs: int | None = setting(
         None, types.positive, "the most sequences in a step", default_help=_PLATFORM_DEFAULT

@@ -33,6 +33,7 @@ class Capacity(StepCapacity):
     max_num_batched_tokens: int
     groups: tuple[KVCacheGroup, ...] = (KVCacheGroup(state=FullAttention(), block_bytes=1),)
     num_states: int | None = None  # The pool of recurrent states, if it does not follow from `num_blocks`.
+    table_width: int | None = None  # Of block tables, if they do not span the context.
     rotary_axes: tuple[int, ...] = ()
     max_drafts_per_row: int = 0
     max_drafts_per_step: int = 0
@@ -48,6 +49,10 @@ class Capacity(StepCapacity):
     skips_unwanted_rows: bool = False
     # Logits and sampling are sized by a step's samples. Where rows of padding are free, they need not be.
     buckets_samples: bool = True
+
+    @property
+    def blocks_per_sequence(self) -> int:
+        return self.table_width or super().blocks_per_sequence
 
     @property
     def max_steps_in_flight(self) -> int:
@@ -88,7 +93,7 @@ class Capacity(StepCapacity):
     @property
     def piece_sizes(self) -> tuple[int, ...]:
         """The numbers of blocks in which transfers move, ascending. Each divides the next."""
-        most = self.blocks_per_sequence
+        most = cdiv(self.max_model_len, self.block_size)  # Workers agree on it, whatever their pools.
         small = max(1, min(_SMALL_PIECE_BLOCKS, _SMALL_PIECE_TOKENS // self.block_size, most // 8))
         factor = min(
             _SMALL_PIECES_IN_LARGE, most // 2 // small, _LARGE_PIECE_TOKENS // (small * self.block_size)

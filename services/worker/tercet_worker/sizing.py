@@ -36,6 +36,8 @@ _DEFAULT_DRAFTS_PER_ROW = {"ngram": 7, "draft": 5, "eagle3": 3, "mtp": 3}
 # a multiple of the platform's `doubling_tokens`, past which they gain little, and to a fixed number.
 _MAX_DOUBLINGS = 4
 _MAX_DRAFTS_PER_STEP = 256
+# A small pool narrows block tables no further, since kernels in plain JAX size their passes by a narrow one.
+_NARROWEST_TABLE_TOKENS = 32768
 
 
 def choose_capacity(
@@ -96,7 +98,9 @@ def choose_capacity(
             spare = min(memory_bytes - cache_bytes(num_blocks), memory_bytes * share)
             capacity = with_staging_within(capacity, one_block, spare)
     _check_role(capacity, settings)
-    return dataclasses.replace(capacity, num_blocks=num_blocks)
+    return dataclasses.replace(
+        capacity, num_blocks=num_blocks, table_width=_table_width(capacity, num_blocks)
+    )
 
 
 def largest_capacity(model: Model, platform: Platform, settings: WorkerSettings) -> Capacity:
@@ -179,6 +183,16 @@ def save_interval(block_size: int, settings: WorkerSettings) -> int:
             f"--mamba-block-size is {tokens}, but must be a multiple of the block size, {block_size}."
         )
     return tokens
+
+
+def _table_width(capacity: Capacity, num_blocks: int) -> int | None:
+    """No sequence is longer than a pool that holds all of its tokens, so its block tables need not be."""
+    whole, first, block_size = capacity.blocks_per_sequence, capacity.groups[0].state, capacity.block_size
+    if first.is_whole_state or first.max_held_blocks(capacity.max_model_len, block_size, 1) < whole:
+        return None
+    # A table of recurrent states runs one token ahead.
+    width = max(num_blocks + 1, _NARROWEST_TABLE_TOKENS // block_size)
+    return width if width < whole else None
 
 
 def _requested_tokens(capacity: Capacity, settings: WorkerSettings) -> int | None:

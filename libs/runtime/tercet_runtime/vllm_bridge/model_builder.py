@@ -101,6 +101,7 @@ def build(
                 tensor_parallel_group(num_shards),
                 patches.excuse_unused_towers(),
                 patches.allow_ungated_experts(),
+                patches.shorten_rotary_tables(config.model_config.max_model_len),
                 patches.after_finding_model_class(register_layers),
             ):
                 module = initialize_model(config)

@@ -25,6 +25,9 @@ from tercet_runtime.vllm_bridge import patches, pooling
 from tercet_runtime.vllm_bridge.refusals import refuse_config
 from tercet_runtime.vllm_bridge.vllm_platform import TercetPlatform
 
+# Rotary tables have a row for each position, and are built before the size of the KV pool is known.
+_LONGEST_DEFAULT_CONTEXT = 2**20
+
 
 def read_model_config(
     checkpoint: Checkpoint, dtype: np.dtype[Any], overrides: dict[str, Any], *, is_draft_head: bool = False
@@ -54,8 +57,7 @@ def read_model_config(
     _restate_for_vllm(config)
     if not checkpoint.with_vision:
         _drop_mrope(config.hf_text_config)
-    if original := _original_context(config):
-        config.max_model_len = min(config.max_model_len, original)
+    config.max_model_len = min(config.max_model_len, _original_context(config) or _LONGEST_DEFAULT_CONTEXT)
     patches.hide_generation_config(config)
     refuse_config(config, checkpoint.architecture, pools=checkpoint.pooling is not None)
     return config

@@ -7,6 +7,7 @@ relies on, and tests/runtime/test_vllm_patches.py checks that against the instal
 
 import functools
 import itertools
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -29,6 +30,7 @@ from vllm.model_executor.models.transformers import TransformersForCausalLM
 from vllm.model_executor.models.utils import StageMissingLayer, WeightsMapper
 
 ROUTING_BIAS = "e_score_correction_bias"
+_FEWEST_ROTARY_ROWS = 2**16  # More than any vision tower's table, whose rows are not the context's.
 
 # For each patch, what it relies on: `module:name`, or `module:function(its, leading, parameters)`.
 # `module:Class.attribute` may also be an attribute that the class assigns to `self`.
@@ -73,6 +75,43 @@ def use_tensor_parallel_group(group: Any) -> Any:
 def clear_rotary_cache() -> None:
     """Stop vLLM from sharing rotary layers with the next model, since Tercet takes their tables away."""
     rotary_embedding._ROPE_DICT.clear()
+
+
+@_patch(
+    f"{_LAYERS}.rotary_embedding.base:RotaryEmbeddingBase._compute_cos_sin_cache(self)",
+    f"{_LAYERS}.rotary_embedding.base:RotaryEmbeddingBase._compute_inv_freq(self)",
+    f"{_LAYERS}.rotary_embedding.base:RotaryEmbeddingBase.max_position_embeddings",
+    f"{_LAYERS}.rotary_embedding:YaRNScalingRotaryEmbedding.scaling_factor",
+    f"{_LAYERS}.rotary_embedding:DeepseekScalingRotaryEmbedding.scaling_factor",
+    f"{_LAYERS}.rotary_embedding:LinearScalingRotaryEmbedding.scaling_factors",
+)
+@contextmanager
+def shorten_rotary_tables(max_model_len: int) -> Iterator[None]:
+    """Have rotary layers compute only the rows that the context reaches, and not all that config.json allows.
+
+    The rows keep their values: frequencies, which YaRN derives from the length, still see the whole of it.
+    """
+    num_rows = max(max_model_len + 1, _FEWEST_ROTARY_ROWS)  # An MTP layer counts from 1.
+    # A table has `max_position_embeddings` times so many rows.
+    factors: dict[Any, Callable[[Any], float]] = {
+        rotary_embedding.base.RotaryEmbeddingBase: lambda _: 1,
+        rotary_embedding.YaRNScalingRotaryEmbedding: lambda layer: layer.scaling_factor,
+        rotary_embedding.DeepseekScalingRotaryEmbedding: lambda layer: layer.scaling_factor,
+        rotary_embedding.LinearScalingRotaryEmbedding: lambda layer: min(layer.scaling_factors),
+    }
+
+    def shortened(layer: Any, compute: Callable[[Any], Any], factor: Callable[[Any], float]) -> Any:
+        whole = layer.max_position_embeddings
+        frequencies = mock.patch.object(layer, "max_position_embeddings", whole)(layer._compute_inv_freq)
+        length = min(whole, math.ceil(num_rows / factor(layer)))
+        with mock.patch.multiple(layer, max_position_embeddings=length, _compute_inv_freq=frequencies):
+            return compute(layer)
+
+    with ExitStack() as stack:
+        for kind, factor in factors.items():
+            method = functools.partialmethod(shortened, kind._compute_cos_sin_cache, factor)
+            stack.enter_context(mock.patch.object(kind, "_compute_cos_sin_cache", method))
+        yield
 
 
 @_patch("vllm.config:ModelConfig.try_get_generation_config(self)")
