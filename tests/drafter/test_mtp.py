@@ -84,7 +84,11 @@ def method(folder):
 
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
-    ("family", "shards"), [*((family, 1) for family in LAYOUTS), ("deepseek_v3", 2), ("qwen3_5_moe", 2)]
+    ("family", "shards"),
+    [
+        *((family, 1) for family in LAYOUTS),
+        *((family, 2) for family in ("deepseek_v3", "qwen3_5_moe", "nemotron_h")),
+    ],
 )
 def test_logits_match_transformers_through_chained_drafts(family, shards, tmp_path):
     folder = tiny_mtp_checkpoint(tmp_path, family)
@@ -124,7 +128,7 @@ def test_drafts_in_a_batch_on_a_cached_prefix_and_on_a_suffix(method, reference)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["deepseek_v32", "mimo_v2_flash", "qwen3_5"])
+@pytest.mark.parametrize("family", ["deepseek_v32", "mimo_v2_flash", "qwen3_5", "nemotron_h"])
 def test_the_drafter_keeps_each_kind_of_cache_that_a_layer_has(family, tmp_path):
     folder = tiny_mtp_checkpoint(tmp_path, family)
     method, reference = load_method(drafter_settings(folder)), ReferenceMtp(folder)
@@ -154,7 +158,7 @@ def test_only_the_first_mtp_layer_is_loaded(copy):
     ("changes", "message"),
     [
         ({"num_nextn_predict_layers": 0}, "needs a model with an MTP layer"),
-        ({"model_type": "nemotron_h"}, "not of 'nemotron_h'"),
+        ({"model_type": "ernie4_5_moe"}, "not of 'ernie4_5_moe'"),
     ],
 )
 def test_both_roles_refuse_a_model_with_no_such_layer(changes, message, copy):

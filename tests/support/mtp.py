@@ -71,9 +71,27 @@ LAYOUTS = {
         | _under(_MIMO, **{"model.norm.": "final_layernorm."}),
         {},
     ),
+    "nemotron_h": Layout(
+        {"num_hidden_layers": None, "hybrid_override_pattern": "*E"},
+        _under("mtp.layers.0.")
+        | {"backbone.layers.": "mtp.layers.", "backbone.norm_f.": "mtp.layers.1.final_layernorm."},
+        _COUNTED,
+    ),
+    # Its MTP layer rotates even without a window, and transformers' layers only with one: here, a wide one.
+    "exaone_moe": Layout(
+        {"layer_types": ["sliding_attention"], "sliding_window": 4096, "mlp_layer_types": ["dense"]},
+        _QWEN,
+        _COUNTED | {"mtp_layer_types": ["full_attention"]},
+    ),
 }
 _GLM_EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
-_SETTINGS = SETTINGS | {"glm4_moe": _GLM_EXPERTS, "glm4_moe_lite": SETTINGS["deepseek_v3"]}
+_EXAONE = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "sliding_window": 8}
+_SETTINGS = SETTINGS | {
+    "glm4_moe": _GLM_EXPERTS,
+    "glm4_moe_lite": SETTINGS["deepseek_v3"],
+    "exaone_moe": _EXAONE | {"layer_types": ["sliding_attention", "full_attention"]},
+}
+_SHARED = ("embed_tokens.weight", "embeddings.weight", "lm_head.weight")
 
 
 def _with(family, **changes):
@@ -92,14 +110,14 @@ def tiny_mtp_checkpoint(folder, family="deepseek_v3"):
     """All random. Where the layer has its own embedding and LM head, they differ, so that a mix-up shows."""
     layout, reference = LAYOUTS[family], folder / _REFERENCE
     tiny_checkpoint(folder, family, **_with(family, vocab_size=VOCAB_SIZE, **layout.config))
-    one_layer = _with(family, vocab_size=VOCAB_SIZE, num_hidden_layers=1, **layout.one_layer)
+    one_layer = _with(family, vocab_size=VOCAB_SIZE, **{"num_hidden_layers": 1} | layout.one_layer)
     layer = _text_tensors(tiny_checkpoint(reference, family, seed=1, **one_layer))
     if "lm_head." in layout.names:
         layer["lm_head.weight"] *= _LOGIT_SCALE
         edit_tensors(reference, {"lm_head.weight": layer["lm_head.weight"]})
     else:
         stored = load_file(folder / "model.safetensors")
-        shared = [name for name in stored if name.endswith(("embed_tokens.weight", "lm_head.weight"))]
+        shared = [name for name in stored if name.endswith(_SHARED)]
         edit_tensors(reference, {name: stored[name].clone() for name in shared})
     generator = torch.Generator().manual_seed(1)
     shapes = {"enorm": (HIDDEN_SIZE,), "hnorm": (HIDDEN_SIZE,), "eh_proj": (HIDDEN_SIZE, 2 * HIDDEN_SIZE)}
@@ -200,7 +218,7 @@ class ReferenceMtp:
     def logits(self, target_states, next_token_ids):
         """After the last token. Tokens beyond the target's states are drafts, and take the layer's own."""
         states = torch.tensor(target_states, dtype=torch.float32)
-        embedded = self._decoder.embed_tokens(torch.tensor(list(next_token_ids)))
+        embedded = self._model.get_input_embeddings()(torch.tensor(list(next_token_ids)))
         while True:
             output = self._layer(embedded[: len(states)], states)[-1]
             if len(states) == len(embedded):
@@ -214,4 +232,5 @@ class ReferenceMtp:
 
     def _norm(self, name, x):
         """The family's own kind of norm, with another weight."""
-        return torch.func.functional_call(self._decoder.norm, {"weight": self._joining[f"{name}.weight"]}, x)
+        norm = getattr(self._decoder, "norm", None) or self._decoder.norm_f
+        return torch.func.functional_call(norm, {"weight": self._joining[f"{name}.weight"]}, x)

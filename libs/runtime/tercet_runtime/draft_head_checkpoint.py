@@ -60,7 +60,11 @@ def _mtp_tensors(checkpoint: Checkpoint, layout: mtp.MtpLayout) -> Tensors:
     folder, stored = checkpoint.folder, checkpoint.tensors
     # Under a prefix with no layer's number, the first decoder layer has the number 0.
     is_later = re.compile(rf"{re.escape(layout.prefix)}layers\.[1-9]").match
-    own = {name: stored[name] for name in stored if name.startswith(layout.prefix) and not is_later(name)}
+    own = {
+        name: stored[name]
+        for name in stored
+        if name.startswith(layout.prefix) and (layout.has_sublayers or not is_later(name))
+    }
     if not own:
         raise StartupError(
             f"{folder} was saved without its MTP layer: no tensor's name begins {layout.prefix!r}."

@@ -9,7 +9,7 @@ from tercet_runtime.config_file import read_size, read_text_config
 from tercet_runtime.target_shape import TargetShape
 
 # The model's own layers that an MTP layer shares, as checkpoints name them.
-EMBEDDINGS = ("model.embed_tokens.", "model.language_model.embed_tokens.")
+EMBEDDINGS = ("model.embed_tokens.", "model.language_model.embed_tokens.", "backbone.embeddings.")
 LM_HEAD = "lm_head."
 
 
@@ -23,6 +23,8 @@ class MtpLayout(NamedTuple):
     lm_head: str = "lm_head.weight"
     count_key: str = "num_nextn_predict_layers"
     default_count: int = 0  # For a family whose config.json does not count its MTP layers.
+    # Whether `layers.N.` under the prefix counts the parts of an MTP layer, and not the MTP layers.
+    has_sublayers: bool = False
 
 
 _DEEPSEEK = MtpLayout(
@@ -35,11 +37,13 @@ _QWEN3_5 = MtpLayout("Qwen3_5MTP", "mtp.", count_key="mtp_num_hidden_layers")
 _LAYOUTS = {
     "deepseek_v3": _DEEPSEEK,
     "deepseek_v32": _DEEPSEEK,
+    "exaone_moe": MtpLayout("ExaoneMoeMTP", "mtp."),
     "glm_moe_dsa": _DEEPSEEK,
     "glm4_moe": _DEEPSEEK._replace(architecture="Glm4MoeMTPModel"),
     "glm4_moe_lite": _DEEPSEEK._replace(architecture="Glm4MoeLiteMTPModel"),
     "hy_v3": MtpLayout("HYV3MTPModel"),
     "mimo_v2_flash": MtpLayout("MiMoV2MTPModel", "model.mtp.layers.0.", default_count=1),
+    "nemotron_h": MtpLayout("NemotronHMTPModel", "mtp.", has_sublayers=True),
     "qwen3_next": MtpLayout("Qwen3NextMTP", "mtp.", default_count=1),
     "qwen3_5_text": _QWEN3_5,
     "qwen3_5_moe_text": _QWEN3_5._replace(architecture="Qwen3_5MoeMTP"),
@@ -58,6 +62,8 @@ def read_layout(folder: Path) -> MtpLayout:
         )
     if layout is None:
         raise StartupError(f"Tercet runs the MTP layers of {', '.join(_LAYOUTS)}, and not of {model_type!r}.")
+    if "{n}" not in layout.prefix:  # Nemotron-H's config.json may list its layers, and not count them.
+        return layout
     n = read_size(config, "num_hidden_layers", folder)
     return layout._replace(
         prefix=layout.prefix.format(n=n),

@@ -106,6 +106,7 @@ def build(
             ):
                 module = initialize_model(config)
                 zaya.replace_layers(module, checkpoint.architecture, num_shards)
+                patches.add_nemotron_mtp_vocabulary(module)
                 if checkpoint.pooling:
                     pooling.add_head(module, checkpoint.pooling)
                 module.eval().requires_grad_(False)

@@ -24,6 +24,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.layers.fused_moe import config as moe_config
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.model_executor.model_loader import utils as loader_utils
 from vllm.model_executor.models.interfaces import EagleModelMixin, SupportsMultiModal
 from vllm.model_executor.models.transformers import TransformersForCausalLM
@@ -433,6 +434,19 @@ def adapt_eagle3(module: torch.nn.Module) -> None:
     """Keep an EAGLE3 head's logits in its own vocabulary. vLLM would scatter them over the target's."""
     module.draft_id_to_target_id = None
     module.draft_logits = functools.partial(module.logits_processor, module.lm_head)
+
+
+@_patch(
+    f"{_MODELS}.nemotron_h_mtp:NemotronHMTP.is_unused_checkpoint_weight(self, name)",
+    f"{_MODELS}.nemotron_h_mtp:NemotronHMTP.lm_head",
+    f"{_MODELS}.nemotron_h_mtp:NemotronHMultiTokenPredictor.embed_tokens",
+)
+def add_nemotron_mtp_vocabulary(module: torch.nn.Module) -> None:
+    """Give Nemotron-H's MTP layer an embedding and an LM head to load. vLLM would lend it the target's."""
+    if type(module).__name__ == "NemotronHMTP":
+        sizes = module.config.vocab_size, module.config.hidden_size
+        module.model.embed_tokens, module.lm_head = VocabParallelEmbedding(*sizes), ParallelLMHead(*sizes)
+        module.is_unused_checkpoint_weight = lambda _: False
 
 
 @_patch(f"{_MODELS}.deepseek_mtp:DeepSeekMTP.forward(self, input_ids, positions, hidden_states)")
