@@ -14,6 +14,7 @@ from tercet_runtime.vllm_bridge import plugin
 from tests.support.checkpoints import tiny_config
 from tests.support.families import FAMILIES
 
+BRIDGE = Path(plugin.__file__).parent
 # torch's own tables, through which a trace swaps its arrays into a module.
 TORCH_INTERNALS = {"_parameters", "_buffers"}
 NAMEDTUPLE_METHODS = {"_replace", "_asdict"}
@@ -52,7 +53,7 @@ def test_what_each_patch_relies_on_is_still_there(patches):
         for patch, requirements in patches.items()
         for problem in filter(None, map(what_moved, requirements))
     ]
-    assert not moved, "Bring these patches in vllm_bridge/patches.py up to date:\n" + "\n".join(moved)
+    assert not moved, "Bring these patches in vllm_bridge/patches/ up to date:\n" + "\n".join(moved)
 
 
 @pytest.mark.parametrize(
@@ -68,19 +69,21 @@ def test_a_move_would_be_noticed(requirement, problem, patches):
     assert problem in what_moved(requirement)
 
 
-def test_every_function_of_the_file_is_a_declared_patch(patches):
-    tree = ast.parse(Path(plugin.__file__).with_name("patches.py").read_text())
-    functions = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
-    assert functions - {"_patch"} == {patch for patch, requirements in patches.items() if requirements}
+def test_every_function_of_the_package_is_a_declared_patch_with_a_name_of_its_own(patches):
+    trees = [ast.parse(path.read_text()) for path in (BRIDGE / "patches").rglob("*.py")]
+    functions = [node.name for tree in trees for node in tree.body if isinstance(node, ast.FunctionDef)]
+    declared = [patch for patch, requirements in patches.items() if requirements]
+    assert sorted(functions) == sorted([*declared, "patch"])
+    assert set(declared) <= vars(pkgutil.resolve_name("tercet_runtime.vllm_bridge.patches")).keys()
 
 
 def test_no_other_file_replaces_a_method_or_reaches_into_another_object():
     found = []
-    for path in sorted(Path(plugin.__file__).parent.glob("*.py")):
+    for path in sorted([*BRIDGE.glob("*.py"), *BRIDGE.glob("patches/*.py")]):
         for node in ast.walk(ast.parse(path.read_text())):
             if not isinstance(node, ast.Attribute):
                 continue
-            is_foreign = path.name != "patches.py" and ast.unparse(node.value) != "self"
+            is_foreign = path.parent.name != "patches" and ast.unparse(node.value) != "self"
             is_private = (
                 re.match("_[^_]", node.attr) and node.attr not in TORCH_INTERNALS | NAMEDTUPLE_METHODS
             )
