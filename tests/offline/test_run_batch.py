@@ -6,11 +6,13 @@ import os
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 
+import tercet
 from tercet_cli.errors import CommandError, UsageError
 from tercet_cli.flags.reader import read_values
 from tercet_cli.run_batch.command import run_batch
@@ -105,6 +107,18 @@ def test_a_bad_line_costs_only_itself(cell):
         assert (result["custom_id"], result["response"]["status_code"]) == (custom_id, status)
         assert cause in result["error"]["message"]
         assert result["error"]["error"] == result["response"]["body"]["error"]
+
+
+def test_a_reply_that_a_pause_cuts_short_is_no_result():
+    with fake_cell(admin_key="admin") as cell, ThreadPoolExecutor(1) as thread:
+        cell.worker.paused = True
+        results = thread.submit(run_on, cell, line("a"))
+        wait_until(lambda: cell.status().requests_running)
+        with tercet.Client(cell.grpc_address, api_key="admin") as trainer:
+            trainer.pause()
+            trainer.resume()
+        cell.worker.paused = False
+        assert [each["response"]["body"]["choices"][0]["finish_reason"] for each in results.result()] == ["length"]
 
 
 def test_a_full_queue_is_waited_for(cell):

@@ -19,6 +19,7 @@ _CONNECT_SECONDS = 10
 _FIRST_PAUSE_SECONDS = 0.05
 _MAX_PAUSE_SECONDS = 1.0
 _OUTAGES = (HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.GATEWAY_TIMEOUT)
+_ABORTED = b'"finish_reason":"abort"'  # Within a JSON string, these quotes would be escaped.
 # A reply may take any time, so it is TCP that notices a host that has vanished.
 _KEEPALIVE = (
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
@@ -112,6 +113,8 @@ class HttpCell:
         if status == HTTPStatus.OK:
             if response.headers.get_content_type() != "application/json":
                 raise CommandError(f"{self._url.geturl()} does not answer with JSON; check --url")
+            if _ABORTED in content:
+                raise _Outage("a pause or an update of the weights cut a reply short")
             return Reply(status, content, request_id)
         try:
             error = json.loads(content)["error"]
