@@ -43,7 +43,7 @@ _CELL = _role_flags(
 _SERVE = {key: flag for key, flag in _CELL.items() if not flag.role_only}
 # Those that say who can reach a cell. A private cell decides them itself.
 PUBLIC_CELL_FLAGS = (
-    *("host", "port", "grpc_port", "probe_port", "api_key", "cell_key", "allowed_origins"),
+    *("host", "port", "grpc_port", "probe_port", "api_key", "admin_key", "cell_key", "allowed_origins"),
     *("ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs"),
 )
 # The worker's settings that decide how much memory it needs.

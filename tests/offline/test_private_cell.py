@@ -1,6 +1,7 @@
 """How `tercet.LLM` starts and ends its cell."""
 
 import json
+import os
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -12,6 +13,7 @@ import pytest
 
 import tercet
 from tercet.utils.argparse_utils import FlexibleArgumentParser
+from tercet_cli.cell import private
 from tercet_cli.cell.private import to_arguments
 from tercet_cli.flags.reader import read_values
 from tests.pooling.conftest import MINI_LM
@@ -58,6 +60,17 @@ def test_keywords_are_read_as_the_command_line_is():
         "served_model_name": ("a", "-b"),
         "limit_mm_per_prompt": 3,
     }
+
+
+def test_no_shared_key_opens_a_private_cell(tmp_path, monkeypatch):
+    """An admin key passes for an API key, and a trainer's environment has one."""
+    (config := tmp_path / "serve.yaml").write_text("api-key: [shared]\nadmin-key: shared\nhost: 0.0.0.0")
+    monkeypatch.setenv("TERCET_ADMIN_KEY", "shared")
+    monkeypatch.setattr(private, "_stop_with_parent", lambda _: None)
+    monkeypatch.setattr(private, "main", lambda arguments: read_values("serve", "", arguments[1:], os.environ))
+    keywords = {"model": "m", "config": str(config)}
+    values = private.serve({"parent": 0, "api_key": "own", "keywords": keywords, "arguments": []})
+    assert (values["api_key"], values["admin_key"], values["host"]) == (("own",), "own", "127.0.0.1")
 
 
 def test_a_script_takes_the_cells_flags_beside_its_own():

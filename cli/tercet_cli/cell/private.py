@@ -35,7 +35,8 @@ def serve(order: Mapping[str, Any]) -> int:
     for key in PUBLIC_CELL_FLAGS:
         os.environ.pop(_FLAGS[key].variable, None)
     # These arguments stay in this process, and the roles get their keys as variables.
-    keys = f"--api-key={order['api_key']}", f"--cell-key={secrets.token_urlsafe()}"
+    own = order["api_key"]
+    keys = f"--api-key={own}", f"--admin-key={own}", f"--cell-key={secrets.token_urlsafe()}"
     given = [*order["arguments"], *to_arguments(order["keywords"])]
     return main(["serve", *_DEFAULTS, *given, *_LISTENING, *keys])
 
