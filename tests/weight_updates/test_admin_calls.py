@@ -283,3 +283,6 @@ def test_a_list_to_pool_that_an_update_falls_within_is_all_of_the_new_weights(th
         assert later["system_fingerprint"] == "2"
         for field in ("system_fingerprint", "data", "usage"):
             assert during.result()[field] == later[field]
+        assert cell.sample("vllm:request_prefill_time_seconds_sum") > 0
+        pinned = cell.http.post("/v1/embeddings", json=body | {"weight_version": "1"})
+        assert pinned.json()["error"]["param"] == "weight_version"

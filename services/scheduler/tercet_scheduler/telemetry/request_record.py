@@ -66,6 +66,7 @@ class RequestRecord:
 
     def begin_choice(self, index: int) -> None:
         self.timelines[index] = RequestTimeline()
+        self._last_tokens_at.pop(index, None)  # An input to pool runs again if the weights change.
 
     def count_tokens(self, index: int) -> None:
         metrics, now = self._telemetry.metrics, time.monotonic()

@@ -68,6 +68,7 @@ class PoolingBody(Body):
     chat_template: Annotated[Any, Unsupported()] = None
     mm_processor_kwargs: Annotated[Any, Unsupported({})] = None
     padding: Annotated[Any, Unsupported("do_not_pad")] = None
+    weight_version: Annotated[Any, Unsupported()] = None
 
     def options(self, *, with_variables: bool = True) -> pb.PoolingOptions:
         return pb.PoolingOptions(
