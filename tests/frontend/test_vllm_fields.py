@@ -8,6 +8,7 @@ from tercet_common.protocol import PROTOCOL_VERSION
 from tercet_scheduler.core.step import ProtocolError
 from tercet_scheduler.engine.worker_registry import WorkerRegistry
 from tests.support.fake_cell import fake_cell
+from tests.support.tiny_tokenizers import BOS, write_folder
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 HI = [{"role": "user", "content": "Hi"}]
@@ -96,3 +97,20 @@ def test_a_cells_workers_agree_on_logprobs(field, value):
 def test_a_seed_out_of_range_is_refused_in_vllms_words(http, seed, name):
     error = http.post(CHAT, json={"messages": HI, "seed": seed}).json()["error"]
     assert (error["param"], name in error["message"]) == ("seed", True)
+
+
+def test_echoed_logprobs_spell_the_text_without_an_added_bos(http, tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    tokenizer = write_folder(tmp_path)
+    (word, *_) = tokenizer.encode("a", add_special_tokens=False).ids
+    body = {"prompt": "a b", "echo": True, "logprobs": 0, "max_tokens": 3, "seed": 1, "return_token_ids": True}
+    with fake_cell(model=str(tmp_path), workers=[{"vocab_size": tokenizer.get_vocab_size()}]) as cell:
+        cell.worker.script = lambda _: word
+        whole, resumed, as_ids, given = (
+            http.post(cell.http_url + TEXT, json=body | fields).json()["choices"][0]
+            for fields in ({}, {"resume_token_ids": [word]}, AS_IDS, {"prompt": [BOS, word]})
+        )
+    tokens, offsets = whole["logprobs"]["tokens"], whole["logprobs"]["text_offset"]
+    assert ("".join(tokens), len(tokens)) == (whole["text"], len(whole["prompt_token_ids"]) + 3)
+    assert (offsets[:2], resumed["logprobs"]["text_offset"]) == ([0, 0], offsets[-2:])
+    assert (as_ids["logprobs"]["tokens"][0], given["logprobs"]["tokens"][0]) == (f"token_id:{BOS}", "<s>")

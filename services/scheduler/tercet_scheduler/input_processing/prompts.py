@@ -33,6 +33,7 @@ class Prompt:
     token_ids: Sequence[int]  # An array, at four bytes a token, shared by the prompt's choices.
     room: int  # How many tokens of the context are left for output.
     echo: str  # The text that goes before the output.
+    echo_omits_bos: bool = False  # The tokenizer added the first token, so `echo` lacks its text.
     turn: AssistantTurn | None  # Set for a chat.
     grammar: Grammar | None
     rules: TokenRules | None = None
@@ -83,6 +84,7 @@ class PromptReader:
                 token_ids=array("I", token_ids),
                 room=model.max_sequence_len - len(token_ids),
                 echo=self._echo(rendered, token_ids, truncated=truncated) if request.echo else "",
+                echo_omits_bos=request.echo and self._has_added_bos(rendered, token_ids),
                 turn=turn,
                 grammar=grammar,
                 rules=rules.rules_for(token_ids, turn, grammar),
@@ -158,8 +160,11 @@ class PromptReader:
             return self._tokenizer.decode(token_ids)
         if not truncated:
             return source.text
-        added = self._tokenizer.encode("", add_special_tokens=self._adds_special_tokens(prompt))
-        return self._tokenizer.decode(token_ids[1:] if token_ids[:1] == added[:1] else token_ids)  # No BOS.
+        return self._tokenizer.decode(token_ids[1:] if self._has_added_bos(prompt, token_ids) else token_ids)
+
+    def _has_added_bos(self, prompt: _Rendered, token_ids: list[int]) -> bool:
+        adds = prompt.source.HasField("text") and self._adds_special_tokens(prompt)
+        return adds and token_ids[:1] == self._tokenizer.encode("", add_special_tokens=True)[:1]
 
 
 def _content_field(field: str, source: pb.Prompt) -> str:

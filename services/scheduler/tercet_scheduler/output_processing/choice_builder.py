@@ -40,6 +40,7 @@ class ChoiceBuilder:
         self.json_values = JsonValueCollector(prompt.grammar, len(echo)) if prompt.grammar else None
         self._delta = ChoiceDelta(index, prompt_token_ids=prompt.token_ids)
         self._delta.append(TEXT, echo)
+        self.echo_omits_bos = prompt.echo_omits_bos
         self.has_listed_ids = bool(options.sampling.logprob_token_ids)
         self.num_prompt_tokens = len(prompt.token_ids)
         self.num_cached_tokens = 0

@@ -96,6 +96,9 @@ class Generation:
             reasoning_tokens=sum(choice.num_reasoning_tokens for choice in self._choices),
         )
 
+    def echo_omits_bos(self, index: int) -> bool:
+        return self._choices[index].echo_omits_bos
+
     def to_proto(self, delta: ChoiceDelta) -> pb.Choice:
         choice = delta.to_proto(self._tokenizer, has_listed_ids=self._choices[delta.index].has_listed_ids)
         if self._return_blocks:

@@ -159,8 +159,9 @@ class CompletionWriter(ChoicesWriter):
         if options.logprobs is None:
             return
         for index, choice in choices.items():
+            echoed = choice.prompt_token_ids[int(self._hides_bos(index)) :] if options.echo else ()
             self._written[index].text_offset = logprobs.text_length(
-                [*choice.prompt_token_ids, *choice.token_ids] if options.echo else choice.token_ids,
+                [*echoed, *choice.token_ids],
                 token_text,
                 as_ids=options.tokens_as_ids,
             )
@@ -174,6 +175,8 @@ class CompletionWriter(ChoicesWriter):
             "logprobs": None,
         }
         if options.logprobs is not None:
+            if delta.prompt_logprobs and self._hides_bos(delta.index):
+                delta.prompt_logprobs[0].text = ""
             choice["logprobs"] = entries = logprobs.completion_logprobs(
                 [*delta.prompt_logprobs, *delta.logprobs] if options.echo else delta.logprobs,
                 num_top=None if options.has_listed_ids or options.logprobs == -1 else options.logprobs,
@@ -182,6 +185,10 @@ class CompletionWriter(ChoicesWriter):
             )
             written.text_offset += sum(map(len, entries["tokens"]))
         return choice
+
+    def _hides_bos(self, index: int) -> bool:
+        """An added BOS keeps its entry, since clients count tokens, but has no text, so that offsets fit."""
+        return self._generation.echo_omits_bos(index) and not self._options.tokens_as_ids
 
 
 class ChatWriter(ChoicesWriter):
