@@ -1,5 +1,7 @@
 """vLLM's own request fields and routes, over HTTP and in the Python client."""
 
+import json
+
 import pytest
 
 import tercet
@@ -114,3 +116,21 @@ def test_echoed_logprobs_spell_the_text_without_an_added_bos(http, tmp_path):
     assert ("".join(tokens), len(tokens)) == (whole["text"], len(whole["prompt_token_ids"]) + 3)
     assert (offsets[:2], resumed["logprobs"]["text_offset"]) == ([0, 0], offsets[-2:])
     assert (as_ids["logprobs"]["tokens"][0], given["logprobs"]["tokens"][0]) == (f"token_id:{BOS}", "<s>")
+
+
+def test_a_reply_with_one_choice_has_vllms_metrics_if_the_cell_asks(http):
+    body = {"messages": HI, "max_tokens": 4}
+    assert "metrics" not in http.post(CHAT, json=body).json()
+    with fake_cell(enable_per_request_metrics=True) as cell:
+        whole, several, stream = (
+            http.post(cell.http_url + CHAT, json=body | fields)
+            for fields in ({}, {"n": 2}, {"stream": True, "max_tokens": 1})
+        )
+    metrics = whole.json()["metrics"]
+    first, rest = metrics["time_to_first_token_ms"], metrics["generation_time_ms"]
+    assert first > 0 and metrics["mean_itl_ms"] == pytest.approx(rest / 3)
+    assert metrics["tokens_per_second"] == pytest.approx(4000 / (first + rest))
+    assert metrics["time_to_first_content_token_ms"] is None and "metrics" not in several.json()
+    streamed = json.loads(stream.text.split("data: ")[-2])["metrics"]
+    assert streamed["time_to_first_content_token_ms"] == streamed["time_to_first_token_ms"]
+    assert "mean_itl_ms" not in streamed

@@ -147,7 +147,7 @@ _TUNING = (
     ignored(
         """~disable-log-stats ~aggregate-engine-logging ~enable-server-load-tracking ~kv-cache-metrics
         kv-cache-metrics-sample ~cudagraph-metrics ~enable-mfu-metrics custom-histogram-buckets
-        show-hidden-metrics-for-version ~enable-per-request-metrics per-request-spec-decode-metrics""",
+        show-hidden-metrics-for-version per-request-spec-decode-metrics""",
         "statistics are in /metrics, and in each reply's timing",
     ),
     ignored(

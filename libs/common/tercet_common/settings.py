@@ -176,6 +176,9 @@ class SchedulerSettings(RoleSettings):
     enable_tokenizer_info_endpoint: bool = switch(
         False, "serve /tokenizer_info, which shows the tokenizer's settings and the chat template"
     )
+    enable_per_request_metrics: bool = switch(
+        False, "add vLLM's `metrics` to completions and chat replies that have one choice"
+    )
     enable_prefix_caching: bool = switch(True, "reuse the KV blocks of a prefix that was seen before")
     enable_log_requests: bool = switch(True, "log each request's times, and none of its text")
     disable_log_requests: bool = switch(False, "the same as --no-enable-log-requests")

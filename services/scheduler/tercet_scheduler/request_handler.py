@@ -60,6 +60,7 @@ class RequestHandler:
         self.telemetry = telemetry or Telemetry()
         self._text = text
         self.tokenizer_info = tokenizer_info(text) if settings.enable_tokenizer_info_endpoint else None
+        self.has_reply_metrics = settings.enable_per_request_metrics
         self._prompts = PromptReader(text)
         self._fetcher = None
         if settings.allowed_media_domains:  # Few cells fetch images, and aiohttp is slow to import.

@@ -52,7 +52,7 @@ class Generation:
         self.finished = False  # The last deltas have been handed to the reader.
         self.resumed: dict[int, Resumed] = {}  # By the index of the choice.
         self.token_text = tokenizer.token_text
-        self.timing = record.timing
+        self.timing, self.token_times = record.timing, record.token_times
         self._record = record
         self._router = router
         self._tokenizer = tokenizer
@@ -85,6 +85,10 @@ class Generation:
             self._router.receivers[request_id] = partial(self._receive, index)
             self._running[index] = request_id
         return request_id
+
+    @property
+    def num_choices(self) -> int:
+        return len(self._choices)
 
     @property
     def usage(self) -> pb.Usage:

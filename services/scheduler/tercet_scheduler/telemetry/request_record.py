@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from opentelemetry import trace
 
@@ -44,6 +44,14 @@ def timing_fields(timing: pb.Timing) -> dict[str, Any]:
     """Convert to JSON's types, for the log and for HTTP replies."""
     fields = {name: getattr(timing, name) for name in timing.DESCRIPTOR.fields_by_name}
     return fields | {"workers": list(timing.workers)}
+
+
+class TokenTimes(NamedTuple):
+    """A choice's seconds in the queue, and from leaving it until its first and its latest token."""
+
+    queue: float
+    first: float
+    latest: float
 
 
 class RequestRecord:
@@ -97,6 +105,14 @@ class RequestRecord:
     def end_choice(self, index: int) -> None:
         self._last_ended = self.timelines[index]
         self._last_ended.end()
+
+    def token_times(self, index: int) -> TokenTimes | None:
+        """Return None until the choice has a token."""
+        if (latest := self._last_tokens_at.get(index)) is None:
+            return None
+        timeline = self.timelines[index]
+        scheduled = timeline.scheduled_at or timeline.first_token_at
+        return TokenTimes(timeline.seconds[Phase.QUEUE], timeline.first_token_at - scheduled, latest - scheduled)
 
     def timing(self) -> pb.Timing:
         timelines = self.timelines.values()

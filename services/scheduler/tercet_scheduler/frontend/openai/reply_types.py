@@ -126,6 +126,7 @@ class Envelope(TypedDict):
     seed: NotRequired[int]
     usage: NotRequired[Usage]
     timing: NotRequired[Timing]
+    metrics: NotRequired[dict[str, float | None]]
 
 
 class Completion(Envelope):

@@ -13,6 +13,7 @@ from tercet_scheduler.frontend.http.errors import HttpError
 from tercet_scheduler.frontend.http.reply_writer import ReplyWriter, event
 from tercet_scheduler.frontend.openai import logprobs, reply_types
 from tercet_scheduler.frontend.openai.errors import error_reply
+from tercet_scheduler.frontend.openai.reply_metrics import ReplyMetrics
 from tercet_scheduler.frontend.openai.reply_types import Envelope
 from tercet_scheduler.frontend.openai.requests import ReplyOptions
 from tercet_scheduler.input_processing.resuming import Resumed
@@ -48,7 +49,7 @@ class ChoicesWriter(ReplyWriter[pb.Choice]):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, generation: Generation, options: ReplyOptions) -> None:
+    def __init__(self, generation: Generation, options: ReplyOptions, *, has_metrics: bool) -> None:
         self._generation = generation
         self._options = options
         kind, now = self.chunk_object if options.stream else self.whole_object, int(time.time())
@@ -61,6 +62,7 @@ class ChoicesWriter(ReplyWriter[pb.Choice]):
         )
         self._written: dict[int, _Written] = {}
         self._opened = False
+        self._metrics = ReplyMetrics(generation) if has_metrics and generation.num_choices == 1 else None
         usage = options.stream_options
         self._final_usage = bool(usage and usage.include_usage)
         self._running_usage = bool(usage and usage.include_usage and usage.continuous_usage_stats)
@@ -86,7 +88,7 @@ class ChoicesWriter(ReplyWriter[pb.Choice]):
         # Choices are encoded one by one, so that a large reply never holds the GIL for long.
         opening = self._opening(choices)
         encoded = [orjson.Fragment(orjson.dumps(self._write(choice))) for choice in choices]
-        ending = {"usage": _usage(self._generation.usage), "timing": timing_fields(self._generation.timing())}
+        ending = {"usage": _usage(self._generation.usage), **self._times()}
         return orjson.dumps({**self._envelope, **opening, "choices": encoded, **ending})
 
     def events(self, deltas: list[pb.Choice]) -> bytes:
@@ -98,7 +100,7 @@ class ChoicesWriter(ReplyWriter[pb.Choice]):
         if self._final_usage:
             chunks.append({**self._envelope, "choices": [], "usage": _usage(self._generation.usage)})
         if chunks:
-            chunks[-1]["timing"] = timing_fields(self._generation.timing())
+            chunks[-1] |= self._times()
         return b"".join(map(event, chunks)) + b"data: [DONE]\n\n"
 
     def failure(self, error: HttpError) -> bytes:
@@ -110,11 +112,19 @@ class ChoicesWriter(ReplyWriter[pb.Choice]):
             self._opened = True
             chunk |= self._opening([delta])
         chunk["choices"] = [self._write(delta)]
+        if self._metrics:
+            self._metrics.note_chunk(delta)
         if self._running_usage:
             written = self._written[delta.index]
             written.completion_tokens += len(delta.token_ids)
             chunk["usage"] = _token_counts(written.prompt_tokens, written.completion_tokens)
         return chunk
+
+    def _times(self) -> dict[str, object]:
+        times: dict[str, object] = {"timing": timing_fields(self._generation.timing())}
+        if self._metrics:
+            times["metrics"] = self._metrics.values(with_nulls=not self._options.stream)
+        return times
 
     def _write(self, delta: pb.Choice) -> reply_types.Choice:
         if first := delta.index not in self._written:
