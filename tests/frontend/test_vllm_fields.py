@@ -105,7 +105,14 @@ def test_echoed_logprobs_spell_the_text_without_an_added_bos(http, tmp_path):
     (tmp_path / "config.json").write_text("{}")
     tokenizer = write_folder(tmp_path)
     (word, *_) = tokenizer.encode("a", add_special_tokens=False).ids
-    body = {"prompt": "a b", "echo": True, "logprobs": 0, "max_tokens": 3, "seed": 1, "return_token_ids": True}
+    body = {
+        "prompt": "a b",
+        "echo": True,
+        "logprobs": 0,
+        "max_tokens": 3,
+        "seed": 1,
+        "return_token_ids": True,
+    }
     with fake_cell(model=str(tmp_path), workers=[{"vocab_size": tokenizer.get_vocab_size()}]) as cell:
         cell.worker.script = lambda _: word
         whole, resumed, as_ids, given = (
@@ -134,3 +141,22 @@ def test_a_reply_with_one_choice_has_vllms_metrics_if_the_cell_asks(http):
     streamed = json.loads(stream.text.split("data: ")[-2])["metrics"]
     assert streamed["time_to_first_content_token_ms"] == streamed["time_to_first_token_ms"]
     assert "mean_itl_ms" not in streamed
+
+
+def test_a_chat_gives_its_prompts_text_and_runs_ids_in_place_of_its_messages(fake, http):
+    def chat(**fields):
+        asks = {"max_tokens": 1, "return_prompt_text": True, "return_token_ids": True}
+        return http.post(CHAT, json={"messages": HI} | asks | fields).json()
+
+    assert chat()["prompt_text"].endswith("<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n")
+    given = chat(kv_transfer_params={"prompt_token_ids": [1000, 2000]})
+    assert (given["prompt_text"], given["choices"][0]["token_ids"]) == (
+        fake.tokenizer.decode([1000, 2000]),
+        [2001],
+    )
+    for params, cause in [
+        ({"do_remote_decode": True}, "kv_transfer_params"),
+        ({"prompt_token_ids": [1 << 30]}, "kv_transfer_params.prompt_token_ids"),
+        ({"prompt_token_ids": []}, "is empty"),
+    ]:
+        assert cause in chat(kv_transfer_params=params)["error"]["message"]

@@ -67,7 +67,9 @@ def test_no_shared_key_opens_a_private_cell(tmp_path, monkeypatch):
     (config := tmp_path / "serve.yaml").write_text("api-key: [shared]\nadmin-key: shared\nhost: 0.0.0.0")
     monkeypatch.setenv("TERCET_ADMIN_KEY", "shared")
     monkeypatch.setattr(private, "_stop_with_parent", lambda _: None)
-    monkeypatch.setattr(private, "main", lambda arguments: read_values("serve", "", arguments[1:], os.environ))
+    monkeypatch.setattr(
+        private, "main", lambda arguments: read_values("serve", "", arguments[1:], os.environ)
+    )
     keywords = {"model": "m", "config": str(config)}
     values = private.serve({"parent": 0, "api_key": "own", "keywords": keywords, "arguments": []})
     assert (values["api_key"], values["admin_key"], values["host"]) == (("own",), "own", "127.0.0.1")

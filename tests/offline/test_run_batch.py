@@ -118,7 +118,9 @@ def test_a_reply_that_a_pause_cuts_short_is_no_result():
             trainer.pause()
             trainer.resume()
         cell.worker.paused = False
-        assert [each["response"]["body"]["choices"][0]["finish_reason"] for each in results.result()] == ["length"]
+        assert [each["response"]["body"]["choices"][0]["finish_reason"] for each in results.result()] == [
+            "length"
+        ]
 
 
 def test_a_full_queue_is_waited_for(cell):

@@ -129,9 +129,12 @@ class PromptReader:
     def _encode(self, prompt: _Rendered, model: ServedModel) -> tuple[list[int], list[InputSpan]]:
         field, source = prompt.field, prompt.source
         spans: list[InputSpan] = []
-        if source.HasField("token_ids"):
-            check_size(field, len(source.token_ids.ids), limits.MAX_TOTAL_PROMPT_TOKENS, "tokens")
-            token_ids = list(source.token_ids.ids)
+        if (given := _given_ids(source)) is not None:
+            field += ".prompt_token_ids" if source.HasField("chat") else ""
+            if prompt.media.num_tokens:
+                raise bad_field(field, "cannot stand for a chat with images or prompt embeddings")
+            check_size(field, len(given), limits.MAX_TOTAL_PROMPT_TOKENS, "tokens")
+            token_ids = list(given)
         else:
             check_size(field, len(prompt.text), limits.MAX_PROMPT_CHARS, "characters")
             add = self._adds_special_tokens(prompt)
@@ -172,6 +175,12 @@ def _content_field(field: str, source: pb.Prompt) -> str:
     if kind is None:
         raise bad_field(field, "is empty, but needs one of text, token_ids, chat and prompt_embeds")
     return f"{field}.{kind}"
+
+
+def _given_ids(source: pb.Prompt) -> Sequence[int] | None:
+    if source.chat.HasField("prompt_token_ids"):
+        return source.chat.prompt_token_ids.ids
+    return source.token_ids.ids if source.HasField("token_ids") else None
 
 
 def _read_truncation(request: pb.GenerateRequest, model: ServedModel) -> _Truncation | None:

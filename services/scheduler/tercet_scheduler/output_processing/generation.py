@@ -51,7 +51,7 @@ class Generation:
         self.weight_version = ""  # Set once the engine has the choices.
         self.finished = False  # The last deltas have been handed to the reader.
         self.resumed: dict[int, Resumed] = {}  # By the index of the choice.
-        self.token_text = tokenizer.token_text
+        self.token_text, self.decode = tokenizer.token_text, tokenizer.decode
         self.timing, self.token_times = record.timing, record.token_times
         self._record = record
         self._router = router

@@ -112,7 +112,9 @@ class RequestRecord:
             return None
         timeline = self.timelines[index]
         scheduled = timeline.scheduled_at or timeline.first_token_at
-        return TokenTimes(timeline.seconds[Phase.QUEUE], timeline.first_token_at - scheduled, latest - scheduled)
+        return TokenTimes(
+            timeline.seconds[Phase.QUEUE], timeline.first_token_at - scheduled, latest - scheduled
+        )
 
     def timing(self) -> pb.Timing:
         timelines = self.timelines.values()

@@ -12,6 +12,7 @@ _CHAT_PATHS = [
     (r"^prompts?(\[0\])?\.chat\.", ""),
     (r"^(tools\[\d+\])\.(?=name|description|parameters)", r"\1.function."),
     (r"^(messages\[\d+\])\.parts(?=\[)", r"\1.content"),
+    (r"^prompt_token_ids\b", "kv_transfer_params.prompt_token_ids"),
     (r"^options\.", ""),
     (r"^tool_name$", "tool_choice.function.name"),
     (r"_json$", ""),

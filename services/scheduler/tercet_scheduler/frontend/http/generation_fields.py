@@ -63,6 +63,7 @@ _SYNONYMS = synonym_groups(
     "logprobs top_logprobs",
     "parallel_tool_calls",
     "prompt_embeds",
+    "return_prompt_text",
     "return_tokens_as_token_ids",
     "suffix",
 )

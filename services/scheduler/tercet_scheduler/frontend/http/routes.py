@@ -195,7 +195,9 @@ class Routes:
         )
         names, options = kept
         generation = await self._start(request, proto, names)
-        writer = (ChatWriter if options.is_chat else CompletionWriter)(generation, options, has_metrics=self._handler.has_reply_metrics)
+        writer = (ChatWriter if options.is_chat else CompletionWriter)(
+            generation, options, has_metrics=self._handler.has_reply_metrics
+        )
         return GenerationResponse(generation, writer, names, stream=options.stream)
 
     async def _start(self, request: Request, proto: pb.GenerateRequest, names: FieldPaths) -> Generation:

@@ -135,6 +135,7 @@ class Completion(Envelope):
 
 class ChatCompletion(Envelope, PromptDetails):
     choices: list[ChatChoice] | list[ChatChunkChoice]
+    prompt_text: NotRequired[str]
 
 
 class Model(TypedDict):

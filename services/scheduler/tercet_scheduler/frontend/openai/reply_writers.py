@@ -205,10 +205,16 @@ class ChatWriter(ChoicesWriter):
     id_prefix = "chatcmpl-"
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
+    def is_large(self, deltas: list[pb.Choice]) -> bool:
+        return (self._options.has_prompt_text and not self._written) or super().is_large(deltas)
+
     def _opening(self, deltas: Sequence[pb.Choice]) -> dict[str, object]:
-        # If any choice is resumed, the earlier stream has already sent these.
-        details = _NO_DETAILS if self._written else self._prompt_details(deltas[0])
-        return {**super()._opening(deltas), **details}
+        opening = super()._opening(deltas)
+        if self._written:  # A choice is resumed, so the earlier stream has sent the prompt's details.
+            return opening
+        if self._options.has_prompt_text:
+            opening["prompt_text"] = self._generation.decode(list(deltas[0].prompt_token_ids))
+        return {**opening, **self._prompt_details(deltas[0])}
 
     def _choice(
         self, delta: pb.Choice, written: _Written, *, first: bool

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, cast
 
-from pydantic import Field, ModelWrapValidatorHandler, ValidationInfo, model_validator
+from pydantic import BeforeValidator, Field, ModelWrapValidatorHandler, ValidationInfo, model_validator
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler.errors import bad_field, invalid
@@ -55,6 +55,7 @@ class ReplyOptions:
     logprobs: int | None = None  # The number of alternatives, if logprobs are wanted.
     is_chat: bool = False
     include_reasoning: bool = True
+    has_prompt_text: bool = False
 
 
 class GenerationBody(GenerationFields):
@@ -182,12 +183,25 @@ class CompletionRequest(GenerationBody):
         return isinstance(self.prompt, list) and not (self.prompt and isinstance(self.prompt[0], int))
 
 
+class KvTransferParams(Body):
+    prompt_token_ids: TokenIds | None = None
+
+
+def _refuse_connector_keys(value: object) -> object:
+    """Any other key is for one of vLLM's KV connectors, whose proxy would wait for an answer to it."""
+    if isinstance(value, dict) and value.keys() - {"prompt_token_ids"}:
+        raise ValueError("may have only prompt_token_ids, since a cell hands KV blocks over by itself")
+    return value
+
+
 class ChatRequest(GenerationBody, Conversation):
     messages: Annotated[list[Message], FAIL_FAST]
     max_completion_tokens: Int32 | None = None
     logprobs: bool | None = None
     top_logprobs: Int32 | None = None
     include_reasoning: bool | None = None
+    return_prompt_text: bool | None = None
+    kv_transfer_params: Annotated[KvTransferParams | None, BeforeValidator(_refuse_connector_keys)] = None
 
     prediction: Ignored = None
     verbosity: Ignored = None
@@ -197,12 +211,15 @@ class ChatRequest(GenerationBody, Conversation):
     functions: Annotated[Any, Unsupported([])] = None
     modalities: Annotated[Any, Unsupported(["text"])] = None
     moderation: Annotated[Any, Unsupported()] = None
-    return_prompt_text: Annotated[Any, Unsupported(False)] = None
     web_search_options: Annotated[Any, Unsupported()] = None
 
     def to_proto(self) -> pb.GenerateRequest:
         request = super().to_proto()
-        request.prompts.add(chat=self.chat(self.messages), add_special_tokens=self.add_special_tokens)
+        prompt = request.prompts.add(
+            chat=self.chat(self.messages), add_special_tokens=self.add_special_tokens
+        )
+        if self.kv_transfer_params and (ids := self.kv_transfer_params.prompt_token_ids) is not None:
+            prompt.chat.prompt_token_ids.CopyFrom(pb.TokenIds(ids=ids))
         if self.max_completion_tokens is not None:
             request.max_tokens = self.max_completion_tokens
         if self.logprobs:
@@ -217,6 +234,7 @@ class ChatRequest(GenerationBody, Conversation):
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
             is_chat=True,
             include_reasoning=self.include_reasoning is not False,
+            has_prompt_text=bool(self.return_prompt_text),
         )
 
     def renamed_fields(self) -> dict[str, str]:
