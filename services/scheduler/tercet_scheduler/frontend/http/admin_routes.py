@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tercet.v1 import inference_pb2 as pb
+from tercet_common import flag_types
 from tercet_scheduler.admin import Admin
 from tercet_scheduler.errors import Reason, RequestError, bad_field, quoted
 from tercet_scheduler.frontend.http.body_fields import Body, Ignored, Unsupported
@@ -30,10 +31,6 @@ GPU_TRANSFER_PATHS = (
 )
 
 _PAUSE_MODES = {"abort": pb.PAUSE_MODE_ABORT, "wait": pb.PAUSE_MODE_WAIT}
-_BOOLEANS = {
-    **dict.fromkeys(("true", "1", "yes", "on"), True),
-    **dict.fromkeys(("false", "0", "no", "off"), False),
-}
 
 
 class UpdateWeightsRequest(Body):
@@ -117,8 +114,10 @@ class AdminRoutes:
         if (mode := request.query_params.get("mode", "abort")) not in _PAUSE_MODES:
             why = ": a reply that was kept across an update would mix two versions" if mode == "keep" else ""
             raise bad_field("mode", f"is {quoted(mode)}, but only abort and wait are supported{why}")
-        if (clear_cache := _BOOLEANS.get(request.query_params.get("clear_cache", "true").lower())) is None:
-            raise bad_field("clear_cache", "must be true or false")
+        try:
+            clear_cache = flag_types.boolean.parse(request.query_params.get("clear_cache", "true"))
+        except ValueError:
+            raise bad_field("clear_cache", "must be true or false") from None
         await self._admin.pause(pb.PauseRequest(mode=_PAUSE_MODES[mode], clear_cache=clear_cache))
         return _json(PauseChanged(status="paused"))
 
