@@ -146,6 +146,9 @@ def test_a_real_cell_ends_with_its_last_reference():
     llm = tercet.LLM(MINI_LM)
     near, far = (each.outputs.score for each in llm.score("A cat sleeps", ["A kitten naps", "Taxes rose"]))
     assert near > far + 0.3 and len(cell_of(None)) == len(before) + 3
+    with llm.connect() as client:
+        client.reset_prefix_cache()  # An admin's call.
+    assert not [each for each in cell_of(None) if llm._cell.api_key in " ".join(each.cmdline())]
     del llm
     assert cell_of(None) == before
 
