@@ -40,6 +40,8 @@ NOT_RUN = {
     ),
     "deployment.md": ("docker", "kubectl"),  # Any command of Tercet's inside them is read.
     "evaluation.md": ("pip install", "lm-eval", "guidellm"),
+    "from-vllm.md": ("python -m tests.flag_survey",),
+    "installing.md": ("uv pip install --excludes",),
     "sharding.md": ("ray start",),
     "structured-output.md": ("python -m tests.schema_survey",),
 }
@@ -94,7 +96,7 @@ def check_command(example, command):
             benchmarks_parser().parse_args(arguments)
         case ["python", "-m", module]:
             assert importlib.util.find_spec(module)
-        case ["python", path] | [path, *_] if "/" in path and (ROOT / path).is_file():
+        case ["python", path, *_] | [path, *_] if "/" in path and (ROOT / path).is_file():
             pass  # A script of this repository, which has tests of its own.
         case other:
             known = NOT_RUN.get(example.page, ()) + RUN_ELSEWHERE.get(example.page, ())

@@ -153,6 +153,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(llm, cell, call, cause):
 
 
 def test_a_wrong_name_is_noticed(llm):
+    with pytest.raises(ValueError, match="spaces_between_special_tokens=False"):
+        SamplingParams(spaces_between_special_tokens=False)
     with pytest.raises(TypeError, match="max_new_tokens"):
         SamplingParams().max_new_tokens = 1
     with pytest.raises(AttributeError, match="AutoTokenizer"):

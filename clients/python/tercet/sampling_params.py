@@ -14,17 +14,14 @@ _OPTIONS = GenerateOptions.__optional_keys__ - {
     "resume_choices",
 }
 # vLLM's parameters that tune what Tercet lacks.
-_IGNORED = (
-    *("output_kind", "stream_interval", "skip_clone", "skip_reading_prefix_cache"),
-    "spaces_between_special_tokens",
-)
+_IGNORED = ("output_kind", "stream_interval", "skip_clone", "skip_reading_prefix_cache")
 # Those that would change the result. They may only be off.
 _UNSUPPORTED = (
     *("watermarking", "flat_logprobs", "extra_args", "logits_processors", "repetition_detection"),
     *("prompt_logprob_token_ids", "prompt_logprob_start", "trace_decode_token_ids"),
     "routed_experts_prompt_start",
 )
-_NAMES = {*_OPTIONS, *_IGNORED, *_UNSUPPORTED, "detokenize"}
+_NAMES = {*_OPTIONS, *_IGNORED, *_UNSUPPORTED, "detokenize", "spaces_between_special_tokens"}
 _DEFAULTS = {
     "n": 1,
     "temperature": 1.0,
@@ -85,6 +82,8 @@ class SamplingParams:
             raise TypeError(f"SamplingParams has no parameter {name!r}")
         if name in _UNSUPPORTED and value is not None and (hasattr(value, "shape") or value):
             raise ValueError(f"{name} is not supported")
+        if name == "spaces_between_special_tokens" and value is False:
+            raise ValueError(f"{name}=False is not supported")
         if name in ("logprobs", "prompt_logprobs") and isinstance(value, bool):
             value = int(value)
         super().__setattr__(name, [value] if name == "stop" and isinstance(value, str) else value)
