@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tercet_common.text.parser_names import REASONING_PARSERS
+from tercet_runtime.vllm_bridge import plugin
 from tercet_scheduler.chat_formats.call_formats import CALL_FORMATS
 from tercet_scheduler.chat_formats.call_writer import write_calls
 from tests.chat_formats.checkpoints import tokens_of
@@ -26,6 +27,8 @@ PARAMETERS["properties"]["place"]["properties"] = {"near": {"type": "boolean"}}
 )
 def test_vllms_parser_reads_what_a_format_declares(tmp_path, call_format):
     from transformers import AutoTokenizer
+
+    plugin.activate()
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
     from vllm.tool_parsers import ToolParserManager
 
@@ -43,6 +46,7 @@ def test_vllms_parser_reads_what_a_format_declares(tmp_path, call_format):
 
 @pytest.mark.slow
 def test_the_names_of_reasoning_formats_are_vllms():
+    plugin.activate()
     from vllm.reasoning import ReasoningParserManager
 
     assert set(REASONING_PARSERS) - set(ReasoningParserManager.list_registered()) == {"apertus", "apriel"}

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tercet.v1 import inference_pb2 as pb
+from tercet_runtime.vllm_bridge import plugin
 from tercet_scheduler import limits
 from tercet_scheduler.errors import Reason, RequestError
 from tests.support.fake_engine import VOCAB_SIZE, Bench, chat
@@ -79,6 +80,7 @@ async def test_a_bad_words_last_token_is_banned_after_its_others(bench):
 
 @pytest.mark.slow
 async def test_bad_words_are_tokenized_as_vllm_does():
+    plugin.activate()
     from vllm import SamplingParams
     from vllm.tokenizers import get_tokenizer
 

@@ -7,7 +7,7 @@ import pytest
 
 from tercet_cli.main import main
 from tercet_runtime.multimodal import VISION_ARCHITECTURES
-from tercet_runtime.vllm_bridge.vision.families import FAMILIES
+from tercet_runtime.vllm_bridge import plugin
 from tercet_worker.planning import devices
 from tests.support.published_configs import CUT_SHORT, QWEN3_5_0_8B, folder_of
 from tests.support.tiny_processors import write_processor
@@ -148,4 +148,7 @@ def test_the_pool_leaves_room_for_the_tower_and_its_cache(plan):
 
 
 def test_every_architecture_whose_tower_is_built_has_a_family():
+    plugin.activate()
+    from tercet_runtime.vllm_bridge.vision.families import FAMILIES
+
     assert set(VISION_ARCHITECTURES) == set(FAMILIES)
