@@ -140,6 +140,7 @@ def test_a_conversation_as_the_openai_package_writes_it(sent):
         chat_template_kwargs={"x": 1},
         add_generation_prompt=False,
         continue_final_message=True,
+        prompt_token_ids=[3, 4],
     )
     expected = r"""
         messages { role: "user" name: "Ann" parts {text: "a"} parts {text: "b"} }
@@ -150,6 +151,7 @@ def test_a_conversation_as_the_openai_package_writes_it(sent):
         tools { name: "add" description: "Adds" parameters_json: "{}" }
         tool_choice: TOOL_CHOICE_REQUIRED tool_name: "add" parallel_tool_calls: false
         chat_template_kwargs_json: '{"x": 1}' add_generation_prompt: false continue_final_message: true
+        prompt_token_ids { ids: [3, 4] }
     """
     chat = request.prompts[0].chat
     assert chat == text_format.Parse(expected, pb.Chat())

@@ -5,7 +5,7 @@ from typing import Any
 
 from tercet import _media
 from tercet._errors import invalid
-from tercet._fields import as_list, as_mapping, build, json_text, known_items
+from tercet._fields import as_list, as_mapping, build, build_field, json_text, known_items
 from tercet.v1 import inference_pb2 as pb
 
 _MESSAGE_KEYS = {
@@ -26,7 +26,12 @@ _TOOL_CHOICES = {
 
 
 def build_chat(
-    messages: Any, tools: Any = (), tool_choice: Any = None, chat_template_kwargs: Any = None, **switches: Any
+    messages: Any,
+    tools: Any = (),
+    tool_choice: Any = None,
+    chat_template_kwargs: Any = None,
+    prompt_token_ids: Any = None,
+    **switches: Any,
 ) -> pb.Chat:
     chat = build(
         pb.Chat,
@@ -38,6 +43,8 @@ def build_chat(
         chat.messages.append(_message(message, f"messages[{index}]"))
     for index, tool in enumerate(as_list(tools, "tools")):
         chat.tools.append(_tool(tool, f"tools[{index}]"))
+    if prompt_token_ids is not None:
+        chat.prompt_token_ids.CopyFrom(build_field(pb.TokenIds, "ids", prompt_token_ids, "prompt_token_ids"))
     if tool_choice is not None:
         chat.MergeFrom(_tool_choice(tool_choice))
     return chat

@@ -42,6 +42,7 @@ class TemplateOptions(TypedDict, total=False):
     chat_template_kwargs: JsonObject | None
     add_generation_prompt: bool | None
     continue_final_message: bool | None
+    prompt_token_ids: Sequence[int] | None
 
 
 class GenerateOptions(PromptOptions, total=False):
