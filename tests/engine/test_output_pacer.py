@@ -7,6 +7,7 @@ import pytest
 from tercet.v1 import worker_pb2
 from tercet_scheduler.engine.interface import EngineRequest, Failure, TokenOutput
 from tercet_scheduler.engine.output_pacer import OutputPacer
+from tercet_scheduler.engine.prompt_inputs import PromptInputs
 from tercet_scheduler.engine.request_tracker import RequestTracker
 from tercet_scheduler.errors import Reason, RequestError
 from tests.core.harness import Harness
@@ -40,7 +41,7 @@ async def test_a_first_token_does_not_wait_and_an_ending_or_a_failure_brings_all
     max_tokens, expected
 ):
     core, heard = Harness(), []
-    tracker = RequestTracker(core.cell, worker_wait_seconds=0)
+    tracker = RequestTracker(core.cell, worker_wait_seconds=0, on_empty=lambda: None)
 
     def hear(output):
         if isinstance(output, TokenOutput | Failure):
@@ -50,6 +51,7 @@ async def test_a_first_token_does_not_wait_and_an_ending_or_a_failure_brings_all
     sampling = worker_pb2.SamplingParams()
     tracker.add(
         EngineRequest(request_id=7, prompt_token_ids=[1], max_tokens=max_tokens, sampling=sampling),
+        PromptInputs(),
         None,
         None,
     )

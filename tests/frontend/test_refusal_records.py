@@ -44,7 +44,7 @@ def check_recorded(fake, caplog):
         (TEXT, {"prompt": "a", "model": "it's a secret"}, "not_found", "does not exist"),
         (TEXT, {"prompt": "a", "structured_outputs": {"regex": "secret("}}, "invalid", "cannot be enforced"),
         (CHAT, {"messages": user(LONG), "stream": True}, "invalid", "maximum context length"),
-        (CHAT, {"messages": [{"role": "secret"}]}, "invalid", "role is"),
+        (CHAT, {"messages": [{"role": "secret\n"}]}, "invalid", "role is"),
         (CHAT, {"messages": user([{"type": "secret"}])}, "invalid", "not supported"),
         ("/v1/responses", {"previous_response_id": "secret"}, "not_found", "was not found"),
         ("/v1/messages/count_tokens", {"messages": []}, "invalid", "messages is empty"),

@@ -178,7 +178,7 @@ def test_text_after_embeddings_gets_no_space_of_its_own(tmp_path):
         ({"prompt_embeds": "?"}, "prompt_embeds", "not valid base64"),
         ({"prompt_embeds": encoded(ROWS), "echo": True}, "echo", "cannot be used with prompt embeddings"),
         ({"prompt_embeds": encoded(ROWS), "prompt": ["a", ""]}, "prompt[1]", "is empty"),
-        ({"prompt_embeds": []}, "prompt", "required"),
+        ({"prompt_embeds": []}, "prompt", "prompt or prompt_embeds must be provided"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

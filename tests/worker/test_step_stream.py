@@ -41,6 +41,7 @@ async def test_the_handshake_gives_the_limits(client):
         block_size_tokens=BLOCK_SIZE,
         block_size_bytes=BLOCK_BYTES,
         state_kind="full_attention",
+        staging_weight=1,
         dtype="float32",
         layout="toy: 1 x 1 x [4, 1, 2, 32], in pieces of [2, 8]",
     )
