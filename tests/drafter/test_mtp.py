@@ -58,8 +58,8 @@ def location(folder):
     }
 
 
-def drafter_settings(folder):
-    return DrafterSettings(**location(folder), speculative="mtp", **HEAD_SIZES)
+def drafter_settings(folder, **settings):
+    return DrafterSettings(**location(folder), speculative="mtp", **HEAD_SIZES, **settings)
 
 
 @pytest.fixture(scope="module")
@@ -131,7 +131,8 @@ def test_drafts_in_a_batch_on_a_cached_prefix_and_on_a_suffix(method, reference)
 @pytest.mark.parametrize("family", ["deepseek_v32", "mimo_v2_flash", "qwen3_5", "nemotron_h"])
 def test_the_drafter_keeps_each_kind_of_cache_that_a_layer_has(family, tmp_path):
     folder = tiny_mtp_checkpoint(tmp_path, family)
-    method, reference = load_method(drafter_settings(folder)), ReferenceMtp(folder)
+    # As the reference is. In 16 bits, an indexer may choose other keys where their scores are close.
+    method, reference = load_method(drafter_settings(folder, dtype="float32")), ReferenceMtp(folder)
     batch = [Text(tokens(2, 1)), Text(tokens(60, 2))]
     with closing(method.open(drafter_pb2.Target(**TARGET))) as session:
         assert propose(session, *(text.update() for text in batch)) == [

@@ -205,7 +205,7 @@ def test_serve_gives_the_platform_to_its_workers_and_not_to_a_drafter_on_the_cpu
 @pytest.mark.slow
 def test_the_command_runs_every_check_and_names_those_that_a_bad_mask_fails(variant, capsys):
     variant("<= position", "<= position + 1")
-    with pytest.raises(CommandError, match="5 of 13 checks failed"):
+    with pytest.raises(CommandError, match="5 of 24 checks failed"):
         run_checks("--platform variant")
     output = capsys.readouterr().out
     assert "passed  matmul\n" in output
