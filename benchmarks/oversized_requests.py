@@ -16,6 +16,8 @@ _MEDIA_LIMITS = {
     *("MAX_IMAGE_URLS", "MAX_URL_CHARS", "MAX_REDIRECTS", "MAX_FETCHED_BYTES", "MAX_FETCH_SECONDS"),
 }
 
+_POOLING_LIMITS = {"MAX_POOLED_INPUTS", "MAX_TOTAL_POOLED_CHARS", "MAX_INSTRUCTION_CHARS"}
+
 type _Fields = dict[str, Any]
 
 
@@ -131,4 +133,6 @@ def _exceeding(limit: str, size: int) -> Oversized | None:
             return None  # These bound the operator's files.
         case _ if limit in _MEDIA_LIMITS:
             return None  # The benchmark's model takes only text, so it would refuse these for that reason.
+        case _ if limit in _POOLING_LIMITS:
+            return None  # And it generates, so it would refuse any request to pool.
     raise LookupError(f"no request is known that passes {limit}")

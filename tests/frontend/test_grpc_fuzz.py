@@ -40,7 +40,8 @@ def values(field):
     message = field.message_type
     if message and message.GetOptions().map_entry:
         return st.dictionaries(*map(values, message.fields), max_size=3)
-    one = some_fields(message) if message else SCALARS[field.cpp_type]
+    scalar = st.binary(max_size=12) if field.type == field.TYPE_BYTES else SCALARS.get(field.cpp_type)
+    one = some_fields(message) if message else scalar
     return st.lists(one, max_size=3) if field.is_repeated else one
 
 

@@ -51,8 +51,9 @@ def test_each_example_is_served_and_its_response_stays_text(fake, page, openapi)
         # Those need an adapter's name, or a pooling model.
         if "post" in methods and not re.search("lora|embeddings|rerank|score|classify", path):
             status, response = send(open_route(page, "POST", path))
-            expect(status, path).to_have_text("200 OK")
-            if "text/event-stream" in methods["post"]["responses"]["200"]["content"]:
+            needs_admin_key = re.search("weights|pause|resume|reset_prefix_cache", path)
+            expect(status, path).to_have_text("403 Forbidden" if needs_admin_key else "200 OK")
+            if "text/event-stream" in methods["post"]["responses"]["200"].get("content", ()):
                 expect(response).to_contain_text(json.dumps(MARKUP))
 
 

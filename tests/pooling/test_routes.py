@@ -116,6 +116,7 @@ def test_a_long_input_is_refused_unless_it_may_be_cut(embedder):
         ({"input": LONG * 1000}, "input", f"has {len(LONG) * 1000} characters"),
         ({"input": [""] * (limits.MAX_POOLED_INPUTS + 1)}, "input", "the limit is 16384"),
         ({"input": [""] * 2000, "instruction": " " * 60000}, "input", "characters in all"),
+        ({"instruction": " " * (limits.MAX_INSTRUCTION_CHARS + 1)}, "instruction", "the limit is 65536"),
         ({"input": [CLS, SEP], "instruction": "a"}, "instruction", "is only for text"),
         ({"input": None, "messages": [{"role": "user", "content": "a"}]}, "messages", "no chat template"),
         ({"dimensions": 0}, "dimensions", "must be from 1 to 16"),

@@ -97,7 +97,7 @@ def create_app(
     post("/v1/completions", routes.completions, requests.CompletionRequest, completion)
     post("/v1/chat/completions", routes.chat_completions, requests.ChatRequest, chat)
     either = _streamable(reply_types.Completion | reply_types.ChatCompletion, "`[DONE]`")
-    post("/invocations", routes.invocations, requests.InvocationRequest, either)
+    post("/invocations", routes.invocations, requests.ChatRequest, either)  # Or a completion's body.
     response = _streamable(responses_types.Response, "`response.completed` or `response.incomplete`")
     post("/v1/responses", routes.create_response, ResponsesRequest, response)
     get("/v1/responses/{id}", routes.get_response, {"model": responses_types.Response}, 400, 404, 429)
