@@ -105,7 +105,8 @@ class _Scheduler:
         length, count = load.context // 2, load.streams + load.queue
         prompts = [pb.TokenIds(ids=random.choices(self._vocabulary, k=length)) for _ in range(count)]
         self._info.max_num_seqs = load.streams
-        self._engine.attach(_WORKER, self._info)  # Anew, so that its prefix index is empty.
+        capacity = self._engine.read_handshake(self._info)
+        self._engine.attach(_WORKER, self._info, capacity)  # Anew, so that its prefix index is empty.
         async with asyncio.TaskGroup() as tasks:
             worker = tasks.create_task(self._answer_plans())
             gc.collect()

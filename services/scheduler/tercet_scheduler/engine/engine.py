@@ -13,6 +13,7 @@ from tercet_scheduler.core.heads import Head
 from tercet_scheduler.core.kv_transfers import Pull
 from tercet_scheduler.core.lora_adapter import Adapter
 from tercet_scheduler.core.step import ProtocolError, StepPlan
+from tercet_scheduler.core.worker_capacity import WorkerCapacity
 from tercet_scheduler.engine import step_messages
 from tercet_scheduler.engine.grammar_masks import GrammarMasks
 from tercet_scheduler.engine.interface import EngineRequest, OnOutput, ServedModel, UpdateResult
@@ -134,12 +135,19 @@ class Engine:
     async def reset_prefix_cache(self) -> None:
         self.gate.reset_caches()
 
-    def attach(self, worker: str, info: worker_pb2.WorkerInfo) -> None:
-        num_drafters = 1 if info.draft_limits.has_own_drafter else len(self._workers.shared_drafters)
+    def read_handshake(self, info: worker_pb2.WorkerInfo) -> WorkerCapacity:
+        """Raise a ProtocolError for a worker that this scheduler cannot use, whatever the others are."""
         capacity = step_messages.decode_capacity(
-            info, has_drafters=num_drafters > 0, has_adapters=self._has_adapters
+            info, has_drafters=self._num_drafters(info) > 0, has_adapters=self._has_adapters
         )
         check_processor(info, self._processor_options)
+        return capacity
+
+    def _num_drafters(self, info: worker_pb2.WorkerInfo) -> int:
+        return 1 if info.draft_limits.has_own_drafter else len(self._workers.shared_drafters)
+
+    def attach(self, worker: str, info: worker_pb2.WorkerInfo, capacity: WorkerCapacity) -> None:
+        num_drafters = self._num_drafters(info)
         self._workers.join(worker, info, capacity.kv_cache_tokens)
         warn_of_slow_views(step_messages.decode_tower(info), capacity.max_num_batched_tokens)
         self._requests.head = capacity.head

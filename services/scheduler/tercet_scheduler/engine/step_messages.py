@@ -65,7 +65,7 @@ def decode_capacity(
         num_dp_ranks=len(info.block_pools),
         num_stages=info.pipeline_stages or 1,
         groups=groups,
-        head=decode_head(info),
+        head=_decode_head(info),
         block_size=info.cache_groups[0].block_size_tokens,
         max_model_len=info.max_model_len,
         max_num_seqs=info.max_num_seqs,
@@ -95,7 +95,7 @@ def _look_up[Kind](table: Mapping[str, Kind], part: str, name: str) -> Kind:
     return table[name]
 
 
-def decode_head(info: worker_pb2.WorkerInfo) -> Head:
+def _decode_head(info: worker_pb2.WorkerInfo) -> Head:
     try:
         return _look_up(kinds.HEADS, "head", head_kind(info)).of(info.head_info)
     except ValueError as error:

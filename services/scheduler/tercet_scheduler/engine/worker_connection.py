@@ -78,10 +78,11 @@ async def _exchange(
     on_change: _OnChange,
 ) -> None:
     async def send() -> None:
+        capacity = engine.read_handshake(info)
         async for request in engine.weights.catch_up(address, info):
             if not await _write(stream, request):
                 return
-        engine.attach(address, info)
+        engine.attach(address, info, capacity)
         await on_change()
         async for request in engine.outgoing(address):
             watchdog.sent(request)

@@ -9,7 +9,7 @@ from tercet_common.pooling.config import PoolingConfig
 from tercet_common.protocol import DEFAULT_MAX_LOGPROBS, PROTOCOL_VERSION
 from tercet_scheduler.core.step import ProtocolError
 from tercet_scheduler.engine.interface import LoraLimits, ServedModel
-from tercet_scheduler.engine.step_messages import decode_head, decode_tower, head_kind, input_kinds
+from tercet_scheduler.engine.step_messages import decode_tower, head_kind, input_kinds
 from tercet_scheduler.errors import Reason, RequestError
 
 logger = logging.getLogger(__name__)
@@ -68,7 +68,6 @@ def _max_logprobs(info: worker_pb2.WorkerInfo) -> int:
 
 
 def _pooling(info: worker_pb2.WorkerInfo) -> PoolingConfig | None:
-    decode_head(info)  # It refuses a head_info that cannot be read.
     return PoolingConfig.decode(info.head_info) if info.head_kind == "pool" else None
 
 
