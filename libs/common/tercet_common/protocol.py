@@ -11,6 +11,9 @@ MAX_STOP_TOKEN_IDS = 128  # The request's own and the model's end tokens, togeth
 MAX_LORA_RANK = 512
 MAX_PROFILE_MS = 30_000
 
+BLOCK_HASH_BYTES = 32
+MAX_REPORTED_HASHES = 4096  # In one TierReport.
+
 FINAL_STATE_ID = 2**32 - 1  # Among `hidden_layer_ids`, the hidden state after the model's last norm.
 
 FEATURE_BLOCK_SIZE = 16  # The features in a block of the encoder cache.

@@ -41,6 +41,23 @@ WORKER_ROLE_PREFILL: WorkerRole.ValueType  # 2
 WORKER_ROLE_DECODE: WorkerRole.ValueType  # 3
 Global___WorkerRole: _TypeAlias = WorkerRole  # noqa: Y015
 
+class _Tier:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _TierEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Tier.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    TIER_UNSPECIFIED: _Tier.ValueType  # 0
+    TIER_HOST: _Tier.ValueType  # 1
+    TIER_DISK: _Tier.ValueType  # 2
+
+class Tier(_Tier, metaclass=_TierEnumTypeWrapper): ...
+
+TIER_UNSPECIFIED: Tier.ValueType  # 0
+TIER_HOST: Tier.ValueType  # 1
+TIER_DISK: Tier.ValueType  # 2
+Global___Tier: _TypeAlias = Tier  # noqa: Y015
+
 @_typing.final
 class ProfileRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
@@ -98,6 +115,9 @@ class StepRequest(_message.Message):
     STAGE_WEIGHTS_FIELD_NUMBER: _builtins.int
     SWITCH_WEIGHTS_FIELD_NUMBER: _builtins.int
     DROP_WEIGHTS_FIELD_NUMBER: _builtins.int
+    OPEN_TIERS_FIELD_NUMBER: _builtins.int
+    SAVE_FIELD_NUMBER: _builtins.int
+    TOUCH_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hello(self) -> Global___Hello: ...
     @_builtins.property
@@ -124,6 +144,12 @@ class StepRequest(_message.Message):
     def switch_weights(self) -> Global___SwitchWeights: ...
     @_builtins.property
     def drop_weights(self) -> Global___DropWeights: ...
+    @_builtins.property
+    def open_tiers(self) -> Global___OpenTiers: ...
+    @_builtins.property
+    def save(self) -> Global___Save: ...
+    @_builtins.property
+    def touch(self) -> Global___Touch: ...
     def __init__(
         self,
         *,
@@ -140,12 +166,15 @@ class StepRequest(_message.Message):
         stage_weights: Global___StageWeights | None = ...,
         switch_weights: Global___SwitchWeights | None = ...,
         drop_weights: Global___DropWeights | None = ...,
+        open_tiers: Global___OpenTiers | None = ...,
+        save: Global___Save | None = ...,
+        touch: Global___Touch | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_part", b"adapter_part", "body", b"body", "drop_image", b"drop_image", "drop_weights", b"drop_weights", "end_transfer", b"end_transfer", "fill_slot", b"fill_slot", "hello", b"hello", "load_image", b"load_image", "masks", b"masks", "offer", b"offer", "plan", b"plan", "pull", b"pull", "stage_weights", b"stage_weights", "switch_weights", b"switch_weights"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_part", b"adapter_part", "body", b"body", "drop_image", b"drop_image", "drop_weights", b"drop_weights", "end_transfer", b"end_transfer", "fill_slot", b"fill_slot", "hello", b"hello", "load_image", b"load_image", "masks", b"masks", "offer", b"offer", "open_tiers", b"open_tiers", "plan", b"plan", "pull", b"pull", "save", b"save", "stage_weights", b"stage_weights", "switch_weights", b"switch_weights", "touch", b"touch"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_part", b"adapter_part", "body", b"body", "drop_image", b"drop_image", "drop_weights", b"drop_weights", "end_transfer", b"end_transfer", "fill_slot", b"fill_slot", "hello", b"hello", "load_image", b"load_image", "masks", b"masks", "offer", b"offer", "plan", b"plan", "pull", b"pull", "stage_weights", b"stage_weights", "switch_weights", b"switch_weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_part", b"adapter_part", "body", b"body", "drop_image", b"drop_image", "drop_weights", b"drop_weights", "end_transfer", b"end_transfer", "fill_slot", b"fill_slot", "hello", b"hello", "load_image", b"load_image", "masks", b"masks", "offer", b"offer", "open_tiers", b"open_tiers", "plan", b"plan", "pull", b"pull", "save", b"save", "stage_weights", b"stage_weights", "switch_weights", b"switch_weights", "touch", b"touch"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "plan", "masks", "offer", "pull", "end_transfer", "adapter_part", "fill_slot", "load_image", "drop_image", "stage_weights", "switch_weights", "drop_weights"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "plan", "masks", "offer", "pull", "end_transfer", "adapter_part", "fill_slot", "load_image", "drop_image", "stage_weights", "switch_weights", "drop_weights", "open_tiers", "save", "touch"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -163,6 +192,8 @@ class StepResponse(_message.Message):
     HEARTBEAT_FIELD_NUMBER: _builtins.int
     IMAGE_LOADED_FIELD_NUMBER: _builtins.int
     WEIGHTS_STAGED_FIELD_NUMBER: _builtins.int
+    SAVED_FIELD_NUMBER: _builtins.int
+    TIER_REPORT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def info(self) -> Global___WorkerInfo: ...
     @_builtins.property
@@ -179,6 +210,10 @@ class StepResponse(_message.Message):
     def image_loaded(self) -> Global___ImageLoaded: ...
     @_builtins.property
     def weights_staged(self) -> Global___WeightsStaged: ...
+    @_builtins.property
+    def saved(self) -> Global___Saved: ...
+    @_builtins.property
+    def tier_report(self) -> Global___TierReport: ...
     def __init__(
         self,
         *,
@@ -190,12 +225,14 @@ class StepResponse(_message.Message):
         heartbeat: Global___Heartbeat | None = ...,
         image_loaded: Global___ImageLoaded | None = ...,
         weights_staged: Global___WeightsStaged | None = ...,
+        saved: Global___Saved | None = ...,
+        tier_report: Global___TierReport | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drafts", b"drafts", "heartbeat", b"heartbeat", "image_loaded", b"image_loaded", "info", b"info", "offered", b"offered", "pulled", b"pulled", "result", b"result", "weights_staged", b"weights_staged"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drafts", b"drafts", "heartbeat", b"heartbeat", "image_loaded", b"image_loaded", "info", b"info", "offered", b"offered", "pulled", b"pulled", "result", b"result", "saved", b"saved", "tier_report", b"tier_report", "weights_staged", b"weights_staged"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drafts", b"drafts", "heartbeat", b"heartbeat", "image_loaded", b"image_loaded", "info", b"info", "offered", b"offered", "pulled", b"pulled", "result", b"result", "weights_staged", b"weights_staged"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drafts", b"drafts", "heartbeat", b"heartbeat", "image_loaded", b"image_loaded", "info", b"info", "offered", b"offered", "pulled", b"pulled", "result", b"result", "saved", b"saved", "tier_report", b"tier_report", "weights_staged", b"weights_staged"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["info", "result", "drafts", "offered", "pulled", "heartbeat", "image_loaded", "weights_staged"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["info", "result", "drafts", "offered", "pulled", "heartbeat", "image_loaded", "weights_staged", "saved", "tier_report"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -306,6 +343,9 @@ class WorkerInfo(_message.Message):
     LAST_UPDATE_FIELD_NUMBER: _builtins.int
     LOGPROBS_MODE_FIELD_NUMBER: _builtins.int
     MAX_LOGPROBS_FIELD_NUMBER: _builtins.int
+    BLOCK_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    TIERS_FIELD_NUMBER: _builtins.int
+    CACHE_EPOCH_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     weights_fingerprint: _builtins.str
     """The workers of a cell agree on both fingerprints, and the scheduler on the tokenizer's.
@@ -354,6 +394,14 @@ class WorkerInfo(_message.Message):
     """What Logprobs hold, as a value of --logprobs-mode. Empty means "raw_logprobs". A cell's workers agree on it."""
     max_logprobs: _builtins.int
     """The most alternatives that a sequence may ask for. Unset means 20. A cell's workers agree on it."""
+    block_fingerprint: _builtins.str
+    """Covers all that decides a block's bits and is not in its hash: the build, the platform, the mesh, dtypes,
+    quantization, the block size and the image processor. (A hash covers the weights, the API key, the salt, the
+    adapter and the prompt.) A prefix is pulled only between workers for which it is equal and not empty, and a
+    disk serves only blocks that were saved under it.
+    """
+    cache_epoch: _builtins.int
+    """The highest that its tiers were ever given in an OpenTiers, as far as they remember, or else 0."""
     @_builtins.property
     def block_pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockPool]:
         """One for each data rank, all of one size. The ranks run their rows of a step side by side."""
@@ -387,6 +435,10 @@ class WorkerInfo(_message.Message):
     @_builtins.property
     def last_update(self) -> Global___WeightUpdate:
         """From the last SwitchWeights, of any stream. Unset while it has the weights that it started with."""
+
+    @_builtins.property
+    def tiers(self) -> _containers.RepeatedCompositeFieldContainer[Global___TierInfo]:
+        """Its tiers, fastest first. A worker that has any has staging for a block of every group."""
 
     def __init__(
         self,
@@ -423,10 +475,13 @@ class WorkerInfo(_message.Message):
         last_update: Global___WeightUpdate | None = ...,
         logprobs_mode: _builtins.str = ...,
         max_logprobs: _builtins.int | None = ...,
+        block_fingerprint: _builtins.str = ...,
+        tiers: _abc.Iterable[Global___TierInfo] | None = ...,
+        cache_epoch: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_logprobs", b"_max_logprobs", "burst_limits", b"burst_limits", "draft_limits", b"draft_limits", "last_update", b"last_update", "lora_limits", b"lora_limits", "max_logprobs", b"max_logprobs", "tower", b"tower"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_logprobs", b"_max_logprobs", "architecture", b"architecture", "block_pools", b"block_pools", "burst_limits", b"burst_limits", "cache_groups", b"cache_groups", "compilations", b"compilations", "draft_limits", b"draft_limits", "dtype", b"dtype", "encrypts_blocks", b"encrypts_blocks", "head_info", b"head_info", "head_kind", b"head_kind", "input_kinds", b"input_kinds", "instruction_set", b"instruction_set", "last_update", b"last_update", "logprobs_mode", b"logprobs_mode", "lora_limits", b"lora_limits", "max_logprobs", b"max_logprobs", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_steps_in_flight", b"max_steps_in_flight", "pipeline_stages", b"pipeline_stages", "platform", b"platform", "protocol_version", b"protocol_version", "quantization", b"quantization", "role", b"role", "staging_blocks", b"staging_blocks", "staging_unit_blocks", b"staging_unit_blocks", "takes_new_weights", b"takes_new_weights", "tokenizer_fingerprint", b"tokenizer_fingerprint", "tower", b"tower", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_logprobs", b"_max_logprobs", "architecture", b"architecture", "block_fingerprint", b"block_fingerprint", "block_pools", b"block_pools", "burst_limits", b"burst_limits", "cache_epoch", b"cache_epoch", "cache_groups", b"cache_groups", "compilations", b"compilations", "draft_limits", b"draft_limits", "dtype", b"dtype", "encrypts_blocks", b"encrypts_blocks", "head_info", b"head_info", "head_kind", b"head_kind", "input_kinds", b"input_kinds", "instruction_set", b"instruction_set", "last_update", b"last_update", "logprobs_mode", b"logprobs_mode", "lora_limits", b"lora_limits", "max_logprobs", b"max_logprobs", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_steps_in_flight", b"max_steps_in_flight", "pipeline_stages", b"pipeline_stages", "platform", b"platform", "protocol_version", b"protocol_version", "quantization", b"quantization", "role", b"role", "staging_blocks", b"staging_blocks", "staging_unit_blocks", b"staging_unit_blocks", "takes_new_weights", b"takes_new_weights", "tiers", b"tiers", "tokenizer_fingerprint", b"tokenizer_fingerprint", "tower", b"tower", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_logprobs: _TypeAlias = _typing.Literal["max_logprobs"]  # noqa: Y015
     _WhichOneofArgType__max_logprobs: _TypeAlias = _typing.Literal["_max_logprobs", b"_max_logprobs"]  # noqa: Y015
@@ -825,8 +880,13 @@ class BlockPool(_message.Message):
     NUM_BLOCKS_FIELD_NUMBER: _builtins.int
     LATER_NUM_BLOCKS_FIELD_NUMBER: _builtins.int
     PLACEMENT_FIELD_NUMBER: _builtins.int
+    TIER_RANK_FIELD_NUMBER: _builtins.int
     num_blocks: _builtins.int
     """The first group's ids run from 0 up to this."""
+    tier_rank: _builtins.int
+    """Ranks with the same number here share their tiers: each can restore what any of them has saved.
+    It is the index of the first of them.
+    """
     @_builtins.property
     def later_num_blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The same for each group after the first."""
@@ -839,10 +899,11 @@ class BlockPool(_message.Message):
         num_blocks: _builtins.int = ...,
         later_num_blocks: _abc.Iterable[_builtins.int] | None = ...,
         placement: Global___KVPlacement | None = ...,
+        tier_rank: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["placement", b"placement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["later_num_blocks", b"later_num_blocks", "num_blocks", b"num_blocks", "placement", b"placement"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["later_num_blocks", b"later_num_blocks", "num_blocks", b"num_blocks", "placement", b"placement", "tier_rank", b"tier_rank"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1604,7 +1665,7 @@ Global___FailedRow: _TypeAlias = FailedRow  # noqa: Y015
 class Offer(_message.Message):
     """Has the source copy blocks for another worker to pull. The copy is taken after every plan sent before
     this and before every plan sent after it, and is kept until EndTransfer or the end of the stream.
-    Each Offer gets one Offered, even if it has been ended.
+    Each Offer gets one Offered, even if it has been ended. One with `hashes` has no order among the plans.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -1617,11 +1678,13 @@ class Offer(_message.Message):
     GROUP_COUNTS_FIELD_NUMBER: _builtins.int
     PEER_PLACEMENT_FIELD_NUMBER: _builtins.int
     SEQUENCE_STAYS_FIELD_NUMBER: _builtins.int
+    HASHES_FIELD_NUMBER: _builtins.int
+    TIMEOUT_MS_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.int
     """Unique: no scheduler uses it twice."""
     sequence_id: _builtins.int
     """Whose blocks they are. Unless `sequence_stays`, it is leaving: it has had its last row here, and is
-    removed only after this.
+    removed only after this. With 0 they are the prefix cache's: every block stands for itself.
     """
     peer: _builtins.str
     """A name for the target, so that a frozen one can be kept from holding up the others."""
@@ -1629,6 +1692,11 @@ class Offer(_message.Message):
     """The data rank whose pool holds the blocks."""
     sequence_stays: _builtins.bool
     """The Offer says nothing of the sequence, which may run on. Of a hand-over's Offers, at most one lacks this."""
+    hashes: _builtins.bytes
+    """In place of `block_ids`, the blocks to offer from the rank's tiers: 32 bytes for each. The target then has the
+    same `block_fingerprint`. If any is missing or damaged, or they are not read in `timeout_ms`, the Offer fails.
+    """
+    timeout_ms: _builtins.int
     @_builtins.property
     def block_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The blocks of each KV cache group in turn: at least one in all, and no more than a sequence can have.
@@ -1655,10 +1723,12 @@ class Offer(_message.Message):
         group_counts: _abc.Iterable[_builtins.int] | None = ...,
         peer_placement: Global___KVPlacement | None = ...,
         sequence_stays: _builtins.bool = ...,
+        hashes: _builtins.bytes = ...,
+        timeout_ms: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["peer_placement", b"peer_placement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_ids", b"block_ids", "data_rank", b"data_rank", "group_counts", b"group_counts", "peer", b"peer", "peer_placement", b"peer_placement", "sequence_id", b"sequence_id", "sequence_stays", b"sequence_stays", "transfer_id", b"transfer_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_ids", b"block_ids", "data_rank", b"data_rank", "group_counts", b"group_counts", "hashes", b"hashes", "peer", b"peer", "peer_placement", b"peer_placement", "sequence_id", b"sequence_id", "sequence_stays", b"sequence_stays", "timeout_ms", b"timeout_ms", "transfer_id", b"transfer_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1673,6 +1743,7 @@ class Offered(_message.Message):
     TRANSFER_ID_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    FETCH_SECONDS_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.int
     address: _builtins.str
     """Where to pull from: an address for each of the source's hosts, by number and joined by commas. That of a
@@ -1680,16 +1751,19 @@ class Offered(_message.Message):
     """
     error: _builtins.str
     """A human-readable reason, if they could not."""
+    fetch_seconds: _builtins.float
+    """For an Offer with `hashes`, how long the tiers took to read them."""
     def __init__(
         self,
         *,
         transfer_id: _builtins.int = ...,
         address: _builtins.str = ...,
         error: _builtins.str = ...,
+        fetch_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "error", b"error", "transfer_id", b"transfer_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "error", b"error", "fetch_seconds", b"fetch_seconds", "transfer_id", b"transfer_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1710,12 +1784,18 @@ class Pull(_message.Message):
     DATA_RANK_FIELD_NUMBER: _builtins.int
     GROUP_COUNTS_FIELD_NUMBER: _builtins.int
     PEER_PLACEMENT_FIELD_NUMBER: _builtins.int
+    HASHES_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.int
     address: _builtins.str
-    """From Offered."""
+    """From Offered. Empty if there are `hashes`."""
     timeout_ms: _builtins.int
     data_rank: _builtins.int
     """The data rank whose pool receives the blocks."""
+    hashes: _builtins.bytes
+    """If set, there is no offer: the blocks come from the rank's own tiers, each from the fastest that has it.
+    32 bytes for each of `block_ids`. If any is missing or damaged, the Pull fails. An EndTransfer follows only to
+    give it up.
+    """
     @_builtins.property
     def block_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """One for each offered block, in its order. No plan uses them between this and Pulled."""
@@ -1738,10 +1818,11 @@ class Pull(_message.Message):
         data_rank: _builtins.int = ...,
         group_counts: _abc.Iterable[_builtins.int] | None = ...,
         peer_placement: Global___KVPlacement | None = ...,
+        hashes: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["peer_placement", b"peer_placement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_ids", b"block_ids", "data_rank", b"data_rank", "group_counts", b"group_counts", "peer_placement", b"peer_placement", "timeout_ms", b"timeout_ms", "transfer_id", b"transfer_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_ids", b"block_ids", "data_rank", b"data_rank", "group_counts", b"group_counts", "hashes", b"hashes", "peer_placement", b"peer_placement", "timeout_ms", b"timeout_ms", "transfer_id", b"transfer_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1754,21 +1835,25 @@ class Pulled(_message.Message):
     TRANSFER_ID_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    FETCH_SECONDS_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.int
     error: _builtins.str
     """Empty if every later plan will find the blocks written. Otherwise they were not, and never will be."""
     size_bytes: _builtins.int
     """How many bytes arrived."""
+    fetch_seconds: _builtins.float
+    """How long they took to reach the staging area, without any wait for room there or for a step."""
     def __init__(
         self,
         *,
         transfer_id: _builtins.int = ...,
         error: _builtins.str = ...,
         size_bytes: _builtins.int = ...,
+        fetch_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "size_bytes", b"size_bytes", "transfer_id", b"transfer_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "fetch_seconds", b"fetch_seconds", "size_bytes", b"size_bytes", "transfer_id", b"transfer_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1800,6 +1885,221 @@ class EndTransfer(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___EndTransfer: _TypeAlias = EndTransfer  # noqa: Y015
+
+@_typing.final
+class TierInfo(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIER_FIELD_NUMBER: _builtins.int
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    tier: Global___Tier.ValueType
+    size_bytes: _builtins.int
+    """The most that it holds, for all data ranks together."""
+    def __init__(
+        self,
+        *,
+        tier: Global___Tier.ValueType = ...,
+        size_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["size_bytes", b"size_bytes", "tier", b"tier"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TierInfo: _TypeAlias = TierInfo  # noqa: Y015
+
+@_typing.final
+class OpenTiers(_message.Message):
+    """Sent to a worker that has tiers before any Save, Touch or `hashes`, and again whenever the epoch rises.
+    After a stream's first, the worker reports all that its tiers hold, while the steps go on, and from then on
+    every change. Before it, it sends no TierReport.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CACHE_EPOCH_FIELD_NUMBER: _builtins.int
+    cache_epoch: _builtins.int
+    """Rises each time that the prefix cache is reset, and is a part of every later hash. Workers keep it, so that a
+    scheduler that restarts can learn it. If it is above the worker's, the worker empties its tiers, reports the
+    blocks as removed, and keeps the epoch for as long as any block that it saves afterwards.
+    """
+    def __init__(
+        self,
+        *,
+        cache_epoch: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_epoch", b"cache_epoch"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OpenTiers: _TypeAlias = OpenTiers  # noqa: Y015
+
+@_typing.final
+class Save(_message.Message):
+    """Has the worker copy full blocks into its tiers: into host memory, and from there to the disk as soon as it can,
+    so that they outlive a kill. The copy is taken after every plan sent before this and before every plan sent after
+    it. It takes staging as an Offer does, until its Saved, and gets no EndTransfer. Unlike an Offer, it may have
+    as many blocks of any group as fit there, and may follow a SwitchWeights and name blocks from before it.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TRANSFER_ID_FIELD_NUMBER: _builtins.int
+    DATA_RANK_FIELD_NUMBER: _builtins.int
+    BLOCK_IDS_FIELD_NUMBER: _builtins.int
+    GROUP_COUNTS_FIELD_NUMBER: _builtins.int
+    HASHES_FIELD_NUMBER: _builtins.int
+    transfer_id: _builtins.int
+    data_rank: _builtins.int
+    hashes: _builtins.bytes
+    """32 bytes for each of `block_ids`. A tier that already has one may keep its own copy."""
+    @_builtins.property
+    def block_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """As in an Offer whose `sequence_id` is 0. They may be of several sequences."""
+
+    @_builtins.property
+    def group_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        transfer_id: _builtins.int = ...,
+        data_rank: _builtins.int = ...,
+        block_ids: _abc.Iterable[_builtins.int] | None = ...,
+        group_counts: _abc.Iterable[_builtins.int] | None = ...,
+        hashes: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_ids", b"block_ids", "data_rank", b"data_rank", "group_counts", b"group_counts", "hashes", b"hashes", "transfer_id", b"transfer_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Save: _TypeAlias = Save  # noqa: Y015
+
+@_typing.final
+class Saved(_message.Message):
+    """The blocks have left the staging area. Each Save gets one, which waits for no disk: blocks for which there is no
+    room are dropped. It follows the TierReport of those that are now in host memory.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TRANSFER_ID_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    transfer_id: _builtins.int
+    error: _builtins.str
+    """A human-readable reason, if the copy failed."""
+    def __init__(
+        self,
+        *,
+        transfer_id: _builtins.int = ...,
+        error: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "transfer_id", b"transfer_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Saved: _TypeAlias = Saved  # noqa: Y015
+
+@_typing.final
+class Touch(_message.Message):
+    """Marks blocks as just used, in every tier of the rank that has them: one after another, so that the first is the
+    first to be evicted. Saving or reading a block also counts as a use. It is not answered.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_RANK_FIELD_NUMBER: _builtins.int
+    HASHES_FIELD_NUMBER: _builtins.int
+    data_rank: _builtins.int
+    hashes: _builtins.bytes
+    """32 bytes for each block, in every cache group."""
+    def __init__(
+        self,
+        *,
+        data_rank: _builtins.int = ...,
+        hashes: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data_rank", b"data_rank", "hashes", b"hashes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Touch: _TypeAlias = Touch  # noqa: Y015
+
+@_typing.final
+class TierReport(_message.Message):
+    """What has changed in the tiers, in order. It has at most 4,096 hashes, and is not ordered with Results.
+    A block that a Pull or an Offer found missing or damaged is reported as removed before the answer.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHANGES_FIELD_NUMBER: _builtins.int
+    CACHE_EPOCH_FIELD_NUMBER: _builtins.int
+    IS_LISTING_FIELD_NUMBER: _builtins.int
+    cache_epoch: _builtins.int
+    """The worker's epoch, once it would survive a kill. A report follows every OpenTiers, even if nothing has changed."""
+    is_listing: _builtins.bool
+    """Some of what the tiers held at the stream's first OpenTiers is still to be reported."""
+    @_builtins.property
+    def changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___TierChange]: ...
+    def __init__(
+        self,
+        *,
+        changes: _abc.Iterable[Global___TierChange] | None = ...,
+        cache_epoch: _builtins.int = ...,
+        is_listing: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_epoch", b"cache_epoch", "changes", b"changes", "is_listing", b"is_listing"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TierReport: _TypeAlias = TierReport  # noqa: Y015
+
+@_typing.final
+class TierChange(_message.Message):
+    """Blocks that can now be read from a tier, whoever wrote them, or that no longer can. A repeat does no harm."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIER_FIELD_NUMBER: _builtins.int
+    TIER_RANK_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    HASHES_FIELD_NUMBER: _builtins.int
+    REMOVED_FIELD_NUMBER: _builtins.int
+    tier: Global___Tier.ValueType
+    tier_rank: _builtins.int
+    """A `tier_rank` of BlockPool."""
+    group: _builtins.int
+    """An index into WorkerInfo's `cache_groups`."""
+    hashes: _builtins.bytes
+    """32 bytes for each block."""
+    removed: _builtins.bool
+    def __init__(
+        self,
+        *,
+        tier: Global___Tier.ValueType = ...,
+        tier_rank: _builtins.int = ...,
+        group: _builtins.int = ...,
+        hashes: _builtins.bytes = ...,
+        removed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "hashes", b"hashes", "removed", b"removed", "tier", b"tier", "tier_rank", b"tier_rank"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TierChange: _TypeAlias = TierChange  # noqa: Y015
 
 @_typing.final
 class DrafterState(_message.Message):

@@ -75,6 +75,14 @@ class WorkerServiceServicer:
         None of these counts as a step, and no step waits for a peer.
         At most 1,024 transfers, or four times `max_num_seqs` if that is more, may be open.
 
+        A worker may keep copies of full blocks in tiers: host memory, and a disk. A copy is named by its cache group
+        and its hash, which the scheduler gives it. The worker decides what its tiers keep, and tells the scheduler in
+        TierReports. Tiers outlive the stream, and any copy may vanish at any time. The same transfers move them:
+        into the tiers          a Save
+        back to the device      a Pull with `hashes`
+        to another worker       an Offer with `hashes`, and a Pull from its address
+        No step waits for a disk, and no answer waits for one past its timeout.
+
         An image is decoded apart from the steps, too. The scheduler sends LoadImage, waits for ImageLoaded, plans
         the views that are to be encoded, and sends DropImage.
 
