@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from benchmarks.__main__ import main
+from benchmarks.commands import main
 from benchmarks.errors import BenchmarkError
 from benchmarks.lora import ADAPTERS, compare_lora
 from benchmarks.options import compare_options

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.__main__ import main
+from benchmarks.commands import main
 from benchmarks.machine import WEIGHTS, Limits, ModelCost, Weights
 from benchmarks.peers import share_of_limit
 from benchmarks.workloads import Workload

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks.__main__ import main
+from benchmarks.commands import main
 from benchmarks.errors import BenchmarkError
 from benchmarks.speculation import compare_speculation
 from benchmarks.texts import TEXT_WORKLOADS, TextWorkload

@@ -15,7 +15,7 @@ import jsonschema
 import pytest
 import yaml
 
-from benchmarks.__main__ import _build_parser as benchmarks_parser
+from benchmarks.commands import build_parser as benchmarks_parser
 from tercet_cli.commands import COMMANDS
 from tercet_cli.errors import UsageError
 from tercet_cli.flags.reader import read_values
