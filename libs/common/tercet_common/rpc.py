@@ -56,6 +56,23 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         ) from error
 
 
+def reserve_port(host: str, port: int, flag: str) -> socket.socket:
+    """Holds a port for several gRPC servers, which cannot inherit a socket and so each bind their own.
+
+    The socket does not listen, so it gets no connection. While it is open, `listen` fails on that port.
+    """
+    with listen(host, port, flag) as exclusive:
+        exclusive.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        holder = socket.socket(exclusive.family)
+        for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
+            holder.setsockopt(socket.SOL_SOCKET, option, 1)
+        if exclusive.family == socket.AF_INET6:
+            holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        holder.bind(exclusive.getsockname())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # Or a plain listener could take it.
+    return holder
+
+
 def open_channel(
     address: str, credentials: CellCredentials = _NO_CREDENTIALS, role: str = "worker"
 ) -> grpc.aio.Channel:
@@ -112,15 +129,20 @@ class RpcServer:
         certificates: Certificates | None = None,
         options: Sequence[tuple[str, int]] = (),
         interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
+        port_flag: str = "--grpc-port",
+        shares_port: bool = False,
     ) -> None:
+        """If it `shares_port`, that is one which `reserve_port` holds, in this process or another."""
         options = [*_SERVER_OPTIONS, ("grpc.max_receive_message_length", max_request_bytes), *options]
+        if shares_port:
+            options = list((dict(options) | {"grpc.so_reuseport": 1}).items())
         if max_request_bytes != UNLIMITED:
             # BDP probing would let calls send megabytes each before they are read.
             options.append(("grpc.http2.bdp_probe", 0))
         self.server = grpc.aio.server(
             options=options, interceptors=[*filter(None, [auth_interceptor]), *interceptors]
         )
-        self.address = _bind(self.server, host, port, "--grpc-port", certificates)
+        self.address = _bind(self.server, host, port, None if shares_port else port_flag, certificates)
         self.ports = [split_address(self.address)[1]]
         self._host = host
         self._is_authenticated = bool(auth_interceptor or (certificates and certificates.authorities))
@@ -163,9 +185,10 @@ class RpcServer:
 
 
 def _bind(
-    server: grpc.aio.Server, host: str, port: int, flag: str, certificates: Certificates | None = None
+    server: grpc.aio.Server, host: str, port: int, flag: str | None, certificates: Certificates | None = None
 ) -> str:
-    listen(host, port, flag).close()  # gRPC does not say why it cannot bind; a plain socket does.
+    if flag:
+        listen(host, port, flag).close()  # gRPC does not say why it cannot bind; a plain socket does.
     address = join_address(host, port)
     if certificates is None:
         return join_address(host, server.add_insecure_port(address))

@@ -3,12 +3,12 @@
 import asyncio
 from typing import NamedTuple
 
-from tercet_common.settings import SchedulerSettings
+from tercet_common.settings import FrontendSettings
 from tercet_scheduler.engine.interface import EngineClient, ServedModel
 from tercet_scheduler.errors import Reason, RequestError, quoted
-from tercet_scheduler.input_processing.sequence_quota import QueueSlots, SequenceQuota
 from tercet_scheduler.lora.registry import AdapterRegistry
 from tercet_scheduler.memory_budget import MemoryBudget, Reservation, Use
+from tercet_scheduler.sequence_quota import QueueSlots, SequenceQuota
 
 
 class Standing(NamedTuple):
@@ -21,7 +21,7 @@ class Standing(NamedTuple):
 
 
 class Admission:
-    def __init__(self, engine: EngineClient, adapters: AdapterRegistry, settings: SchedulerSettings) -> None:
+    def __init__(self, engine: EngineClient, adapters: AdapterRegistry, settings: FrontendSettings) -> None:
         self.served_model_names = adapters.base_names
         num_tenants = len(set(settings.api_key)) or 1
         self.budget = MemoryBudget(settings.max_client_memory, num_tenants)

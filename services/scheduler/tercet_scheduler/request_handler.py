@@ -9,7 +9,7 @@ from functools import partial
 from tercet.v1 import inference_pb2 as pb
 from tercet_common.inputs.span_data import IMAGE, PROMPT_EMBEDS
 from tercet_common.pooling.config import PoolingConfig
-from tercet_common.settings import SchedulerSettings
+from tercet_common.settings import FrontendSettings
 from tercet_scheduler import limits, memory_estimates
 from tercet_scheduler.admin import Admin
 from tercet_scheduler.admission import Admission
@@ -49,7 +49,7 @@ class RequestHandler:
         engine: EngineClient,
         text: TextConfig,
         adapters: AdapterRegistry,
-        settings: SchedulerSettings,
+        settings: FrontendSettings,
         telemetry: Telemetry | None = None,
     ) -> None:
         self.served_model_names = adapters.base_names

@@ -4,6 +4,7 @@ A tenant is the holder of one API key, numbered by the key's position. A cell wi
 """
 
 from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
 
 ONLY_TENANT = 0
 NO_TENANT = -1  # A client that has not shown its key yet. Nothing is set aside for it.
@@ -12,16 +13,23 @@ _SET_ASIDE_DIVISOR = 4
 
 
 class TenantShares:
-    """Reserves a quarter of the capacity for the tenants in equal parts. Any of them may use the rest."""
+    """Reserves a quarter of the capacity for the tenants in equal parts. Any of them may use the rest.
+
+    If a cell has several processes, each has a copy, which also counts what the others last reported.
+    """
 
     def __init__(self, capacity: int, num_tenants: int) -> None:
         self.capacity = capacity
         self.used = 0
+        self.used_elsewhere = 0  # The part of `used` that other processes hold.
+        self.num_fronts = 1  # Those that share the capacity.
+        self.on_change: Callable[[], None] | None = None
         part = max(1, capacity // (_SET_ASIDE_DIVISOR * num_tenants))
         self._set_aside = part if 1 < num_tenants <= capacity else 0  # For each tenant.
         self._common = capacity - num_tenants * self._set_aside
         self._common_used = 0
         self._used_by: Counter[int] = Counter()
+        self._reports: dict[Hashable, Mapping[int, int]] = {}  # By the process that sent it.
 
     @property
     def max_share(self) -> int:
@@ -42,6 +50,23 @@ class TenantShares:
         self._used_by[tenant] += amount
         self._common_used += self._common_used_by(tenant) - before
         self.used += amount
+        if self.on_change:
+            self.on_change()
+
+    def take_report(self, source: Hashable, used_by: Mapping[int, int]) -> None:
+        """Count what another process holds for each tenant, in place of its last report."""
+        before = self._reports.pop(source, {})
+        if used_by:
+            self._reports[source] = used_by
+        for tenant in before.keys() | used_by.keys():
+            if change := used_by.get(tenant, 0) - before.get(tenant, 0):
+                self.used_elsewhere += change
+                self.add(tenant, change)
+
+    def report_for(self, reader: Hashable) -> dict[int, int]:
+        """What each tenant holds, less what the reader has itself reported."""
+        own = self._reports.get(reader, {})
+        return {tenant: rest for tenant, used in self._used_by.items() if (rest := used - own.get(tenant, 0))}
 
     def _set_aside_for(self, tenant: int) -> int:
         return 0 if tenant == NO_TENANT else self._set_aside

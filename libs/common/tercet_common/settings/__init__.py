@@ -4,12 +4,14 @@ A new field reaches its role's command and `tercet serve` with no other edit. No
 """
 
 from tercet_common.settings.drafter import DrafterSettings
+from tercet_common.settings.frontend import FrontendSettings
 from tercet_common.settings.role import ModelSource, RoleSettings
 from tercet_common.settings.scheduler import LoraModule, SchedulerSettings
 from tercet_common.settings.worker import LoraSettings, ParallelSettings, PoolingSettings, WorkerSettings
 
 __all__ = [
     "DrafterSettings",
+    "FrontendSettings",
     "LoraModule",
     "LoraSettings",
     "ModelSource",

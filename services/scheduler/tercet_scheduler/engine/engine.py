@@ -17,6 +17,7 @@ from tercet_scheduler.core.worker_capacity import WorkerCapacity
 from tercet_scheduler.engine import step_messages
 from tercet_scheduler.engine.grammar_masks import GrammarMasks
 from tercet_scheduler.engine.interface import EngineRequest, OnOutput, ServedModel, UpdateResult
+from tercet_scheduler.engine.outlet import Outlet
 from tercet_scheduler.engine.prompt_inputs import check_processor, read_inputs, warn_of_slow_views
 from tercet_scheduler.engine.request_gate import Changes, RequestGate
 from tercet_scheduler.engine.request_tracker import RequestTracker
@@ -25,6 +26,7 @@ from tercet_scheduler.engine.weights.link import WeightLink
 from tercet_scheduler.engine.weights.updates import WeightUpdates
 from tercet_scheduler.engine.worker_registry import WorkerRegistry
 from tercet_scheduler.errors import Reason, RequestError, interrupted
+from tercet_scheduler.sequence_quota import SequenceQuota
 
 logger = logging.getLogger(__name__)
 
@@ -93,10 +95,18 @@ class Engine:
     def connect(self, on_output: OnOutput) -> None:
         self._requests.send = on_output
 
+    def enforce(self, quota: SequenceQuota) -> None:
+        """Refuse requests past the quota, which none of several fronts can do exactly."""
+        self._requests.quota = quota
+
     def served_model(self) -> ServedModel:
         return self._workers.served_model()
 
-    async def add_requests(self, requests: Sequence[EngineRequest]) -> str:
+    async def add_requests(self, requests: Sequence[EngineRequest], outlet: Outlet | None = None) -> str:
+        with self._requests.places_for(requests):
+            return await self._add_requests(requests, outlet)
+
+    async def _add_requests(self, requests: Sequence[EngineRequest], outlet: Outlet | None) -> str:
         for request in requests:
             _check_head(request, self.served_model())
             _check_head_params(request, self._requests.head)
@@ -107,12 +117,16 @@ class Engine:
         for request, own in zip(requests, read_inputs(requests, self.served_model()), strict=True):
             if not request.check_only:
                 adapter, matcher = adapters.get(request.lora_name), matchers.get(request.request_id)
-                self._requests.add(request, own, adapter, matcher)
+                self._requests.add(request, own, adapter, matcher, outlet)
         self._wake()
         return self.weights.current.version
 
     def abort(self, request_id: int) -> None:
         self._requests.abort(request_id)
+        self._wake()
+
+    def abort_all_of(self, outlet: Outlet) -> None:
+        self._requests.abort_all_of(outlet)
         self._wake()
 
     def fail_all(self, error: RequestError) -> None:

@@ -1,5 +1,6 @@
 """The engine's state for one request: its sequence, its grammar matcher and the output not yet sent."""
 
+from collections import abc
 from typing import Any, NamedTuple
 
 from tercet.v1 import worker_pb2
@@ -15,6 +16,7 @@ from tercet_scheduler.engine.interface import (
     Score,
     TokenOutput,
 )
+from tercet_scheduler.engine.outlet import Outlet
 from tercet_scheduler.engine.prompt_inputs import PromptInputs
 from tercet_scheduler.structured_output.token_rules import Matcher
 
@@ -43,8 +45,12 @@ class RequestState:
         adapter: Adapter | None,
         matcher: Matcher | None,
         send: OnOutput,
+        outlet: Outlet | None,
     ) -> None:
         self.request_id = request.request_id
+        self.tenant = request.tenant
+        self.send = send
+        self.outlet = outlet  # None if its front is in this process.
         self.sequence = Sequence(
             sequence_id,
             request.prompt_token_ids,
@@ -84,6 +90,12 @@ class RequestState:
     def add_prompt_scores(self, first_position: int, scores: list[Score]) -> None:
         # A prefill that was preempted starts over, and so do its scores. Position 0 has none.
         self._prompt_scores[first_position - 1 :] = scores
+
+    def take_tokens(self) -> abc.Sequence[int]:
+        """Like `take_output`, if there are no scores and the tokens are neither the first nor the last."""
+        token_ids = self.sequence.token_ids
+        start, self._num_sent_tokens = self._num_sent_tokens, len(token_ids)
+        return token_ids[start:]
 
     def take_output(self) -> TokenOutput | None:
         """Return the tokens that the sequence has gained since the last call, if any."""

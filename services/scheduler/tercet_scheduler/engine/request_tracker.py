@@ -1,7 +1,9 @@
 """Tracks the engine's unfinished requests: adds them to the core, sends their outputs and ends them."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections import abc
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from tercet_scheduler.core.cell import Cell
@@ -13,18 +15,21 @@ from tercet_scheduler.core.sequence import Sequence
 from tercet_scheduler.core.step import StepPlan
 from tercet_scheduler.engine.fair_queueing import FairOrder
 from tercet_scheduler.engine.interface import EngineRequest, Failure, OnOutput, PhaseChange, Score
+from tercet_scheduler.engine.outlet import Outlet
 from tercet_scheduler.engine.output_pacer import OutputPacer
 from tercet_scheduler.engine.prompt_inputs import PromptInputs
 from tercet_scheduler.engine.request_state import RequestState
 from tercet_scheduler.engine.timers import Timers
 from tercet_scheduler.errors import Reason, RequestError
+from tercet_scheduler.sequence_quota import SequenceQuota
 from tercet_scheduler.structured_output.token_rules import Matcher
 
 
 class RequestTracker:
     """Frontends name a request by their own id. The core and workers use a sequence id, given on arrival."""
 
-    send: OnOutput  # Set when the frontend connects.
+    send: OnOutput  # Set when a front in this process connects.
+    quota: SequenceQuota | None = None  # Set if the cell may have several fronts.
     head: Head = SAMPLE  # The first worker to join gives the model's.
 
     def __init__(self, cell: Cell, worker_wait_seconds: float, on_empty: Callable[[], None]) -> None:
@@ -42,12 +47,29 @@ class RequestTracker:
     def is_empty(self) -> bool:
         return not self._states
 
+    @contextmanager
+    def places_for(self, requests: abc.Sequence[EngineRequest]) -> Iterator[None]:
+        """Hold places in the cell's queue until the requests have been added, or raise a RequestError."""
+        # A list to pool is never refused, since it has only as many inputs here as the queue had room for.
+        count = (
+            sum(each.head_kind != "pool" and not each.check_only for each in requests) if self.quota else 0
+        )
+        if not (self.quota and count):
+            yield
+            return
+        slots = self.quota.take_in_engine(requests[0].tenant, count)
+        try:
+            yield
+        finally:
+            slots.release(count)
+
     def add(
         self,
         request: EngineRequest,
         inputs: PromptInputs,
         adapter: Adapter | None,
         matcher: Matcher | None,
+        outlet: Outlet | None = None,
     ) -> None:
         sequence_id = self._sequence_ids[request.request_id] = next(self._next_sequence_id)
         start_tag = self._order.add(
@@ -57,30 +79,44 @@ class RequestTracker:
             request.priority,
             is_urgent=request.is_urgent,
         )
-        state = RequestState(request, inputs, sequence_id, start_tag, self.head, adapter, matcher, self.send)
+        send = outlet.send if outlet else self.send
+        state = RequestState(
+            request, inputs, sequence_id, start_tag, self.head, adapter, matcher, send, outlet
+        )
+        if self.quota:
+            self.quota.in_engine.add(request.tenant, 1)
         self._states[sequence_id] = state
         if matcher:
             self._constrained[sequence_id] = state
-        self.send(PhaseChange(request.request_id, Phase.QUEUE, ""))
+        send(PhaseChange(request.request_id, Phase.QUEUE, ""))
         self._cell.add(state.sequence)
         if sequence_id in self._cell.unassigned:
             self._wait_timers.start(sequence_id)
 
     def abort(self, request_id: int) -> None:
         if (sequence_id := self._sequence_ids.pop(request_id, None)) is not None:
-            self._cell.cancel(self._states.pop(sequence_id).sequence)
+            state = self._states.pop(sequence_id)
+            self._cell.cancel(state.sequence)
+            if state.outlet:
+                state.outlet.has_new_tokens.discard(state)
+            if self.quota:
+                self.quota.in_engine.add(state.tenant, -1)
             self._constrained.pop(sequence_id, None)
             self._order.cancel(sequence_id)
             self._wait_timers.stop(sequence_id)
             if not self._states:
                 self._on_empty()
 
+    def abort_all_of(self, outlet: Outlet) -> None:
+        for state in [each for each in self._states.values() if each.outlet is outlet]:
+            self.abort(state.request_id)
+
     def fail(self, sequence_id: int, error: RequestError) -> None:
         """End a request with an error. Its unsent tokens go first, and may finish it instead."""
         self._send_tokens(sequence_id)
         if state := self._states.get(sequence_id):
             self.abort(state.request_id)
-            self.send(Failure(state.request_id, error))
+            state.send(Failure(state.request_id, error))
 
     def fail_all(self, error: RequestError) -> None:
         for sequence_id in list(self._states):
@@ -108,11 +144,12 @@ class RequestTracker:
         scores: Mapping[int, list[Score]],
         prompt_scores: Mapping[int, tuple[int, list[Score]]],
     ) -> None:
-        """Send a step's tokens: first and last tokens at once, and the others through the pacer.
+        """Send a step's tokens: first and last ones at once, and the others when their front is ready.
 
         Scores are keyed by sequence id. Those of a prompt come with the position of the first.
         """
-        paced = []
+        paced: list[int] = []
+        outlets: set[Outlet] = set()
         for sequence in sequences:
             state = self._states.get(sequence.id)
             if state is None:  # The frontend aborted it on an earlier output of this step.
@@ -121,18 +158,23 @@ class RequestTracker:
                 state.scores += scores[sequence.id]
             if sequence.id in prompt_scores:
                 state.add_prompt_scores(*prompt_scores[sequence.id])
-            if state.has_output and not sequence.finished:
-                paced.append(sequence.id)
-            else:
+            if sequence.finished or not state.has_output:
                 self._order.start(sequence.id)
                 self._send_tokens(sequence.id)
+            elif outlet := state.outlet:
+                outlet.has_new_tokens.add(state)
+                outlets.add(outlet)
+            else:
+                paced.append(sequence.id)
         self._pacer.add(paced)
+        for outlet in outlets:
+            outlet.note_new_tokens()
 
     def _send_tokens(self, sequence_id: int) -> None:
         if (state := self._states.get(sequence_id)) is None:
             return
         if output := state.take_output():
-            self.send(output)
+            state.send(output)
         if state.sequence.finished:
             self.abort(state.request_id)
 

@@ -6,8 +6,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tercet_scheduler.frontend.idle_connections import ConnectionTracker
-from tercet_scheduler.input_processing.sequence_quota import SequenceQuota
 from tercet_scheduler.memory_budget import MemoryBudget
+from tercet_scheduler.sequence_quota import SequenceQuota
 
 
 class OverloadMetrics(Collector):

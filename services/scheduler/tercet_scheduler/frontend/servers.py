@@ -12,7 +12,7 @@ from tercet_common.auth_interceptor import AuthInterceptor
 from tercet_common.bearer_keys import BearerKeys
 from tercet_common.errors import StartupError
 from tercet_common.rpc import RpcServer, join_address, listen
-from tercet_common.settings import SchedulerSettings
+from tercet_common.settings import FrontendSettings
 from tercet_common.tls_certificates import Certificates
 from tercet_scheduler.frontend.grpc.health_limiter import HealthLimiter
 from tercet_scheduler.frontend.grpc.servicer import SERVICE_NAME, InferenceServicer
@@ -30,7 +30,7 @@ _MIN_OPEN_FILES = 8192
 _NO_KEY = "the API key is missing or wrong; send it as the metadata `authorization: Bearer KEY`"
 
 
-def _rpc_connection_seconds(settings: SchedulerSettings) -> float:
+def _rpc_connection_seconds(settings: FrontendSettings) -> float:
     """Keep connections younger than the shutdown delay: a stopping gRPC server cancels calls in transit."""
     if not settings.shutdown_delay:
         return settings.max_connection_age
@@ -38,7 +38,7 @@ def _rpc_connection_seconds(settings: SchedulerSettings) -> float:
     return min(settings.max_connection_age or within_delay, within_delay)
 
 
-def _rpc_connection_limits(settings: SchedulerSettings, max_open_files: int) -> list[tuple[str, int]]:
+def _rpc_connection_limits(settings: FrontendSettings, max_open_files: int) -> list[tuple[str, int]]:
     options = [
         ("grpc.max_allowed_incoming_connections", max_open_files * 7 // 8),
         ("grpc.server_handshake_timeout_ms", math.ceil(1000 * settings.client_timeout)),
@@ -52,7 +52,7 @@ def _rpc_connection_limits(settings: SchedulerSettings, max_open_files: int) -> 
 class FrontendServers:
     def __init__(
         self,
-        settings: SchedulerSettings,
+        settings: FrontendSettings,
         handler: RequestHandler,
         status: Callable[[], pb.GetStatusResponse],
         registry: CollectorRegistry,

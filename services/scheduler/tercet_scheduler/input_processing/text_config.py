@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tercet_common.settings import SchedulerSettings
+from tercet_common.settings import FrontendSettings
 from tercet_scheduler.chat_formats.detection import detect_chat_format
 from tercet_scheduler.input_processing.generation_config import load_defaults, load_eos_token_ids
 from tercet_scheduler.input_processing.media.config import MediaConfig
@@ -11,7 +11,7 @@ from tercet_scheduler.text.tokenizer import Tokenizer
 
 
 class TextConfig:
-    def __init__(self, folder: Path, settings: SchedulerSettings) -> None:
+    def __init__(self, folder: Path, settings: FrontendSettings) -> None:
         self.tokenizer = tokenizer = Tokenizer(folder)
         self.media = MediaConfig(folder, tokenizer, settings)
         self.template = load_chat_template(

@@ -9,12 +9,12 @@ from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler.engine.interface import EngineOutput, Failure, PhaseChange, TokenOutput
 from tercet_scheduler.errors import INTERRUPTED, Reason, RequestError
 from tercet_scheduler.input_processing.resuming import Resumed
-from tercet_scheduler.input_processing.sequence_quota import QueueSlots
 from tercet_scheduler.output_processing.choice_builder import ChoiceBuilder
 from tercet_scheduler.output_processing.delta import ChoiceDelta
 from tercet_scheduler.output_processing.output_router import OutputRouter
 from tercet_scheduler.output_processing.proto_blocks import block_to_proto
 from tercet_scheduler.output_processing.unread_output import UnreadOutput
+from tercet_scheduler.sequence_quota import QueueSlots
 from tercet_scheduler.structured_output.validator import JsonValue
 from tercet_scheduler.telemetry.request_metrics import FINISHED, outcome_of
 from tercet_scheduler.telemetry.request_record import RequestRecord

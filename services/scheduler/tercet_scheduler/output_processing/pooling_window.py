@@ -20,8 +20,8 @@ from tercet_scheduler.engine.interface import (
 )
 from tercet_scheduler.errors import RequestError
 from tercet_scheduler.input_processing.pooling.reader import PoolingInput
-from tercet_scheduler.input_processing.sequence_quota import QueueSlots
 from tercet_scheduler.output_processing.output_router import OutputRouter
+from tercet_scheduler.sequence_quota import QueueSlots
 from tercet_scheduler.telemetry.request_record import RequestRecord
 
 type _Fields = dict[str, Any]

@@ -17,7 +17,7 @@ from google.rpc import error_details_pb2, status_pb2
 from tercet.v1 import inference_pb2 as pb
 from tercet_common.bearer_keys import BearerKeys
 from tercet_common.rpc import split_address
-from tercet_common.settings import SchedulerSettings
+from tercet_common.settings import FrontendSettings
 from tercet_scheduler import memory_estimates
 from tercet_scheduler.errors import RETRY_SECONDS, Reason, RequestError, as_request_error, invalid
 from tercet_scheduler.frontend.allowed_origins import AllowedOrigins
@@ -76,7 +76,7 @@ class InferenceServicer:
         self,
         handler: RequestHandler,
         status: Callable[[], pb.GetStatusResponse],
-        settings: SchedulerSettings,
+        settings: FrontendSettings,
         connections: ConnectionTracker,
     ) -> None:
         self._handler = handler

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp
 from tercet.v1 import inference_pb2 as pb
 from tercet_common.bearer_keys import BearerKeys
 from tercet_common.rpc import is_loopback
-from tercet_common.settings import SchedulerSettings
+from tercet_common.settings import FrontendSettings
 from tercet_scheduler.frontend.allowed_origins import AllowedOrigins
 from tercet_scheduler.frontend.http.app import create_app
 from tercet_scheduler.frontend.http.auth_middleware import AuthMiddleware
@@ -46,7 +46,7 @@ class HttpServer:
         handler: RequestHandler,
         status: Callable[[], pb.GetStatusResponse],
         registry: prometheus_client.CollectorRegistry,
-        settings: SchedulerSettings,
+        settings: FrontendSettings,
         connections: ConnectionTracker,
     ) -> None:
         self._client_seconds = seconds = settings.client_timeout

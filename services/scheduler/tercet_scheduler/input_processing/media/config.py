@@ -11,7 +11,7 @@ from tercet_common.inputs.image_families import FAMILIES
 from tercet_common.inputs.image_processor import NO_OPTIONS, ImageProcessor
 from tercet_common.inputs.image_prompts import ImagePrompts
 from tercet_common.model_files import read_json
-from tercet_common.settings import SchedulerSettings
+from tercet_common.settings import FrontendSettings
 from tercet_scheduler.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ class ImageSupport(NamedTuple):
 
 
 class MediaConfig:
-    def __init__(self, folder: Path, tokenizer: Tokenizer, settings: SchedulerSettings) -> None:
+    def __init__(self, folder: Path, tokenizer: Tokenizer, settings: FrontendSettings) -> None:
         self._folder = folder
         self.max_images = settings.limit_mm_per_prompt
         self.images = _load_image_support(folder, tokenizer, settings.mm_processor_kwargs)

@@ -29,11 +29,15 @@ class QueueSlots:
 
 
 class SequenceQuota:
+    """A front knows only late what others hold, so with several the engine keeps a count of its own."""
+
     def __init__(self, capacity: int, num_tenants: int) -> None:
-        self.shares = TenantShares(capacity, num_tenants)
+        self.shares = TenantShares(capacity, num_tenants)  # From a request's arrival.
+        self.in_engine = TenantShares(capacity, num_tenants)  # From when the engine is given it.
         self.refusals = 0
 
     def take(self, tenant: int, num_prompts: int, n: int) -> QueueSlots:
+        """Give a request its slots, unless this front alone has filled the queue."""
         count, shares = num_prompts * n, self.shares
         if count > shares.max_share:
             scope = "" if shares.max_share == shares.capacity else " for one API key"
@@ -42,7 +46,18 @@ class SequenceQuota:
                 f"{num_prompts} prompts with n={n} make {count} sequences, "
                 f"but the limit{scope} is {shares.max_share} (--max-queued-sequences)",
             )
-        if count > (room := shares.limit_of(tenant) - shares.used_by(tenant)):
+        return self._take(shares, tenant, count, unsure=shares.used_elsewhere)
+
+    def take_for_list(self, tenant: int) -> QueueSlots:
+        """Give a list to pool the one slot from which its window grows. The engine never refuses those."""
+        return self._take(self.shares, tenant, 1)
+
+    def take_in_engine(self, tenant: int, count: int) -> QueueSlots:
+        return self._take(self.in_engine, tenant, count)
+
+    def _take(self, shares: TenantShares, tenant: int, count: int, unsure: int = 0) -> QueueSlots:
+        """`unsure` of the slots in use may have been released since they were reported."""
+        if count > (room := max(0, shares.limit_of(tenant) - shares.used_by(tenant) + unsure)):
             self.refusals += 1
             raise RequestError(
                 Reason.OVERLOADED,
