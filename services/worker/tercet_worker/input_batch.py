@@ -56,12 +56,18 @@ class InputBatchBuilder:
         packed = np.zeros((len(by_rank), packing.size), np.int32)
         offsets: dict[Sequence, int] = {}
         for own_rows, own in zip(by_rank, packed, strict=True):
-            # Attention kernels want rows of a single token first, and recurrent ones those with drafts next.
-            own_rows.sort(key=lambda row: 1 if row.drafts else 2 * (row.end - row.start > 1))
+            own_rows.sort(key=_kernel_order)
             offsets |= _fill(inputs := packing.split(own), own_rows)
             for tracker in self._trackers:
                 tracker.fill(inputs, own_rows)
         return InputBatch(bucket, packed.reshape(-1), offsets)
+
+
+def _kernel_order(row: Row) -> int:
+    """Attention kernels want rows of a single token first, and recurrent ones those with drafts next."""
+    if row.drafts:
+        return 1
+    return 0 if row.end - row.start == 1 else 2
 
 
 def _fill(inputs: StepInputs, rows: list[Row]) -> dict[Sequence, int]:
