@@ -5,8 +5,11 @@ import json
 import httpx
 import pytest
 
+from tercet.v1 import inference_pb2 as pb
 from tercet_common.errors import StartupError
+from tercet_scheduler.engine.interface import ServedModel
 from tercet_scheduler.input_processing.generation_config import load_defaults
+from tercet_scheduler.input_processing.sampling_params import read_options
 from tests.support.fake_cell import fake_cell
 
 KEY = {"authorization": "Bearer key"}
@@ -81,6 +84,22 @@ def test_overrides_of_the_generation_config_go_over_whichever_defaults_are_chose
     assert load_defaults(tmp_path / "model", str(tmp_path), None).max_tokens_cap == 9
     with pytest.raises(StartupError, match="in --override-generation-config, top_p is 2"):
         load_defaults(tmp_path, "auto", '{"top_p": 2}')
+
+
+@pytest.mark.parametrize("source", ["auto", "vllm"])
+def test_the_checkpoints_suppressed_tokens_get_the_lowest_bias_whatever_is_asked(tmp_path, source):
+    (tmp_path / "generation_config.json").write_text('{"suppress_tokens": [7, 3, 100]}')
+    request = pb.GenerateRequest(prompts=[pb.Prompt(text="a")], logit_bias={3: 50, 4: 1})
+    model = ServedModel("Toy", vocab_size=100, max_model_len=64, kv_cache_tokens=64)
+    sampling = read_options(request, load_defaults(tmp_path, source), frozenset(), model).sampling
+    assert dict(zip(sampling.bias_token_ids, sampling.bias_values, strict=True)) == {3: -100, 4: 1, 7: -100}
+
+
+@pytest.mark.parametrize("listed", [5, [-1], ["5"], [True], list(range(2000))])
+def test_suppressed_tokens_that_are_not_a_list_of_ids_stop_the_start(tmp_path, listed):
+    (tmp_path / "generation_config.json").write_text(json.dumps({"suppress_tokens": listed}))
+    with pytest.raises(StartupError, match="suppress_tokens must be a list of up to 1024 token ids"):
+        load_defaults(tmp_path, "auto")
 
 
 def test_the_cells_seed_decides_those_of_unseeded_requests_and_no_other():

@@ -49,7 +49,16 @@ def load_defaults(
     # As in vLLM, the model's max_new_tokens is a default, and the operator's is a limit.
     cap = defaults.max_tokens if is_operators_file or "max_new_tokens" in overrides else None
     seeds = defaults.seeds if seed is None else random.Random(seed)
-    return replace(defaults, max_tokens_cap=cap, seeds=seeds)
+    return replace(defaults, suppress_tokens=_suppress_tokens(folder), max_tokens_cap=cap, seeds=seeds)
+
+
+def _suppress_tokens(folder: Path) -> frozenset[int]:
+    """The tokens that the model must never write, such as Gemma 4's image tokens. No flag overrides them."""
+    listed, limit = read_json(folder / _FILE).get("suppress_tokens") or [], limits.MAX_BIAS_ENTRIES
+    are_ids = isinstance(listed, list) and all(type(each) is int and each >= 0 for each in listed)
+    if not are_ids or len(listed) > limit:
+        raise StartupError(f"in {folder / _FILE}, suppress_tokens must be a list of up to {limit} token ids")
+    return frozenset(listed)
 
 
 def _checked(config: dict[str, Any], message: str) -> SamplingDefaults:

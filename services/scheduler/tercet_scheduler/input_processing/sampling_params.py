@@ -34,7 +34,8 @@ class SamplingDefaults:
     repetition_penalty: float = 1.0
     max_tokens: int | None = None
     skip_special_tokens: bool = True
-    # These two are the operator's alone.
+    # No request can set these.
+    suppress_tokens: frozenset[int] = frozenset()
     max_tokens_cap: int | None = None
     seeds: random.Random = dataclasses.field(default_factory=random.SystemRandom, compare=False)
 
@@ -108,7 +109,7 @@ def read_options(
     eos_token_ids = frozenset(each for each in eos_token_ids if each < model.vocab_size)
     max_tokens = _max_tokens(request, defaults, model.max_sequence_len)
     stop_token_ids = _stop_token_ids(request, eos_token_ids, model.vocab_size)
-    bias = _logit_bias(request, model.vocab_size)
+    bias = _logit_bias(request, defaults.suppress_tokens, model.vocab_size)
     listed_ids = _logprob_token_ids(request, max_tokens, model.vocab_size)
     sampling = worker_pb2.SamplingParams(
         seed=seed % 2**64,
@@ -198,12 +199,13 @@ def _stop_token_ids(
     return frozenset(request.stop_token_ids)
 
 
-def _logit_bias(request: pb.GenerateRequest, vocab_size: int) -> dict[int, float]:
-    check_size("logit_bias", len(request.logit_bias), limits.MAX_BIAS_ENTRIES, "entries")
+def _logit_bias(request: pb.GenerateRequest, suppressed: frozenset[int], vocab_size: int) -> dict[int, float]:
+    """Suppressed tokens get the lowest bias. A mask would ban them too, but costs a message in every step."""
+    check_size("logit_bias", len(request.logit_bias), limits.MAX_BIAS_ENTRIES - len(suppressed), "entries")
     check_token_ids("logit_bias", request.logit_bias, vocab_size)
     bias = {}
     for token_id, value in sorted(request.logit_bias.items()):
         if not math.isfinite(value):
             raise bad_field("logit_bias", f"is {value} for token {token_id}, but must be finite")
         bias[token_id] = min(max(value, -_MAX_BIAS), _MAX_BIAS)
-    return bias
+    return bias | {token_id: -_MAX_BIAS for token_id in suppressed if token_id < vocab_size}
