@@ -9,13 +9,15 @@ x-role: &role
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   # The hub's client locks each file as it downloads it, so every service may fill the cache at once.
-  volumes: ["models:/models"]
+  volumes: ["models:/models", "keys:/keys"]
 
 # A variable with no value here is passed on only if it is set.
 x-model: &model
   TERCET_MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
   TERCET_REVISION:
   TERCET_CELL_KEY:
+  # Without that variable, the first role to start makes up a key here.
+  TERCET_CELL_KEY_FILE: /keys/cell-key
   HF_TOKEN:
   HF_HUB_OFFLINE:
 
@@ -30,7 +32,7 @@ x-worker: &worker
   <<: *role
   build: {context: ., target: worker}
   # The compilation cache holds code that workers run, so no other role mounts it.
-  volumes: ["models:/models", "compiled:/compiled"]
+  volumes: ["models:/models", "keys:/keys", "compiled:/compiled"]
   environment:
     <<: *model
     TERCET_COMPILATION_CACHE_DIR: /compiled
@@ -127,5 +129,6 @@ configs:
 
 volumes:
   models:
+  keys:
   compiled:
   metrics:

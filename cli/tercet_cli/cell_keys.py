@@ -1,16 +1,42 @@
-"""Passes the cell key that `tercet serve` makes up to the same user's `tercet profile`.
+"""Cell keys that Tercet makes up, and the files that pass them on. Only a file's owner can read it.
 
-While the cell runs, each worker's address names a file that holds the key and that only its owner can read.
+Roles that start apart share a --cell-key-file. `tercet serve` passes its key to the same user's
+`tercet profile`: while the cell runs, each worker's address names a file that holds it.
 """
 
 import logging
 import os
+import secrets
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
+from tercet_common import flag_types
+from tercet_common.errors import StartupError
+
 logger = logging.getLogger(__name__)
+
+
+def read_key_file(path: Path, *, may_create: bool) -> str:
+    """Returns the key in a --cell-key-file. Roles that create it at the same time all get one key."""
+    try:
+        if may_create and not path.exists():
+            _create_key_file(path)
+        return str(flag_types.key.parse(path.read_text("utf-8-sig").strip()))
+    except OSError as error:
+        raise StartupError(f"cannot use --cell-key-file {path}: {error.strerror}") from None
+    except ValueError:
+        raise StartupError(f"--cell-key-file {path} must hold one word of printable ASCII") from None
+
+
+def _create_key_file(path: Path) -> None:
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as file:
+        print(secrets.token_urlsafe(), file=file, flush=True)
+        os.fsync(file.fileno())
+        with suppress(FileExistsError):  # Unlike a rename, a link never replaces another role's file.
+            os.link(file.name, path)
 
 
 @contextmanager

@@ -16,6 +16,9 @@ _worker_count = types.integer_between(0, MAX_WORKERS)
 class ProcessSettings:
     config: str | None = setting(None, types.file, "a YAML file of flags; those on the command line win")
     log_format: str = setting("text", types.one_of("text", "json"), "json writes one object for each line")
+    cell_key_file: str | None = setting(
+        None, types.file, "holds the key, unless --cell-key is given; made if it is missing", role_only=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +106,7 @@ class ProfileSettings(ClientSettings):
     seconds: float = setting(2, types.positive_up_to(MAX_PROFILE_MS / 1000, "SECONDS"), "how long to trace")
     output_dir: str = setting("tercet-profile", types.folder, "for the trace")
     cell_key: str | None = same_as(RoleSettings, "cell_key")
+    cell_key_file: str | None = same_as(ProcessSettings, "cell_key_file", help="holds the cell key")
     cell_tls_dir: str | None = same_as(RoleSettings, "cell_tls_dir")
 
 

@@ -7,9 +7,11 @@ import os
 import pkgutil
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from tercet_cli import SERVER_COMMANDS, errors, logs
 from tercet_cli.address_space import check_address_space
+from tercet_cli.cell_keys import read_key_file
 from tercet_cli.commands import COMMANDS
 from tercet_cli.flags.reader import read_values
 from tercet_common.errors import StartupError
@@ -28,6 +30,9 @@ def run_command(arguments: Sequence[str], on_imported: Callable[[], None]) -> in
         values = read_values(name, command.summary, arguments[1:], os.environ)
         if values.get("log_format") == "json":
             logs.use_json_format(name)
+        if "cell_key_file" in values and "cell_key" not in values:
+            key = read_key_file(Path(values["cell_key_file"]), may_create=name in SERVER_COMMANDS)
+            values = values | {"cell_key": key}
         check_address_space(name)
         function = pkgutil.resolve_name(f"tercet_cli.{command.function}")
         on_imported()

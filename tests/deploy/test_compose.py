@@ -99,6 +99,20 @@ def test_variables_reach_only_the_roles_that_take_them():
     assert "port" not in flags["scheduler"]
 
 
+def test_by_default_the_roles_share_a_key_file_that_no_other_service_mounts():
+    config = configured(COMPOSE_PROFILES="monitoring")
+    flags = flags_by_service(config)
+    (path,) = {Path(values["cell_key_file"]) for values in flags.values()}
+    sources = {
+        name: volume["source"]
+        for name, service in config["services"].items()
+        for volume in service["volumes"]
+        if volume["source"] == "keys" or path.is_relative_to(volume["target"])
+    }
+    assert sources == dict.fromkeys(flags, "keys")
+    assert re.search(rf"--owner tercet .*{path.parent}\b", (ROOT / "Dockerfile").read_text())
+
+
 def test_every_role_gets_the_cell_key_and_only_the_scheduler_the_api_keys():
     flags = flags_by_service(configured(TERCET_API_KEY="one two", TERCET_CELL_KEY="ours"))
     assert {values["cell_key"] for values in flags.values()} == {"ours"}
