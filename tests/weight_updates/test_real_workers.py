@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 
 from tercet.v1 import inference_pb2 as pb
-from tercet_common.settings import ModelSource, WorkerSettings
+from tercet_common.settings import LoraModule, ModelSource, WorkerSettings
 from tercet_runtime import compilation_counter
 from tercet_worker.loading import load_replica
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.endpoints import wait_until
 from tests.support.haste import one_torch_thread  # noqa: F401
+from tests.support.peft_adapters import PeftAdapters
 from tests.support.processes import START_SECONDS, tercet
 from tests.support.tiny_tokenizers import write_folder
 from tests.weight_updates.conftest import num_live, refusal, trainers_cell
@@ -50,8 +51,8 @@ class Killable(ExitStack):
         self.address = self.command.wait_for(r"127\.0\.0\.1:\d+")[0]
 
 
-def generate(cell, prompt, max_tokens=12):
-    options = {"temperature": 1, "seed": 5, "ignore_eos": True, "logprobs": 2}
+def generate(cell, prompt, max_tokens=12, model=None):
+    options = {"temperature": 1, "seed": 5, "ignore_eos": True, "logprobs": 2, "model": model}
     return cell.client.generate(prompt, max_tokens=max_tokens, **options)
 
 
@@ -113,3 +114,30 @@ def test_under_load_and_when_a_worker_is_killed(tmp_path, threads):
             cell.wait_idle()
         assert "Importing vLLM" not in decode.command.output
     assert compilation_counter.count() == compilations
+
+
+def test_an_adapter_in_use_stays_on_top_of_the_new_weights(tmp_path):
+    for seed, name in enumerate(["first", "second"]):
+        (folder := tmp_path / name).mkdir()
+        vocab_size = write_folder(folder).get_vocab_size()
+        tiny_checkpoint(folder, "llama", seed=seed, num_hidden_layers=1, vocab_size=vocab_size)
+    adapter = PeftAdapters(folder, tmp_path / "adapters", {"tuned": {"r": 4}}).folders["tuned"]
+
+    def cell_on(name):
+        model = str(tmp_path / name)
+        settings = SIZES | {"enable_lora": True, "weights_dir": str(tmp_path)}
+        worker = InProcess(load_replica(WorkerSettings(source=ModelSource(model=model), **settings)))
+        return trainers_cell(
+            [worker], model=model, lora_modules=(LoraModule(name="tuned", path=str(adapter)),)
+        )
+
+    def with_and_without(cell):
+        return [generate(cell, PROMPTS[0], model=model).choices for model in ("tuned", None)]
+
+    with cell_on("second") as fresh:
+        expected = with_and_without(fresh)
+    assert expected[0] != expected[1]
+    with cell_on("first") as cell:
+        assert with_and_without(cell)[0] != expected[0]
+        cell.client.update_weights_from_disk("second")
+        assert with_and_without(cell) == expected
