@@ -162,6 +162,7 @@ _TUNING = (
     ),
     ignored("fingerprint-mode fingerprint-value", "the fingerprint of a reply cannot be chosen"),
     ignored("~cohere-is-reasoning-model", "Cohere's chat API is not served"),
+    ignored("~enable-scale-out", "the /render routes are always served, and the others that it adds never"),
 )
 
 _REFUSED = (
@@ -225,7 +226,7 @@ _REFUSED = (
     refused("~enable-sleep-mode", "weights stay on the device; POST /pause refuses requests"),
     refused("weight-transfer-config", "use --weights-dir, and POST /update_weights_from_disk"),
     refused(
-        "kv-transfer-config ec-transfer-config ~mm-encoder-only ~enable-scale-out",
+        "kv-transfer-config ec-transfer-config ~mm-encoder-only",
         "hand-over needs no connector; give `serve` --prefill-workers and --decode-workers, "
         "or each `worker` a --role",
     ),

@@ -18,6 +18,7 @@ class Standing(NamedTuple):
     priority: int
     is_urgent: bool
     cache_salt: str
+    client_salt: str
 
 
 class Admission:
@@ -49,7 +50,7 @@ class Admission:
         """Keep a request from outranking another tenant's default, and from sharing its cached prefixes."""
         is_urgent = priority < 0 and self._has_several_tenants
         salt = f"{tenant}:{cache_salt}" if self._separates_prefixes else cache_salt
-        return Standing(tenant, 0 if is_urgent else priority, is_urgent, salt)
+        return Standing(tenant, 0 if is_urgent else priority, is_urgent, salt, cache_salt)
 
     def open(self, tenant: int, num_prompts: int, n: int) -> QueueSlots:
         """Give a request its places in the queue, or raise a RequestError. The caller must `close` it."""

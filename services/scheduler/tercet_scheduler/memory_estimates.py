@@ -30,6 +30,7 @@ _MAX_MESSAGES_VISITED = 2**16
 # A reply is charged for its peak, when its deltas, its protobuf message and its JSON all exist.
 _TEXT_COPIES = 4
 _OUTPUT_TOKEN_BYTES = 32
+_RENDERED_TOKEN_BYTES = 72  # An integer in a list, whether it is an image's, and their JSON.
 _LOGPROB_BYTES = 384
 _ALTERNATIVE_BYTES = 256
 _POOLING_ITEM_BYTES = 512
@@ -111,6 +112,14 @@ def of_output_token(options: RequestOptions) -> int:
 def of_whole_reply(message: Message) -> int:
     """Estimate the reply to a call that generates nothing, such as Tokenize."""
     return _TEXT_COPIES * message.ByteSize()
+
+
+def of_rendering(prompts: Sequence[Prompt], options: RequestOptions) -> int:
+    """Estimate the prompts and the reply of a /render route, which repeats the options for each prompt."""
+    options_bytes = _SEQUENCE_BYTES + 8 * (options.sampling.ByteSize() + sum(map(len, options.stop)))
+    return sum(
+        options_bytes + _RENDERED_TOKEN_BYTES * len(each.token_ids) + each.num_media_bytes for each in prompts
+    )
 
 
 def of_pooling_inputs(num_inputs: int, num_tokens: int) -> int:

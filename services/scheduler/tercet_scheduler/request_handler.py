@@ -5,6 +5,7 @@ import dataclasses
 import uuid
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import NamedTuple
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_common.inputs.span_data import IMAGE, PROMPT_EMBEDS
@@ -14,7 +15,7 @@ from tercet_scheduler import limits, memory_estimates
 from tercet_scheduler.admin import Admin
 from tercet_scheduler.admission import Admission
 from tercet_scheduler.engine.interface import EngineClient, ServedModel
-from tercet_scheduler.errors import RequestError
+from tercet_scheduler.errors import RequestError, bad_field
 from tercet_scheduler.input_processing.engine_request import make_engine_request
 from tercet_scheduler.input_processing.media.blocks import MediaInventory, take_inventory
 from tercet_scheduler.input_processing.pooling.requests import wrong_call
@@ -41,6 +42,14 @@ _INLINE_TEXT_BYTES = 4096
 _NUM_TEXT_THREADS = 2
 _CHOICES_BETWEEN_PAUSES = 256
 _NO_HEADERS: Mapping[str, str] = {}
+
+
+class PreparedRequest(NamedTuple):
+    """What a request would run with."""
+
+    prompts: list[Prompt]
+    options: RequestOptions
+    model: ServedModel
 
 
 class RequestHandler:
@@ -114,6 +123,22 @@ class RequestHandler:
             raise
         reservation.release(Use.BODY, Use.FETCHED)
         return generation
+
+    async def render(self, request: pb.GenerateRequest, reservation: Reservation) -> PreparedRequest:
+        """Check and tokenize a request as `generate` does, and run nothing."""
+        model = self._admission.served_model(request.model)
+        if model.pooling:
+            raise wrong_call(model, "generate text")
+        options = read_options(
+            request, self._text.defaults, self._text.eos_token_ids, model, draws_seed=False
+        )
+        sources = {f"prompts[{index}]": prompt for index, prompt in enumerate(request.prompts)}
+        read = partial(self._prompts.read_all, request, options.n, model)
+        prompts = await self._run_tokenizer(read, sources, request.ByteSize(), model, reservation)
+        if any(span.kind == PROMPT_EMBEDS for prompt in prompts for span in prompt.spans):
+            raise bad_field("prompt_embeds", "cannot be rendered, since embeddings have no token ids")
+        reservation.hold(Use.PROMPTS, memory_estimates.of_rendering(prompts, options))
+        return PreparedRequest(prompts, options, model)
 
     async def tokenize(self, request: pb.TokenizeRequest, reservation: Reservation) -> pb.TokenizeResponse:
         model = self._admission.served_model(request.model)

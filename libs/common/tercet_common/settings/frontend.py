@@ -44,6 +44,7 @@ class FrontendSettings(RoleSettings):
     share_prefixes_across_keys: bool = switch(
         False, "let API keys reuse each other's cached prefixes, which shows what others have sent"
     )
+    keyless_metrics: bool = switch(False, "serve /metrics without an API key, for a router that sends none")
     allowed_origins: tuple[str, ...] = setting(
         (), types.origins, 'web pages that may call the cell, such as ["https://chat.example"] or ["*"]'
     )

@@ -30,6 +30,7 @@ class Sequence:
         priority: int = 0,
         start_tag: int = 0,
         cache_salt: str = "",
+        client_salt: str = "",
         scores_prompt: bool = False,
         needs_host_per_token: bool = False,
         adapter: Adapter | None = None,
@@ -64,6 +65,7 @@ class Sequence:
         self.crashes = CrashCount()
         self.acceptance = Acceptance()
         self.adapter = adapter
+        self.cache_salt, self.client_salt = cache_salt, client_salt  # Kept for KV events.
         # No text has the byte 0xff, so no salt can pass for an adapter.
         self.cache_scope = hashlib.sha256(
             (b"\xff" + adapter.digest if adapter else b"") + cache_salt.encode()

@@ -72,6 +72,7 @@ class EngineRequest:
     tenant: int = ONLY_TENANT
     is_urgent: bool = False  # It waits in a lane of its own, apart from its tenant's other requests.
     cache_salt: str = ""
+    client_salt: str = ""  # The part of it that the client sent, which is all that a router can know.
     traceparent: str = ""
 
 

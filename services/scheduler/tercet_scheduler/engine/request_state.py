@@ -63,6 +63,7 @@ class RequestState:
             priority=request.priority,
             start_tag=start_tag,
             cache_salt=request.cache_salt,
+            client_salt=request.client_salt,
             scores_prompt=request.sampling.HasField("prompt_logprobs"),
             needs_host_per_token=matcher is not None or request.sampling.HasField("logprobs"),
             adapter=adapter,

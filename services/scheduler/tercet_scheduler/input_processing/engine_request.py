@@ -42,5 +42,6 @@ def make_engine_request(
         tenant=options.tenant,
         is_urgent=options.is_urgent,
         cache_salt=options.cache_salt,
+        client_salt=options.client_salt,
         traceparent=traceparent,
     )

@@ -70,7 +70,8 @@ class RequestOptions:
     cache_salt: str
     weight_version: str
     tenant: int = ONLY_TENANT
-    is_urgent: bool = False  # As in EngineRequest.
+    is_urgent: bool = False  # This and the next are as in EngineRequest.
+    client_salt: str = ""
     lora_name: str = ""
 
     def end_token_ids(self, *, constrained: bool) -> frozenset[int]:
@@ -95,8 +96,14 @@ def has_seed(request: pb.GenerateRequest) -> bool:
 
 
 def read_options(
-    request: pb.GenerateRequest, defaults: SamplingDefaults, eos_token_ids: frozenset[int], model: ServedModel
+    request: pb.GenerateRequest,
+    defaults: SamplingDefaults,
+    eos_token_ids: frozenset[int],
+    model: ServedModel,
+    *,
+    draws_seed: bool = True,
 ) -> RequestOptions:
+    """A request that will not run draws no seed, since under --seed that would change those of later ones."""
     n = _count_choices(request)
     check_size("request_id", len(request.request_id), limits.MAX_LABEL_CHARS, "characters")
     check_size("cache_salt", len(request.cache_salt), limits.MAX_LABEL_CHARS, "characters")
@@ -105,7 +112,7 @@ def read_options(
     values = SamplingDefaults(**vars(defaults) | given)
     values.check()
 
-    seed = request.seed if has_seed(request) else defaults.seeds.getrandbits(_SEED_BITS)
+    seed = request.seed if has_seed(request) or not draws_seed else defaults.seeds.getrandbits(_SEED_BITS)
     eos_token_ids = frozenset(each for each in eos_token_ids if each < model.vocab_size)
     max_tokens = _max_tokens(request, defaults, model.max_sequence_len)
     stop_token_ids = _stop_token_ids(request, eos_token_ids, model.vocab_size)

@@ -19,6 +19,7 @@ from tercet_scheduler.frontend.http.body_fields import Body
 from tercet_scheduler.frontend.http.budget_middleware import BudgetMiddleware
 from tercet_scheduler.frontend.http.error_responder import ErrorResponder, route_of
 from tercet_scheduler.frontend.http.errors import INTERNAL_ERROR, HttpError
+from tercet_scheduler.frontend.http.rendered_requests import RenderedRequest
 from tercet_scheduler.frontend.http.routes import Routes
 from tercet_scheduler.frontend.idle_connections import ConnectionTracker
 from tercet_scheduler.frontend.openai import reply_types, requests
@@ -106,6 +107,12 @@ def create_app(
     message = _streamable(anthropic_types.AnthropicMessage, "`message_stop`")
     anthropic("/v1/messages", routes.create_message, reply=message)
     anthropic("/v1/messages/count_tokens", routes.count_tokens, reply={"model": anthropic_types.TokenCount})
+    rendered = {"model": RenderedRequest}
+    each_rendered = {"model": list[RenderedRequest]}
+    post("/v1/completions/render", routes.render_completions, requests.CompletionRequest, each_rendered)
+    post("/v1/chat/completions/render", routes.render_chat, requests.ChatRequest, rendered)
+    post("/v1/responses/render", routes.render_response, ResponsesRequest, rendered)
+    anthropic("/v1/messages/render", routes.render_message, reply=rendered)
     pooling = routes.pooling
     post(
         "/v1/embeddings",

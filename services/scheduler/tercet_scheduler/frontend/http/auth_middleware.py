@@ -26,13 +26,18 @@ def is_probe(scope: Scope) -> bool:
 
 
 class AuthMiddleware:
-    def __init__(self, app: ASGIApp, keys: BearerKeys, errors: ErrorResponder) -> None:
+    def __init__(
+        self, app: ASGIApp, keys: BearerKeys, errors: ErrorResponder, *, opens_metrics: bool
+    ) -> None:
         self._app = app
+        self._opens_metrics = opens_metrics
         self._keys = keys
         self._errors = errors
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if is_probe(scope):
+        if is_probe(scope) or (
+            self._opens_metrics and (scope["method"], scope["path"]) == ("GET", "/metrics")
+        ):
             await self._app(scope, receive, send)
         elif (tenant := self._find_tenant(Headers(scope=scope))) is not None:
             scope["state"]["tenant"] = tenant

@@ -1,6 +1,8 @@
 """The handler of each HTTP route."""
 
+import asyncio
 import time
+import uuid
 from collections.abc import Awaitable, Callable
 from typing import cast
 
@@ -22,6 +24,7 @@ from tercet_scheduler.frontend.http.budget_middleware import reservation_of
 from tercet_scheduler.frontend.http.error_responder import mark_recorded
 from tercet_scheduler.frontend.http.field_names import FieldPaths, with_http_names
 from tercet_scheduler.frontend.http.generation_response import GenerationResponse
+from tercet_scheduler.frontend.http.rendered_requests import describe_prompts
 from tercet_scheduler.frontend.openai import reply_types, requests
 from tercet_scheduler.frontend.openai.reply_writers import ChatWriter, CompletionWriter
 from tercet_scheduler.frontend.pooling.routes import PoolingRoutes
@@ -32,6 +35,8 @@ from tercet_scheduler.frontend.responses.writer import ResponsesWriter
 from tercet_scheduler.memory_budget import Use
 from tercet_scheduler.output_processing.generation import Generation
 from tercet_scheduler.request_handler import RequestHandler
+
+_INLINE_RENDERED_TOKENS = 32 * 1024
 
 
 class Routes:
@@ -101,6 +106,31 @@ class Routes:
         generation = await self._start(request, proto, options.renamed)
         writer = MessageWriter(generation, options)
         return GenerationResponse(generation, writer, options.renamed, stream=options.stream)
+
+    async def render_completions(self, request: Request) -> Response:
+        """Gives the token ids that /v1/completions would run with, for each prompt."""
+        return await self._render_completion(request, requests.CompletionRequest)
+
+    async def render_chat(self, request: Request) -> Response:
+        """Gives the token ids that /v1/chat/completions would run with."""
+        return await self._render_completion(request, requests.ChatRequest)
+
+    async def render_response(self, request: Request) -> Response:
+        """Gives the token ids that /v1/responses would run with."""
+        reservation = reservation_of(request)
+        stored = self._store.of_tenant(reservation.tenant)
+        proto, options = await self._read(request, ResponsesRequest, lambda body: body.convert(stored))
+        reservation.hold(Use.HISTORY, options.num_bytes)
+        self._cap_max_tokens(proto)
+        return await self._render(request, proto, options.renamed, stream=options.stream)
+
+    async def render_message(self, request: Request) -> Response:
+        """Gives the token ids that /v1/messages would run with."""
+        proto, options = await self._read(
+            request, MessagesRequest, lambda body: (body.to_proto(), body.reply_options())
+        )
+        self._cap_max_tokens(proto)
+        return await self._render(request, proto, options.renamed, stream=options.stream)
 
     async def count_tokens(self, request: Request) -> Response:
         """Counts the tokens of the prompt that /v1/messages would run for the same body."""
@@ -205,6 +235,34 @@ class Routes:
         mark_recorded(request.scope)
         starting = self._handler.generate(proto, reservation_of(request), request.headers)
         return await _with_http_field_names(names, starting)
+
+    async def _render_completion(self, request: Request, model: type[requests.GenerationBody]) -> Response:
+        proto, (names, options) = await self._read(
+            request, model, lambda body: (body.to_proto(), (body.renamed_fields(), body.reply_options()))
+        )
+        return await self._render(request, proto, names, stream=options.stream, is_list=not options.is_chat)
+
+    async def _render(
+        self,
+        request: Request,
+        proto: pb.GenerateRequest,
+        names: FieldPaths,
+        *,
+        stream: bool,
+        is_list: bool = False,
+    ) -> Response:
+        proto.request_id = request.headers.get("x-request-id", proto.request_id) or uuid.uuid4().hex
+        prepared = await _with_http_field_names(names, self._handler.render(proto, reservation_of(request)))
+
+        def write() -> Response:
+            replies = describe_prompts(proto, prepared, stream=stream)
+            return _json(replies if is_list else replies[0])
+
+        has_images = any(each.spans for each in prepared.prompts)  # Their files must be hashed.
+        is_large = (
+            has_images or sum(len(each.token_ids) for each in prepared.prompts) > _INLINE_RENDERED_TOKENS
+        )
+        return await asyncio.to_thread(write) if is_large else write()
 
     def _cap_max_tokens(self, proto: pb.GenerateRequest) -> None:
         """Agents ask for as many tokens as a hosted model may write, which can be past the whole context."""

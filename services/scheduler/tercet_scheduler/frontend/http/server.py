@@ -58,7 +58,7 @@ class HttpServer:
         add_status_route(app, status, registry)
         keys = BearerKeys(settings.api_key, settings.admin_key)
         guarded = OriginMiddleware(
-            AuthMiddleware(app, keys, errors) if keys else app,
+            AuthMiddleware(app, keys, errors, opens_metrics=settings.keyless_metrics) if keys else app,
             AllowedOrigins(settings.allowed_origins),
             errors,
             checks_host=not (keys or settings.ssl_certfile) and is_loopback(settings.host),
