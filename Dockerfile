@@ -1,4 +1,4 @@
-# One target for each role: scheduler, worker, tpu-worker, drafter (n-gram) and eagle3-drafter.
+# One target for each role: scheduler, worker, gpu-worker, tpu-worker, drafter (n-gram) and eagle3-drafter.
 # Arguments of `docker run` are the role's MODEL and flags.
 
 FROM python:3.12-slim AS base
@@ -57,6 +57,17 @@ ENTRYPOINT ["tercet", "worker"]
 FROM model-runtime AS eagle3-drafter
 EXPOSE 50071
 ENTRYPOINT ["tercet", "drafter", "--speculative=eagle3"]
+
+# CUDA's libraries are Python packages, and NVIDIA's container toolkit adds the host's driver.
+FROM model-dependencies AS gpu-worker
+RUN uv pip install --requirements pyproject.toml --extra gpu --extra ray
+COPY --from=native-wheel /source/wheel wheel
+RUN uv pip install --no-deps wheel/*.whl
+# A container that is given no GPU then stops, and does not serve on the CPU.
+ENV TERCET_PLATFORM=gpu NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 10001
+EXPOSE 50061
+ENTRYPOINT ["tercet", "worker"]
 
 # For x86-64 only, as libtpu is.
 FROM model-dependencies AS tpu-worker

@@ -1,6 +1,6 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-# On a TPU host: make serve EXTRAS=serve,tpu
-EXTRAS ?= serve
+# A host with an NVIDIA GPU gets `gpu` too. On a TPU host: make serve EXTRAS=serve,tpu
+EXTRAS ?= serve$(shell nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU' && echo ,gpu)
 
 # Without bytecode, importing vLLM takes more than twice as long. Tests write it for what they import.
 unexport PYTHONDONTWRITEBYTECODE

@@ -33,7 +33,7 @@ x-worker: &worker
   build: {context: ., target: worker}
   # The compilation cache holds code that workers run, so no other role mounts it.
   volumes: ["models:/models", "keys:/keys", "compiled:/compiled"]
-  environment:
+  environment: &worker-environment
     <<: *model
     TERCET_COMPILATION_CACHE_DIR: /compiled
     TERCET_SPECULATIVE: ngram
@@ -49,6 +49,17 @@ x-worker: &worker
     test: [CMD, tercet, health, --address=127.0.0.1:50061]
   depends_on: [drafter]
 
+x-gpu-worker: &gpu-worker
+  <<: *worker
+  build: {context: ., target: gpu-worker}
+  shm_size: 1gb # For NCCL, if an override gives it several GPUs.
+  environment:
+    <<: *worker-environment
+    TERCET_KV_CACHE_TOKENS:
+    TERCET_GPU_MEMORY_UTILIZATION:
+    TERCET_QUANTIZATION:
+    TERCET_KV_CACHE_DTYPE:
+
 # `docker compose --profile monitoring up` adds these.
 x-monitoring: &monitoring
   profiles: [monitoring]
@@ -57,7 +68,7 @@ x-monitoring: &monitoring
   security_opt: ["no-new-privileges:true"]
 
 services:
-  scheduler:
+  scheduler: &scheduler
     <<: *role
     build: {context: ., target: scheduler}
     # Each name stands for every container of its service, so --scale needs no change here.
@@ -92,6 +103,36 @@ services:
     healthcheck:
       <<: *probe
       test: [CMD, tercet, health, --address=127.0.0.1:50071]
+
+  # A cell on GPUs, in place of the one above: `docker compose --profile gpu up gpu-scheduler`.
+  gpu-scheduler:
+    <<: *scheduler
+    profiles: [gpu]
+    command: [--worker-addresses, "gpu-worker:50061", --drafter-addresses, "drafter:50071"]
+    networks: {default: {aliases: [scheduler]}}
+    depends_on: [gpu-worker]
+
+  # Compose does not scale a service whose container has a name. Its copies would all get the same GPU.
+  gpu-worker:
+    <<: *gpu-worker
+    profiles: [gpu]
+    container_name: ${COMPOSE_PROJECT_NAME}-gpu-worker
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, device_ids: ["${WORKER_GPU:-0}"], capabilities: [gpu]}]
+
+  # Name it too, to have a second GPU compute the prompts.
+  gpu-prefill:
+    <<: *gpu-worker
+    profiles: [gpu]
+    container_name: ${COMPOSE_PROJECT_NAME}-gpu-prefill
+    command: [--role=prefill]
+    networks: {default: {aliases: [gpu-worker]}}
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, device_ids: ["${PREFILL_GPU:-1}"], capabilities: [gpu]}]
 
   prometheus:
     <<: *monitoring

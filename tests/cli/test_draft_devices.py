@@ -22,7 +22,7 @@ def settled(flags, bus, environ=None):
 @pytest.mark.parametrize(
     ("host", "flags", "environ", "choice", "logged"),
     [
-        (v6e_host, "-tp 4", {}, 1, "on 1 TPU device: the workers leave a chip free"),
+        (v6e_host, "-tp 4", {}, 1, "on 1 TPU device: the workers leave a TPU chip free"),
         (v6e_host, "-tp 4 --workers 2", {}, "worker", "inside each worker, on its devices: the workers take"),
         (v7x_host, "--workers 4", {}, "worker", "the workers take every TPU chip"),
         (v6e_host, f"-tp 16 {TWO_HOSTS}", {}, "worker", "the workers take every TPU chip"),

@@ -58,8 +58,8 @@ def test_the_services_make_one_cell(config):
     assert flags["scheduler"]["drafter_addresses"] == (addresses["drafter"],)
 
 
-def test_each_service_probes_its_own_port_keeps_models_and_has_time_to_drain(config):
-    for service in read_services(config).values():
+def test_each_service_probes_its_own_port_keeps_models_and_has_time_to_drain():
+    for service in read_services(configured(COMPOSE_PROFILES="gpu")).values():
         assert service.health_check[1] == "health"
         probe = read(service.health_check, service.environment)
         assert probe == {"address": f"127.0.0.1:{grpc_port(service)}"}
@@ -130,6 +130,28 @@ def test_monitoring_is_on_loopback_and_has_a_key_to_scrape_with():
     assert read_services(config).keys() == {"scheduler", "prefill", "decode", "drafter"}
 
 
+def test_the_gpu_profile_is_a_cell_of_its_own_with_a_card_for_each_worker():
+    config = configured(COMPOSE_PROFILES="gpu", PREFILL_GPU="GPU-b", TERCET_GPU_MEMORY_UTILIZATION="0.5")
+    services, flags = config["services"], flags_by_service(config)
+    reserved = {
+        name: (device["driver"], *device["capabilities"], *device["device_ids"])
+        for name, service in services.items()
+        if "deploy" in service
+        for device in service["deploy"]["resources"]["reservations"]["devices"]
+    }
+    assert reserved == {"gpu-worker": ("nvidia", "gpu", "0"), "gpu-prefill": ("nvidia", "gpu", "GPU-b")}
+    for name in reserved:
+        assert flags[name].items() >= {"platform": "gpu", "gpu_memory_utilization": 0.5}.items()
+        assert "kv_cache_tokens" not in flags[name]  # The card's memory sizes the pool.
+        assert services[name]["container_name"] == f"tercet-{name}"
+        assert services[name]["depends_on"].keys() == {"drafter"}
+    assert services["gpu-scheduler"]["depends_on"].keys() == {"gpu-worker"}  # So no CPU worker starts.
+    assert flags["gpu-scheduler"]["worker_addresses"] == (f"gpu-worker:{WorkerSettings.grpc_port}",)
+    assert services["gpu-prefill"]["networks"]["default"]["aliases"] == ["gpu-worker"]
+    assert services["gpu-scheduler"]["networks"]["default"]["aliases"] == ["scheduler"]  # For Prometheus.
+    assert services["gpu-scheduler"]["ports"] == services["scheduler"]["ports"]
+
+
 def test_every_variable_is_tercets_and_in_the_manual():
     named = set(re.findall(r"TERCET_\w+", (ROOT / "compose.yaml").read_text()))
     assert named - VARIABLES == {"TERCET_CPU_THREADS"}
@@ -143,6 +165,7 @@ def test_every_image_runs_its_role_as_a_user_other_than_root():
     assert {name: image.entrypoint[1] for name, image in images.items()} == {
         "scheduler": "scheduler",
         "worker": "worker",
+        "gpu-worker": "worker",
         "tpu-worker": "worker",
         "drafter": "drafter",
         "eagle3-drafter": "drafter",

@@ -100,7 +100,7 @@ def test_a_worker_that_does_not_fit_is_refused_with_the_difference(fields, named
         ({"weights_fingerprint": "other"}, "weights fingerprint"),
         ({"encrypts_blocks": True}, "--kv-transfer path"),
         ({"quantization": "fp8"}, "quantization"),
-        ({"instruction_set": "avx2"}, "instruction set (TERCET_CPU_ISA)"),
+        ({"instruction_set": "avx2"}, "instruction set (TERCET_CPU_ISA, or a GPU's generation)"),
         ({"dtype": "bfloat16"}, "--dtype"),
         ({"cache_groups": [{"block_size_tokens": 16, "dtype": "float16", "layout": "other"}]}, "KV layout"),
         ({"groups": {None: 64, 32: 64}}, "list of attention windows"),

@@ -8,28 +8,15 @@ from pathlib import Path
 
 from tercet_cli.cell.child_process import ProcessSpec
 from tercet_cli.cell.core_affinity import CoreShare, share_host_cores
+from tercet_cli.cell.device_shares import NO_GPU, accelerator_of, share_devices
 from tercet_cli.command_settings import ServeSettings
 from tercet_cli.commands import COMMANDS, VARIABLES
 from tercet_common.dataclass_flags import Values, from_values
-from tercet_common.settings import ParallelSettings
-from tercet_runtime.tpu_host import PCI_DEVICES, ChipShares, usable_chips
+from tercet_runtime.tpu_host import PCI_DEVICES
 
 # The parent has fetched the model, so every child reads the same revision and none waits for the hub.
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 _THREADS_VARIABLE = "TERCET_CPU_THREADS"
-
-
-def uses_tpu_chips(values: Values, environ: Mapping[str, str], pci_devices: Path) -> bool:
-    return values.get("platform", "tpu") == "tpu" and bool(usable_chips(environ, pci_devices))
-
-
-def share_chips(values: Values, environ: Mapping[str, str], pci_devices: Path) -> ChipShares | None:
-    """Returns None if there are no chips to share. A replica that spans hosts takes each host whole."""
-    parallel = from_values(ParallelSettings, values)
-    if parallel.nnodes > 1 or not uses_tpu_chips(values, environ, pci_devices):
-        return None
-    num_workers = len(from_values(ServeSettings, values).worker_roles)
-    return ChipShares(num_workers, parallel.parallelism.num_devices, environ, pci_devices)
 
 
 def worker_specs(
@@ -38,17 +25,17 @@ def worker_specs(
     roles = from_values(ServeSettings, values).worker_roles
     if roles == ["both"]:  # No other worker can join this cell, so there is none to hand over to.
         values = {"kv_staging_tokens": 0} | values
-    shares = share_chips(values, environ, pci_devices)
-    chips = shares.worker_environments() if shares else [{} for _ in roles]
+    shares = share_devices(values, environ, pci_devices)
+    devices = shares.worker_environments() if shares else [{} for _ in roles]
     if values.get("draft_devices") != "worker":
         values = {key: value for key, value in values.items() if key != "draft_devices"}
     specs = []
     numbers: Counter[str] = Counter()
-    for role, chip in zip(roles, chips, strict=True):
+    for role, own in zip(roles, devices, strict=True):
         numbers[role] += 1
-        spec = command_spec("worker", _behind_scheduler(values) | {"role": role}, {**environ, **chip})
+        spec = command_spec("worker", _behind_scheduler(values) | {"role": role}, {**environ, **own})
         specs.append(replace(spec, name=f"{'worker' if role == 'both' else role}-{numbers[role]}"))
-    if len(specs) == 1 or any(chips) or environ.get(_THREADS_VARIABLE):
+    if len(specs) == 1 or any(devices) or environ.get(_THREADS_VARIABLE):
         return specs
     return list(map(_pin_to_cores, specs, share_host_cores(len(specs))))
 
@@ -61,13 +48,13 @@ def drafter_spec(values: Values, environ: Mapping[str, str], pci_devices: Path =
         withheld |= {"max_model_len", "max_num_seqs"}
     own = {key: value for key, value in values.items() if key not in withheld}
     if isinstance(devices := values.get("draft_devices"), int):
-        shares = share_chips(values, environ, pci_devices)
+        shares = share_devices(values, environ, pci_devices)
         assert shares
-        own |= {"platform": "tpu", "tensor_parallel_size": devices}
+        own |= {"platform": accelerator_of(values, environ, pci_devices), "tensor_parallel_size": devices}
         return command_spec(
             "drafter", _behind_scheduler(own), {**environ, **shares.drafter_environment(devices)}
         )
-    return command_spec("drafter", _behind_scheduler(own), {**environ, "JAX_PLATFORMS": "cpu"})
+    return command_spec("drafter", _behind_scheduler(own), {**environ, **NO_GPU, "JAX_PLATFORMS": "cpu"})
 
 
 def scheduler_spec(
@@ -77,7 +64,8 @@ def scheduler_spec(
     drafter_addresses: Sequence[str],
 ) -> ProcessSpec:
     addresses = {"worker_addresses": worker_addresses, "drafter_addresses": drafter_addresses}
-    return replace(command_spec("scheduler", values | addresses, environ), loads_while_listening=False)
+    spec = command_spec("scheduler", values | addresses, {**environ, **NO_GPU})
+    return replace(spec, loads_while_listening=False)
 
 
 def _behind_scheduler(values: Values) -> Values:

@@ -73,6 +73,7 @@ def load_part(settings: WorkerSettings, load_drafter: LoadDrafter | None = None)
         quantization=settings.quantization,
         quantization_rules=settings.quantization_rules,
         parallelism=settings.parallelism,
+        memory_utilization=settings.gpu_memory_utilization,
     )
     options: dict[str, Any] = {
         "max_model_len": settings.max_model_len,

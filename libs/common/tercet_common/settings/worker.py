@@ -239,7 +239,7 @@ class WorkerSettings(PoolingSettings, LoraSettings, ParallelSettings, RoleSettin
     draft_devices: str | int = setting(
         "auto",
         types.FlagType("WHERE", _parse_draft_devices),
-        "worker runs the draft head or model inside each worker; serve also takes cpu, or N TPU devices",
+        "worker runs the draft head or model inside each worker; serve also takes cpu, or N TPUs or GPUs",
     )
     num_speculative_tokens: int | None = setting(
         None,

@@ -11,10 +11,11 @@ from tercet_common.errors import StartupError
 from tercet_common.parallelism import ONE_DEVICE, Parallelism
 from tercet_platform import Platform
 from tercet_platform.meshes import Meshes
-from tercet_runtime import tpu_host
+from tercet_runtime import gpu_host, tpu_host
 from tercet_runtime.platforms.devices import open_devices
 from tercet_runtime.platforms.discovery import BUILT_IN, find_plugin, platform_names
 from tercet_runtime.platforms.flags import check_flags
+from tercet_runtime.platforms.gpu_devices import open_gpus
 
 if TYPE_CHECKING:
     from tercet_kernels.simulation.simulator import Simulator
@@ -25,17 +26,17 @@ def select_platform(
     *,
     parallelism: Parallelism = ONE_DEVICE,
     devices: Sequence[jax.Device] = (),
+    memory_utilization: float | None = None,
     **flags: Any,
 ) -> Platform:
     """Open the devices and start the named platform on them. `flags` are the keywords of `check_flags`.
 
     `auto` is the platform of JAX's default device: a TPU or GPU if there is one, unless JAX_PLATFORMS
-    differs. `devices` are for a process that has opened its own already.
+    differs. `devices` are for a process that has opened its own already. On a GPU, JAX takes
+    `memory_utilization` of the memory at once.
     """
     if name in ("auto", *BUILT_IN):
-        if name in ("auto", "tpu") and tpu_host.usable_chips():
-            require_tpu_extra()
-        devices = devices or open_devices(parallelism, None if name == "auto" else name)
+        devices = devices or _open_built_in(name, parallelism, memory_utilization)
         platform = create_platform(_built_in_for(devices[0]), devices[0], parallelism=parallelism, **flags)
     else:
         plugin = find_plugin(name)
@@ -64,6 +65,17 @@ def simulate_platform(
 def create_platform(kind: type[Platform], device: jax.Device, *arguments: Any, **flags: Any) -> Platform:
     """Start one of Tercet's own platforms on one device. `arguments` follow the setup in its constructor."""
     return kind(check_flags(kind, kind.name.upper(), **flags)(device=device), *arguments)
+
+
+def _open_built_in(name: str, parallelism: Parallelism, utilization: float | None) -> list[jax.Device]:
+    """Look at the host first, since JAX takes the CPU whenever it cannot open an accelerator."""
+    if name in ("auto", "tpu") and tpu_host.usable_chips():
+        require_tpu_extra()
+    elif name in ("auto", "gpu") and (gpus := gpu_host.usable_gpus()):
+        return open_gpus(parallelism, gpus, utilization)
+    elif name == "auto" and gpu_host.has_cuda_plugin() and not jax.config.jax_platforms:
+        name = "cpu"  # With no GPU, the plug-in would log a traceback.
+    return open_devices(parallelism, None if name == "auto" else name)
 
 
 def _built_in_for(device: jax.Device) -> type[Platform]:

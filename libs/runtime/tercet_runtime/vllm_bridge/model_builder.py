@@ -85,6 +85,7 @@ def build(
             f"{checkpoint.folder} is quantized with {checkpoint.quant_config.method}, "
             f"which the {platform.name} platform does not read."
         )
+    patches.hide_gpus()
     _import_model_class(checkpoint.architecture)
     try:
         config = configure()

@@ -50,7 +50,7 @@ def _identity(info: worker_pb2.WorkerInfo) -> dict[str, object]:
         "--logprobs-mode": info.logprobs_mode or "raw_logprobs",
         "--max-logprobs": _max_logprobs(info),
         "block size": info.cache_groups[0].block_size_tokens,
-        "instruction set (TERCET_CPU_ISA)": info.instruction_set or "none",
+        "instruction set (TERCET_CPU_ISA, or a GPU's generation)": info.instruction_set or "none",
         "--dtype": info.dtype,
         "quantization": info.quantization or "none",
         "--kv-cache-dtype": info.cache_groups[0].dtype,

@@ -5,12 +5,15 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 # The hosts must compile the same programs, and sum in the same way.
-_SHARED_PREFIXES = ("JAX_", "LIBTPU_INIT_ARGS", "TERCET_CPU_ISA", "TOKAMAX_", "TPU_", "XLA_FLAGS")
+_SHARED_PREFIXES = (
+    *("JAX_", "LIBTPU_INIT_ARGS", "TERCET_CPU_ISA", "TOKAMAX_", "TPU_", "XLA_FLAGS"),
+    *("XLA_CLIENT_", "XLA_PYTHON_CLIENT_"),  # They size a GPU's pool, which the first host measures for all.
+)
 # These say which host a process is, or which of that host's devices it has.
 _OWN_VARIABLES = (
     *("TPU_WORKER_ID", "TPU_HOSTNAME_OVERRIDE", "TPU_PROCESS_PORT"),
     *("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES", "TPU_VISIBLE_DEVICE_PATHS"),
-    *("JAX_LOCAL_DEVICE_IDS", "JAX_PARTITION_INDEX"),
+    *("JAX_CUDA_VISIBLE_DEVICES", "JAX_LOCAL_DEVICE_IDS", "JAX_PARTITION_INDEX"),
 )
 
 JOIN_SECONDS = 300

@@ -2,11 +2,12 @@
 
 import logging
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from tercet_common.errors import StartupError
 from tercet_common.settings import WorkerSettings
-from tercet_runtime import tpu_host
+from tercet_runtime import gpu_host, tpu_host
 from tercet_worker.multi_host.jax_distributed import JOIN_SECONDS
 
 logger = logging.getLogger(__name__)
@@ -32,9 +33,7 @@ def reserve_hosts(settings: WorkerSettings) -> list[dict[str, Any]]:
         ) from error
     own_id = ray.get_runtime_context().get_node_id()
     own = next(node for node in ray.nodes() if node["NodeID"] == own_id)
-    # A host's chips are one process's, and so is a host's CPU, whose kernels take every core.
-    resource = "TPU" if tpu_host.usable_chips() else "CPU"
-    bundle = {resource: own["Resources"].get(resource, 1)}
+    bundle = host_bundle(settings, own["Resources"])
     same_slice = {name: value for name, value in own["Labels"].items() if name == _SLICE_LABEL}
     selectors = [{"ray.io/node-id": own_id}, *[same_slice] * (settings.nnodes - 1)]
     group = ray.util.placement_group(
@@ -47,10 +46,29 @@ def reserve_hosts(settings: WorkerSettings) -> list[dict[str, Any]]:
             f"this one among them, with {bundle} free."
         )
     return [
-        {
-            "num_cpus": bundle.get("CPU", 0),
-            "resources": {name: count for name, count in bundle.items() if name != "CPU"},
-            "scheduling_strategy": PlacementGroupSchedulingStrategy(group, host),
-        }
+        actor_resources(bundle) | {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, host)}
         for host in range(1, settings.nnodes)
     ]
+
+
+def host_bundle(settings: WorkerSettings, resources: Mapping[str, float]) -> dict[str, float]:
+    """What to reserve on each host, given this node's resources.
+
+    A host's accelerators are one replica's, and so is a host's CPU, whose kernels take every core.
+    """
+    if tpu_host.usable_chips():
+        return {"TPU": resources.get("TPU", 1)}
+    if settings.platform not in ("auto", "gpu") or not gpu_host.usable_gpus():
+        return {"CPU": resources.get("CPU", 1)}
+    if (count := resources.get("GPU", 0)) < (each := settings.parallelism.num_devices // settings.nnodes):
+        raise StartupError(
+            f"The replica takes {each} GPUs on each host, but this Ray node has {count:g}. "
+            "See `ray start --num-gpus`."
+        )
+    return {"GPU": count}
+
+
+def actor_resources(bundle: Mapping[str, float]) -> dict[str, Any]:
+    """The options of an actor that takes a whole bundle. Ray names its GPUs in CUDA_VISIBLE_DEVICES."""
+    others = {name: count for name, count in bundle.items() if name not in ("CPU", "GPU")}
+    return {"num_cpus": bundle.get("CPU", 0), "num_gpus": bundle.get("GPU", 0), "resources": others}

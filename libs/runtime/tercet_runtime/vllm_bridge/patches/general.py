@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 from unittest import mock
 
 import torch
@@ -26,6 +26,20 @@ from tercet_runtime.vllm_bridge.patches.registry import LAYERS, MODELS, patch
 ROUTING_BIAS = "e_score_correction_bias"
 _FEWEST_ROTARY_ROWS = 2**16  # More than any vision tower's table, whose rows are not the context's.
 _GROUPS = "vllm.distributed.parallel_state"
+
+
+@patch("torch.cuda:is_available", "torch.cuda:device_count", "torch.cuda:_lazy_init")
+def hide_gpus() -> None:
+    """Make torch act as on a host with no GPU, so that it takes none of the memory that is JAX's.
+
+    An empty CUDA_VISIBLE_DEVICES would hide them from JAX too.
+    """
+
+    def refuse() -> NoReturn:
+        raise RuntimeError("Tercet gives torch no GPU")
+
+    torch.cuda.is_available, torch.cuda.device_count = lambda: False, lambda: 0
+    torch.cuda._lazy_init = refuse  # torch calls it, from C++ too, before any use of a GPU.
 
 
 @patch(f"{_GROUPS}:_groups", f"{_GROUPS}:GroupCoordinator.destroy(self)", f"{_GROUPS}:_EP")
