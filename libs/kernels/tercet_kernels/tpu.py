@@ -2,15 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import qwix
 import tokamax
 from jax.experimental.pallas import tpu as pltpu
-from jax.sharding import Mesh, PartitionSpec
 from jax.typing import DTypeLike
 from tokamax._src.ops.batched_rpa.kernel.configs import KVLayout, num_lane_folds_in_head_dim
 from tokamax._src.ops.batched_rpa.kernel.wrapper import get_kv_cache_shape
@@ -19,6 +16,7 @@ from tokamax._src.ops.gmm_v2.gmm_v2 import TileSizes, TilingRequest, calculate_t
 
 from tercet_kernels import reference
 from tercet_kernels.attention_ahead import attend_ahead
+from tercet_kernels.launcher import Launcher
 from tercet_kernels.layout import TokenLayout
 from tercet_kernels.nan_isolation import mark_affected, zero_bad_values
 from tercet_kernels.quantized import FLOAT4, ZERO_POINT_STEPS, Quantized
@@ -30,27 +28,6 @@ _LATENT_HEADS = 16  # The MLA kernel takes a multiple of this many heads, so a s
 _FP8_PACKING = 4  # FP8 numbers in a 32-bit word.
 # The narrowest experts that the grouped matmul is given, and the multiple that a group of codes must be.
 _LEAST_DEPTH, _LEAST_WIDTH, _LEAST_GROUP = 64, 128, 16
-
-
-class Launcher(Protocol):
-    """Calls a function that holds Pallas kernels: on a chip, or in `simulation.simulator.Simulator`."""
-
-    def __call__[R](self, kernel: Callable[..., R], *arrays: Any, **options: Any) -> R: ...
-
-
-def on_mesh(mesh: Mesh) -> Launcher:
-    """Launch kernels under shard_map, because XLA cannot partition a Pallas call.
-
-    The mesh also tells them which chip they are for.
-    """
-
-    def launch[R](kernel: Callable[..., R], *arrays: Any, **options: Any) -> R:
-        call, whole = functools.partial(kernel, **options), PartitionSpec()
-        if jax.sharding.get_abstract_mesh().manual_axes:  # The whole program already does.
-            return call(*arrays)
-        return jax.shard_map(call, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)(*arrays)
-
-    return launch
 
 
 def matmul(x: jax.Array, packed: Weight, num_rows: jax.Array) -> jax.Array:

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from tokamax._src.ops.splash_attention import base, splash_attention_kernel, splash_attention_mask
 
 from tercet_kernels.encoder_attention import mark_segments, segment_ids
+from tercet_kernels.launcher import Launcher
 from tercet_kernels.nan_isolation import zero_bad_values
-from tercet_kernels.tpu import Launcher
 
 _LANES = 128  # A tile is a multiple of this many tokens.
 _MOST_TILE_TOKENS = 512

@@ -12,9 +12,9 @@ from tokamax._src.ops.experimental.ragged_causal_conv1d.causal_conv1d import rag
 from tokamax._src.ops.experimental.ssd_scan.ssd_scan import ssd_scan
 
 from tercet_kernels.chunked_scan import Tokens
+from tercet_kernels.launcher import Launcher
 from tercet_kernels.layout import NO_BLOCK, TokenLayout
 from tercet_kernels.recurrent import Columns, Conv, Decay, States
-from tercet_kernels.tpu import Launcher
 
 MAMBA2_CHUNK_TOKENS = 128
 _LANES = 128

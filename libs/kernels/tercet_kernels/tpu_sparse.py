@@ -11,9 +11,10 @@ from tokamax._src.ops.lightning_indexer import pallas_mosaic_tpu as indexer
 from tokamax._src.ops.lightning_indexer.kernel.streamindex_topk import streamindex_topk
 
 from tercet_kernels import sparse
+from tercet_kernels.launcher import Launcher
 from tercet_kernels.layout import TokenLayout
 from tercet_kernels.nan_isolation import zero_bad_values
-from tercet_kernels.tpu import Launcher, ragged_batch
+from tercet_kernels.tpu import ragged_batch
 
 _LANES = 128
 _PACKING = 4  # Bytes in a 32-bit word.

@@ -13,14 +13,14 @@ from tercet_kernels.simulation.numpy_ops import Array
 
 type Function = Callable[..., Sequence[Array]]
 # By a primitive's name, what makes the function for one of its equations.
-type Rules = Mapping[str, Callable[[JaxprEqn], Function]]
+type Rules = Mapping[str, Callable[[JaxprEqn], Callable[..., Any]]]
 
 # Primitives that only call a jaxpr, with the parameter that holds it.
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 
 
 def as_function(jaxpr: Jaxpr, rules: Rules) -> Function:
-    """Return the jaxpr as a function of NumPy arrays. `rules` add primitives to those of `numpy_ops`."""
+    """Return the jaxpr as a function of NumPy arrays. `rules` add to `numpy_ops`, or overrule it."""
     initial: list[Array] = []  # A slot for each variable and constant.
     slots: dict[Any, int] = {}
 
@@ -67,6 +67,8 @@ def _type_of(atom: Any) -> ShapedArray:
 
 def _operation(equation: JaxprEqn, rules: Rules) -> Callable[..., Any]:
     name, parameters = equation.primitive.name, equation.params
+    if name in rules:
+        return rules[name](equation)
     if name in numpy_ops.PLAIN:
         return _checked(numpy_ops.PLAIN[name], equation)
     if name in numpy_ops.WITH_PARAMETERS:
@@ -77,8 +79,6 @@ def _operation(equation: JaxprEqn, rules: Rules) -> Callable[..., Any]:
         return _CONTROL_FLOW[name](rules, **parameters)
     if name == "io_callback":
         return parameters["callback"]
-    if name in rules:
-        return rules[name](equation)
     raise NotImplementedError(f"The simulator lacks the primitive {name!r}. Add it to {numpy_ops.__name__}.")
 
 

@@ -186,6 +186,7 @@ WITH_PARAMETERS: dict[str, Callable[..., Array]] = {
     "bitcast": _bitcast,
     "bitcast_convert_type": lambda x, *, new_dtype: x.view(new_dtype),  # Between types of one size.
     "broadcast_in_dim": _broadcast_in_dim,
+    "broadcast_to": lambda x, *, shape: np.broadcast_to(x, shape),
     "iota": _iota,
     "reshape": _reshape,
     "squeeze": lambda x, *, dimensions: x.squeeze(tuple(dimensions)),

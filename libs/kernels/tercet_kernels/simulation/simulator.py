@@ -28,15 +28,15 @@ class Interpreter(Hashable, Protocol):
     def device(self) -> AbstractDevice:
         """The device that kernels are traced for, from which they choose their tiles."""
 
-    def translate(self, call: JaxprEqn) -> Jaxpr:
-        """Return a program of plain operations and callbacks that does what a Pallas call would."""
+    def translate(self, call: JaxprEqn) -> Function:
+        """Return a function of NumPy arrays that does what a Pallas call would."""
 
     def running(self) -> contextlib.AbstractContextManager[None]:
-        """The context in which such a program runs."""
+        """The context in which such a function runs."""
 
 
 class Simulator:
-    """Launches kernels as `tercet_kernels.tpu.on_mesh` does, but on the CPU. Each device runs its own."""
+    """Launches kernels as `launcher.on_mesh` does, but on the CPU. Each device runs its own."""
 
     def __init__(self, interpreter: Interpreter) -> None:
         self._interpreter = interpreter
@@ -87,7 +87,7 @@ class Simulator:
 @functools.lru_cache(_KEPT_KERNELS)
 def _translated(interpreter: Interpreter, call: JaxprEqn) -> Function:
     """A jitted function's equations are the same objects on each call, so layers and checks share these."""
-    return as_function(interpreter.translate(call), {})
+    return interpreter.translate(call)
 
 
 class _Traced:

@@ -14,10 +14,11 @@ import numpy as np
 from jax._src.pallas import mpmd, pallas_call
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call as interpreter
 from jax.experimental.pallas import tpu as pltpu
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import JaxprEqn
 from jax.sharding import AbstractDevice
 
 from tercet_kernels.simulation import tpu_memory
+from tercet_kernels.simulation.evaluator import Function, as_function
 
 DEVICE_KINDS = {
     pltpu.ChipVersion.TPU_V5E: "TPU v5 lite",
@@ -39,7 +40,7 @@ class TpuInterpreter:
     def device(self) -> AbstractDevice:
         return AbstractDevice(device_kind=self.device_kind, num_cores=1, platform="tpu")
 
-    def translate(self, call: JaxprEqn) -> Jaxpr:
+    def translate(self, call: JaxprEqn) -> Function:
         avals: list[Any] = [each.aval for each in call.invars]
         with self.running():
             parameters = (
@@ -49,7 +50,8 @@ class TpuInterpreter:
             program = functools.partial(
                 interpreter.interpret_pallas_call, interpret_params=_SETTINGS, **parameters
             )
-            return jax.make_jaxpr(program)(*(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in avals))
+            jaxpr = jax.make_jaxpr(program)(*(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in avals))
+        return as_function(jaxpr, {})
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

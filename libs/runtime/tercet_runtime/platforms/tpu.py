@@ -11,6 +11,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from tercet_common.errors import StartupError
 from tercet_kernels import chunked_scan, tpu, tpu_encoder_attention, tpu_recurrent, tpu_sparse
+from tercet_kernels.launcher import Launcher, on_mesh
 from tercet_kernels.simulation.simulator import Simulator
 from tercet_kernels.simulation.tpu_interpreter import DEVICE_KINDS, TpuInterpreter
 from tercet_platform import Platform, Setup
@@ -75,7 +76,7 @@ class TpuPlatform(Platform):
         self._has_fp8_cache = self.kv_cache_dtype.itemsize == 1
         self._has_latent_kernel = chip.generation >= _OLDEST_WITH_LATENT_KERNEL
         self.simulator = simulated_chip and Simulator(TpuInterpreter(DEVICE_KINDS[simulated_chip]))
-        self._launch: tpu.Launcher = self.simulator or tpu.on_mesh(mesh)
+        self._launch: Launcher = self.simulator or on_mesh(mesh)
 
     @property
     def description(self) -> str:
