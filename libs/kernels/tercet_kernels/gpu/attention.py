@@ -1,0 +1,201 @@
+"""A GPU's attention: paged, MLA's and an encoder's. The caches have the layouts of `reference`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from tercet_kernels.encoder_attention import segment_ids
+from tercet_kernels.gpu import attention_kernels as kernels
+from tercet_kernels.gpu.attention_kernels import Layer, Queries
+from tercet_kernels.gpu.attention_keys import LatentKeys, PackedKeys, PagedKeys
+from tercet_kernels.gpu.attention_schedule import split_tasks, whole_tasks
+from tercet_kernels.gpu.attention_tiles import (
+    Heads,
+    decode_tile,
+    most_decode_tokens,
+    prefill_tile,
+    split_columns,
+)
+from tercet_kernels.gpu.cards import Card
+from tercet_kernels.launcher import Launcher
+from tercet_kernels.layout import TokenLayout
+from tercet_kernels.reference import saturate, token_sequences
+
+SCRATCH_BYTES = 64 * 2**20  # The most that the sums of decodes' spans take, at any batch and context.
+
+
+def paged_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    cache: jax.Array,
+    layout: TokenLayout,
+    *,
+    scale: float,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: jax.Array | None = None,
+    key_ends: jax.Array | None = None,
+    alibi_slopes: jax.Array | None = None,
+    card: Card,
+    launch: Launcher,
+    scratch_bytes: int = SCRATCH_BYTES,
+) -> tuple[jax.Array, jax.Array]:
+    """`reference.paged_attention`. The values may be narrower than the keys, and the output then is too."""
+    cache = _write_keys_and_values(k, v, cache, layout)
+    layer = Layer(_heads(q, k, v), card, scale, soft_cap)
+    keys = PagedKeys(cache, layout.block_tables)
+    options = {"layer": layer, "window": window, "scratch_bytes": scratch_bytes}
+    return launch(_attend_paged, q, keys, layout, sinks, key_ends, alibi_slopes, **options), cache
+
+
+def latent_attention(
+    q: jax.Array,
+    entries: jax.Array,
+    cache: jax.Array,
+    layout: TokenLayout,
+    *,
+    scale: float,
+    latent_dim: int,
+    card: Card,
+    launch: Launcher,
+    scratch_bytes: int = SCRATCH_BYTES,
+) -> tuple[jax.Array, jax.Array]:
+    """`reference.latent_attention`. An entry is read once, as both key and value."""
+    cache = _write_latents(entries, cache, layout, latent_dim)
+    latent, rotary = split_columns(0, latent_dim), split_columns(latent_dim, q.shape[2])
+    layer = Layer(Heads(q.shape[1], latent + rotary, latent, q.dtype.itemsize, is_latent=True), card, scale)
+    keys = LatentKeys(cache, layout.block_tables)
+    return launch(_attend_paged, q, keys, layout, layer=layer, scratch_bytes=scratch_bytes), cache
+
+
+def encoder_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    starts: jax.Array,
+    *,
+    scale: float,
+    window: int | None = None,
+    card: Card,
+    launch: Launcher,
+) -> jax.Array:
+    """`encoder_attention.encoder_attention`."""
+    starts = jnp.asarray(starts)
+    tokens, segments = jnp.arange(len(q)), segment_ids(starts, len(q))
+    positions, end_keys = tokens - starts[segments], jnp.append(jnp.diff(starts), 0)[segments]
+    first_keys = jnp.zeros_like(tokens)
+    if window:
+        end_keys = jnp.minimum(end_keys, positions + window)
+        first_keys = jnp.clip(positions + 1 - window, 0, end_keys)
+    queries, layer = Queries(q, first_keys, end_keys), Layer(_heads(q, k, v), card, scale)
+    return launch(_attend_segments, queries, PackedKeys(k, v, starts), layer=layer)
+
+
+def _heads(q: jax.Array, k: jax.Array, v: jax.Array) -> Heads:
+    columns = split_columns(0, k.shape[2]), split_columns(0, v.shape[2])
+    return Heads(q.shape[1] // k.shape[1], *columns, q.dtype.itemsize)
+
+
+# The functions below are jitted so that layers share one trace.
+
+
+@functools.partial(jax.jit, static_argnames="layer")
+def _attend_segments(queries: Queries, keys: PackedKeys, *, layer: Layer) -> jax.Array:
+    tile, num_tokens, num_segments = (
+        prefill_tile(layer.heads, layer.card),
+        len(queries.q),
+        len(keys.starts) - 1,
+    )
+    every = jnp.ones(num_segments, bool)
+    tasks = whole_tasks(keys.starts, every, num_tokens, layer.heads.group, tile.rows, num_segments)
+    return kernels.run_whole("encoder_attention", layer, tile, queries, keys, tasks)
+
+
+@functools.partial(jax.jit, static_argnames=("layer", "window", "scratch_bytes"))
+def _attend_paged(
+    q: jax.Array,
+    keys: PagedKeys | LatentKeys,
+    layout: TokenLayout,
+    sinks: jax.Array | None = None,
+    key_ends: jax.Array | None = None,
+    alibi_slopes: jax.Array | None = None,
+    *,
+    layer: Layer,
+    window: int | None = None,
+    scratch_bytes: int,
+) -> jax.Array:
+    """Take prompts in wide tiles, and sequences with few new tokens in narrow ones, a span at a time."""
+    heads, starts, num_seqs = layer.heads, layout.query_starts, len(layout.kv_lens)
+    wide, narrow = prefill_tile(heads, layer.card), decode_tile(heads, layer.card)
+    by_head = (None if each is None else each.astype(jnp.float32) for each in (sinks, alibi_slopes))
+    queries = Queries(q, *_visible_keys(layout, window, key_ends), *by_head)
+
+    few = most_decode_tokens(heads, narrow)
+    is_decode, most_prompts = jnp.diff(starts) <= few, min(num_seqs, len(q) // (few + 1))
+    tasks = whole_tasks(starts, ~is_decode, len(q), heads.group, wide.rows, most_prompts)
+    out = kernels.run_whole("attention_prefill", layer, wide, queries, keys, tasks)
+
+    most_tokens = min(len(q), num_seqs * few)
+    most_spans = -(-keys.block_tables.shape[1] * keys.cache.shape[1] // heads.span)
+    slot_bytes = out.shape[1] * (out.shape[2] + 2) * jnp.float32.dtype.itemsize
+    num_slots = min(scratch_bytes // slot_bytes, most_tokens * most_spans) if most_spans > 1 else 0
+    first_keys = queries.first_keys.at[starts[:-1]].get(mode="clip")
+    spans = first_keys // heads.span, -(-layout.kv_lens // heads.span)
+    tasks, merges = split_tasks(
+        starts,
+        is_decode,
+        *spans,
+        most_tokens=most_tokens,
+        num_slots=num_slots,
+        group=heads.group,
+        rows=narrow.rows,
+    )
+    out, scratch = kernels.run_split(layer, narrow, queries, keys, tasks, out, num_slots)
+    return out if scratch is None else kernels.merge_spans(layer, scratch, merges, queries.sinks, out)
+
+
+def _visible_keys(
+    layout: TokenLayout, window: int | None, key_ends: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    """Return the range of positions that each token sees. It is empty for padding."""
+    is_real = jnp.arange(len(layout.positions)) < layout.num_tokens
+    ends = jnp.where(is_real, layout.positions + 1, 0)
+    firsts = jnp.maximum(ends - window, 0) if window else jnp.zeros_like(ends)
+    return firsts, ends if key_ends is None else jnp.maximum(ends, jnp.where(is_real, key_ends, 0))
+
+
+@jax.jit
+def _write_keys_and_values(k: jax.Array, v: jax.Array, cache: jax.Array, layout: TokenLayout) -> jax.Array:
+    k, v = _move_nan_to_keys(saturate(k, cache.dtype), saturate(v, cache.dtype), v.dtype)
+    v = jnp.pad(v, ((0, 0), (0, 0), (0, k.shape[2] - v.shape[2])))
+    return _write(jnp.stack([k, v], axis=2), cache, layout)
+
+
+@functools.partial(jax.jit, static_argnames="latent_dim")
+def _write_latents(entries: jax.Array, cache: jax.Array, layout: TokenLayout, latent_dim: int) -> jax.Array:
+    stored = saturate(entries, cache.dtype)
+    if latent_dim < entries.shape[1]:
+        rotary, latent = _move_nan_to_keys(stored[:, latent_dim:], stored[:, :latent_dim], entries.dtype)
+        stored = jnp.concatenate([latent, rotary], axis=1)
+    return _write(stored, cache, layout)
+
+
+def _move_nan_to_keys(keys: jax.Array, values: jax.Array, read_as: jnp.dtype) -> tuple[jax.Array, jax.Array]:
+    """Replace a value that is not finite by zero, and its key by NaN.
+
+    A tile's earlier tokens give a later one's value a weight of zero, which would not silence a NaN. Their
+    blocks may then serve other requests from the prefix cache. A key reaches only the tokens that see it.
+    """
+    is_good = jnp.isfinite(values.astype(read_as)).all(-1, keepdims=True)
+    return jnp.where(is_good, keys, jnp.nan), jnp.where(is_good, values, 0)
+
+
+def _write(entries: jax.Array, cache: jax.Array, layout: TokenLayout) -> jax.Array:
+    """Scatter in place. Unless it is promised distinct slots, XLA writes each number with an atomic loop."""
+    is_real, seqs = token_sequences(layout)
+    columns, slots = jnp.divmod(layout.positions, cache.shape[1])
+    dropped = len(cache) + jnp.arange(len(entries))
+    blocks = jnp.where(is_real, layout.block_tables[seqs, columns], dropped)
+    return cache.at[blocks, slots].set(entries, mode="drop", unique_indices=True)

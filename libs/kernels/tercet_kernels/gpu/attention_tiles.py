@@ -1,0 +1,97 @@
+"""The sizes into which attention is cut on a GPU. They follow from the model and the card, never the step."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jax.experimental import pallas as pl
+
+from tercet_kernels.gpu.cards import Card
+
+_LEAST = 16  # Tensor cores take no shorter axis.
+_TILES_OF_A_DECODE = 4
+# The sums of values that a program holds: 64 registers in each of 8 warps' threads, and as many for a span.
+_MOST_SUMS = 64 * 8 * 32
+_SPARE_SHARED_BYTES = 16 * 1024  # For what the compiler passes between warps.
+
+
+class Columns(NamedTuple):
+    """A part of a head. Triton's arrays are a power of two wide, so the part may overhang `end`."""
+
+    start: int
+    width: int
+    end: int
+
+
+def split_columns(start: int, end: int) -> tuple[Columns, ...]:
+    """Cover a range with one part or two, so that a head of 80 costs 64 + 16 columns and not 128."""
+    width = max(_LEAST, pl.next_power_of_2(end - start))
+    if width in (_LEAST, end - start):
+        return (Columns(start, width, end),) if end > start else ()
+    middle = start + width // 2
+    return Columns(start, width // 2, middle), Columns(
+        middle, max(_LEAST, pl.next_power_of_2(end - middle)), end
+    )
+
+
+@dataclass(frozen=True)
+class Heads:
+    """One layer's heads, as the kernels see them."""
+
+    group: int  # The query heads that share a key/value head.
+    key_columns: tuple[Columns, ...]
+    value_columns: tuple[Columns, ...]
+    itemsize: int  # Of the queries, to whose dtype keys and values are converted.
+    is_latent: bool = False  # Whether the values are the keys' first columns.
+
+    @property
+    def key_width(self) -> int:
+        return sum(each.width for each in self.key_columns)
+
+    @property
+    def value_width(self) -> int:
+        return sum(each.width for each in self.value_columns)
+
+    @property
+    def span(self) -> int:
+        """How many keys are summed before their sum joins the others'. A large sum is stored less often."""
+        return 256 if self.group * self.value_width <= 4096 else 512
+
+
+@dataclass(frozen=True)
+class Tile:
+    """What a program takes at a time. A row is one head of one token."""
+
+    rows: int
+    keys: int
+    num_warps: int
+    buffers: int  # Tiles of keys that are in shared memory or on their way there.
+
+
+def prefill_tile(heads: Heads, card: Card) -> Tile:
+    rows = _most_rows(heads)
+    return _tile(heads, card, rows, num_warps=8, most_buffers=3)
+
+
+def decode_tile(heads: Heads, card: Card) -> Tile:
+    """Take a whole group if it fits, and little shared memory, so that several programs wait at once."""
+    rows = min(max(_LEAST, pl.next_power_of_2(heads.group)), _most_rows(heads))
+    num_warps = 4 if 2 * rows * heads.value_width <= _MOST_SUMS else 8
+    return _tile(heads, card, rows, num_warps, most_buffers=2)
+
+
+def most_decode_tokens(heads: Heads, tile: Tile) -> int:
+    """The most new tokens with which a sequence is taken for a decode, as one that verifies drafts is."""
+    return max(1, _TILES_OF_A_DECODE * tile.rows // heads.group)
+
+
+def _most_rows(heads: Heads) -> int:
+    rows = min(128, _MOST_SUMS // pl.next_power_of_2(heads.value_width))
+    return max(_LEAST, rows if heads.itemsize == 2 else rows // 4)  # Tensor cores do not take float32.
+
+
+def _tile(heads: Heads, card: Card, rows: int, num_warps: int, most_buffers: int) -> Tile:
+    # The softmax is rescaled after each tile of keys, so decodes and prefills must have the same one.
+    keys = max(_LEAST, (128 if heads.key_width <= 128 else 64) // heads.itemsize)
+    entry_bytes = (heads.key_width + (0 if heads.is_latent else heads.value_width)) * heads.itemsize
+    room = card.shared_memory_bytes - _SPARE_SHARED_BYTES - rows * heads.key_width * heads.itemsize
+    return Tile(rows, keys, num_warps, max(1, min(most_buffers, room // (keys * entry_bytes))))

@@ -1,0 +1,62 @@
+"""Softmax attention over keys that come a few at a time, inside a kernel. Scores are in base 2."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import triton as plgpu
+
+_LOWEST = float(jnp.finfo(jnp.float32).min)  # Minus infinity would give NaN when it is taken from itself.
+
+
+class Softmax(NamedTuple):
+    """The sums of some keys for each of R rows. Keys that a row does not see change none of its bits."""
+
+    peak: jax.Array  # [R]; the largest score
+    total: jax.Array  # [R]; the sum of the weights, each of which is 2 ** (score - peak)
+    weighted: tuple[jax.Array, ...]  # [R, width] for each part of the head; the weighted sum of the values
+
+
+def empty(rows: int, widths: Sequence[int]) -> Softmax:
+    zeros = tuple(jnp.zeros((rows, width), jnp.float32) for width in widths)
+    return Softmax(jnp.full(rows, _LOWEST, jnp.float32), jnp.zeros(rows, jnp.float32), zeros)
+
+
+def add_keys(softmax: Softmax, scores: jax.Array, values: Sequence[jax.Array]) -> Softmax:
+    """Add keys with these scores [R, K], and these parts [K, width] of their values."""
+    peak = jnp.maximum(softmax.peak, scores.max(1))
+    weights, decay = lax.exp2(scores - peak[:, None]), lax.exp2(softmax.peak - peak)
+    rounded = weights.astype(values[0].dtype)
+    weighted = tuple(
+        sums * decay[:, None] + dot(rounded, part)
+        for sums, part in zip(softmax.weighted, values, strict=True)
+    )
+    return Softmax(peak, softmax.total * decay + weights.sum(1), weighted)
+
+
+def merge(earlier: Softmax, later: Softmax) -> Softmax:
+    peak = jnp.maximum(earlier.peak, later.peak)
+    first, second = lax.exp2(earlier.peak - peak), lax.exp2(later.peak - peak)
+    weighted = tuple(
+        a * first[:, None] + b * second[:, None]
+        for a, b in zip(earlier.weighted, later.weighted, strict=True)
+    )
+    return Softmax(peak, earlier.total * first + later.total * second, weighted)
+
+
+def finish(softmax: Softmax, sinks: jax.Array | None) -> list[jax.Array]:
+    """Return the parts of the output. `sinks` [R] are the scores of one more key, whose value is zero."""
+    if sinks is not None:
+        no_values = tuple(map(jnp.zeros_like, softmax.weighted))
+        softmax = merge(softmax, Softmax(sinks, jnp.ones_like(sinks), no_values))
+    # The largest weight is one, so only a row that sees no key has a smaller total. Its output is zero.
+    share = 1 / jnp.maximum(softmax.total, 1)
+    return [sums * share[:, None] for sums in softmax.weighted]
+
+
+def dot(a: jax.Array, b: jax.Array, *, trans_b: bool = False) -> jax.Array:
+    """Multiply with sums in float32. By default, tensor cores would round float32 operands to fewer bits."""
+    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else lax.Precision.DEFAULT
+    return plgpu.dot(a, b, trans_b=trans_b, precision=precision)
