@@ -12,6 +12,7 @@ from tercet_scheduler.core.sequence import Sequence
 from tercet_scheduler.core.step import StepPlan
 from tercet_scheduler.engine import step_messages
 from tests.support.fake_device import count_up
+from tests.support.fake_tiers import FakeTiers
 from tests.support.fake_transfers import FakeTransfers
 from tests.support.fake_worker import FakeReplica, worker_info
 
@@ -21,15 +22,15 @@ PREFILL, DECODE, BOTH = (
 
 
 class SimulatedWorker:
-    def __init__(self, name, device, network):
+    def __init__(self, name, device, network, tiers):
         self.device = device
-        self.transfers = FakeTransfers(name, device, network)
+        self.transfers = FakeTransfers(name, device, network, tiers)
         self.inbox, self.outbox = deque(), deque()
         self.in_flight = deque()  # Plans whose results the core has not seen.
         self.last_answered = {}  # For each plan in the inbox, the last step that the core had seen.
 
     def work(self):
-        """Takes one message, with any fills before it. A pull stays open until `end_pull`."""
+        """Takes one message, with any fills before it. A pull or a save stays open until it is ended."""
         while self.device.slots.take(request := self.inbox.popleft()):
             pass
         if request.HasField("plan"):
@@ -37,19 +38,32 @@ class SimulatedWorker:
             result = self.device.finish(request.plan, drafts)
             self.device.check_all_contexts()
             self.outbox.append(worker_pb2.StepResponse(result=result))
-        elif response := self.transfers.take(request):
-            self.outbox.append(response)
+        else:
+            self.outbox.extend(self.transfers.take(request))
 
     def end_pull(self, transfer_id, error=""):
-        self.outbox.append(self.transfers.end_pull(transfer_id, error))
+        self.outbox.extend(self.transfers.end_pull(transfer_id, error))
+
+    def end_save(self, transfer_id, error=""):
+        self.outbox.extend(self.transfers.end_save(transfer_id, error))
 
 
 class Harness:
     def __init__(
-        self, script=count_up, drafter=None, prefix_caching=True, min_handover_tokens=1, workers=None, **info
+        self,
+        script=count_up,
+        drafter=None,
+        prefix_caching=True,
+        min_handover_tokens=1,
+        workers=None,
+        observer=None,
+        **info,
     ):
         """`workers` has each one's role, by its name."""
-        self.cell = Cell(prefix_caching=prefix_caching, min_handover_tokens=min_handover_tokens)
+        self.cell = Cell(
+            prefix_caching=prefix_caching, min_handover_tokens=min_handover_tokens, observer=observer
+        )
+        self.token_seconds = 0  # What a step is said to take for each token. With 0, steps are not timed.
         self.script, self.drafter = script, drafter
         self.workers = {}
         self.network = {}
@@ -63,10 +77,18 @@ class Harness:
     def worker(self):
         return self.cell.workers["a"]
 
-    def join(self, name, role=BOTH, **changes):
-        info = worker_info(role=role, **self._info | changes)
+    def join(self, name, role=BOTH, kept=None, **changes):
+        """`kept` is the FakeTiers of an earlier worker."""
+        tiers = kept or FakeTiers()
+        info = tiers.connect(worker_info(role=role, **self._info | changes))
         self.cell.add_worker(name, step_messages.decode_capacity(info, has_drafters=bool(self.drafter)))
-        self.workers[name] = SimulatedWorker(name, FakeReplica(info, self.script, self.drafter), self.network)
+        self.workers[name] = SimulatedWorker(
+            name, FakeReplica(info, self.script, self.drafter), self.network, tiers
+        )
+        if info.tiers:
+            self.workers[name].outbox.extend(
+                self.workers[name].transfers.take(worker_pb2.StepRequest(open_tiers={}))
+            )
 
     def kill(self, name):
         self.workers.pop(name).transfers.close()
@@ -98,13 +120,22 @@ class Harness:
         worker = self.workers[name]
         response = worker.outbox.popleft()
         if response.HasField("offered"):
-            self.cell.offered(name, response.offered.transfer_id, response.offered.address)
+            offered = response.offered
+            self.cell.offered(name, offered.transfer_id, offered.address, offered.fetch_seconds)
         elif response.HasField("pulled"):
-            self.cell.pulled(name, response.pulled.transfer_id, succeeded=not response.pulled.error)
+            pulled = response.pulled
+            self.cell.pulled(name, pulled.transfer_id, pulled.fetch_seconds, succeeded=not pulled.error)
+        elif response.HasField("saved"):
+            self.cell.saved(name, response.saved.transfer_id, succeeded=not response.saved.error)
+        elif response.HasField("tier_report"):
+            changes = step_messages.decode_tier_changes(
+                response.tier_report, self.cell.workers[name].capacity
+            )
+            self.cell.update_tiers(name, changes, is_listing=False)
         else:
-            worker.in_flight.popleft()
+            seconds = self.token_seconds * sum(row.num_tokens for row in worker.in_flight.popleft().rows)
             result = step_messages.decode_result(response.result, worker.device.info.vocab_size)
-            advanced = self.cell.apply(name, result)
+            advanced = self.cell.apply(name, result, seconds)
             self.finished.update(sequence.id for sequence in advanced if sequence.finished)
             return advanced
         return None
@@ -119,7 +150,7 @@ class Harness:
         return self.receive(name)
 
     def exchange(self, name):
-        """Sends a worker all that there is, and takes all of its answers but those of pulls."""
+        """Sends a worker all that there is, and takes all of its answers but those of pulls and saves."""
         worker = self.workers[name]
         commands = list(iter(lambda: self.send(name), None))
         while worker.inbox:
@@ -141,6 +172,8 @@ class Harness:
                     worker.work()
                 for transfer_id in list(worker.transfers.pulls):
                     worker.end_pull(transfer_id)
+                for transfer_id in list(worker.transfers.saves):
+                    worker.end_save(transfer_id)
                 is_busy |= bool(worker.inbox or worker.outbox)
                 if worker.outbox:
                     self.receive(name)

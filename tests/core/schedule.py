@@ -11,6 +11,7 @@ from collections import Counter
 
 from tercet_common.kv_cache.block_counts import window_blocks
 from tercet_scheduler.core.kv_transfers import Offer
+from tercet_scheduler.core.tiers.saves import Save
 from tests.core.harness import Harness, burst_tokens, output
 from tests.support.fake_adapters import numbered_adapter
 from tests.support.fake_states import RECURRENT
@@ -81,6 +82,7 @@ class Schedule:
         """
         self._rng = rng = random.Random(seed)
         self._roles = roles
+        self._seen = Counter()
         self._num_adapters = num_adapters
         self._shapes = itertools.islice(itertools.cycle(shapes), seed % len(shapes), None)
         self._block_size, num_blocks = rng.choice([1, 2, 4]), rng.choice(pool_blocks)
@@ -102,18 +104,18 @@ class Schedule:
             groups=self._choose_groups(num_blocks, chunk, recurrent),
             save_interval=self._block_size * rng.randint(1, 3) if recurrent else 0,
             is_sparse=seed % 3 == 0,
+            observer=self._observer(),
         )
         for number, role in enumerate(roles):
-            self._core.join(f"first {number}", role, **next(self._shapes))
+            self._join(f"first {number}", role)
         self._stems = [rng.choices(range(VOCAB_SIZE), k=self._pool_tokens) for _ in range(3)]
         # Long prompts are handed over past their window. Short ones grow, and preempt.
         self._longest_stem = self._pool_tokens // 2
         if self._has_windows and len(roles) > 1:
             self._longest_stem = min(self._pool_tokens * 3 // 4, self._pool_tokens - 2)
-        self._expected = {}
+        self._expected, self._adapters = {}, {}  # By sequence id.
         self._cut_short = set()
         self._silent = set()  # Dead, and the core does not know yet.
-        self._seen = Counter()
 
     def run(self, weights, num_events):
         """Gives counts of what happened, by its name and whether the model has windows."""
@@ -128,6 +130,7 @@ class Schedule:
         if core.cell.unassigned:
             core.join("last", rng.choice(self._roles), **next(self._shapes) if self._num_adapters else {})
         core.settle()
+        self._check_end()
 
         assert core.finished == self._expected.keys() - self._cut_short
         for sequence in core.sequences:
@@ -148,9 +151,14 @@ class Schedule:
             *rng.choice(self._stems)[: rng.randint(0, self._longest_stem)],
             rng.randrange(VOCAB_SIZE),
         ]
+        self._add(prompt)
+
+    def _add(self, prompt, cache_salt=None, adapter=None):
+        rng = self._rng
         max_tokens = rng.randint(1, self._pool_tokens - len(prompt))
         stop_token_ids = frozenset({0} if rng.random() < 0.3 else ())
-        adapter = self._num_adapters and rng.randint(0, self._num_adapters)
+        if adapter is None:
+            adapter = self._num_adapters and rng.randint(0, self._num_adapters)
         expected = undisturbed_output(prompt, max_tokens, stop_token_ids, adapter)
         sequence = self._core.add(
             prompt,
@@ -158,11 +166,11 @@ class Schedule:
             resumed=expected[: rng.randrange(len(expected))] if rng.random() < 0.1 else (),
             stop_token_ids=stop_token_ids,
             priority=rng.choice([0, 0, 0, -1, 1]),
-            cache_salt=rng.choice(["", "", "salt"]),
+            cache_salt=rng.choice(["", "", "salt"]) if cache_salt is None else cache_salt,
             scores_prompt=rng.random() < 0.1,
             adapter=numbered_adapter(adapter),
         )
-        self._expected[sequence.id] = expected
+        self._expected[sequence.id], self._adapters[sequence.id] = expected, adapter
 
     def cancel(self, _):
         if self._core.sequences and self._core.cell.cancel(
@@ -174,9 +182,9 @@ class Schedule:
     def send(self, name):
         if command := self._core.send(name):
             self._seen["bursts"] += bool(burst_tokens(command))
-            if isinstance(command, Offer):
+            if isinstance(command, Offer) and command.sequence_id:
                 self._count_offer(name, command)
-            self._check_blocks(name)
+            self._check_blocks(name, command)
 
     def work(self, name):
         if name not in self._silent and self._core.workers[name].inbox:
@@ -210,7 +218,7 @@ class Schedule:
         """Often under the name of a worker that has gone, as a restart gives."""
         name = f"first {self._rng.randrange(4)}"
         if name not in self._core.workers:
-            self._core.join(name, self._rng.choice(self._roles), **next(self._shapes))
+            self._join(name, self._rng.choice(self._roles))
 
     def drain(self, name):
         self._core.cell.drain_worker(name)
@@ -225,6 +233,15 @@ class Schedule:
         replica = self._core.cell.workers[name]
         if name in self._silent or (replica.is_draining and replica.is_empty):
             self._remove(name)
+
+    def _observer(self):
+        return None
+
+    def _join(self, name, role):
+        self._core.join(name, role, **next(self._shapes))
+
+    def _check_end(self):
+        """Checks more of the settled cell."""
 
     def _choose_groups(self, num_blocks, chunk, recurrent):
         rng, groups = self._rng, {None: num_blocks}
@@ -245,7 +262,7 @@ class Schedule:
         assert offer.sequence_stays or not is_early, "a sequence runs on after it was said to have left"
         self._seen.update(early_offers=is_early, later_offers=offer.sequence_stays and not is_early)
 
-    def _check_blocks(self, name):
+    def _check_blocks(self, name, command):
         """Of the rows in flight, one allocation writes a block, and others name it only in later steps.
 
         A block that has left a window is no longer named. The device checks that it lasted long enough.
@@ -260,6 +277,11 @@ class Schedule:
                         "a block has two writers"
                     )
                     writes[block] = row.allocation, plan.step_id
+        if isinstance(command, Save) or (isinstance(command, Offer) and not command.sequence_id):
+            copied = {
+                (command.dp_rank, group, each) for group, own in enumerate(command.blocks) for each in own
+            }
+            assert copied.isdisjoint(writes), "a block is copied before its step is answered"
         named = set()
         for plan in worker.in_flight:
             for row in plan.rows:

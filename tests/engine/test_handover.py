@@ -8,7 +8,7 @@ from tests.core.harness import DECODE, PREFILL
 from tests.engine.requests import open_stream, request, tokens
 from tests.support.endpoints import wait_until
 from tests.support.fake_cell import fake_cell
-from tests.support.fake_transfers import BLOCK_BYTES
+from tests.support.fake_tiers import BLOCK_BYTES
 
 PAIR = [{"role": PREFILL}, {"role": DECODE}]
 LONG = {"length": 100, "max_tokens": 20}

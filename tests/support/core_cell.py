@@ -8,6 +8,7 @@ from tercet.v1 import worker_pb2
 from tercet_scheduler.core.cell import Cell
 from tercet_scheduler.core.kv_transfers import EndTransfer
 from tercet_scheduler.core.step import StepPlan
+from tercet_scheduler.core.tiers.saves import Touch
 from tercet_scheduler.engine import step_messages
 from tests.support.step_client import StepClient
 from tests.worker.conftest import serving
@@ -25,7 +26,7 @@ class CoreCell(contextlib.AsyncExitStack):
         self.sampling = worker_pb2.SamplingParams(top_p=1, repetition_penalty=1, **sampling)
         self._clients, self._reads = {}, {}
         self._results = deque()
-        self._unanswered = set()  # Offers and pulls, by worker and transfer id.
+        self._unanswered = set()  # Transfers, by worker and id. A listing of tiers has the id None.
 
     async def join(self, name, replica, role=None, **limits):
         """A replica that was killed may join again, under another name. `limits` lower its WorkerInfo's."""
@@ -42,6 +43,12 @@ class CoreCell(contextlib.AsyncExitStack):
             name, step_messages.decode_capacity(client.info, has_drafters=bool(self._drafters))
         )
         self._reads[name] = asyncio.create_task(client.call.read())
+        if client.info.tiers:
+            self._unanswered.add((name, None))
+            await client.call.write(
+                worker_pb2.StepRequest(open_tiers={"cache_epoch": client.info.cache_epoch})
+            )
+            await self.run(until=lambda: (name, None) not in self._unanswered)
 
     def kill(self, name):
         """Ends its stream, and with that its offers and its pulls."""
@@ -55,11 +62,13 @@ class CoreCell(contextlib.AsyncExitStack):
         return bool(self._unanswered)
 
     async def run(self, until=lambda: False):
-        """Runs until the condition holds, or every worker is empty."""
+        """Runs until the condition holds, or every worker is empty and has saved its blocks."""
         async with asyncio.timeout(120):
-            while not all(worker.is_empty for worker in self.cell.workers.values()):
+            while True:
                 await self._send_all()
-                if until():
+                if until() or (
+                    not self._unanswered and all(each.is_empty for each in self.cell.workers.values())
+                ):
                     return
                 if self._results and not self._unanswered:
                     self._apply(*self._results.popleft())
@@ -89,7 +98,7 @@ class CoreCell(contextlib.AsyncExitStack):
                 awaits_masks=False,
                 num_drafters=len(self._drafters),
             )
-        if not isinstance(command, EndTransfer):
+        if not isinstance(command, EndTransfer | Touch):
             self._unanswered.add((name, command.transfer_id))
         return step_messages.encode_transfer(command, 60)
 
@@ -101,6 +110,15 @@ class CoreCell(contextlib.AsyncExitStack):
             self._unanswered.remove((name, response.pulled.transfer_id))
             self.cell.pulled(name, response.pulled.transfer_id, succeeded=not response.pulled.error)
             self.pulled_bytes += response.pulled.size_bytes
+        elif response.HasField("saved"):
+            self._unanswered.remove((name, response.saved.transfer_id))
+            self.cell.saved(name, response.saved.transfer_id, succeeded=not response.saved.error)
+        elif response.HasField("tier_report"):
+            report = response.tier_report
+            changes = step_messages.decode_tier_changes(report, self.cell.workers[name].capacity)
+            self.cell.update_tiers(name, changes, is_listing=report.is_listing)
+            if not report.is_listing:
+                self._unanswered.discard((name, None))
         elif response.HasField("result"):
             self._results.append((name, response.result))
 

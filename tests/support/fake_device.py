@@ -39,6 +39,7 @@ class FakeSequence:
     head_params: bytes = b""
     row_start: int = 0  # Of its row in the latest step, or else of its next.
     draft_state: int | None = None  # Its recurrent state, if drafts have left that outside its table.
+    is_foreign: bool = False  # It began from blocks that a worker of another `block_fingerprint` computed.
 
     @property
     def prompt(self):
@@ -153,12 +154,13 @@ class FakeDevice:
         for sequence in self.sequences.values():
             self._check_context(sequence)
 
-    def read_blocks(self, blocks, sequence):
+    def read_blocks(self, blocks, sequence=None):
+        """A recurrent block stands for the sequence's latest state, if there is a sequence."""
         return [
             (
                 group,
                 self._slots((group, block)).copy()
-                if group < len(self._windows)
+                if group < len(self._windows) or sequence is None
                 else [self._states.of(sequence)],
             )
             for group, block in blocks

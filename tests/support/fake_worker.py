@@ -12,6 +12,7 @@ from tercet_common.rpc import UNLIMITED, RpcServer
 from tests.support.fake_device import FakeDevice, count_up, pool_sizes
 from tests.support.fake_pooling import bag_of_tokens
 from tests.support.fake_states import RECURRENT
+from tests.support.fake_tiers import BLOCK_BYTES, FakeTiers
 from tests.support.fake_transfers import FakeTransfers
 
 _NETWORK = {}  # Transfer ids are unique across cells.
@@ -34,7 +35,15 @@ class Chunks(int):
 
 
 def worker_info(
-    *, num_blocks=4096, block_size=16, data_ranks=1, groups=None, save_interval=0, is_sparse=False, **fields
+    *,
+    num_blocks=4096,
+    block_size=16,
+    data_ranks=1,
+    groups=None,
+    save_interval=0,
+    is_sparse=False,
+    shares_tiers=True,
+    **fields,
 ):
     """`groups` has each cache group's number of blocks by its window, by None, or by RECURRENT."""
     groups = groups or {None: num_blocks}
@@ -53,11 +62,17 @@ def worker_info(
         "max_steps_in_flight": fields.get("pipeline_stages", 1) + 1,
         "compilations": 7,
         "staging_blocks": 8 * num_blocks,
-        "block_pools": [worker_pb2.BlockPool(num_blocks=first, later_num_blocks=later)] * data_ranks,
+        "block_pools": [
+            worker_pb2.BlockPool(
+                num_blocks=first, later_num_blocks=later, tier_rank=0 if shares_tiers else rank
+            )
+            for rank in range(data_ranks)
+        ],
         "cache_groups": [
             worker_pb2.CacheGroup(
                 block_size_tokens=block_size,
                 dtype="float16",
+                block_size_bytes=BLOCK_BYTES,
                 **recurrent if key == RECURRENT else {"window_tokens": key},
                 **{"state_kind": "chunked_attention"} if isinstance(key, Chunks) else {},
                 **{"state_kind": "sparse_index"} if is_sparse and key is None else {},
@@ -83,6 +98,10 @@ class FakeReplica(FakeDevice):
         super().__init__(whole, script, drafter)
         self._data_ranks = {}  # By sequence id.
         self._sampled_in = {}  # The step of each sequence's last sample, by its id.
+        self.foreign_blocks = set()  # Those that came from another mesh, or were computed from some that did.
+
+    def mark_foreign(self, blocks, is_foreign):
+        (self.foreign_blocks.update if is_foreign else self.foreign_blocks.difference_update)(blocks)
 
     def cache_blocks(self, data_rank, blocks):
         assert data_rank < len(self._limits.block_pools)
@@ -103,10 +122,25 @@ class FakeReplica(FakeDevice):
 
     def finish(self, plan, drafts, masks=None):
         result = super().finish(plan, drafts, masks)
+        if self.info.block_fingerprint:
+            self._spread_foreign(plan)
         if self._limits.pipeline_stages > 1:
             rows = zip(result.sequence_ids, result.num_sampled, strict=True)
             self._sampled_in.update({sequence_id: plan.step_id for sequence_id, count in rows if count})
         return result
+
+    def _spread_foreign(self, plan):
+        def blocks(sequence, start, end):
+            return [each for table in sequence.tables for each in table[start // size : -(-end // size)]]
+
+        size = self._block_size
+        for added in plan.added:
+            sequence = self.sequences[added.sequence_id]
+            sequence.is_foreign = not self.foreign_blocks.isdisjoint(blocks(sequence, 0, sequence.row_start))
+        for sequence in map(self.sequences.get, plan.sequence_ids):
+            self.mark_foreign(
+                blocks(sequence, sequence.row_start, sequence.num_computed_tokens), sequence.is_foreign
+            )
 
     def _join_ranks(self, plan):
         ranks = [self._data_ranks[sequence_id] for sequence_id in plan.sequence_ids]
@@ -161,6 +195,7 @@ class FakeWorker(StandIn):
         self.silent = False  # Sends no heartbeats.
         self.draining = False  # Says so with its heartbeats.
         self.pull_error = ""  # None leaves pulls unanswered, until they are ended.
+        self.tiers = FakeTiers()  # Used if `info` has any.
         self.tamper = None  # Called with each result before it is sent.
         self.plans = []
         self.num_answered = 0
@@ -169,11 +204,11 @@ class FakeWorker(StandIn):
 
     async def Step(self, requests, context):
         hello = (await context.read()).hello
-        await context.write(worker_pb2.StepResponse(info=self.info))
+        await context.write(worker_pb2.StepResponse(info=self.tiers.connect(self.info)))
         device = FakeReplica(
             self.info, lambda sequence: self.script(sequence), lambda *row: self.drafter(*row)
         )
-        transfers = FakeTransfers(self.address, device, _NETWORK)
+        transfers = FakeTransfers(self.address, device, _NETWORK, self.tiers)
         self._last_answered = 0
         inbox, masks, outbox = asyncio.Queue(), asyncio.Queue(), asyncio.Queue()
         work = [
@@ -220,12 +255,20 @@ class FakeWorker(StandIn):
                     continue
                 if request.HasField("plan"):
                     await self._step(request.plan, last_answered, device, masks, outbox)
-                elif response := transfers.take(request):
-                    outbox.put_nowait(response)
-                elif request.HasField("pull") and self.pull_error is not None:
-                    outbox.put_nowait(transfers.end_pull(request.pull.transfer_id, self.pull_error))
+                else:
+                    for response in transfers.take(request) + self._end_transfer(request, transfers):
+                        outbox.put_nowait(response)
         except Exception as error:
             outbox.put_nowait(error)
+
+    def _end_transfer(self, request, transfers):
+        if request.HasField("save"):
+            return transfers.end_save(request.save.transfer_id)
+        if not request.HasField("pull") or self.pull_error is None:
+            return []
+        if request.pull.hashes and self.tiers.is_stuck(request.pull):
+            return []
+        return transfers.end_pull(request.pull.transfer_id, self.pull_error)
 
     async def _step(self, plan, last_answered, device, masks, outbox):
         await asyncio.sleep(self.step_seconds)

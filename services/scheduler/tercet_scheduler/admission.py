@@ -1,6 +1,7 @@
 """What every request must pass before it runs: its model's name, the two bounds on load, and draining."""
 
 import asyncio
+import hashlib
 from typing import NamedTuple
 
 from tercet_common.settings import FrontendSettings
@@ -21,6 +22,11 @@ class Standing(NamedTuple):
     client_salt: str
 
 
+def _cache_scope(api_key: str) -> str:
+    """Name a tenant by its key, not its place in the list: blocks on a disk outlive the list."""
+    return hashlib.sha256(b"cache scope\0" + api_key.encode(errors="replace")).hexdigest()
+
+
 class Admission:
     def __init__(self, engine: EngineClient, adapters: AdapterRegistry, settings: FrontendSettings) -> None:
         self.served_model_names = adapters.base_names
@@ -32,7 +38,8 @@ class Admission:
         self._engine = engine
         self._adapters = adapters
         self._has_several_tenants = num_tenants > 1
-        self._separates_prefixes = num_tenants > 1 and not settings.share_prefixes_across_keys
+        keys = () if settings.share_prefixes_across_keys else dict.fromkeys(settings.api_key)
+        self._cache_scopes = [_cache_scope(key) for key in keys] or [""] * num_tenants  # By tenant.
         self._is_draining = False
         self._num_open = 0
         self._all_closed = asyncio.Event()
@@ -49,7 +56,7 @@ class Admission:
     def standing(self, tenant: int, priority: int, cache_salt: str) -> Standing:
         """Keep a request from outranking another tenant's default, and from sharing its cached prefixes."""
         is_urgent = priority < 0 and self._has_several_tenants
-        salt = f"{tenant}:{cache_salt}" if self._separates_prefixes else cache_salt
+        salt = f"{self._cache_scopes[tenant]}:{cache_salt}"
         return Standing(tenant, 0 if is_urgent else priority, is_urgent, salt, cache_salt)
 
     def open(self, tenant: int, num_prompts: int, n: int) -> QueueSlots:

@@ -1,7 +1,7 @@
 """The block ids of one KV cache pool, with their reference counts and the prefix cache's index."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 
 class BlockPool:
@@ -15,6 +15,12 @@ class BlockPool:
         # Each the inverse of the other.
         self._block_by_hash: dict[bytes, int] = {}
         self._hash_by_block: dict[int, bytes] = {}
+        self.on_removal: Callable[[bytes], None] | None = None  # Given each hash that leaves the cache.
+
+    @property
+    def cached(self) -> Mapping[bytes, int]:
+        """The prefix cache's blocks, by hash."""
+        return self._block_by_hash
 
     @property
     def num_free(self) -> int:
@@ -59,10 +65,12 @@ class BlockPool:
                 if block not in self._hash_by_block:
                     self._free.move_to_end(block, last=False)
 
-    def publish(self, block: int, block_hash: bytes) -> None:
-        """Add a referenced block to the prefix cache, unless another block already has its content."""
-        if self._block_by_hash.setdefault(block_hash, block) == block:
-            self._hash_by_block[block] = block_hash
+    def publish(self, block: int, block_hash: bytes) -> bool:
+        """Add a referenced block to the prefix cache. Return False if a block already has its content."""
+        if block_hash in self._block_by_hash:
+            return False
+        self._block_by_hash[block_hash], self._hash_by_block[block] = block, block_hash
+        return True
 
     def unpublish(self, block_hash: bytes) -> None:
         """Remove a block from the prefix cache, if it is there. Sequences that reference it keep it."""
@@ -70,9 +78,13 @@ class BlockPool:
             del self._hash_by_block[block]
             if block in self._free:
                 self._free.move_to_end(block, last=False)
+            if self.on_removal:
+                self.on_removal(block_hash)
 
     def _evict(self) -> int:
         block, _ = self._free.popitem(last=False)
         if (block_hash := self._hash_by_block.pop(block, None)) is not None:
             del self._block_by_hash[block_hash]
+            if self.on_removal:
+                self.on_removal(block_hash)
         return block

@@ -1,19 +1,24 @@
 """Assigns the sequences of a cell to its workers. Every event enters the core here."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from tercet_scheduler.core import nonfinite_logits, routing
 from tercet_scheduler.core.allocation import Allocation
 from tercet_scheduler.core.encoder.image_loads import ImageCommand
 from tercet_scheduler.core.handovers import Handovers
 from tercet_scheduler.core.inputs.images import Image
-from tercet_scheduler.core.kv_transfers import TransferCommand
+from tercet_scheduler.core.kv_transfers import Transfer, TransferCommand, Transfers, can_transfer
 from tercet_scheduler.core.phase import Phase
 from tercet_scheduler.core.rank_scheduler import RankScheduler
 from tercet_scheduler.core.sequence import Sequence
-from tercet_scheduler.core.stats import Totals
+from tercet_scheduler.core.stats import TierTotals, Totals
 from tercet_scheduler.core.step import ProtocolError, StepPlan, StepResult
+from tercet_scheduler.core.tiers import CacheObserver
+from tercet_scheduler.core.tiers.index import TierChange
+from tercet_scheduler.core.tiers.prefill_costs import PrefillCosts
+from tercet_scheduler.core.tiers.restores import Restores
+from tercet_scheduler.core.tiers.saves import SaveCommand, Saves
 from tercet_scheduler.core.waiting_queue import by_priority
 from tercet_scheduler.core.worker_capacity import Role, WorkerCapacity
 from tercet_scheduler.core.worker_scheduler import WorkerScheduler
@@ -21,9 +26,16 @@ from tercet_scheduler.core.worker_scheduler import WorkerScheduler
 
 class Cell:
     def __init__(
-        self, *, prefix_caching: bool = True, min_handover_tokens: int = 1, first_transfer_id: int = 1
+        self,
+        *,
+        prefix_caching: bool = True,
+        min_handover_tokens: int = 1,
+        first_transfer_id: int = 1,
+        observer: CacheObserver | None = None,
     ) -> None:
         self.totals = Totals()
+        self.tier_totals = TierTotals()
+        self._observer = observer
         self._prefix_caching = prefix_caching
         self._min_handover_tokens = min_handover_tokens
         self._workers: dict[str, WorkerScheduler] = {}
@@ -31,7 +43,11 @@ class Cell:
         self._assigned: dict[int, RankScheduler] = {}
         self._unassigned: dict[int, Sequence] = {}
         self._dirty: set[str] = set()  # The workers that may have something new to do.
-        self._handovers = Handovers(self.totals, itertools.count(first_transfer_id), self._dirty.add)
+        transfer_ids = itertools.count(first_transfer_id)
+        self._transfers = Transfers(transfer_ids, self._dirty.add, self._fail)
+        self._handovers = Handovers(self.totals, self._transfers, self._dirty.add)
+        self._restores = Restores(self.tier_totals, self._transfers, self._dirty.add)
+        self._saves = Saves(self.tier_totals, self._transfers, transfer_ids)
 
     @property
     def workers(self) -> Mapping[str, WorkerScheduler]:
@@ -44,15 +60,22 @@ class Cell:
 
     def take_dirty(self) -> list[str]:
         """Return the workers for which `next_command` may have something new since the last call."""
-        dirty = list(self._dirty)
+        dirty = [worker for worker in self._dirty if worker in self._workers]
         self._dirty.clear()
         return dirty
 
     def add_worker(self, worker: str, capacity: WorkerCapacity) -> None:
         """Add a worker, and route the sequences that have not started again so that it gets its share."""
         self._workers[worker] = WorkerScheduler(
-            worker, capacity, self.totals, self._handovers.give_way, prefix_caching=self._prefix_caching
+            worker,
+            capacity,
+            self.totals,
+            self._give_way,
+            self._restores,
+            self._observer,
+            prefix_caching=self._prefix_caching,
         )
+        self._restores.update_sources(self._workers.values())
         self._dirty.update(self._workers)
         queued = [sequence for scheduler in self._workers.values() for sequence in scheduler.waiting()]
         unstarted = [sequence for sequence in queued if sequence.id not in self._handovers.sequence_ids]
@@ -65,13 +88,25 @@ class Cell:
     def drain_worker(self, worker: str) -> None:
         """Give a worker nothing new. Its sequences keep running there until others can take them."""
         self._workers[worker].is_draining = True
+        self._restores.update_sources(self._workers.values())
         self._handovers.drop_early(worker)
         self._dirty.add(worker)
+
+    def has_drained(self, worker: str) -> bool:
+        """Whether a draining worker has nothing left to run, save or offer. Ask once it has no command."""
+        scheduler = self._workers[worker]
+        is_idle = scheduler.is_draining and scheduler.is_empty and not scheduler.oldest_plan
+        return is_idle and not self._transfers.is_staging(worker)
 
     def remove_worker(self, worker: str) -> list[Sequence]:
         """Have others recompute a lost worker's sequences. Return those given up after too many crashes."""
         lost = self._workers.pop(worker)
-        moving = self._handovers.forget(worker)
+        self._restores.update_sources(self._workers.values())
+        moving = self._handovers.forget(worker, self._transfers.forget(worker))
+        self._restores.forget(worker)
+        self._saves.forget(lost.dp_ranks)
+        for scheduler in self._workers.values():
+            scheduler.costs.forget(worker)
         for sequence in lost.admitted():
             sequence.crashes.total += 1
         for sequence in lost.executing():
@@ -84,12 +119,14 @@ class Cell:
             else:
                 self.totals.migrations += 1
                 self.add(sequence)
+        if self._observer:
+            for copy in lost.cached_blocks():
+                self._observer.removed(*copy)
         lost.close()
         return ended
 
     def add(self, sequence: Sequence) -> None:
-        owner = routing.choose_rank(sequence, self._workers.values(), self._min_handover_tokens)
-        if owner is None:
+        if (owner := self._choose_rank(sequence)) is None:
             sequence.enter(Phase.QUEUE)
             self._unassigned[sequence.id] = sequence
         else:
@@ -101,11 +138,12 @@ class Cell:
         if owner is None:
             return self._unassigned.pop(sequence.id, None) is not None
         if not self._handovers.give_up(sequence):
+            self._restores.give_up(owner, sequence)
             owner.remove(sequence)
         self._dirty.add(owner.worker)
         return True
 
-    def next_command(self, worker: str) -> StepPlan | TransferCommand | ImageCommand | None:
+    def next_command(self, worker: str) -> StepPlan | TransferCommand | SaveCommand | ImageCommand | None:
         """Return the next message for a worker, or None if there is nothing until another event."""
         scheduler = self._workers[worker]
         self._start_handovers(scheduler)
@@ -114,17 +152,17 @@ class Cell:
         for sequence, owner in routing.reroutes(scheduler.dp_ranks):
             self.cancel(sequence)
             self._enqueue(sequence, owner)
-        for_images = scheduler.image_loads.next_command  # Planning may ask for an image, and find no row.
-        return for_images() or self._handovers.next_command(worker) or scheduler.plan() or for_images()
+        # Planning may ask for an image or start a restore, and find no row.
+        return self._next_for_blocks(scheduler) or scheduler.plan() or self._next_for_blocks(scheduler)
 
-    def apply(self, worker: str, result: StepResult) -> list[Sequence]:
+    def apply(self, worker: str, result: StepResult, seconds: float = 0) -> list[Sequence]:
         """Apply a step's result. Return the sequences that it advanced, if only by a prefill chunk.
 
-        Those that it ended with `has_failed` are among them.
+        Those that it ended with `has_failed` are among them. `seconds` is what the step took, if known.
         """
         scheduler = self._workers[worker]
         failed = nonfinite_logits.end_failed_rows(self, scheduler, result) if result.failed_rows else []
-        advanced = scheduler.apply(result)
+        advanced = scheduler.apply(result, seconds)
         self._dirty.add(worker)
         handed_over, prefill = self._handovers.sequence_ids, Phase.PREFILL
         for sequence in advanced:
@@ -148,17 +186,55 @@ class Cell:
             if not succeeded and self.cancel(each.sequence)
         }
 
-    def offered(self, worker: str, transfer_id: int, address: str) -> bool:
+    def offered(self, worker: str, transfer_id: int, address: str, seconds: float = 0) -> bool:
         """Take the answer to an Offer; an empty address is a failure. Return whether it was still wanted."""
-        return self._handovers.offered(worker, transfer_id, address)
+        transfer = self._transfers.offered(worker, transfer_id, address)
+        return (
+            self._restores.offered(transfer, seconds) if transfer.tier else self._handovers.offered(transfer)
+        )
 
-    def pulled(self, worker: str, transfer_id: int, *, succeeded: bool) -> bool:
-        """Take the answer to a Pull. Return whether the hand-over was still wanted."""
-        return self._handovers.pulled(worker, transfer_id, succeeded=succeeded)
+    def pulled(self, worker: str, transfer_id: int, seconds: float = 0, *, succeeded: bool) -> bool:
+        """Take the answer to a Pull. Return whether it was still wanted."""
+        transfer = self._transfers.pulled(worker, transfer_id)
+        if transfer.tier:
+            return self._restores.pulled(transfer, seconds, succeeded=succeeded)
+        return self._handovers.pulled(transfer, succeeded=succeeded)
+
+    def saved(self, worker: str, transfer_id: int, *, succeeded: bool) -> None:
+        self._saves.saved(self._workers[worker].dp_ranks, transfer_id, succeeded=succeeded)
+
+    def update_tiers(self, worker: str, changes: Iterable[TierChange], *, is_listing: bool) -> None:
+        scheduler = self._workers[worker]
+        scheduler.is_listing = is_listing
+        for change in changes:
+            scheduler.tiers[change.tier_rank].apply(change)
 
     def expire_lease(self, transfer_id: int) -> None:
-        """Give up an overdue pull. A transfer that has already ended is not affected."""
-        self._handovers.expire(transfer_id)
+        """Give up an overdue pull, whose blocks stay pinned until it is answered, unless it has ended."""
+        if transfer := self._transfers.being_pulled(transfer_id):
+            self._fail(transfer)
+            if self._transfers.being_pulled(transfer_id):
+                self._transfers.abort(transfer)
+
+    def _fail(self, transfer: Transfer) -> None:
+        (self._restores if transfer.tier else self._handovers).fail(transfer)
+
+    def _give_way(self, short: RankScheduler) -> None:
+        self._handovers.give_way(short)
+        self._restores.give_way(short)
+
+    def _choose_rank(self, sequence: Sequence) -> RankScheduler | None:
+        costs = PrefillCosts(sequence, self._restores.sources)
+        return routing.choose_rank(sequence, self._workers.values(), self._min_handover_tokens, costs)
+
+    def _next_for_blocks(
+        self, scheduler: WorkerScheduler
+    ) -> TransferCommand | SaveCommand | ImageCommand | None:
+        """The next command that is not a plan. A save follows the EndTransfers that made its room."""
+        command = scheduler.image_loads.next_command() or self._transfers.next_command(scheduler.name)
+        return command or (
+            self._saves.next_command(scheduler.dp_ranks) if scheduler.capacity.tier_bytes else None
+        )
 
     def _enqueue(self, sequence: Sequence, owner: RankScheduler) -> None:
         owner.add(sequence)
@@ -169,7 +245,6 @@ class Cell:
         """Start handing over the sequences that should not stay on a prefill worker or a draining one."""
         if source.capacity.role is not Role.PREFILL and not source.is_draining:
             return
-        workers = self._workers.values()
         for allocation in [each for dp_rank in source.dp_ranks for each in dp_rank.running()]:
             if not allocation.is_worth_moving:
                 continue
@@ -179,7 +254,7 @@ class Cell:
                 self._move_early(source, allocation)
         if source.is_draining:
             for sequence in source.waiting():
-                if routing.choose_rank(sequence, workers, self._min_handover_tokens):
+                if self._choose_rank(sequence):
                     self.cancel(sequence)
                     self.totals.migrations += 1
                     self.add(sequence)
@@ -192,7 +267,7 @@ class Cell:
         if target is None:
             return
         self.totals.migrations += source.is_draining
-        if routing.can_transfer(source, target):
+        if can_transfer(source.capacity, target.capacity):
             self._assigned[sequence.id] = target
             self._handovers.start(source.dp_ranks[allocation.dp_rank], allocation, target)
         else:

@@ -11,11 +11,11 @@ each chunk's full blocks follow that chunk. It is leased when its last chunk is 
 owns the sequence, and the hand-over can be dropped at no cost but that of the blocks that have moved.
 """
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
 from tercet_scheduler.core.allocation import Allocation
-from tercet_scheduler.core.kv_transfers import Transfer, TransferCommand, Transfers
+from tercet_scheduler.core.kv_transfers import Transfer, Transfers
 from tercet_scheduler.core.phase import Phase
 from tercet_scheduler.core.rank_scheduler import RankScheduler
 from tercet_scheduler.core.sequence import Sequence
@@ -47,16 +47,16 @@ class Handover:
     def take(self, reserved: Allocation) -> None:
         self.reserved, self.is_queued = reserved, True
         self.num_sent_tokens = [table.num_cached_tokens for table in reserved.tables]
+        is_alike = self.source.capacity.block_fingerprint == self.target.capacity.block_fingerprint
+        reserved.is_foreign |= self.original.is_foreign or not is_alike
 
 
 class Handovers:
-    def __init__(
-        self, totals: Totals, transfer_ids: Iterator[int], mark_dirty: Callable[[str], None]
-    ) -> None:
+    def __init__(self, totals: Totals, transfers: Transfers, mark_dirty: Callable[[str], None]) -> None:
         """`mark_dirty` is called with each worker that may have been given something to do."""
         self._totals = totals
         self._mark_dirty = mark_dirty
-        self._transfers = Transfers(transfer_ids, mark_dirty)
+        self._transfers = transfers
         # A hand-over is in one of these two, by sequence id.
         self._early: dict[int, Handover] = {}
         self._leased: dict[int, Handover] = {}
@@ -66,9 +66,6 @@ class Handovers:
     def sequence_ids(self) -> Container[int]:
         """The sequences that have left their source."""
         return self._leased
-
-    def next_command(self, worker: str) -> TransferCommand | None:
-        return self._transfers.next_command(worker)
 
     def early_target(self, sequence: Sequence) -> RankScheduler | None:
         handover = self._early.get(sequence.id)
@@ -132,18 +129,16 @@ class Handovers:
             handover.target.resume(handover.reserved)
             self._end(handover)
 
-    def offered(self, source: str, transfer_id: int, address: str) -> bool:
-        transfer = self._transfers.offered(source, transfer_id, address)
+    def offered(self, transfer: Transfer) -> bool:
         if (handover := self._owner_of(transfer)) is None:
             return False
-        if not address:
+        if not transfer.address:
             self._fail(handover)
         elif transfer.is_early or not handover.original.num_rows_in_flight:
             self._transfers.pull(transfer)
         return True
 
-    def pulled(self, target: str, transfer_id: int, *, succeeded: bool) -> bool:
-        transfer = self._transfers.pulled(target, transfer_id)
+    def pulled(self, transfer: Transfer, *, succeeded: bool) -> bool:
         if handover := self._owner_of(transfer):
             handover.transfers.remove(transfer)
             if succeeded:
@@ -153,12 +148,9 @@ class Handovers:
         self._transfers.end(transfer, failed=not succeeded)
         return handover is not None
 
-    def expire(self, transfer_id: int) -> None:
-        """Fail the hand-over of an overdue pull, whose blocks stay pinned until it is answered."""
-        if transfer := self._transfers.being_pulled(transfer_id):
-            if handover := self._owner_of(transfer):
-                self._fail(handover)
-            self._transfers.abort(transfer)
+    def fail(self, overdue: Transfer) -> None:
+        if handover := self._owner_of(overdue):
+            self._fail(handover)
 
     def give_up(self, sequence: Sequence) -> bool:
         """End any hand-over of a sequence. Return whether it was leased, and so is now on neither worker."""
@@ -184,9 +176,9 @@ class Handovers:
     def drop_early(self, worker: str) -> None:
         self._drop(_involving(worker, self._early))
 
-    def forget(self, lost: str) -> list[Sequence]:
-        """End a lost worker's transfers. Return the leased sequences, which must now be given up."""
-        begun = set(filter(None, map(self._owner_of, self._transfers.forget(lost))))
+    def forget(self, lost: str, ended: list[Transfer]) -> list[Sequence]:
+        """Take a lost worker's ended transfers. Return the leased sequences, which must now be given up."""
+        begun = set(filter(None, map(self._owner_of, ended)))
         self._totals.failed_transfers += len(begun.union(_involving(lost, self._early)))
         self.drop_early(lost)
         return [each.sequence for each in _involving(lost, self._leased)]

@@ -1,18 +1,35 @@
 """Gives sequences their blocks, in every KV cache group or in none, and takes them back."""
 
 import math
+from collections.abc import Callable
 
 from tercet_scheduler.core.allocation import Allocation, BlockTable
 from tercet_scheduler.core.sequence import Sequence
+from tercet_scheduler.core.state import StateManager
+from tercet_scheduler.core.tiers import CacheObserver, Place, Tier
+from tercet_scheduler.core.tiers.device import DeviceTier
+from tercet_scheduler.core.tiers.index import TierIndex
 from tercet_scheduler.core.worker_capacity import WorkerCapacity
 
 
 class KVCacheManager:
     """Coordinates the `StateManager` of each KV cache group of one data-parallel rank."""
 
-    def __init__(self, dp_rank: int, capacity: WorkerCapacity, *, prefix_caching: bool) -> None:
+    def __init__(
+        self,
+        worker: str,
+        dp_rank: int,
+        capacity: WorkerCapacity,
+        tiers: TierIndex,
+        observer: CacheObserver | None,
+        *,
+        prefix_caching: bool,
+    ) -> None:
         self._dp_rank = dp_rank
         self._managers = [group.manager(group, capacity) for group in capacity.groups]
+        self.device = DeviceTier(
+            Place(worker, dp_rank, Tier.DEVICE), capacity, self._managers, tiers, observer
+        )
         self._block_size = capacity.block_size
         self._hit_interval = math.lcm(*(manager.hit_interval for manager in self._managers))
         self.prefix_caching = prefix_caching
@@ -37,15 +54,49 @@ class KVCacheManager:
         is_shared = self.prefix_caching and index < first.num_settled_tokens(num_tokens) // size
         return sequence.block_hash(index, size) if is_shared else None
 
-    def allocate(self, sequence: Sequence) -> Allocation | None:
-        """Allocate the blocks that a sequence needs to start its prefill.
+    def missing_blocks(self, sequence: Sequence, num_tokens: int) -> list[range]:
+        """For each group, the indices of the blocks that it lacks for a prefix hit of `num_tokens`."""
+        return [self._missing(group, sequence, num_tokens) for group in range(len(self._managers))]
+
+    def longest_hit(self, sequence: Sequence, least: int, can_get: Callable[[int, int], object]) -> int:
+        """The longest hit above `least`, or else 0, if it can get missing blocks by group and index."""
+        end, groups, size = (
+            sequence.head.max_prefix_hit(sequence),
+            list(enumerate(self._managers)),
+            self._block_size,
+        )
+        unchecked = groups.copy()
+        while (end := self._last_hit_end(sequence, end)) > least:
+            if not unchecked:
+                return end
+            group, _ = unchecked.pop(0)
+            gaps = (index for index in self._missing(group, sequence, end) if not can_get(group, index))
+            if (gap := next(gaps, None)) is not None:
+                # A group that keeps all tokens also has what any shorter hit reads.
+                end, again = (
+                    gap * size,
+                    [each for each in groups[: group + 1] if not each[1].keeps_all_tokens],
+                )
+                unchecked = again + groups[group + 1 :]
+        return 0
+
+    def find_room(self, sequence: Sequence) -> list[BlockTable] | None:
+        """Return the prefix hit with which a sequence can start its prefill.
 
         Return None if too few are free, or if waiting one step would give a longer prefix hit.
         """
         hits = self._find_prefix(sequence)
         if self._filling and self._is_being_filled(sequence, hits[0].num_cached_tokens):
             return None
+        return hits if self._wanted(hits, 0, len(sequence.token_ids)) else None
+
+    def allocate(self, sequence: Sequence, hits: list[BlockTable]) -> Allocation | None:
         return self._allocate(sequence, hits, 0, len(sequence.token_ids))
+
+    def allocate_for_restore(self, sequence: Sequence, num_tokens: int) -> Allocation | None:
+        """Allocate what a sequence needs to start its prefill, once its first `num_tokens` have arrived."""
+        hits = [each.find_for_transfer(sequence, num_tokens) for each in self._managers]
+        return self._allocate(sequence, hits, num_tokens, len(sequence.token_ids))
 
     def allocate_for_handover(self, source: Allocation) -> Allocation | None:
         """Allocate what a sequence will need once its rows on another worker have been answered."""
@@ -122,8 +173,9 @@ class KVCacheManager:
         allocation.num_sent_tokens = allocation.num_allocated_tokens
         return [table.take_unsent() for table in allocation.tables]
 
-    def end_plan(self) -> None:
+    def end_plan(self, step_id: int) -> None:
         """Publish the blocks that the plan fills. Steps run in order, so any later plan may read them."""
+        self.device.last_planned = step_id
         for block_hash, (allocation, index) in self._filling.items():
             self._publish(allocation, index, block_hash)
         self._filling.clear()
@@ -138,9 +190,17 @@ class KVCacheManager:
         for index in self._newly_full(allocation):
             self._publish(allocation, index, allocation.sequence.block_hash(index, self._block_size))
 
+    def publish_arrived(self, owner: Allocation, indices_by_group: list[list[int]]) -> None:
+        for group, (manager, indices) in enumerate(zip(self._managers, indices_by_group, strict=True)):
+            for index in indices:
+                block_hash = owner.sequence.block_hash(index, self._block_size)
+                if manager.publish(owner.tables[group], index, block_hash):
+                    self.device.note_published(owner, group, index, block_hash)
+
     def retire(self, allocation: Allocation) -> None:
         allocation.retired = True
         self.publish(allocation)
+        self.device.note_retired(allocation)
         if allocation.num_rows_in_flight:
             self.num_pending_frees += 1
         else:
@@ -166,6 +226,15 @@ class KVCacheManager:
             if hits[0].num_cached_tokens == end:
                 return hits
 
+    def _missing(self, group: int, sequence: Sequence, num_tokens: int) -> range:
+        hit = self._managers[group].find_for_transfer(sequence, num_tokens)
+        return range(hit.end, num_tokens // self._block_size)
+
+    def _last_hit_end(self, sequence: Sequence, position: int) -> int:
+        while (end := sequence.last_split_point(position - position % self._hit_interval)) != position:
+            position = end
+        return position
+
     def _is_being_filled(self, sequence: Sequence, num_cached_tokens: int) -> bool:
         """Whether the plan being made computes a longer prefix at whose end a hit could end."""
         size, most = self._block_size, sequence.head.max_prefix_hit(sequence)
@@ -185,13 +254,12 @@ class KVCacheManager:
         self, sequence: Sequence, hits: list[BlockTable], num_arriving_tokens: int, num_tokens: int
     ) -> Allocation | None:
         """Reference the hits' blocks and append new ones, making them an allocation's block tables."""
-        wanted = [
-            (manager, hit, manager.num_blocks_to_admit(hit, num_arriving_tokens, num_tokens))
-            for manager, hit in zip(self._managers, hits, strict=True)
-        ]
-        if not all(manager.pool.has_room(num_new, hit.blocks) for manager, hit, num_new in wanted):
+        if (wanted := self._wanted(hits, num_arriving_tokens, num_tokens)) is None:
             return None
-        num_cached_tokens = min(hit.num_cached_tokens for hit in hits)
+        num_cached_tokens, is_foreign = (
+            min(hit.num_cached_tokens for hit in hits),
+            self.device.has_foreign(hits),
+        )
         chunk_ends: tuple[int, ...] = ()
         for manager, hit, num_new in wanted:
             hit.blocks = manager.pool.take(num_new, hit.blocks)
@@ -210,6 +278,19 @@ class KVCacheManager:
             num_computed_tokens=num_cached_tokens,
             num_published_blocks=num_cached_tokens // self._block_size,
             chunk_ends=chunk_ends,
+            is_foreign=is_foreign,
+        )
+
+    def _wanted(
+        self, hits: list[BlockTable], num_arriving_tokens: int, num_tokens: int
+    ) -> list[tuple[StateManager, BlockTable, int]] | None:
+        """Each group's hit, with the number of new blocks that it needs. None if too few are free."""
+        wanted = [
+            (manager, hit, manager.num_blocks_to_admit(hit, num_arriving_tokens, num_tokens))
+            for manager, hit in zip(self._managers, hits, strict=True)
+        ]
+        return (
+            wanted if all(each.pool.has_room(num_new, hit.blocks) for each, hit, num_new in wanted) else None
         )
 
     def _newly_full(self, allocation: Allocation) -> range:
@@ -220,8 +301,9 @@ class KVCacheManager:
         return range(start, end)
 
     def _publish(self, allocation: Allocation, index: int, block_hash: bytes) -> None:
-        for manager, table in zip(self._managers, allocation.tables, strict=True):
-            manager.publish(table, index, block_hash)
+        for group, manager in enumerate(self._managers):
+            if manager.publish(allocation.tables[group], index, block_hash):
+                self.device.note_published(allocation, group, index, block_hash)
 
     def _free(self, allocation: Allocation) -> None:
         for manager, table in zip(self._managers, allocation.tables, strict=True):

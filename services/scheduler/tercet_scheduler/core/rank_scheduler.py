@@ -5,6 +5,7 @@ from collections import abc
 from collections.abc import Callable, Iterator, Set
 from itertools import islice
 from operator import attrgetter
+from typing import TYPE_CHECKING
 
 from tercet_scheduler.core.allocation import Allocation
 from tercet_scheduler.core.encoder.image_loads import ImageLoads
@@ -17,12 +18,16 @@ from tercet_scheduler.core.pipeline_parallel import PipelineBatcher
 from tercet_scheduler.core.sequence import Sequence
 from tercet_scheduler.core.stats import Totals
 from tercet_scheduler.core.step import Row
+from tercet_scheduler.core.tiers.costs import Costs
 from tercet_scheduler.core.waiting_queue import WaitingQueue
 from tercet_scheduler.core.worker_capacity import WorkerCapacity
 
+if TYPE_CHECKING:
+    from tercet_scheduler.core.tiers.restores import Restores
+
 _by_priority = attrgetter("sequence.priority")
 
-_MAX_SKIPPED = 128  # Queued sequences that wait for a LoRA slot. Every plan looks at them again.
+_MAX_SKIPPED = 128  # Queued sequences that wait for a LoRA slot or a restore. Each plan looks again.
 _SHARE_BESIDE_LONG_PROMPT = 4  # A long prompt leaves others up to a quarter of a step.
 
 
@@ -35,24 +40,28 @@ class RankScheduler:
         dp_rank: int,
         capacity: WorkerCapacity,
         totals: Totals,
+        kv_cache: KVCacheManager,
+        costs: Costs,
         lora_slots: LoraSlots,
         image_loads: ImageLoads,
         worker_runs_suspect: Callable[[], bool],
         before_preempting: Callable[["RankScheduler"], None],
-        *,
-        prefix_caching: bool,
+        restores: "Restores",
     ) -> None:
         self.worker = worker
         self.dp_rank = dp_rank
         self.capacity = capacity
         self.lora_slots = lora_slots
-        self.kv_cache = KVCacheManager(dp_rank, capacity, prefix_caching=prefix_caching)
+        self.kv_cache = kv_cache
+        self.costs = costs
         self.views = ViewScheduler(capacity.num_feature_blocks, image_loads, totals)
         self._totals = totals
         self._worker_runs_suspect = worker_runs_suspect
         self._before_preempting = before_preempting
+        self._restores = restores
+        self._last_considered = 0  # The id of the sequence that was last found to have nothing to restore.
         self._no_blocks = ((),) * len(capacity.groups)
-        # A sequence is either waiting or admitted. An admitted one runs, unless a hand-over has paused it.
+        # A sequence is either waiting or admitted. An admitted one runs, unless it waits for blocks.
         self._waiting = WaitingQueue()
         self._allocations: dict[int, Allocation] = {}  # By sequence id.
         self._running: list[Allocation] = []  # In order of priority.
@@ -164,6 +173,22 @@ class RankScheduler:
             self._paused_ids.add(sequence.id)
         return allocation
 
+    def reserve_for_restore(self, sequence: Sequence, num_tokens: int) -> Allocation | None:
+        """Admit and pause the next sequence in the queue, until its first `num_tokens` have arrived."""
+        if allocation := self.kv_cache.allocate_for_restore(sequence, num_tokens):
+            self._start(allocation)
+            self._pause(allocation)
+        return allocation
+
+    def begin_prefill(self, allocation: Allocation) -> None:
+        sequence = allocation.sequence
+        sequence.enter(Phase.PREFILL, self.worker)
+        if not sequence.has_started:
+            sequence.has_started = True
+            sequence.num_cached_tokens = min(allocation.num_computed_tokens, sequence.num_prompt_tokens)
+            self._totals.prompt_tokens += sequence.num_prompt_tokens
+            self._totals.cached_tokens += sequence.num_cached_tokens
+
     def resume(self, reserved: Allocation) -> None:
         """Run a reserved sequence, from its computed tokens."""
         reserved.num_prefill_tokens = reserved.num_known_tokens = len(reserved.sequence.token_ids)
@@ -187,7 +212,8 @@ class RankScheduler:
         """Plan this rank's part of the next step, which must be sent unless no rank has any rows."""
         rows = list(self._schedule(batcher.held_back(self._running)))
         lookahead = self._add_lookahead(rows, step_id) if rows and self.capacity.lookaheads else None
-        self.kv_cache.end_plan()
+        if rows:
+            self.kv_cache.end_plan(step_id)
         self._running_backlog = None
         return rows, lookahead
 
@@ -242,7 +268,7 @@ class RankScheduler:
             if allocation not in held_back:
                 budget -= num_tokens + self.views.begin_row(allocation)
                 yield self._row(allocation, num_tokens, num_tokens == lag)
-        while budget and not short_of_blocks and (admitted := self._admit()):
+        while not short_of_blocks and (admitted := self._admit(budget)):
             if num_tokens := self._fit_views(admitted, self._chunk(admitted, budget), budget):
                 self.kv_cache.grow(admitted, num_tokens)  # It was admitted with the blocks that this needs.
                 budget -= num_tokens + self.views.begin_row(admitted)
@@ -294,28 +320,35 @@ class RankScheduler:
         return False
 
     def _next_in_line(self) -> Sequence | None:
-        """The first queued sequence whose adapter can run. If it may not be admitted, none may."""
+        """The first queued sequence that waits for no slot or restore. If it may not start, none may."""
         if not self._waiting or len(self._allocations) == self.capacity.max_num_seqs:
             return None
-        sequence = next(filter(self.lora_slots.request, islice(self._waiting, _MAX_SKIPPED + 1)), None)
+        queued = islice(self._waiting, _MAX_SKIPPED + 1)
+        ready = (each for each in queued if not self._restores.is_bringing(self, each))
+        sequence = next(filter(self.lora_slots.request, ready), None)
         return None if sequence and sequence.crashes.is_suspect and self._worker_runs_suspect() else sequence
 
-    def _admit(self) -> Allocation | None:
-        if not (sequence := self._next_in_line()) or self._waiting.source_of(sequence):
-            return None
-        if self.kv_cache.prefix_caching and self.views.is_about_to_compute(
-            sequence, self.capacity.block_size
-        ):
-            return None
-        if (allocation := self.kv_cache.allocate(sequence)) is None:
-            return None
-        self._start(allocation)
-        sequence.enter(Phase.PREFILL, self.worker)
-        if allocation.epoch == 1:
-            sequence.num_cached_tokens = min(allocation.num_computed_tokens, sequence.num_prompt_tokens)
-            self._totals.prompt_tokens += sequence.num_prompt_tokens
-            self._totals.cached_tokens += sequence.num_cached_tokens
-        return allocation
+    def _admit(self, budget: int) -> Allocation | None:
+        """Admit the next sequence that can run. Restores start on the way, and need no budget."""
+        may_restore = self in self._restores.sources
+        while (budget or may_restore) and (sequence := self._next_in_line()):
+            if self._waiting.source_of(sequence) or (not budget and sequence.id == self._last_considered):
+                break
+            size = self.capacity.block_size
+            if self.kv_cache.prefix_caching and self.views.is_about_to_compute(sequence, size):
+                break
+            if (hits := self.kv_cache.find_room(sequence)) is None:
+                break
+            if may_restore and self._restores.start(
+                self, sequence, hits[0].num_cached_tokens, is_final=budget > 0
+            ):
+                continue
+            self._last_considered = sequence.id
+            if budget and (allocation := self.kv_cache.allocate(sequence, hits)):
+                self._start(allocation)
+                self.begin_prefill(allocation)
+                return allocation
+        return None
 
     def _start(self, allocation: Allocation) -> None:
         allocation.lora_slot = self.lora_slots.acquire(allocation.sequence)

@@ -1,31 +1,33 @@
 """Chooses a sequence's worker and data-parallel rank, weighing cached prefixes against load."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from operator import methodcaller
 
 from tercet_scheduler.core.allocation import Allocation
+from tercet_scheduler.core.kv_transfers import can_transfer
 from tercet_scheduler.core.rank_scheduler import RankScheduler
 from tercet_scheduler.core.sequence import Sequence
-from tercet_scheduler.core.worker_capacity import Role, staging_weights
+from tercet_scheduler.core.tiers.prefill_costs import MOVED_TOKEN_COST, PrefillCosts
+from tercet_scheduler.core.worker_capacity import Role
 from tercet_scheduler.core.worker_scheduler import WorkerScheduler
 
 # Costs are counted in tokens to prefill. So a worker that has a prefix of 1,024 tokens keeps
 # attracting its requests until it has 16 streams more than another.
 _STREAM_COST = 64
-_MOVED_TOKEN_COST = 1 / 8
 # The costs of loading a sequence's adapter into a slot, and of waiting for a slot to become free.
 _FILL_COST = 128
 _SLOT_WAIT_COST = 2048
 
 
 def choose_rank(
-    sequence: Sequence, workers: Iterable[WorkerScheduler], min_handover_tokens: int
+    sequence: Sequence, workers: Iterable[WorkerScheduler], min_handover_tokens: int, costs: PrefillCosts
 ) -> RankScheduler | None:
     """Choose a rank for a sequence that has no blocks on any worker."""
     prefillers, decoders = _by_role(sequence, workers)
-    decoder = _cheapest(sequence, decoders, 1)
-    if decoder and (not prefillers or decoder.num_uncached_tokens(sequence) < min_handover_tokens):
+    decoder = _cheapest(sequence, decoders, costs.on)
+    if decoder and (not prefillers or costs.num_tokens_to_compute(decoder) < min_handover_tokens):
         return decoder
-    return _cheapest(sequence, prefillers, 1)
+    return _cheapest(sequence, prefillers, costs.on)
 
 
 def choose_target(
@@ -42,15 +44,8 @@ def choose_target(
         num_tokens = allocation.num_known_tokens  # Errs towards waiting, as it counts on no prefix hit.
         targets = [target for target in targets or prefillers if target.has_room_for(sequence, num_tokens)]
     else:
-        targets = [target for target in targets if can_transfer(source, target)]
-    return _cheapest(sequence, targets, _MOVED_TOKEN_COST)
-
-
-def can_transfer(source: WorkerScheduler, target: RankScheduler) -> bool:
-    """Whether both have staging for a block of every group."""
-    room = min(source.capacity.staging_blocks, target.capacity.staging_blocks)
-    has_staging = source.capacity.max_transfer_blocks and target.capacity.max_transfer_blocks
-    return bool(has_staging) and max(staging_weights(source.capacity, target.capacity)) <= room
+        targets = [target for target in targets if can_transfer(source.capacity, target.capacity)]
+    return _cheapest(sequence, targets, lambda each: MOVED_TOKEN_COST * each.num_uncached_tokens(sequence))
 
 
 def reroutes(dp_ranks: list[RankScheduler]) -> Iterator[tuple[Sequence, RankScheduler]]:
@@ -62,7 +57,7 @@ def reroutes(dp_ranks: list[RankScheduler]) -> Iterator[tuple[Sequence, RankSche
     for dp_rank in dp_ranks:
         while idle and (sequence := dp_rank.blocked):
             roomy = [each for each in idle if each.has_room_for(sequence, len(sequence.token_ids))]
-            if (target := _cheapest(sequence, roomy, 1)) is None:
+            if (target := _cheapest(sequence, roomy, methodcaller("num_uncached_tokens", sequence))) is None:
                 break
             idle.remove(target)
             yield sequence, target
@@ -88,12 +83,14 @@ def _adapter_cost(sequence: Sequence, dp_rank: RankScheduler) -> int:
     return 0 if dp_rank.lora_slots.has_adapter_of(sequence) else _FILL_COST
 
 
-def _cheapest(sequence: Sequence, dp_ranks: list[RankScheduler], token_cost: float) -> RankScheduler | None:
+def _cheapest(
+    sequence: Sequence, dp_ranks: list[RankScheduler], prompt_cost: Callable[[RankScheduler], float]
+) -> RankScheduler | None:
     def cost(each: RankScheduler) -> tuple[float, int]:
         """A tie goes to another worker before another rank, which would share its steps."""
         load = each.num_backlog_tokens + _STREAM_COST * each.num_streams
         load += _adapter_cost(sequence, each)
-        return load + token_cost * each.num_uncached_tokens(sequence), each.dp_rank
+        return load + prompt_cost(each), each.dp_rank
 
     if len(dp_ranks) == 1:
         return dp_ranks[0]

@@ -61,7 +61,9 @@ class Sequence:
         self.finished = False
         self.has_failed = False  # The logits for its next token were not finite.
         self.epoch = 0  # How many times a worker has admitted it.
-        self.num_cached_tokens = 0  # Its prefix hit, when it was first admitted.
+        self.has_started = False
+        self.num_cached_tokens = 0  # Its prefix hit when it first started, with any restored tokens.
+        self.num_failed_restores = 0  # Since the last that succeeded.
         self.crashes = CrashCount()
         self.acceptance = Acceptance()
         self.adapter = adapter
@@ -110,6 +112,12 @@ class Sequence:
     def drop_block_hashes(self) -> None:
         """Free the hashes until they are next needed. With small blocks they are as large as the tokens."""
         self._block_hashes.clear()
+
+    def block_hashes(self, count: int, block_size: int) -> list[bytes]:
+        """The hashes of the first `count` blocks."""
+        if count:
+            self.block_hash(count - 1, block_size)
+        return self._block_hashes[:count]
 
     def block_hash(self, index: int, block_size: int) -> bytes:
         """Hash the adapter, the salt and all input up to the end of a full block. A cell has one block size.

@@ -1,13 +1,15 @@
 """What a worker declares in its handshake: its role, its limits, and the kinds of its model's parts."""
 
 import enum
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from tercet_common.kv_cache.block_counts import max_transfer_blocks
+from tercet_common.kv_cache.block_counts import max_transfer_blocks, staged_blocks
 from tercet_scheduler.core.heads import Head
 from tercet_scheduler.core.lookahead import Lookahead
 from tercet_scheduler.core.state import StateManager
+from tercet_scheduler.core.tiers import Tier
 
 
 class Role(enum.Enum):
@@ -22,11 +24,13 @@ class Role(enum.Enum):
 class KVCacheGroup:
     """The layers that keep the same kind of state, and so share a block table."""
 
+    kind: str
     manager: type[StateManager]
     window: int  # In tokens, or 0 if the kind has none.
     num_blocks: int
     save_interval: int = 0  # The tokens between saved states, or 0 if the kind has none.
     staging_weight: int = 1  # How much of `staging_blocks` one of its blocks takes.
+    block_bytes: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +54,9 @@ class WorkerCapacity:
     num_lora_slots: int  # This and the next are for all ranks together.
     max_held_adapters: int
     num_feature_blocks: int  # Of the encoder cache.
+    block_fingerprint: str  # Workers for which it is equal compute the same bits.
+    tier_bytes: Mapping[Tier, int]  # The size of each tier beyond the device, for all ranks together.
+    tier_ranks: tuple[int, ...]  # For each rank, the first of those with which it shares its tiers.
 
     @cached_property
     def kv_cache_tokens(self) -> int:
@@ -60,6 +67,13 @@ class WorkerCapacity:
     def max_transfer_blocks(self) -> int:
         """The most blocks in one KV transfer, or 0 if the worker takes part in none."""
         return max_transfer_blocks(self.staging_blocks, self.staging_unit_blocks)
+
+    def staging_for(self, counts: Iterable[int]) -> int:
+        """What so many blocks of each group take on their way to or from its own tiers."""
+        return staged_blocks(counts, [each.staging_weight for each in self.groups], self.staging_unit_blocks)
+
+    def bytes_of(self, counts: Iterable[int]) -> int:
+        return sum(count * group.block_bytes for count, group in zip(counts, self.groups, strict=True))
 
 
 def staging_weights(source: WorkerCapacity, target: WorkerCapacity) -> list[int]:

@@ -1,18 +1,26 @@
 """Schedules one worker: each of its steps is made of the rows that its data-parallel ranks plan."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import count, islice, repeat
+from typing import TYPE_CHECKING
 
 from tercet_common.protocol import LOADED_IMAGES_PER_RANK
 from tercet_scheduler.core.encoder.image_loads import ImageLoads
+from tercet_scheduler.core.kv_cache_manager import KVCacheManager
 from tercet_scheduler.core.lora_slots import LoraSlots
 from tercet_scheduler.core.pipeline_parallel import PipelineBatcher
 from tercet_scheduler.core.rank_scheduler import RankScheduler
 from tercet_scheduler.core.sequence import Sequence
 from tercet_scheduler.core.stats import Totals
 from tercet_scheduler.core.step import ProtocolError, Row, StepPlan, StepResult
+from tercet_scheduler.core.tiers import CacheObserver, Place
+from tercet_scheduler.core.tiers.costs import Costs
+from tercet_scheduler.core.tiers.index import TierIndex
 from tercet_scheduler.core.worker_capacity import WorkerCapacity
+
+if TYPE_CHECKING:
+    from tercet_scheduler.core.tiers.restores import Restores
 
 
 class WorkerScheduler:
@@ -22,6 +30,8 @@ class WorkerScheduler:
         capacity: WorkerCapacity,
         totals: Totals,
         before_preempting: Callable[[RankScheduler], None],
+        restores: "Restores",
+        observer: CacheObserver | None,
         *,
         prefix_caching: bool,
     ) -> None:
@@ -32,19 +42,29 @@ class WorkerScheduler:
         self.num_tokens_computed = 0  # Not counting drafts.
         self._lora_slots = slots = LoraSlots(capacity.num_lora_slots, capacity.max_held_adapters)
         self.image_loads = ImageLoads(capacity.num_dp_ranks * LOADED_IMAGES_PER_RANK)
+        self.costs = Costs(capacity.max_num_batched_tokens)
+        self.tiers = {  # By the first rank that has them.
+            rank: TierIndex(name, rank, capacity.tier_bytes, len(capacity.groups), observer)
+            for rank in capacity.tier_ranks
+        }
+        self.is_listing = bool(capacity.tier_bytes)  # It has yet to report some of what its tiers hold.
         self.dp_ranks = [
             RankScheduler(
                 name,
                 index,
                 capacity,
                 totals,
+                KVCacheManager(
+                    name, index, capacity, self.tiers[tier_rank], observer, prefix_caching=prefix_caching
+                ),
+                self.costs,
                 slots,
                 self.image_loads,
                 self._runs_suspect,
                 before_preempting,
-                prefix_caching=prefix_caching,
+                restores,
             )
-            for index in range(capacity.num_dp_ranks)
+            for index, tier_rank in enumerate(capacity.tier_ranks)
         ]
         self._totals = totals
         self._batcher = PipelineBatcher(capacity.num_stages)
@@ -77,6 +97,13 @@ class WorkerScheduler:
 
     def waiting(self) -> list[Sequence]:
         return [sequence for each in self.dp_ranks for sequence in each.waiting()]
+
+    def cached_blocks(self) -> Iterator[tuple[Place, int, bytes]]:
+        """Yield the place, group and hash of every copy of a block, in every tier."""
+        for dp_rank in self.dp_ranks:
+            yield from dp_rank.kv_cache.device.contents()
+        for index in self.tiers.values():
+            yield from index.contents()
 
     def executing(self) -> set[Sequence]:
         """The sequences with a row in a step that a pipeline stage is running, or an image being decoded."""
@@ -126,7 +153,7 @@ class WorkerScheduler:
             raise ProtocolError(f"the result of step {result.step_id} does not match its plan")
         return plan
 
-    def apply(self, result: StepResult) -> list[Sequence]:
+    def apply(self, result: StepResult, seconds: float) -> list[Sequence]:
         """Apply the result of the oldest step in flight. After a ProtocolError, nothing has changed.
 
         Return the sequences that it advanced. The caller removes those that have finished.
@@ -140,7 +167,12 @@ class WorkerScheduler:
         if plan.lookahead and plan.lookahead.is_serial:
             self.num_tokens_computed += sum(map(len, result.token_ids))
         else:
-            self.num_tokens_computed += sum([row.num_tokens for row in plan.rows])
+            self.num_tokens_computed += (num_tokens := sum([row.num_tokens for row in plan.rows]))
+            if seconds and num_tokens > len(plan.rows):
+                self._record_prefill(plan, seconds)
+        self.costs.last_step_seconds = seconds
+        for dp_rank in self.dp_ranks:
+            dp_rank.kv_cache.device.last_answered = plan.step_id
         dp_ranks, values = self.dp_ranks, map(result.values.get, count()) if result.values else repeat(None)
         return [
             row.allocation.sequence
@@ -152,6 +184,13 @@ class WorkerScheduler:
         """Break the reference cycle with the ranks, whose pools would otherwise outlast the worker."""
         self.dp_ranks.clear()
         self._in_flight.clear()
+
+    def _record_prefill(self, plan: StepPlan, seconds: float) -> None:
+        """The ranks run side by side, so the step took as long as the busiest."""
+        by_rank = [0] * len(self.dp_ranks)
+        for row in plan.rows:
+            by_rank[row.allocation.dp_rank] += row.num_tokens
+        self.costs.record_prefill(seconds, max(by_rank))
 
     def _runs_suspect(self) -> bool:
         return any(each.sequence.crashes.is_suspect for own in self.dp_ranks for each in own.running())

@@ -1,7 +1,10 @@
 """Feeds requests and workers' messages to the core, and yields the messages to send to each worker."""
 
 import asyncio
+import contextlib
 import logging
+import time
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -46,6 +49,15 @@ class _Stream:
     unmasked_step_ids: set[int] = field(default_factory=set)
     # The drafts of the oldest step in flight, from their report until the step's result.
     drafts: dict[int, list[int]] | None = None
+    own_pull_ids: set[int] = field(default_factory=set)  # The unanswered pulls from its own tiers.
+    sent_at: deque[float] = field(default_factory=deque)  # For each step in flight.
+    answered_at: float = 0
+
+    def time_step(self) -> float:
+        """Return how long the step that was just answered took, from when the worker could begin it."""
+        began = max(self.sent_at.popleft() if self.sent_at else 0, self.answered_at)
+        self.answered_at = time.monotonic()
+        return self.answered_at - began
 
     def needs_masks_for(self, oldest: StepPlan) -> bool:
         """Whether a step's masks are due. They depend on the previous step's tokens and on any drafts."""
@@ -147,7 +159,17 @@ class Engine:
         self._changes.notify()
 
     async def reset_prefix_cache(self) -> None:
-        self.gate.reset_caches()
+        """Return once the workers' tiers would remember it after a kill, or a disk is taking too long."""
+        epoch = self.gate.cache_epoch
+        epoch.reset()
+        for stream in self._streams.values():
+            stream.wakeup.set()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(
+                self._changes.until(lambda: not epoch.lagging_workers), self._transfer_timeout
+            )
+        for worker in epoch.lagging_workers:
+            logger.warning("worker %s has not yet written the reset of the prefix cache to its disk", worker)
 
     def read_handshake(self, info: worker_pb2.WorkerInfo) -> WorkerCapacity:
         """Raise a ProtocolError for a worker that this scheduler cannot use, whatever the others are."""
@@ -167,12 +189,14 @@ class Engine:
         self._requests.head = capacity.head
         wakeup = asyncio.Event()
         self._streams[worker] = _Stream(num_drafters, wakeup, self.weights.join(worker, info, wakeup.set))
+        self.gate.cache_epoch.join(worker, info)
         self._cell.add_worker(worker, capacity)
         self._requests.update_wait_timers()
         self._wake()
 
     def detach(self, worker: str, reason: str, *, may_be_starting: bool) -> None:
         """Remove a worker whose stream has ended or could not be opened, and reroute its sequences."""
+        self.gate.cache_epoch.leave(worker)
         self.weights.leave(worker)
         scheduler = self._cell.workers.get(worker)
         expected = may_be_starting if scheduler is None else scheduler.is_draining and scheduler.is_empty
@@ -196,6 +220,9 @@ class Engine:
             if stream.weights.outbox:
                 yield stream.weights.outbox.popleft()
                 continue
+            if open_tiers := self.gate.cache_epoch.take_message(worker):
+                yield open_tiers
+                continue
             if (oldest := scheduler.oldest_plan) and stream.needs_masks_for(oldest):
                 stream.unmasked_step_ids.remove(oldest.step_id)
                 yield await self._make_masks(oldest, stream.drafts or {})
@@ -212,8 +239,10 @@ class Engine:
             elif command is not None:
                 if isinstance(command, Pull):
                     self._leases.start(command.transfer_id)
+                    if command.hashes:
+                        stream.own_pull_ids.add(command.transfer_id)
                 yield step_messages.encode_transfer(command, self._transfer_timeout)
-            elif scheduler.is_draining and scheduler.is_empty:
+            elif self._cell.has_drained(worker):
                 return
             else:
                 stream.wakeup.clear()
@@ -242,6 +271,12 @@ class Engine:
                 self._receive_offered(worker, response.offered)
             case "pulled":
                 self._receive_pulled(worker, response.pulled)
+            case "saved":
+                self._cell.saved(worker, response.saved.transfer_id, succeeded=not response.saved.error)
+                if response.saved.error:
+                    logger.warning("worker %s could not save KV blocks: %r", worker, response.saved.error)
+            case "tier_report":
+                self._receive_tier_report(worker, response.tier_report)
             case "image_loaded":
                 self._receive_image_loaded(worker, response.image_loaded)
             case "heartbeat":
@@ -256,7 +291,7 @@ class Engine:
     def _on_current_weights(self, request: EngineRequest) -> EngineRequest:
         weights = self.weights.current
         weights.check(request, may_change=self.served_model().takes_new_weights)
-        return replace(request, cache_salt=self.gate.cache_salt(weights.fingerprint, request.cache_salt))
+        return replace(request, cache_salt=self.gate.cache_salt(weights, request.cache_salt))
 
     def _dismiss(self, worker: str) -> None:
         self._cell.drain_worker(worker)
@@ -270,7 +305,7 @@ class Engine:
             for entry in result.prompt_logprobs
         }
         self._workers.record_result(worker, result)
-        advanced = self._cell.apply(worker, decoded)
+        advanced = self._cell.apply(worker, decoded, self._streams[worker].time_step())
         self._streams[worker].drafts = None
         self._requests.advance(advanced, scores, prompt_scores)
         if decoded.failed_rows:
@@ -287,21 +322,37 @@ class Engine:
             self._requests.fail(sequence.id, RequestError(Reason.INVALID, message))
 
     def _receive_offered(self, worker: str, offered: worker_pb2.Offered) -> None:
-        if self._cell.offered(worker, offered.transfer_id, offered.address) and not offered.address:
+        seconds = step_messages.decode_seconds(offered)
+        if self._cell.offered(worker, offered.transfer_id, offered.address, seconds) and not offered.address:
             logger.warning("worker %s could not offer KV blocks: %r", worker, offered.error)
 
     def _receive_pulled(self, worker: str, pulled: worker_pb2.Pulled) -> None:
-        was_wanted = self._cell.pulled(worker, pulled.transfer_id, succeeded=not pulled.error)
-        self._cell.totals.transfer_seconds += self._leases.stop(pulled.transfer_id)
-        self._cell.totals.transferred_bytes += pulled.size_bytes
+        seconds, own_pulls = step_messages.decode_seconds(pulled), self._streams[worker].own_pull_ids
+        was_wanted = self._cell.pulled(worker, pulled.transfer_id, seconds, succeeded=not pulled.error)
+        leased_seconds = self._leases.stop(pulled.transfer_id)
+        if is_own := pulled.transfer_id in own_pulls:
+            own_pulls.remove(pulled.transfer_id)
+        else:
+            self._cell.totals.transfer_seconds += leased_seconds
+            self._cell.totals.transferred_bytes += pulled.size_bytes
         if was_wanted and pulled.error:
-            logger.warning("worker %s could not pull KV blocks: %r", worker, pulled.error)
+            logger.warning(
+                "worker %s could not %s KV blocks: %r", worker, "restore" if is_own else "pull", pulled.error
+            )
+
+    def _receive_tier_report(self, worker: str, report: worker_pb2.TierReport) -> None:
+        changes = step_messages.decode_tier_changes(report, self._cell.workers[worker].capacity)
+        self._cell.update_tiers(worker, changes, is_listing=report.is_listing)
+        if self.gate.cache_epoch.lagging_workers:
+            self.gate.cache_epoch.confirm(worker, report.cache_epoch)
+            self._changes.notify()
 
     def _expire_lease(self, transfer_id: int) -> None:
         self._cell.expire_lease(transfer_id)
         self._wake()
 
     def _encode_plan(self, plan: StepPlan, stream: _Stream) -> worker_pb2.StepRequest:
+        stream.sent_at.append(time.monotonic())
         awaits_masks = bool(self._requests.constrained(plan))
         if awaits_masks:
             stream.unmasked_step_ids.add(plan.step_id)

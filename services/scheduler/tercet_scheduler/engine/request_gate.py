@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from tercet_scheduler.engine.cache_epoch import CacheEpoch
+from tercet_scheduler.engine.weights.link import Weights
 from tercet_scheduler.errors import Reason, RequestError
 
 
@@ -29,7 +31,7 @@ class RequestGate:
         self.is_paused = False
         self.is_holding = False
         self.num_held = 0
-        self._num_cache_resets = 0
+        self.cache_epoch = CacheEpoch()
         self._changes = Changes()
 
     async def admit(self) -> None:
@@ -55,13 +57,11 @@ class RequestGate:
             self.is_holding = False
             self._changes.notify()
 
-    def reset_caches(self) -> None:
-        self._num_cache_resets += 1
-
-    def cache_salt(self, weights_fingerprint: str, own_salt: str) -> str:
+    def cache_salt(self, weights: Weights, own_salt: str) -> str:
         """The salt of a request that enters now. What was cached before a switch or a reset has another.
 
         The prefix cache, the encoder cache and the drafters' caches all key their entries by it. Entries that
         no request can name any more are the least recently used, and so the first to be evicted.
+        Workers keep every part but the last, so a scheduler that restarts gives the same salt.
         """
-        return f"{weights_fingerprint}:{self._num_cache_resets}:{own_salt}"
+        return f"{weights.fingerprint}:{weights.updated_at_ns}:{self.cache_epoch.value}:{own_salt}"

@@ -6,17 +6,20 @@ from itertools import accumulate, chain, pairwise
 from typing import Any
 
 from tercet.v1 import worker_pb2
-from tercet_common.protocol import FEATURE_BLOCK_SIZE
+from tercet_common.protocol import BLOCK_HASH_BYTES, FEATURE_BLOCK_SIZE
 from tercet_scheduler.core import kinds
 from tercet_scheduler.core.encoder.image_loads import ImageCommand, LoadImage
 from tercet_scheduler.core.heads import Head
 from tercet_scheduler.core.inputs.images import Tower
-from tercet_scheduler.core.kv_transfers import EndTransfer, Offer, TransferCommand
+from tercet_scheduler.core.kv_transfers import EndTransfer, Offer, TransferCommand, can_transfer
 from tercet_scheduler.core.lookahead import Lookahead
 from tercet_scheduler.core.lookahead.bursts import Bursts
 from tercet_scheduler.core.lookahead.drafts import Drafts
 from tercet_scheduler.core.lora_slots import SlotFill
 from tercet_scheduler.core.step import ProtocolError, StepPlan, StepResult
+from tercet_scheduler.core.tiers import Tier
+from tercet_scheduler.core.tiers.index import TierChange
+from tercet_scheduler.core.tiers.saves import Save, SaveCommand, Touch
 from tercet_scheduler.core.worker_capacity import KVCacheGroup, Role, WorkerCapacity
 from tercet_scheduler.engine.interface import Score
 
@@ -25,6 +28,7 @@ _ROLES = {
     worker_pb2.WORKER_ROLE_PREFILL: Role.PREFILL,
     worker_pb2.WORKER_ROLE_DECODE: Role.DECODE,
 }
+_TIERS = {worker_pb2.TIER_HOST: Tier.HOST, worker_pb2.TIER_DISK: Tier.DISK}
 _MAX_MILLISECONDS = 2**32 - 1
 
 
@@ -78,13 +82,27 @@ def decode_capacity(
         num_lora_slots=lora.num_slots,
         max_held_adapters=lora.max_held_adapters,
         num_feature_blocks=info.tower.num_cache_blocks,
+        block_fingerprint=info.block_fingerprint,
+        tier_bytes=_decode_tiers(info),
+        tier_ranks=tuple(pool.tier_rank for pool in info.block_pools),
     )
     sizes = capacity.block_size, info.max_num_seqs, info.max_num_batched_tokens, info.max_steps_in_flight
     if 0 in sizes or not capacity.kv_cache_tokens:
         raise ProtocolError(f"it can run nothing: {capacity}")
     if capacity.max_steps_in_flight < capacity.num_stages:
         raise ProtocolError("it allows fewer steps in flight than it has pipeline stages")
+    if capacity.tier_bytes and not can_transfer(capacity, capacity):
+        raise ProtocolError("it has tiers, and no staging for their blocks")
     return capacity
+
+
+def _decode_tiers(info: worker_pb2.WorkerInfo) -> dict[Tier, int]:
+    if unknown := [each.tier for each in info.tiers if each.tier not in _TIERS]:
+        raise ProtocolError(f"it has tier {unknown[0]}, which this scheduler does not know")
+    ranks = [pool.tier_rank for pool in info.block_pools]
+    if any(ranks.index(rank) != rank for rank in ranks):
+        raise ProtocolError("each tier_rank must be the first of the ranks that have it")
+    return {_TIERS[each.tier]: each.size_bytes for each in info.tiers}
 
 
 def _look_up[Kind](table: Mapping[str, Kind], part: str, name: str) -> Kind:
@@ -121,6 +139,10 @@ def _decode_lookaheads(
         yield Bursts(info.burst_limits.max_rows, info.burst_limits.max_tokens, ends_at_probes=has_drafters)
 
 
+def _state_kind(group: worker_pb2.CacheGroup) -> str:
+    return group.state_kind or ("sliding_window" if group.window_tokens else "full_attention")
+
+
 def _decode_groups(info: worker_pb2.WorkerInfo) -> tuple[KVCacheGroup, ...]:
     if len({group.block_size_tokens for group in info.cache_groups}) != 1:
         raise ProtocolError("it must have cache groups, all of one block size")
@@ -136,15 +158,13 @@ def _decode_groups(info: worker_pb2.WorkerInfo) -> tuple[KVCacheGroup, ...]:
             raise ProtocolError("its save_interval_tokens must be a multiple of its block size")
     return tuple(
         KVCacheGroup(
-            manager=_look_up(
-                kinds.STATES,
-                "state",
-                group.state_kind or ("sliding_window" if group.window_tokens else "full_attention"),
-            ),
+            kind=_state_kind(group),
+            manager=_look_up(kinds.STATES, "state", _state_kind(group)),
             window=group.window_tokens,
             num_blocks=size,
             save_interval=group.save_interval_tokens,
             staging_weight=group.staging_weight or 1,
+            block_bytes=group.block_size_bytes or 1,
         )
         for group, size in zip(info.cache_groups, sizes, strict=True)
     )
@@ -220,26 +240,54 @@ def encode_fills(fills: Sequence[SlotFill]) -> Iterator[worker_pb2.StepRequest]:
         yield worker_pb2.StepRequest(fill_slot=fill)
 
 
-def encode_transfer(command: TransferCommand, timeout_seconds: float) -> worker_pb2.StepRequest:
+def encode_transfer(command: TransferCommand | SaveCommand, timeout_seconds: float) -> worker_pb2.StepRequest:
     if isinstance(command, EndTransfer):
         return worker_pb2.StepRequest(end_transfer=worker_pb2.EndTransfer(**command._asdict()))
+    if isinstance(command, Touch):
+        touch = worker_pb2.Touch(data_rank=command.dp_rank, hashes=b"".join(command.hashes))
+        return worker_pb2.StepRequest(touch=touch)
     common: dict[str, Any] = {
         "transfer_id": command.transfer_id,
         "data_rank": command.dp_rank,
         "block_ids": chain(*command.blocks),
-        "group_counts": map(len, command.blocks),
-        "peer_placement": worker_pb2.KVPlacement.FromString(command.peer_placement),
+        "group_counts": [len(own) for own in command.blocks or command.hashes or ()],
+        "hashes": b"".join(chain(*command.hashes or ())),
     }
+    if isinstance(command, Save):
+        return worker_pb2.StepRequest(save=worker_pb2.Save(**common))
+    common["peer_placement"] = worker_pb2.KVPlacement.FromString(command.peer_placement)
+    timeout_ms = milliseconds(min(timeout_seconds, command.max_seconds))
     if isinstance(command, Offer):
         offer = worker_pb2.Offer(
             sequence_id=command.sequence_id,
             sequence_stays=command.sequence_stays,
             peer=command.peer,
+            timeout_ms=timeout_ms if command.hashes else 0,
             **common,
         )
         return worker_pb2.StepRequest(offer=offer)
-    pull = worker_pb2.Pull(address=command.address, timeout_ms=milliseconds(timeout_seconds), **common)
-    return worker_pb2.StepRequest(pull=pull)
+    return worker_pb2.StepRequest(
+        pull=worker_pb2.Pull(address=command.address, timeout_ms=timeout_ms, **common)
+    )
+
+
+def decode_tier_changes(report: worker_pb2.TierReport, capacity: WorkerCapacity) -> list[TierChange]:
+    changes, size = [], BLOCK_HASH_BYTES
+    for change in report.changes:
+        tier, joined = _TIERS.get(change.tier), change.hashes
+        if tier is None or tier not in capacity.tier_bytes or change.tier_rank not in capacity.tier_ranks:
+            raise ProtocolError("it reported on a tier that it does not have")
+        if change.group >= len(capacity.groups) or len(joined) % size:
+            raise ProtocolError("it reported blocks that are not whole hashes of one of its cache groups")
+        hashes = [joined[start : start + size] for start in range(0, len(joined), size)]
+        changes.append(TierChange(tier, change.tier_rank, change.group, hashes, change.removed))
+    return changes
+
+
+def decode_seconds(answer: worker_pb2.Offered | worker_pb2.Pulled) -> float:
+    if not 0 <= answer.fetch_seconds < math.inf:
+        raise ProtocolError(f"it says that transfer {answer.transfer_id} took {answer.fetch_seconds} s")
+    return answer.fetch_seconds
 
 
 def decode_result(result: worker_pb2.Result, vocab_size: int) -> StepResult:

@@ -20,15 +20,21 @@ class Watchdog:
         self._now = 0.0
         self._factors: dict[int, int] = {}  # By step id.
         self._tick_seconds = min(heartbeat_timeout, step_timeout) / BEATS_PER_TIMEOUT
-        # When each unanswered step, offer, pull or load of an image could have begun.
+        # When each unanswered step, transfer or load of an image could have begun.
         self._in_order: dict[str, float] = {}
-        self._unordered: dict[str, float] = {}  # A pull counts from the end of its own timeout.
+        self._unordered: dict[str, float] = {}  # One with a timeout counts from the end of that.
 
     def sent(self, request: worker_pb2.StepRequest) -> None:
         match request.WhichOneof("body"):
             case "plan":
                 self._in_order[f"step {request.plan.step_id}"] = self._now
                 self._factors[request.plan.step_id] = request.plan.timeout_factor
+            case "offer" if request.offer.hashes:
+                self._unordered[f"offer {request.offer.transfer_id}"] = (
+                    self._now + request.offer.timeout_ms / 1000
+                )
+            case "save":
+                self._in_order[f"save {request.save.transfer_id}"] = self._now
             case "offer":
                 self._in_order[f"offer {request.offer.transfer_id}"] = self._now
             case "pull":
@@ -47,6 +53,9 @@ class Watchdog:
                 self._in_order = dict.fromkeys(self._in_order, self._now)
             case "offered":
                 self._in_order.pop(f"offer {response.offered.transfer_id}", None)
+                self._unordered.pop(f"offer {response.offered.transfer_id}", None)
+            case "saved":
+                self._in_order.pop(f"save {response.saved.transfer_id}", None)
             case "pulled":
                 self._unordered.pop(f"pull {response.pulled.transfer_id}", None)
             case "image_loaded":

@@ -18,6 +18,8 @@ class StateManager(ABC):
     keeps_all_tokens: ClassVar[bool] = False
     # Whether a sequence can go on from before a rejected draft, with nothing to undo on the scheduler's side.
     can_reject_drafts: ClassVar[bool] = False
+    # Whether a reply's later blocks take its earlier ones out of the prefix cache.
+    replaces_reply_blocks: ClassVar[bool] = False
 
     def __init__(self, group: "KVCacheGroup", capacity: "WorkerCapacity") -> None:
         self.pool = BlockPool(group.num_blocks)
@@ -69,8 +71,9 @@ class StateManager(ABC):
         """The cached blocks that a KV transfer of `num_tokens` tokens need not bring. None is held."""
         return BlockTable([])
 
-    def publish(self, table: BlockTable, index: int, block_hash: bytes) -> None:  # noqa: B027
-        """Offer the prefix cache the state after `(index + 1) * block_size` tokens."""
+    def publish(self, table: BlockTable, index: int, block_hash: bytes) -> bool:
+        """Offer the prefix cache the state after `(index + 1) * block_size` tokens. Return if it is new."""
+        return False
 
     def free_unneeded(self, table: BlockTable, num_tokens: int, num_prefill_tokens: int) -> None:  # noqa: B027
         """Free the blocks that no token after the first `num_tokens` reads."""

@@ -39,9 +39,9 @@ class FullAttentionManager(StateManager):
         blocks = self.pool.find_prefix(hashes)
         return BlockTable(blocks, first, (first + len(blocks)) * size)
 
-    def publish(self, table: BlockTable, index: int, block_hash: bytes) -> None:
-        if index >= table.first:  # A KV transfer brings no block from before a window.
-            self.pool.publish(table.blocks[index - table.first], block_hash)
+    def publish(self, table: BlockTable, index: int, block_hash: bytes) -> bool:
+        # A KV transfer brings no block from before a window.
+        return index >= table.first and self.pool.publish(table.blocks[index - table.first], block_hash)
 
     def _first_needed(self, position: int) -> int:
         """The index of the oldest block that the tokens in the block of `position` attend to."""

@@ -31,6 +31,7 @@ class RecurrentManager(StateManager):
     """States are saved only at multiples of the group's interval, and only at those likely to be wanted."""
 
     can_reject_drafts = True  # The worker keeps the state after each draft, in blocks of its own.
+    replaces_reply_blocks = True
 
     def __init__(self, group: KVCacheGroup, capacity: WorkerCapacity) -> None:
         super().__init__(group, capacity)
@@ -82,19 +83,19 @@ class RecurrentManager(StateManager):
     def find_for_transfer(self, sequence: Sequence, num_tokens: int) -> BlockTable:
         return StateTable([], self._entry_of_state(num_tokens))
 
-    def publish(self, table: BlockTable, index: int, block_hash: bytes) -> None:
+    def publish(self, table: BlockTable, index: int, block_hash: bytes) -> bool:
         assert isinstance(table, StateTable)
         position, place = (index + 1) * self.block_size, index - table.first
         if position % self.hit_interval == 0:
             self._note_seen(block_hash)
-        if 0 <= place < len(table.blocks) - 1 and table.blocks[place] != table.blocks[place + 1]:
-            is_new = not self.pool.find_prefix([block_hash])
-            self.pool.publish(table.blocks[place], block_hash)
-            if is_new and table.reply_start is not None and position > table.reply_start:
-                table.reply_states.append((position, block_hash))
+        is_saved = 0 <= place < len(table.blocks) - 1 and table.blocks[place] != table.blocks[place + 1]
+        is_new = is_saved and self.pool.publish(table.blocks[place], block_hash)
+        if is_new and table.reply_start is not None and position > table.reply_start:
+            table.reply_states.append((position, block_hash))
         # A reply keeps only its latest state, or a long one would evict those of other conversations.
         while len(table.reply_states) > 1 and table.reply_states[1][0] + _UNSTABLE_TOKENS <= position:
             self.pool.unpublish(table.reply_states.pop(0)[1])
+        return is_new
 
     def free_unneeded(self, table: BlockTable, num_tokens: int, num_prefill_tokens: int) -> None:
         if (count := self._entry_of_state(num_tokens) - table.first) > 0:

@@ -194,7 +194,6 @@ class WeightUpdates:
     def _set_current(self, weights: Weights, source: Source | None = None) -> None:
         self.current, self._current_source = weights, source or Source(weights.path)
         self._workers.use_weights(weights.fingerprint)
-        self._gate.reset_caches()
 
     def _may_serve(self, link: WeightLink) -> bool:
         """During an update a worker joins only an empty cell, since the switch would have to wait for it."""
