@@ -14,6 +14,7 @@ from tercet_cli.extras import require_extra
 from tercet_common.dataclass_flags import Values, from_values
 from tercet_common.garbage_collection import tune_gc
 from tercet_common.parallelism import Parallelism
+from tercet_runtime.gpu_ratings import RATINGS
 
 if TYPE_CHECKING:
     from tercet_platform import Platform
@@ -23,8 +24,9 @@ type Checks = Mapping[str, Callable[[], None]]
 
 def check_platform(values: Values) -> int:
     settings = from_values(CheckPlatformSettings, values)
-    if settings.simulate and settings.platform not in ("auto", "tpu"):
-        raise UsageError(f"--simulate {settings.simulate} is a TPU, but --platform is {settings.platform}")
+    if (chip := settings.simulate) and settings.platform not in ("auto", _kind_of(chip)):
+        kind = _kind_of(chip).upper()
+        raise UsageError(f"--simulate {chip} is a {kind}, but --platform is {settings.platform}")
     require_extra("worker")
     tune_gc()
     flags = {
@@ -33,26 +35,29 @@ def check_platform(values: Values) -> int:
         "quantization": settings.quantization,
         "parallelism": Parallelism(shards=settings.tensor_parallel_size),
     }
-    passed = (
-        _check_simulated(settings.simulate, flags) if settings.simulate else _check(settings.platform, flags)
-    )
+    passed = _check_simulated(chip, flags) if chip else _check(settings, flags)
     tune_gc()  # Or Python would scan every traced program on its way out.
     if not all(passed):
         raise CommandError(f"{passed.count(False)} of {len(passed)} checks failed")
     return 0
 
 
-def _check(name: str, flags: Mapping[str, Any]) -> list[bool]:
+def _kind_of(chip: str) -> str:
+    """The name of a simulated chip's platform, and of its extra."""
+    return "gpu" if chip in RATINGS else "tpu"
+
+
+def _check(settings: CheckPlatformSettings, flags: Mapping[str, Any]) -> list[bool]:
     from tercet_runtime.conformance import checks_for
     from tercet_runtime.platforms import select_platform
 
-    platform = select_platform(name, **flags)
+    platform = select_platform(settings.platform, memory_utilization=settings.gpu_memory_utilization, **flags)
     return _run(platform, checks_for(platform))
 
 
 def _check_simulated(chip: str, flags: Mapping[str, Any]) -> list[bool]:
     """No chip will serve a request after this, so it also tries a worker's programs and an FP8 cache."""
-    require_extra("tpu", unless=["libtpu"])
+    require_extra(_kind_of(chip), unless=["libtpu", "jax-cuda13-plugin"])
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # More would spin between the kernels' small products.
     from tercet_runtime.conformance import cache_checks_for, checks_for
     from tercet_runtime.platforms.selection import simulate_platform

@@ -40,7 +40,7 @@ class ServeSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class PlanSettings:
-    target: str = setting(REQUIRED, types.text("SLICE"), "required; the TPU slice, such as v6e-8")
+    target: str = setting(REQUIRED, types.text("SLICE"), "required; the devices, such as v6e-8 or h100-2")
     max_num_seqs: int | None = setting(None, types.positive, "streams that it must hold", default_help="1")
     json: bool = switch(False, "print the plan as JSON")
 
@@ -52,8 +52,11 @@ class CheckPlatformSettings:
     kv_cache_dtype: str = same_as(WorkerSettings, "kv_cache_dtype")
     quantization: str | None = same_as(WorkerSettings, "quantization")
     tensor_parallel_size: int = same_as(WorkerSettings, "tensor_parallel_size")
+    gpu_memory_utilization: float | None = same_as(WorkerSettings, "gpu_memory_utilization")
     simulate: str | None = setting(
-        None, types.one_of("v5e", "v6e", "v7x"), "run this TPU's real kernels on the CPU, in an interpreter"
+        None,
+        types.one_of("v5e", "v6e", "v7x", "h100", "h200", "a100", "l4"),
+        "run this TPU's or GPU's real kernels on the CPU, in an interpreter",
     )
 
 

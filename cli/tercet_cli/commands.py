@@ -82,7 +82,7 @@ COMMANDS = {
     ),
     "plan": Command(
         "plan:plan",
-        "Work out whether a model fits a TPU slice, with no TPU.",
+        "Work out whether a model fits a TPU slice or some GPUs, with none at hand.",
         flags_of(ModelSource, command_settings.PlanSettings) | {key: _WORKER[key] for key in _PLANNED},
     ),
     "check-platform": Command(

@@ -16,39 +16,53 @@ from tercet_common.settings import WorkerSettings
 
 if TYPE_CHECKING:
     from tercet_worker.planning.planner import SlicePlan
+    from tercet_worker.planning.slices import Slice
 
 logger = logging.getLogger(__name__)
+
+_NO_TPU_COMPILER = "libtpu is not installed, so nothing is compiled. Install 'tercet[tpu]' on x86-64."
+_NO_GPU_COMPILER = (
+    "JAX's CUDA plug-in is not installed, so nothing is compiled, and 5% of the memory is allowed for a "
+    "step. Install 'tercet[gpu]', which needs no GPU for this."
+)
 
 
 def plan(values: Values) -> int:
     worker = from_values(WorkerSettings, values, source=model_source(values))
     if "target" not in values:
-        raise UsageError("--target is missing: give a TPU slice, such as v6e-8")
+        raise UsageError("--target is missing: give a TPU slice or GPUs, such as v6e-8 or h100-2")
     from tercet_worker.planning.slices import find_slice
 
     settings = from_values(PlanSettings, values)
     target = find_slice(settings.target)
     require_extra("worker")
-    require_extra("tpu", unless=["libtpu"])
+    require_extra("gpu" if target.is_gpu else "tpu", unless=["libtpu", "jax-cuda13-plugin"])
     from tercet_worker.planning import devices, planner
 
-    if not devices.has_tpu_compiler():
-        logger.warning("libtpu is not installed, so nothing is compiled. Install 'tercet[tpu]' on x86-64.")
+    if not devices.has_compiler(target):
+        logger.warning(_NO_GPU_COMPILER if target.is_gpu else _NO_TPU_COMPILER)
     has_sizes = any(key.endswith("_parallel_size") for key in values)
     by_expert = values.get("enable_expert_parallel")
     result = planner.plan(worker, target, choose_parallelism=not has_sizes, by_expert=by_expert)
     lines = (
-        [json.dumps(dataclasses.asdict(result))] if settings.json else _report(result, worker.source.model)
+        [json.dumps(dataclasses.asdict(result))]
+        if settings.json
+        else _report(result, target, worker.source.model)
     )
     print(*lines, sep="\n")
     return 0
 
 
-def _report(result: "SlicePlan", model: str) -> Iterator[str]:
+def _report(result: "SlicePlan", target: "Slice", model: str) -> Iterator[str]:
     verdict = "fits" if result.fits else "does not fit"
     wanted = f"{result.streams_wanted:,} × {result.context_tokens:,} tokens"
-    yield f"{model} {verdict} a {result.target}, with {wanted}."
-    source = "the TPU compiler's analysis" if result.compiled else "the arrays' shapes, with nothing compiled"
+    yield f"{model} {verdict} {target.with_article}, with {wanted}."
+    compiler, lowered = ("GPU", "for CUDA") if target.is_gpu else ("TPU", "to Mosaic")
+    source = (
+        f"the {compiler} compiler's analysis"
+        if result.compiled
+        else "the arrays' shapes, with nothing compiled"
+    )
     yield f"On each device, by {source}:"
     yield f"  memory    {_gibibytes(result.memory_bytes)}"
     yield f"  weights   {_gibibytes(result.weight_bytes)}"
@@ -75,7 +89,7 @@ def _report(result: "SlicePlan", model: str) -> Iterator[str]:
         yield f"            recurrent layers hold {result.recurrent_states:,} states of {each}"
     yield f"  staging   {_gibibytes(result.staging_bytes)}, or {result.staging_tokens:,} tokens in transit"
     if result.kernels is not None:
-        yield f"Its step lowers to Mosaic, with {len(result.kernels)} Pallas kernels."
+        yield f"Its step lowers {lowered}, with {len(result.kernels)} Pallas kernels."
     yield f"Tokens that the slice holds: {result.slice_cache_tokens:,}"
     yield f"Streams that fit: {result.streams:,}"
     whole = ", the whole context" if result.handover_tokens == result.context_tokens else ""

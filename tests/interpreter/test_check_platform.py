@@ -40,6 +40,17 @@ def test_every_check_passes_on_the_real_kernels(chip, capsys):
     assert delta_rules & kernels == (set() if chip == "v5e" else delta_rules)
 
 
+@pytest.mark.slow
+def test_every_check_passes_on_a_gpus_real_kernels(capsys):
+    assert run_checks("--simulate h100") == 0
+    output = capsys.readouterr().out
+    _, with_fp8 = re.split(r"H100 80GB HBM3, simulated\): bfloat16 arithmetic, float8_e4m3fn cache", output)
+    assert "passed  latent attention\n" in with_fp8
+    assert "passed  worker\n" in output
+    kernels = set(re.findall(r"\d+ of (\w+)", output.splitlines()[-1]))
+    assert {"attention_prefill", "attention_decode", "encoder_attention"} <= kernels
+
+
 @pytest.fixture
 def blocks_of_512(monkeypatch):
     """For 32 heads on 8, a v6e's tile has 768 keys. The command is cut down to the check of that shape."""
@@ -94,3 +105,5 @@ def test_the_steps_are_of_decodes_of_chunks_and_of_both(block_size, bucket):
 def test_another_platform_is_refused():
     with pytest.raises(UsageError, match="--simulate v6e is a TPU, but --platform is cpu"):
         run_checks("--simulate v6e --platform cpu")
+    with pytest.raises(UsageError, match="--simulate l4 is a GPU, but --platform is tpu"):
+        run_checks("--simulate l4 --platform tpu")

@@ -44,6 +44,25 @@ def errors_of(logits, exact):
     return np.linalg.norm(logits - exact, axis=1) / np.linalg.norm(exact, axis=1)
 
 
+def assert_as_close_as_transformers(folder, family, platform, steps, dequantized=None):
+    """Ours may be half as far again from transformers' float32 logits as its own bfloat16 ones are."""
+    stepper = Stepper(load_model(folder, platform), platform, context=2 * platform.block_size)
+    rng, reference = np.random.default_rng(0), dequantized or folder
+    chunks = [{seq: rng.integers(0, 300, count) for seq, count in step.items()} for step in steps]
+
+    results = [stepper.step(step, platform.block_size) for step in chunks]
+
+    ours, theirs = [], []
+    for seq in (0, 1):
+        tokens = np.concatenate([step[seq] for step in chunks])
+        exact = transformers_logits(reference, tokens)
+        ours += [*errors_of(np.concatenate([result[seq][1] for result in results]), exact)]
+        theirs += [*errors_of(transformers_logits(reference, tokens, "bfloat16"), exact)]
+    # Rounding sends a few tokens to another expert that weighs much, in transformers too.
+    shares = [0.5, 0.95 if family in ("deepseek_v3", "llama4_text") else 1]
+    assert (np.quantile(ours, shares) < 1.5 * np.quantile(theirs, shares)).all()
+
+
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("family", "chip", "attention", "num_moe_layers"),
@@ -62,21 +81,8 @@ def test_the_logits_are_as_close_as_transformers_own_in_bfloat16(
 ):
     folder = tiny_checkpoint(tmp_path, family, **settings_of(family))
     platform, simulator = simulate_platform(chip)
-    stepper = Stepper(load_model(folder, platform), platform, context=2 * platform.block_size)
-    rng, steps = np.random.default_rng(0), steps_for(platform.block_size)
-    chunks = [{seq: rng.integers(0, 300, count) for seq, count in step.items()} for step in steps]
-
-    results = [stepper.step(step, platform.block_size) for step in chunks]
-
-    ours, theirs = [], []
-    for seq in (0, 1):
-        tokens = np.concatenate([step[seq] for step in chunks])
-        exact = transformers_logits(folder, tokens)
-        ours += [*errors_of(np.concatenate([result[seq][1] for result in results]), exact)]
-        theirs += [*errors_of(transformers_logits(folder, tokens, "bfloat16"), exact)]
-    # Rounding sends a few tokens to another expert that weighs much, in transformers too.
-    shares = [0.5, 0.95 if family in ("deepseek_v3", "llama4_text") else 1]
-    assert (np.quantile(ours, shares) < 1.5 * np.quantile(theirs, shares)).all()
+    steps = steps_for(platform.block_size)
+    assert_as_close_as_transformers(folder, family, platform, steps)
 
     calls = collections.Counter(name.partition("-")[0] for name in simulator.executed.elements())
     assert (

@@ -50,7 +50,7 @@ def plan(tmp_path, capsys):
 def no_compiler(monkeypatch):
     """It also skips the lowering, which takes seconds, and which test_plan_lowering.py covers."""
     monkeypatch.setattr(devices, "has_tpu_compiler", lambda: False)
-    monkeypatch.setattr(planner, "lower_to_mosaic", lambda *_: None)
+    monkeypatch.setattr(planner, "lower_kernels", lambda *_: None)
 
 
 @pytest.mark.usefixtures("no_compiler")

@@ -70,6 +70,7 @@ class Platform(ABC):
     compiler_options: Mapping[str, Any] = MappingProxyType({})  # For `jax.jit`.
     # More of them, for a program that reads the weights inside a loop.
     loop_compiler_options: Mapping[str, Any] = MappingProxyType({})
+    matmul_precision: str | None = None  # `jax.default_matmul_precision`, while a model is traced.
     # Which of window, soft_cap, sinks, key_ends and alibi_slopes an overridden `paged_attention` takes.
     attention_options: Sequence[str] = ()
     # Whatever compiled programs depend on outside the platform's package, such as a driver's version.
@@ -82,6 +83,8 @@ class Platform(ABC):
     doubling_tokens: int = 150  # How many tokens take as long to compute as the weights take to read.
     sampler_tile_rows: int | None = None  # The rows that the sampler takes at a time, or None for all.
     reserves_sampler_memory: bool = True  # Whether the KV pool must leave room for the sampler's arrays.
+    # Whether it must leave room for a step's temporaries too, whose size the compiler is asked for.
+    reserves_step_memory: bool = False
     # The most of KV memory that KV transfers get by default. With 0, what they use comes from elsewhere.
     staging_share: float = 1 / 8
     burst_bytes: int = 0  # A default burst reads this many bytes of weights in all. 0 turns bursts off.

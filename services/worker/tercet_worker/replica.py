@@ -64,7 +64,7 @@ class Replica:
         self._transfer_host = configured_host(settings)
         self._own_drafter = OwnDrafter(draft_method) if draft_method else None
         drafter_bytes = draft_method.memory_bytes if draft_method else 0
-        self._capacity = capacity = choose_capacity(model, platform, settings, drafter_bytes)
+        self._capacity = capacity = choose_capacity(model, platform, settings, drafter_bytes, cache)
         interval = save_interval(capacity.block_size, settings) if capacity.whole_state_groups else 0
         self._model, self._preprocess = model, None
         if model.tower and model.tower.processor:

@@ -11,6 +11,7 @@ from tercet_common.protocol import MAX_SPECULATIVE_TOKENS
 from tercet_common.settings import WorkerSettings
 from tercet_platform import Platform
 from tercet_platform.meshes import device_bytes
+from tercet_runtime.compilation_cache.entry import CacheEntry
 from tercet_runtime.compilation_cache.programs import round_num_blocks
 from tercet_runtime.execution.capacity import check_requested_pool, mebibytes, most_within
 from tercet_runtime.kv_cache import choose_block_size, layer_cache_shape
@@ -25,6 +26,7 @@ from tercet_worker.kv_transfer.sizes import staging_bytes, wanted_staging_blocks
 from tercet_worker.logprobs_config import LogprobsConfig
 from tercet_worker.lora.banks import BankLayout
 from tercet_worker.lora.sizes import LoraSizes
+from tercet_worker.step_memory import measure_step
 
 logger = logging.getLogger(__name__)
 
@@ -41,10 +43,15 @@ _NARROWEST_TABLE_TOKENS = 32768
 
 
 def choose_capacity(
-    model: Model, platform: Platform, settings: WorkerSettings, drafter_bytes: int = 0
+    model: Model,
+    platform: Platform,
+    settings: WorkerSettings,
+    drafter_bytes: int = 0,
+    cache: CacheEntry | None = None,
 ) -> Capacity:
     """Fill in what the settings leave open. Call it once the weights and any drafter are on the devices."""
     capacity = largest_capacity(model, platform, settings)
+    step_bytes = _reserve_step(model, platform, capacity, cache, has_drafter=drafter_bytes > 0)
     if not capacity.has_cache:
         return capacity
     head_bytes = platform.meshes.footprint([HEADS[model.head_kind].reserved_bytes(capacity, platform)])
@@ -57,7 +64,8 @@ def choose_capacity(
     exchange = expert_exchange_bytes(model, platform, capacity, platform.meshes.parallelism)
     exchange_bytes = platform.meshes.footprint([exchange] * capacity.num_stages)
     _check_free(platform, exchange_bytes, "Sending tokens to experts needs", "--max-num-batched-tokens")
-    reserved = bank_bytes + sampling_bytes + exchange_bytes + _reserve_features(capacity, platform)
+    step_bytes = max(step_bytes, exchange_bytes)  # The compiler's count includes the exchange.
+    reserved = bank_bytes + sampling_bytes + step_bytes + _reserve_features(capacity, platform)
     weight_bytes = platform.meshes.footprint(list(map(device_bytes, model.weights_by_stage)))
     if settings.weights_dir:
         remedy = "their size with --quantization, or leave out --weights-dir"
@@ -216,6 +224,18 @@ def _drafts_per_row(model: Model, settings: WorkerSettings) -> int:
     if not 1 <= count <= MAX_SPECULATIVE_TOKENS:
         raise StartupError(f"--num-speculative-tokens must be from 1 to {MAX_SPECULATIVE_TOKENS}.")
     return count
+
+
+def _reserve_step(
+    model: Model, platform: Platform, capacity: Capacity, cache: CacheEntry | None, *, has_drafter: bool
+) -> int:
+    """The worker's own drafter runs its smaller steps at the same time, so it gets as much again."""
+    if not platform.reserves_step_memory:
+        return 0
+    total = measure_step(model, platform, capacity, cache) * (1 + has_drafter)
+    subject = f"A step of {capacity.token_buckets[-1]:,} tokens needs"
+    _check_free(platform, total, subject, "--max-num-batched-tokens, or raise --gpu-memory-utilization")
+    return total
 
 
 def _reserve_features(capacity: Capacity, platform: Platform) -> int:

@@ -22,9 +22,14 @@ _PACKAGES = (
 )
 _LIBRARIES = (
     "jax",
+    "jax-cuda12-plugin",
+    "jax-cuda13-plugin",
     "jaxlib",
     "libtpu",
     "numpy",
+    "nvidia-cublas",
+    "nvidia-cuda-nvcc",
+    "nvidia-cudnn-cu13",
     "qwix",
     "tokamax",
     "torch",

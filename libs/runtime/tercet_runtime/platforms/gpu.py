@@ -1,4 +1,4 @@
-"""A GPU, on the plain JAX kernels. It is correct, not tuned."""
+"""Any GPU, on the plain JAX kernels. It is correct, not tuned. `cuda.py` adds kernels for NVIDIA's."""
 
 from tercet_kernels import chunked_scan
 from tercet_platform import Platform, Setup

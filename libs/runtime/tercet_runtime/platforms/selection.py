@@ -1,6 +1,7 @@
 """Picks the platform for this host."""
 
 import importlib.util
+import logging
 import pkgutil
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from tercet_common.parallelism import ONE_DEVICE, Parallelism
 from tercet_platform import Platform
 from tercet_platform.meshes import Meshes
 from tercet_runtime import gpu_host, tpu_host
+from tercet_runtime.gpu_ratings import RATINGS
 from tercet_runtime.platforms.devices import open_devices
 from tercet_runtime.platforms.discovery import BUILT_IN, find_plugin, platform_names
 from tercet_runtime.platforms.flags import check_flags
@@ -19,6 +21,8 @@ from tercet_runtime.platforms.gpu_devices import open_gpus
 
 if TYPE_CHECKING:
     from tercet_kernels.simulation.simulator import Simulator
+
+logger = logging.getLogger(__name__)
 
 
 def select_platform(
@@ -51,15 +55,22 @@ def select_platform(
 def simulate_platform(
     chip: str, *, parallelism: Parallelism = ONE_DEVICE, **flags: Any
 ) -> tuple[Platform, "Simulator"]:
-    """Start the platform of a chip such as `v6e` on CPU devices. Return it with what runs its kernels."""
+    """Start the platform of a `v6e`, an `h100` or the like on CPU devices. Return it and its simulator."""
+    devices = open_devices(parallelism, "cpu")
+    platform: Any = create_simulated(chip, devices[0], parallelism=parallelism, **flags)
+    platform.use_meshes(Meshes(devices, parallelism))
+    return platform, platform.simulator
+
+
+def create_simulated(chip: str, device: jax.Device, **flags: Any) -> Platform:
+    if chip in RATINGS:
+        from tercet_kernels.gpu.cards import CARDS
+        from tercet_runtime.platforms.cuda import CudaPlatform
+
+        return create_platform(CudaPlatform, device, CARDS[chip], **flags)
     from tercet_runtime.platforms.tpu import CHIPS, TpuPlatform
 
-    devices = open_devices(parallelism, "cpu")
-    setup = check_flags(TpuPlatform, "TPU", parallelism=parallelism, **flags)
-    platform = TpuPlatform(setup(device=devices[0]), CHIPS[chip])
-    platform.use_meshes(Meshes(devices, parallelism))
-    assert platform.simulator
-    return platform, platform.simulator
+    return create_platform(TpuPlatform, device, CHIPS[chip], **flags)
 
 
 def create_platform(kind: type[Platform], device: jax.Device, *arguments: Any, **flags: Any) -> Platform:
@@ -84,6 +95,10 @@ def _built_in_for(device: jax.Device) -> type[Platform]:
             f"Tercet has no platform of its own for JAX's {device.platform!r} devices. "
             f"Give --platform one of: {', '.join(platform_names())}."
         )
+    if device.platform == "gpu":
+        if "cuda" in device.client.platform_version:
+            return pkgutil.resolve_name("tercet_runtime.platforms.cuda:CudaPlatform")
+        logger.warning("Tercet has no kernels for the %s, and runs all in plain JAX.", device.device_kind)
     return pkgutil.resolve_name(BUILT_IN[device.platform])
 
 

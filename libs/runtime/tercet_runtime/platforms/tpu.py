@@ -1,7 +1,6 @@
 """A TPU: upstream Pallas attention, scans and grouped matmul, and XLA for the rest, in bfloat16."""
 
 import functools
-import logging
 import math
 from typing import Any
 
@@ -16,10 +15,9 @@ from tercet_kernels.simulation.simulator import Simulator
 from tercet_kernels.simulation.tpu_interpreter import DEVICE_KINDS, TpuInterpreter
 from tercet_platform import Platform, Setup
 from tercet_platform.meshes import Meshes
+from tercet_runtime.platforms import missing_kernels
 from tercet_runtime.platforms.devices import device_memory
 from tercet_runtime.platforms.flags import ANY_SIZE, FP8_CACHES
-
-logger = logging.getLogger(__name__)
 
 CHIPS = {"v5e": pltpu.ChipVersion.TPU_V5E, "v6e": pltpu.ChipVersion.TPU_V6E, "v7x": pltpu.ChipVersion.TPU_7X}
 
@@ -163,6 +161,5 @@ class TpuPlatform(Platform):
         return functools.partial(tpu_recurrent.convolve, launch=self._launch)
 
 
-@functools.cache  # Once, and not for each layer and bucket.
 def _log_missing_kernel(what: str, reason: str) -> None:
-    logger.warning("%s has no kernel on this TPU, and runs in plain JAX: %s.", what, reason)
+    missing_kernels.log_once(f"{what} has no kernel on this TPU, and runs in plain JAX: {reason}.")

@@ -120,11 +120,13 @@ class TracedModule:
         *args: jax.Array,
     ) -> Any:
         built, token = self._built, current_trace.set(trace)
+        precision = self._platform.matmul_precision or jax.config.jax_default_matmul_precision
         try:
             with (
                 _trace_lock,
                 torchax.default_env(),
                 torch.no_grad(),
+                jax.default_matmul_precision(precision),
                 vllm.ir.enable_torch_wrap(False),  # Otherwise norms and rotation would be opaque custom ops.
                 override_forward_context(create_forward_context(None, built.config)),
                 tensor_parallel_group(built.num_shards),

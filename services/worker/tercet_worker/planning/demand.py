@@ -19,6 +19,7 @@ from tercet_worker.planning.sizes import Sizes
 from tercet_worker.planning.slices import Slice
 
 _USABLE_SHARE = 0.97  # The TPU's runtime keeps the rest.
+_UNCOMPILED_STEP_SHARE = 0.05  # Of a GPU, allowed for a step that no compiler has measured.
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,8 @@ class Demand:
     def kv_cache_budget(self, target: Slice, own: Sizes) -> KVCacheBudget:
         memory = devices.memory_bytes(target.chip)
         # A worker takes the sampler's bytes out of its share. The compiler's scratch includes them already.
-        reserved = self.sampler_bytes + own.exchange + own.tower_scratch
+        step = own.step_scratch or (memory * _UNCOMPILED_STEP_SHARE if target.is_gpu else 0)
+        reserved = self.sampler_bytes + max(own.exchange, step) + own.tower_scratch
         allowed = memory * self.utilization - reserved
         usable = memory * _USABLE_SHARE - max(own.scratch, reserved)
         spare = min(allowed, usable) - own.weights - own.features

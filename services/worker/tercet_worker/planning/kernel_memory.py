@@ -13,7 +13,7 @@ from tercet_kernels.simulation.simulator import PALLAS_CALLS
 
 def check_kernel_memory(step: core.Jaxpr, chip: pltpu.TpuInfo) -> None:
     """Only buffers that name their memory count, without padding. So what this refuses cannot compile."""
-    for call in _kernel_calls(step):
+    for call in kernel_calls(step):
         asked = getattr(call.params["compiler_params"], "vmem_limit_bytes", None)
         limits = {
             "vector": (pltpu.VMEM, min(asked or chip.vmem_capacity_bytes, chip.vmem_capacity_bytes)),
@@ -23,18 +23,22 @@ def check_kernel_memory(step: core.Jaxpr, chip: pltpu.TpuInfo) -> None:
         for name, (space, limit) in limits.items():
             if (held := _held_bytes(kernel, space, owns_arguments=True)) > limit:
                 raise StartupError(
-                    f"the kernel {call.params['name'] or kernel.debug_info.func_name} holds {held:,} bytes "
+                    f"the kernel {kernel_name(call)} holds {held:,} bytes "
                     f"of {name} memory, and has {limit:,}. Lower --max-num-seqs or --max-model-len."
                 )
 
 
-def _kernel_calls(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+def kernel_name(call: core.JaxprEqn) -> str:
+    return call.params["name"] or next(core.jaxprs_in_params(call.params)).debug_info.func_name
+
+
+def kernel_calls(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
     for equation in jaxpr.eqns:
         if equation.primitive.name in PALLAS_CALLS:
             yield equation
         else:
             for body in core.jaxprs_in_params(equation.params):
-                yield from _kernel_calls(body)
+                yield from kernel_calls(body)
 
 
 def _held_bytes(jaxpr: core.Jaxpr, space: Any, *, owns_arguments: bool) -> int:

@@ -25,9 +25,9 @@ from tercet_worker.kv_cache_sizes import bytes_of
 from tercet_worker.kv_transfer.sizes import staging_bytes
 from tercet_worker.planning import devices, sizes
 from tercet_worker.planning.demand import Demand
-from tercet_worker.planning.lowering import lower_to_mosaic
+from tercet_worker.planning.lowering import lower_kernels
 from tercet_worker.planning.parallelism import WholeModel
-from tercet_worker.planning.slices import CHIPS, Slice, slices_of
+from tercet_worker.planning.slices import CHIPS, GPUS, Slice, slices_of
 from tercet_worker.sizing import largest_capacity
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class SlicePlan:
     target: str
     fits: bool
     compiled: bool  # Otherwise the sizes come from the arrays' shapes, and scratch is not known.
-    # The Pallas kernels in a step, which has been lowered to Mosaic. None if the weights alone are too large.
+    # The Pallas kernels in a step, which has been lowered. None if the weights alone are too large.
     kernels: list[str] | None
     context_tokens: int
     streams_wanted: int
@@ -106,14 +106,14 @@ def plan(
 
     # The compiler gives no analysis of a program that does not fit.
     weights_fit = demand.kv_cache_budget(target, own).has_room
-    kernels = lower_to_mosaic(model, platform, capacity, target) if weights_fit else None
-    if compiled := devices.has_tpu_compiler() and weights_fit:
+    kernels = lower_kernels(model, platform, capacity, target) if weights_fit else None
+    if compiled := devices.has_compiler(target) and weights_fit:
         logger.info("Compiling a step of %d tokens for %s", capacity.token_buckets[-1], target.name)
         try:
             own = sizes.by_compiler(model, platform, capacity)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error) or "hbm" not in str(error).lower():
-                raise StartupError(f"The step does not compile for a {target.name}: {error}") from error
+                raise StartupError(f"The step does not compile for {target.with_article}: {error}") from error
             own = own._replace(scratch=devices.memory_bytes(target.chip) - own.weights)
 
     budget = demand.kv_cache_budget(target, own)
@@ -161,7 +161,7 @@ def plan(
         handover_tokens=budget.longest_handover(),
         flags=_flags(settings, target, parallelism, model.max_model_len, pool_tokens[0]) if fits else [],
         longest_context_tokens=budget.longest_context(demand.streams_on_rank(parallelism)),
-        alternatives=[] if fits else _alternatives(of_any_slice, whole),
+        alternatives=[] if fits else _alternatives(of_any_slice, whole, target),
     )
 
 
@@ -185,8 +185,8 @@ def _check_parallelism(parallelism: Parallelism, target: Slice) -> None:
     )
     if asked not in sizes:
         raise StartupError(
-            f"The parallel sizes multiply to {asked}, but a {target.name} has {target.num_devices} devices, "
-            f"of which a worker can take {' or '.join(map(str, sizes))}."
+            f"The parallel sizes multiply to {asked}, but {target.with_article} has {target.num_devices} "
+            f"devices, of which a worker can take {' or '.join(map(str, sizes))}."
         )
     if on_host % parallelism.stages:
         raise StartupError(f"--pipeline-parallel-size must divide the {on_host} devices of each host.")
@@ -201,12 +201,14 @@ def _flags(
         "--convert": None if settings.convert == "auto" else settings.convert,
         "--pooler-config": settings.pooler_config and shlex.quote(settings.pooler_config),
         "--hf-overrides": settings.source.hf_overrides and shlex.quote(settings.source.hf_overrides),
+        "--dtype": None if settings.dtype == "auto" else settings.dtype,
         "--quantization": settings.quantization,
         "--quantization-rules": shlex.join(settings.quantization_rules),
         "--kv-cache-dtype": None if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype,
         "--max-model-len": context,
         "--max-num-seqs": settings.max_num_seqs,
         "--max-num-batched-tokens": settings.max_num_batched_tokens,
+        "--gpu-memory-utilization": settings.gpu_memory_utilization,
         "--kv-cache-tokens": pool_tokens,
         "--recurrent-states": settings.recurrent_states,
         "--kv-staging-tokens": None
@@ -236,8 +238,9 @@ def _lora_flags(settings: WorkerSettings) -> list[str]:
     return ["--enable-lora", *sizes, *dtype]
 
 
-def _alternatives(demand: Demand, whole: WholeModel) -> list[str]:
+def _alternatives(demand: Demand, whole: WholeModel, target: Slice) -> list[str]:
+    kinds = GPUS if target.is_gpu else CHIPS
     fitting = (
-        [each.name for each in slices_of(chip) if demand.best_parallelism(each, whole)] for chip in CHIPS
+        [each.name for each in slices_of(chip) if demand.best_parallelism(each, whole)] for chip in kinds
     )
     return [names[0] for names in fitting if names]

@@ -1,6 +1,5 @@
 """What a device has to hold, by its arrays' shapes or by the compiler's analysis of a step."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 from jax.stages import Compiled
@@ -16,6 +15,7 @@ from tercet_worker.programs.catalog import lower_step
 from tercet_worker.programs.features import lower_encode
 from tercet_worker.shapes import DeviceShapes
 from tercet_worker.sizing import block_bytes_by_stage, expert_exchange_bytes
+from tercet_worker.step_memory import largest_step_alone, step_bytes
 
 
 class Sizes(NamedTuple):
@@ -26,6 +26,7 @@ class Sizes(NamedTuple):
     scratch: int = 0  # All else: temporaries, results in flight, the sampler's state and code.
     exchange: int = 0  # The part of that in which data-parallel ranks send tokens to each other's experts.
     features: int = 0  # The encoder cache, and any room for prompt embeddings.
+    step_scratch: int = 0  # What a worker keeps free for the forward pass, if its platform asks for that.
     tower_scratch: int = 0  # What a worker keeps free for the tower's activations. It is part of `scratch`.
 
 
@@ -45,14 +46,9 @@ def tower_bytes(model: Model) -> int:
 
 
 def by_compiler(model: Model, platform: Platform, capacity: Capacity) -> Sizes:
-    """Compiles the largest step, on a pool of one block for each of its tokens at most.
-
-    The cache is updated in place, so the pool's size changes nothing else.
-    """
+    """Compiles the largest step."""
     tokens, num_buckets = capacity.token_buckets[-1], len(capacity.token_buckets)
-    capacity = dataclasses.replace(
-        capacity, num_blocks=-(-tokens // capacity.block_size), token_buckets=(tokens,)
-    )
+    capacity = largest_step_alone(capacity)
     shapes = DeviceShapes(model, platform, capacity)
     largest_view = capacity.features.view_buckets[-1:] if capacity.features else ()
     programs = compile_programs(
@@ -80,6 +76,7 @@ def by_compiler(model: Model, platform: Platform, capacity: Capacity) -> Sizes:
         + device_bytes([HEADS[model.head_kind].state_shapes(shapes)])
         + code * num_buckets,
         exchange=expert_exchange_bytes(model, platform, capacity, platform.meshes.parallelism),
+        step_scratch=step_bytes(stages, capacity) if platform.reserves_step_memory else 0,
         **of_features,
     )
 
