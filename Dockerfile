@@ -6,7 +6,7 @@ WORKDIR /source
 COPY pyproject.toml requirements.lock unused-packages.txt ./
 RUN pip install --no-cache-dir --constraint requirements.lock uv
 # A new volume takes the owner of the folder that it is mounted on.
-RUN useradd --uid 10001 --create-home tercet && install --directory --owner tercet /models /compiled /keys
+RUN useradd --uid 10001 --create-home tercet && install --directory --owner tercet /models /compiled /keys /kv
 RUN python -m venv --without-pip /opt/tercet
 # Without bytecode, importing vLLM takes more than twice as long at every start.
 ENV VIRTUAL_ENV=/opt/tercet PATH=/opt/tercet/bin:$PATH \

@@ -31,14 +31,18 @@ x-probe: &probe
 x-worker: &worker
   <<: *role
   build: {context: ., target: worker}
-  # The compilation cache holds code that workers run, so no other role mounts it.
-  volumes: ["models:/models", "keys:/keys", "compiled:/compiled"]
+  # The compilation cache holds code that workers run, and KV blocks reveal prompts, so no other role mounts them.
+  volumes: ["models:/models", "keys:/keys", "compiled:/compiled", "kv:/kv"]
   environment: &worker-environment
     <<: *model
     TERCET_COMPILATION_CACHE_DIR: /compiled
     TERCET_SPECULATIVE: ngram
     # A worker's own default follows the host's memory, which here is shared.
     TERCET_KV_CACHE_TOKENS: ${TERCET_KV_CACHE_TOKENS:-16K}
+    # With TERCET_KV_OFFLOADING_DIR=/kv, all workers keep KV blocks in that volume.
+    TERCET_KV_OFFLOADING_DIR:
+    TERCET_KV_OFFLOADING_DISK_SIZE:
+    TERCET_KV_OFFLOADING_SIZE:
     TERCET_MAX_MODEL_LEN:
     TERCET_MAX_NUM_SEQS:
     TERCET_MAX_NUM_BATCHED_TOKENS:
@@ -172,4 +176,5 @@ volumes:
   models:
   keys:
   compiled:
+  kv:
   metrics:

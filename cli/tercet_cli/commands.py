@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from tercet_cli import command_settings
 from tercet_cli.bench.settings import BenchSettings
+from tercet_cli.flags.kv_offloading import KVTransferConfigSettings
 from tercet_cli.flags.speculative import SpeculativeConfigSettings
 from tercet_cli.flags.vllm_flags import COMPAT_FLAGS, FRONTEND_COMPAT_FLAGS
 from tercet_cli.run_batch.settings import BATCH_COMPAT_FLAGS, BatchSettings
@@ -30,7 +31,7 @@ def _client(name: str, summary: str, settings_class: type) -> Command:
 
 
 _SCHEDULER = _role_flags(SchedulerSettings)
-_WORKER = _role_flags(WorkerSettings, SpeculativeConfigSettings)
+_WORKER = _role_flags(WorkerSettings, SpeculativeConfigSettings, KVTransferConfigSettings)
 _DRAFTER = _role_flags(DrafterSettings, SpeculativeConfigSettings)
 # Where roles declare the same flag differently, as with --grpc-port, `serve` has the first one's.
 _CELL = _role_flags(
@@ -39,6 +40,7 @@ _CELL = _role_flags(
     WorkerSettings,
     DrafterSettings,
     SpeculativeConfigSettings,
+    KVTransferConfigSettings,
 )
 _SERVE = {key: flag for key, flag in _CELL.items() if not flag.role_only}
 # Those that say who can reach a cell. A private cell decides them itself.
@@ -49,7 +51,7 @@ PUBLIC_CELL_FLAGS = (
 # The worker's settings that decide how much memory it needs.
 _PLANNED = (
     *("max_model_len", "max_num_batched_tokens", "gpu_memory_utilization", "kv_staging_tokens"),
-    "recurrent_states",
+    *("recurrent_states", "kv_offloading_size", "kv_offloading_dir", "kv_offloading_disk_size"),
     *("dtype", "kv_cache_dtype", "quantization", "quantization_rules", "language_model_only"),
     *("runner", "convert", "pooler_config"),
     *("limit_mm_per_prompt", "mm_processor_kwargs", "encoder_cache_tokens", "enable_prompt_embeds"),
@@ -58,7 +60,7 @@ _PLANNED = (
 )
 # The settings of the cell that a self-test starts.
 _SELF_TESTED = (
-    *(key for key in _PLANNED if "lora" not in key),
+    *(key for key in _PLANNED if "lora" not in key and "offloading" not in key),
     *("platform", "load_format", "max_num_seqs", "kv_cache_tokens", "compilation_cache_dir"),
     *("workers", "prefill_workers", "decode_workers"),
 )

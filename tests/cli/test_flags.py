@@ -184,7 +184,14 @@ def test_serve_starts_a_worker_for_each_role(flags, roles):
 
 @pytest.mark.parametrize(
     ("flags", "tokens"),
-    [("", 0), ("--kv-staging-tokens 1K", 1024), ("--workers 2", None), ("--decode-workers 1", None)],
+    [
+        ("", 0),
+        ("--kv-staging-tokens 1K", 1024),
+        ("--workers 2", None),
+        ("--decode-workers 1", None),
+        ("--kv-offloading-size 1", None),
+        ("--kv-offloading-dir kv", None),
+    ],
 )
 def test_the_only_worker_of_a_cell_keeps_no_room_for_transfers(flags, tokens):
     launches = worker_specs(read(f"serve m {flags}"), {"JAX_PLATFORMS": "cpu"})
@@ -281,10 +288,10 @@ def test_every_problem_is_reported_at_once():
         r"-t is not supported; did you mean -tp\?",
         r"--temperature is not a flag of `tercet serve`, but of chat and generate",
         r"--port must be .*",
+        r"--kv-transfer-config is not supported by this version: .*",
         r"--no-enable-auto-tool-choice is not supported by this version: .*",
         r"TERCET_HF_TOKEN is not supported by this version: .*",
         r"--num-gpu-blocks-override is not supported by this version: use --kv-cache-tokens",
-        r"--kv-transfer-config is not supported by this version: .*",
     ]
     assert re.fullmatch("\n".join(expected), "\n".join(found))
     assert "secret" not in str(found)
@@ -370,7 +377,8 @@ def test_a_misspelt_variable_gives_a_warning(caplog):
 def test_a_roles_flags_are_its_settings(role, settings):
     fields = {field.name for kind in (ModelSource, settings) for field in dataclasses.fields(kind)}
     keys = {flag.key for flag in flags_of(role) if flag.help}
-    assert keys - {"speculative_config", "config", "log_format"} == fields - {"source"}
+    read_into_others = {"speculative_config", "kv_transfer_config", "cell_key_file", "config"}
+    assert keys - read_into_others - {"log_format"} == fields - {"source"}
 
 
 def test_serve_hands_each_child_its_own_flags():

@@ -67,10 +67,12 @@ def test_each_service_probes_its_own_port_keeps_models_and_has_time_to_drain():
         assert service.stop_grace_seconds > SchedulerSettings.shutdown_timeout
 
 
-def test_only_the_roles_that_compile_mount_the_compilation_cache(config):
+@pytest.mark.parametrize("variable", ["TERCET_COMPILATION_CACHE_DIR", "TERCET_KV_OFFLOADING_DIR"])
+def test_only_the_workers_mount_the_compilation_cache_and_the_disk_tier(variable):
+    config = configured(TERCET_KV_OFFLOADING_DIR="/kv")
     services = config["services"]
     for name in ("prefill", "decode"):
-        folder = Path(read_services(config)[name].environment["TERCET_COMPILATION_CACHE_DIR"])
+        folder = Path(read_services(config)[name].environment[variable])
         (volume,) = [each for each in services[name]["volumes"] if folder.is_relative_to(each["target"])]
         mounting = {
             other

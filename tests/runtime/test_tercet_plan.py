@@ -127,6 +127,9 @@ def test_a_worker_that_never_transfers_has_the_staging_area_for_its_pool(plan):
     assert without["kv_cache_tokens"] >= usual["kv_cache_tokens"]
     assert "--kv-staging-tokens 0" in without["flags"]
 
+    tiered = plan(TWO_LAYERS, *ONE_CHIP, "--kv-offloading-size=64")
+    assert tiered == usual | {"flags": [*usual["flags"], "--kv-offloading-size 64"]}
+
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("no_compiler")

@@ -3,12 +3,15 @@
 import dataclasses
 import functools
 import pickle
+import shutil
 
 import numpy as np
 import pytest
 
+from tercet.v1.worker_pb2 import TIER_DISK, TIER_HOST
 from tercet_common.errors import StartupError
 from tercet_worker.device import Device
+from tercet_worker.kv_tiers.tiers import open_tiers
 from tercet_worker.kv_transfer.block_copier import BlockCopier
 from tercet_worker.kv_transfer.endpoint import Endpoint, open_transport
 from tercet_worker.kv_transfer.parts import Placement
@@ -18,6 +21,7 @@ from tercet_worker.multi_host.follower import own_credentials
 from tercet_worker.multi_host.mirroring import CallReceiver, CallSender
 from tercet_worker.replica import Replica
 from tests.support.step_client import StepClient, new_sequence
+from tests.support.tier_client import TierClient, hashes_of
 from tests.support.toy_model import ToyPlatform, toy_model, toy_settings
 from tests.worker.cases import (
     OPTIONS,
@@ -59,9 +63,9 @@ async def test_a_follower_computes_the_same_and_keeps_only_what_the_leader_does(
     assert max(sizes) < 50  # Each of the 41 steps returned 12 arrays.
 
 
-async def test_a_follower_sends_the_parts_that_it_holds_itself(compiled, client):
-    """Here both hosts compute everything, and their placement says that the second has the only shard."""
-    model, platform, placement = toy_model(), ToyPlatform(), Placement(1, (0,), (1,))
+def two_hosts(compiled, placement, settings, of_follower):
+    """Both hosts compute everything, whatever their placement says."""
+    model, platform = toy_model(), ToyPlatform()
     receivers = []
     followers = FollowerEndpoints(lambda call: receivers[0](pickle.loads(pickle.dumps(call))), 1)
 
@@ -70,9 +74,10 @@ async def test_a_follower_sends_the_parts_that_it_holds_itself(compiled, client)
         leader.layout = follower.layout = dataclasses.replace(leader.layout, placements=(placement,))
         leader.mirror = CallSender(CallReceiver(follower))
         copier, staging = BlockCopier(follower), Staging(capacity.staging_blocks)
+        tiers = open_tiers(copier, of_follower, "follower")
 
         def make_endpoint():
-            endpoint = Endpoint(copier, open_transport(copier, "127.0.0.1", None), staging)
+            endpoint = Endpoint(copier, open_transport(copier, "127.0.0.1", None), staging, tiers)
             endpoint._host = 1
             return endpoint
 
@@ -80,9 +85,12 @@ async def test_a_follower_sends_the_parts_that_it_holds_itself(compiled, client)
         return leader
 
     parts = {"make_device": make_device, "make_endpoint": functools.partial(LeadingEndpoint, followers)}
-    replica = Replica(
-        model, platform, toy_settings(), weights_fingerprint="w", tokenizer_fingerprint="t", **parts
-    )
+    return Replica(model, platform, settings, weights_fingerprint="w", tokenizer_fingerprint="t", **parts)
+
+
+async def test_a_follower_sends_the_parts_that_it_holds_itself(compiled, client):
+    placement = Placement(1, (0,), (1,))
+    replica = two_hosts(compiled, placement, toy_settings(), toy_settings())
     async with serving(replica) as worker:
         source = await StepClient.connect(worker.channel)
         await prefill(source, new_sequence(1, PROMPT))
@@ -97,6 +105,31 @@ async def test_a_follower_sends_the_parts_that_it_holds_itself(compiled, client)
         offered.transfer_id, offered.address = 1, ",nowhere"
         assert "on host 1, 'nowhere' is not an IP" in (await source.pull(offered, [0])).error
         await source.close()
+
+
+async def test_a_block_is_in_a_tier_only_while_every_host_has_its_part(compiled, tmp_path):
+    disks = [tmp_path / "leader", tmp_path / "follower"]
+    settings = [toy_settings(kv_offloading_size=2**-12, kv_offloading_dir=str(disk)) for disk in disks]
+    placement, hashes = Placement(1, (0,), (0, 1)), hashes_of("a", 3)
+    async with serving(two_hosts(compiled, placement, *settings)) as worker:
+        client = await TierClient.open(worker.channel)
+        await prefill(client, new_sequence(1, PROMPT))
+        assert not (await client.save(client.blocks[1], hashes)).error
+        assert client.held[TIER_HOST] == {*hashes}
+        await client.until(lambda: client.held[TIER_DISK] == {*hashes})
+
+    async with serving(two_hosts(compiled, placement, *settings)) as worker:
+        client = await TierClient.open(worker.channel)
+        assert client.held == {TIER_DISK: {*hashes}}
+        block_ids = client.take_blocks(3)
+        assert not (await client.restore(block_ids, hashes)).error
+        await assert_continues(client, 1, PROMPT, block_ids)
+        await client.touch(hashes)
+        shutil.rmtree(disks[1])
+        await client.until(lambda: not client.held[TIER_DISK])
+        await client.write(open_tiers={"cache_epoch": 1})
+        await client.until(lambda: client.report.cache_epoch == 1)
+        assert not client.held[TIER_HOST]
 
 
 def test_a_follower_finds_its_credentials_on_its_own_host(certificates, monkeypatch, tmp_path):

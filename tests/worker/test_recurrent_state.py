@@ -70,7 +70,7 @@ class Run(CoreCell):
             drafter.script, drafter.needs_hidden_states = self._draft, False
 
     def add(self, prompt, length=LENGTH):
-        sequence = Sequence(len(self._expected), prompt, max_tokens=length - len(prompt))
+        sequence = Sequence(len(self._expected) + 1, prompt, max_tokens=length - len(prompt))
         self._expected[sequence.id] = sequence, greedy_tokens(prompt, length, self._kinds)
         self.cell.add(sequence)
         return sequence

@@ -72,7 +72,7 @@ class Run(CoreCell):
 
     def add(self, prompt, max_tokens=OUTPUT_TOKENS, **options):
         options |= {"max_tokens": max_tokens, "needs_host_per_token": self.sampling.HasField("logprobs")}
-        self.sequences.append(sequence := Sequence(len(self.sequences), prompt, **options))
+        self.sequences.append(sequence := Sequence(len(self.sequences) + 1, prompt, **options))
         self.cell.add(sequence)
         return sequence
 
@@ -129,7 +129,7 @@ async def test_after_a_hit_in_the_prompt_in_the_reply_and_between_saved_states(s
 
 async def test_with_rejected_drafts_and_when_a_draining_worker_moves_them(replicas, alone, drafter):
     def script(told, most):
-        drafts = [token + (position % 9 in (2, 7)) for position, token in enumerate(alone[told.id][0])]
+        drafts = [token + (position % 9 in (2, 7)) for position, token in enumerate(alone[told.id - 1][0])]
         return drafts[len(told.token_ids) :][:most]
 
     drafter.script, drafter.needs_hidden_states = script, bool(replicas[0]._target.hidden_layer_ids)

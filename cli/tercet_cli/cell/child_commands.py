@@ -12,6 +12,7 @@ from tercet_cli.cell.device_shares import NO_GPU, accelerator_of, share_devices
 from tercet_cli.command_settings import ServeSettings
 from tercet_cli.commands import COMMANDS, VARIABLES
 from tercet_common.dataclass_flags import Values, from_values
+from tercet_common.settings import TierSettings
 from tercet_runtime.tpu_host import PCI_DEVICES
 
 # The parent has fetched the model, so every child reads the same revision and none waits for the hub.
@@ -23,7 +24,8 @@ def worker_specs(
     values: Values, environ: Mapping[str, str], pci_devices: Path = PCI_DEVICES
 ) -> list[ProcessSpec]:
     roles = from_values(ServeSettings, values).worker_roles
-    if roles == ["both"]:  # No other worker can join this cell, so there is none to hand over to.
+    # No other worker can join this cell, so there is none to hand over to.
+    if roles == ["both"] and not from_values(TierSettings, values).has_kv_tiers:
         values = {"kv_staging_tokens": 0} | values
     shares = share_devices(values, environ, pci_devices)
     devices = shares.worker_environments() if shares else [{} for _ in roles]

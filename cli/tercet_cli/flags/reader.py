@@ -15,6 +15,7 @@ from tercet_cli.commands import COMMANDS, VARIABLES
 from tercet_cli.errors import UsageError
 from tercet_cli.extras import require_extra
 from tercet_cli.flags.combinations import check_role_flags, resolve_lora
+from tercet_cli.flags.kv_offloading import resolve_tiers
 from tercet_cli.flags.speculative import resolve_speculative
 from tercet_cli.flags.spellings import respell
 from tercet_cli.flags.unbuilt import Ignored
@@ -56,6 +57,8 @@ def read_values(command: str, summary: str, arguments: Sequence[str], environ: M
         problems += check_role_flags(values)
     if not problems and "enable_lora" in flags:
         values, problems = resolve_lora(values)
+    if not problems and "kv_offloading_dir" in flags:
+        values, problems = resolve_tiers(values)
     if problems:
         raise UsageError(*problems)
     for name, reason in ignored.items():

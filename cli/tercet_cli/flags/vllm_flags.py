@@ -6,6 +6,7 @@ Every role has these, except where it has a real setting of the same name. `unbu
 from collections.abc import Iterator
 from itertools import chain
 
+from tercet_cli.flags.kv_offloading import NO_CONNECTORS
 from tercet_cli.flags.unbuilt import Ignored, ignored, ignored_but_for_keys, ignored_unless, only, refused
 from tercet_common import flag_types as types
 from tercet_common.dataclass_flags import Flag, flags_of
@@ -23,6 +24,7 @@ ALIASES = {
 
 _OWN_KERNELS = "the platform chooses the kernels"
 _OWN_LOADER = "Tercet's own loader reads the .safetensors files of Hugging Face's layout"
+_OWN_TIERS = "KV blocks go to Tercet's own tiers; see --kv-offloading-size and --kv-offloading-dir"
 _NO_PLUGINS = "no code is loaded by name"
 _WORKER_FLAG = "it is a flag of each worker"
 
@@ -57,11 +59,9 @@ _TUNING = (
         "~enable-mamba-cache-stochastic-rounding mamba-cache-philox-rounds",
         "recurrent state is always float32",
     ),
-    ignored_unless("swap-space kv-offloading-size", "0", "KV blocks stay on the device, or are recomputed"),
-    ignored(
-        "kv-offloading-backend max-num-inflight-kv-loads max-async-kv-loads-per-step",
-        "KV blocks stay on the device, or are recomputed",
-    ),
+    ignored_unless("swap-space", "0", _OWN_TIERS),
+    ignored_unless("kv-offloading-backend", "native", _OWN_TIERS),
+    ignored("max-num-inflight-kv-loads max-async-kv-loads-per-step", _OWN_TIERS),
     ignored_unless("cpu-offload-gb", "0", "weights stay on the device; see --quantization"),
     ignored(
         """cpu-offload-params+ offload-backend offload-group-size offload-num-in-group offload-prefetch-step
@@ -225,11 +225,7 @@ _REFUSED = (
     refused("device-ids", "set TPU_VISIBLE_CHIPS or CUDA_VISIBLE_DEVICES"),
     refused("~enable-sleep-mode", "weights stay on the device; POST /pause refuses requests"),
     refused("weight-transfer-config", "use --weights-dir, and POST /update_weights_from_disk"),
-    refused(
-        "kv-transfer-config ec-transfer-config ~mm-encoder-only",
-        "hand-over needs no connector; give `serve` --prefill-workers and --decode-workers, "
-        "or each `worker` a --role",
-    ),
+    refused("kv-transfer-config ec-transfer-config ~mm-encoder-only", NO_CONNECTORS),
     refused(
         "kv-events-config ec-events-config",
         "no events are published; a cell routes by prefix among its --workers, and a gateway reads /metrics",
@@ -259,6 +255,7 @@ def _ignored_scheduler_flags(*keys: str) -> Iterator[Flag]:
 _OF_ANOTHER_ROLE = (
     only("tensor-parallel-size/-tp pipeline-parallel-size/-pp data-parallel-size/-dp", ("1",), _WORKER_FLAG),
     refused("~enable-expert-parallel/-ep ~enable-lora", _WORKER_FLAG),
+    ignored_unless("kv-offloading-size", "0", _WORKER_FLAG),
     only("quantization/-q", ("None",), _WORKER_FLAG),
     only("chat-template-content-format", ("auto", "string"), "it is a flag of the scheduler"),
     _ignored_scheduler_flags(

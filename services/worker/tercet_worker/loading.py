@@ -35,6 +35,7 @@ class Loaded(NamedTuple):
     tokenizer_fingerprint: str
     draft_method: "Method | None"  # Of the worker's own drafter.
     read_weights: WeightReader | None  # With --weights-dir.
+    build_fingerprint: str  # See `kv_tiers/fingerprint.py`.
 
     @property
     def fingerprint(self) -> tuple[str, str]:
@@ -64,7 +65,11 @@ def load_part(settings: WorkerSettings, load_drafter: LoadDrafter | None = None)
     from tercet_runtime.platforms import select_platform
     from tercet_runtime.weight_reloading import WeightReloader
     from tercet_worker.inputs.enabling import wants_text_only, with_inputs
+    from tercet_worker.kv_tiers.fingerprint import fingerprint_build
+    from tercet_worker.kv_tiers.start_checks import check_folder, folder_path
 
+    if disk_folder := folder_path(settings):
+        check_folder(disk_folder)  # So that a refusal does not wait for loading and compiling.
     platform = select_platform(
         settings.platform,
         dtype=settings.dtype,
@@ -96,7 +101,8 @@ def load_part(settings: WorkerSettings, load_drafter: LoadDrafter | None = None)
     logger.info("The weights' fingerprint is %s", model.weights_fingerprint)
     fingerprints = model.weights_fingerprint, model_files.tokenizer_fingerprint(folder)
     draft_method = _load_own_drafter(load_drafter, model, platform, settings) if load_drafter else None
-    return Loaded(model, platform, cache, *fingerprints, draft_method, read_weights)
+    build = fingerprint_build(folder, model, platform, options)
+    return Loaded(model, platform, cache, *fingerprints, draft_method, read_weights, build)
 
 
 def _pooling_dtype(folder: Path, *, with_weights: bool) -> str:

@@ -14,6 +14,7 @@ from tercet_common.settings import WorkerSettings
 from tercet_platform import Platform
 from tercet_runtime import compilation_counter
 from tercet_runtime.compilation_cache.entry import CacheEntry
+from tercet_runtime.execution.capacity import mebibytes
 from tercet_runtime.model import Model
 from tercet_worker.capacity import Capacity
 from tercet_worker.device import Device, is_ready
@@ -21,6 +22,8 @@ from tercet_worker.inbox import Inbox
 from tercet_worker.inputs.feeder import FeatureFeeder
 from tercet_worker.inputs.image_loader import ImageLoader, check_processor, preprocess
 from tercet_worker.kinds import HEADS, INPUTS
+from tercet_worker.kv_tiers.fingerprint import fingerprint_blocks
+from tercet_worker.kv_tiers.tiers import open_tiers
 from tercet_worker.kv_transfer.addresses import configured_host
 from tercet_worker.kv_transfer.block_copier import BlockCopier
 from tercet_worker.kv_transfer.endpoint import Endpoint, MakeEndpoint, encrypts_blocks, open_transport
@@ -42,6 +45,7 @@ from tercet_worker.weight_updates.messages import WeightMessages
 from tercet_worker.weight_updates.staging import OtherHosts, ReadWeights, StagedWeights
 
 _IMAGE_THREADS = 2  # For each data-parallel rank.
+_TIER_PLACES = {worker_pb2.TIER_HOST: "in host memory", worker_pb2.TIER_DISK: "on disk"}
 
 
 class Replica:
@@ -53,6 +57,7 @@ class Replica:
         *,
         weights_fingerprint: str,
         tokenizer_fingerprint: str,
+        build_fingerprint: str = "",
         cache: CacheEntry | None = None,
         draft_method: Method | None = None,
         make_device: Callable[[Capacity], Device] | None = None,
@@ -81,6 +86,8 @@ class Replica:
         self._make_endpoint = make_endpoint
         self._copier = BlockCopier(self._device)
         self._staging = Staging(capacity.staging_blocks)
+        block_fingerprint = fingerprint_blocks(build_fingerprint, self._device)
+        self._tiers = tiers = open_tiers(self._copier, settings, block_fingerprint)
         self._collector = ThreadPoolExecutor(1, "collector")
         self._watchdog = Watchdog()
         self._draft_timeout_seconds = settings.draft_timeout_ms and settings.draft_timeout_ms / 1000
@@ -93,7 +100,7 @@ class Replica:
             max_model_len=capacity.max_model_len,
             max_num_seqs=capacity.num_dp_ranks * capacity.max_num_seqs,
         )
-        first, *later = capacity.blocks_by_group
+        (first, *later), layout = capacity.blocks_by_group, self._device.layout
         self._info = worker_pb2.WorkerInfo(
             protocol_version=PROTOCOL_VERSION,
             weights_fingerprint=weights_fingerprint,
@@ -113,14 +120,16 @@ class Replica:
             max_steps_in_flight=capacity.max_steps_in_flight,
             pipeline_stages=capacity.num_stages,
             block_pools=[
-                worker_pb2.BlockPool(num_blocks=first, later_num_blocks=later, placement=placement.encode())
-                for placement in self._device.layout.placements
+                worker_pb2.BlockPool(
+                    num_blocks=first, later_num_blocks=later, placement=placement.encode(), tier_rank=rank
+                )
+                for placement, rank in zip(layout.placements, layout.tier_ranks, strict=True)
             ],
             cache_groups=[
                 worker_pb2.CacheGroup(
                     block_size_tokens=capacity.block_size,
                     dtype="float32" if group.state.is_whole_state else platform.kv_cache_dtype.name,
-                    layout=_describe_layout(self._device.layout, index, platform, capacity),
+                    layout=_describe_layout(layout, index, platform, capacity),
                     state_kind=group.state.kind,
                     window_tokens=group.state.window_tokens,
                     block_size_bytes=group.block_bytes,
@@ -140,6 +149,8 @@ class Replica:
             tower=_tower_info(model, capacity),
             encrypts_blocks=encrypts_blocks(settings),
             takes_new_weights=read_weights is not None,
+            block_fingerprint=block_fingerprint,
+            tiers=tiers.describe(settings.nnodes) if tiers else (),
         )
 
     @property
@@ -154,11 +165,13 @@ class Replica:
         if capacity.pooling:
             parts.append(f"which gives {capacity.pooling.description}")
         parts.append(f"with a KV cache of {pools}{staging}" if capacity.has_cache else "with no KV cache")
+        parts += [f"{mebibytes(each.size_bytes)} more {_TIER_PLACES[each.tier]}" for each in self._info.tiers]
         return ", ".join(parts)
 
     def info(self) -> worker_pb2.WorkerInfo:
         info = worker_pb2.WorkerInfo(compilations=compilation_counter.count())
         info.MergeFrom(self._info)
+        info.cache_epoch = self._tiers.epoch if self._tiers else 0
         return info
 
     @property
@@ -187,7 +200,7 @@ class Replica:
         transport = open_transport(
             self._copier, host, self._credentials if self._info.encrypts_blocks else None
         )
-        endpoint = self._make_endpoint(self._copier, transport, self._staging)
+        endpoint = self._make_endpoint(self._copier, transport, self._staging, self._tiers)
         transfers = Transfers(self._device, endpoint, inbox, step_loop)
         weights = WeightMessages(self._staged_weights, self._info, inbox)
         return StepStream(
@@ -198,6 +211,11 @@ class Replica:
         """Apply an ended stream's step timeout to the work that it left on the device."""
         if not self.is_idle:
             self._collector.submit(self._watchdog.watching()(self._wait_for_device))
+
+    def close(self) -> None:
+        """Block for a few seconds at most, while saved blocks reach the disk."""
+        if self._tiers:
+            self._tiers.close()
 
     def _drafter_links(self, hello: worker_pb2.Hello) -> list[DrafterLink]:
         if self._own_drafter:

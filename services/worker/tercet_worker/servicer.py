@@ -47,10 +47,12 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
         logger.info("Ready: %s", replica.description)
 
     async def close(self, seconds: float) -> None:
-        """Refuse new streams, and wait up to `seconds` for the scheduler to close the open one."""
+        """Refuse new streams, wait up to `seconds` for the open one to be closed, and flush the tiers."""
         self._is_stopping = True
         if self._stream is not None:
             await self._stream.drain(seconds)
+        if self._replica is not None:
+            await asyncio.to_thread(self._replica.close)
 
     async def Step(  # type: ignore[override]  # The stubs lack the form that writes through the context.
         self, request_iterator: AsyncIterator[worker_pb2.StepRequest], context: "_Context"

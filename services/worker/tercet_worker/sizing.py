@@ -22,6 +22,7 @@ from tercet_worker.heads.sample.burst import choose_burst_tokens
 from tercet_worker.inputs.feature_sizes import FeatureSizes
 from tercet_worker.kinds import HEADS
 from tercet_worker.kv_cache_sizes import KVCacheGroup, cache_bytes_with_first, largest_pools
+from tercet_worker.kv_tiers.sizes import bytes_beside_pool, check_host_memory, host_tier_bytes, leave_room
 from tercet_worker.kv_transfer.sizes import staging_bytes, wanted_staging_blocks, with_staging_within
 from tercet_worker.logprobs_config import LogprobsConfig
 from tercet_worker.lora.banks import BankLayout
@@ -53,7 +54,11 @@ def choose_capacity(
     capacity = largest_capacity(model, platform, settings)
     step_bytes = _reserve_step(model, platform, capacity, cache, has_drafter=drafter_bytes > 0)
     if not capacity.has_cache:
+        if settings.has_kv_tiers:
+            logger.warning("This model has no KV cache, so there are no KV tiers.")
         return capacity
+    check_host_memory(tier_bytes := host_tier_bytes(capacity, settings))
+    beside_pool = bytes_beside_pool(tier_bytes, platform)
     head_bytes = platform.meshes.footprint([HEADS[model.head_kind].reserved_bytes(capacity, platform)])
     _check_free(
         platform, head_bytes, f"Sampling for {capacity.max_num_seqs} sequences needs", "--max-num-seqs"
@@ -91,21 +96,23 @@ def choose_capacity(
         least = cache_bytes(1 if len(capacity.groups) > 1 else capacity.num_states)
         _check_free(platform, least + reserved, f"{capacity.num_states} states need", "--recurrent-states")
     if num_tokens is None:
-        weight_bytes += drafter_bytes
-        memory_bytes = platform.kv_memory_bytes(settings.gpu_memory_utilization, weight_bytes) - reserved
+        weight_bytes += drafter_bytes + beside_pool
+        utilization = settings.gpu_memory_utilization
+        memory_bytes = platform.kv_memory_bytes(utilization, weight_bytes)
+        memory_bytes = leave_room(memory_bytes, beside_pool, 1 if utilization else 1 / 2) - reserved
         if share:
             capacity = with_staging_within(capacity, one_block, memory_bytes * share)
             memory_bytes -= staging_bytes(capacity, one_block)
         affordable = _blocks_in(max(0, memory_bytes), cache_bytes, capacity, bank_bytes, sampling_bytes)
         num_blocks = min(round_num_blocks(affordable), capacity.num_blocks)
     else:
-        memory_bytes = max(0, platform.least_free_memory().free_bytes - reserved)
+        memory_bytes = max(0, leave_room(platform.least_free_memory().free_bytes, beside_pool) - reserved)
         num_tokens = min(num_tokens, capacity.num_blocks * block_size)
         num_blocks = check_requested_pool(num_tokens, block_size, cache_bytes, memory_bytes)
         if share:
             spare = min(memory_bytes - cache_bytes(num_blocks), memory_bytes * share)
             capacity = with_staging_within(capacity, one_block, spare)
-    _check_role(capacity, settings)
+    _check_staging(capacity, settings)
     return dataclasses.replace(
         capacity, num_blocks=num_blocks, table_width=_table_width(capacity, num_blocks)
     )
@@ -248,14 +255,15 @@ def _reserve_features(capacity: Capacity, platform: Platform) -> int:
     return total
 
 
-def _check_role(capacity: Capacity, settings: WorkerSettings) -> None:
-    if settings.role != "both" and not capacity.staging_blocks:
+def _check_staging(capacity: Capacity, settings: WorkerSettings) -> None:
+    if (settings.role != "both" or settings.has_kv_tiers) and not capacity.staging_blocks:
         cause = (
             "--kv-staging-tokens is 0"
             if settings.kv_staging_tokens == 0
             else "the KV cache leaves none. Lower --kv-cache-tokens, or give --kv-staging-tokens"
         )
-        raise StartupError(f"A {settings.role} worker needs room for KV transfers, but {cause}.")
+        subject = "A worker with KV tiers" if settings.has_kv_tiers else f"A {settings.role} worker"
+        raise StartupError(f"{subject} needs room for KV transfers, but {cause}.")
 
 
 def _check_free(platform: Platform, num_bytes: int, subject: str, flags: str) -> None:

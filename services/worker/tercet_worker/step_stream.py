@@ -143,6 +143,12 @@ class StepStream:
                 self._transfers.pull(request.pull)
             case "end_transfer":
                 self._transfers.end(request.end_transfer)
+            case "save":
+                self._transfers.save(request.save)
+            case "touch":
+                self._transfers.tiers.touch(request.touch)
+            case "open_tiers":
+                self._transfers.tiers.open(request.open_tiers)
             case "adapter_part":
                 self._adapters.add_part(request.adapter_part)
             case "fill_slot":

@@ -5,9 +5,12 @@ from collections.abc import Container, Sequence
 
 from tercet.v1 import worker_pb2
 from tercet_common.parallelism import MAX_DEVICES
+from tercet_common.protocol import BLOCK_HASH_BYTES
 from tercet_worker.capacity import Capacity
 from tercet_worker.errors import ProtocolError
 from tercet_worker.kv_transfer.parts import CacheLayout, Placement
+
+type TransferMessage = worker_pb2.Offer | worker_pb2.Pull | worker_pb2.Save
 
 
 def check_plan(plan: worker_pb2.Plan, step_id: int, capacity: Capacity) -> None:
@@ -75,28 +78,60 @@ def check_new_sequence(
         raise ProtocolError(f"adapter_slot {new.adapter_slot} has not been filled")
 
 
-def transfer_blocks(transfer: worker_pb2.Offer | worker_pb2.Pull, capacity: Capacity) -> list[list[int]]:
-    """Check an Offer or a Pull, and return its blocks for each KV cache group."""
-    owner, total = f"transfer {transfer.transfer_id}'s", len(transfer.block_ids)
+def transfer_blocks(transfer: TransferMessage, capacity: Capacity) -> list[list[int]]:
+    """Check a transfer, and return its blocks for each KV cache group.
+
+    An Offer from the tiers has no ids, so zeros stand for its blocks.
+    """
+    owner = f"transfer {transfer.transfer_id}'s"
     check_range(f"{owner} data_rank", transfer.data_rank, 0, capacity.num_dp_ranks - 1)
-    counts = transfer.group_counts or [total]
-    if (len(counts), sum(counts)) != (len(capacity.groups), total):
-        raise ProtocolError(f"{owner} group_counts must divide its block_ids among the cache groups")
+    if isinstance(transfer, worker_pb2.Offer) and transfer.hashes:
+        if transfer.block_ids:
+            raise ProtocolError(f"{owner} hashes take the place of its block_ids")
+        counts = _group_counts(transfer, len(transfer.hashes) // BLOCK_HASH_BYTES, capacity)
+        return [[0] * count for count in counts]
     name, left = f"{owner} block_ids", iter(transfer.block_ids)
-    check_range(f"the number of {name}", max(counts), 1, capacity.blocks_per_sequence)
+    counts = _group_counts(transfer, len(transfer.block_ids), capacity)
     by_group = [list(itertools.islice(left, count)) for count in counts]
     for block_ids, num_blocks in zip(by_group, capacity.blocks_by_group, strict=True):
         check_range(f"each of {name}", max(block_ids, default=0), 0, num_blocks - 1)
         if len(set(block_ids)) != len(block_ids):
             raise ProtocolError(f"{name} must be distinct")
-    if any(counts[group] > 1 for group in capacity.whole_state_groups):
-        raise ProtocolError(f"{name} must have at most one recurrent state")
     return by_group
 
 
-def peer_placement(transfer: worker_pb2.Offer | worker_pb2.Pull, layout: CacheLayout) -> Placement:
+def _group_counts(transfer: TransferMessage, total: int, capacity: Capacity) -> Sequence[int]:
+    owner, counts = f"transfer {transfer.transfer_id}'s", transfer.group_counts or [total]
+    if (len(counts), sum(counts)) != (len(capacity.groups), total):
+        raise ProtocolError(f"{owner} group_counts must divide its block_ids among the cache groups")
+    is_of_one_sequence = not isinstance(transfer, worker_pb2.Save)
+    most = capacity.blocks_per_sequence if is_of_one_sequence else max(capacity.blocks_by_group)
+    check_range(f"the number of {owner} block_ids", max(counts), 1, most)
+    if is_of_one_sequence and any(counts[group] > 1 for group in capacity.whole_state_groups):
+        raise ProtocolError(f"{owner} block_ids must have at most one recurrent state")
+    return counts
+
+
+def transfer_hashes(transfer: TransferMessage, block_ids: list[list[int]]) -> list[list[bytes]]:
+    """Check and return the hashes of a transfer's blocks, for each group. It is empty if there are none."""
+    if not (transfer.hashes or isinstance(transfer, worker_pb2.Save)):
+        return []
+    name = f"transfer {transfer.transfer_id}'s hashes"
+    if len(hashes := split_hashes(name, transfer.hashes)) != sum(map(len, block_ids)):
+        raise ProtocolError(f"{name} must have one for each block")
+    left = iter(hashes)
+    return [list(itertools.islice(left, len(own))) for own in block_ids]
+
+
+def split_hashes(name: str, joined: bytes) -> list[bytes]:
+    if len(joined) % BLOCK_HASH_BYTES:
+        raise ProtocolError(f"{name} must be {BLOCK_HASH_BYTES} bytes each")
+    return [joined[start : start + BLOCK_HASH_BYTES] for start in range(0, len(joined), BLOCK_HASH_BYTES)]
+
+
+def peer_placement(transfer: TransferMessage, layout: CacheLayout) -> Placement:
     """Check and return the placement of a transfer's other end. Its `data_rank` has been checked."""
-    if not transfer.HasField("peer_placement"):
+    if isinstance(transfer, worker_pb2.Save) or not transfer.HasField("peer_placement"):
         return layout.placements[transfer.data_rank]
     name, placement = (
         f"transfer {transfer.transfer_id}'s peer_placement",

@@ -7,7 +7,13 @@ from tercet_common.settings.drafter import DrafterSettings
 from tercet_common.settings.frontend import FrontendSettings
 from tercet_common.settings.role import ModelSource, RoleSettings
 from tercet_common.settings.scheduler import LoraModule, SchedulerSettings
-from tercet_common.settings.worker import LoraSettings, ParallelSettings, PoolingSettings, WorkerSettings
+from tercet_common.settings.worker import (
+    LoraSettings,
+    ParallelSettings,
+    PoolingSettings,
+    TierSettings,
+    WorkerSettings,
+)
 
 __all__ = [
     "DrafterSettings",
@@ -19,5 +25,6 @@ __all__ = [
     "PoolingSettings",
     "RoleSettings",
     "SchedulerSettings",
+    "TierSettings",
     "WorkerSettings",
 ]

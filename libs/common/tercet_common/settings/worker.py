@@ -86,7 +86,29 @@ class PoolingSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorkerSettings(PoolingSettings, LoraSettings, ParallelSettings, RoleSettings):
+class TierSettings:
+    kv_offloading_size: float | None = setting(
+        None,
+        types.number_between(0, 2**20, "GIB", "a number of GiB"),
+        "host memory for KV blocks that leave the device, for each data-parallel rank",
+        default_help="none, or a small buffer with --kv-offloading-dir",
+    )
+    kv_offloading_dir: str | None = setting(
+        None, types.folder, "keeps KV blocks on a disk too, where they outlive a restart"
+    )
+    kv_offloading_disk_size: float = setting(
+        16.0,
+        types.number_between(0, 2**20, "GIB", "a number of GiB"),
+        "the most that all KV blocks in that folder may take",
+    )
+
+    @property
+    def has_kv_tiers(self) -> bool:
+        return bool(self.kv_offloading_size or self.kv_offloading_dir)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings(TierSettings, PoolingSettings, LoraSettings, ParallelSettings, RoleSettings):
     grpc_port: int = same_as(SchedulerSettings, "grpc_port", default=50061)
     shutdown_timeout: float = same_as(SchedulerSettings, "shutdown_timeout")
 
@@ -111,7 +133,7 @@ class WorkerSettings(PoolingSettings, LoraSettings, ParallelSettings, RoleSettin
         None,
         types.token_count_or_zero,
         "room for KV blocks in transit; with 0 it hands none over, and takes none",
-        default_help="eight chunks of a prompt; 0 for the only worker of serve",
+        default_help="eight chunks of a prompt; 0 for the only worker of serve, if it has no tiers",
     )
 
     # Capacity

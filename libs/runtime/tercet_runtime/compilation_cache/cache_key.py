@@ -45,18 +45,30 @@ _HARMLESS_VARIABLES = ("JAX_LOG_COMPILES", "JAX_NO_TRACING", "JAX_PLATFORMS")
 def open_cache(folder: str | None, platform: Platform) -> CacheEntry:
     """Return the root entry, whose key all others extend. A `folder` of None is the user's default."""
     path = Path(folder).expanduser() if folder else platformdirs.user_cache_path("tercet") / "compiled"
-    return CacheEntry(path).under(_source_digest(), _versions(), _variables(), _platform_key(platform))
+    return CacheEntry(path).under(results_key(platform), str(platform.fingerprint), _device_ids(platform))
+
+
+def results_key(platform: Platform) -> object:
+    """Return all of the code and the platform that the bits of a program's results depend on.
+
+    A program also depends on its very devices, and on more of a processor than its instruction set.
+    """
+    return _source_digest(), _versions(), _variables(), _platform_key(platform)
+
+
+def _device_ids(platform: Platform) -> list[int]:
+    return [each.id for mesh in platform.meshes.stages for each in mesh.devices.flat]
 
 
 def _platform_key(platform: Platform) -> object:
-    """Return all of a platform that a compiled program or a packed weight depends on."""
     meshes = platform.meshes
     devices = [
-        (each.id, each.device_kind, each.client.platform_version)
+        (each.device_kind, each.client.platform_version)
         for mesh in meshes.stages
         for each in mesh.devices.flat
     ]
-    build = platform.name, platform.code_digest, str(platform.fingerprint), dict(platform.compiler_options)
+    processor = platform.instruction_set or str(platform.fingerprint)
+    build = platform.name, platform.code_digest, processor, dict(platform.compiler_options)
     dtypes = platform.precision, platform.dtype.name, platform.kv_cache_dtype.name, platform.quantization
     return build, dtypes, devices, meshes.parallelism
 

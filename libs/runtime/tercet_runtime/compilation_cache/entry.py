@@ -12,7 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tercet_runtime.compilation_cache.ownership import UntrustedPathError, open_trusted_folder, read_trusted
+from tercet_runtime.compilation_cache.ownership import (
+    UntrustedPathError,
+    make_folder,
+    open_trusted_folder,
+    read_trusted,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +63,7 @@ class CacheEntry:
         """Store `make()` atomically, so that processes may share the folder. Return whether it was stored."""
         self._remove_idle_entries()
         try:
-            _make_folder(self.folder, 0o700)
+            make_folder(self.folder, 0o700)
             with open_trusted_folder(self.folder) as folder:
                 self._write_file(folder, pickle.dumps(make(), pickle.HIGHEST_PROTOCOL))
         except Exception as error:  # A platform may be unable to serialize its programs.
@@ -95,10 +100,3 @@ class CacheEntry:
             for path in self.folder.glob(f"*{_SUFFIX}"):
                 if time.time() - path.stat().st_mtime > _MAX_IDLE_SECONDS:
                     path.unlink()
-
-
-def _make_folder(folder: Path, mode: int) -> None:
-    """Create the folder and its parents, none of them writable by others, whatever the umask."""
-    if not folder.parent.exists():
-        _make_folder(folder.parent, 0o755)
-    folder.mkdir(mode, exist_ok=True)

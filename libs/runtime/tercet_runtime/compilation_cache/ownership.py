@@ -1,4 +1,4 @@
-"""Opens the cache's files only if no other user can have written them, since they hold code that is run.
+"""Opens a cache's files only if no other user can have written them: they hold code to run, or KV blocks.
 
 Root is trusted, and so is a private group: one that has this user as its only member.
 """
@@ -23,12 +23,29 @@ class UntrustedPathError(Exception):
 def read_trusted(path: Path) -> bytes:
     """Read a file after checking it, its folder and every folder above that."""
     with open_trusted_folder(path.parent) as folder:
-        # O_NONBLOCK keeps a named pipe from blocking the start before it can be checked.
-        descriptor = os.open(path.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+        descriptor = open_trusted_file(folder, path)
     with os.fdopen(descriptor, "rb") as file:
+        return file.read()
+
+
+def open_trusted_file(folder: int, path: Path) -> int:
+    """Open a file for reading, and check it. `folder` is its own, from `open_trusted_folder`."""
+    # O_NONBLOCK keeps a named pipe from blocking the caller before it can be checked.
+    descriptor = os.open(path.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+    try:
         _check_owner(descriptor, path)
         _check_writers(descriptor, path)
-        return file.read()
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def make_folder(folder: Path, mode: int) -> None:
+    """Create the folder and its parents, none of them writable by others, whatever the umask."""
+    if not folder.parent.exists():
+        make_folder(folder.parent, 0o755)
+    folder.mkdir(mode, exist_ok=True)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from tercet_worker.device import until_ready
 from tercet_worker.errors import TransferError
 from tercet_worker.kv_transfer import addresses
 from tercet_worker.kv_transfer.servers import RECEIVING_BUFFERS, SENDING_BUFFERS, PerPeer, start_server
+from tercet_worker.kv_transfer.staging import Awaited
 from tercet_worker.kv_transfer.transport import Parcel
 
 type _Link = tuple[TransferConnection, TransferServer]
@@ -51,7 +52,7 @@ class DirectTransport:
         if failed:
             self._servers.retire(held.peer, held.server)
 
-    async def pull(self, parcel: Parcel, timeout_ms: int, filling: list[jax.Array]) -> list[jax.Array]:
+    async def pull(self, parcel: Parcel, timeout_ms: int, filling: list[Awaited]) -> list[jax.Array]:
         link = await self._link_to(parcel.address)
         try:
             arrays: list[jax.Array] = link[0].pull(parcel.key, parcel.shapes)

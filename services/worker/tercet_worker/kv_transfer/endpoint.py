@@ -1,9 +1,14 @@
-"""One host's end of a step stream's transfers: it sends and receives the parts that its own devices hold."""
+"""One host's end of a step stream's transfers: it moves the parts that its own devices hold.
+
+They go to and come from another worker, or this host's tiers.
+"""
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, NoReturn
 
 import jax
@@ -13,11 +18,13 @@ from tercet_common.cell_credentials import CellCredentials
 from tercet_common.settings import WorkerSettings
 from tercet_worker.device import until_ready
 from tercet_worker.errors import TransferError
+from tercet_worker.kv_tiers.journal import Update
+from tercet_worker.kv_tiers.tiers import Tiers
 from tercet_worker.kv_transfer.block_copier import BlockCopier, Selection
 from tercet_worker.kv_transfer.direct_transport import DirectTransport
 from tercet_worker.kv_transfer.parts import Part, Placement, Route, routes
-from tercet_worker.kv_transfer.pieces import Piece
-from tercet_worker.kv_transfer.staging import Reservation, Staging
+from tercet_worker.kv_transfer.pieces import HashesByGroup, Piece
+from tercet_worker.kv_transfer.staging import Awaited, Reservation, Staging
 from tercet_worker.kv_transfer.tls_transport import EncryptedTransport
 from tercet_worker.kv_transfer.transport import Parcel, Transport
 
@@ -25,16 +32,18 @@ _SWEEP_SECONDS = 0.5
 _KEY_STEP = 1 << 40  # Transfer ids count up, so no two that are open at once are this far apart.
 
 type Addresses = dict[int, str]  # By the number of a host that has something to send.
-type MakeEndpoint = Callable[[BlockCopier, Transport, Staging], Endpoint]
+type MakeEndpoint = Callable[[BlockCopier, Transport, Staging, Tiers | None], Endpoint]
+type TierListener = Callable[[int, Update], None]  # It takes the number of the host.
 
 
 class Transfer(NamedTuple):
-    """An Offer or a Pull that has been checked."""
+    """An Offer, a Pull or a Save that has been checked."""
 
     id: int
     blocks: Selection
     peer: str  # The target's name in an offer, and the source's address in a pull.
     peer_placement: Placement
+    hashes: HashesByGroup = ()  # The blocks' names in the tiers, if they go to or come from there.
 
 
 @dataclass
@@ -56,9 +65,13 @@ def open_transport(copier: BlockCopier, host: str, credentials: CellCredentials 
 
 
 class Endpoint:
-    """`offer` and `write` queue programs, so every host of a replica calls them at the same point."""
+    """`offer`, `save` and `write` queue programs, so every host of a replica calls them at the same point."""
 
-    def __init__(self, copier: BlockCopier, transport: Transport, staging: Staging) -> None:
+    def __init__(
+        self, copier: BlockCopier, transport: Transport, staging: Staging, tiers: Tiers | None
+    ) -> None:
+        self.has_tiers = tiers is not None
+        self._any_tiers = tiers
         self._copier = copier
         self._transport = transport
         self._staging = staging
@@ -66,7 +79,7 @@ class Endpoint:
         self._host = copier.device.meshes.local_devices[0].process_index
         # All by transfer id.
         self._offered: dict[int, _Offered] = {}
-        self._fetches: dict[int, asyncio.Task[None]] = {}
+        self._fetches: dict[int, asyncio.Task[float]] = {}
         self._arrived: dict[int, tuple[Reservation, list[Piece]]] = {}
 
     async def start(self) -> None:
@@ -77,20 +90,24 @@ class Endpoint:
         """Wait until the device's queue has room for a transfer's programs."""
         await self._device.wait_for_copy_queue(len(self._copier.split(transfer.blocks.block_ids)))
 
-    async def wait_to_offer(self, transfer: Transfer) -> None:
-        """Wait until `offer` may be called, or raise TransferError."""
-        await self.start()
+    async def wait_to_gather(self, transfer: Transfer) -> None:
+        """Wait until `offer` or `save` may copy blocks out of the cache, or raise TransferError."""
         await self.wait_to_copy(transfer)
         await self._staging.wait_to_send(self._num_blocks(transfer))
 
     def offer(self, transfer: Transfer) -> asyncio.Future[Addresses]:
-        """Queue a copy of the blocks. The future is done when the copy is. Either may raise TransferError."""
-        reservation = self._staging.reserve(transfer.peer, self._num_blocks(transfer))
-        offered = self._offered[transfer.id] = _Offered(reservation)
-        try:
-            pieces, offered.copied = self._copier.gather(transfer.blocks)
-        except JaxRuntimeError as error:
-            raise TransferError(f"the copy failed: {error}") from None
+        """Queue a copy of the blocks, or take those that were fetched from the tiers. Call it after `start`.
+
+        The future is done when the copy is. Either may raise TransferError.
+        """
+        if transfer.hashes:
+            del self._fetches[transfer.id]
+            reservation, pieces = self._arrived.pop(transfer.id)
+            offered = self._offered[transfer.id] = _Offered(reservation)
+        else:
+            reservation = self._staging.reserve(transfer.peer, self._num_blocks(transfer))
+            offered = self._offered[transfer.id] = _Offered(reservation)
+            pieces, offered.copied = self._gather(transfer)
         by_target: defaultdict[int, list[jax.Array]] = defaultdict(list)
         for index, route in self._routes(transfer, self._placement(transfer), transfer.peer_placement):
             if route.source_host == self._host:
@@ -101,8 +118,19 @@ class Endpoint:
             offered.keys.append(_key(transfer, host))
         return asyncio.create_task(_once_copied(offered.copied, addresses))
 
-    def fetch(self, transfer: Transfer, timeout_ms: int) -> asyncio.Future[None]:
-        """Pull blocks into the staging area. The future raises TransferError if they did not all arrive."""
+    def save(self, transfer: Transfer) -> asyncio.Future[None]:
+        """Queue a copy of the blocks into the tiers. It or its future may raise TransferError."""
+        pieces, copied = self._gather(transfer)
+        saving = self._tiers.save(transfer.blocks, transfer.hashes, pieces)
+        reservation = self._staging.reserve(transfer.peer, self._num_blocks(transfer))
+        self._staging.release(reservation, [saving, *copied])
+        return asyncio.shield(asyncio.wrap_future(saving))  # It is worth finishing after the stream ends.
+
+    def fetch(self, transfer: Transfer, timeout_ms: int) -> asyncio.Future[float]:
+        """Bring blocks into the staging area, from a peer or the tiers.
+
+        The future gives the seconds that they took, or raises TransferError if they did not all arrive.
+        """
         self._fetches[transfer.id] = task = asyncio.create_task(self._fetch(transfer, timeout_ms))
         return task
 
@@ -123,6 +151,17 @@ class Endpoint:
         if arrived := self._arrived.pop(transfer_id, None):
             self._staging.release(arrived[0], [])
 
+    def touch(self, hashes_by_rank: list[tuple[int, list[bytes]]]) -> None:
+        for dp_rank, hashes in hashes_by_rank:
+            self._tiers.touch(dp_rank, hashes)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._tiers.set_epoch(epoch)
+
+    def watch_tiers(self, listener: TierListener) -> None:
+        """Until the endpoint closes, have the listener told of all that the tiers hold, on any thread."""
+        self._tiers.watch(partial(listener, self._host))
+
     async def keep_sweeping(self) -> NoReturn:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
@@ -133,19 +172,38 @@ class Endpoint:
         for transfer_id in [*self._offered, *self._fetches]:
             self.end(transfer_id, True)
         self._transport.close()
+        if self.has_tiers:
+            self._tiers.watch(None)
 
-    async def _fetch(self, transfer: Transfer, timeout_ms: int) -> None:
+    @property
+    def _tiers(self) -> Tiers:
+        assert self._any_tiers  # A stream that has none refuses every message about them.
+        return self._any_tiers
+
+    def _gather(self, transfer: Transfer) -> tuple[list[Piece], list[jax.Array]]:
+        try:
+            return self._copier.gather(transfer.blocks)
+        except JaxRuntimeError as error:
+            raise TransferError(f"the copy failed: {error}") from None
+
+    async def _fetch(self, transfer: Transfer, timeout_ms: int) -> float:
         num_blocks = self._num_blocks(transfer)
         await self._staging.wait_to_receive(transfer.peer, num_blocks)
         reservation = self._staging.reserve(transfer.peer, num_blocks)
-        filling: list[jax.Array] = []
+        filling: list[Awaited] = []
+        started = time.monotonic()
         try:
-            self._arrived[transfer.id] = reservation, await self._pull(transfer, timeout_ms, filling)
+            if transfer.hashes:
+                pieces = await self._tiers.restore(transfer.blocks, transfer.hashes, filling)
+            else:
+                pieces = await self._pull(transfer, timeout_ms, filling)
         except BaseException:
             self._staging.release(reservation, filling, abandoned=True)
             raise
+        self._arrived[transfer.id] = reservation, pieces
+        return time.monotonic() - started
 
-    async def _pull(self, transfer: Transfer, timeout_ms: int, filling: list[jax.Array]) -> list[Piece]:
+    async def _pull(self, transfer: Transfer, timeout_ms: int, filling: list[Awaited]) -> list[Piece]:
         """Pull from all of the source's hosts at once."""
         by_source: defaultdict[int, list[tuple[int, Part]]] = defaultdict(list)
         for index, route in self._routes(transfer, transfer.peer_placement, self._placement(transfer)):

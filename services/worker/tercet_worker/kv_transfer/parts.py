@@ -84,6 +84,11 @@ class CacheLayout:
         ]
         return cls(tuple(formats), tuple(placements))
 
+    @property
+    def tier_ranks(self) -> list[int]:
+        """For each data-parallel rank, the first that lies on the same hosts, and so shares its tiers."""
+        return list(map(self.placements.index, self.placements))
+
     def runs(self, placement: Placement, stage: int, group: int, *, by_layer: bool) -> list[tuple[int, ...]]:
         """The layers of each of the parts that a stage holds of a KV cache group."""
         runs: defaultdict[LayerFormat | int, list[int]] = defaultdict(list)

@@ -9,6 +9,7 @@ from tercet_runtime.execution.packing import Int32Array
 from tercet_worker.kv_transfer.parts import Part
 
 type BlocksByGroup = Sequence[Sequence[int]]
+type HashesByGroup = Sequence[Sequence[bytes]]
 
 # Some blocks of one KV cache group, as a [blocks, layers, ...] array for each part that this host holds.
 # Each array is on one device that holds the part.

@@ -1,20 +1,25 @@
 """Bounds the memory of the blocks in transit on one host's devices."""
 
 import asyncio
+from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 
 from tercet_worker.device import POLL_SECONDS, is_ready
 from tercet_worker.errors import TransferError
 
+type Awaited = jax.Array | Future[Any]  # A future is a thread's copy to or from host memory.
+
 
 @dataclass(eq=False)
 class Reservation:
     peer: str
     num_blocks: int
-    # Set on release: the arrays that must be ready before its memory is really free.
-    awaited: list[jax.Array] | None = field(default=None, repr=False)
+    # Set on release: what must be ready before its memory is really free.
+    awaited: Sequence[Awaited] | None = field(default=None, repr=False)
     is_abandoned: bool = False  # It is a failed pull's, so `awaited` may wait for a frozen peer.
 
 
@@ -44,7 +49,9 @@ class Staging:
         self._reservations.add(reservation := Reservation(peer, num_blocks))
         return reservation
 
-    def release(self, reservation: Reservation, awaited: list[jax.Array], *, abandoned: bool = False) -> None:
+    def release(
+        self, reservation: Reservation, awaited: Sequence[Awaited], *, abandoned: bool = False
+    ) -> None:
         reservation.awaited, reservation.is_abandoned = awaited, abandoned
         self.sweep()
 
@@ -52,7 +59,7 @@ class Staging:
         self._reservations = {
             each
             for each in self._reservations
-            if each.awaited is None or not all(map(is_ready, each.awaited))
+            if each.awaited is None or not all(map(_is_done, each.awaited))
         }
 
     def _num_free(self) -> int:
@@ -66,3 +73,7 @@ class Staging:
         return TransferError(
             f"no staging memory for {num_blocks} blocks: {num_free} of {self._num_blocks} can be had"
         )
+
+
+def _is_done(awaited: Awaited) -> bool:
+    return awaited.done() if isinstance(awaited, Future) else is_ready(awaited)

@@ -20,6 +20,7 @@ from tercet_common.lifecycle import role_auth_interceptor
 from tercet_common.rpc import RpcServer, join_address, open_channel
 from tercet_worker.errors import TransferError
 from tercet_worker.kv_transfer import addresses
+from tercet_worker.kv_transfer.staging import Awaited
 from tercet_worker.kv_transfer.transport import Parcel, Transport
 
 type _FetchCall = grpc.aio.UnaryStreamCall[blocks_pb2.FetchRequest, blocks_pb2.FetchResponse]
@@ -111,7 +112,7 @@ class EncryptedTransport(blocks_pb2_grpc.BlockServiceServicer, Transport):
         if offer.is_ended:
             await context.abort(grpc.StatusCode.ABORTED, "the source ended the transfer")
 
-    async def pull(self, parcel: Parcel, timeout_ms: int, filling: list[jax.Array]) -> list[jax.Array]:
+    async def pull(self, parcel: Parcel, timeout_ms: int, filling: list[Awaited]) -> list[jax.Array]:
         address = join_address(*addresses.parse(parcel.address))
         async with open_channel(address, self._credentials, "worker") as channel:
             call: _FetchCall = blocks_pb2_grpc.BlockServiceStub(channel).Fetch(

@@ -4,6 +4,8 @@ from typing import NamedTuple, Protocol
 
 import jax
 
+from tercet_worker.kv_transfer.staging import Awaited
+
 
 class Parcel(NamedTuple):
     """The arrays that one host offers one other in a transfer, as the receiver knows them."""
@@ -25,7 +27,7 @@ class Transport(Protocol):
     def end(self, key: int, *, failed: bool) -> None:
         """Free an offer's arrays. A pull of them now fails."""
 
-    async def pull(self, parcel: Parcel, timeout_ms: int, filling: list[jax.Array]) -> list[jax.Array]:
+    async def pull(self, parcel: Parcel, timeout_ms: int, filling: list[Awaited]) -> list[jax.Array]:
         """Give the arrays once all have arrived, or raise TransferError. It may be cancelled at any time.
 
         It appends to `filling` any arrays that keep their memory until they are ready, even if it has failed.

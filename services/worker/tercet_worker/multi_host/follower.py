@@ -16,6 +16,7 @@ from tercet_worker.weight_updates.staging import HostAnswer, StagedWeights
 
 if TYPE_CHECKING:
     from tercet_worker.device import Device
+    from tercet_worker.kv_tiers.tiers import Tiers
     from tercet_worker.kv_transfer.endpoint import Endpoint
     from tercet_worker.multi_host.endpoints import Answer
 
@@ -35,6 +36,7 @@ class Follower:
         self._weights_answers: queue.SimpleQueue[HostAnswer] = queue.SimpleQueue()
         # The first host waits for each step's collectives, so its steps in flight bound this.
         self._messages: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
+        self._tiers: Tiers | None = None
         self._is_ready = False
         self._failure: str | None = None
         threading.Thread(target=self._run, args=(settings, join_info, host), daemon=True).start()
@@ -52,6 +54,8 @@ class Follower:
         return self._weights_answers.get()
 
     def stop(self) -> None:
+        if self._tiers:
+            self._tiers.close()
         self._answers.put(None)
         leave()
 
@@ -75,7 +79,8 @@ class Follower:
             device = Device(loaded.model, loaded.platform, capacity, loaded.cache)
             if self._messages.get() != ("programs", device.program_fingerprints):
                 raise StartupError("it compiled other programs than the first host, so they would never meet")
-            transfer = EndpointReceiver(self._endpoint_maker(device, settings), self._answers.put)
+            make_endpoint = self._endpoint_maker(device, settings, loaded.build_fingerprint)
+            transfer = EndpointReceiver(make_endpoint, self._answers.put)
             weights = StagedWeights(loaded.read_weights, device) if loaded.read_weights else None
             self._is_ready = True
             repeat = CallReceiver(device)
@@ -93,19 +98,24 @@ class Follower:
             logger.exception("Host %d failed", host)
             self._failure = f"{type(error).__name__}: {error}"
 
-    def _endpoint_maker(self, device: "Device", settings: WorkerSettings) -> Callable[[], "Endpoint"]:
+    def _endpoint_maker(
+        self, device: "Device", settings: WorkerSettings, build_fingerprint: str
+    ) -> Callable[[], "Endpoint"]:
         """This host offers its blocks at the address of its Ray node."""
         import ray
 
+        from tercet_worker.kv_tiers.fingerprint import fingerprint_blocks
+        from tercet_worker.kv_tiers.tiers import open_tiers
         from tercet_worker.kv_transfer.block_copier import BlockCopier
         from tercet_worker.kv_transfer.endpoint import Endpoint, encrypts_blocks, open_transport
         from tercet_worker.kv_transfer.staging import Staging
 
         copier, staging = BlockCopier(device), Staging(device.capacity.staging_blocks)
+        self._tiers = tiers = open_tiers(copier, settings, fingerprint_blocks(build_fingerprint, device))
         encrypts = device.capacity.staging_blocks and encrypts_blocks(settings)
         credentials = own_credentials(settings, self._has_cell_key) if encrypts else None
         address = ray.util.get_node_ip_address()
-        return lambda: Endpoint(copier, open_transport(copier, address, credentials), staging)
+        return lambda: Endpoint(copier, open_transport(copier, address, credentials), staging, tiers)
 
 
 def own_credentials(settings: WorkerSettings, has_cell_key: bool) -> CellCredentials:

@@ -122,6 +122,8 @@ def plan(
         # The windows of the default number of streams would leave too little for so many contexts.
         settings = dataclasses.replace(settings, max_num_seqs=most_on_rank)
         budget = budget.with_limits(most_on_rank)
+    if settings.has_kv_tiers and capacity.has_cache and not budget.capacity.staging_blocks:
+        most_on_rank = 0  # On the devices, tiers take only the staging area. A worker with none is refused.
     streams = parallelism.dp_ranks * most_on_rank
     fits, state_groups = streams >= demand.streams, capacity.whole_state_groups
     pool_tokens = [
@@ -216,7 +218,22 @@ def _flags(
         else str(settings.kv_staging_tokens),
     }
     given = (f"{name} {value}" for name, value in values.items() if value)
-    return [*parallelism.flags, *given, *_input_flags(settings), *_lora_flags(settings)]
+    return [
+        *parallelism.flags,
+        *given,
+        *_tier_flags(settings),
+        *_input_flags(settings),
+        *_lora_flags(settings),
+    ]
+
+
+def _tier_flags(settings: WorkerSettings) -> list[str]:
+    size, folder = settings.kv_offloading_size, settings.kv_offloading_dir
+    flags = [f"--kv-offloading-size {size:g}"] if size else []
+    if folder:
+        limit = settings.kv_offloading_disk_size
+        flags += [f"--kv-offloading-dir {shlex.quote(folder)}", f"--kv-offloading-disk-size {limit:g}"]
+    return flags
 
 
 def _input_flags(settings: WorkerSettings) -> list[str]:
