@@ -51,7 +51,11 @@ def _watch(client: tercet.Client, first: pb.GetStatusResponse, *, as_json: bool)
 def _describe(cell: pb.GetStatusResponse) -> list[str]:
     state = ("paused" if cell.paused else "ready") if cell.ready else "not ready"
     summary = f"{cell.model}: {state}, {_load(cell)} (tercet {cell.version})"
-    workers = [line for each in cell.workers for line in (_describe_worker(each), *_describe_dp_ranks(each))]
+    workers = [
+        line
+        for each in cell.workers
+        for line in (_describe_worker(each), *_describe_dp_ranks(each), *_describe_tiers(each))
+    ]
     lines = [summary, *workers, *map(_describe_drafter, cell.drafters)]
     lines += [_describe_weights(cell)] if cell.weight_version else []
     return [*lines, _describe_acceptance(cell)] if cell.drafters else lines
@@ -84,6 +88,15 @@ def _describe_dp_ranks(worker: pb.WorkerStatus) -> list[str]:
     return [
         f"    data rank {dp_rank}: {_load(each)}, {each.kv_blocks_used} of {pool} KV blocks used"
         for dp_rank, each in enumerate(worker.data_ranks)
+    ]
+
+
+def _describe_tiers(worker: pb.WorkerStatus) -> list[str]:
+    listing = ", and still listing" if worker.listing_tiers else ""
+    return [
+        f"    {each.name} tier: {each.blocks} KV blocks in "
+        f"{each.used_bytes / 2**30:.2f} of {each.size_bytes / 2**30:.2f} GiB{listing}"
+        for each in worker.tiers
     ]
 
 

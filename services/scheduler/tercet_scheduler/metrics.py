@@ -13,6 +13,7 @@ from tercet_scheduler.core.worker_capacity import Role
 from tercet_scheduler.engine.request_gate import RequestGate
 from tercet_scheduler.engine.weights.updates import WeightUpdates
 from tercet_scheduler.engine.worker_registry import WorkerRegistry
+from tercet_scheduler.tier_metrics import tier_metrics
 
 _WORKER_GAUGES: dict[str, tuple[str, Callable[[pb.WorkerStatus], float]]] = {
     "requests_running": ("Sequences placed on the worker.", lambda worker: worker.requests_running),
@@ -72,6 +73,7 @@ class CellMetrics(Collector):
             for worker in workers:
                 gauge.add_metric((worker.address, worker.role), read(worker))
             yield gauge
+        yield from tier_metrics(self._cell, workers)
         if workers:  # vLLM's cache gauge, from which the gateway sizes its model of the prefix cache.
             labels = {"block_size": str(workers[0].block_size_tokens), "num_gpu_blocks": str(blocks)}
             yield _info("cache_config", "The size of the KV cache.", labels)

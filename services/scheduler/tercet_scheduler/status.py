@@ -79,4 +79,14 @@ class CellStatus:
                 for each in scheduler.dp_ranks
             ],
             pipeline_stages=scheduler.capacity.num_stages,
+            tiers=[
+                inference_pb2.TierStatus(
+                    name=tier.value,
+                    blocks=sum(counts := scheduler.num_blocks_in(tier)),
+                    used_bytes=scheduler.capacity.bytes_of(counts),
+                    size_bytes=size,
+                )
+                for tier, size in scheduler.capacity.tier_bytes.items()
+            ],
+            listing_tiers=scheduler.is_listing,
         )

@@ -2265,6 +2265,8 @@ class WorkerStatus(_message.Message):
     TOKENS_COMPUTED_FIELD_NUMBER: _builtins.int
     DATA_RANKS_FIELD_NUMBER: _builtins.int
     PIPELINE_STAGES_FIELD_NUMBER: _builtins.int
+    TIERS_FIELD_NUMBER: _builtins.int
+    LISTING_TIERS_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     live: _builtins.bool
     detail: _builtins.str
@@ -2285,9 +2287,15 @@ class WorkerStatus(_message.Message):
     """Tokens that it has run through the model since it joined, drafts aside."""
     pipeline_stages: _builtins.int
     """At least 1 while it is live."""
+    listing_tiers: _builtins.bool
+    """It has yet to report some of the blocks that its tiers held when it joined. Those are not restored yet."""
     @_builtins.property
     def data_ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___DataRankStatus]:
         """At least one while it is live. The counts above are their sums."""
+
+    @_builtins.property
+    def tiers(self) -> _containers.RepeatedCompositeFieldContainer[Global___TierStatus]:
+        """Where it keeps KV blocks beyond its device, fastest first."""
 
     def __init__(
         self,
@@ -2306,14 +2314,46 @@ class WorkerStatus(_message.Message):
         tokens_computed: _builtins.int = ...,
         data_ranks: _abc.Iterable[Global___DataRankStatus] | None = ...,
         pipeline_stages: _builtins.int = ...,
+        tiers: _abc.Iterable[Global___TierStatus] | None = ...,
+        listing_tiers: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size_tokens", b"block_size_tokens", "compilations", b"compilations", "data_ranks", b"data_ranks", "detail", b"detail", "draining", b"draining", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "live", b"live", "pipeline_stages", b"pipeline_stages", "requests_running", b"requests_running", "requests_waiting", b"requests_waiting", "role", b"role", "tokens_computed", b"tokens_computed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size_tokens", b"block_size_tokens", "compilations", b"compilations", "data_ranks", b"data_ranks", "detail", b"detail", "draining", b"draining", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "listing_tiers", b"listing_tiers", "live", b"live", "pipeline_stages", b"pipeline_stages", "requests_running", b"requests_running", "requests_waiting", b"requests_waiting", "role", b"role", "tiers", b"tiers", "tokens_computed", b"tokens_computed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
+
+@_typing.final
+class TierStatus(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    USED_BYTES_FIELD_NUMBER: _builtins.int
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """"host" or "disk"."""
+    blocks: _builtins.int
+    used_bytes: _builtins.int
+    """The size of those blocks, without any overhead of files."""
+    size_bytes: _builtins.int
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        blocks: _builtins.int = ...,
+        used_bytes: _builtins.int = ...,
+        size_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "name", b"name", "size_bytes", b"size_bytes", "used_bytes", b"used_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TierStatus: _TypeAlias = TierStatus  # noqa: Y015
 
 @_typing.final
 class DataRankStatus(_message.Message):

@@ -14,7 +14,7 @@ from tercet_scheduler.core.rank_scheduler import RankScheduler
 from tercet_scheduler.core.sequence import Sequence
 from tercet_scheduler.core.stats import Totals
 from tercet_scheduler.core.step import ProtocolError, Row, StepPlan, StepResult
-from tercet_scheduler.core.tiers import CacheObserver, Place
+from tercet_scheduler.core.tiers import CacheObserver, Place, Tier
 from tercet_scheduler.core.tiers.costs import Costs
 from tercet_scheduler.core.tiers.index import TierIndex
 from tercet_scheduler.core.worker_capacity import WorkerCapacity
@@ -98,6 +98,11 @@ class WorkerScheduler:
     def waiting(self) -> list[Sequence]:
         return [sequence for each in self.dp_ranks for sequence in each.waiting()]
 
+    def num_blocks_in(self, tier: Tier) -> list[int]:
+        """How many blocks of each KV cache group one of its tiers holds."""
+        by_rank = [index.hashes[tier] for index in self.tiers.values()]
+        return [sum(map(len, of_group)) for of_group in zip(*by_rank, strict=True)]
+
     def cached_blocks(self) -> Iterator[tuple[Place, int, bytes]]:
         """Yield the place, group and hash of every copy of a block, in every tier."""
         for dp_rank in self.dp_ranks:
@@ -168,9 +173,10 @@ class WorkerScheduler:
             self.num_tokens_computed += sum(map(len, result.token_ids))
         else:
             self.num_tokens_computed += (num_tokens := sum([row.num_tokens for row in plan.rows]))
-            if seconds and num_tokens > len(plan.rows):
+            if num_tokens == len(plan.rows):
+                self.costs.decode_seconds = seconds
+            elif seconds:
                 self._record_prefill(plan, seconds)
-        self.costs.last_step_seconds = seconds
         for dp_rank in self.dp_ranks:
             dp_rank.kv_cache.device.last_answered = plan.step_id
         dp_ranks, values = self.dp_ranks, map(result.values.get, count()) if result.values else repeat(None)

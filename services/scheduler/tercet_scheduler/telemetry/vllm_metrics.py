@@ -19,7 +19,7 @@ _COUNTERS = {
     "prompt_tokens_cached": "cached_tokens",
     "generation_tokens": "generation_tokens",
     "prefix_cache_queries": "prompt_tokens",
-    "prefix_cache_hits": "cached_tokens",
+    "kv_offload_store_bytes": "kv_saved_bytes",
     "num_preemptions": "preemptions",
     "spec_decode_num_draft_tokens": "draft_tokens",
     "spec_decode_num_accepted_tokens": "draft_tokens_accepted",
@@ -49,6 +49,7 @@ class VllmMetrics(Collector):
             if name in own:
                 yield _repeated(GaugeMetricFamily, name, own[name], labels)
         yield self._steps({name: metric.samples[0].value for name, metric in own.items() if metric.samples})
+        yield from self._cache_hits(own)
         yield self._successes()
         yield from self._histograms()
 
@@ -57,6 +58,38 @@ class VllmMetrics(Collector):
         tokens = totals["prompt_tokens"] - totals["cached_tokens"] + totals["generation_tokens"]
         meaning = "Steps, and the tokens that they computed or sampled."
         return self._histogram("iteration_tokens_total", meaning, [("+Inf", totals["steps"])], tokens)
+
+    def _cache_hits(self, own: dict[str, Metric]) -> Iterator[Metric]:
+        """To vLLM, the prefix cache is the device's, and the other tiers and workers are external."""
+        cached, loaded, seconds = (
+            {sample.labels["source"]: sample.value for sample in own[name].samples}
+            for name in ("cached_tokens_by_source", "kv_restored_bytes", "kv_restore_seconds")
+        )
+        local = cached["device"]
+        external, queries = sum(cached.values()) - local, own["prompt_tokens"].samples[0].value - local
+        for name, value in (
+            ("prefix_cache_hits", local),
+            ("external_prefix_cache_queries", queries),
+            ("external_prefix_cache_hits", external),
+            ("kv_offload_load_bytes", loaded["host"] + loaded["disk"]),
+            ("kv_offload_load_time", seconds["host"] + seconds["disk"]),
+        ):
+            counter = CounterMetricFamily(f"vllm:{name}", "As in vLLM.", labels=list(self._labels))
+            counter.add_metric(list(self._labels.values()), value)
+            yield counter
+        prompts = {
+            "local_compute": queries - external,
+            "local_cache_hit": local,
+            "external_kv_transfer": external,
+        }
+        for name, values in (
+            ("prompt_tokens_by_source", prompts),
+            ("prompt_tokens_cached_by_source", cached),
+        ):
+            counter = CounterMetricFamily(f"vllm:{name}", "As in vLLM.", labels=[*self._labels, "source"])
+            for source, value in values.items():
+                counter.add_metric([*self._labels.values(), source], value)
+            yield counter
 
     def _successes(self) -> Metric:
         labels = [*self._labels, "finished_reason"]

@@ -36,7 +36,7 @@ class Costs:
     """A route is one of the worker's own tiers, or the name of a worker that it pulls from."""
 
     def __init__(self, max_num_batched_tokens: int) -> None:
-        self.last_step_seconds = 0.0
+        self.decode_seconds = 0.0  # Of the last step that had no prompt.
         self._max_num_batched_tokens = max_num_batched_tokens
         self._prefill = Rate()
         self._prefill_seconds = 0.0

@@ -101,7 +101,7 @@ def _gain(rank: RankScheduler, prefix: Prefix, num_cached: int) -> float:
         return num_tokens / (1 + prefix.seconds)
     # On a busy rank it starts a step later. But that delays only itself, and its prefill would delay all.
     num_others = rank.num_running
-    delay = costs.last_step_seconds / (1 + num_others) if num_others else 0
+    delay = costs.decode_seconds / (1 + num_others) if num_others else 0
     return num_tokens * costs.token_seconds - prefix.seconds - delay
 
 
