@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -107,7 +107,11 @@ class WeightPlacement:
             for part in (spec.take(whole, shard) for shard in own_shards(spec)) if spec else [whole]:
                 yield quantize(scheme, part) if scheme and not isinstance(part, Quantized) else part
 
-        return self._pack_and_put(((name, parts_of(name, whole)) for name, whole in arrays), platform, put)
+        packed = (
+            (name, [self._pack(name, part, platform) for part in parts_of(name, whole)])
+            for name, whole in arrays
+        )
+        return self._put_all(packed, platform, put)
 
     def describe(self, arrays: Iterable[tuple[str, HostArray]], platform: Platform) -> PlacedWeights:
         """Return a ShapeDtypeStruct for each weight, given arrays of one tensor shard's shapes."""
@@ -115,12 +119,18 @@ class WeightPlacement:
         def put(stage: int, spec: ShardSpec | None, part: HostArray) -> jax.ShapeDtypeStruct:
             return platform.meshes.describe(part, _partition(spec), stage)
 
-        def held(name: str, part: HostArray) -> HostWeight:
+        packed: dict[Hashable, Any] = {}  # Packing takes time, and most layers are alike.
+
+        def held(name: str, part: HostArray) -> Any:
             if spec := self.shard_specs.get(name):
                 part = part[: len(part) // spec.dp_ranks]
-            return self.schemes[name].blank(part.shape) if name in self.schemes else part
+            scheme = self.schemes.get(name)
+            kind = part.shape, part.dtype, scheme, name in self.matrices, self.matrices.get(name)
+            if kind not in packed:
+                packed[kind] = self._pack(name, scheme.blank(part.shape) if scheme else part, platform)
+            return packed[kind]
 
-        return self._pack_and_put(((name, [held(name, part)]) for name, part in arrays), platform, put)
+        return self._put_all(((name, [held(name, part)]) for name, part in arrays), platform, put)
 
     def staged_for(self, model: Model, platform: Platform) -> Self:
         """Trace a small step, and return a placement that puts each weight on the stages that read it."""
@@ -156,13 +166,15 @@ class WeightPlacement:
                         readers[names[argument]].add(index)
         return dataclasses.replace(self, stages={name: tuple(sorted(own)) for name, own in readers.items()})
 
-    def _pack_and_put(
-        self, arrays: Iterable[tuple[str, Iterable[HostWeight]]], platform: Platform, put: Callable[..., Any]
+    def _pack(self, name: str, part: HostWeight, platform: Platform) -> Any:
+        return pack(part, self.matrices[name], platform) if name in self.matrices else part
+
+    def _put_all(
+        self, arrays: Iterable[tuple[str, list[Any]]], platform: Platform, put: Callable[..., Any]
     ) -> PlacedWeights:
         merged, by_stage = ModuleWeights({}, {}), [ModuleWeights({}, {}) for _ in platform.meshes.stages]
-        for name, parts in arrays:
+        for name, packed in arrays:
             is_matrix = name in self.matrices
-            packed = [pack(part, self.matrices[name], platform) if is_matrix else part for part in parts]
             for stage in self.stages.get(name, (0,)):
                 weight = jax.tree.map(functools.partial(put, stage, self.shard_specs.get(name)), *packed)
                 for weights in (merged, by_stage[stage]):
