@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
@@ -16,7 +17,12 @@ type Function = Callable[..., Sequence[Array]]
 type Rules = Mapping[str, Callable[[JaxprEqn], Callable[..., Any]]]
 
 # Primitives that only call a jaxpr, with the parameter that holds it.
-_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+_CALLS = {
+    "jit": "jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+}
 
 
 def as_function(jaxpr: Jaxpr, rules: Rules) -> Function:
@@ -75,6 +81,9 @@ def _operation(equation: JaxprEqn, rules: Rules) -> Callable[..., Any]:
         return _checked(functools.partial(numpy_ops.WITH_PARAMETERS[name], **parameters), equation)
     if name in _CALLS:
         return as_function(parameters[_CALLS[name]], rules)
+    if name == "call_hi_primitive":  # JAX defines it by other primitives, as it does `searchsorted`.
+        expand = functools.partial(equation.primitive.to_lojax, **parameters)
+        return as_function(jax.make_jaxpr(expand)(*map(_type_of, equation.invars)), rules)
     if name in _CONTROL_FLOW:
         return _CONTROL_FLOW[name](rules, **parameters)
     if name == "io_callback":

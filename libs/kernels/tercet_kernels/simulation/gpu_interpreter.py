@@ -20,6 +20,7 @@ from jax.extend.core import JaxprEqn
 from jax.sharding import AbstractDevice
 
 from tercet_kernels.gpu.cards import Card
+from tercet_kernels.simulation import mosaic_interpreter
 from tercet_kernels.simulation.evaluator import Function, Rules, as_function
 from tercet_kernels.simulation.gpu_memory import Block, Buffer, poison
 from tercet_kernels.simulation.numpy_ops import Array, KernelFaultError
@@ -45,7 +46,7 @@ class GpuInterpreter:
 
     def translate(self, call: JaxprEqn) -> Function:
         if call.primitive.name != "pallas_call":
-            raise NotImplementedError("The GPU's interpreter runs only kernels for the Triton back end.")
+            return mosaic_interpreter.translate(call)
         mapping = call.params["grid_mapping"]
         kernel = as_function(call.params["jaxpr"], self._rules(mapping.grid))
         views = [_block_view(each) for each in mapping.block_mappings]

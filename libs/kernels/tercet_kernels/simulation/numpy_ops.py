@@ -162,6 +162,7 @@ PLAIN: dict[str, Callable[..., Array]] = {
     "ne": np.not_equal,
     "lt": np.less,
     "le": np.less_equal,
+    "le_to": np.less_equal,  # It differs only for floats, on which no kernel uses it.
     "gt": np.greater,
     "ge": np.greater_equal,
     "and": np.bitwise_and,
@@ -176,6 +177,7 @@ PLAIN: dict[str, Callable[..., Array]] = {
     "clamp": lambda least, x, most: np.minimum(np.maximum(x, least), most),
     # Hints of where an array lies.
     "with_memory_space_constraint": lambda x: x,
+    "optimization_barrier": lambda *arrays: arrays,
     "remove_memory_space": lambda x: x,
     "splash_unvmap_any": lambda x: x,  # It matters only under `vmap`.
 }

@@ -44,7 +44,7 @@ class TpuInterpreter:
         avals: list[Any] = [each.aval for each in call.invars]
         with self.running():
             parameters = (
-                _as_pallas_call(call, avals) if call.primitive is mpmd.mpmd_map_p else dict(call.params)
+                as_pallas_call(call, avals) if call.primitive is mpmd.mpmd_map_p else dict(call.params)
             )
             del parameters["interpret"]
             program = functools.partial(
@@ -68,7 +68,7 @@ def _in_order(grid: tuple[int, ...], *_: Any) -> tuple[Any, ...]:
     return (np.zeros(0, np.int32),) * len(grid)
 
 
-def _as_pallas_call(call: JaxprEqn, avals: list[Any]) -> dict[str, Any]:
+def as_pallas_call(call: JaxprEqn, avals: list[Any]) -> dict[str, Any]:
     """The parameters of the `pallas_call` to which JAX lowers a `pl.kernel` for its interpreter."""
     context: Any = SimpleNamespace(avals_in=avals)
     with mock.patch.object(pallas_call, "_pallas_call_lowering", lambda *_, **parameters: parameters):

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from tercet_kernels.gpu import attention
+from tercet_kernels.gpu import attention, matmul
 from tercet_kernels.gpu.cards import Card, card_of
 from tercet_kernels.launcher import Launcher, on_mesh
 from tercet_kernels.simulation.gpu_interpreter import GpuInterpreter
@@ -43,6 +43,10 @@ class CudaPlatform(GpuPlatform):
     doubling_tokens = 200  # For a card with no rating.
     matmul_precision = "highest"  # Or float32 would be multiplied as TF32.
     reserves_step_memory = True  # JAX's pool is all that --gpu-memory-utilization allows.
+
+    pack_weight = staticmethod(matmul.pack_weight)
+    embed = staticmethod(matmul.embed)
+    matmul_by_head = staticmethod(matmul.matmul_by_head)
 
     add_low_rank = _in_plain_jax("LoRA", GpuPlatform.add_low_rank)
     causal_conv = _in_plain_jax("The causal convolution", GpuPlatform.causal_conv)
@@ -91,6 +95,15 @@ class CudaPlatform(GpuPlatform):
         doubling = geometric_buckets(_BUCKET_MULTIPLE, 2, largest)
         halfway = geometric_buckets(_DOUBLES_UP_TO * 3 // 2, 2, largest)
         return tuple(sorted({*doubling, *halfway}))
+
+    def pack_stack(self, weights: Any) -> Any:
+        return matmul.pack_stack(weights, self._card, self.dtype)
+
+    def matmul(self, x: jax.Array, packed: Any, num_rows: jax.Array) -> jax.Array:
+        return matmul.matmul(x, packed, num_rows, card=self._card, launch=self._launch)
+
+    def grouped_matmul(self, x: jax.Array, packed: Any, group_sizes: jax.Array) -> jax.Array:
+        return matmul.grouped_matmul(x, packed, group_sizes, card=self._card, launch=self._launch)
 
     def paged_attention(self, *inputs: Any, **options: Any) -> tuple[jax.Array, jax.Array]:
         return attention.paged_attention(*inputs, **options, card=self._card, launch=self._launch)
