@@ -14,6 +14,7 @@ from benchmarks import chaos, failover, limits, soak
 from benchmarks.chart import summarize
 from benchmarks.cluster import TERCET, Cluster, run_cluster
 from benchmarks.control import measure_control
+from benchmarks.conversations import ConversationShape
 from benchmarks.disaggregation import Traffic, compare_disaggregation
 from benchmarks.embeddings import measure_embeddings
 from benchmarks.errors import BenchmarkError
@@ -30,6 +31,7 @@ from benchmarks.scaling import Load, measure_scaling
 from benchmarks.speculation import compare_speculation
 from benchmarks.startup import measure_startup
 from benchmarks.texts import TEXT_WORKLOADS
+from benchmarks.tiers import Trial, measure_tiers
 from benchmarks.weight_update import measure_weight_update
 from benchmarks.workloads import STANDARD, WORKLOADS, read_vocabulary
 from tercet_common import model_files
@@ -110,6 +112,10 @@ def build_parser() -> argparse.ArgumentParser:
     control.add_argument("--streams", nargs="+", type=int, default=[128, 256], help="default: %(default)s")
     commands.add_parser("scaling", parents=[timed, model], help="price a token under ten times the load")
     commands.add_parser("lora", parents=[timed, model], help="start two cells; price four LoRA adapters")
+    tiers = commands.add_parser("tiers", parents=[common, model], help="start two cells; price the KV tiers")
+    tiers.add_argument("--rounds", type=_rounds, default=10, help="with no reuse (default: %(default)s)")
+    tiers.add_argument("--turns", type=_rounds, default=6, help="of each conversation (default: %(default)s)")
+    tiers.add_argument("--folder", type=Path, help="on the disk to measure (default: the temporary folder)")
     commands.add_parser("weights", parents=[timed, model], help="start a cell; update it under a stream")
     commands.add_parser("attention", parents=[timed, model], help="price attention by length and by limit")
     commands.add_parser("experts", parents=[timed], help="price a step by its number of experts")
@@ -186,6 +192,11 @@ async def _run(arguments: argparse.Namespace) -> Report:
             return await measure_control(cluster, arguments.streams, vocabulary, arguments.rounds)
     if arguments.command == "scaling":
         return await measure_scaling(folder, Load(), vocabulary, arguments.rounds)
+    if arguments.command == "tiers":
+        trial = Trial(ConversationShape(num_turns=arguments.turns), arguments.rounds, arguments.folder)
+        return await measure_tiers(
+            arguments.model, folder, _cost_of(folder).cache_bytes(1), vocabulary, trial
+        )
     if arguments.command == "lora":
         return await measure_lora(arguments.model, folder, vocabulary, arguments.rounds)
     if arguments.command == "options":

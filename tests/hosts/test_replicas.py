@@ -132,3 +132,39 @@ def test_two_hosts_share_a_vision_tower(network, tmp_path):
             options = {"temperature": 0, "max_tokens": 6, "ignore_eos": True, "logprobs": 0}
             reply = cell.stub.Generate(pb.GenerateRequest(prompts=[chat(*parts)], **options))
     assert_is_transformers(reply, model, parts)
+
+
+def test_two_hosts_restore_their_parts_from_host_memory_and_after_a_restart_from_disk(
+    model, network, tmp_path
+):
+    with Node(network, "tiers-0", tmp_path) as head, Node(network, "tiers-1", tmp_path, head):
+        hosts = ["--nnodes=2", f"--master-addr={head.ip}", f"--ray-address={head.ip}:{RAY_PORT}", "-tp", "2"]
+        sizes = ["--dtype=float32", "--max-num-batched-tokens=4", "--max-num-seqs=2"]
+        tiers = ["--kv-offloading-size=0.1", f"--kv-offloading-dir={tmp_path}/kv"]
+        command = *TERCET, "worker", model, f"--host={head.ip}", *hosts, *sizes, *tiers
+
+        def served():
+            """Gives a new scheduler's reply, and the tokens restored from host memory and from disk."""
+            flags = ["--heartbeat-timeout=30", "--step-timeout=40", f"--worker-addresses={head.ip}:50061"]
+            with tercet("scheduler", model, *flags) as scheduler:
+                scheduler.wait_for("gRPC")
+                cell = Endpoints("127.0.0.1:8000", "127.0.0.1:50051")
+                wait_until(
+                    lambda: any(each.live and not each.listing_tiers for each in cell.status().workers),
+                    START_SECONDS,
+                )
+                reply = cell.stub.Generate(request(6))
+                wait_until(lambda: [tier.blocks for tier in cell.status().workers[0].tiers] == [2, 2])
+                restored = "tercet_cached_tokens_by_source_total"
+                return reply.choices, [cell.metric(restored, source=each) for each in ("host", "disk")]
+
+        (worker := head.start("worker", *command)).wait_for("Ready")
+        expected, restored = served()
+        assert restored == [0, 0]
+        assert served() == (expected, [32, 0])
+        assert len({path.name.split("-")[0] for path in (tmp_path / "kv").iterdir()}) == 2
+
+        worker.process.terminate()
+        assert worker.process.wait(60) == 0, worker.output
+        head.start("restarted", *command).wait_for("Ready")
+        assert served() == (expected, [0, 32])

@@ -17,9 +17,9 @@ from tests.worker.conftest import serving
 class CoreCell(contextlib.AsyncExitStack):
     """Results wait for the transfers that are under way, as if the network were faster than any step."""
 
-    def __init__(self, drafter_addresses=(), prefix_caching=True, **sampling):
+    def __init__(self, drafter_addresses=(), prefix_caching=True, min_handover_tokens=1, **sampling):
         super().__init__()
-        self.cell = Cell(prefix_caching=prefix_caching)
+        self.cell = Cell(prefix_caching=prefix_caching, min_handover_tokens=min_handover_tokens)
         self._drafters = drafter_addresses
         self.logprobs = defaultdict(list)  # By sequence id.
         self.pulled_bytes = 0

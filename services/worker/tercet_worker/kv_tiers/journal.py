@@ -15,7 +15,7 @@ class BlockKind(NamedTuple):
 
 
 class Change(NamedTuple):
-    tier: worker_pb2.Tier
+    tier: worker_pb2.Tier.ValueType
     kind: BlockKind
     hashes: list[bytes]
     removed: bool = False
