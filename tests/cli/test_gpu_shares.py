@@ -5,7 +5,9 @@ import pytest
 
 from tercet_cli.cell.child_commands import drafter_spec, scheduler_spec, worker_specs
 from tercet_cli.cell.draft_devices import settle_draft_devices
+from tercet_cli.self_test.host import describe_host
 from tercet_common.errors import StartupError
+from tercet_runtime import gpu_host
 from tests.cli.test_flags import read, read_launch
 from tests.support.nvidia_hosts import GIB, Card, h100s, install
 
@@ -101,10 +103,32 @@ def test_a_drafter_gets_gpus_that_no_worker_has(flags, choice, of_drafter, monke
         assert read_launch(drafter).get("platform") == ("gpu" if of_drafter else None)
 
 
+def test_a_drafter_takes_the_same_share_of_its_gpu_as_the_workers(monkeypatch, tmp_path):
+    install(monkeypatch, h100s(2))
+    values = read("serve m --speculative mtp --draft-devices 1 --gpu-memory-utilization 0.4")
+    assert drafter_spec(values, {}, tmp_path).environment["XLA_CLIENT_MEM_FRACTION"] == "0.4"
+
+
 def test_a_drafter_cannot_have_more_than_the_workers_leave(monkeypatch, tmp_path):
     install(monkeypatch, h100s(4))
     with pytest.raises(StartupError, match="of this host's 4 GPUs, but the workers leave 1"):
         settle_draft_devices(read("serve m --speculative mtp --workers 3 --draft-devices 2"), {}, tmp_path)
+
+
+def test_a_container_with_cuda_and_no_management_library_has_its_gpus_counted(
+    workers_gpus, monkeypatch, tmp_path
+):
+    (files := tmp_path.with_name("dev")).mkdir()
+    for name in ("nvidia3", "nvidia5", "nvidiactl", "nvidia-uvm"):
+        (files / name).touch()
+    monkeypatch.setattr(gpu_host, "_DEVICE_FILES", files)
+    monkeypatch.setattr(gpu_host.ctypes, "CDLL", lambda name: None)
+    assert workers_gpus([], "--workers 2", {}, status=pynvml.NVML_ERROR_LIBRARY_NOT_FOUND) == ["0", "1"]
+
+
+def test_a_self_tests_report_names_the_gpus(monkeypatch):
+    install(monkeypatch, [L4])
+    assert "GPU 0: NVIDIA L4, 24.0 of 24.0 GiB free, driver 550.54" in describe_host({})
 
 
 def test_the_scheduler_sees_no_gpu():

@@ -13,6 +13,7 @@ from tercet_cli.command_settings import ServeSettings
 from tercet_cli.commands import COMMANDS, VARIABLES
 from tercet_common.dataclass_flags import Values, from_values
 from tercet_common.settings import TierSettings
+from tercet_runtime.gpu_host import MEMORY_SHARE
 from tercet_runtime.tpu_host import PCI_DEVICES
 
 # The parent has fetched the model, so every child reads the same revision and none waits for the hub.
@@ -52,6 +53,8 @@ def drafter_spec(values: Values, environ: Mapping[str, str], pci_devices: Path =
     if isinstance(devices := values.get("draft_devices"), int):
         shares = share_devices(values, environ, pci_devices)
         assert shares
+        if "gpu_memory_utilization" in values:  # A drafter has no such flag.
+            environ = {MEMORY_SHARE: str(values["gpu_memory_utilization"]), **environ}
         own |= {"platform": accelerator_of(values, environ, pci_devices), "tensor_parallel_size": devices}
         return command_spec(
             "drafter", _behind_scheduler(own), {**environ, **shares.drafter_environment(devices)}

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 OLDEST_CAPABILITY = (8, 0)  # Ampere, the first with bfloat16 products.
+MEMORY_SHARE = "XLA_CLIENT_MEM_FRACTION"  # Of each GPU, which JAX takes as its pool.
 USE_THE_CPU = "give --platform cpu to serve on the CPU"
 
 _DEVICE_FILES = Path("/dev")
@@ -27,8 +28,7 @@ type Gpus = dict[str, Gpu | None]
 
 def usable_gpus(environ: Mapping[str, str] = os.environ) -> Gpus:
     """Return the GPUs that a process with this environment could open, in the order to take them."""
-    backends = environ.get("JAX_PLATFORMS")
-    if backends and not {"cuda", "gpu"} & set(backends.split(",")):
+    if environ.get("JAX_PLATFORMS", "").partition(",")[0] not in ("", "cuda", "gpu"):
         return {}
     entries = _entries(environ[VISIBLE]) if VISIBLE in environ else None
     if entries == []:

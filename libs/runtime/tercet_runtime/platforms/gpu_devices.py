@@ -12,7 +12,7 @@ from tercet_platform.interface import DEFAULT_UTILIZATION
 from tercet_runtime import gpu_host, nvidia_driver
 from tercet_runtime.platforms.devices import open_devices
 
-_FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")  # The second is older.
+_FRACTION_VARIABLES = (gpu_host.MEMORY_SHARE, "XLA_PYTHON_CLIENT_MEM_FRACTION")  # The second is older.
 _OLDEST_DRIVER = 580  # For CUDA 13.
 
 
