@@ -10,7 +10,7 @@ import pytest
 from jax.experimental import pallas as pl
 
 from tercet_kernels import reference
-from tercet_kernels.gpu import attention
+from tercet_kernels.gpu import attention, online_softmax
 from tercet_kernels.gpu.cards import CARDS, Card
 from tercet_kernels.layout import TokenLayout
 from tercet_kernels.simulation.gpu_interpreter import GpuInterpreter
@@ -239,6 +239,8 @@ def test_jax_own_interpreter_agrees(monkeypatch):
     inputs = random_step([2200, 300, 9], [2, 40, 1], block_size=16, width=140, bucket=48)
     ours, _ = Kernels().paged_attention(*inputs, scale=SCALE)
     monkeypatch.setattr(pl, "pallas_call", functools.partial(pl.pallas_call, interpret=True))
+    monkeypatch.setattr(online_softmax, "exp2", jnp.exp2)  # It runs no assembly.
+    monkeypatch.setattr(online_softmax, "multiply_add", lambda x, y, z: x * y + z)
     card = Card("another, so that the kernels are traced again", "", 90, 1, 99 * 1024)
     theirs, _ = attention.paged_attention(
         *inputs, scale=SCALE, card=card, launch=lambda kernel, *arrays, **options: kernel(*arrays, **options)

@@ -44,7 +44,7 @@ def paged_attention(
 ) -> tuple[jax.Array, jax.Array]:
     """`reference.paged_attention`. The values may be narrower than the keys, and the output then is too."""
     cache = _write_keys_and_values(k, v, cache, layout)
-    layer = Layer(_heads(q, k, v), card, scale, soft_cap)
+    layer = Layer(_heads(q, k, v, cache.dtype), card, scale, soft_cap)
     keys = PagedKeys(cache, layout.block_tables)
     options = {"layer": layer, "window": window, "scratch_bytes": scratch_bytes}
     return launch(_attend_paged, q, keys, layout, sinks, key_ends, alibi_slopes, **options), cache
@@ -65,7 +65,9 @@ def latent_attention(
     """`reference.latent_attention`. An entry is read once, as both key and value."""
     cache = _write_latents(entries, cache, layout, latent_dim)
     latent, rotary = split_columns(0, latent_dim), split_columns(latent_dim, q.shape[2])
-    layer = Layer(Heads(q.shape[1], latent + rotary, latent, q.dtype.itemsize, is_latent=True), card, scale)
+    layer = Layer(
+        Heads(q.shape[1], latent + rotary, latent, q.dtype, cache.dtype, is_latent=True), card, scale
+    )
     keys = LatentKeys(cache, layout.block_tables)
     return launch(_attend_paged, q, keys, layout, layer=layer, scratch_bytes=scratch_bytes), cache
 
@@ -89,13 +91,13 @@ def encoder_attention(
     if window:
         end_keys = jnp.minimum(end_keys, positions + window)
         first_keys = jnp.clip(positions + 1 - window, 0, end_keys)
-    queries, layer = Queries(q, first_keys, end_keys), Layer(_heads(q, k, v), card, scale)
+    queries, layer = Queries(q, first_keys, end_keys), Layer(_heads(q, k, v, k.dtype), card, scale)
     return launch(_attend_segments, queries, PackedKeys(k, v, starts), layer=layer)
 
 
-def _heads(q: jax.Array, k: jax.Array, v: jax.Array) -> Heads:
+def _heads(q: jax.Array, k: jax.Array, v: jax.Array, cache_dtype: jnp.dtype) -> Heads:
     columns = split_columns(0, k.shape[2]), split_columns(0, v.shape[2])
-    return Heads(q.shape[1] // k.shape[1], *columns, q.dtype.itemsize)
+    return Heads(q.shape[1] // k.shape[1], *columns, q.dtype, cache_dtype)
 
 
 # The functions below are jitted so that layers share one trace.
@@ -142,7 +144,8 @@ def _attend_paged(
     slot_bytes = out.shape[1] * (out.shape[2] + 2) * jnp.float32.dtype.itemsize
     num_slots = min(scratch_bytes // slot_bytes, most_tokens * most_spans) if most_spans > 1 else 0
     first_keys = queries.first_keys.at[starts[:-1]].get(mode="clip")
-    spans = first_keys // heads.span, -(-layout.kv_lens // heads.span)
+    end_keys = queries.end_keys.at[starts[1:] - 1].get(mode="clip")
+    spans = first_keys // heads.span, -(-end_keys // heads.span)
     tasks, merges = split_tasks(
         starts,
         is_decode,

@@ -41,6 +41,11 @@ class Layer:
     scale: float
     soft_cap: float | None = None
 
+    @property
+    def score_unit(self) -> float:
+        """The factor that `_scores` leaves to the softmax."""
+        return self.soft_cap or self.scale
+
 
 class Queries(NamedTuple):
     q: Any  # [T, H, D]
@@ -186,9 +191,9 @@ def _attend(
     """Sum a task's keys. One loop takes all of its spans, so that loads run ahead across their ends."""
     heads = layer.heads
     tokens = jnp.minimum(rows.tokens, lax.div(task.end_rows - 1, heads.group))  # Spare rows repeat the last.
-    q = load_rows(queries.q, (tokens, rows.heads), heads.key_columns)
+    q = [_as_operand(part, heads) for part in load_rows(queries.q, (tokens, rows.heads), heads.key_columns)]
     first_keys, end_keys = queries.first_keys[tokens], queries.end_keys[tokens]
-    slopes = None if queries.alibi_slopes is None else queries.alibi_slopes[rows.heads] * _LOG2_E
+    slopes = None if queries.alibi_slopes is None else queries.alibi_slopes[rows.heads] / layer.score_unit
     first, end = _within_span(first_keys.min(), end_keys.max(), task.spans, heads.span)
     first_common, end_common = first_keys.max(), end_keys.min()  # Every row sees these keys.
     empty = functools.partial(online_softmax.empty, tile.rows, [each.width for each in heads.value_columns])
@@ -197,7 +202,7 @@ def _attend(
         start = index * tile.keys
         positions = start + jnp.arange(tile.keys)
         found = keys.read(KeyTile(task.seqs, kv_head, start, (first <= positions) & (positions < end)), heads)
-        k, v = ([widen(part, q[0].dtype, layer.card) for part in parts] for parts in found)
+        k, v = ([widen(part, heads.product_dtype, layer.card) for part in parts] for parts in found)
         scores = _scores(layer, q, k)
         if slopes is not None:
             scores -= slopes[:, None] * (end_keys[:, None] - 1 - positions).astype(jnp.float32)
@@ -207,7 +212,8 @@ def _attend(
             return jnp.where(is_seen, scores, -jnp.inf)
 
         is_common = (first_common <= start) & (start + tile.keys <= end_common)
-        return online_softmax.add_keys(softmax, lax.cond(is_common, lambda: scores, masked), v)
+        seen = lax.cond(is_common, lambda: scores, masked)
+        return online_softmax.add_keys(softmax, seen, layer.score_unit * _LOG2_E, v)
 
     def add_tile_to_span(index: jax.Array, sums: tuple[Softmax, Softmax]) -> tuple[Softmax, Softmax]:
         begins_span = lax.rem(index, heads.span // tile.keys) == 0
@@ -225,12 +231,18 @@ def _within_span(first: jax.Array, end: jax.Array, span: jax.Array, size: int) -
     return jnp.maximum(first, span * size), jnp.where(span == WHOLE, end, jnp.minimum(end, (span + 1) * size))
 
 
+def _as_operand(q: jax.Array, heads: Heads) -> jax.Array:
+    """Convert queries to the dtype of the products, saturating. `jnp.clip` would lose a NaN on a card."""
+    if q.dtype == heads.product_dtype:
+        return q
+    wide, limit = q.astype(jnp.float32), float(jnp.finfo(heads.product_dtype).max)
+    return jnp.where(jnp.isnan(wide), wide, jnp.clip(wide, -limit, limit)).astype(heads.product_dtype)
+
+
 def _scores(layer: Layer, q: Parts, k: Parts) -> jax.Array:
     parts = (online_softmax.dot(ours, theirs, trans_b=True) for ours, theirs in zip(q, k, strict=True))
     products = functools.reduce(jnp.add, parts)
-    if layer.soft_cap:
-        return jnp.tanh(products * (layer.scale / layer.soft_cap)) * (layer.soft_cap * _LOG2_E)
-    return products * (layer.scale * _LOG2_E)
+    return jnp.tanh(products * (layer.scale / layer.soft_cap)) if layer.soft_cap else products
 
 
 def _store_output(heads: Heads, rows: _Rows, softmax: Softmax, sinks: Any, out: Any) -> None:

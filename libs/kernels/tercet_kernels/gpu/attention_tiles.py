@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from tercet_kernels.gpu.cards import Card
@@ -11,6 +12,7 @@ _LEAST = 16  # Tensor cores take no shorter axis.
 _TILES_OF_A_DECODE = 4
 # The sums of values that a program holds: 64 registers in each of 8 warps' threads, and as many for a span.
 _MOST_SUMS = 64 * 8 * 32
+_MOST_BUFFER_BYTES = 40 * 1024
 _SPARE_SHARED_BYTES = 16 * 1024  # For what the compiler passes between warps.
 
 
@@ -40,8 +42,19 @@ class Heads:
     group: int  # The query heads that share a key/value head.
     key_columns: tuple[Columns, ...]
     value_columns: tuple[Columns, ...]
-    itemsize: int  # Of the queries, to whose dtype keys and values are converted.
+    dtype: jnp.dtype  # The queries'.
+    cache_dtype: jnp.dtype
     is_latent: bool = False  # Whether the values are the keys' first columns.
+
+    @property
+    def product_dtype(self) -> jnp.dtype:
+        """What is multiplied. A card converts FP8 to float16 in a quarter of the instructions of bfloat16."""
+        is_fp8 = self.cache_dtype.itemsize == 1
+        return jnp.dtype(jnp.float16) if is_fp8 and self.dtype.itemsize == 2 else self.dtype
+
+    @property
+    def itemsize(self) -> int:
+        return max(self.dtype.itemsize, self.cache_dtype.itemsize)
 
     @property
     def key_width(self) -> int:
@@ -64,7 +77,7 @@ class Tile:
     rows: int
     keys: int
     num_warps: int
-    buffers: int  # Tiles of keys that are in shared memory or on their way there.
+    buffers: int  # Tiles of keys that are loaded ahead, into shared memory.
 
 
 def prefill_tile(heads: Heads, card: Card) -> Tile:
@@ -90,8 +103,11 @@ def _most_rows(heads: Heads) -> int:
 
 
 def _tile(heads: Heads, card: Card, rows: int, num_warps: int, most_buffers: int) -> Tile:
-    # The softmax is rescaled after each tile of keys, so decodes and prefills must have the same one.
-    keys = max(_LEAST, (128 if heads.key_width <= 128 else 64) // heads.itemsize)
     entry_bytes = (heads.key_width + (0 if heads.is_latent else heads.value_width)) * heads.itemsize
+    # The softmax is rescaled after each tile of keys, so decodes and prefills must have the same one.
+    keys = next((keys for keys in (64, 32) if keys * entry_bytes <= _MOST_BUFFER_BYTES), _LEAST)
     room = card.shared_memory_bytes - _SPARE_SHARED_BYTES - rows * heads.key_width * heads.itemsize
-    return Tile(rows, keys, num_warps, max(1, min(most_buffers, room // (keys * entry_bytes))))
+    buffers = room // (keys * entry_bytes)
+    if card.compute_capability >= 90 and rows >= 64:  # Such a product reads one more buffer in place.
+        buffers -= 1
+    return Tile(rows, keys, num_warps, max(1, min(most_buffers, buffers)))

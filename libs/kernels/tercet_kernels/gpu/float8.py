@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 from tercet_kernels.gpu.cards import Card
 
 _CONVERTS_E4M3 = 89  # The first compute capability that has an instruction for it.
-_LARGEST_E4M3 = 448
+_OVERFLOWS_PAST_448 = 140
 
 
 def widen(x: jax.Array, dtype: DTypeLike, card: Card) -> jax.Array:
@@ -26,4 +26,5 @@ def _e4m3_by_bits(x: jax.Array) -> jax.Array:
     # Widening copies the sign into the exponent's extra bit, which the mask clears.
     bits = (lax.bitcast_convert_type(x, jnp.int8).astype(jnp.int16) << 7) & ~0x4000
     value = lax.bitcast_convert_type(bits, jnp.float16) * 2**8
-    return jnp.where(jnp.abs(value) > _LARGEST_E4M3, jnp.nan, value)
+    # NaN has become 480. Only that overflows here, and infinity times zero is NaN. A select is slower.
+    return value + value * _OVERFLOWS_PAST_448 * 0

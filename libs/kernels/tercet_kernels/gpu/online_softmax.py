@@ -24,10 +24,13 @@ def empty(rows: int, widths: Sequence[int]) -> Softmax:
     return Softmax(jnp.full(rows, _LOWEST, jnp.float32), jnp.zeros(rows, jnp.float32), zeros)
 
 
-def add_keys(softmax: Softmax, scores: jax.Array, values: Sequence[jax.Array]) -> Softmax:
-    """Add keys with these scores [R, K], and these parts [K, width] of their values."""
-    peak = jnp.maximum(softmax.peak, scores.max(1))
-    weights, decay = lax.exp2(scores - peak[:, None]), lax.exp2(softmax.peak - peak)
+def add_keys(softmax: Softmax, scores: jax.Array, factor: float, values: Sequence[jax.Array]) -> Softmax:
+    """Add keys, with parts [K, width] of their values. Their scores are `scores` [R, K] times `factor` > 0.
+
+    The factor comes last so that it and the peak take one multiply-add.
+    """
+    peak = jnp.maximum(softmax.peak, scores.max(1) * factor)
+    weights, decay = exp2(multiply_add(scores, factor, -peak[:, None])), exp2(softmax.peak - peak)
     rounded = weights.astype(values[0].dtype)
     weighted = tuple(
         sums * decay[:, None] + dot(rounded, part)
@@ -38,7 +41,7 @@ def add_keys(softmax: Softmax, scores: jax.Array, values: Sequence[jax.Array]) -
 
 def merge(earlier: Softmax, later: Softmax) -> Softmax:
     peak = jnp.maximum(earlier.peak, later.peak)
-    first, second = lax.exp2(earlier.peak - peak), lax.exp2(later.peak - peak)
+    first, second = exp2(earlier.peak - peak), exp2(later.peak - peak)
     weighted = tuple(
         a * first[:, None] + b * second[:, None]
         for a, b in zip(earlier.weighted, later.weighted, strict=True)
@@ -60,3 +63,21 @@ def dot(a: jax.Array, b: jax.Array, *, trans_b: bool = False) -> jax.Array:
     """Multiply with sums in float32. By default, tensor cores would round float32 operands to fewer bits."""
     precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else lax.Precision.DEFAULT
     return plgpu.dot(a, b, trans_b=trans_b, precision=precision)
+
+
+def exp2(x: jax.Array) -> jax.Array:
+    """2 ** x. `jnp.exp2` takes three more instructions, for results that are too small to matter here."""
+    return _instruction("ex2.approx.ftz.f32 $0, $1;", x)
+
+
+def multiply_add(x: jax.Array, factor: float, addend: jax.Array) -> jax.Array:
+    """XLA never fuses the two by itself."""
+    others = jnp.full_like(x, factor), jnp.broadcast_to(addend, x.shape)
+    return _instruction("fma.rn.f32 $0, $1, $2, $3;", x, *others)
+
+
+def _instruction(ptx: str, *operands: jax.Array) -> jax.Array:
+    result, constraints = jax.ShapeDtypeStruct(operands[0].shape, jnp.float32), "=f" + ",f" * len(operands)
+    return plgpu.elementwise_inline_asm(
+        ptx, args=operands, constraints=constraints, pack=1, result_shape_dtypes=[result]
+    )[0]

@@ -26,6 +26,9 @@ from tercet_kernels.simulation.gpu_memory import Block, Buffer, poison
 from tercet_kernels.simulation.numpy_ops import Array, KernelFaultError
 
 _TF32_BITS = np.uint32(0xFFFFE000)
+# The inline assembly that kernels use, each as a function that returns its results.
+_INSTRUCTIONS: dict[str, Function] = {"ex2.approx.ftz.f32 $0, $1;": lambda x: [np.exp2(x) * (x >= -126)],
+"fma.rn.f32 $0, $1, $2, $3;": lambda x, y, z: [(x.astype(np.float64) * y + z).astype(np.float32)],}
 
 
 class GpuInterpreter:
@@ -69,6 +72,7 @@ class GpuInterpreter:
             "num_programs": lambda equation: lambda: np.int32(grid[equation.params["axis"]]),
             **dict.fromkeys(("get", "swap", "masked_load", "masked_swap"), _access),
             "dot_general": _dot,
+            "elementwise_inline_asm": lambda equation: _INSTRUCTIONS[equation.params["asm"]],
             # Of a number and NaN, a card takes the number.
             "max": lambda _: np.fmax,
             "min": lambda _: np.fmin,
