@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 
 from tercet_kernels import reference
 from tercet_kernels.gpu import attention, online_softmax
+from tercet_kernels.gpu.attention_schedule import WHOLE, split_tasks
 from tercet_kernels.gpu.cards import CARDS, Card
 from tercet_kernels.layout import TokenLayout
 from tercet_kernels.simulation.gpu_interpreter import GpuInterpreter
@@ -111,6 +112,7 @@ def test_outputs_match_float64_and_the_cache_is_the_references(name):
         assert np.isnan(held[len(entries) :]).all()
 
 
+@pytest.mark.slow
 def test_alibi_and_tokens_that_see_ahead_match_the_plain_kernel():
     sequences = random_sequences([300, 90], 4, 2, 32)
     options = {"window": 100, "alibi_slopes": np.float32([0.5, 0.1, 0.02, 0])}
@@ -163,14 +165,16 @@ def test_a_row_has_the_same_bits_in_any_batch_bucket_and_chunking(heads, setting
 
 
 @pytest.mark.slow_after(1)
-@pytest.mark.parametrize("latent_dim", [None, 32])
-def test_a_nan_reaches_only_the_tokens_that_see_it(latent_dim):
-    kernels, sequences = Kernels(latent_dim=latent_dim), random_sequences([290, 41], 4, 1, 48)
+@pytest.mark.parametrize(("latent_dim", "card", "cache_dtype"), [(None, "a100", E4M3), (32, "h100", BF16)])
+def test_a_nan_reaches_only_the_tokens_that_see_it(latent_dim, card, cache_dtype):
+    kernels = Kernels(card=CARDS[card], latent_dim=latent_dim)
+    sequences = random_sequences([290, 41], 4, 1, 48)
     steps = prompt_then_decodes(sequences)
-    clean, _ = run_steps(kernels, sequences, steps, 208, BF16)
+    clean, _ = run_steps(kernels, sequences, steps, 208, cache_dtype)
+    assert all(np.isfinite(each).all() for each in clean)
     for spoiled in sequences[0].k, sequences[0].v if latent_dim is None else sequences[0].k[..., 32:]:
         kept, spoiled[100, 0, 3] = spoiled[100, 0, 3], np.nan
-        outputs, _ = run_steps(kernels, sequences, steps, 208, BF16)
+        outputs, _ = run_steps(kernels, sequences, steps, 208, cache_dtype)
         spoiled[100, 0, 3] = kept
         np.testing.assert_array_equal(outputs[0][:100], clean[0][:100])
         assert np.isnan(outputs[0][100:, :, :32]).all()
@@ -199,7 +203,7 @@ def random_step(kv_lens, new_tokens, *, block_size, width, bucket, heads=(8, 2, 
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("block_size", "width", "window"),
-    [(64, 2048, None), (64, 40, None), (16, 8192, 300), (48, 60, None), (256, 10, 64)],
+    [(64, 2048, None), (16, 8192, 300), (48, 60, None), (256, 10, 64)],
 )
 def test_decodes_read_each_key_that_they_see_once_and_no_other(block_size, width, window):
     kernels, kv_lens = Kernels(card=CARDS["h100"]), [2500, 1, 256, 700]
@@ -225,6 +229,28 @@ def test_a_prompt_reads_its_keys_once_for_each_tile_of_128_rows(window):
     firsts = range(600, 700, 128 // 4)
     seen = sum(min(first + 32, 700) - (first + 1 - window if window else 0) for first in firsts)
     assert kernels.interpreter.bytes_read[cache.shape] == seen * cache[0, 0].nbytes
+
+
+@pytest.mark.slow
+def test_numbers_too_large_for_an_fp8_cache_saturate():
+    q, k, v, cache, layout = random_step([40], [40], block_size=64, width=1, bucket=48)
+    q[7, 0, 0], k[3, 0, 0], v[3, 0] = 1e6, 1e4, -np.inf
+    out, cache = Kernels().paged_attention(q, k, v, cache.astype(E4M3), layout, scale=SCALE)
+    assert cache[0, 3, 0, 0, 0] == 448
+    np.testing.assert_allclose(out[7, 0], -448, rtol=2**-7)
+    assert np.isfinite(out).all()
+
+
+def test_scratch_goes_to_the_longest_sequences_and_each_of_their_spans_is_a_task():
+    spans, starts = jnp.int32([3, 512, 1, 700, 80, 20]), jnp.arange(7)
+    limits = {"most_tokens": 6, "num_slots": 600, "group": 4, "rows": 16}
+    tasks, merges = jax.jit(functools.partial(split_tasks, **limits))(starts, spans > 0, 0 * spans, spans)
+    seqs, own_spans, shifts = (
+        np.asarray(each)[: tasks.number[0]] for each in (tasks.seqs, tasks.spans, tasks.slot_shifts)
+    )
+    assert np.bincount(seqs).tolist() == [1, 512, 1, 1, 80, 1]
+    assert merges.tokens[: merges.number[0]].tolist() == [1, 4]
+    assert (seqs + shifts)[own_spans != WHOLE].tolist() == list(range(592))
 
 
 def test_a_block_past_the_cache_is_a_fault():

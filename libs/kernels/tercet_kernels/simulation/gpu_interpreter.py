@@ -27,8 +27,10 @@ from tercet_kernels.simulation.numpy_ops import Array, KernelFaultError
 
 _TF32_BITS = np.uint32(0xFFFFE000)
 # The inline assembly that kernels use, each as a function that returns its results.
-_INSTRUCTIONS: dict[str, Function] = {"ex2.approx.ftz.f32 $0, $1;": lambda x: [np.exp2(x) * (x >= -126)],
-"fma.rn.f32 $0, $1, $2, $3;": lambda x, y, z: [(x.astype(np.float64) * y + z).astype(np.float32)],}
+_INSTRUCTIONS: dict[str, Function] = {
+    "ex2.approx.ftz.f32 $0, $1;": lambda x: [np.exp2(x) * (x >= -126)],
+    "fma.rn.f32 $0, $1, $2, $3;": lambda x, y, z: [(x.astype(np.float64) * y + z).astype(np.float32)],
+}
 
 
 class GpuInterpreter:
