@@ -82,6 +82,8 @@ services:
       TERCET_API_KEY:
       TERCET_SERVED_MODEL_NAME:
       TERCET_CHAT_TEMPLATE:
+      # It cannot see that its workers share its cores. Raise this for workers on accelerators.
+      TERCET_API_SERVER_COUNT: ${TERCET_API_SERVER_COUNT:-1}
     # Only this host may call, since there is no key until TERCET_API_KEY is set, and no TLS.
     ports:
       - 127.0.0.1:${TERCET_PORT:-8000}:8000

@@ -20,9 +20,9 @@ from benchmarks.sleeping_worker import STEP_SECONDS
 from tercet.v1 import inference_pb2 as pb
 from tercet_common.garbage_collection import tune_gc
 
-_PROMPT_TOKENS = 128
+PROMPT_TOKENS = 128
 _NUMBERS_IN_A_MESSAGE = 17  # With a chat template, about as many tokens as that.
-_OUTPUT_TOKENS = range(256, 769)  # Of all lengths, so that requests keep ending and arriving.
+OUTPUT_TOKENS = range(256, 769)  # Of all lengths, so that requests keep ending and arriving.
 _COUNTERS = ("tercet_steps_total", "tercet_generation_tokens_total")
 
 # Streams a reply to a prompt, and yields for each message how many tokens it accounts for.
@@ -143,17 +143,17 @@ async def _run(
     gaps: list[float] = []
 
     async def keep_asking() -> None:
-        length = random.randrange(1, _OUTPUT_TOKENS.stop)  # As if it had begun earlier.
+        length = random.randrange(1, OUTPUT_TOKENS.stop)  # As if it had begun earlier.
         while True:
             received, last = 0, None
-            async for count in front(random.choices(vocabulary, k=_PROMPT_TOKENS), length):
+            async for count in front(random.choices(vocabulary, k=PROMPT_TOKENS), length):
                 now = time.perf_counter()
                 if last is not None:
                     gaps.append(1000 * (now - last))
                 received, last = received + count, now
             if received != length:
                 raise BenchmarkError(f"a reply had {received} tokens, not {length}")
-            length = random.choice(_OUTPUT_TOKENS)
+            length = random.choice(OUTPUT_TOKENS)
 
     scheduler = psutil.Process(cluster.members["scheduler"].process.pid)
 

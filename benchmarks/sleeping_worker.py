@@ -81,6 +81,7 @@ class _Servicer(worker_pb2_grpc.WorkerServiceServicer):
         self, request_iterator: AsyncIterator[worker_pb2.StepRequest], context: Any
     ) -> AsyncIterator[worker_pb2.StepResponse]:
         hello = (await anext(request_iterator)).hello
+        self._info.protocol_version = hello.protocol_version  # An older scheduler can be measured too.
         yield worker_pb2.StepResponse(info=self._info)
         running: asyncio.Queue[tuple[float, worker_pb2.StepResponse]] = asyncio.Queue()
 

@@ -14,7 +14,7 @@ if [[ ! -f ca.key ]]; then
   new_certificate -keyout ca.key -out ca.crt -days 3650 -subj "/CN=Tercet cell" \
     -addext basicConstraints=critical,CA:true -addext keyUsage=critical,keyCertSign
 fi
-for role in scheduler worker drafter; do
+for role in scheduler front worker drafter; do
   mkdir -p "$role"
   cp ca.crt "$role/"
   new_certificate -keyout "$role/tls.key" -out "$role/tls.crt" -days 365 -subj "/CN=$role" \

@@ -1,3 +1,3 @@
 """The `tercet` command."""
 
-SERVER_COMMANDS = ("serve", "scheduler", "worker", "drafter")  # They run until a signal stops them.
+SERVER_COMMANDS = ("serve", "scheduler", "front", "worker", "drafter")  # They run until a signal stops them.

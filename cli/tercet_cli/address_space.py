@@ -7,7 +7,7 @@ from tercet_common.errors import StartupError
 
 _MIB = 2**20
 # With less, a native library may abort the process while it loads, which Python cannot catch.
-_MIN_ADDRESS_SPACE_MIB = {"scheduler": 1536, "drafter": 1024, "worker": 4096, "serve": 4096}
+_MIN_ADDRESS_SPACE_MIB = {"scheduler": 1536, "front": 1536, "drafter": 1024, "worker": 4096, "serve": 4096}
 _MESSAGES = (
     "failed to map segment",
     "cannot map zero-fill pages",

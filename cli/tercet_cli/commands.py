@@ -10,7 +10,14 @@ from tercet_cli.flags.vllm_flags import COMPAT_FLAGS, FRONTEND_COMPAT_FLAGS
 from tercet_cli.run_batch.settings import BATCH_COMPAT_FLAGS, BatchSettings
 from tercet_cli.self_test.settings import SelfTestSettings
 from tercet_common.dataclass_flags import Flag, flags_of
-from tercet_common.settings import DrafterSettings, ModelSource, SchedulerSettings, WorkerSettings
+from tercet_common.settings import (
+    DrafterSettings,
+    FrontendSettings,
+    FrontSettings,
+    ModelSource,
+    SchedulerSettings,
+    WorkerSettings,
+)
 from tercet_drafter.training.settings import TrainingSettings
 
 
@@ -22,7 +29,8 @@ class Command(NamedTuple):
 
 def _role_flags(*settings_classes: type) -> dict[str, Flag]:
     flags = flags_of(ModelSource, *settings_classes, command_settings.ProcessSettings)
-    compat = COMPAT_FLAGS + (FRONTEND_COMPAT_FLAGS if SchedulerSettings in settings_classes else ())
+    has_frontend = issubclass(settings_classes[0], FrontendSettings)
+    compat = COMPAT_FLAGS + (FRONTEND_COMPAT_FLAGS if has_frontend else ())
     return flags | {flag.key: flag for flag in compat if flag.key not in flags}
 
 
@@ -68,6 +76,9 @@ _SELF_TESTED = (
 COMMANDS = {
     "serve": Command("cell.serve:serve", "Serve a model from a scheduler and workers on this host.", _SERVE),
     "scheduler": Command("roles:scheduler", "Run a cell's scheduler alone.", _SCHEDULER),
+    "front": Command(
+        "roles:front", "Take requests for a scheduler that runs elsewhere.", _role_flags(FrontSettings)
+    ),
     "worker": Command("roles:worker", "Run one worker alone.", _WORKER),
     "drafter": Command("roles:drafter", "Run one drafter alone.", _DRAFTER),
     "run-batch": Command(

@@ -1,5 +1,6 @@
-"""`tercet scheduler`, `tercet worker` and `tercet drafter`: one role, in this process."""
+"""`tercet scheduler`, `tercet front`, `tercet worker` and `tercet drafter`: one role, in this process."""
 
+import os
 from contextlib import nullcontext
 from functools import partial
 
@@ -7,7 +8,14 @@ from tercet_cli.errors import UsageError
 from tercet_cli.extras import require_extra
 from tercet_cli.listen_addresses import print_addresses
 from tercet_common.dataclass_flags import Values, from_values
-from tercet_common.settings import DrafterSettings, ModelSource, SchedulerSettings, WorkerSettings
+from tercet_common.settings import (
+    DrafterSettings,
+    FrontendSettings,
+    FrontSettings,
+    ModelSource,
+    SchedulerSettings,
+    WorkerSettings,
+)
 
 
 def model_source(values: Values) -> ModelSource:
@@ -25,11 +33,31 @@ def scheduler(values: Values) -> int:
         if len(set(addresses)) < len(addresses):
             raise UsageError(f"--{role}-addresses names a {role} twice")
     require_extra("scheduler")
+    from tercet_cli.cell.front_count import settle_front_count
+    from tercet_cli.cell.front_processes import FrontProcesses
+    from tercet_cli.cell.supervised_process import RestartPolicy
     from tercet_scheduler.main import run
 
-    settings = from_values(SchedulerSettings, values, source=source)
-    run(settings, lambda http, grpc: print_addresses(http=http, grpc=grpc, tls=bool(settings.ssl_certfile)))
+    settings = from_values(SchedulerSettings, settle_front_count(values, os.environ), source=source)
+    launcher = FrontProcesses({"log_format": values.get("log_format", "text")}, RestartPolicy())
+    run(settings, partial(_announce, settings), launcher)
     return 0
+
+
+def front(values: Values) -> int:
+    source = model_source(values)
+    if "scheduler_address" not in values:
+        raise UsageError("--scheduler-address is missing: give the scheduler's HOST and its --front-port")
+    require_extra("scheduler")
+    from tercet_scheduler.front_main import run
+
+    settings = from_values(FrontSettings, values, source=source)
+    run(settings, partial(_announce, settings))
+    return 0
+
+
+def _announce(settings: FrontendSettings, http: str | None, grpc: str) -> None:
+    print_addresses(http=http, grpc=grpc, tls=bool(settings.ssl_certfile))
 
 
 def worker(values: Values) -> int:

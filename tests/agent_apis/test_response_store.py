@@ -3,7 +3,6 @@
 import httpx
 import pytest
 
-from tercet_scheduler.errors import RequestError
 from tercet_scheduler.frontend.responses.store import ResponseStore, StoredResponse
 from tests.support.fake_cell import fake_cell
 
@@ -45,11 +44,9 @@ def test_a_response_larger_than_the_store_pushes_nothing_out():
     "item_id", ["", "msg", "msg_a", "msg_a_1", "msg_a_-1", "msg_a_²", "msg_a_" + "0" * 5000]
 )
 def test_a_malformed_item_id_is_not_found(item_id):
-    stored = ResponseStore(10_000).of_tenant(0)
-    stored.add("resp_a", RESPONSE)
-    stored.get_item("msg_a_0", "id")
-    with pytest.raises(RequestError, match="not found"):
-        stored.get_item(item_id, "id")
+    store = ResponseStore(10_000)
+    store.add(0, "resp_a", RESPONSE)
+    assert store.find_items(0, ["msg_a_0", item_id]) == {"msg_a_0": b""}
 
 
 def test_storing_can_be_turned_off():

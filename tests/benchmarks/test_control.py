@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks.cluster import TERCET, run_cluster
 from benchmarks.control import measure_control
+from benchmarks.fronts import APART, WHOLE, Crowd, measure_fronts
 from benchmarks.scaling import Load, measure_scaling
 from tests.support.endpoints import MODEL
 from tests.support.fake_cell import text_folder
@@ -22,6 +23,25 @@ async def test_a_sleeping_worker_serves_every_api():
     assert [row[:2] for row in report.rows] == [[name, "4"] for name in names]
     for (result,) in report.figures.values():
         assert 0 < result["tokens_per_second"] <= 4 * 100 * result["busy_share"] * 1.001
+
+
+@pytest.mark.slow
+async def test_the_engine_and_its_fronts_are_priced_apart():
+    sleeper, scheduler = (
+        (sys.executable, "-m", "benchmarks.sleeping_worker", MODEL),
+        (*TERCET, "scheduler", MODEL),
+    )
+    schedulers = {WHOLE: (*scheduler, "--api-server-count=1"), APART: (*scheduler, "--api-server-count=2")}
+    report = await measure_fronts(
+        schedulers, sleeper, Crowd(workers=1, streams=64, seconds=1), VOCABULARY, rounds=1
+    )
+    (whole,), (apart,) = report.figures["rounds"].values()
+    assert whole["fronts_microseconds"] == 0 < apart["fronts_microseconds"]
+    assert (
+        report.figures["shares"][APART]
+        == apart["scheduler_microseconds"] / whole["scheduler_microseconds"]
+        > 0
+    )
 
 
 async def test_each_size_is_scaled_alone():

@@ -13,6 +13,7 @@ from tercet_common.dataclass_flags import flags_of as declared_flags
 from tercet_common.dataclass_flags import from_values, setting
 from tercet_common.settings import (
     DrafterSettings,
+    FrontSettings,
     LoraModule,
     ModelSource,
     SchedulerSettings,
@@ -369,6 +370,7 @@ def test_a_misspelt_variable_gives_a_warning(caplog):
     ("role", "settings"),
     [
         ("scheduler", SchedulerSettings),
+        ("front", FrontSettings),
         ("worker", WorkerSettings),
         ("drafter", DrafterSettings),
         ("train-drafter", TrainingSettings),
@@ -508,7 +510,7 @@ def test_one_declaration_gives_a_flag_its_variable_type_default_and_help(monkeyp
 def test_serve_takes_every_setting_of_a_role_but_those_that_it_decides():
     of_roles = declared_flags(SchedulerSettings, WorkerSettings, DrafterSettings)
     assert of_roles.keys() - COMMANDS["serve"].flags.keys() == {
-        *("cell_tls_dir", "grpc_socket", "worker_addresses", "drafter_addresses"),
+        *("cell_tls_dir", "grpc_socket", "worker_addresses", "drafter_addresses", "front_port"),
         *("role", "transfer_host", "kv_transfer"),
     }
 

@@ -4,10 +4,13 @@ with fake_cell() as cell:
     cell.say("Hello")               # the text of every reply from now on
     cell.worker.paused = True       # see FakeWorker
     cell.stub, cell.http_url, cell.grpc_address, cell.metric(name), cell.wait_idle()
+
+With TERCET_TEST_FRONTS=2, every such cell has two fronts apart from its engine.
 """
 
 import asyncio
 import functools
+import os
 import threading
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -22,6 +25,7 @@ from tercet_common.settings import ModelSource, SchedulerSettings
 from tercet_scheduler import main
 from tests.support.endpoints import MODEL, Endpoints, wait_until
 from tests.support.fake_worker import FakeWorker, worker_info
+from tests.support.fronts import FrontTasks
 
 EOS = 2
 
@@ -101,11 +105,13 @@ def cell_of(fakes, *, model=MODEL, num_live=None, **settings):
                 source=ModelSource(model=model),
                 **{"worker_addresses": tuple(fake.address for fake in fakes)}
                 | {"port": 0, "grpc_port": 0, "shutdown_timeout": 1.0, "worker_wait_timeout": 0}
+                | {"api_server_count": int(os.environ.get("TERCET_TEST_FRONTS", 1))}
                 | settings,
             ),
             folder,
             lambda *addresses: started.set_result(FakeCell(addresses, fakes, folder, loop, stop, settings)),
             stop,
+            FrontTasks(folder),
         )
         for fake in fakes:
             await fake.stop()

@@ -5,12 +5,12 @@ import dataclasses
 import threading
 from concurrent.futures import Future
 from contextlib import contextmanager
+from types import SimpleNamespace
 
-from prometheus_client import CollectorRegistry
-
-from tercet.v1 import inference_pb2 as pb
 from tercet_common.inputs.span_data import IMAGE, PROMPT_EMBEDS, ImageData
 from tercet_common.settings import ModelSource, SchedulerSettings
+from tercet_scheduler.frontend.idle_connections import ConnectionTracker
+from tercet_scheduler.frontend.responses.store import ResponseStore
 from tercet_scheduler.frontend.servers import FrontendServers
 from tests.support.checkpoints import edit_config
 from tests.support.endpoints import Endpoints
@@ -67,10 +67,14 @@ def media_front(folder, *, width=WIDTH, **settings):
     fields = {"source": ModelSource(model="tiny"), "worker_addresses": (), "port": 0, "grpc_port": 0}
 
     async def serve():
-        status, stop = pb.GetStatusResponse(ready=True), asyncio.Event()
-        servers = FrontendServers(
-            SchedulerSettings(**fields | settings), bench.handler, lambda: status, CollectorRegistry()
-        )
+        own = SchedulerSettings(**fields | settings)
+        store, stop = ResponseStore(own.max_stored_responses_memory), asyncio.Event()
+
+        async def use_store(call):
+            return store.answer(call)
+
+        cell = SimpleNamespace(is_ready=True, started=0, status=None, use_store=use_store)
+        servers = FrontendServers(own, bench.handler, cell, ConnectionTracker(8192))
         started.set_result((await servers.start(), asyncio.get_running_loop(), stop))
         await stop.wait()
         await servers.stop()

@@ -1,7 +1,6 @@
 """One role's process, which cannot outlive the one that started it."""
 
 import contextlib
-import ctypes
 import logging
 import os
 import signal
@@ -11,12 +10,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import IO, Self
 
+from tercet_cli.cell import die_with_parent
 from tercet_cli.listen_addresses import parse_address
 from tercet_cli.logs import NAME_VARIABLE
 
 logger = logging.getLogger(__name__)
 
-_PR_SET_PDEATHSIG = 1
 _PORT_FLAGS = {"HTTP": "--port", "gRPC": "--grpc-port"}
 
 
@@ -30,6 +29,9 @@ class ProcessSpec:
     cores: Sequence[int] = ()  # Empty for any.
     # If so, its address does not mean that it is ready, and its health service must be asked.
     loads_while_listening: bool = True
+    inherited_fds: Sequence[int] = ()
+    # If so, no Python runs between fork and exec. That needs a real fork, which would stall gRPC's threads.
+    parent_is_server: bool = False
 
     def with_ports(self, addresses: Mapping[str, str]) -> Self:
         """Returns a copy that uses the ports of an earlier child. A flag's last value wins."""
@@ -45,16 +47,18 @@ class ChildProcess:
         self._log = log
         self._output, output = os.pipe()
         os.set_blocking(self._output, False)
+        prefix = [sys.executable, "-I", "-S", die_with_parent.__file__, str(os.getpid())]
         try:
             self._process = subprocess.Popen(
-                spec.command,
+                [*prefix, *spec.command] if spec.parent_is_server else spec.command,
                 env={**spec.environment, NAME_VARIABLE: spec.name},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=log,
                 # A terminal's Ctrl-C then reaches only the parent, which stops the roles in order.
                 start_new_session=True,
-                preexec_fn=_preexec_function(os.getpid(), spec.cores),
+                pass_fds=spec.inherited_fds,
+                preexec_fn=None if spec.parent_is_server else _preexec_function(os.getpid(), spec.cores),
             )
         except OSError:
             os.close(self._output)
@@ -77,6 +81,9 @@ class ChildProcess:
 
     def terminate(self) -> None:
         self._process.terminate()
+
+    def kill(self) -> None:
+        self._process.kill()
 
     def close(self) -> None:
         """Kills the child, if it still runs, with whatever it has started."""
@@ -102,14 +109,8 @@ def describe_exit(code: int) -> str:
 
 
 def _preexec_function(parent: int, cores: Sequence[int]) -> Callable[[], None]:
-    # Looked up before the fork, after which the dynamic loader's lock may never be released.
-    prctl = ctypes.CDLL(None).prctl
-
     def prepare() -> None:
-        # The kernel sends this, so it also ends a child that is stopped or deep in an import.
-        prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-        if os.getppid() != parent:
-            os._exit(1)
+        die_with_parent.die_with_parent(parent)
         if cores:
             with contextlib.suppress(OSError):  # The cores have been taken away since, so any will do.
                 os.sched_setaffinity(0, cores)

@@ -29,7 +29,7 @@ def settle_draft_devices(
         choice, reason = 1, f"the workers leave a {_UNITS[accelerator]} free"
     elif accelerator:
         choice, reason = "worker", f"the workers take every {_UNITS[accelerator]}"
-    elif _uses_the_cpu(values, environ):
+    elif uses_the_cpu(values, environ):
         choice, reason = "cpu", "the workers run on the CPU too"
     else:
         choice, reason = "worker", "the workers' platform is not the CPU"
@@ -46,7 +46,7 @@ def settle_draft_devices(
     return values | {"draft_devices": choice}
 
 
-def _uses_the_cpu(values: Values, environ: Mapping[str, str]) -> bool:
+def uses_the_cpu(values: Values, environ: Mapping[str, str]) -> bool:
     """Foretells the workers' platform on a host with no TPU or GPU for them."""
     if "platform" in values:
         return values["platform"] == "cpu"

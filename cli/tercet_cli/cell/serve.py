@@ -16,6 +16,7 @@ import tercet
 from tercet.v1 import inference_pb2 as pb
 from tercet_cli.cell.child_commands import drafter_spec, scheduler_spec, worker_specs
 from tercet_cli.cell.draft_devices import settle_draft_devices
+from tercet_cli.cell.front_count import settle_front_count
 from tercet_cli.cell.host_tiers import check_host_tiers
 from tercet_cli.cell.supervised_process import RestartPolicy
 from tercet_cli.cell.supervisor import STOP_SIGNALS, Supervisor
@@ -45,6 +46,7 @@ def serve(values: Values) -> int:
     if makes_key:  # With no key, the host's other users could drive the workers.
         values = values | {"cell_key": secrets.token_urlsafe()}
     values = settle_draft_devices(values, os.environ)
+    values = settle_front_count(values, os.environ)
     workers = worker_specs(values, os.environ)
     check_host_tiers(values, len(workers))
     model_files.fetch(source, weights=values.get("load_format") != "dummy")

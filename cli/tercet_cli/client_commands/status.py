@@ -56,7 +56,7 @@ def _describe(cell: pb.GetStatusResponse) -> list[str]:
         for each in cell.workers
         for line in (_describe_worker(each), *_describe_dp_ranks(each), *_describe_tiers(each))
     ]
-    lines = [summary, *workers, *map(_describe_drafter, cell.drafters)]
+    lines = [summary, *map(_describe_front, cell.fronts), *workers, *map(_describe_drafter, cell.drafters)]
     lines += [_describe_weights(cell)] if cell.weight_version else []
     return [*lines, _describe_acceptance(cell)] if cell.drafters else lines
 
@@ -67,6 +67,10 @@ def _describe_weights(cell: pb.GetStatusResponse) -> str:
         pb.WEIGHT_UPDATE_STATE_WAITING: f", and switching once open replies end ({cell.requests_held} held)",
     }
     return f"  weights: {cell.weight_version}{update.get(cell.weight_update_state, '')}"
+
+
+def _describe_front(front: pb.FrontStatus) -> str:
+    return f"  front {front.pid} on {front.host_name}: {front.sequences} sequences"
 
 
 def _describe_worker(worker: pb.WorkerStatus) -> str:

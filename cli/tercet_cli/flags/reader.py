@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 type _Given = dict[str, Any]  # Unparsed, by `Flag.key`: a list of texts, or a switch's state.
 
 _ROLE_SETTINGS = {key for name in SERVER_COMMANDS for key, flag in COMMANDS[name].flags.items() if flag.help}
+_EXTRAS = {name: name for name in SERVER_COMMANDS} | {"front": "scheduler"}
 _ARGPARSE_OPTIONS: dict[Arity, dict[str, Any]] = {
     Arity.ONE: {"nargs": 1},
     Arity.MANY: {"nargs": "+", "action": "extend"},
@@ -83,7 +84,7 @@ def _split(command: str, parser: _Parser, arguments: Sequence[str]) -> tuple[_Gi
 
 
 def _split_config(command: str, parser: _Parser, path: str, problems: list[str]) -> _Given:
-    require_extra(command if command in SERVER_COMMANDS else "serve")  # The client alone cannot read YAML.
+    require_extra(_EXTRAS.get(command, "serve"))  # The client alone cannot read YAML.
     from tercet_cli.flags.config_file import read_arguments
 
     try:

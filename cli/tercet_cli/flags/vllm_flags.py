@@ -133,7 +133,6 @@ _TUNING = (
         "grammars always run on llguidance",
         "use --reasoning-parser, or a request's structured_outputs",
     ),
-    ignored_unless("api-server-count/-asc", "1", "a cell has one front end; run several cells for more"),
     ignored(
         """renderer-num-workers ~disable-frontend-multiprocessing sse-keep-alive-interval
         h11-max-incomplete-event-size h11-max-header-count max-tokenize-tokens""",

@@ -1,15 +1,18 @@
 """What every request must pass before it runs: its model's name, the two bounds on load, and draining."""
 
-import asyncio
 import hashlib
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from tercet_common.settings import FrontendSettings
+from tercet_scheduler.client_limits import ClientLimits
 from tercet_scheduler.engine.interface import EngineClient, ServedModel
-from tercet_scheduler.errors import Reason, RequestError, quoted
-from tercet_scheduler.lora.registry import AdapterRegistry
-from tercet_scheduler.memory_budget import MemoryBudget, Reservation, Use
-from tercet_scheduler.sequence_quota import QueueSlots, SequenceQuota
+from tercet_scheduler.engine.request_gate import Changes
+from tercet_scheduler.errors import Reason, RequestError, quoted, shutting_down
+from tercet_scheduler.lora.interface import Adapters
+from tercet_scheduler.memory_budget import Reservation, Use
+from tercet_scheduler.sequence_quota import QueueSlots
 
 
 class Standing(NamedTuple):
@@ -28,13 +31,14 @@ def _cache_scope(api_key: str) -> str:
 
 
 class Admission:
-    def __init__(self, engine: EngineClient, adapters: AdapterRegistry, settings: FrontendSettings) -> None:
+    def __init__(
+        self, engine: EngineClient, adapters: Adapters, settings: FrontendSettings, limits: ClientLimits
+    ) -> None:
         self.served_model_names = adapters.base_names
-        num_tenants = len(set(settings.api_key)) or 1
-        self.budget = MemoryBudget(settings.max_client_memory, num_tenants)
-        self.quota = SequenceQuota(settings.max_queued_sequences, num_tenants)
+        num_tenants = settings.num_tenants
+        self._quota = limits.quota
         # The longest allowed text would exceed the budget. Charging half keeps most else out.
-        self.max_tokenizing_bytes = self.budget.shares.max_share // 2
+        self.max_tokenizing_bytes = limits.budget.shares.max_share // 2
         self._engine = engine
         self._adapters = adapters
         self._has_several_tenants = num_tenants > 1
@@ -42,7 +46,7 @@ class Admission:
         self._cache_scopes = [_cache_scope(key) for key in keys] or [""] * num_tenants  # By tenant.
         self._is_draining = False
         self._num_open = 0
-        self._all_closed = asyncio.Event()
+        self._changes = Changes()
 
     def served_model(self, name: str) -> ServedModel:
         if name and name not in self.served_model_names and name not in self._adapters.names:
@@ -61,20 +65,29 @@ class Admission:
 
     def open(self, tenant: int, num_prompts: int, n: int) -> QueueSlots:
         """Give a request its places in the queue, or raise a RequestError. The caller must `close` it."""
-        if self._is_draining:
-            raise RequestError(Reason.UNAVAILABLE, "the server is shutting down")
-        slots = self.quota.take(tenant, num_prompts, n)
-        self._num_open += 1
-        return slots
+        return self._open(partial(self._quota.take, tenant, num_prompts, n))
+
+    def open_list(self, tenant: int) -> QueueSlots:
+        """The same for a list to pool, whose window grows from one place."""
+        return self._open(partial(self._quota.take_for_list, tenant))
 
     def close(self, reservation: Reservation) -> None:
         reservation.release(Use.PROMPTS, Use.REPLY)
         self._num_open -= 1
-        if self._is_draining and not self._num_open:
-            self._all_closed.set()
+        if not self._num_open:
+            self._changes.notify()
+
+    async def until_idle(self) -> None:
+        await self._changes.until(lambda: not self._num_open)
 
     async def drain(self) -> None:
         """Refuse new requests, and return once every open one has closed."""
         self._is_draining = True
-        if self._num_open:
-            await self._all_closed.wait()
+        await self.until_idle()
+
+    def _open(self, take_slots: Callable[[], QueueSlots]) -> QueueSlots:
+        if self._is_draining:
+            raise shutting_down()
+        slots = take_slots()
+        self._num_open += 1
+        return slots

@@ -60,6 +60,18 @@ def interrupted() -> RequestError:
     return RequestError(Reason.UNAVAILABLE, message, code=INTERRUPTED)
 
 
+def shutting_down() -> RequestError:
+    return RequestError(Reason.UNAVAILABLE, "the server is shutting down")
+
+
+def stopped() -> RequestError:
+    return RequestError(Reason.UNAVAILABLE, "the scheduler stopped before the request finished")
+
+
+def no_worker_yet() -> RequestError:
+    return RequestError(Reason.UNAVAILABLE, "no worker is live yet; the model may still be loading")
+
+
 def as_request_error(error: Exception) -> RequestError:
     """Return what to tell the client. An unexpected error is only logged: it may hold another's text."""
     if isinstance(error, RequestError):

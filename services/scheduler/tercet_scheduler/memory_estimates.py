@@ -87,6 +87,11 @@ def of_sequences(prompts: Sequence[Prompt], options: RequestOptions, num_resumed
     return total + max((_of_rules(prompt.rules) for prompt in prompts if prompt.rules), default=0)
 
 
+def of_second_copy(prompts: Sequence[Prompt]) -> int:
+    """A front in a process of its own keeps the token ids that the engine has too."""
+    return _TOKEN_ID_BYTES * sum(len(each.token_ids) for each in prompts)
+
+
 def _of_rules(rules: TokenRules) -> int:
     """A request's prompts share all but their thinking budgets, which are small."""
     num_tokens = sum(len(before) + len(lasts) for before, lasts in rules.bad_endings.items())

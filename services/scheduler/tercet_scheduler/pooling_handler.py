@@ -61,7 +61,7 @@ class PoolingHandler:
         try:
             model = self._admission.served_model(options.model)
             task = read_task(request, model)
-            slots = self._admission.open(reservation.tenant, 1, 1)  # Its window grows from this one place.
+            slots = self._admission.open_list(reservation.tenant)
         except Exception as error:
             record.close(outcome_of(error), "", pb.Usage(), error)
             raise

@@ -3,17 +3,18 @@
 import asyncio
 import dataclasses
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_common.inputs.span_data import IMAGE, PROMPT_EMBEDS
 from tercet_common.pooling.config import PoolingConfig
-from tercet_common.settings import FrontendSettings
+from tercet_common.settings import FrontendSettings, FrontSettings
 from tercet_scheduler import limits, memory_estimates
 from tercet_scheduler.admin import Admin
 from tercet_scheduler.admission import Admission
+from tercet_scheduler.client_limits import ClientLimits
 from tercet_scheduler.engine.interface import EngineClient, ServedModel
 from tercet_scheduler.errors import RequestError, bad_field
 from tercet_scheduler.input_processing.engine_request import make_engine_request
@@ -21,11 +22,11 @@ from tercet_scheduler.input_processing.media.blocks import MediaInventory, take_
 from tercet_scheduler.input_processing.pooling.requests import wrong_call
 from tercet_scheduler.input_processing.prompts import Prompt, PromptReader
 from tercet_scheduler.input_processing.resuming import Resumed, read_resumed
-from tercet_scheduler.input_processing.sampling_params import RequestOptions, read_options
+from tercet_scheduler.input_processing.sampling_params import RequestOptions, has_seed, read_options
 from tercet_scheduler.input_processing.text_config import TextConfig
 from tercet_scheduler.input_processing.tokenizer_info import tokenizer_info
 from tercet_scheduler.input_processing.validation import check_size, check_token_ids
-from tercet_scheduler.lora.registry import AdapterRegistry
+from tercet_scheduler.lora.interface import Adapters
 from tercet_scheduler.memory_budget import Reservation, Use
 from tercet_scheduler.output_processing.choice_builder import ChoiceBuilder
 from tercet_scheduler.output_processing.generation import Generation
@@ -57,10 +58,15 @@ class RequestHandler:
         self,
         engine: EngineClient,
         text: TextConfig,
-        adapters: AdapterRegistry,
+        adapters: Adapters,
         settings: FrontendSettings,
         telemetry: Telemetry | None = None,
+        client_limits: ClientLimits | None = None,
+        draw_seed: Callable[[], Awaitable[int]] | None = None,
     ) -> None:
+        """`draw_seed` gives the cell's next seed, if those of `text` are not the cell's only ones."""
+        self._draw_seed = draw_seed
+        self._is_apart = isinstance(settings, FrontSettings)
         self.served_model_names = adapters.base_names
         self.adapters = adapters
         self.admin = Admin(engine, settings.admin_key)
@@ -76,8 +82,10 @@ class RequestHandler:
             from tercet_scheduler.input_processing.media.fetching import ImageFetcher
 
             self._fetcher = ImageFetcher(settings.allowed_media_domains)
-        self._admission = admission = Admission(engine, adapters, settings)
-        self.budget, self.quota, self.drain = admission.budget, admission.quota, admission.drain
+        client_limits = client_limits or ClientLimits(settings)
+        self.budget, self.quota = client_limits.budget, client_limits.quota
+        self._admission = admission = Admission(engine, adapters, settings, client_limits)
+        self.drain, self.until_idle = admission.drain, admission.until_idle
         self._text_threads = FairThreadPool("tokenizing", _NUM_TEXT_THREADS, inline_bytes=_INLINE_TEXT_BYTES)
         self._replay_thread = FairThreadPool("replaying", 1)
         self._validator = SchemaValidator()
@@ -97,9 +105,10 @@ class RequestHandler:
             model = self._admission.served_model(request.model)
             if model.pooling:
                 raise wrong_call(model, "generate text")
-            options = self._read_options(request, model, reservation.tenant)
+            seed = await self._draw_seed() if self._draw_seed and not has_seed(request) else None
+            options = self._read_options(request, model, reservation.tenant, seed)
             queue_slots = self._admission.open(reservation.tenant, len(request.prompts), options.n)
-        except Exception as error:
+        except BaseException as error:
             record.close(outcome_of(error), "", pb.Usage(), error)
             raise
         generation = Generation(
@@ -129,8 +138,9 @@ class RequestHandler:
         model = self._admission.served_model(request.model)
         if model.pooling:
             raise wrong_call(model, "generate text")
+        # It draws no seed, since under --seed that would change those of later requests.
         options = read_options(
-            request, self._text.defaults, self._text.eos_token_ids, model, draws_seed=False
+            request, self._text.defaults, self._text.eos_token_ids, model, seed=request.seed
         )
         sources = {f"prompts[{index}]": prompt for index, prompt in enumerate(request.prompts)}
         read = partial(self._prompts.read_all, request, options.n, model)
@@ -170,10 +180,10 @@ class RequestHandler:
         return await self._text_threads.run(detokenize, request.ByteSize(), tenant=tenant)
 
     @property
-    def max_model_len(self) -> int | None:
-        """The most tokens in a prompt and its output. It is not known until a worker has joined."""
+    def model(self) -> ServedModel | None:
+        """The model, which is not known until a worker has joined."""
         try:
-            return self._engine.served_model().max_sequence_len
+            return self._engine.served_model()
         except RequestError:
             return None
 
@@ -193,8 +203,10 @@ class RequestHandler:
             defaults=pb.GenerateRequest(**{key: defaults[key] for key in defaults if key in fields}),
         )
 
-    def _read_options(self, request: pb.GenerateRequest, model: ServedModel, tenant: int) -> RequestOptions:
-        options = read_options(request, self._text.defaults, self._text.eos_token_ids, model)
+    def _read_options(
+        self, request: pb.GenerateRequest, model: ServedModel, tenant: int, seed: int | None
+    ) -> RequestOptions:
+        options = read_options(request, self._text.defaults, self._text.eos_token_ids, model, seed=seed)
         standing = self._admission.standing(tenant, options.priority, options.cache_salt)
         lora_name = request.model if request.model in self.adapters.names else ""
         return dataclasses.replace(options, **standing._asdict(), lora_name=lora_name)
@@ -218,7 +230,10 @@ class RequestHandler:
         sources = {f"prompts[{index}]": prompt for index, prompt in enumerate(request.prompts)}
         prompts, all_resumed = await self._run_tokenizer(read, sources, size, model, reservation)
         num_resumed_tokens = sum(len(each.token_ids) for each in all_resumed.values())
-        reservation.hold(Use.PROMPTS, memory_estimates.of_sequences(prompts, options, num_resumed_tokens))
+        num_bytes = memory_estimates.of_sequences(prompts, options, num_resumed_tokens)
+        reservation.hold(
+            Use.PROMPTS, num_bytes + (memory_estimates.of_second_copy(prompts) if self._is_apart else 0)
+        )
         for spec in {prompt.grammar.spec for prompt in prompts if prompt.grammar}:
             reservation.hold_shared(
                 (options.cache_salt, spec), Use.PROMPTS, memory_estimates.of_grammar(spec)

@@ -34,7 +34,7 @@ class SequenceQuota:
     def __init__(self, capacity: int, num_tenants: int) -> None:
         self.shares = TenantShares(capacity, num_tenants)  # From a request's arrival.
         self.in_engine = TenantShares(capacity, num_tenants)  # From when the engine is given it.
-        self.refusals = 0
+        self.refusals = {"queue": 0}  # By the label in the metrics.
 
     def take(self, tenant: int, num_prompts: int, n: int) -> QueueSlots:
         """Give a request its slots, unless this front alone has filled the queue."""
@@ -58,7 +58,7 @@ class SequenceQuota:
     def _take(self, shares: TenantShares, tenant: int, count: int, unsure: int = 0) -> QueueSlots:
         """`unsure` of the slots in use may have been released since they were reported."""
         if count > (room := max(0, shares.limit_of(tenant) - shares.used_by(tenant) + unsure)):
-            self.refusals += 1
+            self.refusals["queue"] += 1
             raise RequestError(
                 Reason.OVERLOADED,
                 f"the queue is full: it has room for {room} sequences, and the request has {count} "

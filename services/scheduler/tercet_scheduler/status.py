@@ -23,18 +23,12 @@ class CellStatus:
             not scheduler.is_draining for scheduler in self._cell.workers.values()
         )
 
-    @property
-    def _task(self) -> str:
-        if (model := self._workers.model) is None:
-            return ""
-        return model.pooling.task if model.pooling else "generate"
-
     def report(self) -> inference_pb2.GetStatusResponse:
         workers = [self._worker_status(record) for record in self._workers]
         return inference_pb2.GetStatusResponse(
             ready=self.ready,
             model=self._model,
-            task=self._task,
+            task=self._workers.model.task if self._workers.model else "",
             version=self._version,
             requests_running=sum(worker.requests_running for worker in workers),
             requests_waiting=sum(worker.requests_waiting for worker in workers) + len(self._cell.unassigned),

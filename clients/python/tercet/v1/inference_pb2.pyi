@@ -2165,6 +2165,7 @@ class GetStatusResponse(_message.Message):
     REQUESTS_HELD_FIELD_NUMBER: _builtins.int
     PAUSED_FIELD_NUMBER: _builtins.int
     TASK_FIELD_NUMBER: _builtins.int
+    FRONTS_FIELD_NUMBER: _builtins.int
     ready: _builtins.bool
     """Whether a request would be served now, any pause aside."""
     model: _builtins.str
@@ -2190,6 +2191,10 @@ class GetStatusResponse(_message.Message):
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]: ...
     @_builtins.property
     def drafters(self) -> _containers.RepeatedCompositeFieldContainer[Global___DrafterStatus]: ...
+    @_builtins.property
+    def fronts(self) -> _containers.RepeatedCompositeFieldContainer[Global___FrontStatus]:
+        """Those in processes of their own. A front inside the scheduler is not listed."""
+
     def __init__(
         self,
         *,
@@ -2208,14 +2213,43 @@ class GetStatusResponse(_message.Message):
         requests_held: _builtins.int = ...,
         paused: _builtins.bool = ...,
         task: _builtins.str = ...,
+        fronts: _abc.Iterable[Global___FrontStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_tokens", b"draft_tokens", "draft_tokens_accepted", b"draft_tokens_accepted", "drafters", b"drafters", "generation_tokens", b"generation_tokens", "model", b"model", "paused", b"paused", "ready", b"ready", "requests_held", b"requests_held", "requests_running", b"requests_running", "requests_waiting", b"requests_waiting", "task", b"task", "version", b"version", "weight_update_state", b"weight_update_state", "weight_version", b"weight_version", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_tokens", b"draft_tokens", "draft_tokens_accepted", b"draft_tokens_accepted", "drafters", b"drafters", "fronts", b"fronts", "generation_tokens", b"generation_tokens", "model", b"model", "paused", b"paused", "ready", b"ready", "requests_held", b"requests_held", "requests_running", b"requests_running", "requests_waiting", b"requests_waiting", "task", b"task", "version", b"version", "weight_update_state", b"weight_update_state", "weight_version", b"weight_version", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetStatusResponse: _TypeAlias = GetStatusResponse  # noqa: Y015
+
+@_typing.final
+class FrontStatus(_message.Message):
+    """A process that takes clients' requests, and has joined the scheduler."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOST_NAME_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
+    SEQUENCES_FIELD_NUMBER: _builtins.int
+    host_name: _builtins.str
+    pid: _builtins.int
+    sequences: _builtins.int
+    """Those of its requests that are being tokenized, waiting or running."""
+    def __init__(
+        self,
+        *,
+        host_name: _builtins.str = ...,
+        pid: _builtins.int = ...,
+        sequences: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["host_name", b"host_name", "pid", b"pid", "sequences", b"sequences"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FrontStatus: _TypeAlias = FrontStatus  # noqa: Y015
 
 @_typing.final
 class DrafterStatus(_message.Message):

@@ -4,6 +4,7 @@ A new field reaches its role's command and `tercet serve` with no other edit. No
 """
 
 from tercet_common.settings.drafter import DrafterSettings
+from tercet_common.settings.front import FrontSettings
 from tercet_common.settings.frontend import FrontendSettings
 from tercet_common.settings.role import ModelSource, RoleSettings
 from tercet_common.settings.scheduler import LoraModule, SchedulerSettings
@@ -17,6 +18,7 @@ from tercet_common.settings.worker import (
 
 __all__ = [
     "DrafterSettings",
+    "FrontSettings",
     "FrontendSettings",
     "LoraModule",
     "LoraSettings",

@@ -8,6 +8,8 @@ from tercet_common import flag_types as types
 from tercet_common.dataclass_flags import REQUIRED, list_setting, setting, switch
 from tercet_common.settings.frontend import FrontendSettings
 
+MAX_OWN_FRONTS = 64
+
 
 @dataclass(frozen=True, kw_only=True)
 class LoraModule:
@@ -49,6 +51,19 @@ class SchedulerSettings(FrontendSettings):
     )
     lora_dir: str | None = setting(
         None, types.folder, "lets clients load adapters from within this folder, and unload any"
+    )
+
+    # Fronts
+    api_server_count: int | None = setting(
+        None,
+        types.unset_by("auto", types.integer_between(0, MAX_OWN_FRONTS)),
+        "fronts behind its ports: 1 is inside the scheduler, more are processes, and 0 needs --front-port",
+        default_help="1 beside CPU workers, and otherwise by the cores",
+        short="-asc",
+    )
+    front_port: int | None = setting(None, types.port, "where `tercet front` may join it", role_only=True)
+    front_timeout: float = setting(
+        10.0, types.timeout, "a front that is silent this long is lost, and so is a scheduler to its fronts"
     )
 
     # Workers and drafters

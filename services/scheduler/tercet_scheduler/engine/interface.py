@@ -1,6 +1,6 @@
 """The boundary between a frontend and the engine.
 
-Requests, outputs and errors are plain data that can be pickled, so the two sides need not share a process.
+Requests, outputs and errors are plain data, which link/ carries to and from a front in another process.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -41,6 +41,10 @@ class ServedModel:
     tower: Tower | None = None
     takes_new_weights: bool = False
     max_logprobs: int = DEFAULT_MAX_LOGPROBS
+
+    @property
+    def task(self) -> str:
+        return self.pooling.task if self.pooling else "generate"
 
     @property
     def max_sequence_len(self) -> int:
@@ -102,6 +106,7 @@ class PhaseChange(NamedTuple):
     request_id: int
     phase: Phase
     worker: str  # Empty if the phase is on no worker.
+    at: float | None = None  # By the receiver's `time.monotonic`, unless it has only just happened.
 
 
 class Preemption(NamedTuple):

@@ -10,6 +10,11 @@ _MIN_PER_TURN = 16
 _MAX_TURNS_PER_ROUND = 15
 
 
+def round_seconds(num_sequences: int) -> float:
+    """The least time between two outputs of a sequence, when so many have tokens to send."""
+    return _TURN_SECONDS * min(_MAX_TURNS_PER_ROUND, (num_sequences - 1) // _MIN_PER_TURN)
+
+
 class OutputPacer:
     """Serves sequences a few at a time, least recently served first.
 

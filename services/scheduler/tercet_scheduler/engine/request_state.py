@@ -1,6 +1,6 @@
 """The engine's state for one request: its sequence, its grammar matcher and the output not yet sent."""
 
-from collections import abc
+from array import array
 from typing import Any, NamedTuple
 
 from tercet.v1 import worker_pb2
@@ -92,7 +92,7 @@ class RequestState:
         # A prefill that was preempted starts over, and so do its scores. Position 0 has none.
         self._prompt_scores[first_position - 1 :] = scores
 
-    def take_tokens(self) -> abc.Sequence[int]:
+    def take_tokens(self) -> array[int]:
         """Like `take_output`, if there are no scores and the tokens are neither the first nor the last."""
         token_ids = self.sequence.token_ids
         start, self._num_sent_tokens = self._num_sent_tokens, len(token_ids)

@@ -10,7 +10,7 @@ from tercet_common.protocol import DEFAULT_MAX_LOGPROBS, PROTOCOL_VERSION
 from tercet_scheduler.core.step import ProtocolError
 from tercet_scheduler.engine.interface import LoraLimits, ServedModel
 from tercet_scheduler.engine.step_messages import decode_tower, head_kind, input_kinds
-from tercet_scheduler.errors import Reason, RequestError
+from tercet_scheduler.errors import no_worker_yet
 
 logger = logging.getLogger(__name__)
 
@@ -97,7 +97,7 @@ class WorkerRegistry:
 
     def served_model(self) -> ServedModel:
         if self.model is None:
-            raise RequestError(Reason.UNAVAILABLE, "no worker is live yet; the model may still be loading")
+            raise no_worker_yet()
         return self.model
 
     def expect(self, address: str) -> None:

@@ -14,13 +14,15 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from tercet_scheduler.errors import Reason, RequestError
+from tercet_scheduler.tenant_shares import NO_TENANT, TenantShares
 
 type Peer = tuple[str, int]  # A client's IP address and port.
 
 _OPEN_FILES = Path("/proc/self/fd")
+_MIN_OPEN_FILES = 8192
 # Python is not told of gRPC's accepts, so checks are frequent enough that this rate cannot exhaust files.
 _MAX_CONNECTIONS_PER_SECOND = 25_000
 # tcpi_last_data_recv and tcpi_bytes_received, in Linux's struct tcp_info.
@@ -59,12 +61,18 @@ class ConnectionTracker:
     def __init__(self, max_open_files: int) -> None:
         self.ports: set[int] = set()  # The ports on which the servers listen.
         self.drops = dict.fromkeys(DropCause, 0)
-        self._max_open_files = max_open_files
+        self.max_open_files = max_open_files
+        self.open_files = TenantShares(max_open_files, 1)  # Those of all the cell's fronts.
         self._requests: Counter[Peer | None] = Counter()  # How many are being answered on each connection.
         self._to_close: set[Peer] = set()
         self._fewest_files = 0  # The fewest that were open at a check since the last search.
         self._num_closing = 0  # Shut down since the last periodic check.
         self._num_accepted = 0
+
+    @classmethod
+    def for_queue(cls, max_queued_sequences: int) -> Self:
+        """Every sequence may come on a connection of its own, and idle ones beyond that only cost memory."""
+        return cls(min(raise_open_file_limit(), max(_MIN_OPEN_FILES, 2 * max_queued_sequences)))
 
     @contextmanager
     def in_use(self, peer: Peer | None) -> Iterator[None]:
@@ -90,12 +98,12 @@ class ConnectionTracker:
     def note_accepted(self) -> None:
         """Make room after every few accepted connections. Counting open files for each would be slow."""
         self._num_accepted += 1
-        if not self._num_accepted % max(1, self._max_open_files // 64):
+        if not self._num_accepted % max(1, self.max_open_files // 64):
             self.make_room()
 
     async def watch(self) -> None:
         while True:
-            await asyncio.sleep(self._max_open_files / 4 / _MAX_CONNECTIONS_PER_SECOND)
+            await asyncio.sleep(self.max_open_files / 4 / _MAX_CONNECTIONS_PER_SECOND)
             self._fewest_files -= self._num_closing
             self._num_closing = 0
             self.make_room()
@@ -107,9 +115,13 @@ class ConnectionTracker:
         """If three quarters of the allowed files are open, close idle connections down to five eighths.
 
         Those that never sent a byte go first, except the newest, whose first bytes may be on their way.
-        Then come those that have been silent longest.
+        Then come those that have been silent longest. Among several fronts, the cell's files count, and a
+        front closes only what it has beyond an equal share.
         """
-        num_files, most = _count_open_files(), self._max_open_files
+        num_files, shares = _count_open_files(), self.open_files
+        if change := num_files - (shares.used - shares.used_elsewhere):
+            shares.add(NO_TENANT, change)
+        most = max(shares.capacity // shares.num_fronts, shares.capacity - shares.used_elsewhere * 4 // 3)
         self._fewest_files = min(self._fewest_files, num_files)
         # A search is slow, so one that found too little to close is repeated only after more has opened.
         if num_files <= most * 3 // 4 or num_files < self._fewest_files + most // 32:

@@ -29,8 +29,9 @@ class OverloadMetrics(Collector):
             "tercet_queued_sequences", "Sequences that hold a place in the queue.", quota.shares.used
         )
         yield GaugeMetricFamily("tercet_queued_sequences_limit", "The queue's places.", quota.shares.capacity)
-        refusals = {"queue": quota.refusals}
-        refusals |= {f"memory_for_{use.value}": count for use, count in budget.refusals.items()}
+        refusals = quota.refusals | {
+            f"memory_for_{use.value}": count for use, count in budget.refusals.items()
+        }
         yield _by_cause("overload_refusals", "Refusals for want of room.", refusals)
         drops = {cause.value: count for cause, count in self._connections.drops.items()}
         yield _by_cause("clients_dropped", "Clients that were too slow.", drops)

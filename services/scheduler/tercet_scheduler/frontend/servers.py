@@ -3,22 +3,19 @@
 import asyncio
 import logging
 import math
-from collections.abc import Callable
+import socket
 
-from prometheus_client import CollectorRegistry
-
-from tercet.v1 import inference_pb2 as pb
 from tercet_common.auth_interceptor import AuthInterceptor
 from tercet_common.bearer_keys import BearerKeys
 from tercet_common.errors import StartupError
 from tercet_common.rpc import RpcServer, join_address, listen
 from tercet_common.settings import FrontendSettings
 from tercet_common.tls_certificates import Certificates
+from tercet_scheduler.frontend.cell_client import CellClient
 from tercet_scheduler.frontend.grpc.health_limiter import HealthLimiter
 from tercet_scheduler.frontend.grpc.servicer import SERVICE_NAME, InferenceServicer
 from tercet_scheduler.frontend.http.server import KEEP_ALIVE_SECONDS, HttpServer
-from tercet_scheduler.frontend.idle_connections import ConnectionTracker, raise_open_file_limit
-from tercet_scheduler.frontend.overload_metrics import OverloadMetrics
+from tercet_scheduler.frontend.idle_connections import ConnectionTracker
 from tercet_scheduler.limits import MAX_REQUEST_BYTES
 from tercet_scheduler.request_handler import RequestHandler
 
@@ -26,8 +23,12 @@ logger = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 1.0  # For the last messages of streams to reach their clients.
 _MIN_CONNECTION_SECONDS = 1.0
-_MIN_OPEN_FILES = 8192
 _NO_KEY = "the API key is missing or wrong; send it as the metadata `authorization: Bearer KEY`"
+
+
+def seconds_until_closed(shutdown_delay: float) -> float:
+    """How long `drain_connections` takes, after which no new request is taken."""
+    return shutdown_delay and shutdown_delay + _FLUSH_SECONDS
 
 
 def _rpc_connection_seconds(settings: FrontendSettings) -> float:
@@ -54,18 +55,18 @@ class FrontendServers:
         self,
         settings: FrontendSettings,
         handler: RequestHandler,
-        status: Callable[[], pb.GetStatusResponse],
-        registry: CollectorRegistry,
+        cell: CellClient,
+        connections: ConnectionTracker,
+        shared_socket: socket.socket | None = None,
     ) -> None:
+        """With a `shared_socket` for HTTP, other fronts accept from it too, and share the port for gRPC."""
         files = settings.ssl_certfile, settings.ssl_keyfile, settings.ssl_ca_certs
         certificates = Certificates.read(*files) if settings.ssl_certfile else None
         keys = BearerKeys(settings.api_key, settings.admin_key)
-        self._socket = listen(settings.host, settings.port, "--port")
+        self._socket = shared_socket or listen(settings.host, settings.port, "--port")
         self._http_address = join_address(settings.host, self._socket.getsockname()[1])
-        # Every sequence may come on a connection of its own, and idle ones beyond that only cost memory.
-        max_open_files = min(raise_open_file_limit(), max(_MIN_OPEN_FILES, 2 * settings.max_queued_sequences))
-        self._connections = ConnectionTracker(max_open_files)
-        self._http = HttpServer(handler, status, registry, settings, self._connections)
+        self._connections = connections
+        self._http = HttpServer(handler, cell, settings, self._connections)
         self._rpc = RpcServer(
             settings.host,
             settings.grpc_port,
@@ -73,8 +74,9 @@ class FrontendServers:
             max_request_bytes=MAX_REQUEST_BYTES,
             auth_interceptor=AuthInterceptor(keys, _NO_KEY) if keys else None,
             certificates=certificates,
-            options=_rpc_connection_limits(settings, max_open_files),
+            options=_rpc_connection_limits(settings, connections.max_open_files),
             interceptors=[HealthLimiter(self._connections, settings.client_timeout)],
+            shares_port=shared_socket is not None,
         )
         if settings.grpc_socket:
             try:
@@ -83,9 +85,8 @@ class FrontendServers:
                 raise StartupError(f"cannot listen at --grpc-socket {settings.grpc_socket}") from error
         self._rpc.add_probe_port(settings.probe_port)
         self._rpc.warn_if_exposed("--api-key")
-        InferenceServicer(handler, status, settings, self._connections).add_to(self._rpc.server)
+        InferenceServicer(handler, cell.status, settings, self._connections).add_to(self._rpc.server)
         self._connections.ports = {self._socket.getsockname()[1], *self._rpc.ports}
-        registry.register(OverloadMetrics(handler.budget, handler.quota, self._connections))
         self._watchers: list[asyncio.Task[None]] = []
         self._closing: asyncio.Task[None] | None = None
 
@@ -107,6 +108,14 @@ class FrontendServers:
         logger.info("no longer ready; taking requests for %g s more", delay)
         self._http.stop_keeping_alive()
         await asyncio.sleep(delay)
+        await self._send_clients_away(grace_seconds)
+
+    async def leave_ports(self, grace_seconds: float) -> None:
+        """Leave new connections to the other fronts on the same ports, and send connected clients there."""
+        self._http.stop_accepting()
+        await self._send_clients_away(grace_seconds)
+
+    async def _send_clients_away(self, grace_seconds: float) -> None:
         self._http.close_idle_connections()
         self._closing = asyncio.create_task(self._rpc.server.stop(grace_seconds + 2 * _FLUSH_SECONDS))
         await asyncio.sleep(_FLUSH_SECONDS)  # For calls that were sent before their client heard of it.

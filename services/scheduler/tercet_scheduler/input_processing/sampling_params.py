@@ -39,6 +39,9 @@ class SamplingDefaults:
     max_tokens_cap: int | None = None
     seeds: random.Random = dataclasses.field(default_factory=random.SystemRandom, compare=False)
 
+    def draw_seed(self) -> int:
+        return self.seeds.getrandbits(_SEED_BITS)
+
     def check(self) -> None:
         check_range("temperature", self.temperature, 0, 2)
         check_range("min_p", self.min_p, 0, 1)
@@ -101,9 +104,9 @@ def read_options(
     eos_token_ids: frozenset[int],
     model: ServedModel,
     *,
-    draws_seed: bool = True,
+    seed: int | None = None,
 ) -> RequestOptions:
-    """A request that will not run draws no seed, since under --seed that would change those of later ones."""
+    """A request that has no seed gets `seed`, or else the next of the defaults' seeds."""
     n = _count_choices(request)
     check_size("request_id", len(request.request_id), limits.MAX_LABEL_CHARS, "characters")
     check_size("cache_salt", len(request.cache_salt), limits.MAX_LABEL_CHARS, "characters")
@@ -112,7 +115,10 @@ def read_options(
     values = SamplingDefaults(**vars(defaults) | given)
     values.check()
 
-    seed = request.seed if has_seed(request) or not draws_seed else defaults.seeds.getrandbits(_SEED_BITS)
+    if has_seed(request):
+        seed = request.seed
+    elif seed is None:
+        seed = defaults.draw_seed()
     eos_token_ids = frozenset(each for each in eos_token_ids if each < model.vocab_size)
     max_tokens = _max_tokens(request, defaults, model.max_sequence_len)
     stop_token_ids = _stop_token_ids(request, eos_token_ids, model.vocab_size)

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -35,7 +35,8 @@ class AdapterRegistry:
     """Holds the matrices, so a worker that joins later gets the same ones even if the files have changed."""
 
     def __init__(self, settings: SchedulerSettings, served_model: Callable[[], ServedModel]) -> None:
-        self.base_names = settings.served_model_name or (settings.source.model,)
+        self.base_names = settings.base_names
+        self.tell_fronts: Callable[[], Awaitable[None]] | None = None  # Awaited after each change.
         self._served_model = served_model
         self._root = _find_root(settings.lora_dir) if settings.lora_dir else None
         self._entries: dict[str, _Entry] = {}
@@ -80,7 +81,9 @@ class AdapterRegistry:
             raise bad_field("lora_path", f"must be a path of 1 to {_MAX_PATH_CHARS} characters")
         async with self._loading:
             await self._load(name, Folder(root / path, root), may_replace=request.load_inplace)
-        return pb.LoadLoraAdapterResponse(adapter=self.describe(name))
+        response = pb.LoadLoraAdapterResponse(adapter=self.describe(name))
+        await self._announce_change()
+        return response
 
     async def unload(self, request: pb.UnloadLoraAdapterRequest) -> pb.UnloadLoraAdapterResponse:
         self._require_root()
@@ -88,7 +91,13 @@ class AdapterRegistry:
         if self._entries.pop(name := request.lora_name, None) is None:
             raise RequestError(Reason.NOT_FOUND, f"no adapter is named {quoted(name)}", "lora_name")
         logger.info("unloaded the adapter %r", name)
+        await self._announce_change()
         return pb.UnloadLoraAdapterResponse()
+
+    async def _announce_change(self) -> None:
+        """The caller's next request may go to any front."""
+        if self.tell_fronts:
+            await self.tell_fronts()
 
     async def _load(self, name: str, folder: Folder, *, may_replace: bool) -> None:
         if problem := self._problem_with(name, may_replace=may_replace):

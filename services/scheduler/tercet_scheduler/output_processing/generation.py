@@ -190,7 +190,7 @@ class Generation:
             elif isinstance(output, Failure):
                 self.fail(output.error)
             elif isinstance(output, PhaseChange):
-                self._record.timelines[index].enter(output.phase, output.worker)
+                self._record.timelines[index].enter(output.phase, output.worker, output.at)
             else:
                 self._record.timelines[index].preemptions += 1
             return

@@ -100,7 +100,7 @@ class PoolingWindow:
 
     def _receive(self, index: int, num_tokens: int, value: memoryview, output: EngineOutput) -> None:
         if isinstance(output, PhaseChange):
-            self._record.timelines[index].enter(output.phase, output.worker)
+            self._record.timelines[index].enter(output.phase, output.worker, output.at)
         elif isinstance(output, TokenOutput):
             value[:] = output.value or b""  # It raises unless the size is right.
             self._num_prompt_tokens += num_tokens

@@ -1,7 +1,7 @@
 """A histogram that is cheap enough to be told of every message."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 from prometheus_client.utils import floatToGoString
@@ -19,6 +19,17 @@ class Histogram:
     def observe(self, value: float) -> None:
         self._counts[bisect_left(self._bounds, value)] += 1
         self.sum += value
+
+    def take(self) -> list[float]:
+        """Return what has been observed, for another process's histogram to `add`, and start again."""
+        observed = [*self._counts, self.sum]
+        self._counts, self.sum = [0] * len(self._counts), 0.0
+        return observed
+
+    def add(self, observed: Iterator[float]) -> None:
+        """Read as many numbers as `take` gives."""
+        self._counts = [count + int(more) for count, more in zip(self._counts, observed, strict=False)]
+        self.sum += next(observed)
 
     def buckets(self, bounds: Sequence[float]) -> list[tuple[str, float]]:
         """Return Prometheus's cumulative buckets."""

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, Counter, disable_created_metrics
-from prometheus_client.core import HistogramMetricFamily, Metric
+from prometheus_client import CollectorRegistry
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from tercet_scheduler.errors import Reason, RequestError
@@ -43,20 +43,25 @@ class SequenceMetrics:
 
 class RequestMetrics(Collector):
     def __init__(self, registry: CollectorRegistry | None = None) -> None:
-        disable_created_metrics()
         self.queue = Histogram(_LONG, vllm_buckets.REQUEST_SECONDS)
         self.first_token = Histogram(_LONG, vllm_buckets.FIRST_TOKEN_SECONDS)
         self.gap = Histogram(_SHORT, vllm_buckets.TOKEN_SECONDS)
         self.whole = Histogram(_LONG)
         self.longest_output = Histogram(vllm_buckets.TOKENS)  # Among a finished request's sequences.
         self.sequences = SequenceMetrics()
+        # Each starts at 0, or a rate would miss its first count.
+        self.outcomes = dict.fromkeys((FINISHED, CANCELLED, *(reason.name.lower() for reason in Reason)), 0)
         if registry:
             registry.register(self)
-        self.outcomes = Counter(
-            "tercet_requests", "Requests that have ended.", ["outcome"], registry=registry
-        )
-        for outcome in (FINISHED, CANCELLED, *(reason.name.lower() for reason in Reason)):
-            self.outcomes.labels(outcome)  # Start each at 0, or a rate would miss its first count.
+
+    @property
+    def histograms(self) -> list[Histogram]:
+        parts = *vars(self).values(), *vars(self.sequences).values()
+        return [each for each in parts if isinstance(each, Histogram)]
+
+    @property
+    def counters(self) -> list[dict[str, int]]:
+        return [self.outcomes, self.sequences.num_finished]
 
     def collect(self) -> Iterator[Metric]:
         for name, meaning, histogram, bounds in (
@@ -67,3 +72,7 @@ class RequestMetrics(Collector):
         ):
             buckets = histogram.buckets(bounds)
             yield HistogramMetricFamily(f"tercet_{name}_seconds", meaning, buckets, histogram.sum)
+        ended = CounterMetricFamily("tercet_requests", "Requests that have ended.", labels=["outcome"])
+        for outcome, count in self.outcomes.items():
+            ended.add_metric([outcome], count)
+        yield ended

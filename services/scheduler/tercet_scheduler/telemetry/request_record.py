@@ -34,7 +34,8 @@ class Telemetry:
         """Count and log a request that was refused without getting a RequestRecord."""
         if error.reason in (Reason.UNAVAILABLE, Reason.INTERNAL):
             return  # Probes of an idle cell would fill the log, and a fault is logged with its traceback.
-        self.metrics.outcomes.labels(outcome := outcome_of(error)).inc()
+        outcome = outcome_of(error)
+        self.metrics.outcomes[outcome] += 1
         if self.logs_requests:
             fields = {"request_id": request_id[:MAX_LABEL_CHARS], "outcome": outcome, "route": route}
             logger.info("request", extra={"fields": fields | {"cause": loggable_cause(error)}})
@@ -128,7 +129,7 @@ class RequestRecord:
 
     def close(self, outcome: str, model: str, usage: pb.Usage, error: BaseException | None) -> None:
         seconds, metrics = time.monotonic() - self._arrival, self._telemetry.metrics
-        metrics.outcomes.labels(outcome).inc()
+        metrics.outcomes[outcome] += 1
         if outcome == FINISHED:
             metrics.whole.observe(seconds)
             metrics.longest_output.observe(self._longest_output)

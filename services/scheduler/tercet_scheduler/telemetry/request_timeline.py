@@ -27,18 +27,19 @@ class RequestTimeline:
         self._worker = ""
         self._since = 0.0
 
-    def enter(self, phase: Phase, worker: str) -> None:
-        self.end()
-        self._phase, self._worker, self._since = phase, worker, time.monotonic()
+    def enter(self, phase: Phase, worker: str, at: float | None = None) -> None:
+        now = time.monotonic() if at is None else max(at, self._since)
+        self.end(now)
+        self._phase, self._worker, self._since = phase, worker, now
         if self.scheduled_at is None and phase is not Phase.QUEUE:
             self.scheduled_at = self._since
         if worker:
             self.workers[worker] = None
 
-    def end(self) -> None:
+    def end(self, at: float | None = None) -> None:
         if self._phase is None:
             return
-        now = time.monotonic()
+        now = time.monotonic() if at is None else at
         self.seconds[self._phase] += now - self._since
         if len(self.spans) < _MAX_SPANS:
             self.spans.append(PhaseSpan(self._phase, self._worker, self._since, now))

@@ -17,7 +17,7 @@ from tercet_scheduler.memory_budget import MemoryBudget, Reservation, Use
 _WINDOW_BYTES = 64 * 1024
 _TURNS_AT_ONCE = 8
 _TURN_SECONDS = 0.5
-_SLOW_READS_SHARE = 1 / 4  # Of the most that a tenant may hold.
+_SLOW_READS_SHARE = 1 / 4  # Of the most that a tenant may hold. A cell's fronts divide it equally.
 _PROTECTED_TURNS = 10  # A slow read that has lasted this many more turns gives up its place to a newer one.
 
 type _Fail = Callable[[RequestError], None]  # Ends a read with this error.
@@ -37,7 +37,6 @@ class RequestReader:
         self._num_free_turns = turns_at_once
         self._turns_held: Counter[int] = Counter()  # By tenant.
         self._waiting: dict[int, dict[asyncio.Event, None]] = {}  # By tenant, oldest first.
-        self._max_slow_reads = max(1, int(_SLOW_READS_SHARE * budget.shares.max_share / MAX_REQUEST_BYTES))
         # By tenant, oldest first: when each read outlasted its turn.
         self._slow_reads: defaultdict[int, dict[_Fail, float]] = defaultdict(dict)
 
@@ -85,7 +84,10 @@ class RequestReader:
         """If the tenant now has too many, fail its oldest or, while that is still protected, this one."""
         reads = self._slow_reads[tenant]
         reads[fail] = now
-        if len(reads) > self._max_slow_reads:
+        shares = self._budget.shares
+        if len(reads) > max(
+            1, int(_SLOW_READS_SHARE * shares.max_share / shares.num_fronts / MAX_REQUEST_BYTES)
+        ):
             oldest = next(iter(reads))
             loser = oldest if now - reads[oldest] > _PROTECTED_TURNS * self._turn_seconds else fail
             del reads[loser]

@@ -75,7 +75,7 @@ class InferenceServicer:
     def __init__(
         self,
         handler: RequestHandler,
-        status: Callable[[], pb.GetStatusResponse],
+        status: Callable[[], Awaitable[pb.GetStatusResponse]],
         settings: FrontendSettings,
         connections: ConnectionTracker,
     ) -> None:
@@ -221,7 +221,7 @@ class InferenceServicer:
         return self._handler.model_info()
 
     async def _get_status(self, request: pb.GetStatusRequest) -> pb.GetStatusResponse:
-        return self._status()
+        return await self._status()
 
     async def _read[M: Message](self, kind: type[M], call: _Call) -> M:
         try:

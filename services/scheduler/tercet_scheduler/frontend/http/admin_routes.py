@@ -1,6 +1,6 @@
 """The HTTP routes for trainers, with the paths and replies that SGLang and vLLM give them."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 import orjson
@@ -87,7 +87,9 @@ def update_error_reply(error: HttpError) -> WeightsUpdated:
 class AdminRoutes:
     """Docstrings of the public methods describe the routes in /openapi.json."""
 
-    def __init__(self, admin: Admin, status: Callable[[], pb.GetStatusResponse], reader: BodyReader) -> None:
+    def __init__(
+        self, admin: Admin, status: Callable[[], Awaitable[pb.GetStatusResponse]], reader: BodyReader
+    ) -> None:
         self._admin = admin
         self._status = status
         self._read = reader.read
@@ -130,7 +132,7 @@ class AdminRoutes:
     async def is_paused(self, request: Request) -> Response:
         """Tells whether the cell is paused."""
         self._authorize(request)
-        return _json(PauseState(is_paused=self._status().paused))
+        return _json(PauseState(is_paused=(await self._status()).paused))
 
     async def reset_prefix_cache(self, request: Request) -> Response:
         """No later request reads a prefix or an image that was cached before this."""
@@ -141,7 +143,7 @@ class AdminRoutes:
     async def weight_info(self, request: Request) -> Response:
         """Names the version of the weights that a new request would get."""
         self._authorize(request)
-        return _json(WeightInfo(weight_version=self._status().weight_version))
+        return _json(WeightInfo(weight_version=(await self._status()).weight_version))
 
     async def refuse_gpu_transfer(self, request: Request) -> Response:
         message = (

@@ -43,6 +43,7 @@ class GenerationResponse[T](Response):
                 await self._send_events(send)
                 return
             body = await self._whole_body()
+            await self._writer.commit()
         whole = Response(body, media_type="application/json")
         whole.raw_headers += self._id_headers
         await whole(scope, receive, send)
@@ -66,6 +67,7 @@ class GenerationResponse[T](Response):
             async for deltas in generation.stream(writer.convert, keeps_output=writer.keeps_output):
                 if generation.finished:
                     last = await self._write(writer.end, deltas)
+                    await writer.commit()
                 elif events := await self._write(writer.events, deltas):
                     await send({"type": "http.response.body", "body": events, "more_body": True})
         except RequestError as error:

@@ -20,6 +20,10 @@ class ReplyWriter[T](abc.ABC):
         """Do any slow work that has to precede the first delta."""
         return
 
+    async def commit(self) -> None:
+        """Do what has to be done after `whole` or `end`, before the client gets their bytes."""
+        return
+
     def is_large(self, deltas: list[T]) -> bool:
         """Whether writing these would hold up other streams, so that a thread should do it."""
         return False

@@ -1,9 +1,9 @@
 """The handler of each HTTP route."""
 
 import asyncio
-import time
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
+from importlib import metadata
 from typing import cast
 
 import orjson
@@ -18,6 +18,7 @@ from tercet_scheduler.errors import Reason, RequestError, bad_field, quoted
 from tercet_scheduler.frontend.anthropic.reply_types import TokenCount
 from tercet_scheduler.frontend.anthropic.request import MessagesRequest
 from tercet_scheduler.frontend.anthropic.writer import MessageWriter
+from tercet_scheduler.frontend.cell_client import CellClient
 from tercet_scheduler.frontend.http.admin_routes import AdminRoutes
 from tercet_scheduler.frontend.http.body_reader import BodyReader
 from tercet_scheduler.frontend.http.budget_middleware import reservation_of
@@ -30,7 +31,7 @@ from tercet_scheduler.frontend.openai.reply_writers import ChatWriter, Completio
 from tercet_scheduler.frontend.pooling.routes import PoolingRoutes
 from tercet_scheduler.frontend.responses.reply_types import DeletedResponse
 from tercet_scheduler.frontend.responses.request import ResponsesRequest
-from tercet_scheduler.frontend.responses.store import ResponseStore
+from tercet_scheduler.frontend.responses.tenant_responses import TenantResponses
 from tercet_scheduler.frontend.responses.writer import ResponsesWriter
 from tercet_scheduler.memory_budget import Use
 from tercet_scheduler.output_processing.generation import Generation
@@ -42,22 +43,15 @@ _INLINE_RENDERED_TOKENS = 32 * 1024
 class Routes:
     """Docstrings of the public methods describe the routes in /openapi.json."""
 
-    def __init__(
-        self,
-        handler: RequestHandler,
-        status: Callable[[], pb.GetStatusResponse],
-        registry: prometheus_client.CollectorRegistry,
-        store: ResponseStore,
-    ) -> None:
+    def __init__(self, handler: RequestHandler, cell: CellClient, *, stores_responses: bool) -> None:
         self._handler = handler
-        self._status = status
-        self._registry = registry
-        self._started = int(time.time())
-        self._store = store
+        self._cell = cell
+        self._stores_responses = stores_responses
+        self._version = metadata.version("tercet")
         reader = BodyReader()
         self._read = reader.read
         self.pooling = PoolingRoutes(handler.pooling, reader)
-        self.admin = AdminRoutes(handler.admin, status, reader)
+        self.admin = AdminRoutes(handler.admin, cell.status, reader)
 
     async def completions(self, request: Request) -> Response:
         """Continues one prompt or several."""
@@ -74,7 +68,7 @@ class Routes:
     async def create_response(self, request: Request) -> Response:
         """Writes the assistant's next items, in OpenAI's Responses API."""
         reservation = reservation_of(request)
-        stored = self._store.of_tenant(reservation.tenant)
+        stored = self._stored(request)
         proto, options = await self._read(request, ResponsesRequest, lambda body: body.convert(stored))
         reservation.hold(Use.HISTORY, options.num_bytes)
         self._cap_max_tokens(proto)
@@ -87,14 +81,14 @@ class Routes:
         if request.query_params.get("stream", "false") != "false":
             raise bad_field("stream", "is not supported for a stored response")
         reservation = reservation_of(request)
-        body = self._store.of_tenant(reservation.tenant).get(request.path_params["id"], "id").body
+        body = await self._stored(request).get_body(request.path_params["id"], "id")
         reservation.hold(Use.HISTORY, len(body))  # The store may drop it while a slow client reads.
         return Response(body, media_type="application/json")
 
     async def delete_response(self, request: Request) -> Response:
         """Removes a response from the store."""
         response_id = request.path_params["id"]
-        self._store.of_tenant(reservation_of(request).tenant).delete(response_id, "id")
+        await self._stored(request).delete(response_id, "id")
         return _json(DeletedResponse(id=response_id, object="response", deleted=True))
 
     async def create_message(self, request: Request) -> Response:
@@ -118,7 +112,7 @@ class Routes:
     async def render_response(self, request: Request) -> Response:
         """Gives the token ids that /v1/responses would run with."""
         reservation = reservation_of(request)
-        stored = self._store.of_tenant(reservation.tenant)
+        stored = self._stored(request)
         proto, options = await self._read(request, ResponsesRequest, lambda body: body.convert(stored))
         reservation.hold(Use.HISTORY, options.num_bytes)
         self._cap_max_tokens(proto)
@@ -202,7 +196,7 @@ class Routes:
 
     async def health(self) -> Response:
         """200 only while a request can be served."""
-        if not self._status().ready:
+        if not self._cell.is_ready:
             raise RequestError(Reason.UNAVAILABLE, "no worker is live, or the cell is shutting down")
         return Response()
 
@@ -212,11 +206,11 @@ class Routes:
 
     async def version(self) -> Response:
         """Gives Tercet's version."""
-        return _json(reply_types.Version(version=self._status().version))
+        return _json(reply_types.Version(version=self._version))
 
     async def metrics(self) -> Response:
         """The cell's metrics, in Prometheus's text format."""
-        text = prometheus_client.generate_latest(self._registry)
+        text = await self._cell.metrics()
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _complete(self, request: Request, model: type[requests.GenerationBody]) -> Response:
@@ -264,23 +258,26 @@ class Routes:
         )
         return await asyncio.to_thread(write) if is_large else write()
 
+    def _stored(self, request: Request) -> TenantResponses:
+        return TenantResponses(self._cell, reservation_of(request).tenant, is_enabled=self._stores_responses)
+
     def _cap_max_tokens(self, proto: pb.GenerateRequest) -> None:
         """Agents ask for as many tokens as a hosted model may write, which can be past the whole context."""
-        if (context := self._handler.max_model_len) and proto.max_tokens > context:
-            proto.max_tokens = context
+        if (model := self._handler.model) and proto.max_tokens > model.max_sequence_len:
+            proto.max_tokens = model.max_sequence_len
 
     def _cards(self, names: list[str]) -> list[reply_types.Model]:
-        max_model_len, status = self._handler.max_model_len, self._status()
+        model = self._handler.model
         return [
             reply_types.Model(
                 id=name,
                 object="model",
-                created=self._started,
+                created=self._cell.started,
                 owned_by="tercet",
-                root=status.model,
+                root=self._handler.served_model_names[0],
                 parent=self._handler.adapters.parent_of(name),
-                max_model_len=max_model_len,
-                task=status.task or None,
+                max_model_len=model.max_sequence_len if model else None,
+                task=model.task if model else None,
             )
             for name in names
         ]

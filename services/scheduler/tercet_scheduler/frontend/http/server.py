@@ -1,22 +1,20 @@
-"""Runs the HTTP server on uvicorn, inside the scheduler's own event loop."""
+"""Runs the HTTP server on uvicorn, inside its process's own event loop."""
 
 import asyncio
 import math
 import socket
 import ssl
-from collections.abc import Callable
 from functools import partial
 from typing import cast
 
-import prometheus_client
 import uvicorn
 from starlette.types import ASGIApp
 
-from tercet.v1 import inference_pb2 as pb
 from tercet_common.bearer_keys import BearerKeys
 from tercet_common.rpc import is_loopback
 from tercet_common.settings import FrontendSettings
 from tercet_scheduler.frontend.allowed_origins import AllowedOrigins
+from tercet_scheduler.frontend.cell_client import CellClient
 from tercet_scheduler.frontend.http.app import create_app
 from tercet_scheduler.frontend.http.auth_middleware import AuthMiddleware
 from tercet_scheduler.frontend.http.connection import MAX_HEAD_BYTES, Connection
@@ -28,7 +26,6 @@ from tercet_scheduler.frontend.http.routes import Routes
 from tercet_scheduler.frontend.idle_connections import ConnectionTracker
 from tercet_scheduler.frontend.page.static_middleware import StaticMiddleware
 from tercet_scheduler.frontend.page.status_route import add_status_route
-from tercet_scheduler.frontend.responses.store import ResponseStore
 from tercet_scheduler.request_handler import RequestHandler
 
 # Longer than clients and load balancers keep an idle connection, so they never reuse one as it closes.
@@ -44,18 +41,15 @@ class HttpServer:
     def __init__(
         self,
         handler: RequestHandler,
-        status: Callable[[], pb.GetStatusResponse],
-        registry: prometheus_client.CollectorRegistry,
+        cell: CellClient,
         settings: FrontendSettings,
         connections: ConnectionTracker,
     ) -> None:
         self._client_seconds = seconds = settings.client_timeout
         errors = ErrorResponder(handler.telemetry)
-        routes = Routes(
-            handler, status, registry, ResponseStore(settings.max_stored_responses_memory, registry)
-        )
+        routes = Routes(handler, cell, stores_responses=settings.max_stored_responses_memory > 0)
         app = create_app(routes, handler.budget, connections, errors, seconds)
-        add_status_route(app, status, registry)
+        add_status_route(app, cell)
         keys = BearerKeys(settings.api_key, settings.admin_key)
         guarded = OriginMiddleware(
             AuthMiddleware(app, keys, errors, opens_metrics=settings.keyless_metrics) if keys else app,
@@ -105,6 +99,10 @@ class HttpServer:
     def stop_keeping_alive(self) -> None:
         """Close each connection after its next reply, so that its client returns to the load balancer."""
         self._drain.is_draining = True
+
+    def stop_accepting(self) -> None:
+        for server in self._server.servers:
+            server.close()
 
     def close_idle_connections(self) -> None:
         for connection in list(self._server.server_state.connections):

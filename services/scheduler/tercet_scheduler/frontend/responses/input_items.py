@@ -19,7 +19,7 @@ from tercet_scheduler.frontend.http.chat_turns import add_blocks, add_tool_resul
 from tercet_scheduler.frontend.http.generation_fields import MESSAGE_SYNONYMS
 from tercet_scheduler.frontend.http.image_parts import ImagePart, image_at
 from tercet_scheduler.frontend.http.packed_reasoning import check_packed_reasoning, unpack_reasoning
-from tercet_scheduler.frontend.responses.store import TenantResponses
+from tercet_scheduler.frontend.responses.tenant_responses import TenantResponses, item_in, response_in
 from tercet_scheduler.frontend.responses.tools import AnyTool, custom_arguments, function_name
 from tercet_scheduler.input_processing.validation import check_size
 from tercet_scheduler.limits import MAX_REQUEST_BYTES
@@ -191,15 +191,17 @@ def read_conversation(
 ) -> pb.Chat:
     """Return a Chat that has only messages: those of the previous response, and then the items'."""
     chat, stored_bytes = pb.Chat(), 0
+    item_ids = (item.id for item in items if isinstance(item, ItemReference))
+    context = stored.get_context(previous_response_id, item_ids)
     if previous_response_id is not None:
-        previous = stored.get(previous_response_id, "previous_response_id")
+        previous = response_in(context, previous_response_id, "previous_response_id")
         stored_bytes = len(previous.history) + sum(map(len, previous.output))
         _check_stored_bytes("previous_response_id", stored_bytes)
         chat.MergeFromString(previous.history)
         add_blocks(chat, "assistant", map(pb.ContentBlock.FromString, previous.output))
     for index, item in enumerate(items):
         if isinstance(item, ItemReference):
-            block = stored.get_item(item.id, f"input[{index}].id")
+            block = item_in(context, item.id, f"input[{index}].id")
             stored_bytes += block.ByteSize()
             _check_stored_bytes("input", stored_bytes)
             add_blocks(chat, "assistant", [block])

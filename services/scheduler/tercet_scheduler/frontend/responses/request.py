@@ -33,7 +33,7 @@ from tercet_scheduler.frontend.responses.input_items import (
     read_conversation,
 )
 from tercet_scheduler.frontend.responses.reply_types import RepeatedFields
-from tercet_scheduler.frontend.responses.store import TenantResponses
+from tercet_scheduler.frontend.responses.tenant_responses import TenantResponses
 from tercet_scheduler.frontend.responses.tools import (
     AnyTool,
     OfferedTool,

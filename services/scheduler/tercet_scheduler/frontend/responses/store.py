@@ -1,14 +1,14 @@
 """Keeps finished responses in memory, so that a later request can continue one or refer to its items."""
 
 import secrets
-import threading
 from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Gauge
 
-from tercet.v1 import inference_pb2 as pb
-from tercet_scheduler.errors import Reason, RequestError, quoted
+from tercet.v1 import front_pb2
+from tercet_scheduler.limits import MAX_REQUEST_BYTES
 
 _ENTRY_BYTES = 512  # The id, the objects and their place in the table.
 _BLOCK_BYTES = 48
@@ -40,12 +40,11 @@ class StoredResponse:
 class ResponseStore:
     """When it is full, the tenant that holds the most loses its least recently used response.
 
-    So no API key can push out the responses of one that holds less. The parsing thread reads it too.
+    So no API key can push out the responses of one that holds less.
     """
 
     def __init__(self, capacity_bytes: int, registry: CollectorRegistry | None = None) -> None:
-        self.capacity_bytes = capacity_bytes
-        self._lock = threading.Lock()
+        self._capacity_bytes = capacity_bytes
         # By tenant, and then by id in order of last use.
         self._responses: defaultdict[int, OrderedDict[str, StoredResponse]] = defaultdict(OrderedDict)
         self._used_bytes: Counter[int] = Counter()
@@ -54,70 +53,56 @@ class ResponseStore:
             self._used_bytes.total
         )
 
-    def of_tenant(self, tenant: int) -> "TenantResponses":
-        return TenantResponses(self, tenant)
+    def answer(self, call: front_pb2.StoreCall) -> front_pb2.StoreReply:
+        reply, tenant = front_pb2.StoreReply(), call.tenant
+        if call.HasField("add"):
+            entry = call.add
+            self.add(tenant, call.response_id, StoredResponse(entry.body, entry.history, tuple(entry.output)))
+        elif call.remove and self.remove(tenant, call.response_id):
+            reply.response.SetInParent()
+        elif call.get_body and (response := self.find(tenant, call.response_id)):
+            reply.response.body = response.body
+        elif call.HasField("get_context"):
+            if call.HasField("response_id") and (response := self.find(tenant, call.response_id)):
+                reply.response.history = response.history
+                reply.response.output.extend(response.output)
+            reply.items.update(self.find_items(tenant, call.get_context.values))
+        return reply
 
     def add(self, tenant: int, response_id: str, response: StoredResponse) -> None:
         """Store a response, unless it is larger than the whole store."""
-        if response.num_bytes > self.capacity_bytes:
+        if response.num_bytes > self._capacity_bytes:
             return
-        with self._lock:
-            self._responses[tenant][response_id] = response
-            self._used_bytes[tenant] += response.num_bytes
-            while self._used_bytes.total() > self.capacity_bytes:
-                ((largest, _),) = self._used_bytes.most_common(1)
-                self._used_bytes[largest] -= self._responses[largest].popitem(last=False)[1].num_bytes
+        self._responses[tenant][response_id] = response
+        self._used_bytes[tenant] += response.num_bytes
+        while self._used_bytes.total() > self._capacity_bytes:
+            ((largest, _),) = self._used_bytes.most_common(1)
+            self._used_bytes[largest] -= self._responses[largest].popitem(last=False)[1].num_bytes
 
     def find(self, tenant: int, response_id: str) -> StoredResponse | None:
-        with self._lock:
-            if response := self._responses[tenant].get(response_id):
-                self._responses[tenant].move_to_end(response_id)
-            return response
+        if response := self._responses[tenant].get(response_id):
+            self._responses[tenant].move_to_end(response_id)
+        return response
+
+    def find_items(self, tenant: int, item_ids: Iterable[str]) -> dict[str, bytes]:
+        """Return output items by id, up to the first that is missing or that no request could hold."""
+        items, num_bytes = {}, 0
+        for wanted_id in item_ids:
+            if num_bytes > MAX_REQUEST_BYTES or (item := self._find_item(tenant, wanted_id)) is None:
+                break
+            items[wanted_id] = item
+            num_bytes += len(item)
+        return items
 
     def remove(self, tenant: int, response_id: str) -> bool:
-        with self._lock:
-            if response := self._responses[tenant].pop(response_id, None):
-                self._used_bytes[tenant] -= response.num_bytes
-            return response is not None
+        if response := self._responses[tenant].pop(response_id, None):
+            self._used_bytes[tenant] -= response.num_bytes
+        return response is not None
 
-
-@dataclass(frozen=True)
-class TenantResponses:
-    """One tenant's view of the store. Another's response is as missing as one that never was."""
-
-    _store: ResponseStore
-    _tenant: int
-
-    @property
-    def is_enabled(self) -> bool:
-        return self._store.capacity_bytes > 0
-
-    def add(self, response_id: str, response: StoredResponse) -> None:
-        self._store.add(self._tenant, response_id, response)
-
-    def get(self, response_id: str, field: str) -> StoredResponse:
-        if response := self._store.find(self._tenant, response_id):
-            return response
-        raise _not_found("response", response_id, field)
-
-    def get_item(self, item_id: str, field: str) -> pb.ContentBlock:
-        response_part, _, index = item_id.partition("_")[2].partition("_")
-        response = self._store.find(self._tenant, f"resp_{response_part}")
+    def _find_item(self, tenant: int, wanted_id: str) -> bytes | None:
+        response_part, _, index = wanted_id.partition("_")[2].partition("_")
+        response = self.find(tenant, f"resp_{response_part}")
         # The length is checked first, since `int` refuses thousands of digits.
         if response and index.isdecimal() and len(index) < 10 and int(index) < len(response.output):
-            return pb.ContentBlock.FromString(response.output[int(index)])
-        raise _not_found("item", item_id, field)
-
-    def delete(self, response_id: str, field: str) -> None:
-        if not self._store.remove(self._tenant, response_id):
-            raise _not_found("response", response_id, field)
-
-
-def _not_found(noun: str, wanted_id: str, field: str) -> RequestError:
-    message = (
-        f"the {noun} {quoted(wanted_id)} was not found. A scheduler keeps only its own responses, "
-        "for the API key that made them, until it restarts or needs the room; "
-        "send the whole conversation as input instead"
-    )
-    code = "previous_response_not_found" if field == "previous_response_id" else f"{noun}_not_found"
-    return RequestError(Reason.NOT_FOUND, message, field, code)
+            return response.output[int(index)]
+        return None

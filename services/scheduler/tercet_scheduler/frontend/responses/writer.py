@@ -5,6 +5,7 @@ import time
 
 import orjson
 
+from tercet.v1 import front_pb2
 from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler.content import ReplyBlock
 from tercet_scheduler.frontend.http.block_writer import BlockWriter, ClosedBlock, whole_blocks
@@ -15,7 +16,8 @@ from tercet_scheduler.frontend.responses import reply_types
 from tercet_scheduler.frontend.responses.output_items import OutputItems
 from tercet_scheduler.frontend.responses.reply_types import OutputItem, ResponseStatus
 from tercet_scheduler.frontend.responses.request import ResponseOptions
-from tercet_scheduler.frontend.responses.store import StoredResponse, TenantResponses, new_response_id
+from tercet_scheduler.frontend.responses.store import new_response_id
+from tercet_scheduler.frontend.responses.tenant_responses import TenantResponses
 from tercet_scheduler.output_processing.delta import TEXT, ChoiceDelta
 from tercet_scheduler.output_processing.generation import Generation
 from tercet_scheduler.output_processing.proto_blocks import block_to_proto
@@ -46,6 +48,13 @@ class ResponsesWriter(BlockWriter):
         self._sequence_numbers = itertools.count()
         self._delta_start = b""  # The open item's delta event, up to the fields that change.
         self._streams_text = True
+        self._to_store: front_pb2.StoreEntry | None = None
+
+    async def commit(self) -> None:
+        """Store the response before the client hears of its end, since it may continue from it at once."""
+        if (entry := self._to_store) is not None:
+            self._to_store = None
+            await self._stored.add(self._id, entry)
 
     def whole(self, choices: list[ChoiceDelta]) -> bytes:
         (choice,) = choices
@@ -127,7 +136,6 @@ class ResponsesWriter(BlockWriter):
         return self._output[index]
 
     def _finish(self, last: ChoiceDelta) -> tuple[ResponseStatus, bytes]:
-        """Store the response before the client hears of its end, since it may continue from it at once."""
         status: ResponseStatus = "completed"
         details: reply_types.IncompleteDetails | None = None
         if last.finish_reason == pb.FINISH_REASON_LENGTH:
@@ -136,7 +144,7 @@ class ResponsesWriter(BlockWriter):
             status, details = "incomplete", {"reason": None}
         body = self._response(status, incomplete_details=details)
         if (history := self._options.history) is not None:
-            self._stored.add(self._id, StoredResponse(body, history, tuple(self._blocks)))
+            self._to_store = front_pb2.StoreEntry(body=body, history=history, output=self._blocks)
         return status, body
 
     def _response(
