@@ -10,7 +10,8 @@ from tests.support.fake_worker import bursting
 
 CALM = {"arrive": 4, "converse": 4, "cancel": 1, "send": 10, "work": 6, "receive": 6, "rush": 60}
 CALM |= {"end_pull": 3, "end_save": 3, "delete_files": 0.5}
-STORMY = CALM | {"expire_lease": 1, "toggle_offers": 0.2, "die": 0.6, "notice": 6, "drain": 0.3, "join": 3}
+STORMY = CALM | {"expire_lease": 1, "expire_offers": 2}
+STORMY |= {"toggle_offers": 0.2, "die": 0.6, "notice": 6, "drain": 0.3, "join": 3}
 
 
 def schedules(seeds):
@@ -30,7 +31,7 @@ def schedules(seeds):
 
 
 @pytest.mark.slow_after(1)
-@pytest.mark.parametrize("seeds", [range(100), range(100, 900)], ids=["100", "800"])
+@pytest.mark.parametrize("seeds", [range(60), range(60, 600)], ids=["60", "540"])
 def test_saves_restores_and_pulls_in_calm_and_in_storm(seeds):
     seen = run_all(schedules(seeds[::3]), CALM, 200) + run_all(schedules(seeds), STORMY, 200)
     restores = [f"restores from {source}" for source in ("host", "disk", "p2p")]

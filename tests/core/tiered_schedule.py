@@ -73,6 +73,11 @@ class TieredSchedule(Schedule):
         if pulls := list(self._core.workers[name].transfers.pulls):
             self._core.cell.expire_lease(self._rng.choice(pulls))
 
+    def expire_offers(self, name):
+        for request in list(self._core.workers[name].inbox):
+            if request.HasField("offer") and not request.offer.sequence_id:
+                self._core.cell.expire_offer(request.offer.transfer_id)
+
     def _observer(self):
         return self._mirror
 

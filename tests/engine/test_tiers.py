@@ -2,6 +2,8 @@
 
 from contextlib import contextmanager
 
+import pytest
+
 from tercet.v1 import inference_pb2 as pb
 from tercet.v1 import worker_pb2
 from tercet_scheduler.engine.cache_epoch import CacheEpoch
@@ -75,6 +77,24 @@ def test_a_frozen_disk_hangs_neither_a_request_nor_a_reset(caplog):
         cell.stub.ResetPrefixCache(pb.ResetPrefixCacheRequest(), metadata=bearer("admin"), timeout=30)
         assert "has not yet written the reset" in caplog.text
         assert cached_tokens(cell) == 0
+        cell.wait_idle()
+
+
+@pytest.mark.parametrize(("hangs", "num_cached"), [(True, 0), (False, 96)])
+def test_a_prefix_is_pulled_from_a_busy_worker_unless_its_step_hangs(hangs, num_cached):
+    workers = [{"block_fingerprint": "one"}] * 2
+    with fake_cell(workers=workers, transfer_timeout=0.05 if hangs else 30) as cell:
+        cached_tokens(cell)
+        holder = next(worker for worker in cell.workers if worker.plans)
+        holder.paused, holder.step_seconds = hangs, 0.005
+        # It shares the prefix, so it goes to the holder, which two streams make the dearer worker.
+        busy = request(length=100, max_tokens=8000, n=2)
+        stream = cell.stub.StreamGenerate(pb.StreamGenerateRequest(request=busy), timeout=30)
+        wait_until(lambda: sum(len(plan.added) for plan in holder.plans) > 1)
+        assert cached_tokens(cell) == num_cached
+        assert cell.sample("tercet_kv_restore_failures_total", source="p2p") == hangs
+        stream.cancel()
+        holder.paused = False
         cell.wait_idle()
 
 

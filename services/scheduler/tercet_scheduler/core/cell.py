@@ -216,6 +216,11 @@ class Cell:
             if self._transfers.being_pulled(transfer_id):
                 self._transfers.abort(transfer)
 
+    def expire_offer(self, transfer_id: int) -> None:
+        """Give up a restore's offer if it is still unanswered, as when the source's step hangs."""
+        if transfer := self._transfers.being_offered(transfer_id):
+            self._restores.fail(transfer)
+
     def _fail(self, transfer: Transfer) -> None:
         (self._restores if transfer.tier else self._handovers).fail(transfer)
 

@@ -247,6 +247,9 @@ class Transfers:
                 self.abort(transfer)
         self._offer_next()
 
+    def being_offered(self, transfer_id: int) -> Transfer | None:
+        return self._unanswered_offers.get(transfer_id)
+
     def being_pulled(self, transfer_id: int) -> Transfer | None:
         return self._unanswered_pulls.get(transfer_id) if transfer_id in self._open else None
 
@@ -304,7 +307,7 @@ class Transfers:
     def _offer_of_prefix(self, transfer: Transfer) -> Offer | None:
         """The source pins nothing for a restore. So its blocks are looked up as the Offer is sent."""
         if transfer.id in self._open and transfer.tier is not Tier.DEVICE:
-            return _offer(transfer, [])._replace(hashes=transfer.hashes, max_seconds=transfer.max_seconds)
+            return _offer(transfer, [])._replace(hashes=transfer.hashes)
         device, hashes = transfer.source.kv_cache.device, transfer.hashes
         found = [[device.find(group, each) for each in own] for group, own in enumerate(hashes)]
         if transfer.id in self._open and not any(None in own for own in found):
@@ -342,6 +345,7 @@ def _offer(transfer: Transfer, blocks: BlocksByGroup) -> Offer:
         blocks,
         target.worker,
         target.capacity.placements[target.dp_rank],
+        max_seconds=transfer.max_seconds,
     )
 
 

@@ -13,9 +13,10 @@ from tercet_common.settings import SchedulerSettings
 from tercet_scheduler.core.cell import Cell
 from tercet_scheduler.core.encoder.image_loads import DropImage, LoadImage
 from tercet_scheduler.core.heads import Head
-from tercet_scheduler.core.kv_transfers import Pull
+from tercet_scheduler.core.kv_transfers import Offer, Pull, TransferCommand
 from tercet_scheduler.core.lora_adapter import Adapter
 from tercet_scheduler.core.step import ProtocolError, StepPlan
+from tercet_scheduler.core.tiers.saves import SaveCommand
 from tercet_scheduler.core.worker_capacity import WorkerCapacity
 from tercet_scheduler.engine import step_messages
 from tercet_scheduler.engine.grammar_masks import GrammarMasks
@@ -237,10 +238,7 @@ class Engine:
             elif isinstance(command, LoadImage | DropImage):
                 yield step_messages.encode_image_command(command)
             elif command is not None:
-                if isinstance(command, Pull):
-                    self._leases.start(command.transfer_id)
-                    if command.hashes:
-                        stream.own_pull_ids.add(command.transfer_id)
+                self._start_timer(command, stream)
                 yield step_messages.encode_transfer(command, self._transfer_timeout)
             elif self._cell.has_drained(worker):
                 return
@@ -346,6 +344,19 @@ class Engine:
         if self.gate.cache_epoch.lagging_workers:
             self.gate.cache_epoch.confirm(worker, report.cache_epoch)
             self._changes.notify()
+
+    def _start_timer(self, command: TransferCommand | SaveCommand, stream: _Stream) -> None:
+        if isinstance(command, Pull):
+            self._leases.start(command.transfer_id)
+            if command.hashes:
+                stream.own_pull_ids.add(command.transfer_id)
+        elif isinstance(command, Offer) and not command.sequence_id:
+            seconds = min(command.max_seconds, self._transfer_timeout)
+            asyncio.get_running_loop().call_later(seconds, self._expire_offer, command.transfer_id)
+
+    def _expire_offer(self, transfer_id: int) -> None:
+        self._cell.expire_offer(transfer_id)
+        self._wake()
 
     def _expire_lease(self, transfer_id: int) -> None:
         self._cell.expire_lease(transfer_id)

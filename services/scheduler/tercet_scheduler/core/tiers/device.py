@@ -117,9 +117,10 @@ class DeviceTier:
 
     def note_retired(self, owner: Allocation) -> None:
         """Queue what the tiers lack of a sequence: its last state, or a prefix that they have evicted."""
-        if not self.unsaved or owner.is_foreign or not owner.num_published_blocks:
+        if not self.unsaved:
             return
-        hashes = owner.sequence.block_hashes(owner.num_published_blocks, self._block_size)
+        num_blocks = 0 if owner.is_foreign else owner.num_published_blocks
+        hashes = owner.sequence.block_hashes(num_blocks, self._block_size)
         for group, cached in enumerate(self._cached):
             for index, block_hash in enumerate(hashes):
                 if block_hash in cached and not self.tiers.holds(group, block_hash):

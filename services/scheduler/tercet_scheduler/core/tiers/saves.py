@@ -103,12 +103,13 @@ class Saves:
 
     def _next_touch(self, rank: RankScheduler, queue: SaveQueue) -> Touch | None:
         """Once a sequence is saved, have its end evicted before its start, without which it is no use."""
-        if not queue.departures:
-            return None
-        oldest = next(iter(self._unanswered.get(rank, {}).values()), None)
-        if queue.departures[0][0] > (oldest.num_taken_before if oldest else queue.num_taken):
-            return None
-        return Touch(rank.dp_rank, queue.departures.popleft()[1][::-1])
+        while queue.departures:
+            oldest = next(iter(self._unanswered.get(rank, {}).values()), None)
+            if queue.departures[0][0] > (oldest.num_taken_before if oldest else queue.num_taken):
+                break
+            if hashes := queue.departures.popleft()[1]:
+                return Touch(rank.dp_rank, hashes[::-1])
+        return None
 
     def _end(self, rank: RankScheduler, save: Save) -> None:
         for group, hashes in enumerate(save.hashes):
