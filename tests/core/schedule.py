@@ -5,6 +5,7 @@ Every token depends on its whole context, which the fake devices read through th
 
 import dataclasses
 import itertools
+import math
 import random
 import zlib
 from collections import Counter
@@ -153,9 +154,9 @@ class Schedule:
         ]
         self._add(prompt)
 
-    def _add(self, prompt, cache_salt=None, adapter=None):
+    def _add(self, prompt, cache_salt=None, adapter=None, most_tokens=math.inf):
         rng = self._rng
-        max_tokens = rng.randint(1, self._pool_tokens - len(prompt))
+        max_tokens = rng.randint(1, min(most_tokens, self._pool_tokens - len(prompt)))
         stop_token_ids = frozenset({0} if rng.random() < 0.3 else ())
         if adapter is None:
             adapter = self._num_adapters and rng.randint(0, self._num_adapters)

@@ -8,10 +8,10 @@ from tests.core.tiered_schedule import TieredSchedule
 from tests.support.fake_adapters import lora_limits
 from tests.support.fake_worker import bursting
 
-CALM = {"arrive": 4, "converse": 4, "cancel": 1, "send": 10, "work": 6, "receive": 6, "rush": 60}
+CALM = {"arrive": 4, "converse": 10, "cancel": 1, "send": 10, "work": 6, "receive": 6, "rush": 60}
 CALM |= {"end_pull": 3, "end_save": 3, "delete_files": 0.5}
 STORMY = CALM | {"expire_lease": 1, "expire_offers": 2}
-STORMY |= {"toggle_offers": 0.2, "die": 0.6, "notice": 6, "drain": 0.3, "join": 3}
+STORMY |= {"toggle_offers": 0.2, "die": 0.4, "restart": 0.8, "notice": 6, "drain": 0.3, "join": 5}
 
 
 def schedules(seeds):
@@ -31,7 +31,7 @@ def schedules(seeds):
 
 
 @pytest.mark.slow_after(1)
-@pytest.mark.parametrize("seeds", [range(60), range(60, 600)], ids=["60", "540"])
+@pytest.mark.parametrize("seeds", [range(60), range(60, 460)], ids=["60", "400"])
 def test_saves_restores_and_pulls_in_calm_and_in_storm(seeds):
     seen = run_all(schedules(seeds[::3]), CALM, 200) + run_all(schedules(seeds), STORMY, 200)
     restores = [f"restores from {source}" for source in ("host", "disk", "p2p")]

@@ -7,6 +7,7 @@ from tests.core.schedule import Schedule
 from tests.support.fake_tiers import BLOCK_BYTES, DISK, HOST, tiered
 
 _TIERS = {HOST: Tier.HOST, DISK: Tier.DISK}
+_SIZES = [(0, 0), (3, 0), (200, 0), (200, 0), (0, 200), (5, 200), (20, 200), (5, 12)]  # In blocks.
 
 
 class CacheMirror:
@@ -42,8 +43,10 @@ class TieredSchedule(Schedule):
     def converse(self, _):
         """A next turn, whose prefix may be anywhere by now."""
         rng, done = self._rng, [each for each in self._core.sequences if each.finished]
-        if done and len(prompt := list((last := rng.choice(done)).token_ids)) < self._pool_tokens:
-            self._add(prompt, cache_salt=last.cache_salt, adapter=self._adapters[last.id])
+        if done:
+            last = rng.choice(done)
+            prompt = list(last.token_ids[: self._pool_tokens - 1])
+            self._add(prompt, last.cache_salt, self._adapters[last.id], most_tokens=3)
 
     def end_save(self, name):
         worker = self._core.workers[name]
@@ -58,9 +61,17 @@ class TieredSchedule(Schedule):
             self.send(name)
         while name not in self._silent and worker.inbox:
             self.work(name)
-        self.end_save(name), self.end_pull(name)
+        if name not in self._silent:
+            for transfer_id in list(worker.transfers.saves):
+                worker.end_save(transfer_id)
+            for transfer_id in list(worker.transfers.pulls)[:2]:
+                worker.end_pull(transfer_id)
         while worker.outbox:
             self.receive(name)
+
+    def restart(self, name):
+        self.die(name), self.notice(name)
+        self._join(name, self._rng.choice(self._roles))
 
     def delete_files(self, name):
         """The worker finds out only when it reads them."""
@@ -89,7 +100,7 @@ class TieredSchedule(Schedule):
                 kept.restart()
             self._seen["kept_blocks"] += sum(map(len, kept.blocks.values()))
         else:
-            kept, sizes = None, rng.choice([(0, 0), (3, 0), (200, 0), (0, 200), (5, 200), (5, 12)])
+            kept, sizes = None, rng.choice(_SIZES)
             own = {"block_fingerprint": rng.choice(self._meshes), "shares_tiers": rng.random() < 0.5}
             self._arguments[name] = next(self._shapes) | own | tiered(*sizes)
         self._core.join(name, role, kept, **self._arguments[name])

@@ -7,7 +7,7 @@ import pytest
 from tercet.v1 import inference_pb2 as pb
 from tercet.v1 import worker_pb2
 from tercet_scheduler.engine.cache_epoch import CacheEpoch
-from tests.engine.requests import request, tokens
+from tests.engine.requests import open_stream, request, tokens
 from tests.support.endpoints import wait_until
 from tests.support.fake_cell import cell_of, fake_cell
 from tests.support.fake_tiers import BLOCK_BYTES, DISK, tiered
@@ -80,20 +80,22 @@ def test_a_frozen_disk_hangs_neither_a_request_nor_a_reset(caplog):
         cell.wait_idle()
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("hangs", "num_cached"), [(True, 0), (False, 96)])
 def test_a_prefix_is_pulled_from_a_busy_worker_unless_its_step_hangs(hangs, num_cached):
     workers = [{"block_fingerprint": "one"}] * 2
     with fake_cell(workers=workers, transfer_timeout=0.05 if hangs else 30) as cell:
         cached_tokens(cell)
         holder = next(worker for worker in cell.workers if worker.plans)
-        holder.paused, holder.step_seconds = hangs, 0.005
-        # It shares the prefix, so it goes to the holder, which two streams make the dearer worker.
-        busy = request(length=100, max_tokens=8000, n=2)
-        stream = cell.stub.StreamGenerate(pb.StreamGenerateRequest(request=busy), timeout=30)
-        wait_until(lambda: sum(len(plan.added) for plan in holder.plans) > 1)
+        holder.step_seconds = 0.005
+        # They share the prefix, so they go to the holder, and make it the dearer worker.
+        streams = [open_stream(cell, length=100, max_tokens=8000)[0] for _ in range(2)]
+        holder.paused = hangs
         assert cached_tokens(cell) == num_cached
+        assert cell.sample("tercet_cached_tokens_by_source_total", source="p2p") == num_cached
         assert cell.sample("tercet_kv_restore_failures_total", source="p2p") == hangs
-        stream.cancel()
+        for stream in streams:
+            stream.cancel()
         holder.paused = False
         cell.wait_idle()
 
