@@ -9,10 +9,10 @@ from jax.experimental import pallas as pl
 from tercet_kernels.gpu.cards import Card
 
 _LEAST = 16  # Tensor cores take no shorter axis.
-_TILES_OF_A_DECODE = 4
+_TILES_OF_A_DECODE = 4  # Each reads the keys again, so more rows than these fill take a prefill's tile.
 # The sums of values that a program holds: 64 registers in each of 8 warps' threads, and as many for a span.
 _MOST_SUMS = 64 * 8 * 32
-_MOST_BUFFER_BYTES = 40 * 1024
+_MOST_BUFFER_BYTES = 40 * 1024  # A tile of keys and values, so that one fits any card beside the queries.
 _SPARE_SHARED_BYTES = 16 * 1024  # For what the compiler passes between warps.
 
 
@@ -26,13 +26,15 @@ class Columns(NamedTuple):
 
 def split_columns(start: int, end: int) -> tuple[Columns, ...]:
     """Cover a range with one part or two, so that a head of 80 costs 64 + 16 columns and not 128."""
-    width = max(_LEAST, pl.next_power_of_2(end - start))
+    width = _width(end - start)
     if width in (_LEAST, end - start):
         return (Columns(start, width, end),) if end > start else ()
     middle = start + width // 2
-    return Columns(start, width // 2, middle), Columns(
-        middle, max(_LEAST, pl.next_power_of_2(end - middle)), end
-    )
+    return Columns(start, width // 2, middle), Columns(middle, _width(end - middle), end)
+
+
+def _width(size: int) -> int:
+    return max(_LEAST, pl.next_power_of_2(size))
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Heads:
 
     @property
     def product_dtype(self) -> jnp.dtype:
-        """What is multiplied. A card converts FP8 to float16 in a quarter of the instructions of bfloat16."""
+        """What is multiplied. A card converts FP8 to float16 directly, and to bfloat16 only through that."""
         is_fp8 = self.cache_dtype.itemsize == 1
         return jnp.dtype(jnp.float16) if is_fp8 and self.dtype.itemsize == 2 else self.dtype
 
@@ -87,7 +89,7 @@ def prefill_tile(heads: Heads, card: Card) -> Tile:
 
 def decode_tile(heads: Heads, card: Card) -> Tile:
     """Take a whole group if it fits, and little shared memory, so that several programs wait at once."""
-    rows = min(max(_LEAST, pl.next_power_of_2(heads.group)), _most_rows(heads))
+    rows = min(_width(heads.group), _most_rows(heads))
     num_warps = 4 if 2 * rows * heads.value_width <= _MOST_SUMS else 8
     return _tile(heads, card, rows, num_warps, most_buffers=2)
 
