@@ -1,6 +1,6 @@
 """A GPU's matmuls, with the signatures of `reference`. No weight is ever expanded in the card's memory.
 
-How a weight is packed decides who multiplies it: XLA an unquantized matrix, tokamax the experts that its
+How a weight is packed decides who multiplies it: cuBLAS an unquantized matrix, tokamax the experts that its
 kernels take, and `matmul_kernel` the rest. tokamax is imported only for experts, since that takes seconds.
 """
 
@@ -59,7 +59,9 @@ def matmul(
     tiles: Tiles | None = None,
 ) -> jax.Array:
     if not isinstance(packed, PackedCodes):
-        return reference.matmul(x, packed, num_rows)
+        # cuBLAS sums in float32 either way. Asked for float32, it would write that, for XLA to round.
+        precision = jax.lax.Precision.HIGHEST if x.dtype == jnp.float32 else jax.lax.Precision.DEFAULT
+        return jnp.einsum("tk,nk->tn", x, jnp.asarray(packed, x.dtype), precision=precision)
     tiles = tiles or matmul_kernel.choose_tiles(x, packed, card)
     return launch(matmul_kernel.multiply, x, packed, jnp.asarray(num_rows, jnp.int32), tiles=tiles)
 

@@ -8,6 +8,7 @@ import jax
 
 from tercet_kernels.gpu import attention, matmul
 from tercet_kernels.gpu.cards import Card, card_of
+from tercet_kernels.gpu.compiler_options import COMPILER_OPTIONS
 from tercet_kernels.launcher import Launcher, on_mesh
 from tercet_kernels.simulation.gpu_interpreter import GpuInterpreter
 from tercet_kernels.simulation.simulator import Simulator
@@ -18,12 +19,6 @@ from tercet_runtime.gpu_ratings import RATINGS, rating_of
 from tercet_runtime.platforms import missing_kernels
 from tercet_runtime.platforms.gpu import GpuPlatform
 
-_COMPILER_OPTIONS = {
-    # No atomic sums, and no autotuning: timings would give each worker its own tiles, and so its own bits.
-    "xla_gpu_deterministic_ops": True,
-    # Should the operator turn autotuning on, a host must still be able to compile without the others.
-    "xla_gpu_shard_autotuning": False,
-}
 _GIB = 1 << 30
 _BUCKET_MULTIPLE = 16
 _DOUBLES_UP_TO = 512  # A larger step is bound by arithmetic, and pays in full for its padding.
@@ -74,7 +69,7 @@ class CudaPlatform(GpuPlatform):
             self._card_bytes = RATINGS[card.name].memory_bytes
         else:
             self._card_bytes = setup.device.device_memory_bytes_limit
-            self.compiler_options = _unless_in_xla_flags(_COMPILER_OPTIONS)
+            self.compiler_options = _unless_in_xla_flags(COMPILER_OPTIONS)
         self.default_max_num_batched_tokens, self.default_max_num_seqs = _batch_limits(card, self._card_bytes)
         if rating := rating_of(card.device_kind):
             # A weight is two bytes, and two operations for each token.
