@@ -2,6 +2,12 @@
 
 import sys
 
-from benchmarks.commands import main
+# `gpu` must start where only the kernels' package is installed. The other commands import a whole cell.
+if sys.argv[1:2] == ["gpu"]:
+    from benchmarks.gpu import command
 
-main(sys.argv[1:])
+    command.main(sys.argv[2:])
+else:
+    from benchmarks import commands
+
+    commands.main(sys.argv[1:])

@@ -18,6 +18,7 @@ from benchmarks.conversations import ConversationShape
 from benchmarks.disaggregation import Traffic, compare_disaggregation
 from benchmarks.embeddings import measure_embeddings
 from benchmarks.errors import BenchmarkError
+from benchmarks.gpu import command as gpu
 from benchmarks.images import compare_images
 from benchmarks.lora import measure_lora
 from benchmarks.machine import WEIGHTS, ModelCost, has_recurrent_layers
@@ -119,6 +120,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands.add_parser("weights", parents=[timed, model], help="start a cell; update it under a stream")
     commands.add_parser("attention", parents=[timed, model], help="price attention by length and by limit")
     commands.add_parser("experts", parents=[timed], help="price a step by its number of experts")
+    gpu.add_options(commands.add_parser("gpu", help="check and time the GPU's kernels"))
     vectors = commands.add_parser("embeddings", parents=[timed], help="compare ways to embed a list of texts")
     vectors.add_argument(
         "servers", nargs="+", type=_named_url, metavar="NAME=URL", help="the first is Tercet"
@@ -258,11 +260,7 @@ def main(argv: list[str]) -> None:
             count = write_checkpoint(SHAPES[arguments.shapes], tokenizer, arguments.folder)
             print(f"Wrote {count:,} random weights to {arguments.folder}.")
             return
-        report = uvloop.run(_run(arguments))
-        print(report.to_markdown())
-        if arguments.json:
-            arguments.json.write_text(report.to_json() + "\n")
-        if report.failures:
-            raise BenchmarkError("; ".join(report.failures))
+        report = gpu.measure_gpu(arguments) if arguments.command == "gpu" else uvloop.run(_run(arguments))
+        report.publish(arguments.json)
     except (BenchmarkError, StartupError, OSError) as error:
         sys.exit(f"error: {error}")

@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from benchmarks.errors import BenchmarkError
+
 
 def describe_processor() -> str:
     cpuinfo = Path("/proc/cpuinfo").read_text()
@@ -42,6 +44,14 @@ class Report:
 
     def to_json(self) -> str:
         return json.dumps({"processor": self.processor, **self.figures}, indent=2)
+
+    def publish(self, json_file: Path | None) -> None:
+        """Print the table, write the figures if asked to, and then fail if there are failures."""
+        print(self.to_markdown())
+        if json_file:
+            json_file.write_text(self.to_json() + "\n")
+        if self.failures:
+            raise BenchmarkError("; ".join(self.failures))
 
 
 def _format_row(cells: Sequence[str]) -> str:

@@ -1,0 +1,1 @@
+"""`python -m benchmarks gpu`. Of Tercet it imports only `tercet_kernels`."""
