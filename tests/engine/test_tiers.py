@@ -6,6 +6,7 @@ import pytest
 
 from tercet.v1 import inference_pb2 as pb
 from tercet.v1 import worker_pb2
+from tercet_cli.client_commands.status import _describe
 from tercet_scheduler.engine.cache_epoch import CacheEpoch
 from tests.engine.requests import open_stream, request, tokens
 from tests.support.endpoints import wait_until
@@ -49,6 +50,7 @@ def test_after_a_restart_a_key_finds_its_own_blocks_and_none_from_before_a_reset
         assert [cached_tokens(cell, key) for key in ("bob", "ann", "ann")] == [0, 96, 96]
         assert cached_tokens(cell, "bob", cache_salt="old") == 0
         wait_for_disk(cell, 18)
+        assert "    disk tier: 18 KV blocks in 0.00 of 0.00 GiB" in _describe(cell.status())
         for name, labels, value in (
             ("tercet_cached_tokens_by_source_total", {"source": "device"}, 96),
             ("vllm:prompt_tokens_cached_by_source_total", {"source": "disk"}, 96),
