@@ -1,6 +1,7 @@
 """The commands of `python -m benchmarks`, and their options."""
 
 import argparse
+import shlex
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
@@ -10,7 +11,7 @@ from urllib.parse import urlsplit
 
 import uvloop
 
-from benchmarks import chaos, failover, limits, soak
+from benchmarks import chaos, failover, fronts, limits, soak
 from benchmarks.chart import summarize
 from benchmarks.cluster import TERCET, Cluster, run_cluster
 from benchmarks.control import measure_control
@@ -110,7 +111,12 @@ def build_parser() -> argparse.ArgumentParser:
     endurance.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     commands.add_parser("limits", parents=[common, model], help="start a scheduler; go far past its limits")
     control = commands.add_parser("control", parents=[timed, model], help="keep a sleeping worker busy")
-    control.add_argument("--streams", nargs="+", type=int, default=[128, 256], help="default: %(default)s")
+    control.add_argument("--streams", nargs="+", type=int, help="default: 128 256, or 2048 with --fronts")
+    control.add_argument("--fronts", type=int, help="instead, price the engine with so many fronts apart")
+    control.add_argument("--workers", type=int, default=8, help="with --fronts (default: %(default)s)")
+    control.add_argument(
+        "--baseline", type=shlex.split, metavar="COMMAND", help="with --fronts: another build's `tercet`"
+    )
     commands.add_parser("scaling", parents=[timed, model], help="price a token under ten times the load")
     commands.add_parser("lora", parents=[timed, model], help="start two cells; price four LoRA adapters")
     tiers = commands.add_parser("tiers", parents=[common, model], help="start two cells; price the KV tiers")
@@ -189,9 +195,13 @@ async def _run(arguments: argparse.Namespace) -> Report:
     if arguments.command == "limits":
         async with run_cluster((*limits.CAPPED, *scheduler, "--disable-log-requests"), sleeper) as cluster:
             return await limits.measure_limits(cluster)
+    if arguments.command == "control" and arguments.fronts is not None:
+        return await _compare_fronts(arguments, sleeper["worker"], vocabulary)
     if arguments.command == "control":
-        async with run_cluster(scheduler, sleeper) as cluster:
-            return await measure_control(cluster, arguments.streams, vocabulary, arguments.rounds)
+        async with run_cluster((*scheduler, "--api-server-count=1"), sleeper) as cluster:
+            return await measure_control(
+                cluster, arguments.streams or [128, 256], vocabulary, arguments.rounds
+            )
     if arguments.command == "scaling":
         return await measure_scaling(folder, Load(), vocabulary, arguments.rounds)
     if arguments.command == "tiers":
@@ -227,6 +237,22 @@ async def _run(arguments: argparse.Namespace) -> Report:
     tercet = Path(sys.executable).with_name("tercet")
     command = [str(tercet), "serve", arguments.model, "--kv-cache-tokens", str(pool_tokens)]
     return await measure_startup(command, vocabulary, pool_tokens, pool_bytes)
+
+
+async def _compare_fronts(
+    arguments: argparse.Namespace, worker: Sequence[str], vocabulary: Sequence[int]
+) -> Report:
+    streams, *others = arguments.streams or [fronts.Crowd.streams]
+    if arguments.fronts < 2 or others:
+        raise BenchmarkError("--fronts must be 2 or more, and takes one number of --streams")
+    own = (*TERCET, "scheduler", arguments.model)
+    schedulers = (
+        {fronts.BASELINE: (*arguments.baseline, "scheduler", arguments.model)} if arguments.baseline else {}
+    )
+    schedulers[fronts.WHOLE] = (*own, "--api-server-count=1")
+    schedulers[fronts.APART] = (*own, f"--api-server-count={arguments.fronts}")
+    crowd = fronts.Crowd(arguments.fronts, arguments.workers, streams)
+    return await fronts.measure_fronts(schedulers, worker, crowd, vocabulary, arguments.rounds)
 
 
 def _cost_of(folder: Path) -> ModelCost:

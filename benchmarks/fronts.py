@@ -116,7 +116,7 @@ async def _measure(
             await cluster.wait_live(*workers)
             with closing(_Clients(vocabulary)) as clients:
                 await clients.connect(cluster.url, crowd.streams)
-                await asyncio.sleep(crowd.seconds / 2)
+                await asyncio.sleep(crowd.seconds)  # Until all their first prompts have been prefilled.
                 results = [await _run_round(cluster, clients, crowd.seconds) for _ in range(rounds)]
     print(f"{' '.join(command)}: {results}", file=sys.stderr)
     return results

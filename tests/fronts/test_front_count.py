@@ -54,8 +54,9 @@ def test_a_count_that_cannot_serve_is_refused(line):
 def test_a_schedulers_own_front_gets_its_settings_and_no_secret_on_the_command_line():
     flags = (
         'front m --revision r --scheduler-address [::1]:1 --shared-socket-fd 9 --allowed-origins ["*"] '
-        '--seed 0 --served-model-name a b --limit-mm-per-prompt {"image":2} --mm-processor-kwargs {"max_pixels":9} '
-        "--no-enable-log-requests --max-client-memory 1G --api-key hidden1 hidden2 --cell-key hidden3"
+        '--seed 0 --served-model-name a b --limit-mm-per-prompt {"image":2} --max-client-memory 1G '
+        '--mm-processor-kwargs {"max_pixels":9} '
+        "--no-enable-log-requests --api-key hidden1 hidden2 --cell-key hidden3"
     )
     settings = from_values(FrontSettings, values := read(flags), source=model_source(values))
     spec = FrontProcesses({}, RestartPolicy())._spec(1, settings)

@@ -94,7 +94,14 @@ class RankScheduler:
     def num_backlog_tokens(self) -> int:
         """Routing asks once for each input of a long list, so the running sequences' part is remembered."""
         if self._running_backlog is None:
-            self._running_backlog = sum(each.num_uncomputed_tokens for each in self._running)
+            self._running_backlog = sum(
+                [
+                    1  # Most rows, and known without reading their sequences.
+                    if each.num_known_tokens - 1 == each.num_computed_tokens < each.fast_path_until
+                    else each.num_uncomputed_tokens
+                    for each in self._running
+                ]
+            )
         return self._waiting.num_tokens + self._running_backlog
 
     @property

@@ -16,6 +16,15 @@ from tercet_scheduler.core.phase import Phase, PhaseObserver
 
 
 class Sequence:
+    # Every token reads several of these. Past 30 attributes, CPython would keep them in a slower dictionary.
+    __slots__ = (
+        *("id", "token_ids", "num_prompt_tokens", "max_len", "stop_token_ids", "head", "finished", "phase"),
+        *("crashes", "max_computed_tokens", "priority", "spans", "views", "views_end", "_unsplittable"),
+        *("scores_prompt", "needs_host_per_token", "value", "has_failed", "has_started", "epoch", "adapter"),
+        *("num_cached_tokens", "num_failed_restores", "acceptance", "cache_salt", "client_salt", "observer"),
+        *("cache_scope", "traceparent", "_len_at_phase_start", "_block_hashes", "__weakref__"),
+    )
+
     def __init__(
         self,
         sequence_id: int,

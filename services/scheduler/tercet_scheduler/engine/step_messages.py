@@ -292,7 +292,7 @@ def decode_seconds(answer: worker_pb2.Offered | worker_pb2.Pulled) -> float:
 
 def decode_result(result: worker_pb2.Result, vocab_size: int) -> StepResult:
     num_rows = len(result.sequence_ids)
-    token_ids = _split_tokens(result.token_ids, result.num_sampled, vocab_size)
+    token_ids = _split_sampled(result, vocab_size)
     num_drafted = list(result.num_drafted[:]) or [0] * num_rows
     if not len(result.epochs) == len(token_ids) == len(num_drafted) == num_rows:
         raise ProtocolError(f"the arrays of step {result.step_id} differ in length")
@@ -311,6 +311,13 @@ def decode_drafts(drafts: worker_pb2.Drafts, plan: StepPlan | None, vocab_size: 
         raise ProtocolError(f"step {drafts.step_id} has more drafts than were planned")
     token_ids = _split_tokens(drafts.token_ids, drafts.counts, vocab_size)
     return dict(zip(plan.sequence_ids, token_ids, strict=True))
+
+
+def _split_sampled(result: worker_pb2.Result, vocab_size: int) -> Sequence[Sequence[int]]:
+    token_ids, counts = result.token_ids[:], result.num_sampled[:]
+    if counts.count(1) == len(counts) == len(token_ids) and max(token_ids, default=0) < vocab_size:
+        return list(zip(token_ids))  # Most steps give each row one token.
+    return _split_tokens(token_ids, counts, vocab_size)
 
 
 def _split_tokens(packed: Sequence[int], counts: Sequence[int], vocab_size: int) -> list[list[int]]:

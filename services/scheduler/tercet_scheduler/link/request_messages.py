@@ -1,5 +1,6 @@
 """Translates the engine's requests to and from the messages of the link."""
 
+import functools
 import json
 from array import array
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -75,13 +76,19 @@ def decode_requests(
         EngineRequest(
             request_id=id_offset + each.request_id,
             sampling=_copied(each.sampling),
-            stop_token_ids=frozenset(each.stop_token_ids),
+            stop_token_ids=_shared_set(*each.stop_token_ids),
             resumed_token_ids=array("I", each.resumed_token_ids),
             **prompts[each.prompt],
             **{name: getattr(each, name) for name in _PLAIN_FIELDS},
         )
         for each in message.requests
     ]
+
+
+@functools.lru_cache(maxsize=64)
+def _shared_set(*token_ids: int) -> frozenset[int]:
+    """Every token is looked up in its request's set. Most are equal, and one copy stays in the cache."""
+    return frozenset(token_ids)
 
 
 def _packed(token_ids: Sequence[int]) -> bytes:
