@@ -225,10 +225,7 @@ _REFUSED = (
     refused("~enable-sleep-mode", "weights stay on the device; POST /pause refuses requests"),
     refused("weight-transfer-config", "use --weights-dir, and POST /update_weights_from_disk"),
     refused("kv-transfer-config ec-transfer-config ~mm-encoder-only", NO_CONNECTORS),
-    refused(
-        "kv-events-config ec-events-config",
-        "no events are published; a cell routes by prefix among its --workers, and a gateway reads /metrics",
-    ),
+    refused("ec-events-config", "the encoder cache publishes no events; see --kv-events-config"),
     only("node-rank/-r", ("0",), "one worker joins the other hosts through Ray; see --nnodes"),
     refused(
         """~headless headless-client-handshake-address data-parallel-rank/-dpn data-parallel-start-rank/-dpr

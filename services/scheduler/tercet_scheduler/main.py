@@ -20,6 +20,7 @@ from tercet_common.tracing import open_tracer
 from tercet_scheduler.client_limits import ClientLimits
 from tercet_scheduler.client_ports import ClientPorts, FrontInProcess, FrontLauncher, NoFront, OwnFronts
 from tercet_scheduler.core.cell import Cell
+from tercet_scheduler.core.worker_capacity import WorkerCapacity
 from tercet_scheduler.engine.engine import Engine
 from tercet_scheduler.engine.grammar_masks import GrammarMasks
 from tercet_scheduler.engine.worker_connection import keep_connected
@@ -31,6 +32,7 @@ from tercet_scheduler.frontend.overload_metrics import OverloadMetrics
 from tercet_scheduler.frontend.responses.store import ResponseStore
 from tercet_scheduler.frontend.servers import FrontendServers
 from tercet_scheduler.input_processing.text_config import TextConfig
+from tercet_scheduler.kv_events.publisher import EventPublisher
 from tercet_scheduler.link.accounts import Accounts
 from tercet_scheduler.link.call_answers import CallAnswers
 from tercet_scheduler.link.front_registry import FrontRegistry
@@ -78,10 +80,14 @@ class _Scheduler:
         self._num_fronts = 1 if settings.api_server_count is None else settings.api_server_count
         self._credentials = CellCredentials.read(settings.cell_key, settings.cell_tls_dir)
         self._failure: StartupError | None = None
+        self._events = None
+        if config := settings.kv_events_config:
+            self._events = EventPublisher(config, settings.host, self._capacity_of)
         self._cell = cell = Cell(
             prefix_caching=settings.enable_prefix_caching,
             min_handover_tokens=settings.min_handover_tokens,
             first_transfer_id=1 + secrets.randbits(62),  # Unlike an earlier scheduler's ids.
+            observer=self._events.ledger if self._events else None,
         )
         self._workers = workers = WorkerRegistry(
             settings.drafter_addresses, model_files.tokenizer_fingerprint(folder)
@@ -112,12 +118,17 @@ class _Scheduler:
                     await self._start(on_listening)
                     for work in (self._connect_workers(), trim_memory_periodically()):
                         running.callback(tasks.create_task(work).cancel)
+                    if self._events:
+                        running.callback(tasks.create_task(self._events.run(self._engine)).cancel)
                     serving = tasks.create_task(self._keep_serving())
                     await self._stop.wait()
                     serving.cancel()
                     await self._drain()
         if self._failure:
             raise self._failure
+
+    def _capacity_of(self, worker: str) -> WorkerCapacity:
+        return self._cell.workers[worker].capacity
 
     def _build_local_cell(self) -> LocalCell:
         settings, workers, requests = self._settings, self._workers, self._telemetry.metrics

@@ -7,6 +7,7 @@ from typing import Self
 from tercet_common import flag_types as types
 from tercet_common.dataclass_flags import REQUIRED, list_setting, setting, switch
 from tercet_common.settings.frontend import FrontendSettings
+from tercet_common.settings.kv_events import KVEventsConfig
 
 MAX_OWN_FRONTS = 64
 
@@ -44,6 +45,11 @@ class LoraModule:
 class SchedulerSettings(FrontendSettings):
     # Caching and adapters
     enable_prefix_caching: bool = switch(True, "reuse the KV blocks of a prefix that was seen before")
+    kv_events_config: KVEventsConfig | None = setting(
+        None,
+        types.FlagType("JSON", KVEventsConfig.parse),
+        "publishes what is cached, with its token ids, for a router before several cells",
+    )
     lora_modules: tuple[LoraModule, ...] = list_setting(
         (),
         types.FlagType("NAME=PATH", LoraModule.parse),
