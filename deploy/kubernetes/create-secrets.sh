@@ -23,3 +23,5 @@ apply secret generic keys --namespace="$namespace" --from-file="$folder/keys"
 for role in scheduler worker drafter; do
   apply secret generic "$role-tls" --namespace="$namespace" --from-file="$folder/$role"
 done
+# The name front-tls is that of the certificate that clients see.
+apply secret generic front-role-tls --namespace="$namespace" --from-file="$folder/front"

@@ -21,7 +21,17 @@ import tercet
 from deploy.container import Container
 from deploy.network import Network
 from deploy.services import Service
-from tests.deploy.manifests import CELLS, FOLDER, build, of_kind, pods, selects, templates
+from tests.deploy.manifests import (
+    FOLDER,
+    LONE_CELLS,
+    POOL,
+    build,
+    crd_files,
+    of_kind,
+    pods,
+    selects,
+    templates,
+)
 from tests.languages.tools import require, run
 from tests.support.chat_model import DEFAULT_MODEL, chat_model
 from tests.support.endpoints import wait_until
@@ -76,7 +86,7 @@ def apply(kubectl, objects, folder, **options):
     return kubectl("apply", *flags, **options)
 
 
-@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("cell", LONE_CELLS)
 def test_the_api_server_takes_every_object(cell, kubectl, tmp_path):
     objects = [each for each in build(cell) if each["kind"] != "LeaderWorkerSet"]
     for name, group in of_kind(build(cell), "LeaderWorkerSet").items():  # Its controller makes these.
@@ -90,6 +100,19 @@ def test_the_api_server_takes_every_object(cell, kubectl, tmp_path):
             for index, pod in enumerate(templates(group))
         ]
     assert len(apply(kubectl, objects, tmp_path).stdout.splitlines()) == len(objects)
+
+
+def test_the_api_server_takes_the_pool_under_its_real_definitions(kubectl, tmp_path):
+    files = [f"--filename={path}" for path in crd_files()]
+    kubectl("apply", "--server-side", *files)
+    kubectl("wait", "--for=condition=established", "customresourcedefinitions", "--all")
+    objects = json.loads(json.dumps(build(POOL)))
+    assert len(apply(kubectl, objects, tmp_path).stdout.splitlines()) == len(objects)
+    picker = "--as=system:serviceaccount:tercet:picker"
+    assert "cells" in kubectl("get", "inferencepools", "--namespace=tercet", picker).stdout
+    assert "Forbidden" in kubectl("get", "secrets", "--namespace=tercet", picker, status=1).stderr
+    del of_kind(objects, "InferencePool")["cells"]["spec"]["endpointPickerRef"]["port"]
+    assert "port is required" in apply(kubectl, objects, tmp_path, status=1).stderr
 
 
 def test_it_refuses_a_pod_that_may_be_root(kubectl, tmp_path):
@@ -119,8 +142,8 @@ def test_ray_reads_the_flags_of_each_host():
 def test_the_cpu_cell_passes_its_probes_under_mutual_tls_and_stops_in_time(kubectl, network, tmp_path):
     for _ in range(2):  # The second time renews the certificates.
         run(FOLDER / "create-secrets.sh", "tercet", tmp_path / "secrets")
-    kubectl("delete", "deployments", "--all", "--namespace=tercet")
-    kubectl("apply", "--kustomize", FOLDER / "cpu")
+    kubectl("delete", "deployments,services", "--all", "--namespace=tercet")
+    kubectl("apply", "--kustomize", FOLDER / "cpu-fronts")  # It has all that `cpu` has.
     kinds = "deployments,services,configmaps,secrets"
     objects = json.loads(kubectl("get", kinds, "--namespace=tercet", "--output=json").stdout)["items"]
     stored = {
@@ -141,18 +164,19 @@ def test_the_cpu_cell_passes_its_probes_under_mutual_tls_and_stops_in_time(kubec
         wait_until(lambda name=name: passes(name, "readinessProbe"), START_SECONDS)
         assert passes(name, "livenessProbe")
 
-    address = f"{containers['scheduler'].host.ip}:50051"
+    address = f"{containers['front'].host.ip}:50051"
     with tercet.Client(address) as stranger, pytest.raises(tercet.TercetError, match="API key"):
         stranger.status()
     with tercet.Client(address, api_key=stored["keys"]["api-key"]) as client:
         reply = client.generate("The capital of France is", max_tokens=4, temperature=0)
         assert "Paris" in reply.choices[0].text
         wait_until(lambda: client.generate("a b " * 20, max_tokens=8) and client.status().drafters[0].live)
-    assert [containers[name].stop() for name in ("scheduler", "worker", "drafter")] == [0, 0, 0]
+    assert [containers[name].stop() for name in ("front", "scheduler", "worker", "drafter")] == [0, 0, 0, 0]
+    assert any(path.is_file() for path in (tmp_path / "worker/kv/blocks").rglob("*"))
 
 
 def start(pod, objects, stored, network, folder):
-    """Its mounts lie under `folder`, and its name is that of its Service."""
+    """Its mounts lie under `folder`, and its name is that of the Service by which other roles call it."""
     (volume,) = [each["secret"] for each in pod.spec["volumes"] if each["name"] == "cell-tls"]
     (folder / "cell-tls").mkdir(parents=True)
     for name, text in stored[volume["secretName"]].items():
@@ -160,7 +184,7 @@ def start(pod, objects, stored, network, folder):
     (name,) = [
         name
         for name, service in of_kind(objects, "Service").items()
-        if selects({"matchLabels": service["spec"]["selector"]}, pod.labels)
+        if name != "scheduler" and selects({"matchLabels": service["spec"]["selector"]}, pod.labels)
     ]
     # The network leads to no hub. No memory limit sizes the pool here.
     variables = {"HF_HUB_CACHE": HF_HUB_CACHE, "TERCET_KV_CACHE_TOKENS": "4K"}

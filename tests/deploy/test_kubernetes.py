@@ -10,13 +10,25 @@ import pytest
 import yaml
 
 from tercet_cli.commands import VARIABLES
+from tercet_common.dataclass_flags import flags_of
 from tercet_common.rpc import LIVENESS, split_address
-from tercet_common.settings import DrafterSettings, SchedulerSettings, WorkerSettings
-from tests.deploy.manifests import CELLS, FOLDER, build, of_kind, pods, selects, templates
+from tercet_common.settings import (
+    DrafterSettings,
+    FrontendSettings,
+    FrontSettings,
+    SchedulerSettings,
+    WorkerSettings,
+)
+from tests.deploy.manifests import CELLS, FOLDER, allowed_calls, build, of_kind, pods, templates
 from tests.languages.tools import run
 
 KUBERNETES = "1.30"  # The oldest in which everything here is on by default.
-SETTINGS = {"scheduler": SchedulerSettings, "worker": WorkerSettings, "drafter": DrafterSettings}
+SETTINGS = {
+    "scheduler": SchedulerSettings,
+    "front": FrontSettings,
+    "worker": WorkerSettings,
+    "drafter": DrafterSettings,
+}
 EXIT_SECONDS = 15
 
 
@@ -109,6 +121,9 @@ def test_the_roles_make_one_cell(objects, roles):
         assert {port} == {setting(pod, "grpc_port") for pod in behind}
     for pod in roles:
         ports = {"http": setting(pod, "port"), "grpc": setting(pod, "grpc_port")}
+        ports["fronts"] = setting(pod, "front_port")
+        if events := setting(pod, "kv_events_config"):
+            ports["kv-events"] = split_address(events.endpoint)[1]
         declared = {each["name"]: each["containerPort"] for each in pod.container["ports"]}
         assert declared == {name: port for name, port in ports.items() if port}
 
@@ -121,9 +136,32 @@ def test_every_role_has_its_keys_and_its_own_certificate(roles, secrets):
         mounts = {each["mountPath"]: each["name"] for each in pod.container["volumeMounts"]}
         volumes = {each["name"]: each for each in pod.spec["volumes"]}
         name = volumes[mounts[pod.flags["cell_tls_dir"]]]["secret"]["secretName"]
-        assert name == f"{pod.component}-tls"
+        assert name == ("front-role-tls" if pod.component == "front" else f"{pod.component}-tls")
         assert secrets[name].keys() == {"tls.crt", "tls.key", "ca.crt"}
         assert not any(key in " ".join(pod.command) for key in keys.values())
+
+
+def test_a_front_reaches_its_scheduler_and_treats_clients_as_it_does(secrets):
+    objects = build("cpu-fronts")
+    front, scheduler = (the(each, pods(objects, secrets["keys"])) for each in ("front", "scheduler"))
+    name, port = split_address(front.flags["scheduler_address"])
+    service = of_kind(objects, "Service")[name]["spec"]
+    assert service["selector"].items() <= scheduler.labels.items() and service["publishNotReadyAddresses"]
+    assert [port] == [scheduler.flags["front_port"]] == [each["port"] for each in service["ports"]]
+    assert front.container["image"] == scheduler.container["image"]
+    for key in flags_of(FrontendSettings):
+        assert setting(front, key) == setting(scheduler, key), key
+
+
+def test_the_disk_tier_fits_its_volume_and_has_a_folder_of_its_own(secrets):
+    worker = the("worker", pods(build("cpu-fronts"), secrets["keys"]))
+    mounts = {each["mountPath"]: each["name"] for each in worker.container["volumeMounts"]}
+    name = mounts[str(Path(worker.flags["kv_offloading_dir"]).parent)]
+    (claim,) = [
+        each["ephemeral"]["volumeClaimTemplate"] for each in worker.spec["volumes"] if each["name"] == name
+    ]
+    size = claim["spec"]["resources"]["requests"]["storage"]
+    assert worker.flags["kv_offloading_disk_size"] <= 0.9 * int(size.removesuffix("Gi"))
 
 
 def test_only_tpu_workers_move_blocks_unencrypted(roles):
@@ -143,9 +181,9 @@ def test_every_pod_has_time_to_drain(all_pods, roles):
     for pod in roles:
         needed = setting(pod, "shutdown_delay") + setting(pod, "shutdown_timeout") + EXIT_SECONDS
         assert pod.spec["terminationGracePeriodSeconds"] == needed
-    scheduler = the("scheduler", roles)
-    probe = scheduler.container["readinessProbe"]
-    assert scheduler.flags["shutdown_delay"] / 2 > probe["periodSeconds"] * probe["failureThreshold"]
+    for pod in (pod for pod in roles if pod.component in ("scheduler", "front")):
+        probe = pod.container["readinessProbe"]
+        assert pod.flags["shutdown_delay"] / 2 > probe["periodSeconds"] * probe["failureThreshold"]
     for follower in (pod for pod in all_pods if pod.component == "follower"):
         stay = follower.container["lifecycle"]["preStop"]["sleep"]["seconds"]
         leader = the("worker", [pod for pod in roles if pod.workload is follower.workload])
@@ -157,21 +195,14 @@ def test_every_pod_has_time_to_drain(all_pods, roles):
 
 
 def test_the_network_lets_through_only_what_a_cell_needs(objects, all_pods):
-    policies = [each["spec"] for each in of_kind(objects, "NetworkPolicy").values()]
     callers = [(pod.component, pod.labels, None) for pod in all_pods]
     callers += [("neighbour", {}, None), ("client", None, {"tercet-client": "true"}), ("stranger", None, {})]
-    allowed = set()
-    for target in all_pods:
-        applying = [policy for policy in policies if selects(policy["podSelector"], target.labels)]
-        assert applying
-        for rule in (rule for policy in applying for rule in policy.get("ingress", ())):
-            for peer in rule["from"]:
-                ((kind, selector),) = peer.items()
-                for name, pod_labels, namespace_labels in callers:
-                    labels = {"podSelector": pod_labels, "namespaceSelector": namespace_labels}[kind]
-                    if labels is not None and selects(selector, labels):
-                        ports = [each["port"] for each in rule.get("ports", [{"port": "any"}])]
-                        allowed |= {(name, target.component, port) for port in ports}
+    allowed = allowed_calls(objects, callers, [(pod.component, pod.labels) for pod in all_pods])
+    of_fronts = {
+        ("client", "front", FrontSettings.port),
+        ("client", "front", FrontSettings.grpc_port),
+        ("front", "scheduler", setting(the("scheduler", all_pods), "front_port")),
+    }
     hosts = {"worker", "follower"} & {pod.component for pod in all_pods}
     assert allowed == {
         ("client", "scheduler", SchedulerSettings.port),
@@ -179,6 +210,7 @@ def test_the_network_lets_through_only_what_a_cell_needs(objects, all_pods):
         ("scheduler", "worker", WorkerSettings.grpc_port),
         ("worker", "drafter", DrafterSettings.grpc_port),
         *((one, other, "any") for one in hosts for other in hosts),
+        *(of_fronts if any(pod.component == "front" for pod in all_pods) else ()),
     }
 
 
@@ -191,7 +223,8 @@ def test_all_but_the_scheduler_have_an_autoscaler_on_their_own_load(objects, rol
         (scaler,) = [each for each in scalers if each["scaleTargetRef"] == target]
         assert "replicas" not in pod.workload["spec"]  # Each `apply` would undo the autoscaler's work.
         for metric in scaler["metrics"] if pod.component == "worker" else ():
-            assert metric["external"]["metric"]["selector"] == {"matchLabels": {"role": pod.flags["role"]}}
+            own = {"role": pod.flags["role"]} | ({"cell": pod.labels["cell"]} if "cell" in pod.labels else {})
+            assert metric["external"]["metric"]["selector"] == {"matchLabels": own}
 
 
 def test_the_adapter_passes_on_the_autoscalers_metrics():

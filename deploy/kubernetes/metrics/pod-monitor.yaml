@@ -6,6 +6,7 @@ metadata:
 spec:
   selector:
     matchLabels: {app.kubernetes.io/component: scheduler}
+  podTargetLabels: [cell]  # For the autoscalers of cells that share a namespace.
   podMetricsEndpoints:
     - port: http
       interval: 15s

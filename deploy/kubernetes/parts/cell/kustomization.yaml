@@ -2,7 +2,7 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
-  - namespace.yaml
+  - ../namespace
   - scheduler.yaml
   - drafter.yaml
   - workers.yaml

@@ -43,6 +43,7 @@ metadata:
   name: hosts
 spec:
   podSelector: &hosts
+    matchLabels: {}  # Takes the cell's label, where cells share a namespace.
     matchExpressions:
       - {key: app.kubernetes.io/component, operator: In, values: [worker, follower]}
   policyTypes: [Ingress]

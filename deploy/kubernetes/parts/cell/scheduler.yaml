@@ -32,6 +32,7 @@ spec:
                 secretKeyRef: {name: keys, key: metrics-key}
             - name: TERCET_API_KEY
               value: $(CLIENT_KEYS) $(METRICS_KEY)
+            - {name: TERCET_API_SERVER_COUNT, value: "1"}  # Each further one needs a core and 1 GiB.
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 50051}
