@@ -11,11 +11,11 @@ from urllib.parse import urlsplit
 
 import uvloop
 
-from benchmarks import chaos, failover, fronts, limits, soak
+from benchmarks import chaos, failover, fronts, limits, routers, soak
 from benchmarks.chart import summarize
 from benchmarks.cluster import TERCET, Cluster, run_cluster
 from benchmarks.control import measure_control
-from benchmarks.conversations import ConversationShape
+from benchmarks.conversations import ConversationShape, read_words
 from benchmarks.disaggregation import Traffic, compare_disaggregation
 from benchmarks.embeddings import measure_embeddings
 from benchmarks.errors import BenchmarkError
@@ -117,6 +117,11 @@ def build_parser() -> argparse.ArgumentParser:
     control.add_argument(
         "--baseline", type=shlex.split, metavar="COMMAND", help="with --fronts: another build's `tercet`"
     )
+    routing = commands.add_parser("routers", parents=[common, model], help="start two cells behind a router")
+    routing.add_argument("router", metavar="PROGRAM", help="vllm-router, or one with its flags")
+    routing.add_argument(
+        "--policies", nargs="+", default=routers.POLICIES, help="beside round_robin (default: %(default)s)"
+    )
     commands.add_parser("scaling", parents=[timed, model], help="price a token under ten times the load")
     commands.add_parser("lora", parents=[timed, model], help="start two cells; price four LoRA adapters")
     tiers = commands.add_parser("tiers", parents=[common, model], help="start two cells; price the KV tiers")
@@ -202,6 +207,15 @@ async def _run(arguments: argparse.Namespace) -> Report:
             return await measure_control(
                 cluster, arguments.streams or [128, 256], vocabulary, arguments.rounds
             )
+    if arguments.command == "routers":
+        return await routers.compare_routers(
+            [arguments.router],
+            arguments.policies,
+            (*scheduler, "--disable-log-requests", "--api-server-count=1"),
+            routers.worker_command(arguments.model, routers.SHAPE),
+            routers.SHAPE,
+            read_words(folder),
+        )
     if arguments.command == "scaling":
         return await measure_scaling(folder, Load(), vocabulary, arguments.rounds)
     if arguments.command == "tiers":

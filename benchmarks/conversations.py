@@ -28,6 +28,7 @@ class ConversationShape:
     opening_tokens: int = 1664
     message_tokens: int = 48
     reply_tokens: int = 16
+    return_token_ids: bool = True
 
     @property
     def conversation_tokens(self) -> int:
@@ -63,7 +64,8 @@ class Conversation:
             "prompt": self._text,
             "max_tokens": self._shape.reply_tokens,
             "seed": self._random.getrandbits(32),
-            **{"temperature": 0.8, "ignore_eos": True, "logprobs": 0, "return_token_ids": True},
+            **{"temperature": 0.8, "ignore_eos": True, "logprobs": 0},
+            **({"return_token_ids": True} if self._shape.return_token_ids else {}),
             **{"stream": True, "stream_options": {"include_usage": True}},
         }
         started = time.perf_counter()

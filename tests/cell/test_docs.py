@@ -42,6 +42,7 @@ NOT_RUN = {
     "evaluation.md": ("pip install", "lm-eval", "guidellm"),
     "from-vllm.md": ("python -m tests.flag_survey",),
     "installing.md": ("uv pip install --excludes",),
+    "many-cells.md": ("pip install", "vllm-router"),
     "sharding.md": ("ray start",),
     "structured-output.md": ("python -m tests.schema_survey",),
 }
