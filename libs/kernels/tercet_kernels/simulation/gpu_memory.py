@@ -92,7 +92,7 @@ class Block:
 
         As in Pallas's lowering, the axes of index arrays come first, and then one for each slice.
         """
-        slices = [index.size for index in indices if isinstance(index, pl.Slice)]
+        slices = [int(index.size) for index in indices if isinstance(index, pl.Slice)]
         leading = max((np.shape(index) for index in indices if not isinstance(index, pl.Slice)), default=())
         given, later_slices, places = iter(indices), len(slices), []
         for start, size in zip(self.starts, self.sizes, strict=True):
