@@ -18,6 +18,7 @@ from tercet_kernels.quantized import FLOAT4, FLOAT8, INT4, INT8, Quantized
 from tercet_kernels.quantizing import Scheme
 from tercet_kernels.simulation.gpu_interpreter import GpuInterpreter
 from tercet_kernels.simulation.simulator import Simulator
+from tests.support.gpu_compiler import NO_SPILLS, compile_for, needs_compiler
 from tests.support.gpu_lowering import lower_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
@@ -178,14 +179,14 @@ GPT_OSS = [((128, 5760, 2880), 4), ((128, 2880, 2880), 4)]
 
 
 @functools.cache
-def abstract_weight(name, shape, card):
+def abstract_weight(name, shape, card, dtype=BF16):
     """Pack only one expert."""
     one = (1, *shape[-2:])
-    blank = SCHEMES[name].blank(one) if name else np.zeros(one, BF16)
+    blank = SCHEMES[name].blank(one) if name else np.zeros(one, dtype)
     if len(shape) == 2:
         packed, count = matmul.pack_weight(blank.map(lambda each: each[0])), 1
     else:
-        packed, count = matmul.pack_stack(blank, card, BF16), shape[0]
+        packed, count = matmul.pack_stack(blank, card, dtype), shape[0]
     return jax.tree.map(lambda each: jax.ShapeDtypeStruct((count, *each.shape[1:]), each.dtype), packed)
 
 
@@ -277,3 +278,32 @@ def test_a_decoding_step_has_a_program_for_every_multiprocessor(card):
     small = abstract_weight("int4", LLAMA[1], H100)
     tiles = choose_tiles(jax.ShapeDtypeStruct((16, small.depth), BF16), small, card)
     assert small.num_outputs // tiles.columns * tiles.splits >= 2 * card.multiprocessors
+
+
+@pytest.mark.slow
+@needs_compiler
+@pytest.mark.parametrize(
+    ("card", "name", "dtype", "num_rows"),
+    [
+        ("h100", "int4", BF16, 16),
+        ("h100", "fp8-block", BF16, 2048),
+        ("h100", "nvfp4", F16, 64),
+        ("a100", "mxfp8", BF16, 2048),
+        ("l4", "nvfp4", BF16, 2048),
+        ("l4", "int8", BF16, 64),
+        ("l4", "awq", F32, 2048),
+        ("l4", None, F32, 2048),
+    ],
+)
+def test_the_compiled_kernel_fits_the_card_and_spills_nothing(card, name, dtype, num_rows, tmp_path):
+    card, shape = CARDS[card], (4, 2880, 2880) if name is None else LLAMA[1]
+    function = functools.partial(matmul.matmul if name else matmul.grouped_matmul, card=card)
+    x, sizes = jax.ShapeDtypeStruct((num_rows, shape[-1]), dtype), jax.ShapeDtypeStruct(shape[:-2], jnp.int32)
+    weight = abstract_weight(name, shape, card, dtype)
+
+    compiled, launches = compile_for(card, function, x, weight, sizes, folder=tmp_path, options=NO_SPILLS)
+
+    (kernel,) = (each for each in launches if "_matmul" in each.name)
+    assert kernel.shared_memory_bytes <= card.shared_memory_bytes
+    assert "cp.async" in kernel.ptx and ("mma" in kernel.ptx) == (dtype != F32)
+    assert compiled.memory_analysis().temp_size_in_bytes < math.prod(shape[-2:]) // 2
