@@ -76,7 +76,7 @@ def _attention(tiny: bool) -> list[Case]:
     latent = {"heads": 16, "kv_heads": 1, "head_dim": 48 if tiny else 576, "latent_dim": 32 if tiny else 512}
     fp8 = {"cache_dtype": "float8_e4m3fn"}
     options = {"window": length // 4, "soft_cap": 30.0, "has_sinks": True}
-    paged = {
+    paged: dict[str, Mapping[str, Any]] = {
         DECODE: llama | decode,
         PREFILL: llama | prefill,
         "attention, mixed": llama | mixed,

@@ -11,6 +11,12 @@ from benchmarks.gpu.table import describe, tabulate
 from benchmarks.report import Report
 
 
+def _seconds(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of seconds, 1 or more")
+    return int(text)
+
+
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to this file")
     parser.add_argument(
@@ -18,7 +24,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--sweep", action="store_true", help="also try other tiles, for some minutes more")
     parser.add_argument(
-        "--timeout", type=float, default=90, metavar="SECONDS", help="for each case (default: %(default)s)"
+        "--timeout", type=_seconds, default=90, metavar="SECONDS", help="for each case (default: %(default)s)"
     )
     parser.add_argument(
         "--dry-run",

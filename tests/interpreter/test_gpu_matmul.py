@@ -307,3 +307,9 @@ def test_the_compiled_kernel_fits_the_card_and_spills_nothing(card, name, dtype,
     assert kernel.shared_memory_bytes <= card.shared_memory_bytes
     assert "cp.async" in kernel.ptx and ("mma" in kernel.ptx) == (dtype != F32)
     assert compiled.memory_analysis().temp_size_in_bytes < math.prod(shape[-2:]) // 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", [H100, A100], ids=["h100", "a100"])
+def test_experts_lower_with_less_than_a_tile_of_rows_and_of_depth(card):
+    assert "mosaic_gpu" in lowered_product(None, (8, 40, 24), 16, card)
