@@ -12,7 +12,6 @@ from jax.extend.mlir import ir
 from tercet_cli.flags.reader import read_values
 from tercet_cli.main import main
 from tercet_kernels import reference
-from tercet_runtime.gpu_host import has_cuda_plugin
 from tercet_runtime.platforms.selection import simulate_platform
 from tercet_runtime.vllm_bridge.loader import abstract_model
 from tercet_worker.planning import devices, planner
@@ -21,6 +20,7 @@ from tercet_worker.planning.slices import find_slice
 from tercet_worker.programs.forward import ForwardPass
 from tercet_worker.shapes import DeviceShapes
 from tercet_worker.sizing import largest_capacity
+from tests.support.gpu_compiler import needs_compiler
 from tests.support.published_configs import CUT_SHORT, LLAMA_8B, LLAMA_70B, folder_of
 from tests.support.toy_model import toy_settings
 
@@ -31,8 +31,6 @@ TRITON, MOSAIC = "__gpu$xla.gpu.triton", "mosaic_gpu_v2"
 NUM_BLOCKS = 20011  # A prime, by which a cache's arrays and views are known.
 # These hand an array on, or give a view of it.
 _PASSING = {"func.call", "func.return", "sdy.manual_computation", "sdy.return", "stablehlo.reshape"}
-
-needs_plugin = pytest.mark.skipif(not has_cuda_plugin(), reason="JAX's CUDA plug-in is not installed")
 
 
 def step_shapes(config, platform, folder):
@@ -114,7 +112,7 @@ def test_the_plain_references_gather_the_cache(tmp_path):
 
 
 @pytest.mark.slow
-@needs_plugin
+@needs_compiler
 @pytest.mark.parametrize("name", ["Llama-3.1-8B", "Qwen3-30B-A3B", "DeepSeek-V3"])
 def test_the_compiler_copies_no_cache_in_a_workers_own_step(name, tmp_path):
     platform, _ = devices.open_slice(H100, toy_settings())
@@ -175,11 +173,19 @@ def test_plan_keeps_all_within_the_share_of_the_card(plan, monkeypatch):
 def test_llama_70b_does_not_fit_one_h100_and_is_told_what_would(plan):
     report = plan(LLAMA_70B, "--target=h100-1", "--max-num-seqs=8", "--max-model-len=4096")
     assert "does not fit an h100-1" in report
-    assert "h100-4, h200-2, a100-4, l4-16" in report
+    assert "h100-4, h200-2, a100-4, l4-8" in report
 
 
 @pytest.mark.slow
-@needs_plugin
+@needs_compiler
+def test_plan_compiles_experts_for_a_card_before_hopper(plan):
+    made = plan(CUT_SHORT["Qwen3-30B-A3B"], "--target=a100-1", "--max-num-batched-tokens=16", "--json")
+    assert made["compiled"]
+    assert "ragged_dot_sm80" in made["kernels"]
+
+
+@pytest.mark.slow
+@needs_compiler
 def test_plan_compiles_with_the_plugin(plan):
     made = plan(CUT_SHORT["Llama-3.1-8B"], "--target=h100-2", "--max-model-len=4096", "--json")
     assert (made["fits"], made["compiled"]) == (True, True)

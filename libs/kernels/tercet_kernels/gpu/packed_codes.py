@@ -80,11 +80,14 @@ def _runs_per_step(code: np.dtype[Any]) -> int:
 def _pack_words(codes: np.ndarray) -> np.ndarray:
     (num_stacked, num_outputs, depth), bits = codes.shape, jax.dtypes.itemsize_bits(codes.dtype)
     num_runs, num_panels = -(-depth // STEP) * _runs_per_step(codes.dtype), -(-num_outputs // PANEL)
-    halves = np.empty((num_stacked, num_runs, num_panels * PANEL, SLAB), np.uint16)
+    halves = np.zeros((num_stacked, num_runs, num_panels * PANEL, SLAB), np.uint16)
 
     def pack_panel(place: tuple[int, ...]) -> None:
         index, rows = place[0], slice(place[1] * PANEL, (place[1] + 1) * PANEL)
-        panel = padded(codes[index, rows].view(np.uint8), (PANEL, STEP)) & (2**bits - 1)
+        own = codes[index, rows].view(np.uint8)
+        if not own.max():  # A blank weight, which is packed only for its shape, then takes no memory.
+            return
+        panel = padded(own, (PANEL, STEP)) & (2**bits - 1)
         slabs = panel.reshape(PANEL, num_runs, -1, SLAB).transpose(2, 1, 0, 3).astype(np.uint16, order="C")
         for slab in range(1, len(slabs)):
             slabs[0] |= slabs[slab] << bits * slab

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -51,6 +52,11 @@ def open_slice(target: Slice, settings: WorkerSettings) -> tuple[Platform, list[
         return select_platform(devices=devices[:1], **flags), devices
     devices = open_devices(Parallelism(shards=target.num_devices))
     return create_simulated(target.chip.name, devices[0], **flags), devices
+
+
+def lowering_for(target: Slice) -> AbstractContextManager[Any]:
+    """Return the context in which to lower the target's programs."""
+    return gpu_compiler.mosaic_for(CARDS[target.chip.name]) if target.is_gpu else nullcontext()
 
 
 def _compile_only_devices(target: Slice) -> list[jax.Device]:

@@ -1,7 +1,12 @@
 """Describes a GPU to XLA, so that JAX's CUDA plug-in compiles for it on a host that has none."""
 
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest import mock
+
 import jax
 from jax.experimental import topologies
+from jax.experimental.mosaic.gpu import utils as mosaic_utils
 
 from tercet_kernels.gpu.cards import Card
 from tercet_runtime.gpu_ratings import RATINGS
@@ -15,6 +20,11 @@ def compile_only_devices(card: Card, count: int) -> list[jax.Device]:
     return topologies.get_topology_desc(
         card.name, "cuda", target_config=_target_config(card), topology=f"1x1x{count}"
     ).devices
+
+
+def mosaic_for(card: Card) -> AbstractContextManager[Any]:
+    """Return a context in which Mosaic lowers for this card. It would take any absent GPU for Hopper."""
+    return mock.patch.object(mosaic_utils, "_infer_arch", lambda: divmod(card.compute_capability, 10))
 
 
 def _target_config(card: Card) -> str:

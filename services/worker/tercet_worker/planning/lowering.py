@@ -22,6 +22,7 @@ from tercet_platform.meshes import WHOLE, part_of
 from tercet_runtime.model import FlatWeights, KVCache, Model
 from tercet_worker.capacity import Capacity
 from tercet_worker.input_batch import forward_packing
+from tercet_worker.planning.devices import lowering_for
 from tercet_worker.planning.kernel_memory import check_kernel_memory, kernel_calls, kernel_name
 from tercet_worker.planning.slices import GpuKind, Slice
 from tercet_worker.programs.features import FeatureInputs, feature_parts, view_parts
@@ -43,7 +44,7 @@ def lower_kernels(model: Model, platform: Platform, capacity: Capacity, target: 
     for subject, trace, buckets in programs:
         for tokens in {*buckets[-1:], *buckets[:1]}:
             try:
-                with jax.sharding.use_abstract_mesh(mesh):
+                with jax.sharding.use_abstract_mesh(mesh), lowering_for(target):
                     names.update(lower(trace(shapes, mesh, tokens)))
             except Exception as error:  # JAX, Pallas and tokamax refuse with errors of many kinds.
                 raise StartupError(

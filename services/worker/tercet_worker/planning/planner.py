@@ -110,7 +110,8 @@ def plan(
     if compiled := devices.has_compiler(target) and weights_fit:
         logger.info("Compiling a step of %d tokens for %s", capacity.token_buckets[-1], target.name)
         try:
-            own = sizes.by_compiler(model, platform, capacity)
+            with devices.lowering_for(target):
+                own = sizes.by_compiler(model, platform, capacity)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error) or "hbm" not in str(error).lower():
                 raise StartupError(f"The step does not compile for {target.with_article}: {error}") from error
