@@ -161,7 +161,7 @@ async def test_a_hand_over_between_meshes_moves_one_state(replica_of, source, ta
     [
         ({"pull": {"block_ids": [0, 1], "group_counts": [0, 2]}}, "at most one recurrent state"),
         ({"pull": {"block_ids": [10], "group_counts": [0, 1]}}, "from 0 to 9"),  # A draft block.
-        ({"offer": {"block_ids": [1], "group_counts": [0, 1], "sequence_stays": True}}, "0 is unknown"),
+        ({"offer": {"sequence_id": 7, "block_ids": [1], "group_counts": [0, 1]}}, "7 is unknown"),
     ],
 )
 async def test_a_transfer_has_one_state_of_the_schedulers_pool(replica_of, body, cause):
