@@ -38,10 +38,11 @@ class Endpoints:
     def status(self):
         return self.stub.GetStatus(inference_pb2.GetStatusRequest(), timeout=30, metadata=self._metadata)
 
-    def metric(self, name):
+    def metric(self, name, **labels):
         with urllib.request.urlopen(f"{self.http_url}/metrics", timeout=30) as response:
             families = text_string_to_metric_families(response.read().decode())
-        (value,) = [sample.value for family in families for sample in family.samples if sample.name == name]
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        (value,) = [sample.value for sample in samples if labels.items() <= sample.labels.items()]
         return value
 
     def wait_idle(self):
