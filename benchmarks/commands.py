@@ -125,7 +125,9 @@ def build_parser() -> argparse.ArgumentParser:
     commands.add_parser("scaling", parents=[timed, model], help="price a token under ten times the load")
     commands.add_parser("lora", parents=[timed, model], help="start two cells; price four LoRA adapters")
     tiers = commands.add_parser("tiers", parents=[common, model], help="start two cells; price the KV tiers")
-    tiers.add_argument("--rounds", type=_rounds, default=10, help="with no reuse (default: %(default)s)")
+    tiers.add_argument(
+        "--rounds", type=_rounds, default=12, help="of batch, with no reuse (default: %(default)s)"
+    )
     tiers.add_argument("--turns", type=_rounds, default=6, help="of each conversation (default: %(default)s)")
     tiers.add_argument("--folder", type=Path, help="on the disk to measure (default: the temporary folder)")
     commands.add_parser("weights", parents=[timed, model], help="start a cell; update it under a stream")

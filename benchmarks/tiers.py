@@ -25,16 +25,16 @@ from benchmarks.workloads import BATCH, PREFILL, Workload, draw_round
 
 POOLS_IN_TOTAL = 4
 # Prefill makes blocks fastest, and so is the worst case.
-UNSHARED = (replace(PREFILL, streams=4), BATCH)
+_WORST_CASE = replace(PREFILL, streams=4)
 
 _PLAIN, _TIERED = "without tiers", "with tiers"
-_SETTLE_SECONDS = 0.7  # For the last blocks to reach the disk, and not in the other cell's time.
+_SETTLE_SECONDS = 0.6  # For the last blocks to reach the disk, and not in the other cell's time.
 _LISTING_SECONDS = 60
 
 
 class Trial(NamedTuple):
     shape: ConversationShape
-    rounds: int  # Of each workload with no reuse.
+    rounds: int  # With no reuse. The worst case has twice as many.
     parent: Path | None  # Of the disk tier's folder.
 
 
@@ -71,7 +71,10 @@ async def measure_tiers(
             )
             turns = await converse(cells, shape, read_words(folder), lambda: _restart(tiered, Path(disk)))
             async with no_compilations(tiered.url):
-                costs = {each.name: await price(cells, each, vocabulary, rounds) for each in UNSHARED}
+                costs = {
+                    workload.name: await price(cells, workload, vocabulary, count)
+                    for workload, count in ((_WORST_CASE, 2 * rounds), (BATCH, rounds))
+                }
     return summarize(shape, turns, costs)
 
 

@@ -140,7 +140,7 @@ def test_two_hosts_restore_their_parts_from_host_memory_and_after_a_restart_from
     with Node(network, "tiers-0", tmp_path) as head, Node(network, "tiers-1", tmp_path, head):
         hosts = ["--nnodes=2", f"--master-addr={head.ip}", f"--ray-address={head.ip}:{RAY_PORT}", "-tp", "2"]
         sizes = ["--dtype=float32", "--max-num-batched-tokens=4", "--max-num-seqs=2"]
-        tiers = ["--kv-offloading-size=0.1", f"--kv-offloading-dir={tmp_path}/kv"]
+        tiers = ["--kv-offloading-size=0.01", f"--kv-offloading-dir={tmp_path}/kv"]
         command = *TERCET, "worker", model, f"--host={head.ip}", *hosts, *sizes, *tiers
 
         def served():

@@ -29,7 +29,7 @@ MODELS = {
     "deepseek_v32": {"tensor_parallel_size": 2},
     "qwen3_5_text": {"kv_cache_dtype": "float16", "tensor_parallel_size": 2, "pipeline_parallel_size": 2},
 }
-HOST = {"kv_offloading_size": 0.1}
+HOST = {"kv_offloading_size": 1 / 64}
 NO_HAND_OVER = {"min_handover_tokens": 1000}  # So a decode worker gets every request.
 LAST_TOKENS = 2  # Each reply has a saved recurrent state shortly before these.
 

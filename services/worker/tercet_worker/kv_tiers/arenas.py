@@ -3,11 +3,13 @@
 import mmap
 from collections import deque
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
 
-from tercet_worker.kv_tiers.block_format import Bytes
+from tercet_kernels.cores import usable_cores
+from tercet_worker.kv_tiers.block_format import PAGE_BYTES, Bytes
 from tercet_worker.kv_tiers.journal import BlockKind
 
 # Blocks of several kinds come and go in turns. Up to this share stays free for its own kind's next turn.
@@ -34,7 +36,7 @@ class HostBlock:
 
 
 class _Arena:
-    """Address space for a whole budget of one kind's blocks. A slot takes memory once it is written."""
+    """Address space for a whole budget of one kind's blocks. Only some of its slots have memory."""
 
     def __init__(self, block_bytes: int, budget_bytes: int, has_huge_pages: bool) -> None:
         self.block_bytes = block_bytes
@@ -49,6 +51,14 @@ class _Arena:
     @property
     def used_bytes(self) -> int:
         return (self._num_ever_used - len(self._released)) * self.block_bytes
+
+    def populate(self, num_bytes: int) -> None:
+        """Give the first slots their memory. A page fault can cost a save many times what its copy does."""
+        self._num_ever_used = count = num_bytes // self.block_bytes
+        self.free.extend(range(count))
+        shares = np.array_split(self._slots[:count, ::PAGE_BYTES], usable_cores())
+        with ThreadPoolExecutor(len(shares), "kv-populate") as threads:
+            list(threads.map(lambda share: np.copyto(share, 0), shares))
 
     def grow(self) -> None:
         if self._released:
@@ -67,7 +77,7 @@ class _Arena:
 
 
 class Arenas:
-    """One thread at a time may call it."""
+    """It takes its memory at once, and moves it between kinds as they need. For one thread at a time."""
 
     def __init__(self, block_bytes: Mapping[BlockKind, int], budget_bytes: int) -> None:
         self._budget_bytes = budget_bytes
@@ -76,6 +86,8 @@ class Arenas:
             kind: _Arena(size, budget_bytes, has_huge_pages=len(block_bytes) == 1)
             for kind, size in block_bytes.items()
         }
+        for arena in self._arenas.values():
+            arena.populate(budget_bytes // len(self._arenas))
 
     @property
     def used_bytes(self) -> int:

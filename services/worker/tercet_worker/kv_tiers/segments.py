@@ -15,6 +15,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 from blake3 import blake3
+from xxhash import xxh3_128_digest
 
 from tercet_common.protocol import BLOCK_HASH_BYTES
 from tercet_worker.kv_tiers.block_format import PAGE_BYTES, BlockFormat, Bytes, aligned_bytes
@@ -55,7 +56,7 @@ class Segment(NamedTuple):
 
 
 class SegmentFormat:
-    """The segments of one kind of block. Checksums are keyed, so a block passes only as what it is."""
+    """The segments of one kind of block. A checksum covers a block's name too, so it passes as no other."""
 
     def __init__(self, identity: str, block_format: BlockFormat) -> None:
         """`identity` covers all that decides a block's bits, apart from its hash and its format."""
@@ -96,10 +97,9 @@ class SegmentFormat:
                 raise DamagedError("has a block with a wrong checksum")
 
     def _checksum(self, subject: bytes, content: Bytes | bytes) -> bytes:
-        key = blake3(self.prefix.encode() + subject).digest()
-        return blake3(content if isinstance(content, bytes) else content.data, key=key).digest(
-            _CHECKSUM_BYTES
-        )
+        """XXH3 reads several times as fast as BLAKE3, and is enough against damage."""
+        digest = xxh3_128_digest(content if isinstance(content, bytes) else content.data)
+        return blake3(self.prefix.encode() + subject + digest).digest(_CHECKSUM_BYTES)
 
 
 def write_all(file: int, content: list[Bytes]) -> None:

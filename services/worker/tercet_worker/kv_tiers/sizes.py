@@ -25,7 +25,7 @@ def host_tier_bytes(capacity: Capacity, settings: WorkerSettings) -> int:
 
 
 def check_host_memory(tier_bytes: int) -> None:
-    """The tier takes its memory only as it fills, so without this the worker would be killed much later."""
+    """Refuse a tier for which the kernel would kill the worker, or another process."""
     if tier_bytes and tier_bytes > (free_bytes := host_memory().free_bytes):
         raise StartupError(
             f"The host tier needs {mebibytes(tier_bytes)} of this host's memory, but only "
