@@ -53,7 +53,7 @@ def test_a_block_is_reported_once_every_host_of_its_rank_has_it():
 
     def reported(host, tier, tier_rank, hashes, removed=False):
         change = Change(tier, BlockKind(tier_rank, 0), hashes, removed)
-        (report,) = reports.make(host, Update([change], epoch=host + 1, is_listing=False))
+        (report,) = reports.make([(host, Update([change], epoch=host + 1, is_listing=False))])
         return b"".join(each.hashes for each in report.changes), report.cache_epoch, report.is_listing
 
     assert reported(0, TIER_HOST, 0, [first]) == (first, 0, True)
@@ -66,7 +66,7 @@ def test_a_block_is_reported_once_every_host_of_its_rank_has_it():
 
 def test_a_long_listing_is_sent_in_parts_and_ends_with_the_last():
     reports, hashes = Reports(CacheLayout((), (Placement(1, (0,), (0,)),))), hashes_of("a", 9000)
-    parts = list(reports.make(0, Update([Change(TIER_DISK, SMALL, hashes)], epoch=0, is_listing=False)))
+    parts = list(reports.make([(0, Update([Change(TIER_DISK, SMALL, hashes)], epoch=0, is_listing=False))]))
     assert [part.is_listing for part in parts] == [True, True, False]
     assert b"".join(change.hashes for part in parts for change in part.changes) == b"".join(hashes)
 

@@ -13,7 +13,7 @@ import pytest
 from tercet.v1.worker_pb2 import TIER_DISK, TIER_HOST
 from tercet_common.errors import StartupError
 from tercet_runtime import compilation_counter
-from tercet_worker.kv_tiers import disk_health, disk_tier, folder, start_checks
+from tercet_worker.kv_tiers import disk_health, disk_tier, folder, messages, start_checks
 from tercet_worker.kv_tiers.block_format import PAGE_BYTES
 from tercet_worker.replica import Replica
 from tests.support.step_client import StepClient, new_sequence
@@ -32,6 +32,7 @@ A, B, C = (hashes_of(name, 7) for name in "abc")  # For the blocks of those toke
 @pytest.fixture(autouse=True)
 def quick_ticks(monkeypatch):
     monkeypatch.setattr(disk_tier, "TICK_SECONDS", 0.02)
+    monkeypatch.setattr(messages, "REPORT_SECONDS", 0.005)
 
 
 @pytest.fixture
@@ -318,10 +319,10 @@ async def test_a_hung_disk_holds_up_no_step_answer_start_or_host_tier(start, mon
     monkeypatch.setattr(folder, "open_trusted_folder", lambda path: thawed.wait() and trusted(path))
     try:
         block_ids = client.take_blocks(7)
-        assert "more than 20 ms" in (await client.restore(block_ids, A[:7], timeout_ms=20)).error
-        await client.end(await client.send_restore(block_ids, A))
+        assert "more than 20 ms" in (await client.restore(block_ids[:2], A[:2], timeout_ms=20)).error
+        await client.end(await client.send_restore(block_ids[:2], A[:2]))
         assert (await client.answer("pulled")).error == "the transfer was ended"
-        assert "more than 20 ms" in (await client.offer_saved(A, timeout_ms=20)).error
+        assert "more than 20 ms" in (await client.offer_saved(A[:2], timeout_ms=20)).error
 
         monkeypatch.setattr(disk_health, "HUNG_SECONDS", 0.01)
         for _ in range(20):  # More than the staging area holds.

@@ -15,9 +15,9 @@ from tercet_worker.kv_tiers.folder import Folder, reading
 from tercet_worker.kv_tiers.journal import BlockKind, Journal
 from tercet_worker.kv_tiers.segments import MAX_BLOCKS, DamagedError, Segment, SegmentFormat, SegmentName
 
-# Blocks wait until they fill a segment, or for this long. A kill loses those that are waiting.
+# Blocks wait until they fill half a segment, or for this long. A kill loses those that are waiting.
 TICK_SECONDS = 0.5
-_SEGMENT_BYTES = 16 << 20
+_SEGMENT_BYTES = 32 << 20
 _LEAST_SEGMENTS = 16  # A segment is evicted whole, so a small limit has smaller ones.
 _FILES_LISTED_AT_ONCE = 64
 _DISK_ERRORS = (OSError, UntrustedPathError, DamagedError)
@@ -37,7 +37,7 @@ class DiskTier:
         self._kinds = {each.prefix: kind for kind, each in formats.items()}
         self._journal = journal
         self._queue_bytes = queue_bytes
-        self._segment_bytes = min(_SEGMENT_BYTES, folder.limit_bytes // _LEAST_SEGMENTS, queue_bytes // 2)
+        self._segment_bytes = min(_SEGMENT_BYTES, folder.limit_bytes // _LEAST_SEGMENTS, queue_bytes)
         # These four are under the journal's lock.
         self._epoch = journal.epoch
         self._queued: dict[BlockKind, dict[bytes, HostBlock]] = {kind: {} for kind in formats}
@@ -63,7 +63,7 @@ class DiskTier:
                 self._queued[kind] |= {
                     key: each for key, each in blocks.items() if not self.index.find(kind, key)
                 }
-                if self._queued_bytes() >= self._segment_bytes:
+                if self._queued_bytes() >= self._segment_bytes // 2:
                     self._wake.set()
 
     def read(self, kind: BlockKind, segment: Segment, blocks: Mapping[bytes, Bytes]) -> None:
@@ -139,7 +139,7 @@ class DiskTier:
             self._folder.write(segment.name, content)
         with self._journal.lock:
             self._journal.epoch = epoch
-            self._journal.tell([])
+            self._journal.tell()
 
     def _list_some(self) -> None:
         """Index some of the files that were there at the start, or that other workers have written."""
@@ -159,7 +159,7 @@ class DiskTier:
                 self.index.add(segments)
             if self._journal.is_listing and not self._unread:
                 self._journal.is_listing = False
-                self._journal.tell([])
+                self._journal.tell()
 
     def _write_segment(self, kind: BlockKind) -> bool:
         """Write some of a kind's queue, and return whether that left any."""

@@ -137,6 +137,8 @@ class Folder:
             try:
                 _bypass_page_cache(file)
                 write_all(file, content)
+                now = time.time_ns()  # The kernel's own stamp is coarser, and may be before an earlier touch.
+                os.utime(file, ns=(now, now))
                 os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
                 self._note(name, os.fstat(file))
             except OSError:

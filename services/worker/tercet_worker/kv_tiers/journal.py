@@ -1,7 +1,7 @@
 """How one host's tiers tell of their changes."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from tercet.v1 import worker_pb2
@@ -24,7 +24,7 @@ class Change(NamedTuple):
 class Update(NamedTuple):
     """One host's part of a TierReport."""
 
-    changes: list[Change]
+    changes: Sequence[Change]
     epoch: int
     is_listing: bool
 
@@ -45,7 +45,7 @@ class Journal:
         if some := [change for change in changes if change.hashes]:
             self.tell(some)
 
-    def tell(self, changes: list[Change]) -> None:
-        """Send an update, even if it has only the epoch and the state of the listing."""
+    def tell(self, changes: Sequence[Change] = ()) -> None:
+        """Send an update. With no changes, it only gives the epoch and the state of the listing."""
         if self.listener:
             self.listener(Update(changes, self.epoch, self.is_listing))

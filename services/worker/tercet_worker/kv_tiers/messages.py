@@ -1,8 +1,8 @@
 """A step stream's OpenTiers and Touch messages, and the TierReports that go back."""
 
 import asyncio
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import batched
@@ -15,6 +15,9 @@ from tercet_worker.kv_tiers.journal import BlockKind, Change, Update
 from tercet_worker.kv_transfer.endpoint import Endpoint
 from tercet_worker.kv_transfer.parts import CacheLayout
 from tercet_worker.validation import check_range, split_hashes
+
+# Changes gather for up to this long, or until an answer: a message costs far more than a change in it.
+REPORT_SECONDS = 0.25
 
 
 class TierMessages:
@@ -32,6 +35,8 @@ class TierMessages:
         self._inbox = inbox
         self._send = send
         self._reports = Reports(layout)
+        self._updates: deque[tuple[int, Update]] = deque()  # With their hosts. Any thread may append.
+        self._is_flush_due = False
         self._is_open = False
         # Touches with no Save between them share an action, so that any number of them fit the inbox.
         self._touches: list[tuple[int, list[bytes]]] | None = None
@@ -66,14 +71,22 @@ class TierMessages:
             self._touches = None
         self._endpoint.touch(touches)
 
-    def _receive(self, loop: asyncio.AbstractEventLoop, host: int, update: Update) -> None:
-        """Called on any thread, and before the answer to the transfer that caused the update."""
-        with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(self._report, host, update)
-
-    def _report(self, host: int, update: Update) -> None:
-        for report in self._reports.make(host, update):
+    def flush(self) -> None:
+        """Send the changes so far. Call it before each answer, so that it follows those that it caused."""
+        self._is_flush_due = False
+        updates = [self._updates.popleft() for _ in range(len(self._updates))]
+        for report in self._reports.make(updates) if updates else ():
             self._send(report)
+
+    def _receive(self, loop: asyncio.AbstractEventLoop, host: int, update: Update) -> None:
+        """Called on any thread. An update with no changes has an epoch or ends a listing, and is urgent."""
+        self._updates.append((host, update))
+        with suppress(RuntimeError):  # The loop has closed.
+            if not update.changes:
+                loop.call_soon_threadsafe(self.flush)
+            elif not self._is_flush_due:
+                self._is_flush_due = True
+                loop.call_soon_threadsafe(loop.call_later, REPORT_SECONDS, self.flush)
 
 
 class Reports:
@@ -87,11 +100,13 @@ class Reports:
             set
         )  # By tier and host too.
 
-    def make(self, host: int, update: Update) -> Iterator[worker_pb2.TierReport]:
-        """Yield at least one report. Only the last says that the listing has ended, or has a new epoch."""
+    def make(self, updates: Sequence[tuple[int, Update]]) -> Iterator[worker_pb2.TierReport]:
+        """Report hosts' updates. Only the last report says that a listing has ended, or has a new epoch."""
         before = self._state()
-        self._states[host] = update._replace(changes=[])
-        *full, last = _in_batches(self._joined(host, change) for change in update.changes)
+        self._states |= {host: update._replace(changes=[]) for host, update in updates}
+        *full, last = _in_batches(
+            self._joined(host, each) for host, update in updates for each in update.changes
+        )
         for changes, (epoch, is_listing) in [*((each, before) for each in full), (last, self._state())]:
             yield worker_pb2.TierReport(changes=changes, cache_epoch=epoch, is_listing=is_listing)
 

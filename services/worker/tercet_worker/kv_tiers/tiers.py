@@ -231,9 +231,10 @@ class Tiers:
         with self._journal.lock:
             self._journal.listener = listener
             if listener:
-                self._journal.tell(
+                self._journal.record(
                     self._host.contents() + (self._disk.index.contents() if self._disk else [])
                 )
+                self._journal.tell()
 
     def _begin_epoch(self, epoch: int | None) -> None:
         with self._journal.lock:
@@ -243,7 +244,7 @@ class Tiers:
                     self._disk.begin_epoch(epoch)
                 else:
                     self._journal.epoch = epoch
-            self._journal.tell([])
+            self._journal.tell()
 
 
 def open_tiers(copier: BlockCopier, settings: WorkerSettings, block_fingerprint: str) -> Tiers | None:

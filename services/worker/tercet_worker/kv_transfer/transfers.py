@@ -104,6 +104,10 @@ class Transfers:
     def _report(self, report: worker_pb2.TierReport) -> None:
         self._answers.put_nowait(worker_pb2.StepResponse(tier_report=report))
 
+    def _put_answer(self, answer: worker_pb2.StepResponse) -> None:
+        self.tiers.flush()
+        self._answers.put_nowait(answer)
+
     async def _copy(self, offer: worker_pb2.Offer, transfer: Transfer) -> None:
         """Queue an offer's copy. Later plans wait for that, and the answer for the copy to be complete."""
         if offer.sequence_id:
@@ -146,12 +150,12 @@ class Transfers:
             self._refuse_offer(transfer_id, error)
         else:
             copy.result().transfer_id = transfer_id
-            self._answers.put_nowait(worker_pb2.StepResponse(offered=copy.result()))
+            self._put_answer(worker_pb2.StepResponse(offered=copy.result()))
 
     def _refuse_offer(self, transfer_id: int, error: BaseException) -> None:
         self._end_offer(transfer_id, failed=False)
         offered = worker_pb2.Offered(transfer_id=transfer_id, error=str(error)[:_MAX_ERROR_CHARACTERS])
-        self._answers.put_nowait(worker_pb2.StepResponse(offered=offered))
+        self._put_answer(worker_pb2.StepResponse(offered=offered))
 
     def _end_offer(self, transfer_id: int, *, failed: bool) -> None:
         if transfer_id in self._offered_ids:
@@ -193,7 +197,7 @@ class Transfers:
         else:
             self._answers.put_nowait(error)
             return
-        self._answers.put_nowait(worker_pb2.StepResponse(pulled=pulled))
+        self._put_answer(worker_pb2.StepResponse(pulled=pulled))
 
     async def _save(self, transfer: Transfer) -> None:
         """Queue a save's copy. Later plans wait only for that."""
@@ -213,7 +217,7 @@ class Transfers:
     def _answer_save(self, transfer_id: int, error: BaseException | None) -> None:
         cause = (str(error) or repr(error))[:_MAX_ERROR_CHARACTERS] if error else ""
         saved = worker_pb2.Saved(transfer_id=transfer_id, error=cause)
-        self._answers.put_nowait(worker_pb2.StepResponse(saved=saved))
+        self._put_answer(worker_pb2.StepResponse(saved=saved))
 
 
 async def _offered(copy: Awaitable[Addresses], fetch_seconds: float = 0) -> worker_pb2.Offered:
