@@ -71,7 +71,8 @@ def slices_of(chip: Chip | GpuKind) -> list[Slice]:
 
 def find_slice(name: str) -> Slice:
     kind, _, size = name.lower().partition("-")
-    known = {each.name: each for chip in (*CHIPS, *GPUS) for each in slices_of(chip)}
+    chips: list[Chip | GpuKind] = [*CHIPS, *GPUS]
+    known = {each.name: each for chip in chips for each in slices_of(chip)}
     if found := known.get(f"{_OTHER_NAMES.get(kind, kind)}-{size}"):
         return found
     raise StartupError(f"--target {name!r} is not a slice that can be planned for: {', '.join(known)}.")
