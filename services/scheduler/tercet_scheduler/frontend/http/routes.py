@@ -231,9 +231,10 @@ class Routes:
         return await _with_http_field_names(names, starting)
 
     async def _render_completion(self, request: Request, model: type[requests.GenerationBody]) -> Response:
-        proto, (names, options) = await self._read(
+        proto, kept = await self._read(
             request, model, lambda body: (body.to_proto(), (body.renamed_fields(), body.reply_options()))
         )
+        names, options = kept
         return await self._render(request, proto, names, stream=options.stream, is_list=not options.is_chat)
 
     async def _render(
