@@ -80,6 +80,13 @@ class Connection(H11Protocol):
         self._unsent = None
         super().resume_writing()
 
+    def close_when_idle(self) -> None:
+        """Close after any open request. A new connection may send its first, which no client retries."""
+        if self.cycle is None:
+            self.deadline = 0  # As if it were past --max-connection-age.
+        else:
+            self.shutdown()
+
     def drop_if_stalled(self) -> None:
         """Close the connection if the client has read nothing for too long. Call it periodically."""
         if not (num_bytes := self.transport.get_write_buffer_size()):

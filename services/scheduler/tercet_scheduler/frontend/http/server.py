@@ -106,7 +106,7 @@ class HttpServer:
 
     def close_idle_connections(self) -> None:
         for connection in list(self._server.server_state.connections):
-            connection.shutdown()  # One that has a request closes after its reply.
+            cast(Connection, connection).close_when_idle()
 
     async def stop(self) -> None:
         """Close the socket and every connection. Generations that are still running are cut off."""
