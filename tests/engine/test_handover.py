@@ -55,8 +55,12 @@ def test_the_first_token_does_not_wait_for_the_pull_and_cancelling_frees_both_si
         stream, first_tokens = open_stream(cell, **LONG)
         assert first_tokens == [200]
         assert [worker.kv_blocks_used for worker in cell.status().workers] == [7, 7]
+        assert cell.metric("tercet_kv_staging_blocks_used") > 0
         stream.cancel()
         cell.wait_idle()
+        assert cell.metric("tercet_kv_staging_blocks_used") == 0
+        cell.workers[1].staging_blocks_used = 3  # As if it could not free what the pull had.
+        wait_until(lambda: cell.metric("tercet_kv_staging_blocks_used") == 3)
 
 
 @pytest.mark.slow_after(1)

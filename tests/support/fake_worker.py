@@ -194,6 +194,7 @@ class FakeWorker(StandIn):
         self.paused = False  # Takes plans and does not answer them.
         self.silent = False  # Sends no heartbeats.
         self.draining = False  # Says so with its heartbeats.
+        self.staging_blocks_used = 0  # The same.
         self.pull_error = ""  # None leaves pulls unanswered, until they are ended.
         self.tiers = FakeTiers()  # Used if `info` has any.
         self.tamper = None  # Called with each result before it is sent.
@@ -245,7 +246,8 @@ class FakeWorker(StandIn):
         while True:
             await asyncio.sleep(seconds)
             if not self.silent:
-                outbox.put_nowait(worker_pb2.StepResponse(heartbeat={"draining": self.draining}))
+                heartbeat = {"draining": self.draining, "staging_blocks_used": self.staging_blocks_used}
+                outbox.put_nowait(worker_pb2.StepResponse(heartbeat=heartbeat))
 
     async def _work(self, device, transfers, inbox, masks, outbox):
         try:

@@ -316,3 +316,16 @@ async def test_open_transfers_are_bounded(client):
         await client.write(offer={"transfer_id": key, "sequence_id": 1, "block_ids": [0]})
     assert await client.call.code() == grpc.StatusCode.INVALID_ARGUMENT
     assert "1024 transfers" in await client.call.details()
+
+
+async def test_heartbeats_say_how_much_staging_room_is_held(worker):
+    async with asyncio.timeout(60):
+        client = await StepClient.connect(worker.channel, heartbeat_interval_ms=5)
+        await client.step({1: len(PROMPT)}, added=[new_sequence(1, PROMPT)])
+        offered = await client.offer(1)
+        while not (held := (await client.read("heartbeat")).staging_blocks_used):
+            pass
+        assert held >= len(client.blocks[1])
+        await client.end(offered)
+        while (await client.read("heartbeat")).staging_blocks_used:
+            pass

@@ -44,6 +44,7 @@ class CellMetrics(Collector):
             ("workers_live", "Workers with an open step stream.", len(workers)),
             ("kv_blocks", "KV blocks of the live workers.", blocks),
             ("kv_blocks_used", "KV blocks that sequences or transfers hold.", blocks_used),
+            ("kv_staging_blocks_used", "Staging room that transfers hold.", self._staging_blocks_used()),
             ("kv_cache_usage_ratio", "The share of the KV blocks in use.", _usage(workers)),
             ("prefix_cache_hit_ratio", "The share of prompt tokens so far that were cached.", hit_ratio),
         ]
@@ -79,6 +80,14 @@ class CellMetrics(Collector):
             yield _info("cache_config", "The size of the KV cache.", labels)
         if self._workers.model and self._workers.model.lora_limits:
             yield self._lora_requests_info()
+
+    def _staging_blocks_used(self) -> int:
+        """The core sets room aside before a worker takes it, and a worker may keep it after a failure."""
+        return sum(
+            max(self._cell.num_staged_blocks(each.address), each.staging_blocks_used)
+            for each in self._workers
+            if each.address in self._cell.workers
+        )
 
     def _lora_requests_info(self) -> Metric:
         """Build vLLM's LoRA gauge, which Kubernetes' inference gateway reads. Its value is the time."""

@@ -108,7 +108,10 @@ class StepStream:
                 try:
                     await asyncio.wait_for(self._draining.wait(), self._heartbeat_seconds)
                 except TimeoutError:
-                    heartbeat = worker_pb2.Heartbeat(drafters=self._step_loop.drafters.states())
+                    heartbeat = worker_pb2.Heartbeat(
+                        drafters=self._step_loop.drafters.states(),
+                        staging_blocks_used=self._transfers.num_staged_blocks,
+                    )
                     await send(worker_pb2.StepResponse(heartbeat=heartbeat))
             await send(_DRAINING)
             while self._heartbeat_seconds:

@@ -285,10 +285,13 @@ class Heartbeat(_message.Message):
 
     DRAINING_FIELD_NUMBER: _builtins.int
     DRAFTERS_FIELD_NUMBER: _builtins.int
+    STAGING_BLOCKS_USED_FIELD_NUMBER: _builtins.int
     draining: _builtins.bool
     """The worker is shutting down, which it reports at once. It keeps running plans until the scheduler has
     moved or finished its sequences and closes the stream, or until its shutdown timeout.
     """
+    staging_blocks_used: _builtins.int
+    """What transfers hold of the first host's staging area, those of earlier streams too. 0 while draining."""
     @_builtins.property
     def drafters(self) -> _containers.RepeatedCompositeFieldContainer[Global___DrafterState]:
         """The state of every drafter, so that an idle cell knows it too. Empty while draining."""
@@ -298,10 +301,11 @@ class Heartbeat(_message.Message):
         *,
         draining: _builtins.bool = ...,
         drafters: _abc.Iterable[Global___DrafterState] | None = ...,
+        staging_blocks_used: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafters", b"drafters", "draining", b"draining"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafters", b"drafters", "draining", b"draining", "staging_blocks_used", b"staging_blocks_used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -58,6 +58,10 @@ class Cell:
         """The sequences that no worker can take, which wait for one to join."""
         return self._unassigned
 
+    def num_staged_blocks(self, worker: str) -> int:
+        """The part of a worker's staging area that is set aside for open transfers and saves."""
+        return self._transfers.num_staged_blocks(worker)
+
     def take_dirty(self) -> list[str]:
         """Return the workers for which `next_command` may have something new since the last call."""
         dirty = [worker for worker in self._dirty if worker in self._workers]

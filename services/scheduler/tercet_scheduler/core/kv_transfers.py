@@ -133,6 +133,9 @@ class Transfers:
     def is_staging(self, worker: str) -> bool:
         return worker in self._staged
 
+    def num_staged_blocks(self, worker: str) -> int:
+        return self._staged[worker]
+
     def room_to_save(self, rank: RankScheduler) -> int:
         """Saves may hold half of the staging area, but give way to a pair that can get nothing."""
         if any(rank.worker in pair and pair not in self._staged for pair in self._queues):

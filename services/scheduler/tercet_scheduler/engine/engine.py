@@ -278,7 +278,7 @@ class Engine:
             case "image_loaded":
                 self._receive_image_loaded(worker, response.image_loaded)
             case "heartbeat":
-                self._workers.record_drafters(worker, response.heartbeat.drafters)
+                self._workers.record_heartbeat(worker, response.heartbeat)
                 if response.heartbeat.draining and not self._cell.workers[worker].is_draining:
                     logger.info("worker %s is draining", worker)
                     self._cell.drain_worker(worker)

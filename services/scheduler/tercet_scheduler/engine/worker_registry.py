@@ -32,6 +32,7 @@ class WorkerRecord:
     kv_cache_tokens: int = 0  # Zero while it is not live.
     compilations: int = 0
     own_drafter: DrafterRecord | None = None  # One that runs inside it, while it is live.
+    staging_blocks_used: int = 0  # As of its last heartbeat.
 
 
 def _identity(info: worker_pb2.WorkerInfo) -> dict[str, object]:
@@ -158,6 +159,10 @@ class WorkerRegistry:
     def record_result(self, address: str, result: worker_pb2.Result) -> None:
         self._records[address].compilations = result.compilations
         self.record_drafters(address, result.drafters)
+
+    def record_heartbeat(self, address: str, heartbeat: worker_pb2.Heartbeat) -> None:
+        self._records[address].staging_blocks_used = heartbeat.staging_blocks_used
+        self.record_drafters(address, heartbeat.drafters)
 
     def record_drafters(self, address: str, states: Iterable[worker_pb2.DrafterState]) -> None:
         own_drafter = self._records[address].own_drafter

@@ -82,6 +82,10 @@ class Endpoint:
         self._fetches: dict[int, asyncio.Task[float]] = {}
         self._arrived: dict[int, tuple[Reservation, list[Piece]]] = {}
 
+    @property
+    def num_staged_blocks(self) -> int:
+        return self._staging.num_used
+
     async def start(self) -> None:
         """Get ready to offer, if it is not ready yet. Raises TransferError."""
         await self._transport.start()

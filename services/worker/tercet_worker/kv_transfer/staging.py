@@ -30,6 +30,10 @@ class Staging:
         self._num_blocks = num_blocks
         self._reservations: set[Reservation] = set()
 
+    @property
+    def num_used(self) -> int:
+        return self._num_blocks - self._num_free()
+
     async def wait_to_send(self, num_blocks: int) -> None:
         """Wait for room, or raise TransferError. Steps queue behind an offer, so it waits for no peer."""
         while num_blocks > (free := self._num_free()):

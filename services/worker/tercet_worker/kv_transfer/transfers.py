@@ -39,6 +39,10 @@ class Transfers:
         self._answers: asyncio.Queue[worker_pb2.StepResponse | BaseException] = asyncio.Queue()
         self.tiers = TierMessages(endpoint, device.layout, inbox, self._report)
 
+    @property
+    def num_staged_blocks(self) -> int:
+        return self._endpoint.num_staged_blocks
+
     def offer(self, offer: worker_pb2.Offer) -> None:
         transfer = self._admit(offer, offer.peer)
         self._offered_ids.add(transfer.id)
