@@ -212,6 +212,26 @@ async def test_a_damaged_or_foreign_file_is_given_up_and_its_blocks_can_be_saved
     await save(client, A)
 
 
+async def test_a_file_that_two_restores_find_damaged_does_not_stop_the_writing(start, disk, monkeypatch):
+    writer = await start(on_disk=999)
+    await save(writer, A)
+    writer.worker.servicer._replica.close()
+    monkeypatch.setattr(disk_tier, "TICK_SECONDS", 1000)
+    client = await start(on_disk=999)
+    (damaged,) = files_in(disk)
+    os.truncate(damaged, PAGE_BYTES)
+    both_reading, reading = threading.Barrier(2, timeout=30), disk_tier.reading
+    monkeypatch.setattr(disk_tier, "reading", lambda path: (both_reading.wait(), reading(path))[1])
+    for block_hash in A[:2]:
+        await client.send_restore(client.take_blocks(1), [block_hash])
+    assert all([(await client.answer("pulled")).error for _ in range(2)])
+
+    await prefill(client, new_sequence(1, TOKENS))
+    await client.save(client.blocks[1], B)
+    client.worker.servicer._replica.close()
+    assert [path.stat().st_size for path in files_in(disk)] == [8 * PAGE_BYTES]
+
+
 async def test_files_that_are_damaged_at_the_start_are_deleted_with_one_line_in_the_log(start, disk, caplog):
     writer = await start(on_disk=999)
     await save(writer, A, B, C, hashes_of("d", 7))
@@ -341,14 +361,33 @@ async def test_a_hung_disk_holds_up_no_step_answer_start_or_host_tier(start, mon
     await assert_restores(client, A)
 
 
+async def test_restores_that_wait_for_the_disk_leave_the_rest_of_staging_to_host_memory(start, monkeypatch):
+    client = await start(host=14, on_disk=999)
+    await save(client, A, B, C)
+    thawed, reading = threading.Event(), disk_tier.reading
+    monkeypatch.setattr(disk_tier, "reading", lambda path: thawed.wait() and reading(path))
+    try:
+        stuck, other = client.take_blocks(2)
+        for _ in range(client.info.staging_blocks // client.info.staging_unit_blocks // 2):
+            await client.send_restore([stuck], A[:1])
+        assert not (await client.restore([other], C[:1], timeout_ms=4000)).error
+    finally:
+        thawed.set()
+
+
 async def test_a_new_epoch_empties_the_tiers_and_outlives_a_restart(start, disk):
     client, other = await start(on_disk=999), await start(on_disk=999, build="another")
     await save(client, A)
+    (own,) = files_in(disk)
+    draft = shutil.copy(
+        own, own.with_name(f"{own.name}.draft")
+    )  # As a worker leaves it if it is killed while writing.
     await save(other, A)
     await client.write(open_tiers={"cache_epoch": 3})
     await client.until(lambda: client.report.cache_epoch == 3)
     assert client.held == {TIER_HOST: set(), TIER_DISK: set()}
     assert sorted(path.stat().st_size // PAGE_BYTES for path in files_in(disk)) == [1, 8]
+    assert not draft.exists()
 
     restarted = await start(on_disk=999)
     assert (restarted.info.cache_epoch, restarted.held) == (3, {})

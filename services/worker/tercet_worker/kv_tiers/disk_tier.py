@@ -146,7 +146,9 @@ class DiskTier:
         epoch, segments = self._epoch, list[tuple[BlockKind, Segment]]()
         while self._unread and len(segments) < _FILES_LISTED_AT_ONCE:
             parsed = SegmentName.parse(name := self._unread.pop())
-            kind = self._kinds.get(parsed.prefix) if parsed and parsed.epoch >= epoch else None
+            if not parsed or parsed.is_draft or parsed.epoch < epoch:
+                continue
+            kind = self._kinds.get(parsed.prefix)
             if kind is None or name not in self._folder.sizes:
                 continue
             try:

@@ -115,7 +115,7 @@ class Folder:
                 heapq.heappop(self._by_age)
 
     def delete(self, names: Iterable[str]) -> None:
-        known = [name for name in names if name in self.sizes]
+        known = self.sizes.keys() & names  # A name may come twice.
         with suppress(FileNotFoundError), open_trusted_folder(self.path) as folder:
             for name in known:
                 with suppress(FileNotFoundError):

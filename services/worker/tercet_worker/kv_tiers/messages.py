@@ -96,9 +96,8 @@ class Reports:
         self._hosts_by_rank = [set(placement.hosts) for placement in layout.placements]
         # The latest of each host, without its changes.
         self._states = dict.fromkeys(set[int]().union(*self._hosts_by_rank), Update([], 0, is_listing=True))
-        self._held: defaultdict[tuple[int, BlockKind, int], set[bytes]] = defaultdict(
-            set
-        )  # By tier and host too.
+        # By tier, kind and host. Only for ranks that span hosts.
+        self._held: defaultdict[tuple[int, BlockKind, int], set[bytes]] = defaultdict(set)
 
     def make(self, updates: Sequence[tuple[int, Update]]) -> Iterator[worker_pb2.TierReport]:
         """Report hosts' updates. Only the last report says that a listing has ended, or has a new epoch."""

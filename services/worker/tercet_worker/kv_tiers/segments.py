@@ -38,12 +38,13 @@ class DamagedError(Exception):
 class SegmentName(NamedTuple):
     prefix: str  # A `SegmentFormat`'s.
     epoch: int
+    is_draft: bool  # It is being written, or was left by a killed worker.
 
     @classmethod
     def parse(cls, name: str) -> Self | None:
-        """Return None for a draft, which is being written or was left by a killed worker."""
+        """Return None for a file that is not Tercet's."""
         match = FILE_NAME.fullmatch(name)
-        return cls(match[1], int(match[2])) if match and not match[3] else None
+        return cls(match[1], int(match[2]), bool(match[3])) if match else None
 
 
 class Segment(NamedTuple):

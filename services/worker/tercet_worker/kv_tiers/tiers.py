@@ -160,9 +160,8 @@ class Tiers:
         with self._journal.lock:
             found = {kind: self._host.find(kind, hashes) for kind, hashes in wanted.items()}
             for kind, hashes in wanted.items():
-                for block_hash, segment in self._locate(
-                    kind, [key for key in hashes if key not in found[kind]]
-                ):
+                missing = [each for each in hashes if each not in found[kind]]
+                for block_hash, segment in self._locate(kind, missing):
                     on_disk[kind, segment].append(block_hash)
         if not (disk := self._disk):
             return found

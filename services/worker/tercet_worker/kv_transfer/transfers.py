@@ -56,7 +56,8 @@ class Transfers:
         self.tiers.note_save()
 
     def pull(self, pull: worker_pb2.Pull) -> None:
-        transfer = self._admit(pull, pull.address)
+        # Restores are not one peer, or those that wait for a disk would hold up those from host memory.
+        transfer = self._admit(pull, f"restore {pull.transfer_id}" if pull.hashes else pull.address)
         in_turn = asyncio.Event()
         self._inbox.put_action(in_turn.set)
         seconds = pull.timeout_ms / 1000
