@@ -138,6 +138,16 @@ async def test_a_draining_worker_moves_a_stream_whatever_its_drafts_or_bursts_ke
             assert (totals.handovers, totals.failed_transfers) == (1, 0)
 
 
+async def test_a_nan_fails_its_own_chunk_before_the_blocks_can_be_saved_or_pulled(replica_of):
+    """On an accelerator, a scan spreads it to the chunk's earlier tokens, which other prompts may share."""
+    async with Run(HYBRID) as run:
+        await run.join("a", replica_of(HYBRID))
+        bad = run.add([*TOKENS[:10], BAD_TOKEN, *TOKENS[:40]])
+        await run.finish()
+        assert bad.has_failed
+        assert run.cell.workers["a"].num_tokens_computed <= 2 * 16  # The next chunk is in flight.
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "target"),

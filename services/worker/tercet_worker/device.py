@@ -70,13 +70,13 @@ class Device:
         self, model: Model, platform: Platform, capacity: Capacity, cache: CacheEntry | None
     ) -> None:
         self.mirror: Mirror | None = None
-        self.caches_nan = platform.caches_nan
         self.dtype = platform.dtype
         self.meshes = platform.meshes
         self.capacity = capacity
         self._stages = range(capacity.num_stages)
         shapes = DeviceShapes(model, platform, capacity)
         self.bank_layout = shapes.bank_layout
+        self.checks_chunks = shapes.checks_chunks
         self.layout = CacheLayout.of(shapes)
         # The room for staging follows free memory. Programs depend only on whether there is any.
         has_staging = min(capacity.staging_blocks, 1)

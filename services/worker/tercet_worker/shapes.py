@@ -23,6 +23,16 @@ class DeviceShapes:
         self.platform = platform
         self.capacity = capacity
 
+    @property
+    def checks_chunks(self) -> bool:
+        """Whether a chunk of a prompt must be checked for NaN at once, and not by the logits at its end.
+
+        A cache may hide a NaN from later chunks. And a scan by matrix products spreads one to the chunk's
+        earlier tokens, whose blocks would be saved and pulled under the hashes of a sound prefix.
+        """
+        may_spread_back = bool(self.capacity.whole_state_groups) and not self.platform.is_batch_invariant
+        return may_spread_back or not self.platform.caches_nan
+
     def array(
         self, shape: tuple[int, ...], dtype: DTypeLike, spec: PartitionSpec = WHOLE, stage: int = -1
     ) -> jax.ShapeDtypeStruct:

@@ -71,7 +71,7 @@ class PoolHead(Head):
         outputs = self.device.run_on_weights(
             ProgramKey("pool", batch.token_bucket), self.forward(batch), packed
         )
-        return PendingValues(step, self._config, outputs, places, checks_chunks=not self.device.caches_nan)
+        return PendingValues(step, self._config, outputs, places, checks_chunks=self.device.checks_chunks)
 
     def _pool_input(self, step: Step, batch: InputBatch) -> tuple[np.ndarray, list[int]]:
         """Return the input of `programs.py` for all ranks, and the place of each row among its outputs."""

@@ -21,7 +21,7 @@ class PendingValues(NamedTuple):
     config: PoolingConfig
     outputs: jax.Array
     places: list[int]  # Where each of the step's rows is among the outputs.
-    checks_chunks: bool  # The cache would hide a NaN from a later chunk.
+    checks_chunks: bool  # Whether a row that gives no value fails too, if it has a NaN.
 
     def finish(self, masks: worker_pb2.Masks | None) -> None:
         """All of the step is already queued."""

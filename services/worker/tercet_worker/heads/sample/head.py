@@ -58,7 +58,7 @@ class SampleHead(Head):
             # Scoring a prompt takes many programs, which must not queue up behind a forward pass.
             await asyncio.to_thread(hidden.block_until_ready)
             outputs.prompt_scores = [self._score_prompt(row, hidden, batch) for row in scored]
-        if not self.device.caches_nan and not all(row.has_output for row in step.rows):
+        if self.device.checks_chunks and not all(row.has_output for row in step.rows):
             # No logits would show a NaN in a chunk that samples nothing.
             outputs.is_finite = self.device.run(ProgramKey("check", batch.token_bucket), hidden)
         if each:

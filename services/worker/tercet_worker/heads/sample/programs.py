@@ -55,7 +55,7 @@ def lower_bucket(forward: ForwardPass, tokens: int, hidden: jax.ShapeDtypeStruct
         )
     if sizes := buckets.smaller_buckets(capacity, tokens):
         yield forward.lower_selection(ProgramKey("select", tokens), hidden, sizes)
-    if not platform.caches_nan:
+    if shapes.checks_chunks:
         yield lower(platform, ProgramKey("check", tokens), is_finite, (hidden,), (BY_DP_RANK, WHOLE))
     if not smaller:
         if capacity.burst_rows:
