@@ -55,6 +55,7 @@ def test_what_only_tunes_vllms_offloading_is_logged(caplog):
         ("--kv-offloading-size nan", "must be a number of GiB"),
         ("--kv-offloading-disk-size 4", "applies only with --kv-offloading-dir"),
         ("--kv-offloading-dir kv --kv-staging-tokens 0", "--kv-staging-tokens cannot be 0"),
+        ("--kv-offloading-size 1 --no-enable-prefix-caching", "need the prefix cache"),
         (connector(), "needs cpu_bytes_to_use or a root_dir"),
         (connector(cpu_bytes_to_use=[]), "cpu_bytes_to_use must be a number of bytes"),
         (connector(cpu_bytes_to_use=1, secondary_tiers=[{"type": "obj"}]), 'with the type "fs"'),

@@ -102,6 +102,11 @@ def test_a_prefix_is_pulled_from_a_busy_worker_unless_its_step_hangs(hangs, num_
         cell.wait_idle()
 
 
+def test_tiers_that_go_unused_without_the_prefix_cache_are_warned_of(caplog):
+    with fake_cell(workers=[tiered(50)], enable_prefix_caching=False):
+        assert "has KV tiers, which stay empty" in caplog.text
+
+
 def test_the_cell_takes_the_highest_epoch_and_its_own_reset_is_above_any():
     def join(name, kept):
         epoch.join(name, worker_pb2.WorkerInfo(tiers=[{"tier": DISK}], cache_epoch=kept))

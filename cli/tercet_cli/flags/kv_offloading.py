@@ -80,8 +80,12 @@ def resolve_tiers(values: Values) -> tuple[Values, list[str]]:
 def _check(values: Values) -> Iterator[str]:
     if "kv_offloading_disk_size" in values and "kv_offloading_dir" not in values:
         yield "--kv-offloading-disk-size applies only with --kv-offloading-dir"
-    if values.get("kv_staging_tokens") == 0 and from_values(TierSettings, values).has_kv_tiers:
+    if not from_values(TierSettings, values).has_kv_tiers:
+        return
+    if values.get("kv_staging_tokens") == 0:
         yield "KV tiers copy blocks through the staging area, so --kv-staging-tokens cannot be 0"
+    if values.get("enable_prefix_caching") is False:
+        yield "KV tiers need the prefix cache, which --no-enable-prefix-caching turns off"
 
 
 def _given(value: object) -> dict[str, Any]:

@@ -102,6 +102,7 @@ class Engine:
         self._streams: dict[str, _Stream] = {}
         self._has_adapters = bool(settings.lora_modules or settings.lora_dir)
         self._processor_options = settings.mm_processor_kwargs
+        self._has_prefix_cache = settings.enable_prefix_caching
         self._transfer_timeout = settings.transfer_timeout
         self._leases = Timers(_LEASE_TIMEOUTS * settings.transfer_timeout, self._expire_lease)
 
@@ -187,6 +188,8 @@ class Engine:
         num_drafters = self._num_drafters(info)
         self._workers.join(worker, info, capacity.kv_cache_tokens)
         warn_of_slow_views(step_messages.decode_tower(info), capacity.max_num_batched_tokens)
+        if info.tiers and not self._has_prefix_cache:
+            logger.warning("worker %s has KV tiers, which stay empty with --no-enable-prefix-caching", worker)
         self._requests.head = capacity.head
         wakeup = asyncio.Event()
         self._streams[worker] = _Stream(num_drafters, wakeup, self.weights.join(worker, info, wakeup.set))
