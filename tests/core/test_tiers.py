@@ -272,10 +272,39 @@ def test_a_measured_link_lets_routing_leave_a_busy_holder_unless_it_is_slow():
         core = pair(num_blocks=512)
         core.workers["b"].transfers.byte_seconds = byte_seconds * AS_SLOW_AS_COMPUTING
         long_prompt = list(range(1000, 1401))
-        run_on(core, "b", [*PROMPT, 7]), run_on(core, "a", long_prompt), core.settle()
+        run_on(core, "b", [*PROMPT, 7]), core.settle()
+        run_on(core, "a", long_prompt), core.settle()
         run_on(core, "a", [7], 50)
         sequence = core.add(long_prompt, 1)
         assert sequence in core.cell.workers[expected].waiting()
+
+
+@pytest.mark.parametrize(
+    ("host", "num_in_flight", "expected"), [(0, 8, "device"), (0, 60, "nothing"), (100, 60, "tier")]
+)
+def test_a_pull_waits_for_the_sources_prefill_only_if_that_is_quicker_than_computing(
+    host, num_in_flight, expected
+):
+    core = pair(host=host, num_blocks=64)
+    run_on(core, "a", [7] * num_in_flight), core.plan("a")
+    sequence = run_on(core, "b")
+    core.exchange("b")
+    offers = [each for each in core.exchange("a") if isinstance(each, Offer)]
+    assert ({"tier" if each.hashes else "device" for each in offers} or {"nothing"}) == {expected}
+    core.settle()
+    assert (output(sequence), sequence.num_cached_tokens) == ([133], 0 if expected == "nothing" else 32)
+
+
+def test_cancelled_pulls_do_not_pile_up_on_a_source_whose_step_is_slow():
+    core = pair()
+    for _ in range(1100):  # A worker allows 1,024 open transfers.
+        sequence = run_on(core, "b")
+        core.exchange("b")
+        while core.send("a"):
+            pass
+        core.cell.cancel(sequence)
+    assert 0 < sum(request.HasField("offer") for request in core.workers["a"].inbox) < 1024
+    core.settle()
 
 
 @pytest.mark.parametrize("event", ["evicts", "dies", "drains"])

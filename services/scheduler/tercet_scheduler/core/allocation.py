@@ -46,9 +46,8 @@ class Allocation:
     is_early: bool = False  # Reserved for a sequence that another worker is still prefilling.
     may_move_early: bool = True  # Cleared if a hand-over that began during its prefill was dropped.
     retired: bool = False  # Finished, cancelled, preempted or handed over. Later results are dropped.
-    is_foreign: bool = (
-        False  # Its blocks came from a worker that computes other bits, or follow some that did.
-    )
+    # Its blocks came from a worker that computes other bits, or follow some that did.
+    is_foreign: bool = False
     is_discarded: bool = False  # Its blocks may be wrong, and have been removed from the prefix cache.
 
     @property

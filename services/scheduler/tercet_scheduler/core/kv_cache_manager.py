@@ -59,12 +59,11 @@ class KVCacheManager:
         return [self._missing(group, sequence, num_tokens) for group in range(len(self._managers))]
 
     def longest_hit(self, sequence: Sequence, least: int, can_get: Callable[[int, int], object]) -> int:
-        """The longest hit above `least`, or else 0, if it can get missing blocks by group and index."""
-        end, groups, size = (
-            sequence.head.max_prefix_hit(sequence),
-            list(enumerate(self._managers)),
-            self._block_size,
-        )
+        """The tokens of the longest prefix hit that a restore could complete, or 0 if not above `least`.
+
+        `can_get` takes the group and the index of a block that the device lacks.
+        """
+        end, groups = sequence.head.max_prefix_hit(sequence), list(enumerate(self._managers))
         unchecked = groups.copy()
         while (end := self._last_hit_end(sequence, end)) > least:
             if not unchecked:
@@ -72,11 +71,9 @@ class KVCacheManager:
             group, _ = unchecked.pop(0)
             gaps = (index for index in self._missing(group, sequence, end) if not can_get(group, index))
             if (gap := next(gaps, None)) is not None:
+                end = gap * self._block_size
                 # A group that keeps all tokens also has what any shorter hit reads.
-                end, again = (
-                    gap * size,
-                    [each for each in groups[: group + 1] if not each[1].keeps_all_tokens],
-                )
+                again = [each for each in groups[: group + 1] if not each[1].keeps_all_tokens]
                 unchecked = again + groups[group + 1 :]
         return 0
 
@@ -256,10 +253,8 @@ class KVCacheManager:
         """Reference the hits' blocks and append new ones, making them an allocation's block tables."""
         if (wanted := self._wanted(hits, num_arriving_tokens, num_tokens)) is None:
             return None
-        num_cached_tokens, is_foreign = (
-            min(hit.num_cached_tokens for hit in hits),
-            self.device.has_foreign(hits),
-        )
+        num_cached_tokens = min(hit.num_cached_tokens for hit in hits)
+        is_foreign = self.device.has_foreign(hits)
         chunk_ends: tuple[int, ...] = ()
         for manager, hit, num_new in wanted:
             hit.blocks = manager.pool.take(num_new, hit.blocks)

@@ -47,6 +47,9 @@ class EndTransfer(NamedTuple):
 type TransferCommand = Offer | Pull | EndTransfer
 type _Pair = tuple[str, str]  # The source's worker and the target's.
 
+# A cancelled restore's offer waits for the source's steps all the same, and a worker allows only 1,024.
+_MAX_UNANSWERED_OFFERS = 256
+
 
 @dataclass(eq=False, slots=True)
 class Transfer:
@@ -136,15 +139,23 @@ class Transfers:
     def num_staged_blocks(self, worker: str) -> int:
         return self._staged[worker]
 
+    def backlogged_sources(self) -> set[str]:
+        """The workers that have too many offers to answer for a restore to add any."""
+        if len(self._unanswered_offers) < _MAX_UNANSWERED_OFFERS:
+            return set()
+        counts = Counter(each.source.worker for each in self._unanswered_offers.values())
+        return {worker for worker, count in counts.items() if count >= _MAX_UNANSWERED_OFFERS}
+
     def room_to_save(self, rank: RankScheduler) -> int:
         """Saves may hold half of the staging area, but give way to a pair that can get nothing."""
         if any(rank.worker in pair and pair not in self._staged for pair in self._queues):
             return 0
-        return rank.capacity.staging_blocks - self._staged[rank.worker] - self._staged[rank.worker, ""]
+        free = rank.capacity.staging_blocks - self._staged[rank.worker]
+        return free - self._staged[_pair_of_saves(rank.worker)]
 
     def stage_save(self, worker: str, num_blocks: int) -> None:
         """Take staging for a save or, with a negative number, give it back."""
-        self._count((worker, ""), num_blocks)
+        self._count(_pair_of_saves(worker), num_blocks)
         self._offer_next()
 
     def move(
@@ -336,6 +347,11 @@ class Transfers:
     def _send(self, worker: str, command: TransferCommand | Transfer) -> None:
         self._commands[worker].append(command)
         self._mark_dirty(worker)
+
+
+def _pair_of_saves(worker: str) -> _Pair:
+    """A worker's saves share its staging as if they went to one more peer."""
+    return worker, f"{worker} saves"
 
 
 def _offer(transfer: Transfer, blocks: BlocksByGroup) -> Offer:

@@ -149,6 +149,11 @@ class WorkerScheduler:
     def rows_in_flight(self) -> list[Row]:
         return [row for plan in self._in_flight for row in plan.rows]
 
+    def prefill_seconds_in_flight(self) -> float:
+        """How long the steps in flight that have a prompt's chunk take, as far as that is measured."""
+        prefills = [plan for plan in self._in_flight if any(row.num_tokens > 1 for row in plan.rows)]
+        return sum(map(self._num_tokens_on_busiest_rank, prefills)) * (self.costs.token_seconds or 0)
+
     def plan_answered_by(self, result: StepResult) -> StepPlan:
         """Return the oldest step in flight. Raise a ProtocolError unless the result answers it."""
         plan = self.oldest_plan
@@ -176,7 +181,7 @@ class WorkerScheduler:
             if num_tokens == len(plan.rows):
                 self.costs.decode_seconds = seconds
             elif seconds:
-                self._record_prefill(plan, seconds)
+                self.costs.record_prefill(seconds, self._num_tokens_on_busiest_rank(plan))
         for dp_rank in self.dp_ranks:
             dp_rank.kv_cache.device.last_answered = plan.step_id
         dp_ranks, values = self.dp_ranks, map(result.values.get, count()) if result.values else repeat(None)
@@ -191,12 +196,12 @@ class WorkerScheduler:
         self.dp_ranks.clear()
         self._in_flight.clear()
 
-    def _record_prefill(self, plan: StepPlan, seconds: float) -> None:
-        """The ranks run side by side, so the step took as long as the busiest."""
+    def _num_tokens_on_busiest_rank(self, plan: StepPlan) -> int:
+        """The ranks run side by side, so a step takes as long as these do."""
         by_rank = [0] * len(self.dp_ranks)
         for row in plan.rows:
             by_rank[row.allocation.dp_rank] += row.num_tokens
-        self.costs.record_prefill(seconds, max(by_rank))
+        return max(by_rank)
 
     def _runs_suspect(self) -> bool:
         return any(each.sequence.crashes.is_suspect for own in self.dp_ranks for each in own.running())

@@ -6,8 +6,8 @@ from collections import defaultdict
 from tercet_scheduler.core.tiers import Tier
 
 _DECAY = 0.9  # A measurement's weight, after each later one.
-# A place is tried again once the worker has spent this many times its last tries on prefill. So one that has
-# recovered is found out, and one that stays slow costs a twentieth.
+# A slow route is tried again after this many times as long in prefill as its last tries took. So one that has
+# recovered is found out, and one that stays slow costs a twentieth of the worker's prefill.
 _RETRY_FACTOR = 20
 _MAX_RETRY_SECONDS = 300
 # A transfer may wait for the steps in flight, so it has the time of a few full ones.
@@ -20,16 +20,17 @@ class Rate:
 
     def __init__(self) -> None:
         self._seconds = self._units = 0.0
-        self.expiry = 0.0  # In the worker's seconds of prefill.
+        self.expiry = 0.0  # When a route is measured afresh, in the worker's total seconds of prefill.
 
     @property
     def value(self) -> float | None:
         return self._seconds / self._units if self._units else None
 
     def add(self, seconds: float, units: float, *, afresh: bool = False) -> None:
-        decay = 0 if afresh or self._seconds == math.inf else _DECAY
-        self._seconds = seconds + (decay and decay * self._seconds)
-        self._units = units + decay * self._units
+        if afresh or self._seconds == math.inf:
+            self._seconds = self._units = 0.0
+        self._seconds = seconds + _DECAY * self._seconds
+        self._units = units + _DECAY * self._units
 
 
 class Costs:

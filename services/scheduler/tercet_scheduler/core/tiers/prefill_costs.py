@@ -17,7 +17,7 @@ class _Reach(NamedTuple):
 
     num_tokens: int
     cost: float
-    source: Source | None  # The farthest of those.
+    source: Source | None  # The farthest of the tiers that it would use.
 
 
 class PrefillCosts:
@@ -32,6 +32,7 @@ class PrefillCosts:
         return len(self._sequence.token_ids) - self._reach(rank).num_tokens
 
     def on(self, rank: RankScheduler) -> float:
+        """The tokens that a rank would compute, and the cost of those that it would restore or pull."""
         if rank not in self._sources:
             return rank.num_uncached_tokens(self._sequence)
         peers = dict.fromkeys(source.rank for source in self._sources[rank] if source.is_peer)
@@ -50,10 +51,8 @@ class PrefillCosts:
         prefix, _ = best_prefix(rank, self._sequence, num_cached, own)
         if prefix is None:
             return _Reach(num_cached, 0, None)
-        least, token_seconds = (
-            _MIN_RESTORED_TOKEN_COST * (prefix.num_tokens - num_cached),
-            rank.costs.token_seconds,
-        )
+        least = _MIN_RESTORED_TOKEN_COST * (prefix.num_tokens - num_cached)
+        token_seconds = rank.costs.token_seconds
         cost = max(least, prefix.seconds / token_seconds if token_seconds else 0)
         return _Reach(prefix.num_tokens, cost, [*prefix.parts][-1])
 

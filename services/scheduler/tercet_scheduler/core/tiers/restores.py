@@ -50,7 +50,9 @@ class Restores:
         """Admit the next sequence in a queue for a restore, if one pays. `is_final` if it would else run."""
         if sequence.num_failed_restores >= _MAX_FAILURES or sequence.crashes.is_suspect:
             return False
-        prefix, was_found = best_prefix(rank, sequence, num_cached, self.sources[rank])
+        backlogged = self._transfers.backlogged_sources()
+        sources = [each for each in self.sources[rank] if each.route not in backlogged]
+        prefix, was_found = best_prefix(rank, sequence, num_cached, sources)
         if prefix is None or (reserved := rank.reserve_for_restore(sequence, prefix.num_tokens)) is None:
             self._totals.declined_restores += was_found and is_final
             return False

@@ -23,6 +23,7 @@ class Source:
     tier: Tier
     is_peer: bool
     has: Callable[[int, bytes], bool]  # Given a group and a hash.
+    wait_seconds: Callable[[], float] = lambda: 0  # How long until it could begin.
 
     @property
     def route(self) -> Tier | str:
@@ -47,24 +48,17 @@ class Prefix(NamedTuple):
 
 def sources_for(target: RankScheduler, workers: Iterable[WorkerScheduler]) -> list[Source]:
     """Nearest first. Only a worker that computes the same bits is one, and none that is about to leave."""
-    own = [_source(target, tier, is_peer=False) for tier in Tier if tier in target.capacity.tier_bytes]
-    fingerprint = target.capacity.block_fingerprint
-    peers = [
-        rank
-        for each in workers
-        if fingerprint and each.capacity.block_fingerprint == fingerprint
-        if each.name != target.worker
-        and not each.is_draining
-        and can_transfer(each.capacity, target.capacity)
-        for rank in each.dp_ranks
-    ]
-    return own + [
-        _source(rank, tier, is_peer=True)
+    peers = [each for each in workers if _may_pull(each, target)]
+    own = [_tier_of(target, tier, is_peer=False) for tier in Tier if tier in target.capacity.tier_bytes]
+    devices = [_device_of(peer, rank) for peer in peers for rank in peer.dp_ranks]
+    tiers = [
+        _tier_of(peer.dp_ranks[tier_rank], tier, is_peer=True)
         for tier in Tier
-        for rank in peers
-        if tier is Tier.DEVICE
-        or (tier in rank.capacity.tier_bytes and rank.dp_rank in rank.capacity.tier_ranks)
+        for peer in peers
+        if tier in peer.capacity.tier_bytes
+        for tier_rank in peer.tiers
     ]
+    return own + devices + tiers
 
 
 def best_prefix(
@@ -81,28 +75,51 @@ def best_prefix(
             best, best_gain = prefix, gain
         if prefix.seconds < _NEGLIGIBLE * gain:
             break
-        slowest = max(source.byte_seconds(rank) for source in prefix.parts)
-        sources = [source for source in sources if source.byte_seconds(rank) < slowest]
+        sources = _without_slowest(rank, sources, prefix)
     return best, was_found
 
 
-def _source(rank: RankScheduler, tier: Tier, *, is_peer: bool) -> Source:
+def _may_pull(peer: WorkerScheduler, target: RankScheduler) -> bool:
+    fingerprint = target.capacity.block_fingerprint
+    is_alike = bool(fingerprint) and peer.capacity.block_fingerprint == fingerprint
+    is_available = peer.name != target.worker and not peer.is_draining
+    return is_alike and is_available and can_transfer(peer.capacity, target.capacity)
+
+
+def _device_of(peer: WorkerScheduler, rank: RankScheduler) -> Source:
+    """Its blocks are copied after the steps in flight, which may take far longer than the transfer."""
     device = rank.kv_cache.device
-    if tier is Tier.DEVICE:
-        return Source(rank, tier, is_peer, lambda group, key: device.find(group, key) is not None)
-    held = device.tiers.hashes[tier]
-    return Source(rank, tier, is_peer, lambda group, key: key in held[group])
+
+    def has(group: int, block_hash: bytes) -> bool:
+        return device.find(group, block_hash) is not None
+
+    return Source(rank, Tier.DEVICE, is_peer=True, has=has, wait_seconds=peer.prefill_seconds_in_flight)
+
+
+def _tier_of(rank: RankScheduler, tier: Tier, *, is_peer: bool) -> Source:
+    held = rank.kv_cache.device.tiers.hashes[tier]
+    return Source(rank, tier, is_peer, lambda group, block_hash: block_hash in held[group])
+
+
+def _without_slowest(rank: RankScheduler, sources: list[Source], prefix: Prefix) -> list[Source]:
+    """Keep the sources that would bring a prefix of this size sooner than the slowest of its own."""
+    size = sum(rank.capacity.bytes_of(map(len, indices)) for indices in prefix.parts.values())
+    seconds = {each: each.wait_seconds() + each.byte_seconds(rank) * size for each in sources}
+    slowest = max(seconds[each] for each in prefix.parts)
+    return [each for each in sources if seconds[each] < slowest]
 
 
 def _gain(rank: RankScheduler, prefix: Prefix, num_cached: int) -> float:
     """The seconds saved. Until computing is measured, any restore that can end is taken to beat it."""
-    num_tokens, costs = prefix.num_tokens - num_cached, rank.costs
-    if costs.token_seconds is None:
+    num_tokens = prefix.num_tokens - num_cached
+    alike = rank, *(source.rank for source in prefix.parts)  # A peer has the same devices and mesh.
+    token_seconds = next(filter(None, (each.costs.token_seconds for each in alike)), None)
+    if token_seconds is None:
         return num_tokens / (1 + prefix.seconds)
     # On a busy rank it starts a step later. But that delays only itself, and its prefill would delay all.
     num_others = rank.num_running
-    delay = costs.decode_seconds / (1 + num_others) if num_others else 0
-    return num_tokens * costs.token_seconds - prefix.seconds - delay
+    delay = rank.costs.decode_seconds / (1 + num_others) if num_others else 0
+    return num_tokens * token_seconds - prefix.seconds - delay
 
 
 def _longest_prefix(
@@ -124,8 +141,9 @@ def _longest_prefix(
     for group, indices in enumerate(missing):
         for index in indices:
             parts[find(group, index)][group].append(index)
-    used = {source: parts[source] for source in sources if any(parts[source])}
+    if not (used := {source: parts[source] for source in sources if any(parts[source])}):
+        return None
     seconds = sum(
         each.byte_seconds(rank) * rank.capacity.bytes_of(map(len, own)) for each, own in used.items()
     )
-    return Prefix(end, used, seconds) if used else None
+    return Prefix(end, used, seconds + max(each.wait_seconds() for each in used))
