@@ -1,7 +1,6 @@
 """The commands of `python -m benchmarks`, and their options."""
 
 import argparse
-import shlex
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
@@ -115,7 +114,7 @@ def build_parser() -> argparse.ArgumentParser:
     control.add_argument("--fronts", type=int, help="instead, price the engine with so many fronts apart")
     control.add_argument("--workers", type=int, default=8, help="with --fronts (default: %(default)s)")
     control.add_argument(
-        "--baseline", type=shlex.split, metavar="COMMAND", help="with --fronts: another build's `tercet`"
+        "--baseline", type=Path, metavar="FOLDER", help="with --fronts: a checkout of another commit"
     )
     routing = commands.add_parser("routers", parents=[common, model], help="start two cells behind a router")
     routing.add_argument("router", metavar="PROGRAM", help="vllm-router, or one with its flags")
@@ -262,9 +261,9 @@ async def _compare_fronts(
     if arguments.fronts < 2 or others:
         raise BenchmarkError("--fronts must be 2 or more, and takes one number of --streams")
     own = (*TERCET, "scheduler", arguments.model)
-    schedulers = (
-        {fronts.BASELINE: (*arguments.baseline, "scheduler", arguments.model)} if arguments.baseline else {}
-    )
+    schedulers = {}
+    if arguments.baseline:
+        schedulers[fronts.BASELINE] = (*fronts.tercet_in(arguments.baseline), "scheduler", arguments.model)
     schedulers[fronts.WHOLE] = (*own, "--api-server-count=1")
     schedulers[fronts.APART] = (*own, f"--api-server-count={arguments.fronts}")
     crowd = fronts.Crowd(arguments.fronts, arguments.workers, streams)

@@ -26,7 +26,7 @@ OUTPUT_TOKENS = range(256, 769)  # Of all lengths, so that requests keep ending 
 _COUNTERS = ("tercet_steps_total", "tercet_generation_tokens_total")
 
 # Streams a reply to a prompt, and yields for each message how many tokens it accounts for.
-type Front = Callable[[list[int], int], AsyncIterator[int]]
+type Api = Callable[[list[int], int], AsyncIterator[int]]
 
 
 class _ChatApi(NamedTuple):
@@ -103,15 +103,15 @@ async def measure_control(
                     yield 0
         yield api.count(json.loads(with_usage.removeprefix(b"data: ")))
 
-    fronts: dict[str, Front] = {"gRPC": over_grpc, "HTTP": over_http}
-    fronts |= {name: partial(over_chat_api, api) for name, api in _CHAT_APIS.items()}
+    apis: dict[str, Api] = {"gRPC": over_grpc, "HTTP": over_http}
+    apis |= {name: partial(over_chat_api, api) for name, api in _CHAT_APIS.items()}
     tune_gc()  # Or a full collection in this client would count as a gap of 100 ms in every stream.
     results: dict[tuple[str, int], list[_Round]] = {}
     async with aiohttp.ClientSession(cluster.url, connector=aiohttp.TCPConnector(limit=0)) as session:
         for _ in range(rounds):
-            for name, front in fronts.items():
+            for name, api in apis.items():
                 for streams in stream_counts:
-                    result = await _run(cluster, front, streams, vocabulary, seconds)
+                    result = await _run(cluster, api, streams, vocabulary, seconds)
                     results.setdefault((name, streams), []).append(result)
                     print(f"{name}, {streams} streams: {result}", file=sys.stderr)
 
@@ -119,7 +119,7 @@ async def measure_control(
     return Report(
         caption=f"Medians of {rounds} rounds of {seconds:g} s, with steps of {STEP_SECONDS * 1000:g} ms.",
         header=[
-            "Front",
+            "API",
             "Streams",
             "Worker busy",
             "Tokens/s",
@@ -137,16 +137,14 @@ async def measure_control(
     )
 
 
-async def _run(
-    cluster: Cluster, front: Front, streams: int, vocabulary: Sequence[int], seconds: float
-) -> _Round:
+async def _run(cluster: Cluster, api: Api, streams: int, vocabulary: Sequence[int], seconds: float) -> _Round:
     gaps: list[float] = []
 
     async def keep_asking() -> None:
         length = random.randrange(1, OUTPUT_TOKENS.stop)  # As if it had begun earlier.
         while True:
             received, last = 0, None
-            async for count in front(random.choices(vocabulary, k=PROMPT_TOKENS), length):
+            async for count in api(random.choices(vocabulary, k=PROMPT_TOKENS), length):
                 now = time.perf_counter()
                 if last is not None:
                     gaps.append(1000 * (now - last))

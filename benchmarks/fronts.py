@@ -2,19 +2,21 @@
 
 import asyncio
 import json
+import os
 import random
 import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import median
 from typing import NamedTuple, cast
 from urllib.parse import urlsplit
 
 import psutil
 
-from benchmarks.cluster import Cluster, RoleProcess, free_ports
+from benchmarks.cluster import TERCET, Cluster, RoleProcess, free_ports
 from benchmarks.control import OUTPUT_TOKENS, PROMPT_TOKENS
 from benchmarks.errors import BenchmarkError
 from benchmarks.report import Report
@@ -43,6 +45,15 @@ class _Round(NamedTuple):
     tokens_per_message: float
     scheduler_microseconds: float  # For each token.
     fronts_microseconds: float
+
+
+def tercet_in(checkout: Path) -> tuple[str, ...]:
+    """The `tercet` command of another checkout, with this environment's libraries."""
+    root = checkout.resolve()
+    if not (root / "cli" / "tercet_cli").is_dir():  # Or Python would find this checkout's.
+        raise BenchmarkError(f"--baseline {checkout} is not a checkout of Tercet")
+    folders = [root / "cli", root / "clients" / "python", *root.glob("libs/*"), *root.glob("services/*")]
+    return "env", f"PYTHONPATH={os.pathsep.join(map(str, folders))}", *TERCET
 
 
 async def measure_fronts(

@@ -1,12 +1,14 @@
 """The scheduler's own benchmarks, at small sizes. Only their counts are checked."""
 
+import subprocess
 import sys
 
 import pytest
 
 from benchmarks.cluster import TERCET, run_cluster
 from benchmarks.control import measure_control
-from benchmarks.fronts import APART, WHOLE, Crowd, measure_fronts
+from benchmarks.errors import BenchmarkError
+from benchmarks.fronts import APART, WHOLE, Crowd, measure_fronts, tercet_in
 from benchmarks.scaling import Load, measure_scaling
 from tests.support.endpoints import MODEL
 from tests.support.fake_cell import text_folder
@@ -42,6 +44,15 @@ async def test_the_engine_and_its_fronts_are_priced_apart():
         == apart["scheduler_microseconds"] / whole["scheduler_microseconds"]
         > 0
     )
+
+
+def test_a_baseline_runs_its_own_checkouts_code(tmp_path):
+    with pytest.raises(BenchmarkError, match="is not a checkout"):
+        tercet_in(tmp_path)
+    (package := tmp_path / "cli" / "tercet_cli").mkdir(parents=True)
+    (package / "__init__.py").touch()
+    (package / "__main__.py").write_text("print('earlier')")
+    assert subprocess.check_output(tercet_in(tmp_path), text=True) == "earlier\n"
 
 
 async def test_each_size_is_scaled_alone():
