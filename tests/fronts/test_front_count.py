@@ -51,6 +51,14 @@ def test_a_count_that_cannot_serve_is_refused(line):
         read(line)
 
 
+@pytest.mark.parametrize("credential", ["--cell-key k", "--cell-key-file key", "--cell-tls-dir ."])
+def test_a_port_for_fronts_is_never_open_to_everyone(credential):
+    line = f"{REMOTE} --front-port 9 --api-key a --admin-key b"
+    with pytest.raises(UsageError, match="--front-port needs --cell-key"):
+        read(line)
+    assert read(f"{line} {credential}")["front_port"] == 9
+
+
 def test_a_schedulers_own_front_gets_its_settings_and_no_secret_on_the_command_line():
     flags = (
         'front m --revision r --scheduler-address [::1]:1 --shared-socket-fd 9 --allowed-origins ["*"] '

@@ -176,6 +176,7 @@ def test_fronts_speak_tls_and_a_second_cell_cannot_take_their_ports(worker, tmp_
 @pytest.mark.slow
 def test_a_scheduler_with_no_front_serves_through_one_that_joins(worker, monkeypatch):
     monkeypatch.setenv("TERCET_SERVED_MODEL_NAME", "shared")
+    monkeypatch.setenv("TERCET_CELL_KEY", "secret")
     (port,) = free_ports(1)
     with (
         tercet("front", MODEL, "--port=0", "--grpc-port=0", f"--scheduler-address=127.0.0.1:{port}") as front,
@@ -191,6 +192,17 @@ def test_a_scheduler_with_no_front_serves_through_one_that_joins(worker, monkeyp
         wait_until(lambda: not is_serving(cell.grpc_address))
         front.process.terminate()
         assert front.process.wait(60) == 0
+
+
+@pytest.mark.slow
+def test_ctrl_c_while_the_fronts_start_leaves_no_process(worker):
+    flags = "--port=0", "--grpc-port=0", f"--worker-addresses={worker}"
+    with tercet("scheduler", MODEL, "-asc", "2", *flags) as command:
+        children = psutil.Process(command.process.pid).children
+        fronts = wait_until(lambda: len(found := children()) == 2 and found, START_SECONDS)
+        command.process.send_signal(signal.SIGINT)
+        assert command.process.wait(60) == 0
+        assert all(map(is_gone, fronts)) and "Traceback" not in command.output
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ _LORA_SOURCES = ("lora_modules", "lora_dir")  # In `serve`, either turns on the 
 
 def check_role_flags(values: Values) -> list[str]:
     """Returns what is wrong with the combination of a role's flags."""
-    checks = (_check_worker_counts, _check_front_count, _check_parallelism, _check_quantization, _check_tls)
+    checks = (_check_worker_counts, _check_fronts, _check_parallelism, _check_quantization, _check_tls)
     return [problem for check in checks for problem in check(values)]
 
 
@@ -35,9 +35,14 @@ def _check_worker_counts(values: Values) -> Iterator[str]:
         yield f"{flags} must come to between 1 and {MAX_WORKERS} workers, not {total}"
 
 
-def _check_front_count(values: Values) -> Iterator[str]:
+def _check_fronts(values: Values) -> Iterator[str]:
     if values.get("api_server_count") == 0 and "front_port" not in values:
         yield "--api-server-count 0 leaves no front; it is for `tercet scheduler` with --front-port"
+    if "front_port" in values and not values.keys() & {"cell_key", "cell_key_file", "cell_tls_dir"}:
+        yield (
+            "--front-port needs --cell-key, --cell-key-file or --cell-tls-dir, "
+            "since whoever joins there can do all that an API key or the admin key can"
+        )
 
 
 def _check_parallelism(values: Values) -> Iterator[str]:

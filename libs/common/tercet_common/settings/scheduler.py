@@ -67,7 +67,12 @@ class SchedulerSettings(FrontendSettings):
         default_help="1 beside CPU workers, and otherwise by the cores",
         short="-asc",
     )
-    front_port: int | None = setting(None, types.port, "where `tercet front` may join it", role_only=True)
+    front_port: int | None = setting(
+        None,
+        types.port,
+        "where `tercet front` may join it, with the cell's key or certificates",
+        role_only=True,
+    )
     front_timeout: float = setting(
         10.0, types.timeout, "a front that is silent this long is lost, and so is a scheduler to its fronts"
     )
