@@ -18,7 +18,7 @@ from tercet.v1.inference_pb2_grpc import InferenceServiceStub
 from tercet_common.rpc import split_address
 from tests.engine.requests import request
 from tests.support.endpoints import wait_until
-from tests.support.fake_cell import fake_cell
+from tests.support.fake_cell import NUM_FRONTS, fake_cell
 from tests.support.raw_http import read_reply
 
 MIB = 2**20
@@ -167,8 +167,9 @@ def test_a_queued_prompt_takes_about_four_bytes_a_token_and_is_charged_for_them(
             stack.callback(tight.stub.StreamGenerate(pb.StreamGenerateRequest(request=asked)).cancel)
         wait_until(lambda: tight.status().requests_waiting >= 31)
         held = growth() - (asked.ByteSize() if front == "grpc" else 0)  # The client keeps what it sent.
-        assert 4 * 32 * 8000 < held < 5.5 * 32 * 8000
-        assert 0.9 * held < tight.sample(MEMORY) < 5.5 * 32 * 8000
+        token_bytes = 4 if NUM_FRONTS == 1 else 8  # A front that is apart keeps a copy for the reply.
+        assert token_bytes * 32 * 8000 < held < (token_bytes + 1.5) * 32 * 8000
+        assert 0.9 * held < tight.sample(MEMORY) < (token_bytes + 1.5) * 32 * 8000
 
 
 def test_a_short_prompt_passes_a_backlog_of_long_ones(tight):
@@ -228,7 +229,7 @@ def test_a_full_queue_shows_in_the_metrics(tight, connect):
 def test_unfinished_headers_take_only_a_small_part_of_the_budget(tight, connect):
     connections = [connect(tight.http_url, b"GET /livez HTTP/1.1\r\nx: " + b"a" * 60_000) for _ in range(90)]
     wait_until(lambda: tight.sample(REFUSALS, cause="memory_for_headers") >= 10)
-    assert 3 * MIB < tight.sample(MEMORY) <= 4 * MIB
+    assert 3 * MIB < tight.sample(MEMORY) <= NUM_FRONTS * 4 * MIB  # Bytes may reach fronts at one moment.
     assert select.select(connections, [], [], 30)[0][0].recv(12) == b"HTTP/1.1 429"
     assert small_request_status(tight) == 200
 

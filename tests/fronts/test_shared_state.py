@@ -1,16 +1,24 @@
 """Limits, adapters, stored responses, metrics, seeds and the trainer's calls are the cell's, at any front."""
 
+import asyncio
 import random
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import grpc
 import pytest
 
 from benchmarks.cluster import free_ports
+from tercet.v1 import front_pb2
 from tercet.v1 import inference_pb2 as pb
 from tercet_common.rpc import split_address
 from tercet_scheduler.frontend import idle_connections
+from tercet_scheduler.input_processing.prompts import PromptReader
+from tercet_scheduler.link.scheduler_link import SchedulerLink
+from tercet_scheduler.local_cell import LocalCell
+from tercet_scheduler.memory_budget import Reservation, Use
 from tercet_scheduler.tenant_shares import NO_TENANT, TenantShares
 from tests.engine.requests import request, tokens
 from tests.fronts.conftest import VOCAB_SIZE, front_of
@@ -78,6 +86,18 @@ def test_a_burst_at_all_fronts_gets_exactly_the_queues_places(fronts):
     assert [call.code() for call in calls].count(grpc.StatusCode.OK) == QUEUE
 
 
+def test_a_queue_that_another_front_has_filled_refuses_a_request_before_it_is_tokenized(fronts):
+    cell, first, second = fronts
+    unknown_token = request(first=VOCAB_SIZE)  # Only reading the prompt finds that.
+    assert second.stub.Generate.future(unknown_token).code() == grpc.StatusCode.INVALID_ARGUMENT
+    cell.worker.paused = True
+    filling = first.stub.Generate.future(request(n=QUEUE), timeout=60)
+    wait_until(lambda: second.status().requests_running)  # The reply also brings the usage.
+    codes = {each.stub.Generate.future(unknown_token).code() for each in fronts}
+    filling.cancel()
+    assert codes == {grpc.StatusCode.RESOURCE_EXHAUSTED}
+
+
 def test_a_place_that_one_front_has_freed_is_free_at_another_at_once(fronts):
     for front in (*fronts, *fronts):
         assert len(front.stub.Generate(request(n=QUEUE, max_tokens=1)).choices) == QUEUE
@@ -94,6 +114,48 @@ def test_uploads_at_one_front_fill_the_memory_of_all(fronts):
         wait_until(lambda: complete(second, user="x" * 3 * MIB).status_code == 429)
         assert complete(second).status_code == 200
     wait_until(lambda: complete(second, user="x" * 3 * MIB).status_code == 200)
+
+
+def test_long_texts_that_reach_two_fronts_at_one_moment_are_not_both_tokenized(fronts, monkeypatch):
+    """Each is charged half of the budget, which has room for one."""
+    _, first, second = fronts
+    both_charged, may_read, readers = threading.Barrier(2, timeout=60), threading.Event(), []
+    charge, read_all = Reservation.hold, PromptReader.read_all
+
+    def hold(reservation, use, num_bytes):
+        charge(reservation, use, num_bytes)
+        if use is Use.TOKENIZING and not hasattr(reservation, "has_raced"):
+            reservation.has_raced = True
+            both_charged.wait()  # It stops the front's loop, which so tells no one yet.
+
+    def read(reader, *arguments):
+        readers.append(reader)
+        may_read.wait(60)
+        return read_all(reader, *arguments)
+
+    monkeypatch.setattr(Reservation, "hold", hold)
+    monkeypatch.setattr(PromptReader, "read_all", read)
+    text = pb.GenerateRequest(prompts=[{"text": "a" * 300_000}])
+    calls = [each.stub.Generate.future(text, timeout=60) for each in (first, second)]
+    wait_until(lambda: len(readers) + sum(call.done() for call in calls) == 2)
+    may_read.set()
+    assert grpc.StatusCode.RESOURCE_EXHAUSTED in [call.code() for call in calls]
+    assert len(readers) <= 1
+
+
+def test_an_adapter_that_is_unloaded_while_a_seed_is_drawn_is_not_replaced_by_the_base_model(
+    fronts, monkeypatch
+):
+    cell, first, _ = fronts
+    cell.stub.LoadLoraAdapter(pb.LoadLoraAdapterRequest(lora_name="tuned", lora_path="one"))
+
+    async def call_after_unloading(link, call, original=SchedulerLink.call):
+        if call.query == front_pb2.SCHEDULER_QUERY_SEED:
+            await original(link, front_pb2.SchedulerCall(unload_adapter={"lora_name": "tuned"}))
+        return await original(link, call)
+
+    monkeypatch.setattr(SchedulerLink, "call", call_after_unloading)
+    assert complete(first, model="tuned").status_code == 404
 
 
 def test_an_adapter_is_known_at_every_front_once_any_has_loaded_it(fronts):
@@ -136,6 +198,22 @@ def test_one_scrape_of_any_front_counts_the_requests_of_all(fronts):
         front.stub.Generate(request(max_tokens=2, n=2))
     assert [counts(each) for each in fronts] == [(before[0] + 3, before[1] + 6)] * 3
     assert fronts[1].sample("tercet_fronts_live") == 1 + len(fronts[2].status().fronts) == 3
+
+
+def test_a_flood_of_scrapes_waits_at_its_front_and_not_in_the_scheduler(fronts, monkeypatch):
+    open_calls, counts = [], []
+
+    async def metrics(cell):
+        open_calls.append(cell)
+        counts.append(len(open_calls))
+        await asyncio.sleep(0.05)
+        open_calls.pop()
+        return b""
+
+    with monkeypatch.context() as patch, ThreadPoolExecutor(16) as clients:
+        patch.setattr(LocalCell, "metrics", metrics)
+        assert all(reply.is_success for reply in clients.map(fronts[1].http.get, ["/metrics"] * 16))
+    assert len(counts) == 16 and max(counts) <= 4
 
 
 def test_a_pause_and_new_weights_reach_every_front(fronts):

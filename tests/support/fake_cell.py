@@ -28,6 +28,7 @@ from tests.support.fake_worker import FakeWorker, worker_info
 from tests.support.fronts import FrontTasks
 
 EOS = 2
+NUM_FRONTS = int(os.environ.get("TERCET_TEST_FRONTS", 1))
 
 
 @functools.cache
@@ -105,7 +106,7 @@ def cell_of(fakes, *, model=MODEL, num_live=None, **settings):
                 source=ModelSource(model=model),
                 **{"worker_addresses": tuple(fake.address for fake in fakes)}
                 | {"port": 0, "grpc_port": 0, "shutdown_timeout": 1.0, "worker_wait_timeout": 0}
-                | {"api_server_count": int(os.environ.get("TERCET_TEST_FRONTS", 1))}
+                | {"api_server_count": NUM_FRONTS}
                 | settings,
             ),
             folder,

@@ -190,6 +190,12 @@ def test_after_a_prefix_hit_which_only_the_same_image_or_embeddings_give(cell, a
     assert cell.metric(ENCODED) == 4
 
 
+def test_through_fronts_in_other_processes(settings, workers, alone):
+    with cell_of(workers[1:], model=settings.source.model, api_server_count=2) as cell:
+        assert together(cell) == alone
+        assert len(cell.status().fronts) == 2
+
+
 def test_after_a_hand_over(settings, workers, alone):
     with cell_of(workers, model=settings.source.model, min_handover_tokens=1) as cell:
         assert one_by_one(cell) == alone

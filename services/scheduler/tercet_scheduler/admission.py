@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from tercet_common.settings import FrontendSettings
 from tercet_scheduler.client_limits import ClientLimits
@@ -25,6 +25,19 @@ class Standing(NamedTuple):
     client_salt: str
 
 
+class RemoteScheduler(Protocol):
+    """What a front in a process of its own must ask, since the cell's other fronts have a share in it."""
+
+    async def draw_seed(self) -> int:
+        """Return the next of the seeds that --seed decides."""
+
+    async def exchange_usage(self) -> None:
+        """Tell the scheduler what this front holds of the limits, and learn what the others hold."""
+
+    async def check_queue(self, tenant: int, num_sequences: int) -> None:
+        """Raise a RequestError if the engine has no room for these."""
+
+
 def _cache_scope(api_key: str) -> str:
     """Name a tenant by its key, not its place in the list: blocks on a disk outlive the list."""
     return hashlib.sha256(b"cache scope\0" + api_key.encode(errors="replace")).hexdigest()
@@ -32,13 +45,20 @@ def _cache_scope(api_key: str) -> str:
 
 class Admission:
     def __init__(
-        self, engine: EngineClient, adapters: Adapters, settings: FrontendSettings, limits: ClientLimits
+        self,
+        engine: EngineClient,
+        adapters: Adapters,
+        settings: FrontendSettings,
+        limits: ClientLimits,
+        scheduler: RemoteScheduler | None,
     ) -> None:
         self.served_model_names = adapters.base_names
         num_tenants = settings.num_tenants
         self._quota = limits.quota
         # The longest allowed text would exceed the budget. Charging half keeps most else out.
-        self.max_tokenizing_bytes = limits.budget.shares.max_share // 2
+        self._max_tokenizing_bytes = limits.budget.shares.max_share // 2
+        self._large_change_bytes = limits.budget.large_change_bytes
+        self._scheduler = scheduler
         self._engine = engine
         self._adapters = adapters
         self._has_several_tenants = num_tenants > 1
@@ -70,6 +90,27 @@ class Admission:
     def open_list(self, tenant: int) -> QueueSlots:
         """The same for a list to pool, whose window grows from one place."""
         return self._open(partial(self._quota.take_for_list, tenant))
+
+    async def confirm(self, tenant: int, slots: QueueSlots) -> None:
+        """Refuse a request before it is tokenized, if other fronts have filled the queue."""
+        if self._scheduler and self._quota.seems_overfull(tenant):
+            await self._scheduler.check_queue(tenant, slots.count)
+
+    async def charge(self, reservation: Reservation, use: Use, num_bytes: int) -> None:
+        """`reservation.hold`, for memory that other fronts must not take at the same moment.
+
+        A large charge is checked again after the scheduler has heard of it. Of two that race, the later one
+        then counts the earlier.
+        """
+        before = reservation.held(use)
+        reservation.hold(use, num_bytes)
+        if self._scheduler and num_bytes - before > self._large_change_bytes:
+            await self._scheduler.exchange_usage()
+            reservation.record(use, before)
+            reservation.hold(use, num_bytes)
+
+    async def charge_tokenizing(self, reservation: Reservation, peak_bytes: int) -> None:
+        await self.charge(reservation, Use.TOKENIZING, min(peak_bytes, self._max_tokenizing_bytes))
 
     def close(self, reservation: Reservation) -> None:
         reservation.release(Use.PROMPTS, Use.REPLY)

@@ -60,8 +60,7 @@ class _Front:
         self._link = link = SchedulerLink(settings.scheduler_address, credentials, identity, accounts)
         self._engine, self._cell = RemoteEngine(link), RemoteCell(link)
         adapters = RemoteAdapters(link, settings.base_names)
-        draw_seed = None if settings.seed is None else self._cell.draw_seed
-        self._handler = RequestHandler(self._engine, text, adapters, settings, telemetry, limits, draw_seed)
+        self._handler = RequestHandler(self._engine, text, adapters, settings, telemetry, limits, self._cell)
 
     async def serve(self, on_listening: OnListening, stop: asyncio.Event) -> None:
         async with asyncio.TaskGroup() as tasks:

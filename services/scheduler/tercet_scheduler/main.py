@@ -166,7 +166,6 @@ class _Scheduler:
         if (port := self._settings.front_port) is None:
             return None
         rpc = self._front_server.bind(self._settings.host, port, self._credentials, for_own=False)
-        rpc.warn_if_exposed("every role --cell-key or --cell-tls-dir")
         logger.info("fronts may join at %s", rpc.address)
         return rpc
 
@@ -175,7 +174,7 @@ class _Scheduler:
         """Set up what only fronts in other processes need."""
         self._engine.enforce(self._limits.quota)
         self._adapters.tell_fronts = self._fronts.publish_and_wait
-        answers = CallAnswers(self._engine, self._local_cell, self._adapters, self._text)
+        answers = CallAnswers(self._engine, self._local_cell, self._adapters, self._text, self._limits.quota)
         identity = identity_of(self._settings, self._folder, self._text)
         return FrontServer(self._fronts, answers, self._accounts, identity, self._settings.front_timeout)
 

@@ -8,6 +8,7 @@ from tercet_scheduler.errors import Reason, RequestError
 from tercet_scheduler.tenant_shares import TenantShares
 
 SMALL_REQUEST_BYTES = 256 * 1024
+_LARGE_CHANGE_DIVISOR = 256
 
 
 class Use(enum.Enum):
@@ -32,6 +33,8 @@ _MAX_FILL = dict.fromkeys(Use, 3 / 4) | {Use.HEADERS: 1 / 16, Use.REPLY: 15 / 16
 class MemoryBudget:
     def __init__(self, capacity_bytes: int, num_tenants: int) -> None:
         self.shares = TenantShares(capacity_bytes, num_tenants)
+        # A cell's other fronts must hear at once of a change above this.
+        self.large_change_bytes = capacity_bytes // _LARGE_CHANGE_DIVISOR
         self.used_bytes = dict.fromkeys(Use, 0)
         self.refusals = dict.fromkeys(Use, 0)  # Keyed by the use that did not fit.
         # By tenant and value: the charge for a shared value, and the requests that hold it.
@@ -66,6 +69,9 @@ class Reservation:
         self._held: dict[Use, int] = {}
         self._total = 0
         self._shared: set[Hashable] = set()
+
+    def held(self, use: Use) -> int:
+        return self._held.get(use, 0)
 
     def hold(self, use: Use, num_bytes: int) -> None:
         """Set the bytes held for one use. If they do not fit, raise a RequestError and change nothing."""

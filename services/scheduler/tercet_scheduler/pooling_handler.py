@@ -68,7 +68,7 @@ class PoolingHandler:
         window, name = PoolingWindow(self._engine, self._router, record, slots), self._model_name
         try:
             reply_bytes = memory_estimates.of_pooling_reply(task.num_inputs, task.width)
-            reservation.hold(Use.REPLY, reply_bytes)
+            await self._admission.charge(reservation, Use.REPLY, reply_bytes)
             inputs = await self._read_inputs(request, task, model, reservation)
             standing = self._admission.standing(reservation.tenant, options.priority, options.cache_salt)
             standing = standing._replace(is_urgent=standing.is_urgent or len(inputs) <= _SHORT_LIST_INPUTS)
@@ -115,13 +115,15 @@ class PoolingHandler:
         inputs: list[PoolingInput] = []
         num_tokens = 0
         for batch in batches:
-            peak = min(memory_estimates.of_text(batch.num_chars), self._admission.max_tokenizing_bytes)
+            peak = memory_estimates.of_text(batch.num_chars)
+            charge = partial(self._admission.charge_tokenizing, reservation, peak)
             try:
-                read = await run(batch.read, batch.num_chars, partial(reservation.hold, Use.TOKENIZING, peak))
+                read = await run(batch.read, batch.num_chars, charge)
             finally:
                 reservation.release(Use.TOKENIZING)
             inputs += read
             num_tokens += sum(len(each.token_ids) for each in read)
             check_size(task.field, num_tokens, limits.MAX_TOTAL_PROMPT_TOKENS, "tokens or more in all")
-            reservation.hold(Use.PROMPTS, memory_estimates.of_pooling_inputs(len(inputs), num_tokens))
+            num_bytes = memory_estimates.of_pooling_inputs(len(inputs), num_tokens)
+            await self._admission.charge(reservation, Use.PROMPTS, num_bytes)
         return inputs

@@ -3,17 +3,17 @@
 import asyncio
 import dataclasses
 import uuid
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
 from tercet.v1 import inference_pb2 as pb
 from tercet_common.inputs.span_data import IMAGE, PROMPT_EMBEDS
 from tercet_common.pooling.config import PoolingConfig
-from tercet_common.settings import FrontendSettings, FrontSettings
+from tercet_common.settings import FrontendSettings
 from tercet_scheduler import limits, memory_estimates
 from tercet_scheduler.admin import Admin
-from tercet_scheduler.admission import Admission
+from tercet_scheduler.admission import Admission, RemoteScheduler
 from tercet_scheduler.client_limits import ClientLimits
 from tercet_scheduler.engine.interface import EngineClient, ServedModel
 from tercet_scheduler.errors import RequestError, bad_field
@@ -62,11 +62,11 @@ class RequestHandler:
         settings: FrontendSettings,
         telemetry: Telemetry | None = None,
         client_limits: ClientLimits | None = None,
-        draw_seed: Callable[[], Awaitable[int]] | None = None,
+        scheduler: RemoteScheduler | None = None,
     ) -> None:
-        """`draw_seed` gives the cell's next seed, if those of `text` are not the cell's only ones."""
-        self._draw_seed = draw_seed
-        self._is_apart = isinstance(settings, FrontSettings)
+        """`scheduler` is given if the engine is in another process."""
+        self._draw_seed = scheduler.draw_seed if scheduler and settings.seed is not None else None
+        self._is_apart = scheduler is not None
         self.served_model_names = adapters.base_names
         self.adapters = adapters
         self.admin = Admin(engine, settings.admin_key)
@@ -84,7 +84,7 @@ class RequestHandler:
             self._fetcher = ImageFetcher(settings.allowed_media_domains)
         client_limits = client_limits or ClientLimits(settings)
         self.budget, self.quota = client_limits.budget, client_limits.quota
-        self._admission = admission = Admission(engine, adapters, settings, client_limits)
+        self._admission = admission = Admission(engine, adapters, settings, client_limits, scheduler)
         self.drain, self.until_idle = admission.drain, admission.until_idle
         self._text_threads = FairThreadPool("tokenizing", _NUM_TEXT_THREADS, inline_bytes=_INLINE_TEXT_BYTES)
         self._replay_thread = FairThreadPool("replaying", 1)
@@ -126,6 +126,7 @@ class RequestHandler:
             on_close=partial(self._admission.close, reservation),
         )
         try:
+            await self._admission.confirm(reservation.tenant, queue_slots)
             await self._start_choices(generation, record, request, options, model, reservation)
         except BaseException as error:
             generation.close(error)
@@ -147,7 +148,9 @@ class RequestHandler:
         prompts = await self._run_tokenizer(read, sources, request.ByteSize(), model, reservation)
         if any(span.kind == PROMPT_EMBEDS for prompt in prompts for span in prompt.spans):
             raise bad_field("prompt_embeds", "cannot be rendered, since embeddings have no token ids")
-        reservation.hold(Use.PROMPTS, memory_estimates.of_rendering(prompts, options))
+        await self._admission.charge(
+            reservation, Use.PROMPTS, memory_estimates.of_rendering(prompts, options)
+        )
         return PreparedRequest(prompts, options, model)
 
     async def tokenize(self, request: pb.TokenizeRequest, reservation: Reservation) -> pb.TokenizeResponse:
@@ -208,7 +211,8 @@ class RequestHandler:
     ) -> RequestOptions:
         options = read_options(request, self._text.defaults, self._text.eos_token_ids, model, seed=seed)
         standing = self._admission.standing(tenant, options.priority, options.cache_salt)
-        lora_name = request.model if request.model in self.adapters.names else ""
+        # The engine refuses an adapter that has been unloaded since its name was checked.
+        lora_name = "" if request.model in self.served_model_names else request.model
         return dataclasses.replace(options, **standing._asdict(), lora_name=lora_name)
 
     async def _start_choices(
@@ -231,9 +235,9 @@ class RequestHandler:
         prompts, all_resumed = await self._run_tokenizer(read, sources, size, model, reservation)
         num_resumed_tokens = sum(len(each.token_ids) for each in all_resumed.values())
         num_bytes = memory_estimates.of_sequences(prompts, options, num_resumed_tokens)
-        reservation.hold(
-            Use.PROMPTS, num_bytes + (memory_estimates.of_second_copy(prompts) if self._is_apart else 0)
-        )
+        if self._is_apart:
+            num_bytes += memory_estimates.of_second_copy(prompts)
+        await self._admission.charge(reservation, Use.PROMPTS, num_bytes)
         for spec in {prompt.grammar.spec for prompt in prompts if prompt.grammar}:
             reservation.hold_shared(
                 (options.cache_salt, spec), Use.PROMPTS, memory_estimates.of_grammar(spec)
@@ -269,9 +273,9 @@ class RequestHandler:
         if media.num_bytes:  # A small image may stand for thousands of tokens, so it is never read inline.
             input_bytes = max(input_bytes, media.num_bytes, _INLINE_TEXT_BYTES)
 
-        def charge() -> None:
+        async def charge() -> None:
             peak = memory_estimates.of_tokenizing(prompts.values(), media)
-            reservation.hold(Use.TOKENIZING, min(peak, self._admission.max_tokenizing_bytes))
+            await self._admission.charge_tokenizing(reservation, peak)
 
         try:
             return await self._text_threads.run(work, input_bytes, charge, tenant=reservation.tenant)

@@ -37,7 +37,7 @@ class SequenceQuota:
         self.refusals = {"queue": 0}  # By the label in the metrics.
 
     def take(self, tenant: int, num_prompts: int, n: int) -> QueueSlots:
-        """Give a request its slots, unless this front alone has filled the queue."""
+        """Give a request its slots, unless this process knows for sure that the queue is full."""
         count, shares = num_prompts * n, self.shares
         if count > shares.max_share:
             scope = "" if shares.max_share == shares.capacity else " for one API key"
@@ -46,16 +46,28 @@ class SequenceQuota:
                 f"{num_prompts} prompts with n={n} make {count} sequences, "
                 f"but the limit{scope} is {shares.max_share} (--max-queued-sequences)",
             )
-        return self._take(shares, tenant, count, unsure=shares.used_elsewhere)
+        self._check(shares, tenant, count, unsure=shares.used_elsewhere)
+        self.check_engine(tenant, count)
+        return QueueSlots(shares, tenant, count)
+
+    def seems_overfull(self, tenant: int) -> bool:
+        """Whether a tenant holds more than it may, going by what other fronts last reported."""
+        return self.shares.used_by(tenant) > self.shares.limit_of(tenant)
 
     def take_for_list(self, tenant: int) -> QueueSlots:
         """Give a list to pool the one slot from which its window grows. The engine never refuses those."""
-        return self._take(self.shares, tenant, 1)
+        self._check(self.shares, tenant, 1)
+        return QueueSlots(self.shares, tenant, 1)
+
+    def check_engine(self, tenant: int, count: int) -> None:
+        """Raise a RequestError unless the engine has room. Only the scheduler's process has that count."""
+        self._check(self.in_engine, tenant, count)
 
     def take_in_engine(self, tenant: int, count: int) -> QueueSlots:
-        return self._take(self.in_engine, tenant, count)
+        self.check_engine(tenant, count)
+        return QueueSlots(self.in_engine, tenant, count)
 
-    def _take(self, shares: TenantShares, tenant: int, count: int, unsure: int = 0) -> QueueSlots:
+    def _check(self, shares: TenantShares, tenant: int, count: int, unsure: int = 0) -> None:
         """`unsure` of the slots in use may have been released since they were reported."""
         if count > (room := max(0, shares.limit_of(tenant) - shares.used_by(tenant) + unsure)):
             self.refusals["queue"] += 1
@@ -64,4 +76,3 @@ class SequenceQuota:
                 f"the queue is full: it has room for {room} sequences, and the request has {count} "
                 "(--max-queued-sequences); try again later",
             )
-        return QueueSlots(shares, tenant, count)

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -35,19 +35,20 @@ class FairThreadPool:
         self,
         work: Callable[[], T],
         input_bytes: int,
-        on_thread: Callable[[], None] = lambda: None,
+        on_thread: Callable[[], Awaitable[None]] | None = None,
         *,
         tenant: int = ONLY_TENANT,
     ) -> T:
         """Run `work` on a thread. Cancelling drops it if it has not begun, and otherwise lets it end.
 
-        `on_thread` is called on the loop once the work has a thread, and may raise to keep it from running.
+        `on_thread` is awaited on the loop once the work has a thread, and may raise to keep it from running.
         """
         if input_bytes < self._inline_bytes:
             return work()
         await self._wait_for_thread(tenant, input_bytes)
         try:
-            on_thread()
+            if on_thread:
+                await on_thread()
         except BaseException:
             self._release_thread(input_bytes)
             raise

@@ -32,6 +32,8 @@ class _SchedulerQueryEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Schedu
     SCHEDULER_QUERY_TOTALS: _SchedulerQuery.ValueType  # 2
     SCHEDULER_QUERY_SEED: _SchedulerQuery.ValueType  # 3
     """The next of the seeds that --seed decides."""
+    SCHEDULER_QUERY_USAGE: _SchedulerQuery.ValueType  # 4
+    """The reply is empty. When it comes, each end has had the `usage` that the other had to report."""
 
 class SchedulerQuery(_SchedulerQuery, metaclass=_SchedulerQueryEnumTypeWrapper): ...
 
@@ -40,6 +42,8 @@ SCHEDULER_QUERY_METRICS: SchedulerQuery.ValueType  # 1
 SCHEDULER_QUERY_TOTALS: SchedulerQuery.ValueType  # 2
 SCHEDULER_QUERY_SEED: SchedulerQuery.ValueType  # 3
 """The next of the seeds that --seed decides."""
+SCHEDULER_QUERY_USAGE: SchedulerQuery.ValueType  # 4
+"""The reply is empty. When it comes, each end has had the `usage` that the other had to report."""
 Global___SchedulerQuery: _TypeAlias = SchedulerQuery  # noqa: Y015
 
 @_typing.final
@@ -500,6 +504,7 @@ class SchedulerCall(_message.Message):
     PAUSE_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
     RESET_PREFIX_CACHE_FIELD_NUMBER: _builtins.int
+    CHECK_QUEUE_FIELD_NUMBER: _builtins.int
     call_id: _builtins.int
     """Chosen by the front, and never reused."""
     query: Global___SchedulerQuery.ValueType
@@ -523,6 +528,8 @@ class SchedulerCall(_message.Message):
     def resume(self) -> _inference_pb2.ResumeRequest: ...
     @_builtins.property
     def reset_prefix_cache(self) -> _inference_pb2.ResetPrefixCacheRequest: ...
+    @_builtins.property
+    def check_queue(self) -> Global___CheckQueue: ...
     def __init__(
         self,
         *,
@@ -537,16 +544,41 @@ class SchedulerCall(_message.Message):
         pause: _inference_pb2.PauseRequest | None = ...,
         resume: _inference_pb2.ResumeRequest | None = ...,
         reset_prefix_cache: _inference_pb2.ResetPrefixCacheRequest | None = ...,
+        check_queue: Global___CheckQueue | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["add_requests", b"add_requests", "body", b"body", "get_status", b"get_status", "load_adapter", b"load_adapter", "pause", b"pause", "query", b"query", "reset_prefix_cache", b"reset_prefix_cache", "resume", b"resume", "unload_adapter", b"unload_adapter", "update_weights", b"update_weights", "use_store", b"use_store"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["add_requests", b"add_requests", "body", b"body", "check_queue", b"check_queue", "get_status", b"get_status", "load_adapter", b"load_adapter", "pause", b"pause", "query", b"query", "reset_prefix_cache", b"reset_prefix_cache", "resume", b"resume", "unload_adapter", b"unload_adapter", "update_weights", b"update_weights", "use_store", b"use_store"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_requests", b"add_requests", "body", b"body", "call_id", b"call_id", "get_status", b"get_status", "load_adapter", b"load_adapter", "pause", b"pause", "query", b"query", "reset_prefix_cache", b"reset_prefix_cache", "resume", b"resume", "unload_adapter", b"unload_adapter", "update_weights", b"update_weights", "use_store", b"use_store"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_requests", b"add_requests", "body", b"body", "call_id", b"call_id", "check_queue", b"check_queue", "get_status", b"get_status", "load_adapter", b"load_adapter", "pause", b"pause", "query", b"query", "reset_prefix_cache", b"reset_prefix_cache", "resume", b"resume", "unload_adapter", b"unload_adapter", "update_weights", b"update_weights", "use_store", b"use_store"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["add_requests", "get_status", "query", "use_store", "load_adapter", "unload_adapter", "update_weights", "pause", "resume", "reset_prefix_cache"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["add_requests", "get_status", "query", "use_store", "load_adapter", "unload_adapter", "update_weights", "pause", "resume", "reset_prefix_cache", "check_queue"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
 Global___SchedulerCall: _TypeAlias = SchedulerCall  # noqa: Y015
+
+@_typing.final
+class CheckQueue(_message.Message):
+    """Fails as AddRequests would if the queue has no room for so many of a tenant's sequences. It takes no place."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    NUM_SEQUENCES_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.int
+    num_sequences: _builtins.int
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.int = ...,
+        num_sequences: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_sequences", b"num_sequences", "tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CheckQueue: _TypeAlias = CheckQueue  # noqa: Y015
 
 @_typing.final
 class SchedulerReply(_message.Message):

@@ -10,14 +10,12 @@ from tercet_scheduler.link.link_end import LAZY_SECONDS
 from tercet_scheduler.memory_budget import Use
 from tercet_scheduler.telemetry.request_metrics import RequestMetrics
 
-_URGENT_DIVISOR = 256  # A change of more than this part of the memory budget is reported at once.
-
 
 class Accounts:
     """One process's use of the limits, and its counters."""
 
     def __init__(self, limits: ClientLimits, connections: ConnectionTracker, metrics: RequestMetrics) -> None:
-        self.memory = limits.budget.shares
+        self.memory, self.large_change_bytes = limits.budget.shares, limits.budget.large_change_bytes
         # By the field of LimitUsage.
         self.shares = {
             "memory_bytes": self.memory,
@@ -81,6 +79,7 @@ class UsageExchange:
 
     def __init__(self, accounts: Accounts, flush_within: Callable[[float], None]) -> None:
         self._shares, self._memory = accounts.shares, accounts.memory
+        self._large_change_bytes = accounts.large_change_bytes
         self._flush_within = flush_within
         self.num_sequences = 0  # That the other end holds.
         self._has_changed = True
@@ -88,7 +87,7 @@ class UsageExchange:
         self._memory_when_told = self._memory.used
 
     def note_change(self) -> None:
-        if abs(self._memory.used - self._memory_when_told) > self._memory.capacity // _URGENT_DIVISOR:
+        if abs(self._memory.used - self._memory_when_told) > self._large_change_bytes:
             self._flush_within(0)
         elif not self._has_changed:
             self._flush_within(LAZY_SECONDS)

@@ -8,6 +8,7 @@ from tercet_scheduler.engine.engine import Engine
 from tercet_scheduler.frontend.cell_client import CellClient
 from tercet_scheduler.input_processing.text_config import TextConfig
 from tercet_scheduler.lora.registry import AdapterRegistry
+from tercet_scheduler.sequence_quota import SequenceQuota
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class CallAnswers:
     cell: CellClient
     adapters: AdapterRegistry
     text: TextConfig
+    quota: SequenceQuota
 
     async def answer(self, call: front_pb2.SchedulerCall, reply: front_pb2.SchedulerReply) -> None:
         """Answer any call but `add_requests`, which needs its front's session. Raises a RequestError."""
@@ -30,6 +32,10 @@ class CallAnswers:
                 reply.totals.update(await self.cell.totals())
             case "query" if call.query == front_pb2.SCHEDULER_QUERY_SEED:
                 reply.seed = self.text.defaults.draw_seed()
+            case "query" if call.query == front_pb2.SCHEDULER_QUERY_USAGE:
+                pass  # Every message of the link brings the usage up to date.
+            case "check_queue":
+                self.quota.check_engine(call.check_queue.tenant, call.check_queue.num_sequences)
             case "use_store":
                 reply.from_store.CopyFrom(await self.cell.use_store(call.use_store))
             case "load_adapter":

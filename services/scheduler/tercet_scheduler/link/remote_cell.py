@@ -8,15 +8,17 @@ from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler.link.scheduler_link import SchedulerLink
 
 _READS_AT_ONCE = 2  # A stored response may be large, and is charged to the budget only once it has arrived.
+_REPORTS_AT_ONCE = 4  # The scheduler's loop writes each status and scrape, and a flood would hold up steps.
 
 
 class RemoteCell:
-    """Implements `CellClient`."""
+    """Implements `CellClient` and `RemoteScheduler`."""
 
     def __init__(self, link: SchedulerLink) -> None:
         self.is_draining = False  # This front is, whatever the cell does.
         self._link = link
         self._reads = asyncio.Semaphore(_READS_AT_ONCE)
+        self._reports = asyncio.Semaphore(_REPORTS_AT_ONCE)
 
     @property
     def started(self) -> int:
@@ -27,18 +29,28 @@ class RemoteCell:
         return self._link.is_joined and self._link.state.is_ready and not self.is_draining
 
     async def status(self) -> pb.GetStatusResponse:
-        status = (await self._link.call(front_pb2.SchedulerCall(get_status=pb.GetStatusRequest()))).status
+        async with self._reports:
+            status = (await self._link.call(front_pb2.SchedulerCall(get_status=pb.GetStatusRequest()))).status
         status.ready &= not self.is_draining
         return status
 
     async def metrics(self) -> bytes:
-        return (await self._query(front_pb2.SCHEDULER_QUERY_METRICS)).metrics
+        async with self._reports:
+            return (await self._query(front_pb2.SCHEDULER_QUERY_METRICS)).metrics
 
     async def totals(self) -> Mapping[str, float]:
-        return dict((await self._query(front_pb2.SCHEDULER_QUERY_TOTALS)).totals)
+        async with self._reports:
+            return dict((await self._query(front_pb2.SCHEDULER_QUERY_TOTALS)).totals)
 
     async def draw_seed(self) -> int:
         return (await self._query(front_pb2.SCHEDULER_QUERY_SEED)).seed
+
+    async def exchange_usage(self) -> None:
+        await self._query(front_pb2.SCHEDULER_QUERY_USAGE)
+
+    async def check_queue(self, tenant: int, num_sequences: int) -> None:
+        check = front_pb2.CheckQueue(tenant=tenant, num_sequences=num_sequences)
+        await self._link.call(front_pb2.SchedulerCall(check_queue=check))
 
     async def use_store(self, call: front_pb2.StoreCall) -> front_pb2.StoreReply:
         if call.HasField("add"):
