@@ -21,10 +21,8 @@ from benchmarks.report import Report
 from benchmarks.server import connect
 
 BASELINE = "round_robin"
-POLICIES = (
-    "cache_aware",
-    "kv_aware",
-)  # The first matches text. The second follows KV events, and asks /render.
+# The first matches text. The second follows KV events, and asks /render.
+POLICIES = ("cache_aware", "kv_aware")
 # vllm-router's kv_aware goes by load alone for a request that has the field return_token_ids.
 SHAPE = ConversationShape(
     num_conversations=8, num_turns=5, opening_tokens=768, reply_tokens=8, return_token_ids=False

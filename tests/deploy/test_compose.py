@@ -102,8 +102,9 @@ def test_variables_reach_only_the_roles_that_take_them():
 
 
 def test_by_default_the_roles_share_a_key_file_that_no_other_service_mounts():
-    config = configured(COMPOSE_PROFILES="monitoring")
+    config = configured(COMPOSE_PROFILES="monitoring,gpu")
     flags = flags_by_service(config)
+    assert {"gpu-scheduler", "gpu-worker", "gpu-prefill"} < flags.keys()
     (path,) = {Path(values["cell_key_file"]) for values in flags.values()}
     sources = {
         name: volume["source"]

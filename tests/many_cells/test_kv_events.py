@@ -157,7 +157,7 @@ def test_the_events_rebuild_the_cache_after_evictions_tier_moves_and_a_workers_d
     assert {frames[0] for frames in subscriber.frames} == {TOPIC.encode()}
 
 
-def test_a_late_subscriber_is_told_everything_but_no_secret():
+def test_a_late_subscriber_is_told_everything_but_no_secret(cores):
     with publishing() as cell:
         expected = complete(cell, 100)
         complete(cell, 100, key=KEYS[1])
@@ -166,7 +166,9 @@ def test_a_late_subscriber_is_told_everything_but_no_secret():
             wait_until(lambda: len(subscriber.read()) == 2 * len(expected))
             assert expected < subscriber.read()
     sent = b"".join(part for frames in subscriber.frames for part in frames)
-    assert not any(secret.encode() in sent for secret in (*KEYS, ADMIN_KEY, "secret"))
+    scopes = {each.cache_salt.split(":")[-2] for each in cores[0].sequences}  # Digests of the keys.
+    assert len(scopes) == len(KEYS)
+    assert not any(secret.encode() in sent for secret in (*KEYS, *scopes, ADMIN_KEY, "secret"))
 
 
 def test_a_reset_and_new_weights_clear_the_cache():

@@ -15,7 +15,7 @@ from tests.support.fake_adapters import numbered_adapter
 from tests.support.fake_states import RECURRENT
 from tests.support.fake_worker import Chunks, worker_info
 
-SIZE = 4
+SIZE, BATCH_BLOCKS, LAST = 4, 32, 19
 GROUPS = {None: 64, 8: 64, Chunks(16): 64, RECURRENT: 8}
 CAPACITY = decode_capacity(
     worker_info(block_size=SIZE, groups=GROUPS, save_interval=SIZE), has_drafters=False
@@ -96,6 +96,37 @@ def test_a_block_without_its_parents_is_led_up_to(ledger):
     stored, removed = take(ledger)
     assert (stored["parent_block_hash"], stored["token_ids"]) == (None, list(range(100, 112)))
     assert sorted(removed["block_hashes"]) == sorted(stored["block_hashes"][:2])
+
+
+@pytest.fixture
+def lone_states(ledger, monkeypatch):
+    """Sequences of which only the last block is cached, as in a model with only recurrent layers."""
+    monkeypatch.setattr("tercet_scheduler.kv_events.ledger._BATCH_TOKENS", BATCH_BLOCKS * SIZE)
+    owners = [Sequence(each, [each] * (LAST + 1) * SIZE, max_tokens=1) for each in range(BATCH_BLOCKS)]
+    for owner in owners:
+        store(ledger, owner, [LAST], group=3)
+    while ledger.num_waiting:
+        take(ledger)
+    return owners
+
+
+def test_uncached_ancestors_count_towards_a_batchs_size(ledger, lone_states):
+    for owner in lone_states:
+        store(ledger, owner, [LAST], HOST, group=1)
+    sizes = []
+    while ledger.num_waiting:
+        sizes.append(sum(len(each.get("token_ids", ())) for each in take(ledger)) // SIZE)
+    assert sum(sizes) == len(lone_states) * (LAST + 1) and max(sizes) <= BATCH_BLOCKS + LAST
+
+
+def test_uncached_ancestors_are_forgotten_a_batch_at_a_time(ledger, lone_states):
+    for owner in lone_states:
+        ledger.removed(DEVICE, 3, owner.block_hash(LAST, SIZE))
+    while ledger.num_waiting:
+        before = ledger.num_blocks
+        take(ledger)
+        assert before - ledger.num_blocks <= 2 * BATCH_BLOCKS
+    assert not ledger.num_blocks
 
 
 @pytest.mark.parametrize("reveals_salts", [False, True])

@@ -19,7 +19,7 @@ class KVEventsConfig:
     topic: str = ""
     buffer_steps: int = 10_000  # The batches that are kept for replay.
     hwm: int = 100_000  # The batches that may wait for one subscriber.
-    max_queue_size: int = 100_000  # With more changed blocks waiting, batches follow each other at once.
+    max_queue_size: int = 100_000  # With more changed blocks waiting, batches follow each other sooner.
     reveal_cache_salts: bool = False  # Tercet's own. vLLM always does.
 
     @classmethod

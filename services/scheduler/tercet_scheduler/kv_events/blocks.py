@@ -10,9 +10,9 @@ from tercet_scheduler.kv_events.messages import ExtraKeys
 
 
 class Block(Struct, gc=False):  # A cell may have millions, which the garbage collector need not visit.
-    # Its hash in events. Unlike the scheduler's, it covers only what events show. A router cannot tell API
-    # keys apart, so their blocks of one prefix count as copies. Otherwise evicting either would hide both.
-    name: int
+    # Unlike the scheduler's hash, it covers only what events show. A router cannot tell API keys apart, so
+    # their blocks of one prefix share this hash. Otherwise evicting either would hide both from the router.
+    event_hash: int
     parent: bytes | None  # The scheduler's hash of the block before it.
     token_ids: bytes
     extra_keys: ExtraKeys | None
@@ -39,9 +39,12 @@ class BlockTree:
             self.blocks[block_hash] = self._describe(sequence, each, block_size)
         return added
 
-    def remove(self, block_hash: bytes) -> None:
-        if parent := self.parent_of(self.blocks.pop(block_hash)):
+    def remove(self, block_hash: bytes) -> bytes | None:
+        """Drop a block that has no child. Return its parent's hash if that now has none either."""
+        block = self.blocks.pop(block_hash)
+        if parent := self.parent_of(block):
             parent.num_children -= 1
+        return block.parent if parent and not parent.num_children else None
 
     def parent_of(self, block: Block) -> Block | None:
         return self.blocks[block.parent] if block.parent else None
@@ -59,13 +62,13 @@ class BlockTree:
         if parent_hash:
             parent = self.blocks[parent_hash]
             parent.num_children += 1
-            lora_name, context = parent.lora_name, parent.name.to_bytes(8)
+            lora_name, context = parent.lora_name, parent.event_hash.to_bytes(8)
         else:
             lora_name = sequence.adapter.name if sequence.adapter else None
             context = hashlib.sha256((lora_name or "").encode()).digest()
         content = context + token_ids + (repr(extra_keys).encode() if extra_keys else b"")
-        name = int.from_bytes(hashlib.sha256(content).digest()[:8])
-        return Block(name, parent_hash, token_ids, extra_keys, lora_name, sequence.cache_salt)
+        event_hash = int.from_bytes(hashlib.sha256(content).digest()[:8])
+        return Block(event_hash, parent_hash, token_ids, extra_keys, lora_name, sequence.cache_salt)
 
     def _extra_keys(self, sequence: Sequence, start: int, end: int) -> ExtraKeys | None:
         """The spans that overlap the block, with their offsets from its start, and then any salt.

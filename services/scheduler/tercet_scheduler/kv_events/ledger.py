@@ -6,7 +6,7 @@ compares what is held with what it has announced. Its size therefore depends onl
 """
 
 from array import array
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -26,7 +26,7 @@ _SPEC_KINDS = {
     "sliding_window": "sliding_window",
     "sparse_index": "full_attention",
 }
-_BATCH_TOKENS = 16 * 1024
+_BATCH_TOKENS = 16 * 1024  # About 90 KB of events, and 5 ms of the engine's time.
 
 
 @dataclass(eq=False)
@@ -37,68 +37,70 @@ class _Shelf:
     group: KVCacheGroup
     medium: str
     num_copies: dict[bytes, int] = field(default_factory=dict)  # By the scheduler's hash.
-    announced: set[bytes] = field(default_factory=set)
-    names: dict[int, int] = field(default_factory=dict)  # How many announced blocks have each name.
+    announced: set[bytes] = field(default_factory=set)  # Those that subscribers believe to be here.
+    event_hashes: dict[int, int] = field(default_factory=dict)  # How many announced blocks have each.
     # The shelves on which a subscriber that follows this one looks for a block's parent.
     parent_shelves: list["_Shelf"] = field(default_factory=list)
 
     def knows(self, parent: Block) -> bool:
-        return any(parent.name in each.names for each in self.parent_shelves)
+        return any(parent.event_hash in each.event_hashes for each in self.parent_shelves)
 
 
 class _Batch:
     """Builds events. Blocks that follow each other on one shelf share one."""
 
     def __init__(self, tree: BlockTree, block_size: int) -> None:
+        self.num_stored_blocks = 0
         self._tree = tree
         self._block_size = block_size
         self._stored: list[BlockStored] = []
         self._last_stored: dict[_Shelf, BlockStored] = {}
-        self._removed: dict[_Shelf, BlockRemoved] = {}
-        self._borrowed: list[tuple[_Shelf, Block]] = []
+        self._to_remove: list[tuple[_Shelf, Block]] = []
 
     def store(self, shelf: _Shelf, block: Block) -> None:
-        """A subscriber finds a block's place through its parent, and drops the block if it lacks that.
+        """Announce a block, after any ancestors that are not cached. Those are removed again.
 
-        So any ancestors that are not cached are stored first, and removed again at the end of the batch.
+        A subscriber finds a block's place through its parent, and drops the block if it lacks that.
         """
-        if block.name not in shelf.names:
+        if block.event_hash not in shelf.event_hashes:
             missing = list(takewhile(lambda each: not shelf.knows(each), self._tree.ancestors(block)))
             for ancestor in reversed(missing):
                 self._add(shelf, ancestor)
-                self._borrowed.append((shelf, ancestor))
+                self.remove(shelf, ancestor)
         self._add(shelf, block)
 
     def remove(self, shelf: _Shelf, block: Block) -> None:
-        if count := shelf.names.pop(block.name) - 1:
-            shelf.names[block.name] = count
-            return
-        if shelf not in self._removed:
-            self._removed[shelf] = BlockRemoved([], shelf.medium, shelf.group_index)
-        self._removed[shelf].block_hashes.append(block.name)
+        self._to_remove.append((shelf, block))
 
     def finish(self) -> list[Event]:
-        for shelf, block in reversed(self._borrowed):
-            self.remove(shelf, block)
-        return [*self._stored, *self._removed.values()]
+        """Return the events. Removals come last, so that a block that moves is never absent."""
+        removed: defaultdict[_Shelf, list[int]] = defaultdict(list)
+        for shelf, block in self._to_remove:
+            if count := shelf.event_hashes.pop(block.event_hash) - 1:
+                shelf.event_hashes[block.event_hash] = count
+            else:
+                removed[shelf].append(block.event_hash)
+        removals = [BlockRemoved(hashes, each.medium, each.group_index) for each, hashes in removed.items()]
+        return [*self._stored, *removals]
 
     def _add(self, shelf: _Shelf, block: Block) -> None:
-        shelf.names[block.name] = count = shelf.names.get(block.name, 0) + 1
+        shelf.event_hashes[block.event_hash] = count = shelf.event_hashes.get(block.event_hash, 0) + 1
         if count > 1:
             return
         parent, event = self._tree.parent_of(block), self._last_stored.get(shelf)
-        if not (parent and event and event.block_hashes[-1] == parent.name):
+        if not (parent and event and event.block_hashes[-1] == parent.event_hash):
             event = self._last_stored[shelf] = self._start_event(shelf, parent, block.lora_name)
             self._stored.append(event)
-        event.block_hashes.append(block.name)
+        event.block_hashes.append(block.event_hash)
         event.token_ids += array("I", block.token_ids)
         event.extra_keys.append(block.extra_keys)
+        self.num_stored_blocks += 1
 
     def _start_event(self, shelf: _Shelf, parent: Block | None, lora_name: str | None) -> BlockStored:
         kind = _SPEC_KINDS.get(shelf.group.kind, "unknown")
         return BlockStored(
             block_hashes=[],
-            parent_block_hash=parent.name if parent else None,
+            parent_block_hash=parent.event_hash if parent else None,
             token_ids=[],
             block_size=self._block_size,
             lora_id=None,
@@ -162,30 +164,23 @@ class CacheLedger:
         """Return the event that makes subscribers forget everything. The next ones tell them all again."""
         self.salt = salt
         for shelf in self._shelves.values():
-            shelf.announced, shelf.names = set(), {}
+            shelf.announced, shelf.event_hashes = set(), {}
         self._snapshot = deque(self._tree.blocks)
         self._changed.clear()
         return [AllBlocksCleared()]
 
     def take_events(self) -> list[Event]:
         """Return the events for the blocks that have waited longest. There may be none, though more wait."""
-        blocks, batch = self._take_waiting(), _Batch(self._tree, self._block_size)
-        gone = []
-        for block_hash, block in blocks.items():
-            is_reachable = self.salt is not None and block.cache_salt.startswith(self.salt)
-            for shelf in self._shelves.values():
-                is_held = is_reachable and block_hash in shelf.num_copies
-                if is_held and block_hash not in shelf.announced:
-                    shelf.announced.add(block_hash)
-                    batch.store(shelf, block)
-                elif not is_held and block_hash in shelf.announced:
-                    shelf.announced.remove(block_hash)
-                    gone.append((shelf, block))
-        for shelf, block in gone:  # Last, so that a block that moves is never absent.
-            batch.remove(shelf, block)
+        batch, most = _Batch(self._tree, self._block_size), max(1, _BATCH_TOKENS // self._block_size)
+        taken: deque[bytes] = deque()
+        # One block can be stored many times over: on each shelf, and with its uncached ancestors.
+        while self.num_waiting and len(taken) < most and batch.num_stored_blocks < most:
+            # A snapshot goes first, since it has parents before their children.
+            taken.append(self._snapshot.popleft() if self._snapshot else self._changed.popitem(last=False)[0])
+            if block := self._tree.blocks.get(taken[-1]):
+                self._announce(taken[-1], block, batch)
         events = batch.finish()
-        for block_hash in blocks:
-            self._forget_if_unused(block_hash)
+        self._forget_unused(taken, most)
         return events
 
     def _add_shelf(self, place: Place, group: int) -> _Shelf:
@@ -201,22 +196,32 @@ class CacheLedger:
             ]
         return added
 
-    def _take_waiting(self) -> dict[bytes, Block]:
-        """A snapshot goes first. It has parents before their children."""
-        blocks = {}
-        for _ in range(min(self.num_waiting, max(1, _BATCH_TOKENS // self._block_size))):
-            block_hash = self._snapshot.popleft() if self._snapshot else self._changed.popitem(last=False)[0]
-            if block := self._tree.blocks.get(block_hash):
-                blocks[block_hash] = block
-        return blocks
+    def _announce(self, block_hash: bytes, block: Block, batch: _Batch) -> None:
+        """Add to the batch whatever subscribers have wrong about a block."""
+        is_reachable = self.salt is not None and block.cache_salt.startswith(self.salt)
+        for shelf in self._shelves.values():
+            is_held = is_reachable and block_hash in shelf.num_copies
+            if is_held and block_hash not in shelf.announced:
+                shelf.announced.add(block_hash)
+                batch.store(shelf, block)
+            elif not is_held and block_hash in shelf.announced:
+                shelf.announced.remove(block_hash)
+                batch.remove(shelf, block)
 
-    def _forget_if_unused(self, block_hash: bytes | None) -> None:
-        """Drop a block that has no copy and no child, and then any ancestors that were kept only for it."""
-        while block_hash and (block := self._tree.blocks.get(block_hash)) and not block.num_children:
-            if any(
-                block_hash in each.num_copies or block_hash in each.announced
-                for each in self._shelves.values()
-            ):
+    def _forget_unused(self, hashes: deque[bytes], max_ancestors: int) -> None:
+        """Drop those that have no copy and no child, and then any ancestors that were kept only for them.
+
+        Each may have thousands of ancestors, so those past `max_ancestors` wait for a later batch.
+        """
+        for _ in range(len(hashes) + max_ancestors):
+            if not hashes:
                 return
-            self._tree.remove(block_hash)
-            block_hash = block.parent
+            if self._is_unused(block_hash := hashes.popleft()) and (parent := self._tree.remove(block_hash)):
+                hashes.append(parent)
+        self._changed.update(dict.fromkeys(hashes))
+
+    def _is_unused(self, block_hash: bytes) -> bool:
+        if not (block := self._tree.blocks.get(block_hash)) or block.num_children:
+            return False
+        shelves = self._shelves.values()
+        return not any(block_hash in each.num_copies or block_hash in each.announced for each in shelves)

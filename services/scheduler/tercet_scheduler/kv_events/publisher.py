@@ -14,11 +14,13 @@ from tercet_scheduler.kv_events.messages import AllBlocksCleared, Event, EventBa
 from tercet_scheduler.kv_events.sockets import EventSockets
 
 _BATCH_SECONDS = 0.02
-_SECONDS_BETWEEN_SNAPSHOTS = 1.0  # However often subscribers join.
+# A snapshot empties every subscriber's index. However often they join, the next waits for both of these.
+_SECONDS_BETWEEN_SNAPSHOTS = 1.0
+_SNAPSHOT_LENGTHS_BETWEEN_SNAPSHOTS = 4
 
 
 class EventPublisher:
-    """It runs on the engine's event loop. A batch is small enough not to hold up a step."""
+    """Runs on the engine's event loop, in batches of a few milliseconds, for at most half of the time."""
 
     def __init__(
         self, config: KVEventsConfig, host: str, capacity_of: Callable[[str], WorkerCapacity]
@@ -40,22 +42,29 @@ class EventPublisher:
             self._sockets.close()
 
     async def _publish(self, engine: Engine) -> None:
-        ledger, next_snapshot = self.ledger, 0.0
+        ledger, snapshot_start, snapshot_end = self.ledger, 0.0, 0.0
         while True:
+            now = time.monotonic()
             if ledger.is_in_snapshot:
-                next_snapshot = time.monotonic() + _SECONDS_BETWEEN_SNAPSHOTS
-            is_due = self._has_new_subscriber and time.monotonic() >= next_snapshot
+                snapshot_end = now
+            is_due = self._has_new_subscriber and now >= _next_snapshot_time(snapshot_start, snapshot_end)
             salt = engine.gate.cache_salt(engine.weights.current, "")  # A reset or new weights change it.
             if salt != ledger.salt or is_due:
-                self._has_new_subscriber = False
-                next_snapshot = time.monotonic() + _SECONDS_BETWEEN_SNAPSHOTS
+                self._has_new_subscriber, snapshot_start, snapshot_end = False, now, now
                 await self._send(ledger.start_snapshot(salt))
             if events := ledger.take_events():
                 await self._send(events)
-            await asyncio.sleep(0 if ledger.num_waiting > self._max_waiting else _BATCH_SECONDS)
+            # A step takes several turns of the loop, so a sleep of 0 would put several batches into each.
+            is_behind = ledger.num_waiting > self._max_waiting
+            await asyncio.sleep(time.monotonic() - now if is_behind else _BATCH_SECONDS)
 
     async def _send(self, events: list[Event]) -> None:
         await self._sockets.send(msgspec.msgpack.encode(EventBatch(time.time(), events)))
 
     def _note_subscriber(self) -> None:
         self._has_new_subscriber = True
+
+
+def _next_snapshot_time(last_start: float, last_end: float) -> float:
+    gap = _SNAPSHOT_LENGTHS_BETWEEN_SNAPSHOTS * (last_end - last_start)
+    return last_end + max(gap, _SECONDS_BETWEEN_SNAPSHOTS)

@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 _END_OF_REPLAY = (b"", (-1).to_bytes(8, signed=True), b"")
 _SUBSCRIBE = b"\x01"
 _MAX_INCOMING_BYTES = 2048  # Peers send only topics and sequence numbers.
+# ZeroMQ limits a queue only in messages. With vLLM's 100,000, a slow subscriber's could take 9 GB.
+_MAX_WAITING_BATCHES = 2048
 _MAX_REPLAY_BYTES = 64 * 2**20
 _REPLAYS_BETWEEN_PAUSES = 128
 _STALL_MILLISECONDS = 30_000
@@ -25,23 +27,23 @@ _LINGER_MILLISECONDS = 200
 
 
 class EventSockets:
-    """Sending never waits. A subscriber that is `hwm` batches behind misses some, and sees the gap."""
+    """Sending never waits. A subscriber that is too many batches behind misses some, and sees the gap."""
 
     def __init__(self, config: KVEventsConfig, host: str) -> None:
         self._topic = config.topic.encode()
         self._max_kept = config.buffer_steps if config.replay_endpoint else 0
-        self._kept: deque[tuple[int, bytes]] = deque()
+        self._kept: deque[tuple[int, zmq.Frame]] = deque()
         self._num_kept_bytes = 0
         self._num_sent = 0
         self._context = zmq.asyncio.Context()
         try:
             # To subscribers an XPUB socket is a PUB socket, but it tells its owner when one joins.
-            self._live = self._open(zmq.XPUB, config.hwm)
+            self._live = self._open(zmq.XPUB, min(config.hwm, _MAX_WAITING_BATCHES))
             self._live.setsockopt(zmq.XPUB_VERBOSE, 1)
             _attach(self._live, "endpoint", config.endpoint, host, binds=_is_bound(config.endpoint))
             self._replay = None
             if config.replay_endpoint:
-                # A peer reports its reading only at half of the limit, and a whole replay must always fit.
+                # ZeroMQ may count up to half of its limit as unread, and a whole replay must still fit.
                 self._replay = self._open(zmq.ROUTER, 2 * (config.buffer_steps + 1))
                 _attach(self._replay, "replay_endpoint", config.replay_endpoint, host, binds=True)
         except BaseException:
@@ -50,11 +52,12 @@ class EventSockets:
 
     async def send(self, payload: bytes) -> None:
         number, self._num_sent = self._num_sent, self._num_sent + 1
-        self._kept.append((number, payload))
+        frame = zmq.Frame(payload, copy=True)  # Every queue shares a frame, whereas each would copy bytes.
+        self._kept.append((number, frame))
         self._num_kept_bytes += len(payload)
         while len(self._kept) > self._max_kept or self._num_kept_bytes > _MAX_REPLAY_BYTES:
             self._num_kept_bytes -= len(self._kept.popleft()[1])
-        await self._live.send_multipart((self._topic, number.to_bytes(8), payload))
+        await self._live.send_multipart((self._topic, number.to_bytes(8), frame))
 
     async def watch_subscribers(self, on_joined: Callable[[], None]) -> None:
         while True:
@@ -69,10 +72,8 @@ class EventSockets:
             match await self._replay.recv_multipart():
                 case [peer, b"", start] if len(start) == 8:
                     first = int.from_bytes(start)
-                    for number, payload in [each for each in self._kept if each[0] >= first]:
-                        await self._replay.send_multipart(
-                            (peer, b"", self._topic, number.to_bytes(8), payload)
-                        )
+                    for number, frame in [each for each in self._kept if each[0] >= first]:
+                        await self._replay.send_multipart((peer, b"", self._topic, number.to_bytes(8), frame))
                         if not number % _REPLAYS_BETWEEN_PAUSES:
                             await asyncio.sleep(0)
                     await self._replay.send_multipart((peer, b"", *_END_OF_REPLAY))
@@ -98,7 +99,7 @@ def _is_bound(endpoint: str) -> bool:
 
 
 def _attach(opened: zmq.asyncio.Socket, key: str, endpoint: str, host: str, *, binds: bool) -> None:
-    """`*` stands for the scheduler's own `host`, so that events reach no further than its other ports."""
+    """Bind or connect. `*` is the scheduler's `host`, so events reach no further than its other ports."""
     try:
         address = _resolved(endpoint, host) if binds else endpoint
         opened.setsockopt(zmq.IPV6, "[" in address)
