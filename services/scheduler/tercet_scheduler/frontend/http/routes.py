@@ -16,7 +16,7 @@ from tercet.v1 import inference_pb2 as pb
 from tercet_scheduler import memory_estimates
 from tercet_scheduler.errors import Reason, RequestError, bad_field, quoted
 from tercet_scheduler.frontend.anthropic.reply_types import TokenCount
-from tercet_scheduler.frontend.anthropic.request import MessagesRequest
+from tercet_scheduler.frontend.anthropic.request import MessageOptions, MessagesRequest
 from tercet_scheduler.frontend.anthropic.writer import MessageWriter
 from tercet_scheduler.frontend.cell_client import CellClient
 from tercet_scheduler.frontend.http.admin_routes import AdminRoutes
@@ -30,7 +30,7 @@ from tercet_scheduler.frontend.openai import reply_types, requests
 from tercet_scheduler.frontend.openai.reply_writers import ChatWriter, CompletionWriter
 from tercet_scheduler.frontend.pooling.routes import PoolingRoutes
 from tercet_scheduler.frontend.responses.reply_types import DeletedResponse
-from tercet_scheduler.frontend.responses.request import ResponsesRequest
+from tercet_scheduler.frontend.responses.request import ResponseOptions, ResponsesRequest
 from tercet_scheduler.frontend.responses.tenant_responses import TenantResponses
 from tercet_scheduler.frontend.responses.writer import ResponsesWriter
 from tercet_scheduler.memory_budget import Use
@@ -67,13 +67,9 @@ class Routes:
 
     async def create_response(self, request: Request) -> Response:
         """Writes the assistant's next items, in OpenAI's Responses API."""
-        reservation = reservation_of(request)
-        stored = self._stored(request)
-        proto, options = await self._read(request, ResponsesRequest, lambda body: body.convert(stored))
-        reservation.hold(Use.HISTORY, options.num_bytes)
-        self._cap_max_tokens(proto)
+        proto, options = await self._read_response(request)
         generation = await self._start(request, proto, options.renamed)
-        writer = ResponsesWriter(generation, options, stored)
+        writer = ResponsesWriter(generation, options, self._stored(request))
         return GenerationResponse(generation, writer, options.renamed, stream=options.stream)
 
     async def get_response(self, request: Request) -> Response:
@@ -93,10 +89,7 @@ class Routes:
 
     async def create_message(self, request: Request) -> Response:
         """Writes the assistant's next message, in Anthropic's Messages API."""
-        proto, options = await self._read(
-            request, MessagesRequest, lambda body: (body.to_proto(), body.reply_options())
-        )
-        self._cap_max_tokens(proto)
+        proto, options = await self._read_message(request)
         generation = await self._start(request, proto, options.renamed)
         writer = MessageWriter(generation, options)
         return GenerationResponse(generation, writer, options.renamed, stream=options.stream)
@@ -111,19 +104,12 @@ class Routes:
 
     async def render_response(self, request: Request) -> Response:
         """Gives the token ids that /v1/responses would run with."""
-        reservation = reservation_of(request)
-        stored = self._stored(request)
-        proto, options = await self._read(request, ResponsesRequest, lambda body: body.convert(stored))
-        reservation.hold(Use.HISTORY, options.num_bytes)
-        self._cap_max_tokens(proto)
+        proto, options = await self._read_response(request)
         return await self._render(request, proto, options.renamed, stream=options.stream)
 
     async def render_message(self, request: Request) -> Response:
         """Gives the token ids that /v1/messages would run with."""
-        proto, options = await self._read(
-            request, MessagesRequest, lambda body: (body.to_proto(), body.reply_options())
-        )
-        self._cap_max_tokens(proto)
+        proto, options = await self._read_message(request)
         return await self._render(request, proto, options.renamed, stream=options.stream)
 
     async def count_tokens(self, request: Request) -> Response:
@@ -258,6 +244,20 @@ class Routes:
             has_images or sum(len(each.token_ids) for each in prepared.prompts) > _INLINE_RENDERED_TOKENS
         )
         return await asyncio.to_thread(write) if is_large else write()
+
+    async def _read_response(self, request: Request) -> tuple[pb.GenerateRequest, ResponseOptions]:
+        stored = self._stored(request)
+        proto, options = await self._read(request, ResponsesRequest, lambda body: body.convert(stored))
+        reservation_of(request).hold(Use.HISTORY, options.num_bytes)
+        self._cap_max_tokens(proto)
+        return proto, options
+
+    async def _read_message(self, request: Request) -> tuple[pb.GenerateRequest, MessageOptions]:
+        proto, options = await self._read(
+            request, MessagesRequest, lambda body: (body.to_proto(), body.reply_options())
+        )
+        self._cap_max_tokens(proto)
+        return proto, options
 
     def _stored(self, request: Request) -> TenantResponses:
         return TenantResponses(self._cell, reservation_of(request).tenant, is_enabled=self._stores_responses)
