@@ -53,8 +53,12 @@ def write_from_each_program(number, x, out):
     out[pl.ds(pl.program_id(0) * number[0], 8)] = x[:8]
 
 
-def read_from_another_program(number, x, out):
-    out[pl.program_id(0)] = out[pl.program_id(0) * number[0]]
+def write_from_each_thread(number, x, out):
+    out[0, jnp.arange(32) * number[0]] = x[0]
+
+
+def read_what_a_later_program_writes(number, x, out):
+    out[pl.program_id(0)] = out[number[0]]
 
 
 @pytest.mark.parametrize(
@@ -66,8 +70,9 @@ def read_from_another_program(number, x, out):
         (gather_under_mask, 1, 16, 17, "a read out of bounds"),
         (write_rows, 1, 8, 9, "a write out of bounds"),
         (write_operand, 1, None, 1, "a write to an operand"),
-        (write_from_each_program, 2, 8, 7, "a program writes what another has written"),
-        (read_from_another_program, 2, 1, 0, "a program reads what another has written"),
+        (write_from_each_program, 2, 8, 7, "two writes to one element"),
+        (write_from_each_thread, 1, 1, 0, "two writes to one element"),
+        (read_what_a_later_program_writes, 2, None, 1, "a read of a result"),
     ],
 )
 def test_faults_are_caught(body, programs, good, bad, fault):

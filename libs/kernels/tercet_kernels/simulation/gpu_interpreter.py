@@ -59,9 +59,9 @@ class GpuInterpreter:
         def run(*operands: Array) -> Sequence[Array]:
             inputs, outputs = _buffers(call, operands)
             buffers = [*inputs, *outputs]
-            for program, ids in enumerate(np.ndindex(*mapping.grid)):
+            for ids in np.ndindex(*mapping.grid):
                 self._program_ids = ids
-                kernel(*(view(buffer, program, ids) for view, buffer in zip(views, buffers, strict=True)))
+                kernel(*(view(buffer, ids) for view, buffer in zip(views, buffers, strict=True)))
             for buffer in set(buffers):
                 self.bytes_read[buffer.shape] += buffer.bytes_read
             return [buffer.elements.reshape(buffer.shape) for buffer in outputs]
@@ -97,15 +97,15 @@ def _buffers(call: JaxprEqn, operands: Sequence[Array]) -> tuple[list[Buffer], l
     return inputs, outputs
 
 
-def _block_view(mapping: Any) -> Callable[[Buffer, int, tuple[int, ...]], Block]:
+def _block_view(mapping: Any) -> Callable[[Buffer, tuple[int, ...]], Block]:
     """Return what gives a program its block of a buffer, by the buffer's `BlockSpec`."""
     index_map = as_function(mapping.index_map_jaxpr, {})
     sizes = [None if isinstance(each, pl.Squeezed) else each.block_size for each in mapping.block_shape]
     steps = [each.block_size if isinstance(each, pl.Blocked) else 1 for each in mapping.block_shape]
 
-    def view(buffer: Buffer, program: int, ids: tuple[int, ...]) -> Block:
+    def view(buffer: Buffer, ids: tuple[int, ...]) -> Block:
         indices = index_map(*map(np.int32, ids))
-        return Block(buffer, program, [int(i) * step for i, step in zip(indices, steps, strict=True)], sizes)
+        return Block(buffer, [int(i) * step for i, step in zip(indices, steps, strict=True)], sizes)
 
     return view
 

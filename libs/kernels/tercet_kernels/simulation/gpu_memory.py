@@ -11,8 +11,6 @@ from jax.experimental import pallas as pl
 
 from tercet_kernels.simulation.numpy_ops import Array, KernelFaultError
 
-_NOBODY = -1
-
 
 def poison(dtype: Any) -> Array:
     """What memory holds before it is written: NaN, or an integer that is no valid index."""
@@ -27,24 +25,27 @@ class Buffer:
     def __init__(self, array: Array, is_result: bool) -> None:
         self.shape = array.shape
         self.elements = np.ascontiguousarray(array).reshape(-1)
-        # The program that wrote each element. An operand has none, since it is read-only.
-        self.writers = np.full(array.size, _NOBODY, np.int32) if is_result else None
+        self.is_written = np.zeros(array.size, bool) if is_result else None  # An operand is read-only.
         self.bytes_read = 0
 
 
 @dataclass(frozen=True)
 class Block:
-    """One program's view of a buffer: the value of a kernel's `Ref`."""
+    """One program's view of a buffer: the value of a kernel's `Ref`.
+
+    On a card programs, and a program's warps, run in any order. So a kernel may not read its results, nor
+    write any element of them twice.
+    """
 
     buffer: Buffer
-    program: int
     starts: Sequence[int]
     sizes: Sequence[int | None]  # None for an axis that the view lacks.
 
     def load(self, indices: Sequence[Any], mask: Array | None, other: Array | None) -> Array:
+        if self.buffer.is_written is not None:
+            raise KernelFaultError("a read of a result")
         offsets, mask = self._offsets("read", indices, mask)
         elements = self.buffer.elements
-        self._require_no_other_writer("reads", offsets, mask)
         self.buffer.bytes_read += elements.itemsize * int(offsets.size if mask is None else mask.sum())
         found = elements.take(offsets, mode="clip")
         if mask is None:
@@ -53,22 +54,15 @@ class Block:
         return np.where(mask, found, unread)
 
     def store(self, indices: Sequence[Any], value: Array, mask: Array | None) -> None:
-        if self.buffer.writers is None:
+        if self.buffer.is_written is None:
             raise KernelFaultError("a write to an operand")
         offsets, mask = self._offsets("write", indices, mask)
-        self._require_no_other_writer("writes", offsets, mask)
         value = np.broadcast_to(value, offsets.shape)
         if mask is not None:
             offsets, value = offsets[mask], value[mask]
-        self.buffer.elements[offsets] = value
-        self.buffer.writers[offsets] = self.program
-
-    def _require_no_other_writer(self, verb: str, offsets: Array, mask: Array | None) -> None:
-        """Programs run in any order on a card, so none may depend on what another writes."""
-        if self.buffer.writers is not None:
-            writers = self.buffer.writers[offsets if mask is None else offsets[mask]]
-            if np.any((writers != _NOBODY) & (writers != self.program)):
-                raise KernelFaultError(f"a program {verb} what another has written")
+        if self.buffer.is_written[offsets].any() or np.unique(offsets).size < offsets.size:
+            raise KernelFaultError("two writes to one element")
+        self.buffer.elements[offsets], self.buffer.is_written[offsets] = value, True
 
     def _offsets(self, access: str, indices: Sequence[Any], mask: Array | None) -> tuple[Array, Array | None]:
         """Return each element's place in the buffer, and the mask in their shape, or None if all is true."""
