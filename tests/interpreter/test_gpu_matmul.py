@@ -20,6 +20,7 @@ from tercet_kernels.simulation.gpu_interpreter import GpuInterpreter
 from tercet_kernels.simulation.simulator import Simulator
 from tests.support.gpu_compiler import NO_SPILLS, compile_for, needs_compiler
 from tests.support.gpu_lowering import lower_for
+from tests.support.jax_interpreter import jax_own_interpreter
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 
@@ -157,6 +158,22 @@ def test_each_group_of_rows_is_multiplied_by_its_own_expert(card, name, dtype, k
     assert simulator.executed == {kernel: 3}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "dtype"), [("int4", BF16), ("nvfp4", F16), ("fp8", BF16)])
+def test_jax_own_interpreter_gives_the_products_too(name, dtype):
+    """Not FP4 in bfloat16: its 0.5 passes through a subnormal, which XLA flushes to zero on a CPU."""
+    stack, x = random_codes(SCHEMES[name], 3, 128, 1024), normal(dtype, 64, 1024)
+    first, sizes = matmul.pack_weight(stack.map(lambda each: each[0])), np.int32([20, 0, 9])
+    with jax_own_interpreter() as (launch, names):
+        dense = matmul.matmul(x, first, 21, card=A100, launch=launch)
+        grouped = matmul.grouped_matmul(
+            x, matmul.pack_stack(stack, A100, dtype), sizes, card=A100, launch=launch
+        )
+    assert names == ["quantized_matmul", "grouped_matmul"]
+    for product, rows, expert in (dense, slice(21), 0), (grouped, slice(20), 0), (grouped, slice(20, 29), 2):
+        assert_product(np.asarray(product)[rows], x[rows], in_float64(stack)[expert])
+
+
 def test_only_the_chosen_experts_are_read():
     packed = matmul.pack_stack(random_codes(SCHEMES["mxfp4"], 16, 128, 128), H100, BF16)
     multiply, _, interpreter = simulated(matmul.grouped_matmul, H100)
@@ -286,6 +303,7 @@ def test_a_decoding_step_has_a_program_for_every_multiprocessor(card):
     ("card", "name", "dtype", "num_rows"),
     [
         ("h100", "int4", BF16, 16),
+        ("h100", "mxfp4", BF16, 16),
         ("h100", "fp8-block", BF16, 2048),
         ("h100", "nvfp4", F16, 64),
         ("a100", "mxfp8", BF16, 2048),
@@ -306,6 +324,7 @@ def test_the_compiled_kernel_fits_the_card_and_spills_nothing(card, name, dtype,
     (kernel,) = (each for each in launches if "_matmul" in each.name)
     assert kernel.shared_memory_bytes <= card.shared_memory_bytes
     assert "cp.async" in kernel.ptx and ("mma" in kernel.ptx) == (dtype != F32)
+    assert ".ftz" not in kernel.ptx  # The smallest floating-point codes are decoded through subnormals.
     assert compiled.memory_analysis().temp_size_in_bytes < math.prod(shape[-2:]) // 2
 
 

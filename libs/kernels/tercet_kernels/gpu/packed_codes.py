@@ -158,7 +158,10 @@ def _decode_integers(run: jax.Array, slab: int, code: np.dtype[Any], half: np.dt
 
 
 def _decode_floats(run: jax.Array, slab: int, code: np.dtype[Any], half: np.dtype[Any]) -> jax.Array:
-    """Move each code's bits to their places in a wider float, and make up for its larger exponent bias."""
+    """Move each code's bits to their places in a wider float, and make up for its larger exponent bias.
+
+    A subnormal code is a subnormal there too, until it is multiplied. A card does not flush it to zero.
+    """
     narrow, wide = jnp.finfo(code), jnp.finfo(half)
     bits, extra_exponent_bits = narrow.bits, wide.nexp - narrow.nexp
     at_top = run << 16 - bits * (slab + 1)
