@@ -89,8 +89,8 @@ def test_a_host_with_no_gpu_to_use_is_not_bothered(cards, flags, environ, status
         ("--speculative mtp -tp 2", 1, "GPU-2a"),
         ("--speculative mtp --draft-devices 2", 2, "GPU-1a,GPU-2a"),
         ("--speculative mtp --workers 4", "worker", None),
-        ("--speculative mtp --draft-devices cpu", "cpu", ""),
-        ("--speculative ngram", None, ""),
+        ("--speculative mtp --draft-devices cpu", "cpu", "-1"),
+        ("--speculative ngram", None, "-1"),
     ],
 )
 def test_a_drafter_gets_gpus_that_no_worker_has(flags, choice, of_drafter, monkeypatch, tmp_path):
@@ -100,7 +100,7 @@ def test_a_drafter_gets_gpus_that_no_worker_has(flags, choice, of_drafter, monke
     if choice != "worker":
         drafter = drafter_spec(values, {}, tmp_path)
         assert drafter.environment[VISIBLE] == of_drafter
-        assert read_launch(drafter).get("platform") == ("gpu" if of_drafter else None)
+        assert read_launch(drafter).get("platform") == (None if of_drafter == "-1" else "gpu")
 
 
 def test_a_drafter_takes_the_same_share_of_its_gpu_as_the_workers(monkeypatch, tmp_path):
@@ -132,4 +132,4 @@ def test_a_self_tests_report_names_the_gpus(monkeypatch):
 
 
 def test_the_scheduler_sees_no_gpu():
-    assert scheduler_spec(read("serve m"), {VISIBLE: "0,1"}, ["a:1"], []).environment[VISIBLE] == ""
+    assert scheduler_spec(read("serve m"), {VISIBLE: "0,1"}, ["a:1"], []).environment[VISIBLE] == "-1"

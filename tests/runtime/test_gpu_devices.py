@@ -3,15 +3,19 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
 from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 
+from tercet_cli.cell.device_shares import NO_GPU
 from tercet_common.errors import StartupError
+from tercet_common.parallelism import ONE_DEVICE
 from tercet_common.settings import ModelSource, WorkerSettings
 from tercet_runtime.gpu_host import usable_gpus
-from tercet_runtime.platforms import select_platform
+from tercet_runtime.platforms import gpu_devices, select_platform
 from tercet_runtime.platforms.gpu_devices import claim_gpus
 from tercet_runtime.vllm_bridge.loader import abstract_model
 from tercet_worker.multi_host.placement_group import actor_resources, host_bundle
@@ -105,6 +109,42 @@ def test_torch_is_given_no_gpu(tmp_path, monkeypatch):
     assert (torch.cuda.is_available(), torch.cuda.device_count()) == (False, 0)
     with pytest.raises(RuntimeError, match="Tercet gives torch no GPU"):
         torch.zeros(1, device="cuda")
+
+
+_IMPORT_VLLM = """
+import torch
+from tercet_runtime.vllm_bridge import plugin
+
+torch.cuda.is_available = lambda: True
+plugin.activate()
+from vllm.triton_utils import HAS_TRITON
+print(HAS_TRITON)
+"""
+
+
+@pytest.mark.slow
+def test_vllm_leaves_triton_off_on_a_host_with_a_gpu_and_in_a_child_that_is_given_none():
+    output = subprocess.check_output([sys.executable, "-c", _IMPORT_VLLM], env=os.environ | NO_GPU, text=True)
+    assert output.split() == ["False"]
+
+
+@pytest.mark.parametrize(
+    ("capability", "version", "is_refused"),
+    [("10.0", 130101, True), ("10.3", 130200, False), ("9.0", 130101, False), ("12.0", 130101, False)],
+)
+def test_a_cublas_that_can_corrupt_results_on_the_card_is_refused(
+    capability, version, is_refused, monkeypatch
+):
+    device = SimpleNamespace(device_kind="NVIDIA card", compute_capability=capability)
+    monkeypatch.setattr(gpu_devices.xla_bridge, "backends_are_initialized", lambda: True)
+    monkeypatch.setattr(gpu_devices, "open_devices", lambda *_: [device])
+    monkeypatch.setattr(gpu_devices, "cuda_versions", SimpleNamespace(cublas_get_version=lambda: version))
+    with (
+        pytest.raises(StartupError, match=r"cuBLAS 13\.1 .*nvidia-cublas>=13\.2")
+        if is_refused
+        else nullcontext()
+    ):
+        assert gpu_devices.open_gpus(ONE_DEVICE, {}, None) == [device]
 
 
 def test_a_replica_on_ray_reserves_each_hosts_gpus(monkeypatch):

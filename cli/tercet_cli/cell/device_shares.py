@@ -9,7 +9,9 @@ from tercet_common.settings import ParallelSettings
 from tercet_runtime.gpu_host import VISIBLE, GpuShares, usable_gpus
 from tercet_runtime.tpu_host import ChipShares, usable_chips
 
-NO_GPU = {VISIBLE: ""}  # The environment of a child that must take no GPU's memory.
+# The environment of a child that must take no GPU's memory. With an empty value, vLLM would expect a GPU
+# later, and load Triton.
+NO_GPU = {VISIBLE: "-1"}
 
 
 def accelerator_of(values: Values, environ: Mapping[str, str], pci_devices: Path) -> str | None:

@@ -5,6 +5,7 @@ from collections.abc import MutableMapping
 
 import jax
 from jax._src import distributed, xla_bridge
+from jax._src.lib import cuda_versions
 
 from tercet_common.errors import StartupError
 from tercet_common.parallelism import Parallelism
@@ -14,6 +15,9 @@ from tercet_runtime.platforms.devices import open_devices
 
 _FRACTION_VARIABLES = (gpu_host.MEMORY_SHARE, "XLA_PYTHON_CLIENT_MEM_FRACTION")  # The second is older.
 _OLDEST_DRIVER = 580  # For CUDA 13.
+# JAX's plug-in warns that these versions of cuBLAS can silently corrupt results on cards with tensor memory.
+_FAULTY_CUBLAS = range(12_08_00, 13_02_00)
+_WITH_TENSOR_MEMORY = ("10.", "11.")  # Compute capabilities, such as a B200's.
 
 
 def open_gpus(parallelism: Parallelism, gpus: gpu_host.Gpus, utilization: float | None) -> list[jax.Device]:
@@ -36,7 +40,19 @@ def open_gpus(parallelism: Parallelism, gpus: gpu_host.Gpus, utilization: float 
         raise StartupError(
             f"A replica's GPUs must be alike, but these are {' and '.join(kinds)}. See {gpu_host.VISIBLE}."
         )
+    _check_cublas(devices[0])
     return devices
+
+
+def _check_cublas(device: jax.Device) -> None:
+    if not cuda_versions or not device.compute_capability.startswith(_WITH_TENSOR_MEMORY):
+        return
+    if (version := cuda_versions.cublas_get_version()) in _FAULTY_CUBLAS:
+        raise StartupError(
+            f"cuBLAS {version // 10000}.{version // 100 % 100} can silently corrupt results on the "
+            f"{device.device_kind}. Run `pip install --no-deps 'nvidia-cublas>=13.2'`. torch asks for an "
+            "older one, but is given no GPU."
+        )
 
 
 def claim_gpus(

@@ -36,3 +36,8 @@ def activate() -> None:
     # vLLM causes these when it reads a head in the `speculators` layout, or imports a multimodal class.
     warnings.filterwarnings("ignore", r"`(rope_scaling|\w+Kwargs)` is deprecated", FutureWarning)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+    import torch
+
+    # vLLM asks as it is imported. With a GPU it would load Triton, and take paths that no other host does.
+    torch.cuda.is_available = lambda: False

@@ -3,6 +3,7 @@
 Layers are replaced through `register_oot` (`oot_layers.py`), and attention through a back end
 (`attention_backend.py`). What those cannot reach is here, and nowhere else. Each patch declares what it
 relies on, and tests/runtime/test_vllm_patches.py checks that against the installed versions.
+One change must precede vLLM's import, and so is in `plugin.py`: torch says that it has no GPU.
 """
 
 from tercet_runtime.vllm_bridge.patches.draft_heads import (

@@ -28,17 +28,17 @@ _FEWEST_ROTARY_ROWS = 2**16  # More than any vision tower's table, whose rows ar
 _GROUPS = "vllm.distributed.parallel_state"
 
 
-@patch("torch.cuda:is_available", "torch.cuda:device_count", "torch.cuda:_lazy_init")
+@patch("torch.cuda:device_count", "torch.cuda:_lazy_init")
 def hide_gpus() -> None:
     """Make torch act as on a host with no GPU, so that it takes none of the memory that is JAX's.
 
-    An empty CUDA_VISIBLE_DEVICES would hide them from JAX too.
+    An empty CUDA_VISIBLE_DEVICES would hide them from JAX too. `plugin.activate` has set `is_available`.
     """
 
     def refuse() -> NoReturn:
         raise RuntimeError("Tercet gives torch no GPU")
 
-    torch.cuda.is_available, torch.cuda.device_count = lambda: False, lambda: 0
+    torch.cuda.device_count = lambda: 0
     torch.cuda._lazy_init = refuse  # torch calls it, from C++ too, before any use of a GPU.
 
 
