@@ -80,6 +80,9 @@ def _attention(tiny: bool) -> list[Case]:
         DECODE: llama | decode,
         PREFILL: llama | prefill,
         "attention, mixed": llama | mixed,
+        "attention, one long stream": llama | {"sequences": [(1, 8 * prompt)]},
+        "attention, a chunk after a long prefix": llama
+        | {"sequences": [(24, 2100) if tiny else (64, 8 * prompt)]},
         # Its cache has over 2^31 elements, which takes 64-bit offsets.
         "attention, decode, FP8 cache": llama | decode | fp8 | {"blocks_per_used": 5},
         "attention, prefill, FP8 cache": llama | prefill | fp8,

@@ -1,5 +1,6 @@
 """The GPU's attention kernels in the interpreter: their numbers, their bits, and what they read."""
 
+import dataclasses
 import functools
 import itertools
 
@@ -7,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import pallas as pl
 
 from tercet_kernels import reference
 from tercet_kernels.gpu import attention, online_softmax
 from tercet_kernels.gpu.attention_schedule import WHOLE, split_tasks
+from tercet_kernels.gpu.attention_tiles import Spans
 from tercet_kernels.gpu.cards import CARDS, Card
 from tercet_kernels.layout import TokenLayout
 from tercet_kernels.simulation.gpu_interpreter import GpuInterpreter
@@ -19,6 +20,7 @@ from tercet_kernels.simulation.simulator import Simulator
 from tercet_runtime.conformance import numpy_reference
 from tests.support import attention_cases as cases
 from tests.support.attention_cases import SCALE, random_sequences, random_steps, run_steps, step_inputs
+from tests.support.jax_interpreter import jax_own_interpreter
 
 BF16, E4M3, E5M2 = jnp.bfloat16, jnp.float8_e4m3fn, jnp.float8_e5m2
 # With one multiprocessor, each program loops over several tasks.
@@ -241,16 +243,51 @@ def test_numbers_too_large_for_an_fp8_cache_saturate():
     assert np.isfinite(out).all()
 
 
+def test_a_lone_key_has_all_of_the_weight_however_large_its_score():
+    q, k, v, cache, layout = random_step([1] * 16, [1] * 16, block_size=64, width=1, bucket=16)
+    out, _ = Kernels(jnp.float32).paged_attention(q * 2**16, k, v, cache, layout, scale=SCALE)
+    np.testing.assert_allclose(out, v.repeat(4, axis=1).astype(np.float32), rtol=1e-6)
+
+
+def test_spans_lengthen_with_the_position_unless_there_is_a_window():
+    lengths = np.diff(Spans(256, grows=True).bounds(131072)).tolist()
+    assert lengths == [256] * 32 + [512] * 16 + [1024] * 16 + [2048] * 16 + [4096] * 16
+    assert np.diff(Spans(256, grows=False).bounds(20000)).tolist() == [256] * 78 + [32]
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(("length", "window", "num_spans"), [(20000, 2500, 11), (9230, None, 35)])
+def test_a_short_chunk_after_a_long_prefix_is_split_and_keeps_its_bits(length, window, num_spans):
+    """Its first tokens end in one span, and its last in the next."""
+    *qkv, cache, layout = random_step(
+        [length, 30], [40, 20], block_size=64, width=320, bucket=64, heads=(4, 1, 16)
+    )
+    options = {"scale": SCALE, "window": window}
+    on_h100, on_tiny_card = Kernels(jnp.float32, CARDS["h100"]), Kernels(jnp.float32)
+    split, written = on_h100.paged_attention(*qkv, cache, layout, **options)
+    whole, _ = on_tiny_card.paged_attention(*qkv, cache, layout, **options)  # One tile fills that card.
+    assert np.isfinite(split).all()
+    np.testing.assert_array_equal(split, whole)
+    merged = sum(count for shape, count in on_h100.interpreter.bytes_read.items() if shape[1:] == (4,))
+    assert merged == 40 * num_spans * 2 * 32 * 4  # A peak and a total, for a program's 32 heads.
+
+    last = layout._replace(
+        positions=layout.positions[39:55], query_starts=np.int32([0, 1, 1]), num_tokens=np.int32(1)
+    )
+    decoded, _ = on_tiny_card.paged_attention(*(each[39:55] for each in qkv), written, last, **options)
+    np.testing.assert_array_equal(decoded[0], whole[39])
+
+
 def test_scratch_goes_to_the_longest_sequences_and_each_of_their_spans_is_a_task():
     spans, starts = jnp.int32([3, 512, 1, 700, 80, 20]), jnp.arange(7)
-    limits = {"most_tokens": 6, "num_slots": 600, "group": 4, "rows": 16}
+    limits = {"span_bounds": np.arange(701), "most_tokens": 6, "num_slots": 600, "group": 4, "rows": 16}
     tasks, merges = jax.jit(functools.partial(split_tasks, **limits))(starts, spans > 0, 0 * spans, spans)
-    seqs, own_spans, shifts = (
-        np.asarray(each)[: tasks.number[0]] for each in (tasks.seqs, tasks.spans, tasks.slot_shifts)
+    seqs, span_ends, shifts = (
+        np.asarray(each)[: tasks.number[0]] for each in (tasks.seqs, tasks.span_ends, tasks.slot_shifts)
     )
     assert np.bincount(seqs).tolist() == [1, 512, 1, 1, 80, 1]
     assert merges.tokens[: merges.number[0]].tolist() == [1, 4]
-    assert (seqs + shifts)[own_spans != WHOLE].tolist() == list(range(592))
+    assert (seqs + shifts)[span_ends != WHOLE].tolist() == list(range(592))
 
 
 def test_a_block_past_the_cache_is_a_fault():
@@ -260,18 +297,33 @@ def test_a_block_past_the_cache_is_a_fault():
         jax.block_until_ready(Kernels().paged_attention(*inputs, cache, layout, scale=SCALE))
 
 
+def attend_paged(q, k, v, cache, layout, **how):
+    return attention.paged_attention(q, k, v, cache, layout, scale=SCALE, **how)[0]
+
+
+def attend_to_latents(q, k, v, cache, layout, **how):
+    return attention.latent_attention(
+        q, k[:, 0], cache[:, :, 0, 0], layout, scale=SCALE, latent_dim=16, **how
+    )[0]
+
+
+def attend_within_segments(q, k, v, cache, layout, **how):
+    return attention.encoder_attention(q, k, v, layout.query_starts, scale=SCALE, window=20, **how)
+
+
 @pytest.mark.slow
-def test_jax_own_interpreter_agrees(monkeypatch):
-    inputs = random_step([2200, 300, 9], [2, 40, 1], block_size=16, width=140, bucket=48)
-    ours, _ = Kernels().paged_attention(*inputs, scale=SCALE)
-    monkeypatch.setattr(pl, "pallas_call", functools.partial(pl.pallas_call, interpret=True))
+@pytest.mark.parametrize("attend", [attend_paged, attend_to_latents, attend_within_segments])
+def test_jax_own_interpreter_agrees(attend, monkeypatch):
+    """The step has a decode with many spans, a prompt, a decode with one, and a chunk after a long prefix."""
+    inputs = random_step([2200, 300, 9, 2100], [2, 40, 1, 18], block_size=16, width=140, bucket=64)
+    card = dataclasses.replace(TINY_CARD, multiprocessors=4)
+    ours = attend(*inputs, card=card, launch=Kernels(card=card).simulator)
     monkeypatch.setattr(online_softmax, "exp2", jnp.exp2)  # It runs no assembly.
     monkeypatch.setattr(online_softmax, "multiply_add", lambda x, y, z: x * y + z)
-    card = Card("another, so that the kernels are traced again", "", 90, 1, 99 * 1024)
-    theirs, _ = attention.paged_attention(
-        *inputs, scale=SCALE, card=card, launch=lambda kernel, *arrays, **options: kernel(*arrays, **options)
-    )
-    np.testing.assert_allclose(ours, np.asarray(theirs, np.float32), atol=2**-8, rtol=2**-7, equal_nan=False)
+    with jax_own_interpreter() as (launch, names):
+        theirs = attend(*inputs, card=card, launch=launch)
+    assert len(names) == (1 if attend is attend_within_segments else 5)
+    np.testing.assert_allclose(np.float32(ours), np.float32(theirs), atol=2**-8, rtol=2**-7, equal_nan=False)
 
 
 @pytest.mark.slow_after(1)

@@ -11,15 +11,19 @@ from jax.extend.mlir import ir
 
 from tercet_cli.flags.reader import read_values
 from tercet_cli.main import main
+from tercet_drafter.draft_head import programs as draft_programs
+from tercet_drafter.draft_head.capacity import Capacity as DraftCapacity
 from tercet_kernels import reference
+from tercet_runtime.draft_head_checkpoint import read_eagle3_head
 from tercet_runtime.platforms.selection import simulate_platform
-from tercet_runtime.vllm_bridge.loader import abstract_model
+from tercet_runtime.vllm_bridge.loader import abstract_draft_head, abstract_model
 from tercet_worker.planning import devices, planner
 from tercet_worker.planning.lowering import abstract_mesh, trace_step
 from tercet_worker.planning.slices import find_slice
 from tercet_worker.programs.forward import ForwardPass
 from tercet_worker.shapes import DeviceShapes
 from tercet_worker.sizing import largest_capacity
+from tests.runtime.test_tpu_compile import LLAMA_8B_HEAD
 from tests.support.gpu_compiler import needs_compiler
 from tests.support.published_configs import CUT_SHORT, LLAMA_8B, LLAMA_70B, folder_of
 from tests.support.toy_model import toy_settings
@@ -94,9 +98,9 @@ def num_aliased_caches(lowered):
 )
 def test_the_step_holds_the_kernels_and_leaves_the_cache_in_place(config, tokens, tmp_path):
     lowered = lowered_step(step_shapes(config, simulate_platform("h100")[0], tmp_path), tokens)
-    text = lowered.as_text()
+    text, chunks = lowered.as_text(), {"attention_chunk"} if tokens > 16 else set()
 
-    assert set(re.findall(r'name = "(attention_\w+)"', text)) == ATTENTION
+    assert set(re.findall(r'name = "(attention_\w+)"', text)) == ATTENTION | chunks
     assert (MOSAIC in text) == (config is QWEN3_30B)
     assert "ragged_dot" not in re.findall(r"chlo\.(\w+)", text)
     assert "callback" not in text  # The simulator's.
@@ -124,6 +128,26 @@ def test_the_compiler_copies_no_cache_in_a_workers_own_step(name, tmp_path):
     assert compiled.memory_analysis().alias_size_in_bytes == sum(sizes)
     assert compiled.memory_analysis().temp_size_in_bytes < min(sizes) / 2
     assert " while(" not in compiled.as_text()  # What a scatter becomes if XLA cannot make it deterministic.
+
+
+@pytest.mark.slow
+@needs_compiler
+def test_the_compiler_copies_no_cache_in_the_loop_of_a_draft_heads_step(tmp_path):
+    platform, _ = devices.open_slice(H100, toy_settings())
+    target = folder_of(CUT_SHORT["Llama-3.1-8B"], tmp_path)
+    stored = read_eagle3_head(folder_of(LLAMA_8B_HEAD, tmp_path / "head"), target, with_weights=False)
+    head = abstract_draft_head(stored, platform)
+    capacity = DraftCapacity(
+        state_size=head.target.state_size,
+        max_model_len=head.max_model_len,
+        max_num_seqs=16,
+        token_buckets=(16,),
+        block_size=platform.block_size,
+        num_blocks=NUM_BLOCKS,
+    )
+    memory = draft_programs.lower_step(head, platform, capacity, 16)[1].compile().memory_analysis()
+    cache_bytes = NUM_BLOCKS * platform.block_size * 8 * 2 * 128 * 2
+    assert memory.temp_size_in_bytes < cache_bytes / 8 and memory.alias_size_in_bytes >= cache_bytes
 
 
 @pytest.fixture

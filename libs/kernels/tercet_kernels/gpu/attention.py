@@ -1,6 +1,7 @@
 """A GPU's attention: paged, MLA's and an encoder's. The caches have the layouts of `reference`."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,9 @@ from tercet_kernels.gpu.attention_keys import LatentKeys, PackedKeys, PagedKeys
 from tercet_kernels.gpu.attention_schedule import split_tasks, whole_tasks
 from tercet_kernels.gpu.attention_tiles import (
     Heads,
+    Tile,
     decode_tile,
+    most_chunk_tokens,
     most_decode_tokens,
     prefill_tile,
     split_columns,
@@ -23,6 +26,18 @@ from tercet_kernels.layout import TokenLayout
 from tercet_kernels.reference import saturate, token_sequences
 
 SCRATCH_BYTES = 64 * 2**20  # The most that the sums of decodes' spans take, at any batch and context.
+_CHUNK_SCRATCH_FACTOR = 4  # Chunks have many more tokens, and get so many times as much.
+_LONG_PREFIX = 2048  # After fewer keys, storing and merging a chunk's spans would cost what it saves.
+
+
+class _Split(NamedTuple):
+    """A kernel whose tasks are single spans, and the sequences that it takes."""
+
+    name: str
+    tile: Tile
+    is_taken: jax.Array
+    most_tokens_each: int
+    scratch_bytes: int
 
 
 def paged_attention(
@@ -44,9 +59,9 @@ def paged_attention(
 ) -> tuple[jax.Array, jax.Array]:
     """`reference.paged_attention`. The values may be narrower than the keys, and the output then is too."""
     cache = _write_keys_and_values(k, v, cache, layout)
-    layer = Layer(_heads(q, k, v, cache.dtype), card, scale, soft_cap)
+    layer = Layer(_heads(q, k, v, cache.dtype), card, scale, soft_cap, window)
     keys = PagedKeys(cache, layout.block_tables)
-    options = {"layer": layer, "window": window, "scratch_bytes": scratch_bytes}
+    options = {"layer": layer, "scratch_bytes": scratch_bytes}
     return launch(_attend_paged, q, keys, layout, sinks, key_ends, alibi_slopes, **options), cache
 
 
@@ -115,7 +130,7 @@ def _attend_segments(queries: Queries, keys: PackedKeys, *, layer: Layer) -> jax
     return kernels.run_whole("encoder_attention", layer, tile, queries, keys, tasks)
 
 
-@functools.partial(jax.jit, static_argnames=("layer", "window", "scratch_bytes"))
+@functools.partial(jax.jit, static_argnames=("layer", "scratch_bytes"))
 def _attend_paged(
     q: jax.Array,
     keys: PagedKeys | LatentKeys,
@@ -125,38 +140,73 @@ def _attend_paged(
     alibi_slopes: jax.Array | None = None,
     *,
     layer: Layer,
-    window: int | None = None,
     scratch_bytes: int,
 ) -> jax.Array:
-    """Take prompts in wide tiles, and sequences with few new tokens in narrow ones, a span at a time."""
-    heads, starts, num_seqs = layer.heads, layout.query_starts, len(layout.kv_lens)
-    wide, narrow = prefill_tile(heads, layer.card), decode_tile(heads, layer.card)
+    """Take a prompt's tiles through all of their keys, and sequences with few tiles a span at a time."""
     by_head = (None if each is None else each.astype(jnp.float32) for each in (sinks, alibi_slopes))
-    queries = Queries(q, *_visible_keys(layout, window, key_ends), *by_head)
+    queries = Queries(q, *_visible_keys(layout, layer.window, key_ends), *by_head)
+    starts, context = layout.query_starts, keys.block_tables.shape[1] * keys.cache.shape[1]
+    splits = _choose_splits(layer, queries, starts, context, scratch_bytes)
 
-    few = most_decode_tokens(heads, narrow)
-    is_decode, most_prompts = jnp.diff(starts) <= few, min(num_seqs, len(q) // (few + 1))
-    tasks = whole_tasks(starts, ~is_decode, len(q), heads.group, wide.rows, most_prompts)
-    out = kernels.run_whole("attention_prefill", layer, wide, queries, keys, tasks)
+    is_whole = ~functools.reduce(jnp.logical_or, [split.is_taken for split in splits])
+    most_whole = min(len(is_whole), len(q) // (splits[0].most_tokens_each + 1))
+    tile = prefill_tile(layer.heads, layer.card)
+    tasks = whole_tasks(starts, is_whole, len(q), layer.heads.group, tile.rows, most_whole)
+    out = kernels.run_whole("attention_prefill", layer, tile, queries, keys, tasks)
+    for split in splits:
+        out = _attend_by_spans(split, layer, queries, keys, starts, context, out)
+    return out
 
-    most_tokens = min(len(q), num_seqs * few)
-    most_spans = -(-keys.block_tables.shape[1] * keys.cache.shape[1] // heads.span)
+
+def _choose_splits(
+    layer: Layer, queries: Queries, starts: jax.Array, context: int, scratch_bytes: int
+) -> list[_Split]:
+    """Return the decodes, and then the short chunks that follow a long prefix, if a step can have any."""
+    (num_tokens, num_heads, _), lengths = queries.q.shape, jnp.diff(starts)
+    narrow, wide = decode_tile(layer.heads, layer.card), prefill_tile(layer.heads, layer.card)
+    few = most_decode_tokens(layer.heads, narrow)
+    most = most_chunk_tokens(layer.heads, num_heads, wide, layer.card)
+    decodes = _Split("attention_decode", narrow, lengths <= few, few, scratch_bytes)
+    if min(most, num_tokens) <= few or min(context, layer.window or context) <= _LONG_PREFIX:
+        return [decodes]
+    first_keys, end_keys = _keys_by_sequence(queries, starts)
+    is_chunk = (few < lengths) & (lengths <= most) & (end_keys - first_keys - lengths >= _LONG_PREFIX)
+    return [decodes, _Split("attention_chunk", wide, is_chunk, most, _CHUNK_SCRATCH_FACTOR * scratch_bytes)]
+
+
+def _attend_by_spans(
+    split: _Split,
+    layer: Layer,
+    queries: Queries,
+    keys: PagedKeys | LatentKeys,
+    starts: jax.Array,
+    context: int,
+    out: jax.Array,
+) -> jax.Array:
+    """Fill in the rows of `out` that the split takes."""
+    span_bounds = layer.spans.bounds(context)
+    most_spans = len(span_bounds) - 1
+    most_tokens = min(len(out), len(split.is_taken) * split.most_tokens_each)
     slot_bytes = out.shape[1] * (out.shape[2] + 2) * jnp.float32.dtype.itemsize
-    num_slots = min(scratch_bytes // slot_bytes, most_tokens * most_spans) if most_spans > 1 else 0
-    first_keys = queries.first_keys.at[starts[:-1]].get(mode="clip")
-    end_keys = queries.end_keys.at[starts[1:] - 1].get(mode="clip")
-    spans = first_keys // heads.span, -(-end_keys // heads.span)
+    num_slots = min(split.scratch_bytes // slot_bytes, most_tokens * most_spans) if most_spans > 1 else 0
     tasks, merges = split_tasks(
         starts,
-        is_decode,
-        *spans,
+        split.is_taken,
+        *_keys_by_sequence(queries, starts),
+        span_bounds=span_bounds,
         most_tokens=most_tokens,
         num_slots=num_slots,
-        group=heads.group,
-        rows=narrow.rows,
+        group=layer.heads.group,
+        rows=split.tile.rows,
     )
-    out, scratch = kernels.run_split(layer, narrow, queries, keys, tasks, out, num_slots)
+    out, scratch = kernels.run_split(split.name, layer, split.tile, queries, keys, tasks, out, num_slots)
     return out if scratch is None else kernels.merge_spans(layer, scratch, merges, queries.sinks, out)
+
+
+def _keys_by_sequence(queries: Queries, starts: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return the range of positions that any of each sequence's new tokens sees."""
+    firsts, ends = queries.first_keys.at[starts[:-1]], queries.end_keys.at[starts[1:] - 1]
+    return firsts.get(mode="clip"), ends.get(mode="clip")
 
 
 def _visible_keys(

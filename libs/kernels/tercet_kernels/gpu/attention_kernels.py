@@ -19,15 +19,13 @@ from jax.experimental.pallas import triton as plgpu
 from tercet_kernels.gpu import online_softmax
 from tercet_kernels.gpu.attention_keys import Keys, KeyTile, PackedKeys, Parts, load_rows, store_rows
 from tercet_kernels.gpu.attention_schedule import WHOLE, Merges, Tasks
-from tercet_kernels.gpu.attention_tiles import Heads, Tile
+from tercet_kernels.gpu.attention_tiles import LOOPING_PROGRAMS, Heads, Spans, Tile
 from tercet_kernels.gpu.cards import Card
 from tercet_kernels.gpu.float8 import widen
 from tercet_kernels.gpu.online_softmax import Softmax
 from tercet_kernels.gpu.triton_call import triton_call
 
 _LOG2_E = math.log2(math.e)
-# A grid that loops over its work has so many programs for each multiprocessor: whole waves of 1, 2 or 3.
-_PROGRAMS_PER_MULTIPROCESSOR = 6
 _MERGED_SUMS = 512  # The sums that one program merges: 16 bytes for each thread.
 _SPANS_IN_FLIGHT = 8  # A merge loads this many at once, or it would wait for memory after each.
 
@@ -40,6 +38,11 @@ class Layer:
     card: Card
     scale: float
     soft_cap: float | None = None
+    window: int | None = None
+
+    @property
+    def spans(self) -> Spans:
+        return Spans.of(self.heads, self.window)
 
     @property
     def score_unit(self) -> float:
@@ -87,11 +90,18 @@ def run_whole(name: str, layer: Layer, tile: Tile, queries: Queries, keys: Keys,
 
 
 def run_split(
-    layer: Layer, tile: Tile, queries: Queries, keys: Keys, tasks: Tasks, out: jax.Array, num_slots: int
+    name: str,
+    layer: Layer,
+    tile: Tile,
+    queries: Queries,
+    keys: Keys,
+    tasks: Tasks,
+    out: jax.Array,
+    num_slots: int,
 ) -> tuple[jax.Array, Scratch | None]:
     """Run tasks, of which those with one span write to scratch and the others to their rows of `out`."""
     num_kv_heads = out.shape[1] // layer.heads.group
-    programs = _looping_programs(layer.card, num_kv_heads, len(tasks.seqs))
+    programs = _looping_programs(layer.card, tile.looping_programs, num_kv_heads, len(tasks.seqs))
 
     def kernel(_: Any, queries: Queries, keys: Keys, tasks: Tasks, out: Any, scratch: Scratch | None) -> None:
         _run_tasks(layer, tile, programs, queries, keys, tasks, out, scratch)
@@ -100,7 +110,7 @@ def run_split(
     scratch = Scratch(*(jax.ShapeDtypeStruct((num_slots, *shape), jnp.float32) for shape in shapes))
     return triton_call(
         kernel,
-        name="attention_decode",
+        name=name,
         grid=(num_kv_heads, programs),
         out_shape=(jax.ShapeDtypeStruct(out.shape, out.dtype), scratch if num_slots else None),
         input_output_aliases={0: 0},
@@ -115,7 +125,7 @@ def merge_spans(
     num_heads = out.shape[1]
     at_once = max(1, _MERGED_SUMS // pl.next_power_of_2(layer.heads.value_width))
     head_tiles = pl.cdiv(num_heads, at_once)
-    programs = _looping_programs(layer.card, head_tiles, len(merges.tokens))
+    programs = _looping_programs(layer.card, LOOPING_PROGRAMS, head_tiles, len(merges.tokens))
 
     def kernel(_: Any, scratch: Scratch, merges: Merges, sinks: Any, out: Any) -> None:
         heads = pl.program_id(0) * at_once + jnp.arange(at_once)
@@ -144,8 +154,8 @@ def _tuning(tile: Tile, keys: Keys) -> dict[str, int]:
     return {"num_warps": tile.num_warps, "num_stages": 1 + loads_in_turn * tile.buffers}
 
 
-def _looping_programs(card: Card, first_axis: int, most_items: int) -> int:
-    return min(most_items, max(1, _PROGRAMS_PER_MULTIPROCESSOR * card.multiprocessors // first_axis))
+def _looping_programs(card: Card, per_multiprocessor: int, first_axis: int, most_items: int) -> int:
+    return min(most_items, max(1, per_multiprocessor * card.multiprocessors // first_axis))
 
 
 def _for_each(count: jax.Array, most_items: int, programs: int, run: Callable[[jax.Array], None]) -> None:
@@ -180,7 +190,7 @@ def _run_tasks(
             store_output()
         else:
             store_span = functools.partial(_store_span, layer.heads, rows, softmax, task.slot_shifts, scratch)
-            lax.cond(task.spans == WHOLE, store_output, store_span)
+            lax.cond(task.span_ends == WHOLE, store_output, store_span)
 
     _for_each(tasks.number[0], len(tasks.seqs), programs, run)
 
@@ -194,7 +204,7 @@ def _attend(
     q = [_as_operand(part, heads) for part in load_rows(queries.q, (tokens, rows.heads), heads.key_columns)]
     first_keys, end_keys = queries.first_keys[tokens], queries.end_keys[tokens]
     slopes = None if queries.alibi_slopes is None else queries.alibi_slopes[rows.heads] / layer.score_unit
-    first, end = _within_span(first_keys.min(), end_keys.max(), task.spans, heads.span)
+    first, end = jnp.maximum(first_keys.min(), task.span_starts), jnp.minimum(end_keys.max(), task.span_ends)
     first_common, end_common = first_keys.max(), end_keys.min()  # Every row sees these keys.
     empty = functools.partial(online_softmax.empty, tile.rows, [each.width for each in heads.value_columns])
 
@@ -216,7 +226,7 @@ def _attend(
         return online_softmax.add_keys(softmax, seen, layer.score_unit * _LOG2_E, v)
 
     def add_tile_to_span(index: jax.Array, sums: tuple[Softmax, Softmax]) -> tuple[Softmax, Softmax]:
-        begins_span = lax.rem(index, heads.span // tile.keys) == 0
+        begins_span = layer.spans.begins_at(index * tile.keys)
         earlier, span = lax.cond(begins_span, lambda: (online_softmax.merge(*sums), empty()), lambda: sums)
         return earlier, add_tile(index, span)
 
@@ -224,11 +234,6 @@ def _attend(
     if isinstance(keys, PackedKeys):  # An encoder's keys are never split, so they need no spans.
         return lax.fori_loop(*tiles, add_tile, empty())
     return online_softmax.merge(*lax.fori_loop(*tiles, add_tile_to_span, (empty(), empty())))
-
-
-def _within_span(first: jax.Array, end: jax.Array, span: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
-    """Cut a range of keys to a span, unless that is WHOLE."""
-    return jnp.maximum(first, span * size), jnp.where(span == WHOLE, end, jnp.minimum(end, (span + 1) * size))
 
 
 def _as_operand(q: jax.Array, heads: Heads) -> jax.Array:

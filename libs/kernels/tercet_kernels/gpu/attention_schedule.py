@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-WHOLE = -1
+WHOLE = 2**31 - 1  # The span of a task that takes all of its keys ends here.
 
 
 class Tasks(NamedTuple):
@@ -18,7 +19,8 @@ class Tasks(NamedTuple):
     seqs: jax.Array
     first_rows: jax.Array
     end_rows: jax.Array  # Those of the whole sequence.
-    spans: jax.Array  # The span's index, or WHOLE.
+    span_starts: jax.Array
+    span_ends: jax.Array
     slot_shifts: jax.Array  # For one span, token t's sums go to the scratch slot t + this.
 
 
@@ -42,16 +44,17 @@ def whole_tasks(
     bounds = jnp.append(starts, num_tokens) * group
     num_tiles = jnp.where(jnp.append(is_taken, True), _ceil_div(jnp.diff(bounds), rows), 0)
     count, seqs, tiles = _enumerate(num_tiles, num_tokens * group // rows + size + 1)
-    whole = jnp.full_like(seqs, WHOLE)
-    return Tasks(count, seqs, bounds[seqs] + tiles * rows, bounds[seqs + 1], whole, whole)
+    zeros = jnp.zeros_like(seqs)
+    return Tasks(count, seqs, bounds[seqs] + tiles * rows, bounds[seqs + 1], zeros, zeros + WHOLE, zeros)
 
 
 def split_tasks(
     starts: jax.Array,
     is_taken: jax.Array,
-    first_spans: jax.Array,
-    end_spans: jax.Array,
+    first_keys: jax.Array,
+    end_keys: jax.Array,
     *,
+    span_bounds: np.ndarray,
     most_tokens: int,
     num_slots: int,
     group: int,
@@ -62,6 +65,8 @@ def split_tasks(
     A sequence that has one span, or for which no scratch slots are left, is taken whole.
     """
     lengths = jnp.where(is_taken, jnp.diff(starts), 0)
+    first_spans = (span_bounds[1:] <= first_keys[:, None]).sum(1, dtype=jnp.int32)
+    end_spans = (span_bounds[:-1] < end_keys[:, None]).sum(1, dtype=jnp.int32)
     is_split, first_slots = _assign_slots(lengths, end_spans - first_spans, num_slots)
     num_spans = jnp.where(is_split, end_spans - first_spans, 1)
     num_tiles = _ceil_div(lengths * group, rows)
@@ -69,12 +74,14 @@ def split_tasks(
     count, seqs, places = _enumerate(num_tiles * num_spans, (most_tokens + num_slots) * -(-group // rows))
     # The tiles of one span are neighbours, so that they find its keys in the card's cache.
     spans, tiles = jnp.divmod(places, jnp.maximum(num_tiles, 1)[seqs])
+    bounds, own_spans = jnp.asarray(span_bounds), first_spans[seqs] + spans
     tasks = Tasks(
         count,
         seqs,
         first_rows=starts[seqs] * group + tiles * rows,
         end_rows=starts[seqs + 1] * group,
-        spans=jnp.where(is_split[seqs], first_spans[seqs] + spans, WHOLE),
+        span_starts=jnp.where(is_split[seqs], bounds[own_spans], 0),
+        span_ends=jnp.where(is_split[seqs], bounds[own_spans + 1], WHOLE),
         slot_shifts=(first_slots - starts[:-1])[seqs] + spans * lengths[seqs],
     )
     count, seqs, places = _enumerate(jnp.where(is_split, lengths, 0), most_tokens)

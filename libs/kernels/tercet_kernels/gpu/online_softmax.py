@@ -9,6 +9,7 @@ from jax import lax
 from jax.experimental.pallas import triton as plgpu
 
 _LOWEST = float(jnp.finfo(jnp.float32).min)  # Minus infinity would give NaN when it is taken from itself.
+_LEAST_TOTAL = 2.0**-100  # Not one: the peak is rounded, so the largest weight may be less than that.
 
 
 class Softmax(NamedTuple):
@@ -54,8 +55,7 @@ def finish(softmax: Softmax, sinks: jax.Array | None) -> list[jax.Array]:
     if sinks is not None:
         no_values = tuple(map(jnp.zeros_like, softmax.weighted))
         softmax = merge(softmax, Softmax(sinks, jnp.ones_like(sinks), no_values))
-    # The largest weight is one, so only a row that sees no key has a smaller total. Its output is zero.
-    share = 1 / jnp.maximum(softmax.total, 1)
+    share = 1 / jnp.maximum(softmax.total, _LEAST_TOTAL)  # The output of a row that sees no key is zero.
     return [sums * share[:, None] for sums in softmax.weighted]
 
 
