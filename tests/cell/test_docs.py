@@ -50,7 +50,11 @@ NOT_RUN = {
 RUN_ELSEWHERE = {
     "deployment.md": ("haproxy",),  # tests/deploy/test_upgrade.py
     "installing.md": ("pip",),  # tests/deploy/test_installs.py
-    "kernels.md": ("pytest tests/kernels",),
+    "kernels.md": (
+        "pytest tests/kernels",
+        "pytest tests/interpreter/test_gpu_attention.py",
+        "pytest tests/kernels/test_gpu_attention_compile.py",
+    ),
     "offline.md": ("pytest tests/offline",),
     "other-languages.md": ("grpcurl", "cd", "npm", "go"),  # tests/languages
     "writing-a-platform.md": ("pip install ./examples/platform",),  # tests/runtime/test_plugins.py

@@ -152,7 +152,7 @@ async def test_options_reach_the_job(bench):
         [5, 6],
         9,
         -3,
-        "s",
+        ":s",  # After its API key's scope, which is empty in a cell with no key.
     )
     assert sent.stop_token_ids == {EOS, END_OF_TURN, 7}
     assert sent.sampling == type(sent.sampling)(
