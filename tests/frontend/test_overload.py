@@ -229,7 +229,7 @@ def test_a_full_queue_shows_in_the_metrics(tight, connect):
 def test_unfinished_headers_take_only_a_small_part_of_the_budget(tight, connect):
     connections = [connect(tight.http_url, b"GET /livez HTTP/1.1\r\nx: " + b"a" * 60_000) for _ in range(90)]
     wait_until(lambda: tight.sample(REFUSALS, cause="memory_for_headers") >= 10)
-    assert 3 * MIB < tight.sample(MEMORY) <= NUM_FRONTS * 4 * MIB  # Bytes may reach fronts at one moment.
+    assert 3 * MIB / NUM_FRONTS < tight.sample(MEMORY) <= 4 * MIB
     assert select.select(connections, [], [], 30)[0][0].recv(12) == b"HTTP/1.1 429"
     assert small_request_status(tight) == 200
 

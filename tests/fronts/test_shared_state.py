@@ -14,11 +14,12 @@ from benchmarks.cluster import free_ports
 from tercet.v1 import front_pb2
 from tercet.v1 import inference_pb2 as pb
 from tercet_common.rpc import split_address
+from tercet_scheduler.errors import RequestError
 from tercet_scheduler.frontend import idle_connections
 from tercet_scheduler.input_processing.prompts import PromptReader
 from tercet_scheduler.link.scheduler_link import SchedulerLink
 from tercet_scheduler.local_cell import LocalCell
-from tercet_scheduler.memory_budget import Reservation, Use
+from tercet_scheduler.memory_budget import MemoryBudget, Reservation, Use
 from tercet_scheduler.tenant_shares import NO_TENANT, TenantShares
 from tests.engine.requests import request, tokens
 from tests.fronts.conftest import VOCAB_SIZE, front_of
@@ -256,6 +257,16 @@ def test_a_report_replaces_the_last_and_never_returns_to_its_sender():
     shares.take_report("a", {1: 30})
     assert (shares.used, shares.used_elsewhere) == (36, 31)
     assert (shares.report_for("a"), shares.report_for("b")) == ({0: 5, 1: 1}, {0: 5, 1: 30})
+
+
+def test_a_front_takes_only_its_part_of_the_room_for_headers_whatever_it_has_heard():
+    budget = MemoryBudget(16 * 4000, 1)
+    budget.shares.num_fronts = 4
+    Reservation(budget, NO_TENANT).hold(Use.HEADERS, 600)
+    budget.shares.take_report("another", {NO_TENANT: 1000})
+    Reservation(budget, NO_TENANT).hold(Use.HEADERS, 400)
+    with pytest.raises(RequestError, match="no room"):
+        Reservation(budget, NO_TENANT).hold(Use.HEADERS, 1)
 
 
 def test_a_front_closes_idle_connections_sooner_while_others_hold_many():

@@ -44,7 +44,11 @@ class MemoryBudget:
         """Raise a RequestError unless a request may grow by `more_bytes`, to `request_bytes` in all."""
         is_small = request_bytes <= SMALL_REQUEST_BYTES and use is not Use.HEADERS
         fill = 1 if is_small else _MAX_FILL[use]
-        if self.shares.used_by(tenant) + more_bytes <= fill * self.shares.limit_of(tenant):
+        if use is Use.HEADERS:  # They need no key, so fronts take equal parts and cannot race for the room.
+            needed = (self.shares.used_here_by(tenant) + more_bytes) * self.shares.num_fronts
+        else:
+            needed = self.shares.used_by(tenant) + more_bytes
+        if needed <= fill * self.shares.limit_of(tenant):
             return
         if request_bytes > (most := int(fill * self.shares.max_share)):
             raise RequestError(

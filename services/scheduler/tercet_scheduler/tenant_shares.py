@@ -39,6 +39,10 @@ class TenantShares:
     def used_by(self, tenant: int) -> int:
         return self._used_by[tenant]
 
+    def used_here_by(self, tenant: int) -> int:
+        """The part of `used_by` that this process holds."""
+        return self._used_by[tenant] - sum(report.get(tenant, 0) for report in self._reports.values())
+
     def limit_of(self, tenant: int) -> int:
         """The most that a tenant can hold, given what the others hold now."""
         taken_by_others = self._common_used - self._common_used_by(tenant)
