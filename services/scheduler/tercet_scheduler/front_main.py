@@ -70,12 +70,10 @@ class _Front:
                     running.callback((task := tasks.create_task(work)).cancel)
                     return task
 
-                for work in (
-                    self._link.keep_joined(),
-                    self._leave_when_closing(),
-                    trim_memory_periodically(),
-                ):
-                    start(work)
+                start(self._link.keep_joined())
+                start(trim_memory_periodically())
+                if not self._shared_socket:  # A scheduler's own front leaves only once its ports are closed.
+                    start(self._leave_when_closing())
                 if self._shared_socket and not await ends_before(start(self._join()), start(stop.wait())):
                     return
                 servers = FrontendServers(
