@@ -1,57 +1,66 @@
-"""Kills, freezes and stops a cell's roles under load, and checks that no reply shows it."""
+"""Signals a cell's processes and harms its disk under load, and checks that no reply shows it."""
 
 import asyncio
 import itertools
 import random
-import secrets
 import signal
 import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
-
-import grpc
 
 from benchmarks.cluster import Cluster
 from benchmarks.errors import BenchmarkError
-from benchmarks.replies import Reply, RequestShape, draw_request
+from benchmarks.front_faults import SPARED, Fronts, connect_fronts
+from benchmarks.known_requests import KnownRequests
+from benchmarks.replies import RequestShape
 from benchmarks.report import Report
-from tercet.v1 import inference_pb2 as pb
+from benchmarks.resuming_client import RESUMED, ResumingClient
+from benchmarks.tier_faults import DAMAGE_FOUND, TIER_COUNTERS, Disk
 
-VICTIMS = ("prefill", "decode", "drafter")
-SIGNALS = (signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM)
+WORKERS = ("prefill", "decode")
+ROLES = (*WORKERS, "drafter")
+SIGNALS = ("SIGKILL", "SIGSTOP", "SIGTERM")
 STREAMS = 8
+CHECKED = "Replies, all equal to their undisturbed ones"
 
+# A front that gets SIGSTOP stays frozen until it is replaced. One that is paused thaws in time.
+_KINDS = (
+    *itertools.product((*ROLES, "front"), SIGNALS),
+    ("front", "pause"),
+    ("disk", "damage"),
+    ("disk", "deletion"),
+)
+LAP = len(_KINDS)
 _COUNTERS = {
     "Hand-overs": "tercet_handovers_total",
     "Hand-overs cut short": "tercet_kv_transfer_failures_total",
     "Migrations": "tercet_migrations_total",
     "Drafts accepted": "tercet_draft_tokens_accepted_total",
+    **TIER_COUNTERS,
 }
-_REPLY_SECONDS = 1800  # Past this, a request counts as stuck.
-_LAP = len(VICTIMS) * len(SIGNALS)
 
 
 class Fault(NamedTuple):
     victim: str
-    signal: signal.Signals
+    action: str
     mid_transfer: bool  # Sent the moment that a long prompt's first token arrives, as its pull begins.
 
 
 @dataclass(frozen=True)
 class Load:
     shape: RequestShape
-    freeze_seconds: float  # Of a freeze in mid-transfer. The others last a quarter of it.
+    freeze_seconds: float  # Of a worker's freeze in mid-transfer. A pause, and the others, last a quarter.
 
 
 def draw_faults(count: int, rng: random.Random) -> list[Fault]:
-    """Every nine hold each pair of a victim and a signal. Every other nine strike workers mid-transfer."""
-    pairs = list(itertools.product(VICTIMS, SIGNALS))
+    """Each lap has every kind of fault once. Every other lap strikes workers mid-transfer."""
     faults = [
-        Fault(victim, number, mid_transfer=lap % 2 == 0 and victim != "drafter")
-        for lap in range(count // _LAP + 1)
-        for victim, number in rng.sample(pairs, _LAP)
+        Fault(victim, action, mid_transfer=lap % 2 == 0 and victim in WORKERS)
+        for lap in range(count // LAP + 1)
+        for victim, action in rng.sample(_KINDS, LAP)
     ]
     return faults[:count]
 
@@ -59,29 +68,19 @@ def draw_faults(count: int, rng: random.Random) -> list[Fault]:
 class _Streams:
     """Sends the same few requests over and over, and compares each reply with its first."""
 
-    def __init__(self, cluster: Cluster, load: Load, vocabulary: Sequence[int], rng: random.Random) -> None:
+    def __init__(self, cluster: Cluster, client: ResumingClient, requests: KnownRequests) -> None:
         self.num_checked = 0
         self.is_stopping = False
-        self._cluster = cluster
-        self._requests = [draw_request(number, load.shape, vocabulary, rng) for number in range(2 * STREAMS)]
-        self._expected: list[Reply] = []
+        self._cluster, self._client, self._requests = cluster, client, requests
         self._pull_began = asyncio.Event()
         self._replied = asyncio.Event()
 
-    async def record(self) -> None:
-        self._expected = await asyncio.gather(*(self._send(request, "") for request in self._requests))
-
-    async def keep_sending(self, first: int) -> None:
-        for turn in itertools.count(first):
-            if self.is_stopping:
-                return
-            number = turn % len(self._requests)
-            # A new salt moves every block. The old one finds some in a cache.
-            reply = await self._send(self._requests[number], secrets.token_hex() if turn % 3 else "")
-            if reply != self._expected[number]:
-                raise BenchmarkError(
-                    f"request {number} gave {reply}, and undisturbed {self._expected[number]}"
-                )
+    async def keep_sending(self, *, over_http: bool) -> None:
+        api = self._client.over_http_stream if over_http else self._client.over_grpc
+        while not self.is_stopping:
+            known = self._requests.draw()
+            on_first_token = self._pull_began.set if known.is_new else lambda: None
+            known.check(await self._client.send(known.request, api, on_first_token=on_first_token))
             self.num_checked += 1
             self._replied.set()
 
@@ -89,7 +88,8 @@ class _Streams:
         """Recomputing gives the same replies, and would hide a pair that can no longer transfer."""
         names = "tercet_handovers_total", "tercet_kv_transfer_failures_total"
         handovers, failures = await self._cluster.counters(*names)
-        await self._send(self._requests[0], secrets.token_hex())
+        known = self._requests.new()
+        known.check(await self._client.send(known.request))
         if await self._cluster.counters(*names) != [handovers + 1, failures]:
             raise BenchmarkError("a long prompt was not handed over once every role was back")
 
@@ -98,73 +98,86 @@ class _Streams:
         event.clear()
         await event.wait()
 
-    async def _send(self, request: pb.GenerateRequest, cache_salt: str) -> Reply:
-        message = pb.StreamGenerateRequest(request=request)
-        message.request.cache_salt = cache_salt
-        reply = Reply()
+
+@dataclass(frozen=True)
+class _Chaos:
+    cluster: Cluster
+    fronts: Fronts
+    disk: Disk
+    streams: _Streams
+    freeze_seconds: float
+    rng: random.Random
+
+    async def run_lap(self, faults: Sequence[Fault]) -> None:
+        """A worker's count of blocks goes with it, so a leak is looked for after every lap."""
+        self.streams.is_stopping = False
         try:
-            async for response in self._cluster.stub.StreamGenerate(message, timeout=_REPLY_SECONDS):
-                for piece in response.choices:
-                    if cache_salt and piece.token_ids and not reply.token_ids:
-                        self._pull_began.set()
-                    reply = reply.plus(piece)
-        except grpc.aio.AioRpcError as error:
-            raise BenchmarkError(f"a request failed with {error.code().name}: {error.details()}") from error
-        return reply
+            async with asyncio.TaskGroup() as tasks:
+                for number in range(STREAMS):
+                    tasks.create_task(self.streams.keep_sending(over_http=number % 3 == 1))
+                for fault in faults:
+                    await self._strike(fault)
+                    print(f"{fault}, after {self.streams.num_checked} replies", file=sys.stderr)
+                self.streams.is_stopping = True
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        await self.cluster.wait_live(*ROLES)
+        await self.fronts.check()
+        await self.cluster.wait_until_nothing_is_held()
+        await self.streams.check_hand_over()
+
+    async def _strike(self, fault: Fault) -> None:
+        match fault:
+            case Fault("front", "pause"):
+                await self.fronts.pause(self.rng.choice(self.fronts.pids), self.freeze_seconds / 4)
+            case Fault("front", action):
+                await self.fronts.strike(self.rng.choice(self.fronts.pids), signal.Signals[action])
+            case Fault("disk", action):
+                await self.cluster.wait_live(*WORKERS)
+                await (self.disk.damage() if action == "damage" else self.disk.delete())
+            case _:
+                await self._strike_role(fault)
+
+    async def _strike_role(self, fault: Fault) -> None:
+        await self.cluster.wait_live(*(ROLES if fault.mid_transfer else [fault.victim]))
+        await self.streams.wait(for_pull=fault.mid_transfer)
+        if fault.action == "SIGSTOP":
+            process = self.cluster.members[fault.victim].process
+            process.send_signal(signal.SIGSTOP)
+            await asyncio.sleep(self.freeze_seconds / (1 if fault.mid_transfer else 4))
+            process.send_signal(signal.SIGCONT)
+        else:
+            await self.cluster.restart(fault.victim, signal.Signals[fault.action])
 
 
 async def run_chaos(
-    cluster: Cluster, load: Load, num_faults: int, vocabulary: Sequence[int], seed: int
+    cluster: Cluster, disk_root: Path, load: Load, num_faults: int, vocabulary: Sequence[int], seed: int
 ) -> Report:
-    rng = random.Random(seed)
-    streams, faults = _Streams(cluster, load, vocabulary, rng), draw_faults(num_faults, rng)
-    await streams.record()
-    # A worker's count of blocks goes with it, so a leak is looked for after every lap.
-    for lap in itertools.batched(faults, _LAP):
-        await _run_lap(cluster, streams, lap, load.freeze_seconds)
-        await cluster.wait_for_blocks()
-        await streams.check_hand_over()
+    faults, rng = draw_faults(num_faults, random.Random(seed)), random.Random(seed)
+    requests, disk = KnownRequests(load.shape, vocabulary, rng), Disk(cluster, disk_root)
+    async with connect_fronts(cluster, rng) as fronts:
+        client = ResumingClient(cluster.url, fronts)
+        await requests.record(client.send)
+        streams = _Streams(cluster, client, requests)
+        for lap in itertools.batched(faults, LAP):
+            await _Chaos(cluster, fronts, disk, streams, load.freeze_seconds, rng).run_lap(lap)
 
     counts = {
-        **Counter(fault.signal.name for fault in faults),
+        **Counter(fault.action for fault in faults if fault.action in SIGNALS),
         "Of those, aimed at a transfer": sum(fault.mid_transfer for fault in faults),
-        "Replies, all equal to their undisturbed ones": streams.num_checked,
+        "Of those, to a front": sum(fault.victim == "front" and fault.action in SIGNALS for fault in faults),
+        "Pauses of a front": sum(fault.action == "pause" for fault in faults),
+        **disk.counts,
+        CHECKED: streams.num_checked,
+        **client.counts,
+        **fronts.counts,
         **dict(zip(_COUNTERS, await cluster.counters(*_COUNTERS.values()), strict=True)),
     }
-    if missed := [name for name in _COUNTERS if not counts[name]]:
-        raise BenchmarkError(f"the run shows too little, as it had none of these: {', '.join(missed)}")
+    missed = [name for name in (*_COUNTERS, RESUMED, SPARED, DAMAGE_FOUND) if not counts.get(name)]
     return Report(
-        caption=f"{num_faults} faults under {STREAMS} streams, with seed {seed}. Every KV block returned.",
+        caption=f"{num_faults} faults under {STREAMS} streams, with seed {seed}. Nothing leaked.",
         header=["Event", "Count"],
         rows=[[name, str(count)] for name, count in counts.items()],
         figures=counts,
+        failures=[f'the run shows too little, as it had no "{name}"' for name in missed],
     )
-
-
-async def _run_lap(
-    cluster: Cluster, streams: _Streams, faults: Sequence[Fault], freeze_seconds: float
-) -> None:
-    streams.is_stopping = False
-    try:
-        async with asyncio.TaskGroup() as tasks:
-            for first in range(0, 2 * STREAMS, 2):
-                tasks.create_task(streams.keep_sending(first))
-            for fault in faults:
-                await cluster.wait_live(*(VICTIMS if fault.mid_transfer else [fault.victim]))
-                await streams.wait(for_pull=fault.mid_transfer)
-                await _strike(cluster, fault, freeze_seconds / (1 if fault.mid_transfer else 4))
-                print(f"{fault}, after {streams.num_checked} replies", file=sys.stderr)
-            streams.is_stopping = True
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
-    await cluster.wait_live(*VICTIMS)
-
-
-async def _strike(cluster: Cluster, fault: Fault, freeze_seconds: float) -> None:
-    if fault.signal is signal.SIGSTOP:
-        process = cluster.members[fault.victim].process
-        process.send_signal(signal.SIGSTOP)
-        await asyncio.sleep(freeze_seconds)
-        process.send_signal(signal.SIGCONT)
-    else:
-        await cluster.restart(fault.victim, fault.signal)

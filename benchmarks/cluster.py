@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
 
 import grpc
@@ -23,6 +23,14 @@ _POLL_SECONDS = 0.25
 _PATIENCE_SECONDS = 900
 _EXIT_SECONDS = 120
 _SETTLE_POLLS = 240
+_HELD = (
+    "tercet_kv_blocks_used",
+    "tercet_kv_staging_blocks_used",
+    "tercet_queued_sequences",
+    "tercet_client_memory_bytes",
+    "tercet_requests_running",
+    "tercet_requests_waiting",
+)
 
 
 def free_ports(count: int) -> list[int]:
@@ -34,6 +42,14 @@ def free_ports(count: int) -> list[int]:
 def bearer(api_key: str) -> tuple[tuple[str, str], ...]:
     """As HTTP headers or gRPC metadata."""
     return (("authorization", f"Bearer {api_key}"),) if api_key else ()
+
+
+async def poll(is_done: Callable[[], Awaitable[bool]], failure: str, interval: float = _POLL_SECONDS) -> None:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not await is_done():
+        if time.monotonic() > deadline:
+            raise BenchmarkError(f"{failure} within {_PATIENCE_SECONDS} s")
+        await asyncio.sleep(interval)
 
 
 class RoleProcess:
@@ -87,14 +103,14 @@ class Cluster:
             raise BenchmarkError(f"after SIGTERM, the exit status of {name} was {code}")
         member.restart()
 
-    async def wait_for_blocks(self) -> None:
-        """Fails unless every KV block returns."""
+    async def wait_until_nothing_is_held(self) -> None:
+        """Fails unless every KV block, all staging room, every place in the queue and all memory return."""
         for _ in range(_SETTLE_POLLS):
-            (used,) = await self.counters("tercet_kv_blocks_used")
-            if not used:
+            values = await self.counters(*_HELD)
+            if not (held := {name: value for name, value in zip(_HELD, values, strict=True) if value}):
                 return
             await asyncio.sleep(_POLL_SECONDS)
-        raise BenchmarkError(f"tercet_kv_blocks_used stayed at {used} after the last reply")
+        raise BenchmarkError(f"after the last reply, these stayed above 0: {held}")
 
     async def _is_live(self, name: str) -> bool:
         address = self.members[name].address

@@ -2,15 +2,16 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager
+import tempfile
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import uvloop
 
-from benchmarks import chaos, failover, fronts, limits, routers, soak
+from benchmarks import chaos, failover, front_faults, fronts, limits, routers, soak
 from benchmarks.chart import summarize
 from benchmarks.cluster import TERCET, Cluster, run_cluster
 from benchmarks.control import measure_control
@@ -32,6 +33,7 @@ from benchmarks.scaling import Load, measure_scaling
 from benchmarks.speculation import compare_speculation
 from benchmarks.startup import measure_startup
 from benchmarks.texts import TEXT_WORKLOADS
+from benchmarks.tier_faults import tier_flags
 from benchmarks.tiers import Trial, measure_tiers
 from benchmarks.weight_update import measure_weight_update
 from benchmarks.workloads import STANDARD, WORKLOADS, read_vocabulary
@@ -62,6 +64,12 @@ def _rounds(text: str) -> int:
     if not text.isdecimal() or int(text) < _MIN_ROUNDS:
         raise argparse.ArgumentTypeError(f"a median needs {_MIN_ROUNDS} rounds or more, not {text!r}")
     return int(text)
+
+
+def _seconds(text: str) -> float:
+    if not float(text) > 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+    return float(text)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -101,12 +109,19 @@ def build_parser() -> argparse.ArgumentParser:
     pair.add_argument("mixed", type=_url, metavar="MIXED_URL", help="a cell with two mixed workers")
     commands.add_parser("failover", parents=[timed, model], help="start a cell; kill a stream's worker")
     faults = commands.add_parser("chaos", parents=[common, model], help="start a cell; signal its roles")
-    faults.add_argument("--faults", type=int, default=30, help="default: %(default)s")
+    faults.add_argument("--faults", type=int, default=2 * chaos.LAP, help="default: %(default)s, two laps")
     faults.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     endurance = commands.add_parser(
         "soak", parents=[common, model], help="start a cell; overload it for long"
     )
     endurance.add_argument("--minutes", type=float, default=30, help="default: %(default)s")
+    for flag, seconds in (
+        ("--fault-interval", soak.Schedule.fault_seconds),
+        ("--warm-up", soak.Schedule.warm_up_seconds),
+    ):
+        endurance.add_argument(
+            flag, type=_seconds, default=seconds, metavar="SECONDS", help="default: %(default)s"
+        )
     endurance.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     commands.add_parser("limits", parents=[common, model], help="start a scheduler; go far past its limits")
     control = commands.add_parser("control", parents=[timed, model], help="keep a sleeping worker busy")
@@ -238,15 +253,14 @@ async def _run(arguments: argparse.Namespace) -> Report:
             return await failover.measure_failover(cluster, vocabulary, arguments.rounds)
     if arguments.command == "chaos":
         # Small steps mean that a fault finds prompts half done.
-        async with _pair_with_drafter(arguments.model, ["--max-num-batched-tokens=32"]) as cluster:
+        async with _cell_to_strike(arguments.model, folder, ["--max-num-batched-tokens=32"]) as cell:
             load = chaos.Load(_SHAPE, freeze_seconds=8)
-            return await chaos.run_chaos(cluster, load, arguments.faults, vocabulary, arguments.seed)
+            return await chaos.run_chaos(*cell, load, arguments.faults, vocabulary, arguments.seed)
     if arguments.command == "soak":
-        # A pool's pages become resident as they are written, so it is one that the warm-up fills.
-        pool, queue = ["--kv-cache-tokens=2048"], [f"--max-queued-sequences={soak.MAX_QUEUED_SEQUENCES}"]
-        async with _pair_with_drafter(arguments.model, pool, queue) as cluster:
-            schedule = soak.Schedule(60 * arguments.minutes)
-            return await soak.run_soak(cluster, _SHAPE, schedule, vocabulary, arguments.seed)
+        queue = [f"--max-queued-sequences={soak.MAX_QUEUED_SEQUENCES}"]
+        async with _cell_to_strike(arguments.model, folder, [], queue) as cell:
+            schedule = soak.Schedule(60 * arguments.minutes, arguments.fault_interval, arguments.warm_up)
+            return await soak.run_soak(*cell, _SHAPE, schedule, vocabulary, arguments.seed)
     pool_tokens = arguments.kv_cache_tokens
     pool_bytes = _cost_of(folder).cache_bytes(pool_tokens)
     tercet = Path(sys.executable).with_name("tercet")
@@ -279,15 +293,24 @@ def _cost_of(folder: Path) -> ModelCost:
         ) from None
 
 
-def _pair_with_drafter(
-    model: str, of_workers: Sequence[str], of_scheduler: Sequence[str] = ()
-) -> AbstractAsyncContextManager[Cluster]:
+@asynccontextmanager
+async def _cell_to_strike(
+    model: str, folder: Path, of_workers: Sequence[str], of_scheduler: Sequence[str] = ()
+) -> AsyncIterator[tuple[Cluster, Path]]:
+    """Two fronts, a drafter, and a pair of workers with tiers. Also yields the root of their disks."""
     worker = (*TERCET, "worker", model, "--speculative=ngram", *of_workers)
-    return run_cluster(
-        (*TERCET, "scheduler", model, "--worker-wait-timeout=600", "--disable-log-requests", *of_scheduler),
-        {role: (*worker, f"--role={role}") for role in ("prefill", "decode")},
-        (*TERCET, "drafter", model, "--speculative=ngram"),
-    )
+    scheduler = (*TERCET, "scheduler", model, "--worker-wait-timeout=600", "--disable-log-requests")
+    token_bytes = _cost_of(folder).cache_bytes(1)
+    with tempfile.TemporaryDirectory() as root:
+        async with run_cluster(
+            (*scheduler, *front_faults.SCHEDULER_FLAGS, *of_scheduler),
+            {
+                role: (*worker, f"--role={role}", *tier_flags(Path(root, role), token_bytes))
+                for role in ("prefill", "decode")
+            },
+            (*TERCET, "drafter", model, "--speculative=ngram"),
+        ) as cluster:
+            yield cluster, Path(root)
 
 
 def main(argv: list[str]) -> None:

@@ -1,5 +1,6 @@
 """Reads Tercet's counters."""
 
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -13,17 +14,20 @@ COMPILATIONS = "tercet_compilations_total"
 
 
 async def read_counters(url: str, *names: str, headers: LooseHeaders = ()) -> list[int]:
-    """Returns each metric's sum over its labels. `url` is the server's root."""
+    """Returns each metric's sum, or that of one `name{label="value"}`. `url` is the server's root."""
     try:
         async with aiohttp.request("GET", f"{url}/metrics", headers=headers, raise_for_status=True) as reply:
             families = text_string_to_metric_families(await reply.text())
     except aiohttp.ClientError as error:
         raise BenchmarkError(f"cannot read {url}/metrics: {error}") from error
-    samples = [sample for family in families for sample in family.samples]
+    sums: defaultdict[str, float] = defaultdict(float)
+    for sample in (sample for family in families for sample in family.samples):
+        for selector in ("", *(f'{{{label}="{value}"}}' for label, value in sample.labels.items())):
+            sums[sample.name + selector] += sample.value
     for name in names:
-        if not any(sample.name == name for sample in samples):
+        if name not in sums:
             raise BenchmarkError(f"{url}/metrics has no {name}: is this server Tercet?")
-    return [int(sum(sample.value for sample in samples if sample.name == name)) for name in names]
+    return [int(sums[name]) for name in names]
 
 
 @asynccontextmanager

@@ -25,12 +25,12 @@ class Reply(NamedTuple):
     token_ids: tuple[int, ...] = ()
     logprobs: tuple[float, ...] = ()
 
-    def plus(self, piece: pb.Choice) -> "Reply":
-        return Reply(
-            self.text + piece.text,
-            (*self.token_ids, *piece.token_ids),
-            (*self.logprobs, *(entry.logprob for entry in piece.logprobs)),
-        )
+    @classmethod
+    def of(cls, choice: pb.Choice) -> "Reply":
+        return cls(choice.text, tuple(choice.token_ids), tuple(entry.logprob for entry in choice.logprobs))
+
+    def plus(self, piece: "Reply") -> "Reply":
+        return Reply(self.text + piece.text, self.token_ids + piece.token_ids, self.logprobs + piece.logprobs)
 
 
 def draw_request(
