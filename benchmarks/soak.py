@@ -9,7 +9,7 @@ import statistics
 import sys
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -111,11 +111,12 @@ class _Soak:
         """Each round strikes a front, a worker and the disk. One front is spared, and watched throughout."""
         started, interval = time.monotonic(), self._schedule.fault_seconds
         damage = partial(self._disk.damage, min(DAMAGE_SECONDS, interval / 2))
+        disk_faults: list[Callable[[], Awaitable[None]]] = [damage, self._disk.delete]
         for count, front_signal, (worker, worker_signal), harm_disk in zip(
             range(1, math.ceil(self._schedule.seconds / interval)),
             itertools.cycle(_FRONT_FAULTS),
             itertools.cycle(_WORKER_FAULTS),
-            itertools.cycle((damage, self._disk.delete)),
+            itertools.cycle(disk_faults),
         ):
             await asyncio.sleep(started + count * interval - time.monotonic())
             print(f"round {count} of faults, after {dict(self.outcomes)}", file=sys.stderr)
