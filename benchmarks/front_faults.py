@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import grpc
 import psutil
@@ -20,6 +20,9 @@ from benchmarks.cluster import Cluster, poll
 from benchmarks.errors import BenchmarkError
 from tercet.v1.inference_pb2_grpc import InferenceServiceStub
 from tercet_common.rpc import split_address
+
+if TYPE_CHECKING:
+    from tercet.v1.inference_pb2_grpc import InferenceServiceAsyncStub
 
 NUM_FRONTS = 2
 # A stopping front's streams may be waiting for a worker that is starting.
@@ -42,7 +45,7 @@ class _Link(NamedTuple):
     """A gRPC connection. It takes no call once its front is struck, as it would then reconnect to either."""
 
     port: int
-    stub: InferenceServiceStub
+    stub: "InferenceServiceAsyncStub"
 
 
 class Fronts:
@@ -61,7 +64,7 @@ class Fronts:
     def pids(self) -> list[int]:
         return list(self._links)
 
-    def draw_link(self) -> tuple[int, InferenceServiceStub]:
+    def draw_link(self) -> _Link:
         return self._rng.choice(list(self._links.values()))
 
     @contextmanager
