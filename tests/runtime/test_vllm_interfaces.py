@@ -41,10 +41,11 @@ def test_every_flag_of_vllm_serve_is_in_a_list_and_takes_as_many_values():
 
 
 def test_the_metrics_have_vllms_names_and_buckets():
+    from vllm.distributed.kv_transfer.kv_connector.v1.offloading import metrics as offloading
     from vllm.v1.metrics import buckets, loggers
     from vllm.v1.spec_decode import metrics
 
-    source = inspect.getsource(loggers) + inspect.getsource(metrics)
+    source = "".join(map(inspect.getsource, (loggers, metrics, offloading)))
     assert [
         name for name in (*vllm_metrics._GAUGES, *vllm_metrics._COUNTERS) if f'"vllm:{name}"' not in source
     ] == []

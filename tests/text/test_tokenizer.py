@@ -195,10 +195,11 @@ def test_tokenizers_load_and_templates_render_without_torch(folders):
     code = """
 import sys
 from pathlib import Path
-from tercet_scheduler import main
+from tercet_scheduler import front_main, main
 from tercet_scheduler.text.chat_template import load_chat_template
 from tercet_scheduler.text.tokenizer import Tokenizer
-main.hide_model_libraries()
+from tercet_scheduler.text.without_torch import hide_model_libraries
+hide_model_libraries()
 for folder in sys.argv[1:]:
     load_chat_template(Tokenizer(Path(folder)), "{{ messages[0].content }}")
 print(*(name for name, module in sys.modules.items() if module))
