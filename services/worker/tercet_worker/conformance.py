@@ -24,7 +24,10 @@ def check_worker(platform: Platform) -> None:
     lengths, rng = lengths_for(platform.block_size), np.random.default_rng(0)
     llama = TinyLlama(platform, max(lengths) + _NUM_OUTPUTS)
     settings = WorkerSettings(
-        source=ModelSource(model="tiny"), max_num_seqs=len(lengths), max_num_batched_tokens=_BUDGET
+        source=ModelSource(model="tiny"),
+        max_num_seqs=len(lengths),
+        max_num_batched_tokens=_BUDGET,
+        gpu_memory_utilization=1,  # Other processes may have filled the default share of the host.
     )
     replica = Replica(llama.model, platform, settings, weights_fingerprint="", tokenizer_fingerprint="")
     # The last and shortest samples at random. Once it has ended, steps use the greedy program.
