@@ -19,6 +19,7 @@ import psutil
 from benchmarks.cluster import TERCET, Cluster, RoleProcess, free_ports
 from benchmarks.control import OUTPUT_TOKENS, PROMPT_TOKENS
 from benchmarks.errors import BenchmarkError
+from benchmarks.interleaving import rotations
 from benchmarks.report import Report
 from benchmarks.sleeping_worker import STEP_SECONDS
 from tercet_common.garbage_collection import tune_gc
@@ -63,7 +64,7 @@ async def measure_fronts(
     vocabulary: Sequence[int],
     rounds: int,
 ) -> Report:
-    """Each of `schedulers` is a command, and takes its turn before the same workers."""
+    """Each of `schedulers` is a command. In every round, each starts anew before the same workers."""
     raise_open_file_limit()
     tune_gc()
     with ExitStack() as stack:
@@ -71,20 +72,24 @@ async def measure_fronts(
             f"worker-{number}": stack.enter_context(closing(RoleProcess(worker, port)))
             for number, port in enumerate(free_ports(crowd.workers), 1)
         }
-        results = {
-            name: await _measure(command, workers, crowd, vocabulary, rounds)
-            for name, command in schedulers.items()
-        }
+        results: dict[str, list[_Round]] = {name: [] for name in schedulers}
+        for number, order in rotations(list(schedulers), rounds):
+            for name in order:
+                results[name].append(await _measure(schedulers[name], workers, crowd, vocabulary))
+                print(f"{number}/{rounds}, {name}: {results[name][-1]}", file=sys.stderr)
     medians = {name: _Round._make(map(median, zip(*own, strict=True))) for name, own in results.items()}
     reference = BASELINE if BASELINE in medians else WHOLE
     shares = {
-        name: each.scheduler_microseconds / medians[reference].scheduler_microseconds
-        for name, each in medians.items()
+        name: median(
+            ours.scheduler_microseconds / theirs.scheduler_microseconds
+            for ours, theirs in zip(own, results[reference], strict=True)
+        )
+        for name, own in results.items()
     }
     return Report(
         caption=f"Medians of {rounds} rounds of {crowd.seconds:g} s, with {crowd.streams:,} HTTP streams "
         f"and {crowd.workers} workers whose steps take {STEP_SECONDS * 1000:g} ms. Apart, there are "
-        f"{crowd.fronts} fronts. Processor time is for each output token.",
+        f"{crowd.fronts} fronts. Processor time is for each output token. Ratios are within a round.",
         header=[
             "Cell",
             "Tokens/s",
@@ -116,8 +121,7 @@ async def _measure(
     workers: dict[str, RoleProcess],
     crowd: Crowd,
     vocabulary: Sequence[int],
-    rounds: int,
-) -> list[_Round]:
+) -> _Round:
     http_port, grpc_port = free_ports(2)
     flags = [f"--port={http_port}", f"--max-queued-sequences={2 * crowd.streams}", "--disable-log-requests"]
     flags += ["--worker-addresses", *(each.address for each in workers.values())]
@@ -128,9 +132,7 @@ async def _measure(
             with closing(_Clients(vocabulary)) as clients:
                 await clients.connect(cluster.url, crowd.streams)
                 await asyncio.sleep(crowd.seconds)  # Until all their first prompts have been prefilled.
-                results = [await _run_round(cluster, clients, crowd.seconds) for _ in range(rounds)]
-    print(f"{' '.join(command)}: {results}", file=sys.stderr)
-    return results
+                return await _run_round(cluster, clients, crowd.seconds)
 
 
 async def _run_round(cluster: Cluster, clients: "_Clients", seconds: float) -> _Round:
