@@ -1,7 +1,6 @@
 """Whole steps at published shapes for an H100: lowered, and compiled if JAX's CUDA plug-in is installed."""
 
 import dataclasses
-import json
 import math
 import re
 
@@ -10,7 +9,6 @@ import pytest
 from jax.extend.mlir import ir
 
 from tercet_cli.flags.reader import read_values
-from tercet_cli.main import main
 from tercet_drafter.draft_head import programs as draft_programs
 from tercet_drafter.draft_head.capacity import Capacity as DraftCapacity
 from tercet_kernels import reference
@@ -148,16 +146,6 @@ def test_the_compiler_copies_no_cache_in_the_loop_of_a_draft_heads_step(tmp_path
     memory = draft_programs.lower_step(head, platform, capacity, 16)[1].compile().memory_analysis()
     cache_bytes = NUM_BLOCKS * platform.block_size * 8 * 2 * 128 * 2
     assert memory.temp_size_in_bytes < cache_bytes / 8 and memory.alias_size_in_bytes >= cache_bytes
-
-
-@pytest.fixture
-def plan(tmp_path, capsys):
-    def run(config, *flags):
-        assert main(["plan", str(folder_of(config, tmp_path)), *flags]) == 0
-        output = capsys.readouterr().out
-        return json.loads(output) if "--json" in flags else output
-
-    return run
 
 
 @pytest.fixture

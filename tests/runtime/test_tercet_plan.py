@@ -37,16 +37,6 @@ LLAMA_8B_BYTES, LLAMA_70B_BYTES = 2 * 8.03e9, 2 * 70.55e9
 
 
 @pytest.fixture
-def plan(tmp_path, capsys):
-    def run(config, *flags):
-        assert main(["plan", str(folder_of(config, tmp_path)), *flags]) == 0
-        output = capsys.readouterr().out
-        return json.loads(output) if "--json" in flags else output
-
-    return run
-
-
-@pytest.fixture
 def no_compiler(monkeypatch):
     """It also skips the lowering, which takes seconds, and which test_plan_lowering.py covers."""
     monkeypatch.setattr(devices, "has_tpu_compiler", lambda: False)

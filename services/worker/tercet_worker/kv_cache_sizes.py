@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tercet_common.kv_cache.block_counts import cdiv
+from tercet_common.kv_cache.block_counts import bytes_of, cdiv
 from tercet_runtime.execution.capacity import mebibytes
 from tercet_runtime.state import StateSpec
 
@@ -106,8 +106,3 @@ def _blocks_per_stream(capacity: "Capacity", group: KVCacheGroup) -> int:
     # How far a decoding row may reach past the tokens that the scheduler has seen.
     reach = capacity.max_steps_in_flight * (1 + lookahead) if lookahead else 1
     return group.state.max_held_blocks(capacity.max_model_len, capacity.block_size, reach)
-
-
-def bytes_of(blocks: Iterable[int], block_bytes: Iterable[int]) -> int:
-    """The total size of some blocks. Both arguments have an entry for each group."""
-    return sum(count * size for count, size in zip(blocks, block_bytes, strict=True))

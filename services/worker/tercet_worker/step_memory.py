@@ -7,6 +7,7 @@ from typing import Any
 
 from jax.stages import Compiled
 
+from tercet_common.kv_cache.block_counts import cdiv
 from tercet_platform import Platform
 from tercet_runtime.compilation_cache.entry import CacheEntry
 from tercet_runtime.execution.capacity import mebibytes
@@ -47,7 +48,7 @@ def largest_step_alone(capacity: Capacity) -> Capacity:
     """
     tokens = capacity.token_buckets[-1]
     return dataclasses.replace(
-        capacity, num_blocks=-(-tokens // capacity.block_size), token_buckets=(tokens,), staging_blocks=0
+        capacity, num_blocks=cdiv(tokens, capacity.block_size), token_buckets=(tokens,), staging_blocks=0
     )
 
 

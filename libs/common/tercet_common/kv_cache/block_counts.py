@@ -35,3 +35,8 @@ def max_transfer_blocks(staging_blocks: int, unit: int) -> int:
     """The most blocks in one of a hand-over's transfers. It is 0 if the staging area is too small for any."""
     num_units = staging_blocks // unit
     return unit * max(num_units // TRANSFERS_IN_STAGING, min(num_units, 1))
+
+
+def bytes_of(blocks: Iterable[int], block_bytes: Iterable[int]) -> int:
+    """The total size of some blocks. Both arguments have an entry for each group."""
+    return sum(count * size for count, size in zip(blocks, block_bytes, strict=True))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from tercet_common.kv_cache.block_counts import max_transfer_blocks, staged_blocks
+from tercet_common.kv_cache.block_counts import bytes_of, max_transfer_blocks, staged_blocks
 from tercet_scheduler.core.heads import Head
 from tercet_scheduler.core.lookahead import Lookahead
 from tercet_scheduler.core.state import StateManager
@@ -73,7 +73,7 @@ class WorkerCapacity:
         return staged_blocks(counts, [each.staging_weight for each in self.groups], self.staging_unit_blocks)
 
     def bytes_of(self, counts: Iterable[int]) -> int:
-        return sum(count * group.block_bytes for count, group in zip(counts, self.groups, strict=True))
+        return bytes_of(counts, [each.block_bytes for each in self.groups])
 
 
 def staging_weights(source: WorkerCapacity, target: WorkerCapacity) -> list[int]:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import jax
-from jax.errors import JaxRuntimeError
 
 from tercet.v1.worker_pb2 import TIER_DISK, TIER_HOST, TierInfo
 from tercet_common.errors import StartupError
@@ -23,7 +22,12 @@ from tercet_worker.kv_tiers.journal import BlockKind, Change, Journal, Update
 from tercet_worker.kv_tiers.segments import Segment, SegmentFormat, SegmentName
 from tercet_worker.kv_tiers.sizes import check_host_memory, host_tier_bytes
 from tercet_worker.kv_tiers.start_checks import check_folder, folder_path
-from tercet_worker.kv_transfer.block_copier import BlockCopier, PieceShapes, Selection
+from tercet_worker.kv_transfer.block_copier import (
+    BlockCopier,
+    PieceShapes,
+    Selection,
+    device_errors_fail_transfer,
+)
 from tercet_worker.kv_transfer.pieces import HashesByGroup, Piece
 from tercet_worker.kv_transfer.staging import Awaited
 
@@ -144,12 +148,10 @@ class Tiers:
         wanted = dict.fromkeys(each for hashes, _ in pieces for each in hashes)
         held = self._host.find(kind, wanted)
         new = self._host.allocate(kind, [each for each in wanted if each not in held])
-        try:
+        with device_errors_fail_transfer():
             for hashes, piece in pieces:
                 places = {place: new[each].data for place, each in enumerate(hashes) if each in new}
                 self._formats[kind].to_host(piece, places)
-        except JaxRuntimeError as error:
-            raise TransferError(f"the copy failed: {error}") from None
         self._host.add(kind, new)
         if self._disk:
             self._disk.write(kind, held | new)
@@ -207,7 +209,7 @@ class Tiers:
     def _to_devices(
         self, spans: list[_Span], shapes: list[PieceShapes], found: dict[BlockKind, _Blocks]
     ) -> list[Piece]:
-        try:
+        with device_errors_fail_transfer():
             pieces = [
                 self._formats[kind].to_devices([found[kind][each].data for each in hashes], own)
                 if own
@@ -215,8 +217,6 @@ class Tiers:
                 for (kind, hashes), own in zip(spans, shapes, strict=True)
             ]
             jax.block_until_ready([list(piece.values()) for piece in pieces])
-        except JaxRuntimeError as error:
-            raise TransferError(f"the copy failed: {error}") from None
         return pieces
 
     def _touch(self, tier_rank: int, hashes: list[bytes]) -> None:

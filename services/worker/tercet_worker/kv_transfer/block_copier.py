@@ -1,16 +1,19 @@
 """Copies blocks between the KV cache and pieces on this host's devices, wherever they are going."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.errors import JaxRuntimeError
 from jax.sharding import make_single_device_sharding
 
 from tercet_platform.meshes import BY_DEVICE
 from tercet_runtime.execution.packing import Int32Array
 from tercet_runtime.execution.programs import ProgramKey
 from tercet_worker.device import Device
+from tercet_worker.errors import TransferError
 from tercet_worker.kv_transfer.parts import Part
 from tercet_worker.kv_transfer.pieces import BlocksByGroup, Piece, split
 from tercet_worker.programs.block_copies import copy_keys
@@ -142,3 +145,12 @@ class BlockCopier:
 
 def _of_rank(copy: _StageCopy, dp_rank: int) -> list[_Holder]:
     return [holder for holder in copy.holders if holder.dp_rank == dp_rank]
+
+
+@contextmanager
+def device_errors_fail_transfer() -> Iterator[None]:
+    """Wrap a copy that does not write to the cache. If it fails, only its transfer does."""
+    try:
+        yield
+    except JaxRuntimeError as error:
+        raise TransferError(f"the copy failed: {error}") from None

@@ -12,15 +12,13 @@ from functools import partial
 from typing import NamedTuple, NoReturn
 
 import jax
-from jax.errors import JaxRuntimeError
 
 from tercet_common.cell_credentials import CellCredentials
 from tercet_common.settings import WorkerSettings
 from tercet_worker.device import until_ready
-from tercet_worker.errors import TransferError
 from tercet_worker.kv_tiers.journal import Update
 from tercet_worker.kv_tiers.tiers import Tiers
-from tercet_worker.kv_transfer.block_copier import BlockCopier, Selection
+from tercet_worker.kv_transfer.block_copier import BlockCopier, Selection, device_errors_fail_transfer
 from tercet_worker.kv_transfer.direct_transport import DirectTransport
 from tercet_worker.kv_transfer.parts import Part, Placement, Route, routes
 from tercet_worker.kv_transfer.pieces import HashesByGroup, Piece
@@ -185,10 +183,8 @@ class Endpoint:
         return self._any_tiers
 
     def _gather(self, transfer: Transfer) -> tuple[list[Piece], list[jax.Array]]:
-        try:
+        with device_errors_fail_transfer():
             return self._copier.gather(transfer.blocks)
-        except JaxRuntimeError as error:
-            raise TransferError(f"the copy failed: {error}") from None
 
     async def _fetch(self, transfer: Transfer, timeout_ms: int) -> float:
         num_blocks = self._num_blocks(transfer)
@@ -257,8 +253,6 @@ def _key(transfer: Transfer, target_host: int) -> int:
 
 
 async def _once_copied(copied: list[jax.Array], addresses: Addresses) -> Addresses:
-    try:
+    with device_errors_fail_transfer():
         await until_ready(copied)
-    except JaxRuntimeError as error:
-        raise TransferError(f"the copy failed: {error}") from None
     return addresses

@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any, NoReturn
 
 from tercet.v1 import worker_pb2
+from tercet_common.kv_cache.block_counts import bytes_of
 from tercet_worker.device import Device
 from tercet_worker.errors import ProtocolError, TransferError
 from tercet_worker.inbox import Inbox
-from tercet_worker.kv_cache_sizes import bytes_of
 from tercet_worker.kv_tiers.messages import TierMessages
 from tercet_worker.kv_transfer.block_copier import Selection
 from tercet_worker.kv_transfer.endpoint import Addresses, Endpoint, Transfer, join_addresses

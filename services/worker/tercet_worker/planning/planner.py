@@ -12,6 +12,7 @@ import jax
 from tercet_common import model_files
 from tercet_common.errors import StartupError
 from tercet_common.inputs.image_processor import NO_OPTIONS
+from tercet_common.kv_cache.block_counts import bytes_of
 from tercet_common.parallelism import Parallelism
 from tercet_common.pooling.reading import read_pooling
 from tercet_common.settings import WorkerSettings
@@ -21,7 +22,6 @@ from tercet_runtime.model import Model
 from tercet_runtime.vllm_bridge.loader import abstract_model
 from tercet_worker.inputs.enabling import wants_text_only, with_inputs
 from tercet_worker.kinds import HEADS
-from tercet_worker.kv_cache_sizes import bytes_of
 from tercet_worker.kv_transfer.sizes import staging_bytes
 from tercet_worker.planning import devices, sizes
 from tercet_worker.planning.demand import Demand
